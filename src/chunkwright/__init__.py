@@ -1,0 +1,60 @@
+"""Chunked arrays in ordinary HDF5, netCDF-4 and Zarr files.
+
+The public interface is the names in `__all__` and the modules of `chunkwright.integrations`.
+Every other module is private and may change.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from chunkwright import errors
+from chunkwright.errors import Error, NoMatchingChunks
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "Error",
+    "File",
+    "Group",
+    "NoMatchingChunks",
+    "Plan",
+    "Schema",
+    "errors",
+    "open",
+    "plan",
+    "rechunk",
+    "verify",
+]
+
+if _TYPE_CHECKING:
+    from chunkwright.advice.plan import plan
+    from chunkwright.arrays.array import Array
+    from chunkwright.arrays.file import File, open
+    from chunkwright.arrays.group import Group
+    from chunkwright.geometry.schema import Schema
+    from chunkwright.planning.plan import Plan
+    from chunkwright.rechunking.rechunk import rechunk
+    from chunkwright.rechunking.verify import verify
+else:
+    # Names load on first use, so that `chunkwright --help` does not wait for NumPy.
+    _HOMES = {
+        "Array": "arrays.array",
+        "File": "arrays.file",
+        "Group": "arrays.group",
+        "Plan": "planning.plan",
+        "Schema": "geometry.schema",
+        "open": "arrays.file",
+        "plan": "advice.plan",
+        "rechunk": "rechunking.rechunk",
+        "verify": "rechunking.verify",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

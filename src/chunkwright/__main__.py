@@ -1,0 +1,3 @@
+from chunkwright.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Open files as users see them: groups, arrays and attributes."""

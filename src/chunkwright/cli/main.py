@@ -1,0 +1,92 @@
+"""Choose a command, run it, and turn what goes wrong into a message and an exit status.
+
+Each command is a module with `configure(parser)` and `run(arguments) -> int`. It imports the
+library inside `run`, so that `--help` answers at once.
+"""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from types import FrameType
+
+import chunkwright
+from chunkwright.cli.output import tell
+from chunkwright.errors import ChunkwrightWarning, Error, OptionError
+
+_COMMANDS = {
+    "inspect": "show a file's arrays and how they are stored",
+    "plan": "choose chunks for the way a file will be read",
+    "rechunk": "copy a file into new chunks, compression or format",
+    "verify": "compare two files, or check one for damage",
+    "recover": "finish or undo what a killed writer left",
+    "demo": "plan, rechunk, verify and time a file",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # We do no linear algebra, and starting its threads is a good part of importing NumPy.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = _parser(words).parse_args(words)
+    signal.signal(signal.SIGTERM, _interrupt)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", ChunkwrightWarning)
+        warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+        return _run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader has what it wants. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Error, OSError) as error:
+        tell(f"error: {error}")
+        return 2 if isinstance(error, OptionError) else 1
+    except MemoryError:
+        tell("error: out of memory. Close other programs, or set a lower --memory.")
+        return 1
+    except KeyboardInterrupt:
+        tell("interrupted. The source is untouched, and no unfinished output was published.")
+        return 130
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """A scheduler's SIGTERM cleans up as Ctrl-C does."""
+    raise KeyboardInterrupt
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from chunkwright.codecs.kernel import IMPLEMENTATION
+
+        print(f"chunkwright {chunkwright.__version__} ({IMPLEMENTATION} kernel)")
+        parser.exit()
+
+
+def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="chunkwright",
+        description="Plan, rechunk and check chunked arrays in HDF5, netCDF and Zarr files.",
+        epilog="Try `chunkwright demo`. Each command has its own --help.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and kernel")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        if name in words[:1]:
+            module = import_module(f"chunkwright.cli.{name}")
+            command.description = module.__doc__
+            module.configure(command)
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
+            command.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,30 @@
+"""Results go to standard output; everything else goes to standard error."""
+
+import json
+import sys
+from typing import Any, Protocol
+
+from chunkwright.messages import plain
+
+
+class Result(Protocol):
+    """Its `str` is the text form."""
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+def show(result: Result, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
+    else:
+        print(_printable(str(result), sys.stdout.encoding))
+
+
+def tell(message: str) -> None:
+    print(_printable(f"chunkwright: {message}", sys.stderr.encoding), file=sys.stderr)
+
+
+def _printable(text: str, encoding: str | None) -> str:
+    encoding = encoding or "utf-8"
+    lines = "\n".join(plain(line) for line in text.split("\n"))
+    return lines.encode(encoding, "backslashreplace").decode(encoding)

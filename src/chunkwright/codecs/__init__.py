@@ -1,0 +1,1 @@
+"""Filter pipelines, and the kernel that moves bytes between chunks and arrays."""

@@ -1,0 +1,1 @@
+"""Batched, threaded reads and writes of chunks. It knows no format."""

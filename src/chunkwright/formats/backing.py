@@ -1,0 +1,109 @@
+"""The three ways in which a format can hand an array's values to the engine.
+
+`ChunkStore` and `FlatStore` are the fast route: the format only says where bytes lie.
+`RegionStore` is the library route: the format's own library decodes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from chunkwright.codecs.pipeline import Pipeline
+from chunkwright.geometry.grid import Box
+from chunkwright.geometry.layout import Layout
+from chunkwright.geometry.types import Buffer, Coord, Coords, Values
+
+
+class Encoded(NamedTuple):
+    """Chunks as they are stored, in the order of the coords that go with them."""
+
+    payloads: Sequence[Buffer | None]
+    """None stands for a chunk that is not stored, and so reads as fill."""
+    masks: Sequence[int] | None = None
+    """Bit i says that stage i of the pipeline was skipped for that chunk. None is all zeros."""
+
+
+class ChunkStore(ABC):
+    """The stored chunks of one array."""
+
+    label: str
+    """The array and its file, as an error message names them: `'/t2m' in 'era5.nc'`."""
+    layout: Layout
+    pipeline: Pipeline
+    remote: bool = False
+    """Fetches wait on a network, so the engine keeps more of them in flight than it has cores."""
+    concurrent_stores: bool = False
+    """Several threads or processes may `store` at once, each to write units of its own."""
+
+    def expect(self, count: int) -> None:  # noqa: B027
+        """Learn that about `count` chunks will be fetched, in time to load an index if it pays."""
+
+    @abstractmethod
+    def fetch(self, coords: Coords) -> Encoded:
+        """Any thread may call this. Neighbours in the file are best read in one go."""
+
+    def fetch_one(self, coord: Coord) -> tuple[Buffer | None, int]:
+        """One payload and its mask. Small reads live here, so overriding it can pay."""
+        payloads, masks = self.fetch(np.array([coord], np.int64))
+        return payloads[0], masks[0] if masks else 0
+
+    @abstractmethod
+    def store(self, coords: Coords, chunks: Encoded) -> None:
+        """Replace chunks; a payload of None leaves the chunk reading as fill.
+
+        The engine sends all that it has for a shard in one call. Chunks of that shard
+        that the call does not name keep their values.
+        """
+
+    @abstractmethod
+    def stored(self) -> Coords:
+        """The chunks that exist, inside the array's present shape. It costs what is stored."""
+
+
+class PositionalReader(Protocol):
+    """Bytes by offset. Any thread may call it; a read past the end raises CorruptError."""
+
+    def read(self, offset: int, nbytes: int) -> bytes: ...
+
+    def read_into(self, offset: int, buffer: memoryview) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class FlatStore:
+    """Uncompressed values in row-major order, for reading."""
+
+    label: str
+    layout: Layout
+    file: PositionalReader
+    offset: int
+    record_nbytes: int | None = None
+    """The step along the first axis, where other bytes lie between one index and the next."""
+
+
+class RegionStore(ABC):
+    """Values that some other code decodes or computes, a box at a time."""
+
+    label: str
+    layout: Layout
+    concurrent_reads: bool = False
+    """Reads gain from running on several threads. If not, only the caller's thread reads."""
+    concurrent_stores: bool = False
+    """Several threads or processes may `write` at once, each to write units of its own."""
+
+    @abstractmethod
+    def read(self, box: Box, out: Values) -> None:
+        """Fill `out`, which has the shape of `box` and the layout's dtype, and any strides."""
+
+    @abstractmethod
+    def write(self, box: Box, values: Values) -> None:
+        """Store `values`, which have the shape of `box`, the layout's dtype and any strides."""
+
+    def stored(self) -> Coords | None:
+        """The chunks that exist, or None if all do."""
+        return None
+
+
+Backing: TypeAlias = ChunkStore | FlatStore | RegionStore

@@ -1,0 +1,174 @@
+"""One open file or store, in the same terms for every format.
+
+Objects are addressed by absolute paths such as "/" and "/model/t2m", so that a handle above
+this layer is only a path, and outlives a rollback, a fork or a pickle.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from chunkwright.codecs.compression import Compression
+from chunkwright.formats.backing import Backing
+from chunkwright.geometry.types import Shape
+
+Kind: TypeAlias = Literal["group", "array", "type"]
+Format: TypeAlias = Literal["hdf5", "netcdf4", "netcdf3", "zarr2", "zarr3"]
+Mode: TypeAlias = Literal["r", "r+", "a", "w", "x"]
+
+
+@dataclass(frozen=True, slots=True)
+class ArraySpec:
+    """An array as it is, or as it is to be created."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape | None
+    """None if the values are not stored in chunks."""
+    dims: tuple[str | None, ...]
+    """A name for each axis, or None where it has none."""
+    maxshape: tuple[int | None, ...]
+    """How far each axis may grow; None is without limit."""
+    fill_value: Any = field(default=None, compare=False)
+    """What unwritten cells read as, not CF's `_FillValue`. To create: None is the default."""
+    compression: Compression | None = None
+    shards: Shape | None = None
+    null: bool = False
+    """An HDF5 array that has a type but no shape at all. Its `shape` is given as (0,)."""
+
+
+class Description(NamedTuple):
+    """What `inspect` tells about how an array is stored."""
+
+    storage: str
+    """One of chunked, sharded, contiguous, compact, virtual, external and records."""
+    filters: tuple[str, ...]
+    """In the order of writing, such as ("shuffle", "gzip:4")."""
+    stored_nbytes: int
+    route: Literal["fast", "library", "unreadable"]
+    reason: str = ""
+    """Why the route is not the fast one."""
+
+
+class Link(NamedTuple):
+    """A name that points elsewhere, perhaps at nothing."""
+
+    target: str
+    file: str | None = None
+
+
+class Entry(NamedTuple):
+    """One name met in a walk."""
+
+    path: str
+    kind: Kind | Literal["link", "alias"]
+    link: Link | None = None
+    """Where a link points, or the first path of the object that an alias (hard link) names."""
+
+
+class Tree(ABC):
+    """Any thread may call it. The layer above keeps changes apart from one another."""
+
+    format: Format
+    location: str
+    writable: bool
+
+    @abstractmethod
+    def kind(self, path: str) -> Kind | None:
+        """What `path` names once links are followed, or None if nothing."""
+
+    @abstractmethod
+    def children(self, path: str) -> list[str]:
+        """The names in a group, in the file's own order."""
+
+    def walk(self, path: str = "/") -> Iterator[Entry]:
+        """`path` and all below it, parents first. It follows no link and visits no object twice."""
+        kind = self.kind(path)
+        if kind is not None:
+            yield Entry(path, kind)
+        if kind == "group":
+            for name in self.children(path):
+                yield from self.walk(join(path, name))
+
+    @abstractmethod
+    def attrs(self, path: str) -> Mapping[str, Any]:
+        """The attributes as the format's own library gives them, without its bookkeeping."""
+
+    @abstractmethod
+    def spec(self, path: str) -> ArraySpec: ...
+
+    @abstractmethod
+    def describe(self, path: str) -> Description: ...
+
+    @abstractmethod
+    def backing(self, path: str, *, library: bool = False) -> Backing:
+        """An array's values, until it is resized or the transaction ends.
+
+        `library` asks for the library route even where the fast one would do.
+        """
+
+    @abstractmethod
+    def set_attr(self, path: str, name: str, value: Any) -> None: ...
+
+    @abstractmethod
+    def delete_attr(self, path: str, name: str) -> None: ...
+
+    @abstractmethod
+    def create_group(self, path: str) -> None:
+        """Its parent exists, and it does not."""
+
+    @abstractmethod
+    def create_array(self, path: str, spec: ArraySpec) -> None:
+        """Its parent exists, and it does not. No values are stored yet."""
+
+    @abstractmethod
+    def resize(self, path: str, shape: Shape) -> None:
+        """Cells that come into view read as fill, even if they once held values."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None: ...
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Make all changes visible at once. A new file appears now. The tree stays open."""
+
+    @abstractmethod
+    def rollback(self) -> None:
+        """Forget all changes since the last commit. The tree stays open."""
+
+    @abstractmethod
+    def close(self, *, commit: bool = False) -> None:
+        """End the transaction one way or the other, and let go of the file even if that fails."""
+
+
+@dataclass(frozen=True, slots=True)
+class Relayout:
+    """How one array is to be stored in a copy."""
+
+    chunks: Shape | None
+    """None keeps an array without chunks so, where the target's format allows."""
+    compression: Compression | Literal["keep"] | None = "keep"
+    shards: Shape | None = None
+
+
+Move: TypeAlias = Callable[[str, Backing, Backing], None]
+"""Carry all values of the array at a path from a source to a new, empty target.
+
+Both have the same shape and dtype. Chunks that the source does not store are left out where
+the two fills agree. If both are chunk stores with equal grids and pipelines, nothing is decoded.
+"""
+
+
+def join(group: str, name: str) -> str:
+    """The absolute path of `name`, which may itself be absolute or have several parts."""
+    whole = name if name.startswith("/") else f"{group}/{name}"
+    return "/" + "/".join(part for part in whole.split("/") if part not in ("", "."))
+
+
+def split(path: str) -> tuple[str, str]:
+    """The parent's path, and the last name."""
+    parent, _, name = path.rpartition("/")
+    return parent or "/", name

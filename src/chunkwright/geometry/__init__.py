@@ -1,0 +1,1 @@
+"""Grids, selections and schemas. Nothing here touches a file."""

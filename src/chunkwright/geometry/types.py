@@ -1,0 +1,23 @@
+"""Names for the plain values that all layers pass around."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape: TypeAlias = tuple[int, ...]
+"""A length for each axis, in cells."""
+
+Cell: TypeAlias = tuple[int, ...]
+"""The position of one cell in an array."""
+
+Coord: TypeAlias = tuple[int, ...]
+"""The position of one chunk in its grid. It counts chunks, not cells."""
+
+Coords: TypeAlias = NDArray[np.int64]
+"""Many chunk positions, one to a row."""
+
+Values: TypeAlias = NDArray[Any]
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+"""Contiguous bytes. A memoryview is always flat, with one-byte items."""

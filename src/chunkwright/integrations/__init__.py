@@ -1,0 +1,1 @@
+"""Adapters for other libraries. Each imports its third party only when it is used."""

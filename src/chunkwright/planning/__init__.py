@@ -1,0 +1,1 @@
+"""Chunk shapes, costs and rechunking strategies, as pure functions of plain values."""

@@ -1,0 +1,1 @@
+"""Bytes at rest: positional reads, atomic publishing, the journal and object storage."""
