@@ -84,8 +84,11 @@ class Tree(ABC):
     def children(self, path: str) -> list[str]:
         """The names in a group, in the file's own order."""
 
-    def walk(self, path: str = "/") -> Iterator[Entry]:
-        """`path` and all below it, parents first. It follows no link and visits no object twice."""
+    def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
+        """`path` and all below it, parents first, visiting no object twice.
+
+        With `follow_links`, what lies in other files is met under the path of its link.
+        """
         kind = self.kind(path)
         if kind is not None:
             yield Entry(path, kind)
