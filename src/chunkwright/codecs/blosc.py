@@ -1,0 +1,61 @@
+"""Blosc 1 frames, which HDF5 and Zarr store alike."""
+
+import struct
+from dataclasses import dataclass
+
+import imagecodecs
+
+from chunkwright.codecs.codec import BadStream, Codec, claimed, require_header
+from chunkwright.codecs.compression import ShuffleKind
+from chunkwright.geometry.types import Buffer
+
+BLOSC_SHUFFLES: tuple[ShuffleKind, ...] = ("none", "byte", "bit")
+"""In the order of the numbers that Blosc gives them."""
+
+_HEADER = struct.Struct("<4xIII")
+
+
+@dataclass(frozen=True, slots=True)
+class Blosc(Codec):
+    """The settings matter only to `encode`: a frame describes itself.
+
+    Each call has a context of its own and one thread, so threads and fork are safe.
+    """
+
+    inner: str = "lz4"
+    level: int = 5
+    shuffle: ShuffleKind = "byte"
+    itemsize: int = 1
+    block_nbytes: int = 0
+    """0 lets Blosc choose."""
+
+    decode_rate = 3e9
+
+    @property
+    def name(self) -> str:
+        return f"blosc:{self.inner}:{self.level}"
+
+    @property
+    def encode_rate(self) -> float:
+        return 1e9 if self.inner in ("lz4", "blosclz", "snappy") else 80e6
+
+    def encode(self, data: Buffer) -> Buffer:
+        payload: bytes = imagecodecs.blosc_encode(
+            data,
+            self.level,
+            compressor=self.inner,
+            shuffle=BLOSC_SHUFFLES.index(self.shuffle),
+            typesize=self.itemsize,
+            blocksize=self.block_nbytes,
+            numthreads=1,
+        )
+        return payload
+
+    def decode(self, payload: Buffer, out: memoryview) -> Buffer:
+        # Blosc is never told how long its input is: it believes the header.
+        require_header(payload, _HEADER.size)
+        nbytes, _, stored_nbytes = _HEADER.unpack_from(payload)
+        if not _HEADER.size <= stored_nbytes <= len(payload):
+            raise BadStream(f"its header claims {stored_nbytes:,} bytes of {len(payload):,} stored")
+        decoded: Buffer = imagecodecs.blosc_decode(payload, numthreads=1, out=claimed(nbytes, out))
+        return decoded

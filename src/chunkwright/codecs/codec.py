@@ -1,0 +1,70 @@
+"""What every stage of a pipeline can do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from chunkwright.geometry.types import Buffer
+
+
+class Codec(ABC):
+    """One reversible step between a chunk's values and its stored bytes.
+
+    Each is a frozen dataclass, and any thread may call it.
+    """
+
+    __slots__ = ()
+
+    decode_rate: ClassVar[float]
+    """Rough decoded bytes a second, on one core."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def encode_rate(self) -> float: ...
+
+    @abstractmethod
+    def encode(self, data: Buffer) -> Buffer | None:
+        """New memory, or None where the stock filter would be skipped for this chunk."""
+
+    @abstractmethod
+    def decode(self, payload: Buffer, out: memoryview) -> Buffer:
+        """The start of `out`, or a part of `payload`. Damage raises one of `DAMAGE`."""
+
+    def decoder(self) -> Callable[..., Buffer]:
+        """The leanest `f(payload, out=...)`. It may refuse a rare form that `decode` accepts."""
+        return self.decode
+
+    def bound(self, nbytes: int) -> int:
+        """The most that any sane encoder makes of `nbytes` bytes."""
+        return nbytes + nbytes // 4 + 1024
+
+
+class BadStream(ValueError):
+    """Damage that our own checks found. Its text is fit for a user."""
+
+
+DAMAGE = (RuntimeError, ValueError, IndexError, OverflowError)
+"""What the compression libraries raise for a bad stream."""
+
+
+def allocate(nbytes: int) -> memoryview:
+    """Writable memory that costs nothing until it is touched."""
+    return np.empty(nbytes, np.uint8).data
+
+
+def claimed(nbytes: int, out: memoryview) -> memoryview:
+    """The part of `out` that a header says it will fill."""
+    if nbytes > len(out):
+        raise BadStream(f"its header claims {nbytes:,} bytes where {len(out):,} are expected")
+    return out[:nbytes]
+
+
+def require_header(payload: Buffer, nbytes: int) -> None:
+    if len(payload) < nbytes:
+        raise BadStream(f"it is cut short, at {len(payload):,} bytes")

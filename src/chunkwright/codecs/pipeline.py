@@ -1,0 +1,131 @@
+"""The stages between a chunk's values and its stored bytes, run over batches of chunks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from chunkwright.codecs.codec import DAMAGE, BadStream, Codec, allocate
+from chunkwright.codecs.shuffle import Shuffle
+from chunkwright.geometry.types import Buffer
+
+_COPY_RATE = 10e9
+
+
+class ChunkDamage(Exception):
+    """A chunk that does not decode. Whoever knows the array and the chunk words the error."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index = index
+        self.cause = cause
+        """A clause about the chunk: "its fletcher32 checksum does not match"."""
+
+    def __str__(self) -> str:
+        return self.cause
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    """Stages in the order of writing. Equal pipelines can swap their stored bytes.
+
+    Bit i of a mask says that stage i was skipped for a chunk. With `fused=True` the first stage,
+    a byte shuffle, is left to the kernel: chunks go in and come out shuffled.
+    """
+
+    stages: tuple[Codec, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(stage.name for stage in self.stages)
+
+    @property
+    def shuffle_nbytes(self) -> int:
+        """The item size of a leading byte shuffle that moves anything, or else 0."""
+        first = self.stages[0] if self.stages else None
+        return first.itemsize if isinstance(first, Shuffle) and first.itemsize > 1 else 0
+
+    @property
+    def decode_rate(self) -> float:
+        """Rough decoded bytes a second, on one core."""
+        return 1 / (1 / _COPY_RATE + sum(1 / stage.decode_rate for stage in self.stages))
+
+    @property
+    def encode_rate(self) -> float:
+        return 1 / (1 / _COPY_RATE + sum(1 / stage.encode_rate for stage in self.stages))
+
+    def decode(
+        self,
+        payloads: Sequence[Buffer],
+        masks: Sequence[int] | None,
+        nbytes: int,
+        staging: memoryview,
+        *,
+        fused: bool,
+    ) -> list[Buffer]:
+        """Chunks of `nbytes` each: slices of `staging`, or of the payloads where those serve."""
+        slots = [staging[at : at + nbytes] for at in range(0, len(payloads) * nbytes, nbytes)]
+        if len(self.stages) == fused + 1 and not (masks is not None and any(masks)):
+            decode = self.stages[-1].decoder()
+            try:
+                chunks = [decode(p, out=slot) for p, slot in zip(payloads, slots, strict=True)]
+                if set(map(len, chunks)) <= {nbytes}:
+                    return chunks
+            except DAMAGE:
+                pass  # The careful loop finds which chunk it was, and why.
+        return [
+            self._decode(index, payload, 0 if masks is None else masks[index], slots[index], fused)
+            for index, payload in enumerate(payloads)
+        ]
+
+    def decode_one(self, payload: Buffer, mask: int, nbytes: int) -> Buffer:
+        """One chunk's values, in memory that nothing else will change."""
+        out = allocate(nbytes)
+        chunk = self._decode(0, payload, mask, out, False)
+        return chunk if getattr(chunk, "obj", None) is out.obj else bytes(chunk)
+
+    def encode(
+        self, chunks: Sequence[Buffer], *, fused: bool
+    ) -> tuple[list[Buffer], list[int] | None]:
+        """Payloads, which share no memory with `chunks`, and their masks unless all are 0."""
+        stages = list(enumerate(self.stages))[fused:]
+        payloads: list[Buffer] = []
+        masks = []
+        for chunk in chunks:
+            data, mask = chunk, 0
+            for position, stage in stages:
+                encoded = stage.encode(data)
+                if encoded is None:
+                    mask |= 1 << position
+                else:
+                    data = encoded
+            payloads.append(bytes(data) if data is chunk else data)
+            masks.append(mask)
+        return payloads, masks if any(masks) else None
+
+    def tuned(self, sample: Sequence[Buffer], *, fused: bool) -> Self:
+        """An equal pipeline that encodes chunks like those of `sample` faster."""
+        return self
+
+    def _decode(self, index: int, data: Buffer, mask: int, out: memoryview, fused: bool) -> Buffer:
+        # Each stage may give no more than the stages before it could have made of a chunk.
+        steps, limit = [], len(out)
+        for position in range(fused, len(self.stages)):
+            if not mask >> position & 1:
+                stage = self.stages[position]
+                steps.append((stage, limit))
+                limit = stage.bound(limit)
+        while steps:
+            stage, limit = steps.pop()
+            try:
+                data = stage.decode(data, allocate(limit) if steps else out)
+            except BadStream as error:
+                raise ChunkDamage(index, str(error)) from None
+            except DAMAGE as error:
+                cause = f"its {stage.name} stream is damaged, or holds more than {limit:,} bytes"
+                raise ChunkDamage(index, cause) from error
+        if len(data) != len(out):
+            raise ChunkDamage(index, f"it decodes to {len(data):,} bytes, not {len(out):,}")
+        if fused and mask & 1:
+            out[:] = Shuffle(self.shuffle_nbytes).encode(data)
+            return out
+        return data

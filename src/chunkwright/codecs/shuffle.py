@@ -1,0 +1,32 @@
+"""The byte shuffle: all first bytes of the items, then all second bytes, and so on."""
+
+from dataclasses import dataclass
+
+from chunkwright.codecs import kernel
+from chunkwright.codecs.codec import BadStream, Codec, allocate
+from chunkwright.geometry.types import Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Shuffle(Codec):
+    """Bytes left over after the last whole item stay where they are."""
+
+    itemsize: int
+
+    name = "shuffle"
+    decode_rate = encode_rate = 8e9
+
+    def encode(self, data: Buffer) -> Buffer:
+        out = allocate(len(data))
+        kernel.shuffle(data, out, self.itemsize)
+        return out
+
+    def decode(self, payload: Buffer, out: memoryview) -> Buffer:
+        if len(payload) > len(out):
+            raise BadStream(f"it holds {len(payload):,} bytes where {len(out):,} are expected")
+        out = out[: len(payload)]
+        kernel.unshuffle(payload, out, self.itemsize)
+        return out
+
+    def bound(self, nbytes: int) -> int:
+        return nbytes
