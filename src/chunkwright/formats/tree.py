@@ -38,6 +38,13 @@ class ArraySpec:
     shards: Shape | None = None
     null: bool = False
     """An HDF5 array that has a type but no shape at all. Its `shape` is given as (0,)."""
+    encoding: Any = field(default=None, compare=False)
+    """The exact codecs, in terms that only the format knows. Other formats ignore it."""
+
+
+class Dimension(NamedTuple):
+    length: int
+    unlimited: bool
 
 
 class Description(NamedTuple):
@@ -99,6 +106,13 @@ class Tree(ABC):
     @abstractmethod
     def attrs(self, path: str) -> Mapping[str, Any]:
         """The attributes as the format's own library gives them, without its bookkeeping."""
+
+    def dimensions(self, path: str) -> Mapping[str, Dimension]:
+        """The dimensions that a group declares, in order. Only netCDF declares any."""
+        return {}
+
+    def create_dimension(self, path: str, name: str, dimension: Dimension) -> None:  # noqa: B027
+        """Declare a dimension in a group, if the format has such a thing."""
 
     @abstractmethod
     def spec(self, path: str) -> ArraySpec: ...
