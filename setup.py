@@ -5,6 +5,7 @@ from setuptools import Extension, setup
 kernel = Extension(
     "chunkwright.codecs._kernel",
     sources=["src/chunkwright/codecs/_kernel.c"],
+    depends=["src/chunkwright/codecs/_copy.h", "src/chunkwright/codecs/_transpose.h"],
     extra_compile_args=["-O3"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,

@@ -1,22 +1,19 @@
 """Bytes between chunks and arrays, fused with the byte shuffle. Any thread may call these."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from chunkwright.codecs import twin
 from chunkwright.geometry.types import Buffer, Coords, Shape, Values
 
-if TYPE_CHECKING:
-    _chosen = twin
-else:
-    try:
-        from chunkwright.codecs import _kernel as _chosen
-    except ImportError:
-        _chosen = twin
+try:
+    from chunkwright.codecs import _kernel as _chosen
 
-IMPLEMENTATION = "NumPy" if _chosen is twin else "C"
+    IMPLEMENTATION = "C"
+except ImportError:
+    from chunkwright.codecs import twin as _chosen  # type: ignore[no-redef]
+
+    IMPLEMENTATION = "NumPy"
 
 shuffle = _chosen.shuffle
 unshuffle = _chosen.unshuffle
@@ -30,7 +27,7 @@ def scatter(
     `origins[i]` is the corner of chunk i in the coordinates of `out`, and may lie outside it.
     Chunks must not overlap each other.
     """
-    _chosen.scatter(chunks, chunk_shape, _checked(origins, out), out, shuffled)
+    _chosen.scatter(chunks, tuple(chunk_shape), _checked(origins, out), out, shuffled)
 
 
 def gather(
@@ -42,7 +39,7 @@ def gather(
     fill: bytes,
 ) -> None:
     """Cut consecutive chunks of `staging` from `source`. Cells outside it get the item `fill`."""
-    _chosen.gather(source, chunk_shape, _checked(origins, source), staging, shuffled, fill)
+    _chosen.gather(source, tuple(chunk_shape), _checked(origins, source), staging, shuffled, fill)
 
 
 def _checked(origins: Coords, array: Values) -> Coords:
