@@ -9,12 +9,12 @@ import hdf5plugin
 import numpy as np
 import pytest
 from h5py import h5d, h5p, h5s, h5t, h5z
+from support.corpus import corpus_files
 
 from chunkwright.codecs.compression import Compression, parse_compression
 from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.hdf5 import filters
-from support.corpus import corpus_files
 
 TEXTS = [
     *("gzip:0", "gzip:1", "gzip:4", "gzip:9+noshuffle", "gzip:4+checksum"),

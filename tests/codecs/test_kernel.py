@@ -3,9 +3,9 @@ import sys
 
 import numpy as np
 import pytest
+from support.kernel_cases import check_random_call
 
 from chunkwright.codecs import kernel, twin
-from support.kernel_cases import check_random_call
 
 ORIGIN = np.zeros((1, 1), np.int64)
 

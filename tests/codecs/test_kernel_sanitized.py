@@ -8,7 +8,6 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-
 from support import kernel_cases
 
 SOURCE = Path(__file__).parents[2] / "src" / "chunkwright" / "codecs" / "_kernel.c"

@@ -5,8 +5,8 @@ from typing import Literal
 
 import imagecodecs
 
-from chunkwright.codecs.codec import BadStream, Codec, allocate, claimed, require_header
-from chunkwright.codecs.lz import BLOCK_LENGTH, BLOCKS_HEADER, block_spans, pieces, require_filled
+from chunkwright.codecs.codec import BadStream, Codec, allocate, claimed, pieces, require_header
+from chunkwright.codecs.lz import BLOCK_LENGTH, BLOCKS_HEADER, block_spans, require_filled
 from chunkwright.codecs.zstd import Zstd
 from chunkwright.geometry.types import Buffer
 

@@ -4,6 +4,7 @@ import struct
 from dataclasses import dataclass
 
 import imagecodecs
+import numpy as np
 
 from chunkwright.codecs.codec import BadStream, Codec, claimed, require_header
 from chunkwright.codecs.compression import ShuffleKind
@@ -40,12 +41,14 @@ class Blosc(Codec):
         return 1e9 if self.inner in ("lz4", "blosclz", "snappy") else 80e6
 
     def encode(self, data: Buffer) -> Buffer:
+        # imagecodecs takes the item size from the buffer, whatever `typesize` says.
+        itemsize = self.itemsize if self.itemsize and not len(data) % self.itemsize else 1
         payload: bytes = imagecodecs.blosc_encode(
-            data,
+            np.frombuffer(data, f"S{itemsize}"),
             self.level,
             compressor=self.inner,
             shuffle=BLOSC_SHUFFLES.index(self.shuffle),
-            typesize=self.itemsize,
+            typesize=itemsize,
             blocksize=self.block_nbytes,
             numthreads=1,
         )

@@ -1,8 +1,8 @@
 """What every stage of a pipeline can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -36,9 +36,15 @@ class Codec(ABC):
     def decode(self, payload: Buffer, out: memoryview) -> Buffer:
         """The start of `out`, or a part of `payload`. Damage raises one of `DAMAGE`."""
 
-    def decoder(self) -> Callable[..., Buffer]:
-        """The leanest `f(payload, out=...)`. It may refuse a rare form that `decode` accepts."""
-        return self.decode
+    def decode_many(
+        self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
+    ) -> Sequence[Buffer]:
+        """Decode each payload to its slot. The slots lie end to end from the start of `staging`."""
+        return list(map(self.decode, payloads, slots))
+
+    def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:
+        """An equal stage, faster on inputs like `sample`, each of which is `planes` byte planes."""
+        return self
 
     def bound(self, nbytes: int) -> int:
         """The most that any sane encoder makes of `nbytes` bytes."""
@@ -56,6 +62,10 @@ DAMAGE = (RuntimeError, ValueError, IndexError, OverflowError)
 def allocate(nbytes: int) -> memoryview:
     """Writable memory that costs nothing until it is touched."""
     return np.empty(nbytes, np.uint8).data
+
+
+def pieces(data: memoryview, nbytes: int) -> Iterator[memoryview]:
+    return (data[start : start + nbytes] for start in range(0, len(data), nbytes))
 
 
 def claimed(nbytes: int, out: memoryview) -> memoryview:

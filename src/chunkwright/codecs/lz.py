@@ -1,12 +1,11 @@
 """The fast Lempel-Ziv compressors: LZ4 in two framings, and LZF."""
 
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import imagecodecs
 
-from chunkwright.codecs.codec import BadStream, Codec, allocate, claimed, require_header
+from chunkwright.codecs.codec import BadStream, Codec, allocate, claimed, pieces, require_header
 from chunkwright.geometry.types import Buffer
 
 BLOCKS_HEADER = struct.Struct(">QI")
@@ -31,10 +30,6 @@ def block_spans(payload: Buffer, count: int) -> list[tuple[int, int]]:
         stop = len(payload) + 1
     require_header(payload, stop)
     return spans
-
-
-def pieces(data: memoryview, nbytes: int) -> Iterator[memoryview]:
-    return (data[start : start + nbytes] for start in range(0, len(data), nbytes))
 
 
 def require_filled(decoded: Buffer, out: memoryview) -> None:

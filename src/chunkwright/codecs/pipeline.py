@@ -1,6 +1,7 @@
 """The stages between a chunk's values and its stored bytes, run over batches of chunks."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -65,13 +66,11 @@ class Pipeline:
         """Chunks of `nbytes` each: slices of `staging`, or of the payloads where those serve."""
         slots = [staging[at : at + nbytes] for at in range(0, len(payloads) * nbytes, nbytes)]
         if len(self.stages) == fused + 1 and not (masks is not None and any(masks)):
-            decode = self.stages[-1].decoder()
-            try:
-                chunks = [decode(p, out=slot) for p, slot in zip(payloads, slots, strict=True)]
-                if set(map(len, chunks)) <= {nbytes}:
+            # On any doubt the careful loop below finds which chunk it was, and why.
+            with suppress(*DAMAGE):
+                chunks = list(self.stages[-1].decode_many(payloads, slots, staging))
+                if set(map(len, chunks)) == {nbytes}:
                     return chunks
-            except DAMAGE:
-                pass  # The careful loop finds which chunk it was, and why.
         return [
             self._decode(index, payload, 0 if masks is None else masks[index], slots[index], fused)
             for index, payload in enumerate(payloads)
@@ -103,8 +102,18 @@ class Pipeline:
         return payloads, masks if any(masks) else None
 
     def tuned(self, sample: Sequence[Buffer], *, fused: bool) -> Self:
-        """An equal pipeline that encodes chunks like those of `sample` faster."""
-        return self
+        """An equal pipeline that encodes chunks like those of `sample` faster.
+
+        Its output stays within about 2% of the size that the stock compressor gives.
+        """
+        stages = list(self.stages)
+        for position in range(fused, len(stages)):
+            if position > fused:
+                sample = [stages[position - 1].encode(data) or data for data in sample]
+            before = stages[position - 1] if position else None
+            planes = before.itemsize if isinstance(before, Shuffle) else 1
+            stages[position] = stages[position].tuned(sample, planes)
+        return type(self)(tuple(stages))
 
     def _decode(self, index: int, data: Buffer, mask: int, out: memoryview, fused: bool) -> Buffer:
         # Each stage may give no more than the stages before it could have made of a chunk.

@@ -1,11 +1,16 @@
 """Zstandard frames, which HDF5 and Zarr store alike."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import imagecodecs
 
 from chunkwright.codecs.codec import Codec
 from chunkwright.geometry.types import Buffer
+
+_MAGIC = b"\x28\xb5\x2f\xfd"
+# Larger chunks gain less from sharing a call than it costs to join them.
+_SMALL_NBYTES = 512 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,9 +30,39 @@ class Zstd(Codec):
         return 250e6 if self.level <= 4 else 60e6 if self.level <= 12 else 6e6
 
     def encode(self, data: Buffer) -> Buffer:
-        payload: bytes = imagecodecs.zstd_encode(data, self.level)
+        if self.checksum or self.level < 0:
+            # imagecodecs has neither setting, and numcodecs is slower to import.
+            from numcodecs import zstd
+
+            payload: bytes = zstd.compress(data, self.level, self.checksum)
+        else:
+            payload = imagecodecs.zstd_encode(data, self.level)
         return payload
 
     def decode(self, payload: Buffer, out: memoryview) -> Buffer:
         decoded: Buffer = imagecodecs.zstd_decode(payload, out=out)
         return decoded
+
+    def decode_many(
+        self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
+    ) -> Sequence[Buffer]:
+        """Frames end to end are one stream, so small chunks can share a call and its context."""
+        nbytes = len(slots[0]) if len(slots) > 1 else 0
+        header = _sized_header(payloads[0], nbytes) if 0 < nbytes <= _SMALL_NBYTES else None
+        # zstd holds each frame to the size in its header, so no chunk can shift its neighbours.
+        if header and all(payload[: len(header)] == header for payload in payloads):
+            out = staging[: nbytes * len(slots)]
+            if len(self.decode(b"".join(payloads), out)) == len(out):
+                return slots
+        return Codec.decode_many(self, payloads, slots, staging)
+
+
+def _sized_header(frame: Buffer, nbytes: int) -> bytes | None:
+    """The frame's header, if that promises exactly `nbytes` bytes."""
+    if len(frame) < 6 or frame[:4] != _MAGIC:
+        return None
+    size_flag, single_segment, dictionary_flag = frame[4] >> 6, frame[4] >> 5 & 1, frame[4] & 3
+    start = 6 - single_segment + (0, 1, 2, 4)[dictionary_flag]
+    stop = start + (single_segment, 2, 4, 8)[size_flag]
+    promised = int.from_bytes(frame[start:stop], "little") + (256 if size_flag == 1 else 0)
+    return bytes(frame[:stop]) if promised == nbytes else None
