@@ -1,0 +1,56 @@
+"""Read-only handles on which HDF5 does its own I/O, each with a cache that is up to date.
+
+HDF5 gives all handles that a process has on one file through one driver a single metadata
+cache, however old. So we stay off the default driver, which the caller's own h5py uses, and
+share a cache only if it was filled from the same state of the file.
+"""
+
+import os
+import weakref
+from collections.abc import Hashable
+from functools import cache
+
+import h5py
+from h5py import h5f, h5p
+
+
+class _Filling:
+    """The state of the file from which one of HDF5's caches was filled."""
+
+    def __init__(self, state: Hashable) -> None:
+        self.state = state
+
+
+_FILLINGS: "weakref.WeakValueDictionary[object, _Filling]" = weakref.WeakValueDictionary()
+
+
+def open_native(path: str, state: Hashable, *, swmr: bool = False) -> h5py.File | None:
+    """None if each driver's cache is taken by a handle on another state."""
+    flags = h5f.ACC_RDONLY | (h5f.ACC_SWMR_READ if swmr else 0)
+    for driver in ("log",) if swmr else ("log", "stdio"):
+        with h5py._objects.phil:
+            try:
+                identifier = h5f.open(os.fsencode(path), flags, fapl=_access(driver))
+            except OSError as error:
+                if "already open" in str(error):
+                    continue  # Another handle has it in or out of SWMR mode, unlike this one.
+                raise
+            filling = _FILLINGS.get(number := identifier.fileno)
+            if filling is None and h5f.get_obj_count(identifier) == 1:
+                filling = _FILLINGS[number] = _Filling(state)
+            if filling is not None and filling.state == state:
+                file = h5py.File(identifier)
+                file._filling = filling
+                return file
+            identifier.close()
+    return None
+
+
+@cache
+def _access(driver: str) -> h5p.PropFAID:
+    access = h5p.create(h5p.FILE_ACCESS)
+    if driver == "log":
+        access.set_fapl_log(b"", 0, 0)  # With nothing to log, it is the default driver's twin.
+    else:
+        access.set_fapl_stdio()
+    return access

@@ -1,0 +1,57 @@
+"""Put off Python's signal handlers, so that Ctrl-C cannot strike in the middle of a step.
+
+A signal mask would not do: another thread would take the signal, and Python would still run the
+handler in the main one. So the handlers are swapped for one that only takes note.
+"""
+
+import _signal  # `signal` wraps each result in an enum, which costs twenty times the call.
+import threading
+from itertools import compress
+from types import FrameType
+from typing import Any
+
+_NUMBERS = sorted(_signal.valid_signals())
+
+
+class _Deferral:
+    """A re-entrant context manager. Handlers run as the outermost block ends."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._handlers: dict[int, Any] = {}
+        self._arrived: dict[int, FrameType | None] = {}
+
+    def __enter__(self) -> None:
+        if threading.get_ident() != threading.main_thread().ident:
+            return
+        if not self._depth:
+            handled = map(callable, map(_signal.getsignal, _NUMBERS))
+            for number in compress(_NUMBERS, handled):
+                handler = _signal.getsignal(number)
+                if handler != self._note:
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._note)
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        if threading.get_ident() != threading.main_thread().ident:
+            return
+        self._depth -= 1
+        if self._depth:
+            return
+        for number in list(self._handlers):
+            if _signal.getsignal(number) == self._note:
+                _signal.signal(number, self._handlers[number])
+        while self._arrived:
+            number, frame = self._arrived.popitem()
+            self._handlers[number](number, frame)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        # Another signal's handler may raise while we swap, and leave this one in place.
+        if self._depth:
+            self._arrived[number] = frame
+        else:
+            self._handlers[number](number, frame)
+
+
+deferred = _Deferral()

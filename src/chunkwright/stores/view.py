@@ -1,0 +1,169 @@
+"""A file as a library sees it: the bytes on disk, under those that wait in the journal.
+
+h5py calls these methods from inside HDF5, which does not survive an exception there. So they
+never raise: the first failure is kept, and later writes go to memory.
+"""
+
+import os
+import weakref
+from collections.abc import Iterable
+
+from chunkwright.errors import ClosedError
+from chunkwright.geometry.types import Buffer
+from chunkwright.stores import disk
+from chunkwright.stores.overlay import Overlay
+from chunkwright.stores.record import PAYLOADS_OFFSET, Extent
+
+_WRITEBACK_NBYTES = 4 << 20
+
+
+class View:
+    """A binary file object. It owns no descriptor, and refers to no owner."""
+
+    def __init__(self, data: int, nbytes: int, *, writable: bool, durable: bool = False) -> None:
+        self.data = data
+        self.journal = -1
+        self.nbytes = nbytes
+        self.committed_nbytes = 0
+        """Writes below this go to the journal, and the rest straight to the file."""
+        self.overlay = Overlay()
+        self.failure: BaseException | None = None
+        self.signature_offset = -1
+        """Once the file is open, only a second opening reads eight bytes here."""
+        self.reopened = False
+        self._position = 0
+        self._diverted = not writable
+        self._memory = bytearray()
+        self._in_memory = Overlay()
+        self._durable = durable
+        self._unsent_nbytes = 0
+        if writable:
+            _WRITABLE.add(self)
+
+    def begin(self, journal: int, *, merge: bool = True) -> None:
+        """Take all that the file now holds as committed."""
+        self.journal = journal
+        self.committed_nbytes = self.nbytes
+        self.overlay = Overlay(PAYLOADS_OFFSET, merge=merge)
+
+    def lay_over(self, journal: int, extents: Iterable[Extent]) -> None:
+        self.journal = journal
+        for extent in extents:
+            self.overlay.add(*extent)
+
+    def divert(self) -> None:
+        """From now on, nothing reaches the disk."""
+        self._diverted = True
+
+    def detach(self) -> None:
+        """The descriptors are about to be closed, and their numbers given to other files."""
+        self.divert()
+        self.data = self.journal = -1
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
+        self._position = self.nbytes + offset if whence else offset
+
+    def tell(self) -> int:
+        return self._position
+
+    def truncate(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+    def flush(self) -> None:
+        """Only a commit makes anything last."""
+
+    def write(self, data: Buffer) -> None:
+        offset, nbytes = self._position, len(data)
+        if offset + nbytes > self.nbytes:
+            self.nbytes = offset + nbytes
+        if not self._diverted:
+            try:
+                if offset >= self.committed_nbytes:
+                    disk.write(self.data, offset, data)
+                else:
+                    self._stage(offset, memoryview(data))
+                self._unsent_nbytes += nbytes
+                if self._unsent_nbytes > _WRITEBACK_NBYTES:
+                    self._send()
+                return
+            except BaseException as error:
+                self._fail(error)
+        source = self._in_memory.place(offset, nbytes)
+        self._memory[source : source + nbytes] = memoryview(data)
+        self._in_memory.add(offset, nbytes, source)
+
+    def readinto(self, buffer: Buffer) -> None:
+        offset, out = self._position, memoryview(buffer)
+        if offset == self.signature_offset and len(out) == 8:
+            # HDF5 is looking for another file, and would take this one for it.
+            self.reopened, out[:] = True, bytes(8)
+            return
+        try:
+            self._fill(offset, out)
+        except BaseException as error:
+            self._fail(error)
+            out[:] = bytes(len(out))
+
+    def read_at(self, offset: int, nbytes: int) -> bytes:
+        """For our own use, so it may raise."""
+        out = bytearray(nbytes)
+        self._fill(offset, memoryview(out))
+        return bytes(out)
+
+    def write_at(self, offset: int, data: bytes) -> None:
+        self._position = offset
+        self.write(data)
+
+    def _fill(self, offset: int, out: memoryview) -> None:
+        _read(self.data, offset, out)
+        if self.overlay:
+            for start, nbytes, source in self.overlay.within(offset, offset + len(out)):
+                _read(self.journal, source, out[start - offset :][:nbytes])
+        if self._in_memory:
+            for start, nbytes, source in self._in_memory.within(offset, offset + len(out)):
+                out[start - offset :][:nbytes] = self._memory[source : source + nbytes]
+
+    def _stage(self, offset: int, data: memoryview) -> None:
+        nbytes = min(len(data), self.committed_nbytes - offset)
+        source = self.overlay.place(offset, nbytes)
+        disk.write(self.journal, source, data[:nbytes])
+        self.overlay.add(offset, nbytes, source)
+        if nbytes < len(data):
+            disk.write(self.data, self.committed_nbytes, data[nbytes:])
+
+    def _send(self) -> None:
+        self._unsent_nbytes = 0
+        if self._durable:
+            disk.start_writeback(self.data)
+            if self.overlay:
+                disk.start_writeback(self.journal)
+
+    def _fail(self, error: BaseException) -> None:
+        # The traceback's frames hold buffers that HDF5 is about to free.
+        self.failure = self.failure or error.with_traceback(None)
+        self._diverted = True
+
+
+def _read(descriptor: int, offset: int, out: memoryview) -> None:
+    """What lies past the end reads as zeros."""
+    while out:
+        count = os.preadv(descriptor, [out], offset)
+        if not count:
+            out[:] = bytes(len(out))
+            return
+        offset, out = offset + count, out[count:]
+
+
+def _disown_all() -> None:
+    """A child that flushed or closed its copy of a handle would write over the parent's work."""
+    for view in _WRITABLE:
+        view._fail(
+            ClosedError(
+                "this writable handle belongs to the process that opened it, not to a forked "
+                "child. Open the file again in the child."
+            )
+        )
+
+
+_WRITABLE: "weakref.WeakSet[View]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_all)
