@@ -191,3 +191,40 @@ def check_first_chunk(node):
         node.id.read(h5s.create_simple(node.chunks), space, expected, kind)
         mask, payload = node.id.read_direct_chunk(corner)
         assert bytes(pipeline.decode_one(payload, mask, expected.nbytes)) == expected.tobytes()
+
+
+NETCDF_SCRIPT = """
+import sys, netCDF4, numpy
+with netCDF4.Dataset(sys.argv[1], sys.argv[2]) as file:
+    if sys.argv[2] == "r":
+        print(*(int(variable[:].sum()) for variable in file.variables.values()))
+        sys.exit()
+    file.createDimension("x", 5000)
+    names = ["zlib"] + ["zstd"] * file.has_zstd_filter() + ["blosc_lz4"] * file.has_blosc_filter()
+    for name in names:
+        variable = file.createVariable(name, "i4", "x", compression=name, fletcher32=name == "zlib")
+        variable[:] = numpy.arange(5000)
+"""
+
+
+def test_netcdf4_and_we_read_each_other(tmp_path):
+    path, ones = tmp_path / "a.nc", np.ones(5000, "i4")
+    subprocess.run([sys.executable, "-c", NETCDF_SCRIPT, path, "w"], check=True)
+    with h5py.File(path, "r+") as file:
+        variables = [node.id for name, node in file.items() if name != "x"]
+        for variable in variables:
+            pipeline = filters.read_pipeline(variable.get_create_plist(), 4)
+            mask, payload = variable.read_direct_chunk((0,))
+            decoded = pipeline.decode_one(payload, mask, ones.nbytes)
+            assert bytes(decoded) == np.arange(5000, dtype="i4").tobytes()
+            variable.write_direct_chunk((0,), pipeline.encode([ones.tobytes()], fused=False)[0][0])
+    sums = subprocess.check_output([sys.executable, "-c", NETCDF_SCRIPT, path, "r"], text=True)
+    assert sums.split() == ["5000"] * len(variables)
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_properties_taken_from_a_dataset_make_the_same_pipeline_again(file, text):
+    values = rows("f4", 1000)
+    first = create(file, "first", values, properties(text=text)).id.get_create_plist()
+    second = create(file, "second", values, first.copy()).id.get_create_plist()
+    assert filters.read_pipeline(second, 4) == filters.read_pipeline(first, 4)

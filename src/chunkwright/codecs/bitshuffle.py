@@ -1,12 +1,22 @@
 """HDF5's bitshuffle filter: a transpose of bits, block by block, and then LZ4 or zstd."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import imagecodecs
 
-from chunkwright.codecs.codec import BadStream, Codec, allocate, claimed, pieces, require_header
-from chunkwright.codecs.lz import BLOCK_LENGTH, BLOCKS_HEADER, block_spans, require_filled
+from chunkwright.codecs import blocks
+from chunkwright.codecs.codec import (
+    SHARED_CALL_NBYTES,
+    BadStream,
+    Codec,
+    allocate,
+    claimed,
+    pieces,
+    require_filled,
+    require_header,
+)
 from chunkwright.codecs.zstd import Zstd
 from chunkwright.geometry.types import Buffer
 
@@ -47,23 +57,37 @@ class Bitshuffle(Codec):
         if self.inner == "none":
             return bits
         body = self._body_nbytes(len(data))
-        encode = imagecodecs.lz4_encode if self.inner == "lz4" else Zstd(self.level).encode
-        parts: list[Buffer] = [BLOCKS_HEADER.pack(len(data), self._block_nbytes)]
-        for packed in map(encode, pieces(bits[:body], self._block_nbytes)):
-            parts += BLOCK_LENGTH.pack(len(packed)), packed
+        parts = blocks.join(len(data), self._block_nbytes, self._compress(bits[:body]))
         return b"".join([*parts, bits[body:]])
 
     def decode(self, payload: Buffer, out: memoryview) -> Buffer:
         if self.inner == "none":
             return self._transpose_back(payload, self._block_nbytes, claimed(len(payload), out))
-        require_header(payload, BLOCKS_HEADER.size)
-        nbytes, block_nbytes = BLOCKS_HEADER.unpack_from(payload)
-        out = claimed(nbytes, out)
+        require_header(payload, blocks.HEADER.size)
+        nbytes, block_nbytes = blocks.HEADER.unpack_from(payload)
+        out, body = claimed(nbytes, out), self._body_nbytes(nbytes)
         block_nbytes = block_nbytes or self._block_nbytes
-        if block_nbytes % (8 * self.itemsize):
-            raise BadStream(f"its header claims blocks of {block_nbytes:,} bytes")
-        bits = self._expand(memoryview(payload), nbytes, block_nbytes)
-        return self._transpose_back(bits, block_nbytes, out)
+        if block_nbytes % (8 * self.itemsize) or nbytes % self.itemsize:
+            raise BadStream(f"its header claims {nbytes:,} bytes in blocks of {block_nbytes:,}")
+        framed, rest = blocks.split(payload, -(-body // block_nbytes))
+        require_header(payload, len(payload) - len(rest) + nbytes - body)
+        if body:
+            self._expand(framed, min(block_nbytes, body), out[:body])
+        out[body:] = rest[: nbytes - body]
+        return out
+
+    def decode_many(
+        self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
+    ) -> Sequence[Buffer]:
+        nbytes = len(slots[0])
+        if (
+            self.inner != "none"
+            and nbytes == self._body_nbytes(nbytes)
+            and (framed := blocks.single_blocks(payloads, nbytes))
+        ):
+            self._expand(framed, nbytes, staging)
+            return slots
+        return Codec.decode_many(self, payloads, slots, staging)
 
     def bound(self, nbytes: int) -> int:
         if self.inner == "none":
@@ -73,16 +97,33 @@ class Bitshuffle(Codec):
     def _body_nbytes(self, nbytes: int) -> int:
         return nbytes - nbytes % (8 * self.itemsize)
 
-    def _expand(self, payload: memoryview, nbytes: int, block_nbytes: int) -> memoryview:
-        bits, body = allocate(nbytes), self._body_nbytes(nbytes)
-        spans = block_spans(payload, -(-body // block_nbytes))
-        decode = imagecodecs.lz4_decode if self.inner == "lz4" else Zstd().decode
-        for (start, stop), block in zip(spans, pieces(bits[:body], block_nbytes), strict=True):
-            require_filled(decode(payload[start:stop], out=block), block)
-        end = spans[-1][1] if spans else BLOCKS_HEADER.size
-        require_header(payload, end + nbytes - body)
-        bits[body:] = payload[end : end + nbytes - body]
-        return bits
+    def _compress(self, bits: memoryview) -> list[Buffer]:
+        plain = list(pieces(bits, self._block_nbytes))
+        if self.inner == "zstd":
+            return list(map(Zstd(self.level).encode, plain))
+        if len(plain) < 2:
+            return list(map(imagecodecs.lz4_encode, plain))
+        # One call does every block, but leaves as they are those that would not shrink.
+        packed = imagecodecs.lz4h5_encode(bits, blocksize=self._block_nbytes)
+        return [
+            framed[4:] if len(framed) - 4 < len(block) else imagecodecs.lz4_encode(block)
+            for framed, block in zip(blocks.split(packed, len(plain))[0], plain, strict=True)
+        ]
+
+    def _expand(self, framed: list[memoryview], block_nbytes: int, out: memoryview) -> None:
+        """A few blocks at a time, so that their bits are still in cache for the transpose."""
+        count = max(SHARED_CALL_NBYTES // block_nbytes, 1)
+        scratch = allocate(min(count * block_nbytes, len(out)))
+        for index, part in enumerate(pieces(out, count * block_nbytes)):
+            some, bits = framed[index * count : (index + 1) * count], scratch[: len(part)]
+            if self.inner == "lz4":
+                blocks.expand_lz4(some, block_nbytes, bits, may_be_stored=False)
+            else:
+                slots = list(pieces(bits, block_nbytes))
+                decoded = Zstd().decode_many([block[4:] for block in some], slots, bits)
+                for block, slot in zip(decoded, slots, strict=True):
+                    require_filled(block, slot)
+            self._transpose_back(bits, block_nbytes, part)
 
     def _transpose_back(self, bits: Buffer, block_nbytes: int, out: memoryview) -> Buffer:
         if len(bits) % self.itemsize:

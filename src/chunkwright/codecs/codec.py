@@ -39,7 +39,7 @@ class Codec(ABC):
     def decode_many(
         self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
     ) -> Sequence[Buffer]:
-        """Decode each payload to its slot. The slots lie end to end from the start of `staging`."""
+        """Decode each payload to its slot. There is at least one, and the slots make up `staging`."""
         return list(map(self.decode, payloads, slots))
 
     def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:
@@ -59,6 +59,10 @@ DAMAGE = (RuntimeError, ValueError, IndexError, OverflowError)
 """What the compression libraries raise for a bad stream."""
 
 
+SHARED_CALL_NBYTES = 512 * 1024
+"""Smaller pieces gain more from sharing one call into a library than it costs to join them."""
+
+
 def allocate(nbytes: int) -> memoryview:
     """Writable memory that costs nothing until it is touched."""
     return np.empty(nbytes, np.uint8).data
@@ -73,6 +77,11 @@ def claimed(nbytes: int, out: memoryview) -> memoryview:
     if nbytes > len(out):
         raise BadStream(f"its header claims {nbytes:,} bytes where {len(out):,} are expected")
     return out[:nbytes]
+
+
+def require_filled(decoded: Buffer, out: memoryview) -> None:
+    if len(decoded) != len(out):
+        raise BadStream(f"it decodes to {len(decoded):,} bytes where its header says {len(out):,}")
 
 
 def require_header(payload: Buffer, nbytes: int) -> None:

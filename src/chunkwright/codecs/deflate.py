@@ -7,10 +7,13 @@ from typing import Self
 
 import imagecodecs
 
-from chunkwright.codecs.codec import BadStream, Codec
+from chunkwright.codecs.codec import BadStream, Codec, require_header
 from chunkwright.codecs.splicing import Framing
 from chunkwright.codecs.tuning import Tuning, libdeflate_rate, tune
 from chunkwright.geometry.types import Buffer
+
+# imagecodecs reads into a gzip header without checking that there is one.
+_GZIP_FRAMING_NBYTES = 18
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,13 +47,14 @@ class Deflate(Codec):
             if self.tuning.vouches_for(len(payload) / len(data)):
                 return payload
         encode = imagecodecs.deflate_encode if self.framing == "zlib" else imagecodecs.gzip_encode
-        payload = encode(data, self.level)
-        return payload
+        untuned: bytes = encode(data, self.level)
+        return untuned
 
     def decode(self, payload: Buffer, out: memoryview) -> Buffer:
         if self.framing == "zlib":
             decoded: Buffer = imagecodecs.deflate_decode(payload, out=out)
             return decoded
+        require_header(payload, _GZIP_FRAMING_NBYTES)
         decoded = imagecodecs.gzip_decode(payload, out=out)
         # libdeflate stops after one member, and the last member ends in its own size.
         if len(decoded) == len(out) == int.from_bytes(payload[-4:], "little"):

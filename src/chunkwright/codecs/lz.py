@@ -1,40 +1,23 @@
 """The fast Lempel-Ziv compressors: LZ4 in two framings, and LZF."""
 
-import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import imagecodecs
 
-from chunkwright.codecs.codec import BadStream, Codec, allocate, claimed, pieces, require_header
+from chunkwright.codecs import blocks
+from chunkwright.codecs.codec import (
+    BadStream,
+    Codec,
+    allocate,
+    claimed,
+    pieces,
+    require_filled,
+    require_header,
+)
 from chunkwright.geometry.types import Buffer
 
-BLOCKS_HEADER = struct.Struct(">QI")
-"""The decoded size of the whole and of one block. Each block follows, after its own length."""
-BLOCK_LENGTH = struct.Struct(">I")
-
 _DEFAULT_BLOCK_NBYTES = 1 << 30
-
-
-def block_spans(payload: Buffer, count: int) -> list[tuple[int, int]]:
-    """Where each of the `count` blocks after a `BLOCKS_HEADER` starts and stops."""
-    spans = []
-    stop, unpack = BLOCKS_HEADER.size, BLOCK_LENGTH.unpack_from
-    try:
-        for _ in range(count):
-            start = stop + 4
-            stop = start + unpack(payload, stop)[0]
-            if stop == start:
-                raise BadStream("one of its blocks is empty")
-            spans.append((start, stop))
-    except struct.error:
-        stop = len(payload) + 1
-    require_header(payload, stop)
-    return spans
-
-
-def require_filled(decoded: Buffer, out: memoryview) -> None:
-    if len(decoded) != len(out):
-        raise BadStream(f"a block decodes to {len(decoded):,} bytes, not {len(out):,}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,29 +33,32 @@ class Hdf5Lz4(Codec):
 
     def encode(self, data: Buffer) -> Buffer:
         block_nbytes = min(self.block_nbytes or _DEFAULT_BLOCK_NBYTES, len(data))
-        parts: list[Buffer] = [BLOCKS_HEADER.pack(len(data), block_nbytes)]
-        for block in pieces(memoryview(data), block_nbytes or 1):
-            packed = min(block, imagecodecs.lz4_encode(block), key=len)
-            parts += BLOCK_LENGTH.pack(len(packed)), packed
-        return b"".join(parts)
+        plain = pieces(memoryview(data), block_nbytes or 1)
+        packed = (min(block, imagecodecs.lz4_encode(block), key=len) for block in plain)
+        return b"".join(blocks.join(len(data), block_nbytes, packed))
 
     def decode(self, payload: Buffer, out: memoryview) -> Buffer:
-        require_header(payload, BLOCKS_HEADER.size)
-        nbytes, block_nbytes = BLOCKS_HEADER.unpack_from(payload)
-        out, view = claimed(nbytes, out), memoryview(payload)
+        require_header(payload, blocks.HEADER.size)
+        nbytes, block_nbytes = blocks.HEADER.unpack_from(payload)
+        out, block_nbytes = claimed(nbytes, out), min(block_nbytes, nbytes)
         if not block_nbytes:
             raise BadStream("its header claims blocks of no bytes")
-        spans = block_spans(payload, -(-nbytes // block_nbytes))
-        for (start, stop), block in zip(spans, pieces(out, block_nbytes), strict=True):
-            if stop - start == len(block):
-                block[:] = view[start:stop]
-            else:
-                require_filled(imagecodecs.lz4_decode(view[start:stop], out=block), block)
+        framed, _ = blocks.split(payload, -(-nbytes // block_nbytes))
+        blocks.expand_lz4(framed, block_nbytes, out, may_be_stored=True)
         return out
 
+    def decode_many(
+        self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
+    ) -> Sequence[Buffer]:
+        nbytes = len(slots[0])
+        if framed := blocks.single_blocks(payloads, nbytes):
+            blocks.expand_lz4(framed, nbytes, staging, may_be_stored=True)
+            return slots
+        return Codec.decode_many(self, payloads, slots, staging)
+
     def bound(self, nbytes: int) -> int:
-        blocks = nbytes // (self.block_nbytes or _DEFAULT_BLOCK_NBYTES) + 1
-        return Codec.bound(self, nbytes) + BLOCK_LENGTH.size * blocks
+        count = nbytes // (self.block_nbytes or _DEFAULT_BLOCK_NBYTES) + 1
+        return Codec.bound(self, nbytes) + blocks.LENGTH.size * count
 
 
 @dataclass(frozen=True, slots=True)

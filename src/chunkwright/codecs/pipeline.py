@@ -64,8 +64,9 @@ class Pipeline:
         fused: bool,
     ) -> list[Buffer]:
         """Chunks of `nbytes` each: slices of `staging`, or of the payloads where those serve."""
-        slots = [staging[at : at + nbytes] for at in range(0, len(payloads) * nbytes, nbytes)]
-        if len(self.stages) == fused + 1 and not (masks is not None and any(masks)):
+        staging = staging[: len(payloads) * nbytes]
+        slots = [staging[at : at + nbytes] for at in range(0, len(staging), nbytes)]
+        if slots and len(self.stages) == fused + 1 and not (masks is not None and any(masks)):
             # On any doubt the careful loop below finds which chunk it was, and why.
             with suppress(*DAMAGE):
                 chunks = list(self.stages[-1].decode_many(payloads, slots, staging))

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 import imagecodecs
 
-from chunkwright.codecs.codec import Codec
+from chunkwright.codecs.codec import SHARED_CALL_NBYTES, Codec, require_filled
 from chunkwright.geometry.types import Buffer
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
-# Larger chunks gain less from sharing a call than it costs to join them.
-_SMALL_NBYTES = 512 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +46,11 @@ class Zstd(Codec):
     ) -> Sequence[Buffer]:
         """Frames end to end are one stream, so small chunks can share a call and its context."""
         nbytes = len(slots[0]) if len(slots) > 1 else 0
-        header = _sized_header(payloads[0], nbytes) if 0 < nbytes <= _SMALL_NBYTES else None
+        header = _sized_header(payloads[0], nbytes) if 0 < nbytes <= SHARED_CALL_NBYTES else None
         # zstd holds each frame to the size in its header, so no chunk can shift its neighbours.
         if header and all(payload[: len(header)] == header for payload in payloads):
-            out = staging[: nbytes * len(slots)]
-            if len(self.decode(b"".join(payloads), out)) == len(out):
-                return slots
+            require_filled(self.decode(b"".join(payloads), staging), staging)
+            return slots
         return Codec.decode_many(self, payloads, slots, staging)
 
 

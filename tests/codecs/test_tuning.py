@@ -1,0 +1,118 @@
+"""Tuned deflate against zlib: it reads the streams, and sets the size to stay near."""
+
+import gzip
+import pickle
+import random
+import zlib
+
+import h5py
+import numpy as np
+import pytest
+
+from chunkwright.codecs.checksums import Fletcher32
+from chunkwright.codecs.deflate import Deflate
+from chunkwright.codecs.pipeline import Pipeline
+from chunkwright.codecs.shuffle import Shuffle
+from chunkwright.codecs.splicing import Recipe, is_noise
+from chunkwright.codecs.zstd import Zstd
+from chunkwright.formats.hdf5.filters import load_plugins
+from support.corpus import corpus_file
+from support.stages import sample_chunks
+
+
+def shuffled(values):
+    return np.ascontiguousarray(values).view("u1").reshape(-1, values.itemsize).T.tobytes()
+
+
+def weather(count, items=65_000):
+    smooth = 273 + 12 * np.sin(np.arange(count * items) / 900)
+    noisy = smooth + np.random.default_rng(0).normal(0, 0.3, smooth.shape)
+    return list(map(shuffled, (np.round(noisy * 128) / 128).astype("f4").reshape(count, -1)))
+
+
+def size_beside_zlib(pipeline, chunks, level):
+    payloads, _ = pipeline.encode(chunks, fused=True)
+    assert list(map(zlib.decompress, payloads)) == chunks
+    return sum(map(len, payloads)) / sum(len(zlib.compress(chunk, level)) for chunk in chunks)
+
+
+def test_any_recipe_makes_a_stream_that_zlib_reads():
+    pick = random.Random(0)
+    for _ in range(300):
+        planes, nbytes = pick.choice([1, 2, 4, 8]), pick.choice([0, 1, 9, 300, 40_000, 65_536])
+        kinds = sample_chunks(nbytes)
+        data = b"".join(pick.choices(kinds, k=planes)) + bytes(pick.randrange(planes))
+        head = tuple(pick.random() < 0.5 for _ in range(pick.randrange(planes)))
+        recipe = Recipe(pick.choice(["isal", "isal runs", 1, 5]), planes, head)
+        assert zlib.decompress(recipe.encode(data, "zlib")) == data
+        assert gzip.decompress(recipe.encode(data, "gzip")) == data
+
+
+@pytest.mark.parametrize("level", [1, 4, 6])
+def test_a_smooth_noisy_field_gets_a_faster_encoder_at_the_same_size(level):
+    plain, chunks = Pipeline((Shuffle(4), Deflate(level))), weather(8)
+    tuned = plain.tuned(chunks[::3], fused=True)
+    assert tuned == plain and hash(tuned) == hash(plain)
+    assert tuned.encode_rate > 2 * plain.encode_rate
+    assert size_beside_zlib(pickle.loads(pickle.dumps(tuned)), chunks, level) < 1.02
+    assert plain.tuned(chunks[::3], fused=True).stages[1].tuning == tuned.stages[1].tuning
+
+
+@pytest.mark.parametrize("level", [1, 4])
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("netcdf/cmip6_seaice_canesm5.nc", "siconc"),
+        ("netcdf/tempo_no2_groups.nc4", "product/vertical_column_stratosphere"),
+        ("netcdf/modis_aqua_sst_l2p.nc", "lat"),
+        ("netcdf/modis_aqua_sst_l2p.nc", "sea_surface_temperature"),
+        ("netcdf/ostia_monthly.nc", "surface_temperature"),
+        ("netcdf/radar_meteoswiss_ppi.nc", "reflectivity"),
+        ("nexus/eiger_frame_bslz4.h5", "entry/data/data"),
+    ],
+)
+def test_real_data_stays_within_two_percent_of_zlib(file, name, level):
+    load_plugins()
+    with h5py.File(corpus_file(file)) as opened:
+        values = opened[name][...].ravel()[:1_500_000]
+    chunks = list(map(shuffled, values[: len(values) // 16 * 16].reshape(16, -1)))
+    tuned = Pipeline((Shuffle(values.itemsize), Deflate(level))).tuned(chunks[2::4], fused=True)
+    assert size_beside_zlib(tuned, chunks, level) < 1.02
+
+
+@pytest.mark.parametrize("sample", [sample_chunks(260_000)[1:2], sample_chunks(260_000)[2:], []])
+def test_a_misleading_sample_costs_no_space(sample):
+    tuned = Pipeline((Shuffle(4), Deflate(6))).tuned(sample, fused=True)
+    assert size_beside_zlib(tuned, weather(2), 6) < 1.02
+
+
+def test_a_large_chunk_is_tuned_by_excerpts():
+    chunks = weather(1, items=1_500_000)
+    tuned = Pipeline((Shuffle(4), Deflate(4))).tuned(chunks, fused=True)
+    assert tuned.stages[1].tuning and size_beside_zlib(tuned, chunks, 4) < 1.02
+
+
+def test_only_true_noise_is_stored_without_a_try():
+    noise = sample_chunks(100_000)[1]
+    narrow = bytes(byte & 0x7F for byte in noise)
+    planes = noise, noise[:5000] * 20, narrow, noise[:90_000] + bytes(10_000)
+    assert [is_noise(memoryview(plane)) for plane in planes] == [True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        (),
+        (Zstd(),),
+        (Deflate(0),),
+        (Deflate(1, "gzip"),),
+        (Fletcher32(), Shuffle(8), Deflate()),
+        (Shuffle(40), Deflate(), Shuffle(2)),
+        (Shuffle(7000), Deflate()),
+    ],
+    ids=str,
+)
+def test_any_pipeline_can_be_tuned(stages):
+    plain, chunks = Pipeline(stages), sample_chunks(5003)
+    payloads, _ = plain.tuned(chunks, fused=False).encode(chunks, fused=False)
+    assert [bytes(plain.decode_one(payload, 0, 5003)) for payload in payloads] == chunks
