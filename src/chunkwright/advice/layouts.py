@@ -1,0 +1,161 @@
+"""Decide the chunks and shards that each array has in a copy."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from chunkwright.advice.survey import survey_schema, survey_tree
+from chunkwright.codecs.compression import parse_compression
+from chunkwright.errors import OptionError
+from chunkwright.formats.tree import Format, Relayout, Tree
+from chunkwright.geometry.schema import Schema
+from chunkwright.geometry.types import Shape
+from chunkwright.limits import MAX_CHUNK_NBYTES
+from chunkwright.messages import warn
+from chunkwright.planning.explicit import explicit_chunks
+from chunkwright.planning.grammar import parse_shape
+from chunkwright.planning.lengths import Lengths
+from chunkwright.planning.plan import Plan
+from chunkwright.planning.planner import default_for, make_plan
+from chunkwright.planning.request import Request, read_request
+from chunkwright.planning.shards import choose_shards
+from chunkwright.planning.subject import Subject
+from chunkwright.planning.tables import shape_text
+from chunkwright.units import format_size
+
+_ONLY_FOR_PLAN = ("measure", "plot", "calibrate", "format")
+
+
+def choose_layouts(
+    tree: Tree | Schema,
+    *,
+    target_format: Format,
+    chunks: Any = None,
+    shards: Any = None,
+    arrays: Sequence[str] | None = None,
+    follow_links: bool = False,
+    compression: Any = "keep",
+    **plan_options: Any,
+) -> dict[str, Relayout]:
+    """By path, the layout of each array whose chunks or shards are to change.
+
+    `compression` is that of the copy; it bears on the plan, and is not in the result.
+    The arrays of a schema have paths such as "/t2m".
+    """
+    for name in _ONLY_FOR_PLAN:
+        if plan_options.get(name):
+            raise OptionError(f"{name} is an option of plan. Pass the plan it gives as chunks.")
+    options = {name: value for name, value in plan_options.items() if name not in _ONLY_FOR_PLAN}
+    request = read_request({**options, "format": target_format, "shards": shards})
+    if chunks is not None and request.asks_for_chunks:
+        raise OptionError("chunks gives the shape, so reads, size and ratio cannot. Give one kind.")
+    zarr = request.format.startswith("zarr")
+    if chunks is None and arrays is None and not (request.asks_for_chunks or zarr):
+        return {}
+    if isinstance(tree, Schema):
+        subjects, dims = survey_schema(tree, arrays), tree.dims
+    else:
+        by_ratio, dims = request.ratio is not None, {}
+        subjects = survey_tree(tree, arrays=arrays, follow_links=follow_links, coordinates=by_ratio)
+    subjects = recompressed(subjects, compression)
+    if isinstance(request.shards, Lengths):
+        request.shards.check(subjects)
+    if request.asks_for_chunks or (isinstance(chunks, str) and chunks.strip().lower() == "auto"):
+        chunks = make_plan(subjects, request, dims=dims)
+        if chunks.method == "iterative" and request.method == "auto":
+            warn("no even divisors give that size, so the iterative method chose the chunks.")
+    chosen = _Chosen(chunks, subjects, request)
+    layouts = {subject.path: chosen.layout(subject) for subject in subjects}
+    if zarr and arrays is not None and not isinstance(tree, Schema):
+        others = survey_tree(tree, follow_links=follow_links)
+        plain = _Chosen(None, others, replace(request, shards=None))
+        layouts = {subject.path: plain.layout(subject) for subject in others} | layouts
+    return {path: layout for path, layout in layouts.items() if layout is not None}
+
+
+def recompressed(subjects: list[Subject], compression: Any) -> list[Subject]:
+    """The same arrays with the codec that they are to have."""
+    if isinstance(compression, str) and compression == "keep":
+        return subjects
+    parsed = parse_compression(compression)
+    return [replace(each, codec=parsed.name if parsed else "none") for each in subjects]
+
+
+class _Chosen:
+    """What `chunks` means for each array, be it a plan, some lengths or nothing."""
+
+    def __init__(self, chunks: Any, subjects: Sequence[Subject], request: Request) -> None:
+        self._request = request
+        self._plan = chunks if isinstance(chunks, Plan) else None
+        self._lengths: Lengths | None = None
+        self._seen: set[tuple[str, tuple[str | None, ...]]] = set()
+        if self._plan is not None:
+            self._seen = {(each.path, each.dims) for each in self._plan._subjects}
+            self._lengths = _plan_lengths(self._plan, subjects, self._seen)
+        elif chunks is not None:
+            self._lengths = parse_shape(chunks, "chunks")
+            self._lengths.check(subjects)
+
+    def layout(self, subject: Subject) -> Relayout | None:
+        """None if nothing changes."""
+        request, chunks = self._request, self._asked(subject)
+        planned = self._plan is not None and chunks is not None
+        if chunks is None and subject.chunks is None and request.format.startswith("zarr"):
+            chunks = subject.whole if subject.index else default_for(subject, request.format)
+            planned = True
+        if (chunks := chunks or subject.chunks) is None:
+            return None
+        if chunks != subject.chunks:
+            _check_size(subject, chunks)
+        if request.format != "zarr3":
+            # HDF5 allows no chunk longer than a fixed axis, so one of length 0 allows none.
+            barren = request.format != "zarr2" and 0 in subject.maxshape
+            return None if barren or chunks == subject.chunks else Relayout(chunks)
+        shards = self._shards(subject, chunks, planned=planned)
+        same = (chunks, shards) == (subject.chunks, subject.shards)
+        return None if same else Relayout(chunks, shards=shards)
+
+    def _asked(self, subject: Subject) -> Shape | None:
+        if self._plan is not None and (subject.path, subject.dims) in self._seen:
+            own = self._plan.arrays.get(subject.name)
+            if own is None or not subject.index:
+                return subject.fit(own.chunks) if own else None
+        return explicit_chunks(subject, self._lengths) if self._lengths else None
+
+    def _shards(self, subject: Subject, chunks: Shape, *, planned: bool) -> Shape | None:
+        request, plan = self._request, self._plan
+        if (
+            plan
+            and plan._request.format == "zarr3"
+            and request.shards in (None, plan._request.shards)
+        ):
+            own = plan.arrays.get(subject.name)
+            if own and own.chunks == chunks:
+                return own.shards
+        return choose_shards(subject, chunks, request.shards, request.storage, planned=planned)
+
+
+def _plan_lengths(
+    plan: Plan, subjects: Sequence[Subject], seen: set[tuple[str, tuple[str | None, ...]]]
+) -> Lengths:
+    """For arrays that the plan has not seen. Its axis numbers hold only for the same rank."""
+    numbered = any(isinstance(key, int) for key in plan.chunks)
+    rank = len(next(iter(plan.arrays.values())).chunks) if numbered else None
+    lengths = Lengths("the plan", tuple(plan.chunks.items()), rank)
+    if plan.arrays and not any(
+        (each.path, each.dims) in seen or lengths.on(each) for each in subjects
+    ):
+        raise OptionError(
+            f"the plan is for {', '.join(map(repr, plan.chunks))}, and no array here has "
+            "such dimensions. Plan for this file."
+        )
+    return lengths
+
+
+def _check_size(subject: Subject, chunks: Shape) -> None:
+    if subject.nbytes_of(chunks) > MAX_CHUNK_NBYTES:
+        raise OptionError(
+            f"chunks of {shape_text(chunks, subject.dims)} for {subject.name!r} would hold "
+            f"{format_size(subject.nbytes_of(chunks))}, and a chunk must be under 4 GiB. "
+            "Give shorter lengths for more of its dimensions, or plan from the reads."
+        )

@@ -1,0 +1,92 @@
+"""`chunkwright.plan`: choose chunks for a file, an array, an xarray object or a schema."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from chunkwright.advice.layouts import recompressed
+from chunkwright.advice.sources import Source, open_source
+from chunkwright.planning.plan import Plan
+from chunkwright.planning.planner import make_plan
+from chunkwright.planning.request import Request, read_request
+
+
+def plan(
+    source: Any,
+    *,
+    reads: Sequence[Any] | Mapping[Any, int] | str | None = None,
+    weights: Sequence[float] | None = None,
+    appends: Sequence[Any] | Mapping[Any, int] | str | None = None,
+    size: int | float | str | tuple[int | str, int | str] | None = None,
+    ratio: Mapping[Any, int] | str | None = None,
+    tolerance: float | str = 0.2,
+    method: str = "auto",
+    default_ratio: int = -1,
+    allow_extra_dims: bool = False,
+    arrays: Sequence[str] | None = None,
+    storage: str | None = None,
+    format: str | None = None,
+    compression: Any = "keep",
+    shards: Any = None,
+    calibrate: bool = False,
+    measure: bool = False,
+    plot: str | os.PathLike[str] | None = None,
+) -> Plan:
+    """Choose chunks from how the data will be read, or from a size and a ratio.
+
+        plan("era5.nc", reads=[{"time": -1}, {"lat": -1, "lon": -1}], weights=[3, 1])
+        plan(dataset, size="100MB", ratio={"time": 10, "lat": 1, "lon": 1})
+
+    A dimension is a name or an axis number, and -1 is its whole length.
+
+    Args:
+        source: A path, a `Group`, an `Array`, an xarray object or a `Schema`.
+        reads: Boxes that will be read, each one cell long in the dimensions that it leaves out.
+        weights: How often each read happens, and then each append, against the others.
+        appends: Such as `{"time": 1}`: whole records will be added, so many at a time.
+        size: Of a chunk before compression. For reads, it may be a pair: the least and the most.
+        ratio: The relative number of chunks along each dimension; -1 keeps one whole.
+        tolerance: How far a chunk may be from `size`, as a share of it.
+        method: For a ratio: "divisors", "iterative", or "auto" to try them in that order.
+        default_ratio: For the dimensions that `ratio` leaves out.
+        allow_extra_dims: Ignore dimensions in `ratio` that the data lacks.
+        arrays: Plan only for these arrays, or for those in these groups.
+        storage: Where the data will lie: "local", "parallel" or "object".
+        format: "hdf5", "netcdf4", "zarr2" or "zarr3", if the data is to leave its own format.
+        compression: What the data will be compressed with, if that is to change.
+        shards: For Zarr 3: a shape, a size, "auto" or "none". Small chunks get them by default.
+        calibrate: Take the costs from this machine and the data's own chunks.
+        measure: Time the workload on a sample of the data in the best few shapes.
+        plot: Draw the trade-off between the reads into this file.
+
+    Raises:
+        NoMatchingChunks: No shape has that size and ratio.
+    """
+    by_ratio = ratio is not None or default_ratio != -1
+    with open_source(source, arrays, coordinates=by_ratio) as opened:
+        tree = opened.tree
+        remote = tree is not None and "://" in tree.location
+        request = read_request(
+            {
+                "reads": reads,
+                "weights": weights,
+                "appends": appends,
+                "size": size,
+                "ratio": ratio,
+                "tolerance": tolerance,
+                "method": method,
+                "default_ratio": default_ratio,
+                "allow_extra_dims": allow_extra_dims,
+                "storage": storage or ("object" if remote else None),
+                "format": format or ("zarr3" if shards else tree.format if tree else None),
+                "shards": shards,
+            }
+        )
+        opened = replace(opened, subjects=recompressed(opened.subjects, compression))
+        return _planned(opened, request)
+
+
+def _planned(source: Source, request: Request) -> Plan:
+    found = make_plan(source.subjects, request, dims=source.dims)
+    return replace(found, _location=source.tree.location if source.tree else None)

@@ -1,0 +1,131 @@
+"""List the arrays of a file or a schema as the planner sees them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from chunkwright.errors import OptionError, WrongTypeError
+from chunkwright.formats.tree import Entry, Tree, join, split
+from chunkwright.geometry.schema import Schema
+from chunkwright.messages import suggestion
+from chunkwright.planning.subject import Subject
+
+_ELSEWHERE = ("virtual", "external")
+_LINK_HOPS = 16
+
+
+def survey_tree(
+    tree: Tree,
+    *,
+    root: str = "/",
+    arrays: Sequence[str] | None = None,
+    follow_links: bool = False,
+    coordinates: bool = False,
+) -> list[Subject]:
+    """The arrays that can have chunks, of those named in `arrays` or else of all under `root`.
+
+    `coordinates` reads attributes too, to tell which arrays only label others.
+    """
+    entries = list(tree.walk(root, follow_links=follow_links))
+    paths, named = select_paths(entries, arrays, root)
+    found = (_stored(tree, path, follow_links=follow_links) for path in paths)
+    subjects = [each for each in found if each is not None]
+    labels = _labels(tree, subjects) if coordinates else set()
+    return [_with_role(each, each.path in labels, each.path in named) for each in subjects]
+
+
+def select_paths(
+    entries: Sequence[Entry], arrays: Sequence[str] | None, root: str = "/"
+) -> tuple[list[str], set[str]]:
+    """The arrays that `arrays` names or that lie in groups it names, and the first kind alone."""
+    paths = [entry.path for entry in entries if entry.kind == "array"]
+    if arrays is None:
+        return paths, {root}
+    links = {entry.path: entry for entry in entries if entry.link is not None}
+    named, chosen = set(), set()
+    for name in [arrays] if isinstance(arrays, str) else arrays:
+        if not isinstance(name, str):
+            raise WrongTypeError(f"arrays must be paths such as 'model/t2m', not {name!r}.")
+        path = _followed(join(root, name), links)
+        below = [each for each in paths if each == path or each.startswith(f"{path.rstrip('/')}/")]
+        if not below:
+            raise OptionError(f"there is no array {name!r}. {_hint(name, paths)}")
+        named.add(path)
+        chosen.update(below)
+    return [path for path in paths if path in chosen], named
+
+
+def survey_schema(schema: Schema, arrays: Sequence[str] | None = None) -> list[Subject]:
+    """An empty dimension is taken to be unlimited, as it is in netCDF."""
+    subjects = []
+    for name, (dims, dtype) in (schema.coords | schema.variables).items():
+        shape, chunks = schema.shape(name), None
+        limits = tuple(None if d in schema.unlimited else schema.dims[d] or None for d in dims)
+        if schema.chunks is not None:
+            chunks = tuple(schema.chunks.get(dim, max(schema.dims[dim], 1)) for dim in dims)
+        subject = Subject(join("/", str(name)), shape, dtype, dims, limits, chunks)
+        subjects.append(replace(subject, coordinate=name not in schema.variables))
+    return selected(subjects, arrays)
+
+
+def _stored(tree: Tree, path: str, *, follow_links: bool) -> Subject | None:
+    spec = tree.spec(path)
+    if spec.null or not spec.shape:
+        return None
+    if spec.chunks is None and not follow_links and tree.describe(path).storage in _ELSEWHERE:
+        return None
+    codec = spec.compression.name if spec.compression else "none"
+    # Any Zarr array can be resized, which says nothing about whether this one will be.
+    limits = tuple(n or None for n in spec.shape) if "zarr" in tree.format else spec.maxshape
+    return Subject(
+        path, spec.shape, spec.dtype, spec.dims, limits, spec.chunks, spec.shards, codec, True
+    )
+
+
+def _labels(tree: Tree, subjects: Iterable[Subject]) -> set[str]:
+    """The arrays that a CF `coordinates` attribute names."""
+    labels = set()
+    for subject in subjects:
+        names = tree.attrs(subject.path).get("coordinates") if len(subject.shape) > 1 else None
+        names = names.decode(errors="replace") if isinstance(names, bytes) else names
+        if isinstance(names, str):
+            labels |= {join(split(subject.path)[0], name) for name in names.split()}
+    return labels
+
+
+def _with_role(subject: Subject, labels: bool, named: bool) -> Subject:
+    index = subject.dims == (split(subject.path)[1],)
+    if named or not (labels or index):
+        return replace(subject, coordinate=False) if subject.coordinate else subject
+    return replace(subject, coordinate=True, index=index)
+
+
+def selected(subjects: list[Subject], arrays: Sequence[str] | None) -> list[Subject]:
+    """Those that can have chunks and are named in `arrays`, with their roles filled in."""
+    paths, named = select_paths([Entry(each.path, "array") for each in subjects], arrays)
+    chosen = set(paths)
+    return [
+        _with_role(each, each.coordinate, each.path in named)
+        for each in subjects
+        if each.path in chosen and each.shape
+    ]
+
+
+def _followed(path: str, links: dict[str, Entry]) -> str:
+    """The path under which a walk met what `path` names."""
+    for _ in range(_LINK_HOPS):
+        start = next((each for each in links if f"{path}/".startswith(f"{each}/")), None)
+        if start is None or (link := links[start].link) is None:
+            break
+        if link.file is not None:
+            raise OptionError(
+                f"{path!r} lies in another file, {link.file!r}. Name that file, or follow links."
+            )
+        path = join("/", join(split(start)[0], link.target) + path[len(start) :])
+    return path
+
+
+def _hint(name: str, paths: Sequence[str]) -> str:
+    deeper = [path[1:] for path in paths if path.endswith(join("/", name))]
+    if deeper:
+        return f"Did you mean {deeper[0]!r}?"
+    return suggestion(name.lstrip("/"), [path[1:] or "/" for path in paths], "arrays")

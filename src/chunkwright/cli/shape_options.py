@@ -1,0 +1,75 @@
+"""The options by which `plan` and `rechunk` are told how to choose chunks."""
+
+import argparse
+from typing import Any
+
+_KEYWORDS = (
+    "reads",
+    "appends",
+    "storage",
+    "size",
+    "ratio",
+    "tolerance",
+    "method",
+    "default_ratio",
+    "allow_extra_dims",
+    "arrays",
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    workload = parser.add_argument_group("chunks from how the data will be used")
+    workload.add_argument(
+        "--read",
+        dest="reads",
+        action="append",
+        metavar="DIMS",
+        help="'time' is all of time at one index of the rest; 'time=24,lat=50,lon=50@3' is a box "
+        "with weight 3. Axis numbers work too. Repeat it for a mixed workload",
+    )
+    workload.add_argument(
+        "--append",
+        dest="appends",
+        action="append",
+        metavar="DIM",
+        help="appends that the array must take, such as 'time=1', or 'time=24@0.1' with a weight",
+    )
+    workload.add_argument(
+        "--storage", metavar="KIND", help="where the data will lie: local, parallel or object"
+    )
+    ratio = parser.add_argument_group("chunks from a size")
+    ratio.add_argument(
+        "--size",
+        help="of a chunk before compression, such as 100MB. "
+        "With --read it may be a range, such as 64KiB..4MiB",
+    )
+    ratio.add_argument(
+        "--ratio",
+        metavar="DIMS",
+        help="the relative number of chunks along each dimension, such as time=10,lat=1; "
+        "-1 keeps one whole",
+    )
+    ratio.add_argument("--tolerance", metavar="SHARE", help="how far from --size (default: 0.2)")
+    ratio.add_argument("--method", help="for --ratio: divisors, iterative or auto (the default)")
+    ratio.add_argument(
+        "--default-ratio", metavar="N", help="for dimensions that --ratio leaves out (default: -1)"
+    )
+    ratio.add_argument(
+        "--allow-extra-dims",
+        action="store_true",
+        default=None,
+        help="ignore dimensions in --ratio that the file lacks",
+    )
+    parser.add_argument(
+        "--array",
+        dest="arrays",
+        action="append",
+        metavar="PATH",
+        help="choose chunks only for this array, or those in this group. It may be repeated",
+    )
+
+
+def options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `plan` or `rechunk`, of the options that were given."""
+    given = {keyword: getattr(arguments, keyword) for keyword in _KEYWORDS}
+    return {keyword: value for keyword, value in given.items() if value is not None}

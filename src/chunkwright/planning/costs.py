@@ -1,0 +1,127 @@
+"""What it costs, in seconds, to fetch, decode and place chunks."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from chunkwright.errors import OptionError
+from chunkwright.messages import suggestion
+from chunkwright.units import KiB, MiB
+
+Amount: TypeAlias = Any
+"""One number, or a NumPy array with one for each candidate shape."""
+
+
+class SizeRange(NamedTuple):
+    """The least and the most bytes in a chunk, before compression."""
+
+    low: int
+    high: int
+
+
+class Storage(NamedTuple):
+    name: str
+    latency_seconds: float
+    """The wait for one request."""
+    requests: int
+    """How many requests wait side by side."""
+    fetch_rate: float
+    """Stored bytes a second."""
+    sizes: SizeRange
+    """Below it, scans and writes drown in latency; above it, small reads wait too long."""
+    file_nbytes: int
+    """The smallest chunk that deserves a file or an object of its own."""
+
+
+class Codec(NamedTuple):
+    name: str
+    decode_rate: float
+    """Decoded bytes a second on one core."""
+    encode_rate: float
+    stored_share: float
+    """Stored bytes for each decoded byte."""
+
+
+_STORAGES = {
+    "local": Storage("local", 2e-6, 1, 5e9, SizeRange(32 * KiB, 4 * MiB), 1 * MiB),
+    "parallel": Storage("parallel", 1e-3, 4, 1e9, SizeRange(256 * KiB, 16 * MiB), 4 * MiB),
+    "object": Storage("object", 30e-3, 16, 200e6, SizeRange(1 * MiB, 32 * MiB), 8 * MiB),
+}
+_STORAGE_ALIASES = {
+    **dict.fromkeys(["disk", "ssd", "nvme", "local-disk"], "local"),
+    **dict.fromkeys(["lustre", "gpfs", "pfs", "parallel-fs", "parallel-file-system"], "parallel"),
+    **dict.fromkeys(["s3", "cloud", "object-storage", "object-store"], "object"),
+}
+
+# Typical of shuffled floating-point fields. Calibration replaces them with a file's own.
+_CODECS = {
+    codec.name: codec
+    for codec in (
+        Codec("none", 20e9, 20e9, 1.0),
+        Codec("gzip", 1.2e9, 150e6, 0.35),
+        Codec("zstd", 1.2e9, 400e6, 0.35),
+        Codec("blosc", 2.5e9, 800e6, 0.45),
+        Codec("lz4", 3e9, 700e6, 0.55),
+        Codec("bitshuffle", 2e9, 700e6, 0.45),
+        Codec("lzf", 600e6, 300e6, 0.55),
+        Codec("szip", 200e6, 200e6, 0.45),
+        Codec("bzip2", 40e6, 12e6, 0.3),
+    )
+}
+_OTHER_CODEC = Codec("other", 400e6, 100e6, 0.4)
+
+
+@dataclass(frozen=True, slots=True)
+class CostModel:
+    storage: Storage
+    codec: Codec
+    call_seconds: float = 25e-6
+    """What any read costs, however small."""
+    chunk_seconds: float = 6e-6
+    """Finding one chunk, and starting its decoder."""
+    place_rate: float = 3e9
+    """Wanted bytes a second, from a decoded chunk to their place in the result."""
+    run_seconds: float = 6e-9
+    """Starting one run of neighbouring cells in the result."""
+    speedup: float = 1.0
+    """What threads gain on a large read. Presets count on none, since most readers use none."""
+    shared_seconds: float = 500e-6
+    """The least work that is shared among threads."""
+    calibrated: bool = False
+
+    def read_seconds(self, count: Amount, nbytes: Amount, wanted: float, runs: Amount) -> Amount:
+        """To read `wanted` bytes, in `runs` runs, out of `count` chunks of `nbytes` each."""
+        work = count * (self.chunk_seconds + nbytes * self._byte_seconds(self.codec.decode_rate))
+        work = work + wanted / self.place_rate + runs * self.run_seconds
+        if self.speedup > 1:
+            shared = np.maximum(work / np.minimum(count, self.speedup), self.shared_seconds)
+            work = np.minimum(work, shared)
+        return self.call_seconds + self._waits(count) + work
+
+    def write_seconds(self, count: Amount, nbytes: Amount) -> Amount:
+        """To encode and store `count` whole chunks."""
+        work = count * (self.chunk_seconds + nbytes * self._byte_seconds(self.codec.encode_rate))
+        return self.call_seconds + self._waits(count) + work / np.minimum(count, self.speedup)
+
+    def flat_seconds(self, runs: float, nbytes: float) -> float:
+        """To read `runs` separate stretches of a contiguous array."""
+        return float(self.call_seconds + self._waits(runs) + nbytes / self.storage.fetch_rate)
+
+    def _byte_seconds(self, rate: float) -> float:
+        return self.codec.stored_share / self.storage.fetch_rate + 1 / rate
+
+    def _waits(self, count: Amount) -> Amount:
+        return np.maximum(count / self.storage.requests, 1) * self.storage.latency_seconds
+
+
+def storage_named(name: object) -> Storage:
+    folded = str(name).strip().lower().replace("_", "-").replace(" ", "-")
+    preset = _STORAGES.get(_STORAGE_ALIASES.get(folded, folded))
+    if preset is None:
+        raise OptionError(f"storage={name!r} is not known. {suggestion(name, _STORAGES, 'kinds')}")
+    return preset
+
+
+def codec_named(name: str) -> Codec:
+    return _CODECS.get(name) or _OTHER_CODEC._replace(name=name)

@@ -1,0 +1,210 @@
+"""Chunks that divide each dimension exactly: the "even divisors" method of dynamic-chunks.
+
+Of the shapes whose size is within tolerance, it takes the one whose chunk counts k point most
+nearly along the unit vector of ratios r. That package tries every combination; this is a branch
+and bound with the same answer. The misfit of a shape is the least `|scale * k - r|**2` over all
+scales, the squared sine of the angle. Summed over the dimensions chosen so far it can only grow,
+and it confines the scale, hence the other counts, hence the sizes that can still be reached.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkwright.geometry.types import Shape
+from chunkwright.messages import warn
+from chunkwright.planning.sizing import Member, RatioProblem
+
+_Floats: TypeAlias = NDArray[np.float64]
+
+_TIE = 1e-14
+_BLOCK = 20_000
+_PATIENCE = 30_000_000
+"""Partial shapes to look at before settling for the best so far. Six dimensions need far fewer."""
+
+
+def divisor_chunks(problem: RatioProblem) -> Shape | None:
+    """The best shape strictly within tolerance. Ties go to the longest leading chunks."""
+    margin = problem.tolerance * problem.target
+    low, high = math.floor(problem.target - margin) + 1, math.ceil(problem.target + margin) - 1
+    return _Search(problem, low, high).run() if low <= high else None
+
+
+def divisor_nearest(problem: RatioProblem) -> list[Shape]:
+    """The best shapes of the sizes just below and just above the target, nearest first."""
+    sizes = _Search(problem, problem.target, problem.target).all_sizes()
+    shapes = []
+    for side in (sizes[sizes <= problem.target][::-1], sizes[sizes > problem.target]):
+        # A size that one variable can have is out of reach if another is then larger.
+        found = (_Search(problem, size, size).run() for size in side[:8])
+        shapes += [chunks] if (chunks := next(filter(None, found), None)) else []
+    shapes = shapes or [_Search(problem, 0, math.inf).smallest()]
+    return sorted(shapes, key=lambda chunks: abs(problem.nbytes(chunks) - problem.target))
+
+
+class _Partial(NamedTuple):
+    """Many shapes, one to a row, with the same first few dimensions chosen."""
+
+    chunks: NDArray[np.int64]
+    along: _Floats
+    """The sum of r * k."""
+    square: _Floats
+    """The sum of k * k."""
+    nbytes: _Floats
+    """A column for each variable."""
+
+    def take(self, rows: NDArray[np.intp]) -> "_Partial":
+        return _Partial(self.chunks[rows], self.along[rows], self.square[rows], self.nbytes[rows])
+
+
+class _Search:
+    def __init__(self, problem: RatioProblem, low: float, high: float) -> None:
+        self._problem = problem = replace(problem, members=_largest(problem.members))
+        self._low, self._high = float(low), float(high)
+        cut = {d: _divisors(n) for d, n in enumerate(problem.lengths) if problem.ratios[d] != -1}
+        # Dimensions that leave little choice, or that weigh most, confine the others most.
+        self._dims = sorted(cut, key=lambda d: (min(len(cut[d]), 5), -problem.ratios[d]))
+        self._options = [cut[dim] for dim in self._dims]
+        ratios = np.array([problem.ratios[dim] for dim in self._dims], np.float64)
+        self._ratios = ratios / math.hypot(*ratios)
+        self._powers = np.array(
+            [[member.dims.count(dim) for member in problem.members] for dim in self._dims]
+        ).reshape(len(self._dims), len(problem.members))
+        self._base = np.array(
+            [float(replace(problem, members=(m,)).nbytes(self.smallest())) for m in problem.members]
+        )
+        self._reachable = [self._products(member) for member in range(len(self._base))]
+        self._best: Shape | None = None
+        self._bound = 0.0
+        self._seen = 0
+
+    def smallest(self) -> Shape:
+        return self._shape([1] * len(self._dims))
+
+    def all_sizes(self) -> _Floats:
+        each = [base * levels[0] for base, levels in zip(self._base, self._reachable, strict=True)]
+        sizes: _Floats = np.unique(np.concatenate(each))
+        return sizes[sizes >= float(self._base.max())]
+
+    def run(self) -> Shape | None:
+        if not self._dims:
+            return self.smallest() if self._low <= self._base.max() <= self._high else None
+        start = _Partial(np.empty((1, 0), np.int64), np.zeros(1), np.zeros(1), self._base[None])
+        # A tight bound prunes nearly everything, so try those first.
+        for self._bound in 4.0 ** np.arange(-8, 1):
+            self._extend(start)
+            if self._best is not None:
+                break
+        if self._seen > _PATIENCE:
+            warn(
+                f"{len(self._dims)} dimensions have too many divisors to compare them all, so "
+                "the ratio may be met less closely than it could be. Try method='iterative'."
+            )
+        return self._best
+
+    def _products(self, member: int) -> list[_Floats]:
+        """For each level, the factors by which the dimensions from there on can grow a chunk."""
+        levels = [np.ones(1)]
+        for options, powers in zip(self._options[::-1], self._powers[::-1], strict=True):
+            factors = np.unique(options.astype(np.float64) ** powers[member])
+            products = np.unique(np.multiply.outer(levels[0], factors))
+            # One that is too large stays, to name the nearest size above the target.
+            kept = np.searchsorted(products, self._high / self._base[member], "right") + 1
+            levels.insert(0, products[:kept])
+        return levels
+
+    def _extend(self, partial: _Partial) -> None:
+        level = partial.chunks.shape[1]
+        partial = self._branch(partial, level)
+        misfit = self._misfit(partial)
+        rows = np.flatnonzero(misfit <= self._bound + _TIE)
+        rows = rows[self._viable(partial.take(rows), misfit[rows])]
+        rows = rows[np.argsort(misfit[rows], kind="stable")]
+        if level + 1 == len(self._dims):
+            self._record(partial.chunks[rows], misfit[rows])
+            return
+        step = max(_BLOCK // len(self._options[level + 1]), 1)
+        for first in range(0, len(rows), step):
+            if misfit[rows[first]] > self._bound + _TIE or self._seen > _PATIENCE:
+                break
+            self._extend(partial.take(rows[first : first + step]))
+
+    def _branch(self, partial: _Partial, level: int) -> _Partial:
+        options = self._options[level]
+        parents = partial.take(np.repeat(np.arange(len(partial.along)), len(options)))
+        chunks = np.tile(options, len(partial.along))
+        counts = self._problem.lengths[self._dims[level]] / chunks
+        self._seen += len(chunks)
+        return _Partial(
+            np.column_stack([parents.chunks, chunks]),
+            parents.along + self._ratios[level] * counts,
+            parents.square + counts * counts,
+            parents.nbytes * chunks[:, None].astype(np.float64) ** self._powers[level],
+        )
+
+    def _misfit(self, partial: _Partial) -> _Floats:
+        chosen = self._ratios[: partial.chunks.shape[1]]
+        misfit: _Floats = chosen @ chosen - partial.along**2 / partial.square
+        return misfit
+
+    def _viable(self, partial: _Partial, misfit: _Floats) -> NDArray[np.bool_]:
+        """Which shapes may yet reach the size without passing the bound on the misfit."""
+        level = partial.chunks.shape[1]
+        slack = np.sqrt(np.maximum(self._bound - misfit, 0) + 100 * _TIE)
+        scale, play = partial.along / partial.square, slack / np.sqrt(partial.square)
+        least, most = np.ones_like(partial.nbytes), np.ones_like(partial.nbytes)
+        viable = np.ones(len(slack), np.bool_)
+        for later in range(level, len(self._dims)):
+            options, ratio = self._options[later], self._ratios[later]
+            length = float(options[-1])
+            shortest = length * (scale - play) / (ratio + slack)
+            longest = length * (scale + play) / np.maximum(ratio - slack, 1e-30)
+            first, stop = options.searchsorted(shortest), options.searchsorted(longest, "right")
+            viable &= first < stop
+            for product, index in ((least, first), (most, stop - 1)):
+                ends = options.take(index, mode="clip").astype(np.float64)
+                product *= ends[:, None] ** self._powers[later]
+        viable &= (partial.nbytes * least).max(axis=1) <= self._high
+        least = np.maximum(least, self._low / partial.nbytes)
+        most = np.minimum(most, self._high / partial.nbytes)
+        reaches = np.zeros_like(viable)
+        for member, levels in enumerate(self._reachable):
+            first = levels[level].searchsorted(least[:, member])
+            reaches |= first < levels[level].searchsorted(most[:, member], "right")
+        return viable & reaches
+
+    def _record(self, chunks: NDArray[np.int64], misfit: _Floats) -> None:
+        if not len(misfit):
+            return
+        tied = [self._shape(row) for row in chunks[misfit <= misfit[0] + _TIE].tolist()]
+        if self._best is not None and misfit[0] >= self._bound - _TIE:
+            tied.append(self._best)
+        self._best, self._bound = max(tied), min(self._bound, float(misfit[0]))
+
+    def _shape(self, chosen: list[int]) -> Shape:
+        by_dim = dict(zip(self._dims, chosen, strict=True))
+        return tuple(by_dim.get(dim, n) for dim, n in enumerate(self._problem.lengths))
+
+
+def _largest(members: tuple[Member, ...]) -> tuple[Member, ...]:
+    """Without the variables whose chunk is never larger than that of another."""
+    kept: list[Member] = []
+    for member in sorted(set(members), key=lambda m: (-len(m.dims), -m.itemsize, m.dims)):
+        if not any(
+            other.itemsize >= member.itemsize
+            and all(other.dims.count(dim) >= member.dims.count(dim) for dim in member.dims)
+            for other in kept
+        ):
+            kept.append(member)
+    return tuple(kept)
+
+
+def _divisors(length: int) -> NDArray[np.int64]:
+    """In rising order."""
+    stop, step = math.isqrt(length) + 1, 2**20
+    blocks = (np.arange(first, min(first + step, stop)) for first in range(1, stop, step))
+    small = np.concatenate([block[length % block == 0] for block in blocks])
+    return np.union1d(small, length // small)

@@ -1,0 +1,65 @@
+"""Turn the reads and appends of a request into the workload of one array."""
+
+import math
+
+from chunkwright.geometry.types import Shape
+from chunkwright.planning.costs import CostModel
+from chunkwright.planning.grammar import Pattern
+from chunkwright.planning.request import Request
+from chunkwright.planning.subject import Subject
+from chunkwright.planning.workload import Query, Workload
+
+_GROWN = 1024
+"""How long a dimension is taken to become, when its present length says nothing."""
+
+
+def workload_of(subject: Subject, request: Request, model: CostModel) -> Workload | None:
+    """None if no read or append concerns the array.
+
+    With a size but no reads, the workload is a line along each axis, which favours none.
+    """
+    shape = _planned_shape(subject, request)
+    if request.reads or request.appends:
+        queries = [query for each in request.reads if (query := _read(each, subject, shape))]
+        queries += [query for each in request.appends if (query := _append(each, subject, shape))]
+    else:
+        queries = [_box(subject, shape, {axis: -1}, 1.0) for axis in range(len(shape))]
+    if not any(query.weight for query in queries):
+        return None
+    return Workload(shape, subject.itemsize, tuple(queries), model)
+
+
+def _planned_shape(subject: Subject, request: Request) -> Shape:
+    """An unlimited axis that is empty, or is appended to, grows until it can fill any chunk."""
+    appended = {axis for pattern in request.appends for axis in pattern.lengths.on(subject)}
+    shape = list(subject.whole)
+    for axis in sorted(subject.unlimited):
+        if axis in appended or subject.shape[axis] == 0:
+            record_nbytes = math.prod(shape) // shape[axis] * subject.itemsize
+            shape[axis] = max(shape[axis], _GROWN, request.sizes.high // record_nbytes)
+    return tuple(shape)
+
+
+def _read(pattern: Pattern, subject: Subject, shape: Shape) -> Query | None:
+    named = pattern.lengths.on(subject)
+    if pattern.lengths.items and not named:
+        return None
+    return _box(subject, shape, named, pattern.weight)
+
+
+def _box(subject: Subject, shape: Shape, named: dict[int, int], weight: float) -> Query:
+    extents = tuple(
+        n if named.get(a) == -1 else min(named.get(a, 1), n) for a, n in enumerate(shape)
+    )
+    words = [
+        f"{subject.keys[axis]}" + ("" if length == -1 else f"={length}")
+        for axis, length in sorted(named.items())
+    ]
+    return Query(extents, weight, label=f"read {','.join(words) or 'one value'}")
+
+
+def _append(pattern: Pattern, subject: Subject, shape: Shape) -> Query | None:
+    for axis, steps in pattern.lengths.on(subject).items():
+        extents = (*shape[:axis], min(steps, shape[axis]), *shape[axis + 1 :])
+        return Query(extents, pattern.weight, axis, f"append {subject.keys[axis]}={steps}")
+    return None

@@ -1,0 +1,103 @@
+"""Shards gather many chunks in one file, so that chunks can be small and files few."""
+
+import math
+import numbers
+import re
+from collections.abc import Collection
+from typing import Any, Literal, TypeAlias
+
+from chunkwright.errors import OptionError
+from chunkwright.geometry.grid import Grid, slab
+from chunkwright.geometry.types import Shape
+from chunkwright.messages import warn
+from chunkwright.planning.costs import Storage
+from chunkwright.planning.default import even
+from chunkwright.planning.grammar import parse_shape
+from chunkwright.planning.lengths import Lengths
+from chunkwright.planning.subject import Subject
+from chunkwright.units import MiB, parse_size
+
+ShardChoice: TypeAlias = Lengths | int | Literal["auto", "none"] | None
+"""A shape, a size, or a word. None leaves it to the planner whether to shard at all."""
+
+_SHARD_NBYTES = 32 * MiB
+"""A writer holds a whole shard, so this is modest; it still makes 1 TB some 30,000 files."""
+
+_MOST_CHUNKS = 4096
+"""A read fetches the shard's index first, at 16 bytes for each chunk."""
+
+_SIZE = re.compile(r"[0-9][0-9.,_ ]*(?:e\+?[0-9]+|[a-wyz][a-z]*)")
+
+
+def parse_shards(value: Any) -> ShardChoice:
+    if value is None or isinstance(value, bool):
+        return None if value is None else "auto" if value else "none"
+    word = value.strip().lower() if isinstance(value, str) else ""
+    if word in ("auto", "none", "no", "off"):
+        return "auto" if word == "auto" else "none"
+    if isinstance(value, int | float | numbers.Integral) or _SIZE.fullmatch(word):
+        return parse_size(word or float(value), option="shards")
+    return parse_shape(value, "shards")
+
+
+def choose_shards(
+    subject: Subject,
+    chunks: Shape,
+    choice: ShardChoice,
+    storage: Storage,
+    *,
+    planned: bool,
+    growing: Collection[int] = (),
+) -> Shape | None:
+    """The shards for `subject` in `chunks`, which were `planned` or else asked for.
+
+    An append rewrites a whole shard, so shards are one chunk deep along `growing` axes.
+    """
+    if choice == "none" or subject.index:
+        return None
+    if isinstance(choice, Lengths) and (asked := choice.on(subject)):
+        return _multiples(subject, chunks, asked, planned=planned)
+    if isinstance(choice, int):
+        return _of_size(subject, chunks, choice // subject.nbytes_of(chunks), growing)
+    if choice != "auto" and chunks == subject.chunks and (subject.shards or not planned):
+        return subject.shards
+    small = subject.nbytes_of(chunks) < storage.file_nbytes
+    if choice == "auto" or (small and (planned or subject.shards)):
+        nbytes = max(_SHARD_NBYTES, 8 * storage.file_nbytes)
+        count = min(nbytes // subject.nbytes_of(chunks), _MOST_CHUNKS)
+        return _of_size(subject, chunks, count, growing)
+    return None
+
+
+def _of_size(subject: Subject, chunks: Shape, most: int, growing: Collection[int]) -> Shape | None:
+    counts = Grid(subject.whole, chunks).counts
+    room = tuple(1 if axis in growing else count for axis, count in enumerate(counts))
+    per_shard = [even(n, limit) for n, limit in zip(room, slab(room, max(most, 1)), strict=True)]
+    if math.prod(per_shard) == 1:
+        return None
+    return tuple(count * chunk for count, chunk in zip(per_shard, chunks, strict=True))
+
+
+def _multiples(subject: Subject, chunks: Shape, asked: dict[int, int], *, planned: bool) -> Shape:
+    """An axis that is not named keeps its shard length if it can, and else holds one chunk."""
+    shards = []
+    for axis, (chunk, length) in enumerate(zip(chunks, subject.whole, strict=True)):
+        kept = subject.shards[axis] if subject.shards else chunk
+        shard = asked.get(axis, chunk if kept % chunk else kept)
+        if shard == -1 or (shard >= length and shard % chunk):
+            shard = length
+        elif shard % chunk:
+            _off_grid(subject, axis, chunk, shard, planned=planned)
+        shards.append(-(-shard // chunk) * chunk)
+    return tuple(shards)
+
+
+def _off_grid(subject: Subject, axis: int, chunk: int, shard: int, *, planned: bool) -> None:
+    above = -(-shard // chunk) * chunk
+    fault = (
+        f"a shard holds whole chunks, but along {subject.keys[axis]!r} of {subject.name!r} "
+        f"the chunk is {chunk} long and the shard {shard}."
+    )
+    if not planned:
+        raise OptionError(f"{fault} Choose a multiple of {chunk}, such as {above}.")
+    warn(f"{fault} The shard will be {above} long.")

@@ -1,0 +1,82 @@
+"""The reads and appends of one array, and what they cost in any chunk shape."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from chunkwright.geometry.types import Shape
+from chunkwright.planning.costs import Amount, CostModel
+from chunkwright.planning.expected import chunks_appended, chunks_read
+
+
+class Query(NamedTuple):
+    """A box of cells that is read from any place with equal chance, or is appended."""
+
+    extents: Shape
+    weight: float = 1.0
+    append_axis: int | None = None
+    label: str = ""
+
+
+class Estimate(NamedTuple):
+    """One query in one chunk shape."""
+
+    chunks_touched: float
+    amplification: float
+    """Bytes decoded, or encoded, for each byte wanted."""
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    shape: Shape
+    """At least 1 on each axis. An array that grows has the length that is planned for."""
+    itemsize: int
+    queries: tuple[Query, ...]
+    model: CostModel
+
+    def touched(self, query: Query, axis: int, chunk: int) -> float:
+        if axis == query.append_axis:
+            return chunks_appended(query.extents[axis], chunk)
+        return chunks_read(self.shape[axis], query.extents[axis], chunk)
+
+    def seconds(self, query: Query, count: Amount, across: Amount, cells: Amount) -> Amount:
+        """For chunks of `cells` cells: `count` are touched, `across` along the last axis."""
+        nbytes, wanted = cells * float(self.itemsize), float(math.prod(query.extents))
+        if query.append_axis is None:
+            runs = wanted / query.extents[-1] * across
+            return self.model.read_seconds(count, nbytes, wanted * self.itemsize, runs)
+        # The chunks that an append does not fill are read back by the next one.
+        rewritten = count - wanted / cells
+        again = self.model.read_seconds(count, nbytes, 0, 0) * rewritten / count
+        return self.model.write_seconds(count, nbytes) + again
+
+    def estimate(self, query: Query, chunks: Shape | None) -> Estimate:
+        """With no `chunks` the array is contiguous, and each stretch read counts as a chunk."""
+        wanted = math.prod(query.extents)
+        if chunks is None:
+            runs = wanted / _stretch(self.shape, query.extents)
+            return Estimate(runs, 1.0, self.model.flat_seconds(runs, wanted * self.itemsize))
+        touched = [self.touched(query, axis, chunk) for axis, chunk in enumerate(chunks)]
+        count, cells = math.prod(touched), float(math.prod(chunks))
+        seconds = float(self.seconds(query, count, touched[-1], cells))
+        return Estimate(count, count * cells / wanted, seconds)
+
+    def mean_seconds(self, chunks: Shape | None) -> float:
+        return self.mean([self.estimate(query, chunks).seconds for query in self.queries])
+
+    def mean(self, seconds: Sequence[float]) -> float:
+        """The weighted mean of one time for each query."""
+        total = sum(each * query.weight for each, query in zip(seconds, self.queries, strict=True))
+        return total / sum(query.weight for query in self.queries)
+
+
+def _stretch(shape: Shape, extents: Shape) -> int:
+    """How many cells of a box lie side by side in row-major order."""
+    cells = 1
+    for length, extent in zip(reversed(shape), reversed(extents), strict=True):
+        cells *= extent
+        if extent < length:
+            break
+    return cells
