@@ -62,11 +62,13 @@ def parse_header(raw: bytes, path: str) -> Header:
             f"the journal {path!r} has format version {version}, and this Chunkwright reads "
             f"version {VERSION}. Upgrade Chunkwright, and keep the journal with its file."
         )
-    if len(raw) == HEADER_NBYTES:
-        header = Header(*_HEADER.unpack_from(raw)[2:])
-        if header.pack() == raw:
-            return header
-    return Header()
+    header = Header(*_HEADER.unpack_from(raw.ljust(HEADER_NBYTES))[2:])
+    if header.pack() != raw:
+        return Header()
+    lengths = [header.old_nbytes, header.new_nbytes][: 2 if header.table_nbytes else 1]
+    if not all(header.anchor_offset < nbytes < 2**62 for nbytes in lengths):
+        raise _nonsense(f"{path!r} gives its file a length of {lengths[-1]:,} bytes")
+    return header
 
 
 def anchor_crc(data: int, offset: int, nbytes: int) -> int:
@@ -136,7 +138,7 @@ def _table_is_whole(journal: int, header: Header) -> bool:
 def _entries(journal: int, header: Header) -> Iterator[tuple[Extent, int, bytes]]:
     """Each extent, the checksum of its new bytes, and those of the sectors that it replaces."""
     at, end = header.table_offset, header.table_offset + header.table_nbytes
-    limit = min(header.old_nbytes, header.new_nbytes, 2**62)
+    limit = min(header.old_nbytes, header.new_nbytes)
     while at < end:
         raw = os.pread(journal, _ENTRY.size, at).ljust(_ENTRY.size, b"\0")
         offset, source, nbytes, crc = _ENTRY.unpack(raw)
@@ -144,11 +146,15 @@ def _entries(journal: int, header: Header) -> Iterator[tuple[Extent, int, bytes]
         at += _ENTRY.size + 4 * sectors
         inside = offset + nbytes <= limit and source + nbytes <= header.table_offset and at <= end
         if not (inside and 0 < nbytes <= PIECE_NBYTES):
-            raise CorruptError(
-                f"a journal names {nbytes:,} bytes at {offset:,}, which no commit of ours would. "
-                "Delete the journal, and check its file with `chunkwright verify`."
-            )
+            raise _nonsense(f"names {nbytes:,} bytes at {offset:,}")
         yield Extent(offset, nbytes, source), crc, os.pread(journal, 4 * sectors, at - 4 * sectors)
+
+
+def _nonsense(claim: str) -> CorruptError:
+    return CorruptError(
+        f"the journal {claim}, which no commit of ours would. Delete the journal, and check its "
+        "file with `chunkwright verify`."
+    )
 
 
 def _is_old(journal: int, data: int, header: Header) -> bool:

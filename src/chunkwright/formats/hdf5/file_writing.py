@@ -145,8 +145,9 @@ class WritingFile(Hdf5File):
                     h5 = open_view(view, self._path, h5f.ACC_RDWR, self._access())
                 self.h5 = h5
                 self._handles.callback(_abandon, h5, view)
-        except OSError as error:
-            if isinstance(error, Error) or error.errno:
+                len(h5)  # Unlike a reader, a writer has not looked at the root group yet.
+        except (OSError, KeyError, RuntimeError) as error:
+            if isinstance(error, OSError) and (isinstance(error, Error) or error.errno):
                 raise file_error(error, f"write {self.location!r}") from None
             raise superblock.damaged(self.location, error) from None
 

@@ -87,11 +87,14 @@ def read_from(descriptor: int, nbytes: int, location: str) -> Superblock:
     if found.end > nbytes and not found.flagged:
         if not found.intact:
             raise damaged(location, "its superblock does not match its checksum")
-        raise CorruptError(
-            f"{location!r} is truncated: it has {nbytes:,} bytes of {found.end:,}. Copy or "
-            "download it again."
-        )
+        raise truncated(location, nbytes, found.end)
     return found
+
+
+def truncated(location: str, nbytes: int, end: int) -> CorruptError:
+    return CorruptError(
+        f"{location!r} is truncated: it has {nbytes:,} bytes of {end:,}. Copy or download it again."
+    )
 
 
 def damaged(location: str, cause: object) -> CorruptError:

@@ -1,0 +1,45 @@
+"""Finish or undo what a killed writer left in an HDF5 or netCDF-4 file or a Zarr store.
+
+Opening a file does this unasked for Chunkwright's own writers. This command also removes an
+unfinished new output, and clears the status flag that another program's killed writer left.
+"""
+
+import argparse
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from chunkwright.cli.output import show
+
+
+@dataclass(frozen=True, slots=True)
+class _Report:
+    file: str
+    actions: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        if not self.actions:
+            return f"{self.file!r} needs no recovery."
+        return "\n".join([f"Recovered {self.file!r}:", *(f"  {each}" for each in self.actions)])
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="the file or store, not its journal")
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="clear another program's status flag even where there is no telling whether that "
+        "program has ended, as on a network file system",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from chunkwright.formats.recovery import recover
+
+    show(
+        _Report(arguments.file, recover(arguments.file, force=arguments.force)),
+        as_json=arguments.json,
+    )
+    return 0
