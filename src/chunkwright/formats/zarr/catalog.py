@@ -1,0 +1,107 @@
+"""The groups and arrays of a store, with the changes to them that await a commit."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from chunkwright.formats.zarr.documents import Node, read_nodes, serialise
+from chunkwright.formats.zarr.metadata import Json
+from chunkwright.formats.zarr.names import name_fault
+from chunkwright.limits import MAX_DEPTH, check_limit
+from chunkwright.stores.keys import KeyStore, ancestors, is_key, under
+
+_INLINE = {"kind": "inline", "must_understand": False}
+
+
+class Catalog:
+    """Nodes go by their folder. Changes stay in memory, so metadata is always written last."""
+
+    def __init__(self, store: KeyStore, zarr_format: int, *, new: bool) -> None:
+        self.store, self.zarr_format, self.new = store, zarr_format, new
+        self.consolidate_new = True
+        """Whether a new store gets consolidated metadata."""
+        self._nodes: dict[str, Node | None] = {}
+        self._added: dict[str, set[str]] = defaultdict(set)
+        self._changed: set[str] = set()
+        if new:
+            self.put("", Node.group(zarr_format))
+
+    def get(self, folder: str) -> Node | None:
+        if folder not in self._nodes:
+            if self.new or (folder and not is_key(folder)):
+                return None
+            self._load([folder])
+        return self._nodes[folder]
+
+    def children(self, folder: str) -> list[str]:
+        check_limit(f"the depth of groups in {self.store.location!r}", folder.count("/"), MAX_DEPTH)
+        stored = () if self.new else self.store.folders(folder)
+        names = sorted(n for n in {*stored, *self._added[folder]} if name_fault(n) is None)
+        self._load([each for name in names if (each := under(folder, name)) not in self._nodes])
+        return [name for name in names if self._nodes[under(folder, name)] is not None]
+
+    def put(self, folder: str, node: Node) -> None:
+        """Add a node, or note that it has changed."""
+        self._nodes[folder] = node
+        self._changed.add(folder)
+        if folder:
+            parent, _, name = folder.rpartition("/")
+            self._added[parent].add(name)
+
+    def remove(self, folder: str) -> None:
+        self.store.clear(folder)
+        for each in [folder, *(key for key in self._nodes if key.startswith(under(folder)))]:
+            self._nodes[each] = None
+        self._changed.add(folder)
+
+    def pending(self) -> dict[str, bytes]:
+        """The documents that a commit must write, with all consolidated copies of them."""
+        above = {each for folder in self._changed for each in (*ancestors(folder), folder)}
+        documents: dict[str, Json] = {}
+        for folder in sorted(above):
+            if node := self.get(folder):
+                own = node.documents(self.zarr_format) if folder in self._changed else {}
+                if node.kind == "group" and self._is_consolidated(folder, node):
+                    own |= self._consolidated(folder, node)
+                documents |= {under(folder, name): each for name, each in own.items()}
+        return {key: serialise(document) for key, document in documents.items()}
+
+    def mark_committed(self) -> None:
+        self._changed.clear()
+
+    def _load(self, folders: list[str]) -> None:
+        nodes = read_nodes(self.store, folders, self.zarr_format)
+        for folder, node in zip(folders, nodes, strict=True):
+            self._nodes.setdefault(folder, node)
+
+    def _is_consolidated(self, folder: str, node: Node) -> bool:
+        if self.new:
+            return not folder and self.consolidate_new
+        if self.zarr_format == 3:
+            return node.document.get("consolidated_metadata") is not None
+        return self.store.excerpt(under(folder, ".zmetadata"), [(0, 1)]) is not None
+
+    def _consolidated(self, folder: str, top: Node) -> dict[str, Json]:
+        if self.zarr_format == 2:
+            metadata = {
+                under(path, name): document
+                for path, node in [("", top), *self._below(folder)]
+                for name, document in node.documents(2).items()
+            }
+            return {".zmetadata": {"metadata": metadata, "zarr_consolidated_format": 1}}
+        # The listing is flat, so each group in it declares an empty one of its own.
+        nested: Json = {"consolidated_metadata": _INLINE | {"metadata": {}}}
+        metadata = {
+            path: node.documents(3)["zarr.json"] | (nested if node.kind == "group" else {})
+            for path, node in self._below(folder)
+        }
+        listing = {"consolidated_metadata": _INLINE | {"metadata": metadata}}
+        return {"zarr.json": top.documents(3)["zarr.json"] | listing}
+
+    def _below(self, folder: str) -> Iterator[tuple[str, Node]]:
+        """Every node under a group, by its path from there: level by level, as zarr-python."""
+        groups = [folder]
+        for group in groups:
+            for name in self.children(group):
+                if node := self.get(child := under(group, name)):
+                    yield child.removeprefix(under(folder)), node
+                    groups += [child] if node.kind == "group" else []

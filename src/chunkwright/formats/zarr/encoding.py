@@ -1,0 +1,135 @@
+"""The metadata document of a new array."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from chunkwright.codecs.blosc import BLOSC_SHUFFLES
+from chunkwright.codecs.compression import Compression, ShuffleKind
+from chunkwright.errors import OptionError, UnsupportedError
+from chunkwright.formats.tree import ArraySpec
+from chunkwright.formats.zarr import dtypes
+from chunkwright.formats.zarr.fills import fill_to_json
+from chunkwright.formats.zarr.keeping import kept_codecs
+from chunkwright.formats.zarr.metadata import MALFORMED, Json
+from chunkwright.formats.zarr.steps import SHARDING, SHUFFLE_WORDS
+from chunkwright.geometry.types import Shape, Values
+from chunkwright.messages import warn
+from chunkwright.planning.default import default_chunks
+
+_USUAL_SHUFFLE: dict[str, ShuffleKind] = {"bitshuffle": "bit", "lz4": "none"}
+
+
+def array_document(spec: ArraySpec, zarr_format: int, label: str) -> Json:
+    if fault := "it has no shape" if spec.null else dtypes.dtype_fault(spec.dtype):
+        raise UnsupportedError(f"cannot create {label}: {fault}. Write it to HDF5 instead.")
+    dtype = dtypes.storable(spec.dtype, zarr_format)
+    chunks = spec.chunks or default_chunks(spec.shape, dtype.itemsize, format="zarr")
+    shards = _checked_shards(spec.shards, chunks, zarr_format, label)
+    fill = _fill(spec.fill_value, dtype, label)
+    codecs = kept_codecs(spec, zarr_format, label)
+    document: Json = {"zarr_format": zarr_format, "shape": _plain(spec.shape)}
+    if zarr_format == 2:
+        document |= {"chunks": _plain(chunks), "dtype": dtypes.to_v2(dtype)}
+        document["fill_value"] = None if spec.fill_value is None else fill_to_json(fill)
+        return document | copy.deepcopy(codecs or _v2_codecs(spec.compression, dtype, label))
+    document |= {
+        "node_type": "array",
+        "data_type": dtypes.to_v3(dtype),
+        "chunk_grid": _named("regular", chunk_shape=_plain(shards or chunks)),
+        "fill_value": fill_to_json(fill),
+        **copy.deepcopy(codecs or _v3_codecs(spec.compression, dtype, label)),
+    }
+    if shards is not None:
+        index = [_named("bytes", endian="little"), {"name": "crc32c"}]
+        inner = {"chunk_shape": _plain(chunks), "codecs": document["codecs"]}
+        document["codecs"] = [_named(SHARDING, **inner, index_codecs=index, index_location="end")]
+    if any(name is not None for name in spec.dims):
+        document["dimension_names"] = list(spec.dims)
+    return document
+
+
+def _checked_shards(
+    shards: Shape | None, chunks: Shape, zarr_format: int, label: str
+) -> Shape | None:
+    if not shards:
+        return None
+    if zarr_format == 2:
+        raise UnsupportedError(f"cannot shard {label}: Zarr 2 has no shards. Use Zarr format 3.")
+    if len(shards) != len(chunks) or any(
+        s < c or s % c for s, c in zip(shards, chunks, strict=True)
+    ):
+        raise OptionError(
+            f"cannot create {label}: shards of {shards} do not hold whole chunks of {chunks}. "
+            "Make each shard length a multiple of the chunk length."
+        )
+    return shards
+
+
+def _fill(value: Any, dtype: dtypes.DType, label: str) -> Values:
+    if value is None:
+        return np.array(b"", dtype) if dtype.kind == "O" else np.zeros((), dtype)
+    try:
+        if dtype.hasobject:
+            value = np.asarray(value).item()
+            if isinstance(value, str) != (dtype.kind == "T"):
+                value = value.decode() if dtype.kind == "T" else value.encode()
+        return np.array(value, dtype).reshape(())
+    except MALFORMED:
+        raise OptionError(
+            f"cannot create {label}: the fill value {value!r} is not a single {dtype} value."
+        ) from None
+
+
+def _v2_codecs(compression: Compression | None, dtype: dtypes.DType, label: str) -> Json:
+    filters = [dtypes.object_codec(dtype), compression and compression.checksum and "fletcher32"]
+    compressor = _compressor(compression, dtype, 2, label)
+    return {
+        "order": "C",
+        "filters": [{"id": name} for name in filters if name] or None,
+        "compressor": compressor and {"id": compressor[0], **compressor[1]},
+        "dimension_separator": ".",
+    }
+
+
+def _v3_codecs(compression: Compression | None, dtype: dtypes.DType, label: str) -> Json:
+    endian = "big" if dtype.str[0] == ">" else "little"
+    varying = dtypes.object_codec(dtype)
+    codecs = [_named(varying) if varying else _named("bytes", endian=endian)]
+    if compressor := _compressor(compression, dtype, 3, label):
+        codecs.append(_named(compressor[0], **compressor[1]))
+    if compression and compression.checksum:
+        codecs.append({"name": "crc32c"})
+    return {"chunk_key_encoding": _named("default", separator="/"), "codecs": codecs}
+
+
+def _compressor(
+    compression: Compression | None, dtype: dtypes.DType, zarr_format: int, label: str
+) -> tuple[str, Json] | None:
+    """A codec that every Zarr library has. Of those, only Blosc shuffles or holds LZ4."""
+    if compression is None or compression.name == "none":
+        return None
+    name, level, shuffle = compression.name, compression.level, compression.shuffle
+    if compression.foreign or name == "lzf" or compression.inner in ("snappy", "none"):
+        warn(f"Zarr has no standard codec for {compression}, so {label} gets zstd.")
+        return "zstd", {"level": 3, "checksum": False}
+    if name in ("gzip", "zstd") and shuffle != "byte":
+        return name, {"level": level} | ({"checksum": False} if name == "zstd" else {})
+    shuffle = shuffle or _USUAL_SHUFFLE.get(name, "byte")
+    settings = {
+        "cname": compression.inner or {"gzip": "zlib"}.get(name, name),
+        "clevel": 5 if level is None else min(level if level >= 0 else 1, 9),
+        "shuffle": BLOSC_SHUFFLES.index(shuffle) if zarr_format == 2 else SHUFFLE_WORDS[shuffle],
+        "blocksize": 0,
+    }
+    itemsize = dtype.itemsize if dtype.itemsize < 256 and not dtype.hasobject else 1
+    return "blosc", settings | ({"typesize": itemsize} if zarr_format == 3 else {})
+
+
+def _named(name: str, **settings: Any) -> Json:
+    return {"name": name, "configuration": settings}
+
+
+def _plain(lengths: Shape) -> list[int]:
+    return [int(length) for length in lengths]

@@ -1,0 +1,130 @@
+"""The library route: zarr-python decodes, while the bytes still pass through our key store."""
+
+import contextlib
+import copy
+import functools
+import threading
+import warnings
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
+from zarr.storage import StorePath
+
+from chunkwright.errors import CorruptError, Error, UnsupportedError
+from chunkwright.formats.backing import RegionStore
+from chunkwright.formats.zarr.metadata import ArrayMeta
+from chunkwright.geometry.grid import Box, Grid
+from chunkwright.geometry.types import Coords, Values
+from chunkwright.stores.keys import KeyStore
+
+_ANY_NBYTES = 2**62
+_opening = threading.Lock()
+
+
+class LibraryArray(RegionStore):
+    """It pickles without a handle, as its key store does."""
+
+    concurrent_stores = True
+
+    def __init__(self, store: KeyStore, meta: ArrayMeta) -> None:
+        self.label, self.layout = meta.label, meta.layout
+        self._store, self._meta = store, meta
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LibraryArray, (self._store, self._meta)
+
+    def fault(self) -> str:
+        """Why zarr-python cannot open the array, or nothing if it can."""
+        try:
+            _ = self._array
+        except Exception as error:
+            return f"zarr-python cannot open it ({type(error).__name__}: {error!s:.200})"
+        return ""
+
+    def read(self, box: Box, out: Values) -> None:
+        with self._failing(CorruptError, "decode", box, "Restore the array from a copy."):
+            out[...] = self._array[box.slices]
+
+    def write(self, box: Box, values: Values) -> None:
+        with self._failing(UnsupportedError, "encode", box, "Check the values and the codecs."):
+            self._array[box.slices] = values
+
+    def stored(self) -> Coords:
+        units = self._meta.keys.stored(self._store, self._meta.units.counts)
+        if self._meta.shards is None:
+            return units
+        grid = Grid(self.layout.shape, self.layout.chunks)
+        return np.concatenate([units[:0], *(grid.touched(self._meta.units.box(u)) for u in units)])
+
+    @functools.cached_property
+    def _array(self) -> Any:
+        meta = self._meta
+        place = StorePath(_Adapter(self._store), meta.keys.folder)
+        document: Any = copy.deepcopy(meta.document)
+        # Left-out chunks would be right only for readers that take a null fill as we do.
+        config: Any = {"write_empty_chunks": meta.null_fill}
+        with _opening, warnings.catch_warnings():
+            # They say that a codec or a type is outside the specification, which is not news.
+            warnings.simplefilter("ignore")
+            return zarr.Array(zarr.AsyncArray(document, place, config))
+
+    @contextlib.contextmanager
+    def _failing(self, kind: type[Error], verb: str, box: Box, remedy: str) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            raise kind(
+                f"zarr-python cannot {verb} cells {box.start} to {box.stop} of {self.label} "
+                f"({type(error).__name__}: {error!s:.200}). {remedy}"
+            ) from error
+
+
+class _Adapter(Store):
+    """The part of zarr-python's store interface that an open array uses."""
+
+    supports_writes = supports_deletes = True
+    supports_listing = False
+
+    def __init__(self, store: KeyStore) -> None:
+        super().__init__()
+        self._store = store
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    async def get(self, key: str, prototype: Any, byte_range: ByteRequest | None = None) -> Any:
+        if byte_range is None or isinstance(byte_range, OffsetByteRequest):
+            value = self._store.get(key, _ANY_NBYTES)
+            value = value and value[byte_range.offset if byte_range else 0 :]
+        else:
+            if isinstance(byte_range, RangeByteRequest):
+                wanted = byte_range.start, byte_range.end - byte_range.start
+            else:
+                wanted = -byte_range.suffix, byte_range.suffix
+            excerpt = self._store.excerpt(key, [wanted])
+            value = None if excerpt is None else excerpt.parts[0]
+        return None if value is None else prototype.buffer.from_bytes(value)
+
+    async def get_partial_values(
+        self, prototype: Any, key_ranges: Iterable[tuple[str, ByteRequest | None]]
+    ) -> list[Any]:
+        return [await self.get(key, prototype, wanted) for key, wanted in key_ranges]
+
+    async def exists(self, key: str) -> bool:
+        return self._store.excerpt(key, [(0, 1)]) is not None
+
+    async def set(self, key: str, value: Any) -> None:
+        self._store.put(key, [value.to_bytes()])
+
+    async def delete(self, key: str) -> None:
+        self._store.put(key, None)
+
+    def list_prefix(self, prefix: str = "") -> AsyncIterator[str]:
+        raise NotImplementedError("an open array lists nothing")
+
+    list = list_dir = list_prefix

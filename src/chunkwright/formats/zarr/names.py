@@ -1,0 +1,42 @@
+"""Which names a Zarr store can hold. A name becomes a folder, so not all of them."""
+
+from chunkwright.errors import UnsupportedError
+from chunkwright.stores.keys import WORK
+
+NODE_NAMES = ("zarr.json", ".zarray", ".zgroup")
+"""A folder that holds one of these is a group or an array."""
+
+METADATA_NAMES = (*NODE_NAMES, ".zattrs", ".zmetadata")
+
+_LONGEST_NBYTES = 255
+
+
+def name_fault(name: str) -> str | None:
+    """Why a group or an array cannot have this name, or None if it can."""
+    if name in ("", ".", "..") or "/" in name or "\\" in name:
+        return "it would be taken for a path"
+    if name.lower() in (*METADATA_NAMES, WORK) or name.endswith((".cw-new", ".cw-old")):
+        return "the store keeps that name for its own use"
+    if any(char < " " or char == "\x7f" or "\ud800" <= char <= "\udfff" for char in name):
+        return "it has a character that a key may not have"
+    if len(name.encode()) > _LONGEST_NBYTES:
+        return f"it is longer than {_LONGEST_NBYTES} bytes"
+    return None
+
+
+def check_names(path: str, location: str) -> None:
+    for name in path[1:].split("/") if path != "/" else ():
+        if fault := name_fault(name):
+            raise UnsupportedError(
+                f"cannot create {path!r} in {location!r}: Zarr cannot hold the name {name!r}, "
+                f"as {fault}. Choose another name."
+            )
+
+
+def is_metadata(key: str) -> bool:
+    return key.rpartition("/")[2] in METADATA_NAMES
+
+
+def writing_order(key: str) -> tuple[bool, int, bool]:
+    """Sorts chunks first and the top's own metadata last, so that no part appears unfinished."""
+    return is_metadata(key), -key.count("/"), key.rpartition("/")[2] in NODE_NAMES

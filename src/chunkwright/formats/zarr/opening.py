@@ -1,0 +1,98 @@
+"""From a location and a mode to a transaction on the right kind of store."""
+
+import errno
+import os
+import zipfile
+
+from chunkwright.errors import FormatError, MissingFileError, UnsupportedError
+from chunkwright.formats.tree import Mode
+from chunkwright.formats.zarr.documents import format_at
+from chunkwright.formats.zarr.transactions import (
+    FolderDraft,
+    FolderReading,
+    FolderUpdate,
+    Transaction,
+    is_empty_folder,
+)
+from chunkwright.stores.folder import Folder
+from chunkwright.stores.keys import KeyStore
+from chunkwright.stores.s3 import Bucket, is_s3
+from chunkwright.stores.zipped import Zipped
+
+
+def is_zarr(location: str) -> bool:
+    """Whether a Zarr group or array is there."""
+    if is_s3(location):
+        return format_at(Bucket(location)) is not None
+    if os.path.isdir(location):
+        return format_at(Folder(location, location)) is not None
+    if not os.path.isfile(location) or not zipfile.is_zipfile(location):
+        return False
+    store = _unzipped(location)
+    try:
+        return format_at(store) is not None
+    finally:
+        store.close()
+
+
+def begin(location: str, mode: Mode, *, durable: bool, resumable: bool) -> Transaction:
+    if is_s3(location):
+        return _begin_remote(Bucket(location), mode, resumable=resumable)
+    present = os.path.exists(location)
+    if mode in ("w", "x") or (mode == "a" and (not present or is_empty_folder(location))):
+        if location.lower().endswith(".zip"):
+            raise _read_only_zip(location)
+        return FolderDraft(location, overwrite=mode == "w", durable=durable, resumable=resumable)
+    if not present:
+        raise _missing(location)
+    if not os.path.isdir(location):
+        if mode != "r":
+            raise _read_only_zip(location)
+        return Transaction(_unzipped(location))
+    if mode == "r":
+        return FolderReading(location)
+    if not is_zarr(location):
+        raise no_store(Folder(location, location))
+    return FolderUpdate(location, location, durable=durable, draft=None)
+
+
+def no_store(store: KeyStore) -> OSError:
+    if store.remote and next(store.sizes(""), None) is None:
+        return _missing(store.location)
+    return FormatError(
+        f"{store.location!r} is not a Zarr store: it has no zarr.json, .zgroup or .zarray. "
+        "Name the folder of a group or an array."
+    )
+
+
+def _begin_remote(bucket: Bucket, mode: Mode, *, resumable: bool) -> Transaction:
+    from chunkwright.formats.zarr import uploads
+
+    if mode == "r":
+        return uploads.BucketReading(bucket)
+    if mode == "r+" or (mode == "a" and format_at(bucket) is not None):
+        raise uploads.in_place(bucket.location)
+    return uploads.Upload(bucket, overwrite=mode == "w", resumable=resumable)
+
+
+def _unzipped(location: str) -> Zipped:
+    """Zipping a store's folder, rather than its contents, puts the store one level down."""
+    store = Zipped(location)
+    if format_at(store) is None:
+        inner = [name for name in store.folders("") if format_at(store, name) is not None]
+        if len(inner) == 1:
+            store.descend(inner[0])
+    return store
+
+
+def _missing(location: str) -> OSError:
+    return MissingFileError(
+        errno.ENOENT, f"there is no Zarr store at {location!r}. Check the path."
+    )
+
+
+def _read_only_zip(location: str) -> Exception:
+    return UnsupportedError(
+        f"cannot write {location!r}: a zipped Zarr store can only be read. "
+        "Write to a folder, and zip that afterwards."
+    )

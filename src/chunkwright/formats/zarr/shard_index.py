@@ -1,0 +1,74 @@
+"""The table in a shard that says where each of its chunks lies."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkwright.codecs.checksums import Crc32c
+from chunkwright.formats.zarr.steps import Step
+from chunkwright.geometry.types import Buffer, Shape
+from chunkwright.stores.keys import Range
+
+Table: TypeAlias = NDArray[np.int64]
+"""An offset and a length for each chunk, in row-major order. Both are -1 if it is absent."""
+
+
+@dataclass(frozen=True, slots=True)
+class IndexFormat:
+    counts: Shape
+    """Chunks along each axis of a shard."""
+    at_start: bool
+    checksum: bool
+    entry_dtype: str
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any], counts: Shape) -> Self | None:
+        """None for index codecs other than the usual ones."""
+        steps = list(map(Step.from_v3, settings["index_codecs"]))
+        at_start = {"start": True, "end": False}[settings.get("index_location", "end")]
+        if [step.name for step in steps] not in (["bytes"], ["bytes", "crc32c"]):
+            return None
+        dtype = {"little": "<i8", "big": ">i8"}[steps[0].settings.get("endian", "little")]
+        return cls(counts, at_start, len(steps) == 2, dtype)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.counts)
+
+    @property
+    def nbytes(self) -> int:
+        return 16 * self.count + 4 * self.checksum
+
+    @property
+    def range(self) -> Range:
+        return 0 if self.at_start else -self.nbytes, self.nbytes
+
+    def decode(self, stored: Buffer, shard_nbytes: int) -> Table:
+        """Raises ValueError, with a clause about the shard, unless every entry lies inside it."""
+        if len(stored) != self.nbytes:
+            raise ValueError(f"it has {shard_nbytes:,} bytes, too few for its index")
+        body = stored[: 16 * self.count]
+        if self.checksum and Crc32c().encode(body) != stored:
+            raise ValueError("the checksum of its index does not match")
+        table = np.frombuffer(body, self.entry_dtype).astype(np.int64).reshape(-1, 2)
+        offsets, lengths = table[(table != -1).any(axis=1)].T
+        first = self.nbytes if self.at_start else 0
+        end = first + shard_nbytes - self.nbytes
+        if ((offsets < first) | (lengths < 0) | (lengths > end - offsets)).any():
+            raise ValueError("its index points outside it")
+        return table
+
+    def assemble(self, payloads: list[Buffer | None]) -> list[Buffer] | None:
+        """A whole shard from a payload for each chunk, or None if it would be empty."""
+        parts = [payload for payload in payloads if payload is not None]
+        if not parts:
+            return None
+        lengths = np.fromiter(map(len, parts), np.int64, len(parts))
+        offsets = np.cumsum(lengths) - lengths + (self.nbytes if self.at_start else 0)
+        table = np.full((self.count, 2), -1, self.entry_dtype)
+        table[[payload is not None for payload in payloads]] = np.stack([offsets, lengths], axis=1)
+        index = Crc32c().encode(table.tobytes()) if self.checksum else table.tobytes()
+        return [index, *parts] if self.at_start else [*parts, index]

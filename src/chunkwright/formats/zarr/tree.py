@@ -1,0 +1,268 @@
+"""A Zarr store as a tree."""
+
+import copy
+import errno
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+from chunkwright.errors import (
+    ClosedError,
+    ExistsError,
+    MissingObjectError,
+    OptionError,
+    UnsupportedError,
+)
+from chunkwright.formats.backing import Backing
+from chunkwright.formats.tree import ArraySpec, Description, Kind, Mode, Tree
+from chunkwright.formats.zarr import routes
+from chunkwright.formats.zarr.catalog import Catalog
+from chunkwright.formats.zarr.documents import Node, format_at, json_value
+from chunkwright.formats.zarr.encoding import array_document
+from chunkwright.formats.zarr.metadata import ArrayMeta, parse_array
+from chunkwright.formats.zarr.names import check_names, is_metadata
+from chunkwright.formats.zarr.opening import begin, is_zarr, no_store
+from chunkwright.formats.zarr.resizing import blank_margin
+from chunkwright.formats.zarr.steps import compression_of
+from chunkwright.formats.zarr.transactions import Transaction
+from chunkwright.geometry.types import Shape
+from chunkwright.limits import MAX_CHUNK_NBYTES
+from chunkwright.stores.keys import WORK, KeyStore, under
+
+__all__ = ["ZarrTree", "is_zarr", "open_zarr"]
+
+_DIMS = "_ARRAY_DIMENSIONS"
+
+
+def open_zarr(
+    location: str,
+    mode: Mode = "r",
+    *,
+    zarr_format: int = 3,
+    durable: bool = True,
+    resumable: bool = False,
+) -> "ZarrTree":
+    """`zarr_format` and `resumable` matter only to a new store.
+
+    With `resumable`, chunks and notes outlive a failure, and the next such opening finds them.
+    Its tree starts empty all the same: an array that is created again has its chunks back.
+    """
+    if zarr_format not in (2, 3):
+        raise OptionError(f"there is no Zarr format {zarr_format!r}. Choose 2 or 3.")
+    transaction = begin(location, mode, durable=durable, resumable=resumable)
+    try:
+        return ZarrTree(location, transaction, zarr_format, writable=mode != "r")
+    except BaseException:
+        transaction.close()
+        raise
+
+
+class ZarrTree(Tree):
+    def __init__(
+        self, location: str, transaction: Transaction, zarr_format: int, *, writable: bool
+    ) -> None:
+        self.location, self.writable = location, writable
+        self._transaction, self._closed = transaction, False
+        self._start(zarr_format if transaction.new else None)
+
+    @property
+    def notes(self) -> tuple[KeyStore, str]:
+        """A store and a folder in it for a job's own keys, which go when a new store appears."""
+        return self._transaction.store, f"{WORK}/notes"
+
+    def stale(self) -> bool:
+        return self._transaction.stale()
+
+    def refresh(self) -> None:
+        if self.stale():
+            self._transaction.refresh()
+            self._start(None)
+
+    def steady(self) -> AbstractContextManager[None]:
+        return self._transaction.steady()
+
+    def kind(self, path: str) -> Kind | None:
+        node = self._open().get(self._folder(path))
+        return None if node is None else node.kind
+
+    def children(self, path: str) -> list[str]:
+        return self._open().children(self._folder(path)) if self._node(path).kind == "group" else []
+
+    def attrs(self, path: str) -> Mapping[str, Any]:
+        node = self._node(path)
+        hidden = _DIMS if _listed_dims(node, node.attrs.get(_DIMS)) is not None else None
+        return copy.deepcopy({name: value for name, value in node.attrs.items() if name != hidden})
+
+    def spec(self, path: str) -> ArraySpec:
+        node, meta = self._node(path), self._meta(path)
+        nothing = (None,) * len(meta.shape)
+        listed = node.document.get("dimension_names"), node.attrs.get(_DIMS)
+        return ArraySpec(
+            meta.shape,
+            meta.dtype,
+            meta.chunks,
+            dims=_listed_dims(node, listed[0]) or _listed_dims(node, listed[1]) or nothing,
+            maxshape=nothing,
+            fill_value=None if meta.null_fill else meta.fill.copy()[()],
+            compression=compression_of(meta.steps, meta.dtype.itemsize),
+            shards=meta.shards,
+            encoding=meta,
+        )
+
+    def describe(self, path: str) -> Description:
+        return routes.describe(self._open().store, self._meta(path))
+
+    def backing(self, path: str, *, library: bool = False) -> Backing:
+        return routes.open_backing(self._open().store, self._meta(path), library=library)
+
+    def set_attr(self, path: str, name: str, value: Any) -> None:
+        catalog, node = self._changing(), self._node(path)
+        node.attrs[name] = json_value(value, f"attribute {name!r} of {self._label(path)}")
+        catalog.put(self._folder(path), node)
+
+    def delete_attr(self, path: str, name: str) -> None:
+        catalog, node = self._changing(), self._node(path)
+        if name not in node.attrs:
+            raise MissingObjectError(f"{self._label(path)} has no attribute {name!r}.")
+        del node.attrs[name]
+        catalog.put(self._folder(path), node)
+
+    def create_group(self, path: str) -> None:
+        self._add(path, Node.group(self._changing().zarr_format))
+
+    def create_array(self, path: str, spec: ArraySpec) -> None:
+        zarr_format = self._changing().zarr_format
+        node = Node("array", array_document(spec, zarr_format, self._label(path)), {})
+        parse_array(node.document, zarr_format, "", self._label(path))  # It checks the limits.
+        if zarr_format == 2 and (not spec.shape or any(name is not None for name in spec.dims)):
+            node.attrs[_DIMS] = list(spec.dims)
+        self._add(path, node)
+
+    def carry(self, path: str, source: Tree) -> None:
+        """Copy the array at `path` key for key, which needs none of its codecs."""
+        catalog = self._changing()
+        if not isinstance(source, ZarrTree) or source.format != self.format:
+            raise UnsupportedError(
+                f"cannot copy {path!r} from {source.location!r}: its values cannot be read, so "
+                "only a store of the same Zarr format can take it."
+            )
+        node = source._node(path)
+        self._add(path, Node("array", node.document, copy.deepcopy(node.attrs)))
+        # One array that it cannot parse makes zarr-python refuse a whole consolidated group.
+        catalog.consolidate_new = False
+        store, folder = source._open().store, source._folder(path)
+        for key, _ in store.sizes(folder):
+            if not is_metadata(key) and (value := store.get(key, MAX_CHUNK_NBYTES)) is not None:
+                name = key.removeprefix(under(folder))
+                catalog.store.put(under(self._folder(path), name), [value])
+
+    def resize(self, path: str, shape: Shape) -> None:
+        catalog, node, meta = self._changing(), self._node(path), self._meta(path)
+        if shape != meta.shape:
+            document = meta.document | {"shape": [int(length) for length in shape]}
+            parse_array(document, catalog.zarr_format, "", meta.label)  # It checks the limits.
+            blank_margin(catalog.store, meta, shape)
+            node.document, node.meta = document, None
+            catalog.put(self._folder(path), node)
+
+    def delete(self, path: str) -> None:
+        catalog, _ = self._changing(), self._node(path)
+        if path == "/":
+            raise UnsupportedError(f"cannot delete the top of {self.location!r}. Remove the store.")
+        catalog.remove(self._folder(path))
+
+    def commit(self) -> None:
+        self._commit(last=False)
+
+    def rollback(self) -> None:
+        zarr_format = self._open().zarr_format
+        try:
+            self._transaction.rollback()
+        finally:
+            self._start(zarr_format)
+
+    def close(self, *, commit: bool = False) -> None:
+        if self._closed:
+            return
+        try:
+            if commit:
+                self._commit(last=True)
+        finally:
+            self._closed = True
+            self._transaction.close()
+
+    def _commit(self, *, last: bool) -> None:
+        catalog = self._open()
+        try:
+            self._transaction = self._transaction.commit(catalog.pending(), last=last)
+        except BaseException:
+            if not self._transaction.new:
+                with suppress(OSError):
+                    self.rollback()  # Or the metadata would outlive the chunks that it describes.
+            raise
+        if catalog.new:
+            self._start(catalog.zarr_format)
+        else:
+            catalog.mark_committed()
+
+    def _start(self, zarr_format: int | None) -> None:
+        transaction = self._transaction
+        zarr_format = zarr_format or format_at(transaction.store, transaction.top)
+        if zarr_format is None:
+            raise no_store(transaction.store)
+        self.format = "zarr2" if zarr_format == 2 else "zarr3"
+        self._catalog = Catalog(transaction.store, zarr_format, new=transaction.new)
+
+    def _open(self) -> Catalog:
+        if self._closed:
+            raise ClosedError(f"{self.location!r} was closed. Open it again.")
+        return self._catalog
+
+    def _changing(self) -> Catalog:
+        catalog = self._open()
+        self._transaction.check_writable()
+        return catalog
+
+    def _add(self, path: str, node: Node) -> None:
+        catalog, folder = self._changing(), self._folder(path)
+        check_names(path, self.location)
+        if path == "/" and catalog.new and self.kind("/") == "group" and not self.children("/"):
+            node.attrs = self._node("/").attrs | node.attrs
+        elif self.kind(path) is not None or (
+            # Stray files would be taken for its chunks.
+            node.kind == "array" and not catalog.new and next(catalog.store.sizes(folder), None)
+        ):
+            raise ExistsError(
+                errno.EEXIST, f"{self._label(path)} exists already. Choose another name."
+            )
+        catalog.put(folder, node)
+
+    def _folder(self, path: str) -> str:
+        return f"{self._transaction.top}{path}".strip("/")
+
+    def _label(self, path: str) -> str:
+        return f"{path!r} in {self.location!r}"
+
+    def _node(self, path: str) -> Node:
+        node = self._open().get(self._folder(path))
+        if node is None:
+            raise MissingObjectError(f"there is no {self._label(path)}.")
+        return node
+
+    def _meta(self, path: str) -> ArrayMeta:
+        node = self._node(path)
+        if node.kind != "array":
+            raise MissingObjectError(f"{self._label(path)} is a group, not an array.")
+        if node.meta is None:
+            node.meta = routes.array_meta(
+                self._open().store, self._folder(path), node, self._label(path)
+            )
+        return node.meta
+
+
+def _listed_dims(node: Node, names: Any) -> tuple[str | None, ...] | None:
+    """`names` if it is a name, or a null, for each axis of an array."""
+    shape = node.document.get("shape")
+    if not (isinstance(names, list) and isinstance(shape, list) and len(names) == len(shape)):
+        return None
+    return tuple(names) if all(name is None or isinstance(name, str) for name in names) else None
