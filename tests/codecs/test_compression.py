@@ -66,9 +66,18 @@ def test_a_mistake_gets_a_way_out(value, advice):
         parse_compression(value)
 
 
-WORDS = (
-    "gzip zstd blosc lz4 lzf bitshuffle none shuffle noshuffle checksum 0 3 99 - : : + +".split()
-)
+WORDS = [
+    "gzip",
+    "zstd",
+    "blosc",
+    "lz4",
+    "lzf",
+    "bitshuffle",
+    "none",
+    "shuffle",
+    "checksum",
+    *"039-:+",
+]
 
 
 @given(st.text() | st.lists(st.sampled_from(WORDS), max_size=5).map(" ".join))

@@ -6,15 +6,15 @@ import random
 import tracemalloc
 
 import pytest
+from support.stages import STAGES, decode_all, sample_chunks
 
 from chunkwright.codecs.checksums import Crc32c, Fletcher32
 from chunkwright.codecs.deflate import Deflate
 from chunkwright.codecs.pipeline import ChunkDamage, Pipeline
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.codecs.zstd import Zstd
-from support.stages import STAGES, decode_all, sample_chunks
 
-ROUNDS = int(os.environ.get("CHUNKWRIGHT_FUZZ_ROUNDS", "300"))
+ROUNDS = int(os.environ.get("CHUNKWRIGHT_FUZZ_ROUNDS", "400"))
 NBYTES = 1280
 
 

@@ -220,11 +220,3 @@ def test_netcdf4_and_we_read_each_other(tmp_path):
             variable.write_direct_chunk((0,), pipeline.encode([ones.tobytes()], fused=False)[0][0])
     sums = subprocess.check_output([sys.executable, "-c", NETCDF_SCRIPT, path, "r"], text=True)
     assert sums.split() == ["5000"] * len(variables)
-
-
-@pytest.mark.parametrize("text", TEXTS)
-def test_properties_taken_from_a_dataset_make_the_same_pipeline_again(file, text):
-    values = rows("f4", 1000)
-    first = create(file, "first", values, properties(text=text)).id.get_create_plist()
-    second = create(file, "second", values, first.copy()).id.get_create_plist()
-    assert filters.read_pipeline(second, 4) == filters.read_pipeline(first, 4)

@@ -9,6 +9,7 @@ import imagecodecs
 import numcodecs
 import numpy as np
 import pytest
+from support.stages import STAGES, decode_all, sample_chunks
 
 from chunkwright.codecs import blocks
 from chunkwright.codecs.bitshuffle import Bitshuffle
@@ -21,7 +22,6 @@ from chunkwright.codecs.lz import Lzf, NumcodecsLz4
 from chunkwright.codecs.pipeline import ChunkDamage, Pipeline
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.codecs.zstd import Zstd
-from support.stages import STAGES, decode_all, sample_chunks
 
 PEERS = [
     (Shuffle(4), numcodecs.Shuffle(4)),

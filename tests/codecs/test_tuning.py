@@ -8,6 +8,8 @@ import zlib
 import h5py
 import numpy as np
 import pytest
+from support.corpus import corpus_file
+from support.stages import sample_chunks
 
 from chunkwright.codecs.checksums import Fletcher32
 from chunkwright.codecs.deflate import Deflate
@@ -16,8 +18,6 @@ from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.codecs.splicing import Recipe, is_noise
 from chunkwright.codecs.zstd import Zstd
 from chunkwright.formats.hdf5.filters import load_plugins
-from support.corpus import corpus_file
-from support.stages import sample_chunks
 
 
 def shuffled(values):
@@ -43,7 +43,9 @@ def test_any_recipe_makes_a_stream_that_zlib_reads():
         kinds = sample_chunks(nbytes)
         data = b"".join(pick.choices(kinds, k=planes)) + bytes(pick.randrange(planes))
         head = tuple(pick.random() < 0.5 for _ in range(pick.randrange(planes)))
-        recipe = Recipe(pick.choice(["isal", "isal runs", 1, 5]), planes, head)
+        recipe = Recipe(
+            pick.choice(["isal", "isal runs", 1, 5]), planes, head, pick.choice([9, 15])
+        )
         assert zlib.decompress(recipe.encode(data, "zlib")) == data
         assert gzip.decompress(recipe.encode(data, "gzip")) == data
 

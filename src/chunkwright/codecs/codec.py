@@ -39,7 +39,7 @@ class Codec(ABC):
     def decode_many(
         self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
     ) -> Sequence[Buffer]:
-        """Decode each payload to its slot. There is at least one, and the slots make up `staging`."""
+        """Decode each of several payloads to its slot. The slots make up `staging`."""
         return list(map(self.decode, payloads, slots))
 
     def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:

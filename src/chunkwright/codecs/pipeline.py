@@ -66,7 +66,8 @@ class Pipeline:
         """Chunks of `nbytes` each: slices of `staging`, or of the payloads where those serve."""
         staging = staging[: len(payloads) * nbytes]
         slots = [staging[at : at + nbytes] for at in range(0, len(staging), nbytes)]
-        if slots and len(self.stages) == fused + 1 and not (masks is not None and any(masks)):
+        masked = masks is not None and any(masks)
+        if len(slots) > 1 and len(self.stages) == fused + 1 and not masked:
             # On any doubt the careful loop below finds which chunk it was, and why.
             with suppress(*DAMAGE):
                 chunks = list(self.stages[-1].decode_many(payloads, slots, staging))
@@ -77,10 +78,10 @@ class Pipeline:
             for index, payload in enumerate(payloads)
         ]
 
-    def decode_one(self, payload: Buffer, mask: int, nbytes: int) -> Buffer:
-        """One chunk's values, in memory that nothing else will change."""
+    def decode_one(self, payload: Buffer, mask: int, nbytes: int, *, fused: bool = False) -> Buffer:
+        """One chunk, in memory that nothing else will change."""
         out = allocate(nbytes)
-        chunk = self._decode(0, payload, mask, out, False)
+        chunk = self._decode(0, payload, mask, out, fused)
         return chunk if getattr(chunk, "obj", None) is out.obj else bytes(chunk)
 
     def encode(

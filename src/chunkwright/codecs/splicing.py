@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import imagecodecs
+import numpy as np
 from isal import igzip_lib, isal_zlib
 
 from chunkwright.codecs.codec import pieces
@@ -36,18 +37,30 @@ class Recipe:
     planes: int = 1
     head: tuple[bool, ...] = ()
     """For each of the first planes, whether it is likely to be noise and so worth a probe."""
+    window_bits: int = 15
+    """How far back the first planes look. Near matches cost fewer bits, far ones may be longer."""
 
     def encode(self, data: Buffer, framing: Framing) -> bytes:
         view, plane_nbytes = memoryview(data), len(data) // self.planes
         parts: list[Buffer] = []
         for index, noisy in enumerate(self.head):
             plane = view[index * plane_nbytes : (index + 1) * plane_nbytes]
-            parts += _stored(plane) if noisy and is_noise(plane) else _open_ended(plane)
+            if noisy and is_noise(plane):
+                parts += _stored(plane)
+            else:
+                parts.append(open_piece(plane, self.window_bits))
         parts.append(last_piece(view[len(self.head) * plane_nbytes :], self.tail))
         if framing == "zlib":
-            return b"".join((_ZLIB_HEADER, *parts, isal_zlib.adler32(data).to_bytes(4, "big")))
+            trailer = struct.pack(">I", imagecodecs.deflate_adler32(data))
+            return b"".join((_ZLIB_HEADER, *parts, trailer))
         trailer = struct.pack("<II", isal_zlib.crc32(data), len(data) % 2**32)
         return b"".join((_GZIP_HEADER, *parts, trailer))
+
+
+def open_piece(data: Buffer, window_bits: int) -> bytes:
+    """Raw deflate that more can follow."""
+    stream = isal_zlib.compressobj(_ISAL_LEVEL, wbits=-window_bits)
+    return stream.compress(data) + stream.flush(isal_zlib.Z_SYNC_FLUSH)
 
 
 def last_piece(data: Buffer, encoder: Encoder) -> bytes:
@@ -66,15 +79,10 @@ def is_noise(plane: memoryview) -> bool:
         return False
     # A thin sample shows whether some bytes are commoner than others. LZ4 finds repeats, and
     # races through data that has none.
-    sample = plane[:: len(plane) // _PROBE_NBYTES | 1].tobytes()
+    sample = np.frombuffer(plane, np.uint8)[:: len(plane) // _PROBE_NBYTES | 1].tobytes()
     if len(last_piece(sample, "isal runs")) < len(sample):
         return False
     return len(imagecodecs.lz4_encode(plane)) >= len(plane)
-
-
-def _open_ended(data: memoryview) -> list[Buffer]:
-    stream = isal_zlib.compressobj(_ISAL_LEVEL, wbits=-15)
-    return [stream.compress(data), stream.flush(isal_zlib.Z_SYNC_FLUSH)]
 
 
 def _stored(data: memoryview) -> list[Buffer]:

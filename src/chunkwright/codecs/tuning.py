@@ -11,13 +11,12 @@ from functools import cache
 import numpy as np
 
 from chunkwright.codecs.codec import pieces
-from chunkwright.codecs.splicing import Encoder, Recipe, is_noise, last_piece
+from chunkwright.codecs.splicing import Encoder, Recipe, is_noise, last_piece, open_piece
 from chunkwright.geometry.types import Buffer
 
 # The aim is 2% over all the data. The rest is left for what the sample did not show.
 _TOLERANCE = 1.016
-_SAMPLE_NBYTES = 2_500_000
-_CHUNK_NBYTES = 640_000
+_EXCERPT_NBYTES = 640_000
 _MOST_PLANES = 16
 _CALL_SECONDS = 12e-6
 _RATES: dict[Encoder, float] = {
@@ -53,7 +52,8 @@ def libdeflate_rate(level: int) -> float:
 
 def tune(sample: Sequence[Buffer], level: int, planes: int) -> Tuning | None:
     """None if nothing fits. `planes` is the item size of the shuffle that came before, or 1."""
-    chunks = _excerpts(sample, planes)
+    # At its highest levels zlib can take ten times as long.
+    chunks = _excerpts(sample, planes, _EXCERPT_NBYTES if level < 7 else _EXCERPT_NBYTES // 4)
     if not chunks or not level:
         return None
     planes = planes if planes <= _MOST_PLANES else 1
@@ -63,16 +63,24 @@ def tune(sample: Sequence[Buffer], level: int, planes: int) -> Tuning | None:
     noisy = tuple(any(is_noise(each[plane]) for each in cut) for plane in range(planes - 1))
 
     @cache
-    def plane_size(plane: int, encoder: Encoder) -> int:
+    def head_size(plane: int, window_bits: int) -> int:
+        return sum(len(open_piece(each[plane], window_bits)) for each in cut)
+
+    @cache
+    def tail_size(plane: int, encoder: Encoder) -> int:
         return sum(len(last_piece(each[plane], encoder)) for each in cut)
 
     def promising(recipe: Recipe) -> bool:
         """Recipes share the trials of single planes, which rule most of them out."""
-        encoders = ["isal" if plane < len(recipe.head) else recipe.tail for plane in range(planes)]
-        return sum(map(plane_size, range(planes), encoders)) <= allowed
+        head = sum(head_size(plane, recipe.window_bits) for plane in range(len(recipe.head)))
+        tail = sum(tail_size(plane, recipe.tail) for plane in range(len(recipe.head), planes))
+        return head + tail <= allowed
+
+    def window_bits(head: int) -> int:
+        return min((15, 9), key=lambda bits: sum(head_size(plane, bits) for plane in range(head)))
 
     recipes = [
-        Recipe(tail, planes, noisy[:head])
+        Recipe(tail, planes, noisy[:head], window_bits(head))
         for tail in _RATES
         if isinstance(tail, str) or tail <= level + 2
         for head in range(planes)
@@ -94,7 +102,7 @@ def _seconds(recipe: Recipe, nbytes: int) -> float:
     return plane_nbytes * (head + tail) + _CALL_SECONDS * (len(recipe.head) + 1)
 
 
-def _excerpts(sample: Sequence[Buffer], planes: int) -> list[memoryview]:
+def _excerpts(sample: Sequence[Buffer], planes: int, most_nbytes: int) -> list[memoryview]:
     """Chunks of one size, few and small enough to try quickly.
 
     A large chunk stands in as several small ones, each a stretch of items from every plane.
@@ -102,9 +110,9 @@ def _excerpts(sample: Sequence[Buffer], planes: int) -> list[memoryview]:
     items = min(map(len, sample), default=0) // planes
     if not items:
         return []
-    width = min(items, max(_CHUNK_NBYTES // planes, 1))
+    width = min(items, max(most_nbytes // planes, 1))
     stretches = [(chunk, at) for chunk in sample for at in range(0, items - width + 1, width)]
-    count = min(len(stretches), max(_SAMPLE_NBYTES // (width * planes), min(len(sample), 8)))
+    count = min(len(stretches), max(4 * most_nbytes // (width * planes), min(len(sample), 8)))
     excerpts = []
     for index in range(count):
         chunk, at = stretches[(2 * index + 1) * len(stretches) // (2 * count)]
