@@ -1,6 +1,5 @@
 """HDF5's filters: from a dataset's creation properties to a pipeline, and back."""
 
-import importlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -121,7 +120,7 @@ def missing_filters(dcpl: h5p.PropDCID) -> list[str]:
 def load_plugins(dcpl: h5p.PropDCID | None = None) -> None:
     """Let libhdf5 run the filters of `dcpl`, or with no argument all that hdf5plugin has."""
     if dcpl is None:
-        importlib.import_module("hdf5plugin")
+        import hdf5plugin  # noqa: F401  (importing it registers the filters)
     else:
         _load_plugins_for(_filters(dcpl))
 
