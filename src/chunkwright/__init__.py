@@ -24,10 +24,12 @@ __all__ = [
     "open",
     "plan",
     "rechunk",
+    "sources",
     "verify",
 ]
 
 if _TYPE_CHECKING:
+    from chunkwright import sources
     from chunkwright.advice.plan import plan
     from chunkwright.arrays.array import Array
     from chunkwright.arrays.file import File, open
@@ -51,6 +53,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "sources":
+            return _import_module(f"{__name__}.sources")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = globals()[name] = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)

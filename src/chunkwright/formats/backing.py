@@ -90,6 +90,8 @@ class RegionStore(ABC):
     layout: Layout
     concurrent_reads: bool = False
     """Reads gain from running on several threads. If not, only the caller's thread reads."""
+    whole_boxes: bool = False
+    """It bounds its own memory and uses its own threads, so boxes need not be cut up for it."""
     concurrent_stores: bool = False
     """Several threads or processes may `write` at once, each to write units of its own."""
 
@@ -104,6 +106,9 @@ class RegionStore(ABC):
     def stored(self) -> Coords | None:
         """The chunks that exist, or None if all do."""
         return None
+
+    def allow_missing_sources(self) -> None:  # noqa: B027
+        """From now on, read fill where a virtual array's source is missing."""
 
 
 Backing: TypeAlias = ChunkStore | FlatStore | RegionStore

@@ -5,7 +5,8 @@ this layer is only a path, and outlives a rollback, a fork or a pickle.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -82,10 +83,20 @@ class Tree(ABC):
     format: Format
     location: str
     writable: bool
+    native_order: bool = False
+    """The format's byte order is no property of its arrays, so users get their machine's."""
 
     @abstractmethod
     def kind(self, path: str) -> Kind | None:
         """What `path` names once links are followed, or None if nothing."""
+
+    def is_link(self, path: str) -> bool:
+        """Whether the name is taken by a link, even one that leads nowhere."""
+        return False
+
+    def identity(self, path: str) -> Hashable:
+        """The same for all paths that lead to one object."""
+        return path
 
     @abstractmethod
     def children(self, path: str) -> list[str]:
@@ -147,6 +158,17 @@ class Tree(ABC):
 
     @abstractmethod
     def delete(self, path: str) -> None: ...
+
+    def stale(self) -> bool:
+        """Whether another handle has begun a commit, so that what was read may be a mixture."""
+        return False
+
+    def refresh(self) -> None:  # noqa: B027
+        """Move on to the last commit. All backings die."""
+
+    def steady(self) -> AbstractContextManager[None]:
+        """Ask a writer to wait with its next commit."""
+        return nullcontext()
 
     @abstractmethod
     def commit(self) -> None:

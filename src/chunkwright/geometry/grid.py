@@ -41,6 +41,9 @@ class Box:
         start = tuple(map(max, self.start, other.start))
         return Box(start, tuple(map(max, start, map(min, self.stop, other.stop))))
 
+    def moved_by(self, steps: Cell) -> "Box":
+        return Box.at([a + step for a, step in zip(self.start, steps, strict=True)], self.shape)
+
     def relative_to(self, corner: Cell) -> "Box":
         """The same cells, counted from `corner`."""
         return Box.at([a - c for a, c in zip(self.start, corner, strict=True)], self.shape)
@@ -94,6 +97,19 @@ class Grid:
         box = Box.whole(self.shape) if box is None else box
         for coord in itertools.product(*self.spans(box)):
             yield self.box(coord) & box
+
+    def batches(self, box: Box, most: int) -> Iterator[Box]:
+        """`box`, cut on chunk borders into parts that touch at most `most` chunks each."""
+        spans = self.spans(box)
+        corner = tuple(span.start * c for span, c in zip(spans, self.chunks, strict=True))
+        counts = slab(tuple(map(len, spans)), most)
+        step = tuple(count * c for count, c in zip(counts, self.chunks, strict=True))
+        shifted = box.relative_to(corner)
+        return (piece.moved_by(corner) for piece in Grid(shifted.stop, step).pieces(shifted))
+
+    def within(self, box: Box, most_cells: int) -> Iterator[Box]:
+        """`box`, cut on chunk borders into parts of at most `most_cells` where chunks allow."""
+        return self.batches(box, most_cells // max(math.prod(map(min, self.chunks, box.shape)), 1))
 
 
 def slab(shape: Shape, cells: int, unit: Shape | None = None) -> Shape:

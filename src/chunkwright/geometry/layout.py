@@ -38,3 +38,20 @@ class Layout:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def shown_dtype(self) -> np.dtype[Any]:
+        """The dtype that users see."""
+        return self.dtype["cell"] if is_wrapped(self.dtype) else self.dtype
+
+    def shown(self, values: Any) -> Any:
+        return values["cell"] if is_wrapped(self.dtype) else values
+
+
+def cell_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy would spread an array type over new axes, so the engine carries it as one field."""
+    return np.dtype([("cell", dtype)], metadata={"wrapped": True}) if dtype.subdtype else dtype
+
+
+def is_wrapped(dtype: np.dtype[Any]) -> bool:
+    return dtype.metadata is not None and "wrapped" in dtype.metadata

@@ -1,0 +1,98 @@
+"""An array, a chunk at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from chunkwright.engine.workers import read_ahead
+from chunkwright.errors import DataError, SelectionError
+from chunkwright.geometry.grid import Box, Grid, slab
+from chunkwright.geometry.selection import select
+from chunkwright.geometry.types import Shape, Values
+
+if TYPE_CHECKING:
+    from chunkwright.arrays.array import Array
+
+_AHEAD_NBYTES = 16 * 2**20
+
+
+class Blocks:
+    """Index it with an integer or a slice for each axis. Blocks at an edge are cut to the array."""
+
+    def __init__(self, array: "Array") -> None:
+        self._array = array
+
+    @property
+    def shape(self) -> Shape:
+        """How many blocks lie along each axis."""
+        return _grid(self._array).counts
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def __iter__(self) -> Iterator[Values]:
+        return (values for _, values in iter_blocks(self._array))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._array[(*self._region(key), ...)]
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        self._array[self._region(key)] = values
+
+    def _region(self, key: Any) -> tuple[slice, ...]:
+        grid, label = _grid(self._array), f"the blocks of {self._array._label}"
+        selection = select(key, grid.counts, label)
+        backwards = any(span.step < 0 for span in selection.ranges.values())
+        if (box := selection.box) is None or backwards:
+            raise SelectionError(f"index {label} with integers, or slices without a step")
+        return Box(grid.box(box.start).start, grid.box(box.stop).start).slices
+
+
+def iter_blocks(array: "Array") -> Iterator[tuple[tuple[slice, ...], Values]]:
+    grid, session = _grid(array), array._session
+    cells = min(_AHEAD_NBYTES, session.memory // 8) // max(array.dtype.itemsize, 1)
+    first, second = itertools.tee(Grid(grid.shape, slab(grid.shape, cells, grid.chunks)).pieces())
+
+    def read(box: Box) -> Any:
+        return array[(*box.slices, ...)]
+
+    # A writer may change later blocks as it goes, and must then read its own writes.
+    slabs = iter(()) if session.writable else read_ahead(read, first)
+    for box in second:
+        values, seen = (read(box) if session.writable else next(slabs)), session.changes
+        for piece in grid.pieces(box):
+            if session.changes == seen:
+                yield piece.slices, values[(*piece.relative_to(box.start).slices, ...)].copy()
+            else:
+                yield piece.slices, read(piece)
+
+
+def merge(array: "Array", delta: "Array") -> None:
+    from chunkwright.engine.transfer import Transfer
+
+    with array._session.writing():
+        for name in ("shape", "chunks"):
+            if getattr(array, name) != getattr(delta, name):
+                raise DataError(
+                    f"cannot merge {delta._label} into {array._label}: its {name} is "
+                    f"{getattr(delta, name)}, not {getattr(array, name)}. Create it like that."
+                )
+        if not np.can_cast(delta.dtype, array.dtype):
+            raise DataError(
+                f"cannot merge {delta._label} into {array._label}: {delta.dtype} values do not "
+                f"all fit in {array.dtype}. Create it like its target."
+            )
+
+        def take() -> None:
+            source, target = delta._session.access(delta.name), array._session.access(array.name)
+            Transfer(source, target, only_stored=True).run_within(array._session.spare_memory)
+
+        delta._session.reading(take)
+
+
+def _grid(array: "Array") -> Grid:
+    """An array without chunks is one block."""
+    return Grid(array.shape, array.chunks or tuple(max(length, 1) for length in array.shape))

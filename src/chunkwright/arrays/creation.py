@@ -1,0 +1,140 @@
+"""From the arguments of `create_array` to a checked description of the new array."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from chunkwright.arrays.shapes import axis_of, lengths
+from chunkwright.codecs.compression import Compression, parse_compression
+from chunkwright.errors import DataError, OptionError
+from chunkwright.formats.tree import ArraySpec, Format
+from chunkwright.geometry.types import Shape
+from chunkwright.limits import MAX_CHUNK_NBYTES
+from chunkwright.planning.default import default_chunks
+from chunkwright.units import format_size
+
+Dims = tuple[str | None, ...]
+
+
+def new_spec(
+    label: str,
+    format: Format,
+    data: Any,
+    *,
+    shape: Any,
+    dtype: Any,
+    chunks: Any,
+    compression: Any,
+    fill_value: Any,
+    dims: Any,
+    maxshape: Any,
+    shards: Any,
+) -> ArraySpec:
+    if shape is None and data is None:
+        raise OptionError(f"cannot create {label}: give its data, or a shape")
+    shape = lengths(data.shape if shape is None else shape, "shape", label)
+    dtype = checked_dtype(getattr(data, "dtype", "f8") if dtype is None else dtype, label)
+    names = _dims(dims, data, len(shape), label)
+    limits = shape if maxshape is None else _limits(maxshape, shape, label)
+    zarr = format.startswith("zarr")
+    if isinstance(compression, str) and compression == "default":
+        compression = Compression("zstd") if zarr else None
+    compression = parse_compression(compression)
+
+    if chunks is False and not zarr:
+        if compression is not None or limits != shape:
+            raise OptionError(
+                f"{label} needs chunks to be compressed or to grow: drop chunks=False"
+            )
+        cut = None
+    elif chunks is None or isinstance(chunks, bool):
+        growing = [axis for axis, limit in enumerate(limits) if limit is None or not shape[axis]]
+        cut = default_chunks(shape, max(dtype.itemsize, 1), unlimited=growing, format=format)
+    else:
+        cut = _per_axis(chunks, "chunks", shape, names, label)
+        if (nbytes := math.prod(cut) * dtype.itemsize) > MAX_CHUNK_NBYTES:
+            raise OptionError(
+                f"chunks of {cut} would take {format_size(nbytes)} each in {label}. "
+                "Choose chunks under 4 GiB."
+            )
+    if maxshape is None and cut is not None and format != "netcdf4":
+        limits = (None,) * len(shape)
+    if shards is not None:
+        shards = _per_axis(shards, "shards", shape, names, label)
+    fill = None if fill_value is None else _fill(fill_value, dtype, label)
+    return ArraySpec(
+        shape, dtype, cut if shape or zarr else None, names, limits, fill, compression, shards
+    )
+
+
+def checked_dtype(dtype: Any, label: str) -> np.dtype[Any]:
+    try:
+        found: np.dtype[Any] = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise OptionError(f"dtype={dtype!r:.60} is no NumPy type, for {label}. Try 'f4'.") from None
+    return np.dtypes.StringDType() if found == np.dtype("U0") else found
+
+
+def _dims(dims: Any, data: Any, rank: int, label: str) -> Dims:
+    if dims is None:
+        inherited = getattr(data, "dims", None)
+        usable = isinstance(inherited, tuple) and len(inherited) == rank
+        return (
+            tuple(d if isinstance(d, str) else None for d in inherited)
+            if usable
+            else (None,) * rank
+        )  # type: ignore[union-attr]
+    names = tuple(dims) if isinstance(dims, Sequence) and not isinstance(dims, str) else (dims,)
+    if len(names) != rank or not all(
+        name is None or (isinstance(name, str) and name) for name in names
+    ):
+        raise OptionError(
+            f"dims={dims!r:.80} does not fit {label}. Give a name for each of its {rank} axes."
+        )
+    return names
+
+
+def _limits(maxshape: Any, shape: Shape, label: str) -> tuple[int | None, ...]:
+    given = tuple(maxshape) if isinstance(maxshape, Sequence) else (maxshape,)
+    numbers = lengths([2**62 if limit is None else limit for limit in given], "maxshape", label)
+    if len(given) != len(shape) or any(a < b for a, b in zip(numbers, shape, strict=True)):
+        raise OptionError(
+            f"maxshape={maxshape!r} does not fit {label}, of shape {shape}. Give None, or no "
+            "less than the length, for each axis."
+        )
+    return tuple(None if limit is None else n for limit, n in zip(given, numbers, strict=True))
+
+
+def _per_axis(value: Any, option: str, shape: Shape, dims: Dims, label: str) -> Shape:
+    """Axes that a mapping leaves out stay whole."""
+    if isinstance(planned := getattr(value, "chunks", None), Mapping):
+        value = {dim: length for dim, length in planned.items() if dim in dims} or planned
+    if isinstance(value, Mapping):
+        by_axis = {axis_of(dim, dims, label): length for dim, length in value.items()}
+        value = [by_axis.get(axis, -1) for axis in range(len(shape))]
+    given = lengths(value, option, label, least=-1)
+    if not hasattr(value, "__len__"):
+        given *= len(shape)
+    if len(given) != len(shape) or 0 in given:
+        raise OptionError(
+            f"{option}={value!r:.80} does not fit {label}, of shape {shape}. Give a length of at "
+            "least 1, or -1 for all of it, for each axis."
+        )
+    return tuple(max(n, 1) if c == -1 else c for c, n in zip(given, shape, strict=True))
+
+
+def _fill(value: Any, dtype: np.dtype[Any], label: str) -> Any:
+    if dtype.hasobject or dtype.kind == "U":
+        return value
+    try:
+        with np.errstate(all="raise"):
+            fill = np.array(value, dtype).reshape(dtype.shape)
+        if dtype.kind in "biu" and fill != value:
+            raise ValueError
+    except (TypeError, ValueError, ArithmeticError):
+        raise DataError(
+            f"fill_value={value!r:.60} does not fit {label}, of type {dtype}. Change one of them."
+        ) from None
+    return fill[()]

@@ -1,0 +1,84 @@
+"""What groups and arrays have in common: a path in a session, and attributes."""
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from chunkwright.arrays.session import Session
+from chunkwright.errors import MissingObjectError, OptionError
+from chunkwright.messages import suggestion
+
+
+class Node:
+    def __init__(self, session: Session, name: str) -> None:
+        self._session = session
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        """The absolute path within the file."""
+        return self._name
+
+    @property
+    def attrs(self) -> MutableMapping[str, Any]:
+        return Attributes(self)
+
+    @property
+    def _label(self) -> str:
+        return f"{self._name!r} in {self._session.options.location!r}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._session, self._name)
+
+
+class Attributes(MutableMapping[str, Any]):
+    """A live view. Changes are part of the file's transaction."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._session, self._path = node, node._session, node.name
+
+    def __getitem__(self, name: str) -> Any:
+        def read() -> Any:
+            attrs = self._session.tree.attrs(self._path)
+            if name not in attrs:
+                raise self._missing(name)
+            return attrs[name]
+
+        return self._session.reading(read)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        check_name(name, "an attribute")
+        with self._session.writing() as tree:
+            # In netCDF, an attribute can change an array's fill value.
+            if name == "_FillValue":
+                self._session.forget()
+            tree.set_attr(self._path, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        with self._session.writing() as tree:
+            if name not in self:
+                raise self._missing(name)
+            tree.delete_attr(self._path, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names())
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def _names(self) -> list[str]:
+        return self._session.reading(lambda: list(self._session.tree.attrs(self._path)))
+
+    def _missing(self, name: str) -> MissingObjectError:
+        hint = suggestion(name, self._names(), "attributes")
+        return MissingObjectError(f"{self._node._label} has no attribute {name!r}. {hint}")
+
+
+def check_name(name: object, owner: str) -> None:
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise OptionError(f"{name!r} cannot name {owner}. Give text that is not empty.")

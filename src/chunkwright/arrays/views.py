@@ -1,0 +1,118 @@
+"""Foreign arrays and parts of our own, dressed as the engine's backings."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from chunkwright.arrays.array import Array
+from chunkwright.arrays.generated import Generated
+from chunkwright.errors import DataError, ReadOnlyError
+from chunkwright.formats.backing import RegionStore
+from chunkwright.geometry.grid import Box, slab
+from chunkwright.geometry.layout import Layout, is_wrapped
+from chunkwright.geometry.selection import Selection
+from chunkwright.geometry.types import Coords, Shape, Values
+
+
+def cast(values: Any, layout: Layout, label: str) -> Values:
+    """`values` in the array's type, converted as NumPy's own assignment converts them."""
+    try:
+        if not is_wrapped(layout.dtype):
+            return np.asarray(values, layout.dtype)
+        base, inner = layout.shown_dtype.base, layout.shown_dtype.shape
+        values = np.asarray(values, base)
+        cells = np.empty(values.shape[: max(values.ndim - len(inner), 0)], layout.dtype)
+        layout.shown(cells)[...] = values
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DataError(
+            f"cannot write those values to {label}, of type {layout.shown_dtype}: {error}"
+        ) from None
+    return cells
+
+
+class SlicedSource(RegionStore):
+    """Anything with a shape, a dtype and slicing, broadcast and cast to fit `target`."""
+
+    def __init__(self, values: Any, target: Layout) -> None:
+        self._values = values
+        self.label = f"the values of shape {tuple(values.shape)}"
+        shape, chunks = target.shape, _chunks_of(values)
+        self._as_it_is = isinstance(values, Array) and values.shape == shape
+        if chunks is None or tuple(values.shape) != shape:
+            chunks = slab(shape, 2**16 // max(target.dtype.itemsize, 1))
+        self.layout = Layout(shape, target.dtype, chunks, target.fill)
+        self.concurrent_reads = isinstance(values, Generated | np.ndarray)
+        # Ours and Dask's read a large box on all cores.
+        self.whole_boxes = isinstance(values, Array) or hasattr(values, "dask")
+        if isinstance(values, Generated):
+            self.layout = Layout(shape, target.dtype, (1,) * len(shape), target.fill)
+
+    def read(self, box: Box, out: Values) -> None:
+        own = tuple(self._values.shape)
+        spans = [slice(None)] * (len(own) - len(box.start)) + list(box.slices)
+        key = [
+            slice(None) if n == 1 else span for n, span in zip(own[::-1], spans[::-1], strict=False)
+        ]
+        out[...] = cast(self._values[tuple(key[::-1])], self.layout, "the array")
+
+    def write(self, box: Box, values: Values) -> None:
+        raise ReadOnlyError(f"{self.label} cannot be written")
+
+    def stored(self) -> Coords | None:
+        if not self._as_it_is or self._values.chunks is None:
+            return None
+        session = self._values._session
+        access = session.reading(session.access, self._values.name)
+        same = access.layout.dtype == self.layout.dtype and not self.layout.dtype.hasobject
+        if not same or access.layout.fill.tobytes() != self.layout.fill.tobytes():
+            return None
+        found: Coords | None = session.reading(lambda: session.access(self._values.name).stored())
+        return found
+
+
+class SelectionTarget(RegionStore):
+    """The cells of an array that a selection without index arrays names, in its result's shape."""
+
+    whole_boxes = True
+
+    def __init__(self, array: Array, layout: Layout, selection: Selection) -> None:
+        self._array, self._selection = array, selection
+        self.label, self.written = array._label, False
+        # Both shapes have the same lengths above 1 in the same order; that pairs their axes.
+        long_axes = iter([axis for axis, span in selection.ranges.items() if len(span) != 1])
+        self._axes = [None if length == 1 else next(long_axes) for length in selection.shape]
+
+        def seen(unit: Shape) -> Shape:
+            steps = {axis: abs(span.step) for axis, span in selection.ranges.items()}
+            return tuple(1 if a is None else math.ceil(unit[a] / steps[a]) for a in self._axes)
+
+        shards = layout.shards and seen(layout.shards)
+        self.layout = Layout(
+            selection.shape, layout.dtype, seen(layout.chunks), layout.fill, shards
+        )
+
+    def read(self, box: Box, out: Values) -> None:
+        out[...] = cast(self._array[self._key(box)], self.layout, self.label).reshape(out.shape)
+
+    def write(self, box: Box, values: Values) -> None:
+        session, key = self._array._session, self._key(box)
+        shape = [len(range(*s.indices(n))) for s, n in zip(key, self._array.shape, strict=True)]
+        with session.writing():
+            self.written = True
+            session.access(self._array.name).write(key, values.reshape(shape))
+
+    def _key(self, box: Box) -> tuple[slice, ...]:
+        spans = dict(self._selection.ranges)
+        for axis, part in zip(self._axes, box.slices, strict=True):
+            if axis is not None:
+                spans[axis] = spans[axis][part]
+        return tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in spans.values())
+
+
+def _chunks_of(values: Any) -> Shape | None:
+    """h5py, zarr and we give a length for each axis; Dask and xarray give every block's."""
+    chunks = getattr(values, "chunks", None)
+    if not isinstance(chunks, tuple) or len(chunks) != len(values.shape):
+        return None
+    return tuple(max(int(np.max(length)), 1) for length in chunks)

@@ -1,0 +1,192 @@
+"""The fast route: batches of chunks, decoded on all cores and scattered into the result."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from chunkwright.codecs.codec import allocate
+from chunkwright.engine.base import Access
+from chunkwright.engine.cache import ChunkCache
+from chunkwright.engine.coder import ChunkCoder
+from chunkwright.engine.held import HeldChunks, WriteBuffer
+from chunkwright.engine.workers import Workers, even_slices
+from chunkwright.engine.writer import ChunkWriter
+from chunkwright.formats.backing import ChunkStore
+from chunkwright.geometry.grid import Box
+from chunkwright.geometry.parts import Part
+from chunkwright.geometry.types import Buffer, Cell, Coord, Coords, Values
+from chunkwright.planning.footprint import batch_count
+
+_SHARED_NBYTES = 256 * 2**10
+"""Waking another thread costs about as much as decoding this many bytes."""
+
+_TASK_NBYTES = 16 * 2**20
+"""Threads that fill the same huge page of a new result both stop to clear it, so keep apart."""
+
+
+class ChunkAccess(Access):
+    backing: ChunkStore
+
+    def __init__(
+        self, store: ChunkStore, workers: Workers, cache: ChunkCache, buffer: WriteBuffer
+    ) -> None:
+        super().__init__(store, workers)
+        self.coder = ChunkCoder(store)
+        self.writer = ChunkWriter(self.coder, self.workers)
+        self.held = HeldChunks(self.writer, buffer)
+        self._cache = cache
+        self._edition = object()
+        """Part of each cache key. A write replaces it, which orphans what was cached before."""
+
+    def read(self, key: Any) -> Any:
+        layout = self.layout
+        cell = key if type(key) is tuple else (key,)
+        if len(cell) != len(layout.shape) or layout.order is not None:
+            return super().read(key)
+        # One value is the commonest small read, and it needs none of the general machinery.
+        coord, place = [], 0
+        for index, length, step in zip(cell, layout.shape, layout.chunks, strict=False):
+            if type(index) is not int or not 0 <= index < length:
+                return super().read(key)
+            coord.append(index // step)
+            place = place * step + index % step
+        chunk, dtype = self._load_one(tuple(coord), keep=True), layout.dtype
+        if chunk is None:
+            return layout.fill.copy()[()]
+        if self.coder.fused:
+            item = chunk[place :: len(chunk) // dtype.itemsize]
+        else:
+            item = chunk[place * dtype.itemsize : (place + 1) * dtype.itemsize]
+        return np.frombuffer(bytearray(item), dtype)[0]
+
+    def _read_box(self, box: Box, out: Values) -> None:
+        chunks, spans = self.layout.chunks, self.grid.spans(box)
+        count = math.prod(map(len, spans))
+        keep = out.nbytes * 2 <= count * self.coder.nbytes
+        if count == 1:
+            coord = tuple([span.start for span in spans])
+            if (chunk := self._load_one(coord, keep=keep)) is None:
+                out[...] = self.layout.fill
+            else:
+                origin = [i * c - a for i, c, a in zip(coord, chunks, box.start, strict=True)]
+                self.coder.scatter((chunk,), np.array([origin], np.int64), out)
+            return
+        keep = keep and self._cache.holds(count, self.coder.nbytes)
+        coords = self.grid.touched(box)
+        self.backing.expect(count)
+        most = self._batch_count(count)
+
+        def read(task: slice) -> None:
+            for batch in even_slices(task.stop - task.start, most):
+                self._read_batch(coords[task][batch], box, out, keep)
+
+        task_count = min(_TASK_NBYTES // self.coder.nbytes, count // (4 * self.workers.threads))
+        self.workers.each(read, even_slices(count, max(task_count, most)))
+
+    def _read_batch(self, coords: Coords, box: Box, out: Values, keep: bool) -> None:
+        chunks = self._load(coords, keep=keep)
+        present = [chunk for chunk in chunks if chunk is not None]
+        if len(present) < len(chunks):
+            absent = np.array([chunk is None for chunk in chunks])
+            for coord in coords[absent].tolist():
+                out[(self.grid.box(coord) & box).relative_to(box.start).slices] = self.layout.fill
+            coords = coords[~absent]
+        self.coder.scatter(present, coords * self.layout.chunks - box.start, out)
+
+    def _visit(self, wanted: Iterable[Part], take: Callable[[Part, Values], None]) -> None:
+        queue = iter(wanted)
+        while parts := list(itertools.islice(queue, 2**14)):
+            self._visit_some(parts, take)
+
+    def _visit_some(self, parts: list[Part], take: Callable[[Part, Values], None]) -> None:
+        coords = np.array([part.coord for part in parts], np.int64)
+        keep = self._cache.holds(len(parts), self.coder.nbytes)
+        blank = np.broadcast_to(self.layout.fill, self.layout.chunks)
+        self.backing.expect(len(parts))
+
+        def read(batch: slice) -> None:
+            for part, chunk in zip(parts[batch], self._load(coords[batch], keep=keep), strict=True):
+                take(part, blank if chunk is None else self.coder.to_array(chunk))
+
+        self.workers.each(read, even_slices(len(parts), self._batch_count(len(parts))))
+
+    def _batch_count(self, count: int) -> int:
+        worth_sharing = self.backing.remote or count * self.coder.nbytes >= 2 * _SHARED_NBYTES
+        share = -(-count // self.workers.threads) if worth_sharing else count
+        return min(batch_count(self.coder.nbytes), share)
+
+    def _load_one(self, coord: Coord, *, keep: bool) -> Buffer | None:
+        if (chunk := self._recall(coord)) is None:
+            self.backing.expect(1)
+            chunk = self.coder.load_one(coord)
+            if keep and chunk is not None:
+                self._cache.put((self._edition, coord), chunk)
+        return chunk
+
+    def _load(self, coords: Coords, *, keep: bool) -> list[Buffer | None]:
+        if not keep and not self.held.chunks:
+            return self.coder.load(coords)
+        names = list(map(tuple, coords.tolist()))
+        chunks = [self._recall(name) for name in names]
+        if places := [place for place, chunk in enumerate(chunks) if chunk is None]:
+            for place, chunk in zip(places, self.coder.load(coords[places]), strict=True):
+                chunks[place] = chunk
+                if keep and chunk is not None:
+                    self._cache.put((self._edition, names[place]), bytes(chunk))
+        return chunks
+
+    def _recall(self, coord: Coord) -> Buffer | None:
+        if (held := self.held.chunks.get(coord)) is not None:
+            return self.coder.from_array(held, allocate(self.coder.nbytes))
+        return self._cache.get((self._edition, coord))
+
+    def write_box(self, start: Cell, values: Values, only: Coords | None = None) -> None:
+        self._begin_write()
+        box = Box.at(start, values.shape)
+        coords = self.grid.touched(box) if only is None else only
+        corners = coords * np.array(self.layout.chunks, np.int64)
+        ends = np.minimum(corners + self.layout.chunks, self.layout.shape)
+        whole = ((corners >= box.start) & (ends <= box.stop)).all(axis=1)
+        if self.held.prefers(int(whole.sum())):
+            whole[:] = False
+        self.held.discard(coords[whole])
+        self.writer.write(coords[whole], start, values)
+        self.held.patch(coords[~whole], start, values)
+
+    def _update(self, coord: Coord, change: Callable[[Values], None]) -> None:
+        self._begin_write()
+        self.held.update(coord, change)
+
+    def _begin_write(self) -> None:
+        self._edition = object()
+        self.writer.workers = self.workers
+
+    def stored(self) -> Coords:
+        self.flush()
+        return self.backing.stored()
+
+    def flush(self) -> None:
+        self.held.flush()
+
+    def hand_over(self, grown: Access) -> None:
+        """Pass what is held to the access that follows this one when the array has grown."""
+        chunks = dict(self.held.chunks)
+        if isinstance(grown, ChunkAccess):
+            grown.held.adopt(self.held)
+        else:
+            for coord, values in chunks.items():
+                box = self.grid.box(coord)
+                grown.write_box(box.start, values[Box.whole(box.shape).slices])
+        self.held.forget(list(chunks))
+        self.held.flush()
+
+    def copy_stored(self, source: "ChunkAccess", coords: Coords) -> None:
+        """Take over chunks from an array whose stored bytes mean the same as ours."""
+        self._begin_write()
+        self.held.discard(coords)
+        source.flush()
+        source.backing.expect(len(coords))
+        self.writer.copy(coords, source.coder)

@@ -1,0 +1,45 @@
+"""A progress bar on standard error, for work that turns out to be long."""
+
+import sys
+import time
+from typing import Any, Self
+
+
+class Progress:
+    """Short work never shows it, and so never pays for importing it."""
+
+    def __init__(self, total: float | None, enabled: bool, *, unit: str = "B") -> None:
+        self._total, self._unit, self._done = total, unit, 0.0
+        self._terminal = enabled and sys.stderr.isatty()
+        self._began = time.monotonic()
+        self._due = self._began + (1 if self._terminal else 3) if enabled else float("inf")
+        self._bar: Any = None
+
+    def advance(self, amount: float) -> None:
+        self._done += amount
+        if self._bar is None and time.monotonic() > self._due:
+            self._bar = self._open_bar()
+        if self._bar is not None:
+            self._bar.update(min(self._done, self._total or self._done) - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open_bar(self) -> Any:
+        from tqdm import tqdm
+
+        # A log file gets few lines. Without smoothing, the rate is the average since the start.
+        interval = 0.1 if self._terminal else 10
+        bar = tqdm(
+            total=self._total, unit=self._unit, unit_scale=True, smoothing=0, mininterval=interval
+        )
+        bar.start_t -= time.monotonic() - self._began
+        bar.last_print_t = bar.start_t - interval
+        return bar

@@ -1,0 +1,223 @@
+"""Carry all values of one array into another, by a strategy that bounds the memory."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkwright.engine.base import Access
+from chunkwright.engine.chunks import ChunkAccess
+from chunkwright.engine.spill import Spill
+from chunkwright.formats.backing import Backing, ChunkStore, FlatStore
+from chunkwright.geometry.coords import group_rows, overlapped, without
+from chunkwright.geometry.grid import Box, Grid
+from chunkwright.geometry.types import Coords, Shape, Values
+from chunkwright.planning.footprint import Side
+from chunkwright.planning.strategy import Job, Strategy, choose_strategy
+from chunkwright.stores.scratch import ScratchFile
+
+Advance = Callable[[float], object]
+"""Hears of each further fraction of the work that is done."""
+
+_OBJECT_NBYTES = 256
+"""A guess at what a string or a ragged row takes in memory."""
+
+_FLAT_RATE = 4e9
+_LIBRARY_RATE = 200e6
+_STEP_NBYTES = 256 * 2**20
+"""Progress is reported at least this often."""
+
+
+class Block(NamedTuple):
+    """A piece of work that owns whole chunks or shards of the target, and can be done again."""
+
+    box: Box
+    only: Coords | None
+    """The target chunks to write, where that is not all that the box touches."""
+
+
+def _unheard(fraction: float) -> None:
+    pass
+
+
+class Mover:
+    """Moves single blocks between two arrays of one shape, through one buffer."""
+
+    def __init__(self, source: Access, target: Access, strategy: Strategy) -> None:
+        self._source, self._target, self._strategy = source, target, strategy
+        self._room: Values = np.empty(0, source.layout.dtype)
+
+    def spill(self, box: Box, file: ScratchFile, advance: Advance = _unheard) -> None:
+        """The first of two passes, for one of the strategy's read blocks."""
+        self._spill(file).put(box, self._read(box, advance), self._source.workers)
+
+    def move(self, block: Block, file: ScratchFile | None, advance: Advance = _unheard) -> None:
+        """With a `file`, the values come from there."""
+        source, target, (box, only) = self._source, self._target, block
+        if self._strategy.kind == "copy":
+            assert isinstance(source, ChunkAccess) and isinstance(target, ChunkAccess)
+            target.copy_stored(source, source.grid.touched(box) if only is None else only)
+            advance(1.0)
+        elif file is None:
+            self._write(block, self._read(box, lambda done: advance(0.3 * done)), advance, 0.7)
+        else:
+            # The file gives only whole blocks, though a sparse source may need less.
+            spill = self._spill(file)
+            box = spill.outgoing.box(np.array(box.start) // self._strategy.block)
+            spill.get(box, values := self._room_for(box), source.workers)
+            self._write(Block(box, only), values, advance, 1.0)
+
+    def _read(self, box: Box, advance: Advance) -> Values:
+        values = self._room_for(box)
+        for part in self._source.grid.within(box, _STEP_NBYTES // values.itemsize):
+            self._source.read_box(part, values[(*part.relative_to(box.start).slices, ...)])
+            advance(part.size / box.size)
+        return values
+
+    def _write(self, block: Block, values: Values, advance: Advance, share: float) -> None:
+        (box, only), layout = block, self._target.layout
+        values = converted(values, layout.dtype)
+        steps = Grid(layout.shape, layout.write_unit).within(box, _STEP_NBYTES // values.itemsize)
+        for part in steps if only is None else [box]:
+            inner = values[(*part.relative_to(box.start).slices, ...)]
+            self._target.write_box(part.start, inner, only)
+            advance(share * part.size / box.size)
+
+    def _room_for(self, box: Box) -> Values:
+        if self._room.size < box.size:
+            self._room = self._room[:0].copy()
+            self._room = np.empty(box.size, self._room.dtype)
+        return self._room[: box.size].reshape(box.shape)
+
+    def _spill(self, file: ScratchFile) -> Spill:
+        shape, strategy = self._source.layout.shape, self._strategy
+        assert strategy.read_block is not None
+        grids = Grid(shape, strategy.read_block), Grid(shape, strategy.block)
+        return Spill(file, self._room.dtype, *grids)
+
+
+class Transfer:
+    """A copy between two arrays of one shape.
+
+    `blank` says that the target stores nothing yet, so that where the fills agree, unstored chunks
+    may stay unstored. With `only_stored`, they are passed over whatever the target holds.
+    `finished` are chunks of the target that already hold their values.
+    """
+
+    def __init__(
+        self,
+        source: Access,
+        target: Access,
+        *,
+        blank: bool = True,
+        only_stored: bool = False,
+        finished: Coords | None = None,
+    ) -> None:
+        self.source, self.target = source, target
+        self.shape = source.layout.shape
+        self._same_fill = _fills_agree(source.layout.fill, target.layout.fill)
+        self._sparse = only_stored or (blank and self._same_fill)
+        stored = source.stored() if self._sparse else None
+        self._stored_count = source.grid.count if stored is None else len(stored)
+        self._needed = None
+        if stored is not None and len(stored) < source.grid.count:
+            self._needed = overlapped(stored, source.grid, target.layout.chunks)
+        if finished is not None and len(finished):
+            wanted = self._needed
+            wanted = target.grid.touched(Box.whole(self.shape)) if wanted is None else wanted
+            self._needed = without(wanted, finished)
+
+    @property
+    def idle(self) -> bool:
+        return not math.prod(self.shape) or (self._needed is not None and not len(self._needed))
+
+    def job(self, *, spillable: bool) -> Job:
+        return Job(
+            self.source.label,
+            self.shape,
+            side_of(self.source.backing),
+            side_of(self.target.backing, writing=True),
+            self._stored_count,
+            identical=self._identical(),
+            spillable=spillable and not self.source.layout.dtype.hasobject,
+        )
+
+    def run_within(
+        self, memory: int, scratch: str | None = None, advance: Advance = _unheard
+    ) -> None:
+        """Run the best strategy that fits. With no `scratch` folder, there is only one pass."""
+        if not self.idle:
+            cores = min(self.source.cores, self.target.cores)
+            job = self.job(spillable=scratch is not None)
+            self.run(choose_strategy(job, memory, cores), scratch, advance)
+
+    def run(self, strategy: Strategy, scratch: str | None, advance: Advance = _unheard) -> None:
+        mover = Mover(self.source, self.target, strategy)
+        count, blocks = self.blocks(strategy.block)
+        with self.source.using(strategy.threads), self.target.using(strategy.threads):
+            if strategy.read_block is None:
+                for block in blocks:
+                    mover.move(block, None, lambda done: advance(done / count))
+            else:
+                assert scratch is not None
+                incoming = Grid(self.shape, strategy.read_block)
+                with closing(ScratchFile.create(scratch, strategy.scratch_nbytes)) as file:
+                    for box in incoming.pieces():
+                        mover.spill(box, file, lambda done: advance(0.4 * done / incoming.count))
+                    for block in blocks:
+                        mover.move(block, file, lambda done: advance(0.6 * done / count))
+            self.target.flush()
+
+    def blocks(self, shape: Shape) -> tuple[int, Iterator[Block]]:
+        """How many blocks of that shape have work in them, and those blocks."""
+        if self.idle:
+            return 0, iter(())
+        if (needed := self._needed) is None:
+            grid = Grid(self.shape, shape)
+            return grid.count, (Block(box, None) for box in grid.pieces())
+        chunks, grid = np.array(self.target.layout.chunks, np.int64), self.target.grid
+        groups = [needed[rows] for rows in group_rows(needed * chunks // shape)]
+        return len(groups), (
+            Block(Box(grid.box(coords.min(0)).start, grid.box(coords.max(0)).stop), coords)
+            for coords in groups
+        )
+
+    def _identical(self) -> bool:
+        a, b = self.source.backing, self.target.backing
+        return (
+            isinstance(a, ChunkStore)
+            and isinstance(b, ChunkStore)
+            and self._same_fill
+            and self._sparse
+            and a.pipeline == b.pipeline
+            and (a.layout.chunks, a.layout.order) == (b.layout.chunks, b.layout.order)
+            and a.layout.dtype == b.layout.dtype
+        )
+
+
+def side_of(backing: Backing, *, writing: bool = False) -> Side:
+    layout = backing.layout
+    if not isinstance(backing, ChunkStore):
+        rate = _FLAT_RATE if isinstance(backing, FlatStore) else _LIBRARY_RATE
+        return Side(layout.chunks, item_nbytes(layout.dtype), rate, layout.shards)
+    rate = backing.pipeline.encode_rate if writing else backing.pipeline.decode_rate
+    return Side(layout.chunks, layout.dtype.itemsize, rate, layout.shards, backing.remote)
+
+
+def item_nbytes(dtype: np.dtype[Any]) -> int:
+    return max(dtype.itemsize, 1) + _OBJECT_NBYTES * dtype.hasobject
+
+
+def converted(values: Values, dtype: np.dtype[Any]) -> Values:
+    """`values` in `dtype`, in place where only the byte order differs."""
+    if values.dtype != dtype and dtype.kind in "iufc" and values.dtype == dtype.newbyteorder():
+        return values.byteswap(inplace=True).view(dtype)
+    return values.astype(dtype, copy=False)
+
+
+def _fills_agree(ours: Values, theirs: Values) -> bool:
+    if ours.dtype.hasobject or theirs.dtype.hasobject:
+        return bool(np.array_equal(ours.astype(object)[()], theirs.astype(object)[()]))
+    return converted(ours.copy(), theirs.dtype).tobytes() == theirs.tobytes()

@@ -1,0 +1,152 @@
+"""The threads that decode and encode."""
+
+import itertools
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from chunkwright.engine.machine import usable_cores
+from chunkwright.errors import OptionError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_KEPT_STAGING_NBYTES = 8 * 2**20
+_local = threading.local()
+
+
+@dataclass(frozen=True, slots=True)
+class Workers:
+    """A share of the process's pool. Work started from within a task runs on that task's thread."""
+
+    threads: int
+
+    def __init__(self, threads: int | None = None) -> None:
+        if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
+            raise OptionError(f"threads={threads!r} makes no sense. Give a whole number from 1.")
+        object.__setattr__(self, "threads", int(threads or usable_cores()))
+
+    def each(self, task: Callable[[T], object], items: Iterable[T]) -> None:
+        """Run `task` on all items, in any order. The caller works too; none outlives the call."""
+        queue, parallel = self._peek(items)
+        if not parallel:
+            for item in queue:
+                task(item)
+            return
+        turn, stop = threading.Lock(), threading.Event()
+
+        def drain() -> None:
+            try:
+                while not stop.is_set():
+                    with turn:
+                        taken = list(itertools.islice(queue, 1))
+                    if not taken:
+                        return
+                    task(taken[0])
+            finally:
+                stop.set()
+
+        helpers = [self._submit(drain) for _ in range(self.threads - 1)]
+        try:
+            _as_task(drain)
+        finally:
+            stop.set()
+            _settle(helpers)
+        for helper in helpers:
+            if not helper.cancelled():
+                helper.result()
+
+    def map(self, task: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+        """Results in order, computed at most `threads + 1` ahead of the one that the caller holds.
+
+        Close the iterator if you leave it early.
+        """
+        queue, parallel = self._peek(items)
+        if not parallel:
+            yield from map(task, queue)
+            return
+        ahead: deque[Future[R]] = deque()
+        try:
+            for item in queue:
+                ahead.append(self._submit(task, item))
+                if len(ahead) > self.threads + 1:
+                    ahead[0].result()
+                    yield ahead.popleft().result()
+            while ahead:
+                ahead[0].result()
+                yield ahead.popleft().result()
+        finally:
+            _settle(ahead)
+
+    def _peek(self, items: Iterable[T]) -> tuple[Iterator[T], bool]:
+        rest = iter(items)
+        first = list(itertools.islice(rest, 2))
+        parallel = len(first) > 1 and self.threads > 1 and not getattr(_local, "busy", False)
+        return itertools.chain(first, rest), parallel
+
+    def _submit(self, task: Callable[..., R], *arguments: Any) -> Future[R]:
+        try:
+            return _pool(self.threads).submit(_as_task, task, *arguments)
+        except RuntimeError:
+            # The pool takes no work once the interpreter is exiting, but exit hooks may write.
+            done: Future[R] = Future()
+            done.set_result(_as_task(task, *arguments))
+            return done
+
+
+def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Results in order, each made while the caller has the one before. `read` may use Workers."""
+    with ThreadPoolExecutor(1, thread_name_prefix="chunkwright") as reader:
+        ahead: deque[Future[R]] = deque()
+        for item in items:
+            ahead.append(reader.submit(read, item))
+            if len(ahead) > 1:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def staging(nbytes: int) -> memoryview:
+    """Scratch bytes for this thread, good until its next call. Reuse spares the page faults."""
+    kept: memoryview | None = getattr(_local, "staging", None)
+    if kept is None or len(kept) < nbytes:
+        kept = np.empty(nbytes, np.uint8).data
+        if nbytes <= _KEPT_STAGING_NBYTES:
+            _local.staging = kept
+    return kept[:nbytes]
+
+
+def even_slices(count: int, most: int) -> Iterator[slice]:
+    """Cut `range(count)` into the fewest runs of at most `most`, of nearly equal length."""
+    step = math.ceil(count / math.ceil(count / most)) if count else 1
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def _as_task(task: Callable[..., R], *arguments: Any) -> R:
+    _local.busy = True
+    try:
+        return task(*arguments)
+    finally:
+        _local.busy = False
+
+
+def _settle(futures: Iterable[Future[Any]]) -> None:
+    for future in [future for future in futures if not future.cancel()]:
+        future.exception()
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, thread_name_prefix="chunkwright")
+
+
+# A child inherits the pools but none of their threads.
+os.register_at_fork(after_in_child=_pool.cache_clear)

@@ -1,0 +1,64 @@
+"""An HDF5 object's attributes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from chunkwright.errors import MissingObjectError, WrongTypeError
+from chunkwright.formats.hdf5.failures import translated
+from chunkwright.formats.hdf5.file import Hdf5File
+
+_BOOKKEEPING = frozenset({"DIMENSION_LABELS", "DIMENSION_LIST", "REFERENCE_LIST"})
+"""They say what `dims` says."""
+
+
+class Attributes(Mapping[str, Any]):
+    """Read one at a time, so that one which h5py cannot read does not hide the others."""
+
+    def __init__(self, node: h5py.HLObject, file: Hdf5File, label: str) -> None:
+        self._attrs, self._file, self._label = node.attrs, file, label
+        with file.guard(), translated("read the attributes of", label):
+            self._names = {
+                name if isinstance(name, str) else name.decode(errors="surrogateescape"): name
+                for name in self._attrs
+                if name not in _BOOKKEEPING
+            }
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise MissingObjectError(f"{self._label} has no attribute {name!r}")
+        with self._file.guard(), translated(f"read the attribute {name!r} of", self._label):
+            return self._attrs[self._names[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def storable(value: Any, name: str, label: str) -> Any:
+    """`value` in a form that h5py takes. It is checked first, so that a failure changes nothing."""
+    if isinstance(value, h5py.Empty | h5py.Reference | bytes):
+        return value
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "UT" or (array.dtype == object and not array.dtype.metadata):
+            texts = array.ravel().tolist() if array.ndim else [value]
+            if not all(isinstance(text, str | bytes) for text in texts):
+                raise TypeError
+            if any(isinstance(text, str) and b"\0" in text.encode() for text in texts):
+                raise TypeError
+            return np.array(texts, h5py.string_dtype()).reshape(array.shape)
+        h5py.h5t.py_create(array.dtype, logical=True)
+    except (TypeError, ValueError):
+        raise WrongTypeError(
+            f"cannot store {value!r:.60} as the attribute {name!r} of {label}. HDF5 takes numbers, "
+            "text without NUL, and regular arrays of those; write anything else as JSON text."
+        ) from None
+    return array

@@ -1,0 +1,142 @@
+"""Which route an HDF5 array's values take, and why."""
+
+import os
+from functools import lru_cache
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5i, h5p, h5t
+
+from chunkwright.codecs.pipeline import Pipeline
+from chunkwright.errors import UnsupportedError
+from chunkwright.formats.backing import Backing, FlatStore, PositionalReader
+from chunkwright.formats.hdf5.capi import edge_chunks_unfiltered, raw_fill
+from chunkwright.formats.hdf5.chunks import Hdf5Chunks
+from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.filters import read_pipeline
+from chunkwright.formats.hdf5.regions import Hdf5Regions, is_home
+from chunkwright.geometry.grid import slab
+from chunkwright.geometry.layout import Layout, cell_dtype
+from chunkwright.geometry.types import Shape, Values
+from chunkwright.stores.positional import PositionalFile
+
+_SLAB_NBYTES = 64 * 2**10
+"""What scattered reads take at a time from an array that has no chunks."""
+
+
+def dataset_backing(
+    dataset: h5py.Dataset | h5d.DatasetID,
+    file: Hdf5File,
+    *,
+    raw: bool = False,
+    library: bool = False,
+    path: str | None = None,
+) -> Backing:
+    """`raw` gives values of a fixed-size type without references as their stored bytes."""
+    node = dataset.id if isinstance(dataset, h5py.Dataset) else dataset
+    path = path or (h5i.get_name(node) or b"").decode(errors="surrogateescape")
+    label = f"{path!r} in {file.location!r}"
+    dcpl, type_id = node.get_create_plist(), node.get_type()
+    storage = dcpl.get_layout()
+    shape = (0,) if (extent := node.shape) is None else extent
+    dtype = np.dtype(f"V{type_id.get_size()}") if raw else cell_dtype(numpy_dtype(type_id, label))
+    chunks = dcpl.get_chunk() if storage == h5d.CHUNKED else _slab(shape, dtype)
+    plain = raw or _is_plain(type_id, dtype)
+    layout = Layout(shape, dtype, chunks, _fill(node, dcpl, type_id, dtype, plain))
+    route = _route(dcpl, type_id, layout) if plain and not library else ""
+    if isinstance(route, Pipeline):
+        if storage == h5d.CHUNKED:
+            return Hdf5Chunks(node, file, _reader(node, file), label, layout, route)
+        if 0 < layout.nbytes == node.get_storage_size() and (reader := _reader(node, file)):
+            return FlatStore(label, layout, reader, node.get_offset())
+    return Hdf5Regions(node, file, label, layout, raw=raw)
+
+
+def why_library(dataset: h5d.DatasetID, layout: Layout) -> str:
+    """Why an array's values must go through libhdf5, or nothing if they need not."""
+    type_id = dataset.get_type()
+    if layout.dtype.hasobject:
+        return "its values are references or have variable length"
+    if not _is_plain(type_id, layout.dtype):
+        return "its stored type needs converting to NumPy's"
+    route = _route(dataset.get_create_plist(), type_id, layout)
+    return route if isinstance(route, str) else ""
+
+
+def numpy_dtype(type_id: h5t.TypeID, label: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(type_id.dtype)
+    except (TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"cannot read {label}: NumPy has nothing like its type ({error}). It can still be "
+            "rechunked to HDF5."
+        ) from None
+
+
+def _slab(shape: Shape, dtype: np.dtype[Any]) -> Shape:
+    return slab(shape, _SLAB_NBYTES // max(dtype.itemsize, 1))
+
+
+def _route(dcpl: h5p.PropDCID, type_id: h5t.TypeID, layout: Layout) -> Pipeline | str:
+    storage = dcpl.get_layout()
+    if storage == h5d.VIRTUAL:
+        return "it is virtual"
+    if storage == h5d.COMPACT:
+        return "its values lie in its header"
+    if storage == h5d.CONTIGUOUS:
+        return "its values lie in raw files" if dcpl.get_external_count() else Pipeline()
+    pipeline = read_pipeline(dcpl, type_id.get_size())
+    if isinstance(pipeline, Pipeline) and pipeline.stages:
+        ragged = any(n % c for n, c in zip(layout.shape, layout.chunks, strict=True))
+        if ragged and edge_chunks_unfiltered(dcpl) is not False:
+            return "its edge chunks skip the filters without saying so"
+    return pipeline
+
+
+def _is_plain(type_id: h5t.TypeID, dtype: np.dtype[Any]) -> bool:
+    """Whether the stored bytes are already those that h5py would give."""
+    if dtype.hasobject or dtype.itemsize != type_id.get_size():
+        return False
+    if dtype.kind in "iuf" and not dtype.metadata:
+        return bool(type_id.equal(_standard_type(dtype.str)))
+    if dtype.kind == "S":
+        padding = type_id.get_strpad()
+        return bool(
+            padding == h5t.STR_NULLPAD or (padding, dtype.itemsize) == (h5t.STR_NULLTERM, 1)
+        )
+    if isinstance(type_id, h5t.TypeArrayID):
+        return _is_plain(type_id.get_super(), type_id.get_super().dtype)
+    return bool(type_id.equal(h5t.py_create(dtype, logical=True)))
+
+
+@lru_cache
+def _standard_type(code: str) -> h5t.TypeID:
+    return h5t.py_create(np.dtype(code))
+
+
+def _fill(
+    dataset: h5d.DatasetID,
+    dcpl: h5p.PropDCID,
+    type_id: h5t.TypeID,
+    dtype: np.dtype[Any],
+    plain: bool,
+) -> Values:
+    fill = np.zeros((), dtype)
+    chosen = dcpl.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+    if dtype.hasobject:
+        if h5t.check_string_dtype(dtype):
+            fill[()] = h5py.Dataset(dataset).fillvalue if chosen else b""
+        elif (item := h5t.check_vlen_dtype(dtype)) is not None:
+            fill[()] = np.empty(0, item)
+    elif chosen and dcpl.get_fill_time() != h5d.FILL_TIME_NEVER:
+        wanted = type_id if plain else h5t.py_create(dataset.dtype)
+        fill = np.frombuffer(raw_fill(dcpl, wanted), dtype).reshape(())
+    return fill
+
+
+def _reader(dataset: h5d.DatasetID, file: Hdf5File) -> PositionalReader | None:
+    if is_home(dataset, file):
+        return file.bytes
+    other = h5i.get_file_id(dataset)
+    return None if other.get_intent() else PositionalFile.open(os.fsdecode(other.name))

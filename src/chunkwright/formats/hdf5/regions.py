@@ -1,0 +1,109 @@
+"""An HDF5 array's values as libhdf5 decodes them."""
+
+import os
+
+import h5py
+import numpy as np
+from h5py import h5d, h5f, h5s
+
+from chunkwright.codecs.pipeline import Pipeline
+from chunkwright.errors import MissingFileError, UnsupportedError
+from chunkwright.formats.backing import RegionStore
+from chunkwright.formats.hdf5.capi import header
+from chunkwright.formats.hdf5.chunks import Hdf5Chunks
+from chunkwright.formats.hdf5.failures import translated
+from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.filters import missing_filters
+from chunkwright.formats.hdf5.outside import listing, missing_sources
+from chunkwright.geometry.grid import Box
+from chunkwright.geometry.layout import Layout
+from chunkwright.geometry.types import Coords, Values
+
+
+class Hdf5Regions(RegionStore):
+    """With `raw`, values keep the file's own type, so libhdf5 converts nothing."""
+
+    def __init__(
+        self, dataset: h5d.DatasetID, file: Hdf5File, label: str, layout: Layout, *, raw: bool
+    ) -> None:
+        self.label, self.layout = label, layout
+        self._dataset, self._file, self._raw = dataset, file, raw
+        self._dcpl = dataset.get_create_plist()
+        self._checked = False
+
+    def read(self, box: Box, out: Values) -> None:
+        self._check()
+        with self._file.guard(), translated("read", self.label):
+            if out.dtype.hasobject:
+                values = h5py.Dataset(self._dataset)[(*box.slices, ...)]
+                self.layout.shown(out)[...] = values
+                return
+            # libhdf5 leaves alone the cells of an array that it was told never to fill.
+            plain = np.zeros(out.shape, out.dtype)
+            self._dataset.read(*self._spaces(box), plain, self._memory_type())
+        out[...] = plain
+
+    def write(self, box: Box, values: Values) -> None:
+        self._check()
+        if self._dcpl.get_layout() == h5d.VIRTUAL or self._dcpl.get_external_count():
+            raise UnsupportedError(
+                f"cannot write {self.label}: its values lie in other files, which a commit does "
+                "not cover. Open those files instead."
+            )
+        with self._file.guard(), translated("write", self.label):
+            self._dataset.write(
+                *self._spaces(box), np.ascontiguousarray(values), self._memory_type()
+            )
+
+    def stored(self) -> Coords | None:
+        storage = self._dcpl.get_layout()
+        if storage == h5d.CHUNKED:
+            listed = Hdf5Chunks(
+                self._dataset, self._file, None, self.label, self.layout, Pipeline()
+            )
+            return listed.stored()
+        inside = storage == h5d.CONTIGUOUS and not self._dcpl.get_external_count()
+        if inside and not self._dataset.get_storage_size():
+            return np.empty((0, len(self.layout.shape)), np.int64)
+        return None
+
+    def _memory_type(self) -> h5py.h5t.TypeID:
+        if self._raw:
+            return self._dataset.get_type()
+        return h5py.h5t.py_create(self._dataset.dtype)
+
+    def _spaces(self, box: Box) -> tuple[h5s.SpaceID, h5s.SpaceID]:
+        if not box.start:
+            return h5s.ALL, h5s.ALL
+        in_file = self._dataset.get_space()
+        in_file.select_hyperslab(box.start, (1,) * len(box.start), block=box.shape)
+        return h5s.create_simple(box.shape), in_file
+
+    def _check(self) -> None:
+        if self._checked:
+            return
+        if filters := missing_filters(self._dcpl):
+            raise UnsupportedError(
+                f"cannot decode {self.label}: it needs the filter {listing(filters)}. Install "
+                "its plugin and name the plugin's folder in HDF5_PLUGIN_PATH."
+            )
+        if sources := absent_sources(self._dataset, self._file):
+            raise MissingFileError(
+                f"{self.label} takes its values from {listing(sources)}, which cannot be found. "
+                "Put that back in place; or, to read a virtual array's fill value where a source "
+                "is missing, open the file with missing='fill'."
+            )
+        self._checked = True
+
+    def allow_missing_sources(self) -> None:
+        self._checked = self._dcpl.get_layout() == h5d.VIRTUAL
+
+
+def absent_sources(dataset: h5d.DatasetID, file: Hdf5File) -> list[str]:
+    holder = file.location if is_home(dataset, file) else os.fsdecode(h5f.get_name(dataset))
+    return missing_sources(dataset, os.path.realpath(holder))
+
+
+def is_home(node: h5d.DatasetID, file: Hdf5File) -> bool:
+    """Whether an object lies in `file` itself, and not behind a link to another."""
+    return bool(header(node).file_number == header(file.h5.id).file_number)

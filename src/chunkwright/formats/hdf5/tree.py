@@ -1,0 +1,265 @@
+"""An HDF5 file as a tree."""
+
+import os
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5s
+from h5py._objects import ObjectID
+
+from chunkwright.errors import MissingObjectError, OptionError, UnsupportedError
+from chunkwright.formats.backing import Backing
+from chunkwright.formats.hdf5.attributes import Attributes, storable
+from chunkwright.formats.hdf5.backing import dataset_backing, why_library
+from chunkwright.formats.hdf5.capi import header
+from chunkwright.formats.hdf5.create import create_dataset
+from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS, damaged, translated
+from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.filters import (
+    compression_of,
+    filter_names,
+    load_plugins,
+    missing_filters,
+)
+from chunkwright.formats.hdf5.objects import link_names, text
+from chunkwright.formats.hdf5.outside import SAME_FILE, listing, mappings
+from chunkwright.formats.hdf5.regions import absent_sources, is_home
+from chunkwright.formats.hdf5.walk import kind_of, walk
+from chunkwright.formats.tree import ArraySpec, Description, Entry, Format, Kind, Tree, split
+from chunkwright.geometry.types import Shape
+
+_STORAGE = {
+    h5d.CHUNKED: "chunked",
+    h5d.CONTIGUOUS: "contiguous",
+    h5d.COMPACT: "compact",
+    h5d.VIRTUAL: "virtual",
+}
+
+
+class Hdf5Tree(Tree):
+    format: Format = "hdf5"
+
+    def __init__(self, file: Hdf5File) -> None:
+        self.file = file
+        self.location = file.location
+        self.writable = file.writable
+
+    def node(self, path: str) -> Any:
+        """The h5py object at `path`."""
+        node = self._open(path)
+        wrap = {"array": h5py.Dataset, "group": h5py.Group, "type": h5py.Datatype}[kind_of(node)]
+        return wrap(node)
+
+    def label(self, path: str) -> str:
+        return f"{path!r} in {self.location!r}"
+
+    def kind(self, path: str) -> Kind | None:
+        with self.file.guard():
+            node = self._resolve(self.file.h5.id, _bytes(path))
+        return None if node is None else kind_of(node)
+
+    def is_link(self, path: str) -> bool:
+        with self.file.guard():
+            return _link_type(self.file.h5.id, _bytes(path)) not in (None, h5l.TYPE_HARD)
+
+    def identity(self, path: str) -> Hashable:
+        return header(self._open(path))[:2]
+
+    def children(self, path: str) -> list[str]:
+        with self.file.guard(), translated("list", self.label(path)):
+            return [text(name) for name in link_names(self._open(path))]
+
+    def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
+        with self.file.guard(), translated("list", self.label(path)):
+            top = self._open(path)
+            return iter([*walk(top, path, self.location, self._resolve, follow_links=follow_links)])
+
+    def attrs(self, path: str) -> Mapping[str, Any]:
+        return Attributes(self.node(path), self.file, self.label(path))
+
+    def spec(self, path: str) -> ArraySpec:
+        with self.file.guard(), translated("read", self.label(path)):
+            node = self._open_array(path)
+            dcpl, space = node.get_create_plist(), node.get_space()
+            null = space.get_simple_extent_type() == h5s.NULL
+            limits = (0,) if null else space.get_simple_extent_dims(True)
+            try:
+                layout = dataset_backing(node, self.file, library=True, path=path).layout
+            except UnsupportedError:
+                layout = dataset_backing(node, self.file, raw=True, library=True, path=path).layout
+            return ArraySpec(
+                layout.shape,
+                layout.shown_dtype,
+                layout.chunks if dcpl.get_layout() == h5d.CHUNKED else None,
+                self.dims(path, node, len(layout.shape)),
+                tuple(None if limit == h5s.UNLIMITED else limit for limit in limits),
+                layout.shown(layout.fill.copy())[()],
+                compression_of(dcpl),
+                null=null,
+            )
+
+    def dims(self, path: str, node: h5d.DatasetID, rank: int) -> tuple[str | None, ...]:
+        """Each axis's label or, failing that, the name of the scale that is attached to it."""
+        names: list[str | None] = [None] * rank
+        dataset = h5py.Dataset(node)
+        try:
+            if h5a.exists(node, b"DIMENSION_LIST"):
+                for axis, scales in enumerate(dataset.attrs["DIMENSION_LIST"][:rank]):
+                    if len(scales) and (name := dataset.file[scales[0]].name):
+                        names[axis] = split(name)[1]
+            elif rank == 1 and h5a.exists(node, b"CLASS") and dataset.is_scale:
+                names[0] = split(path)[1]
+        except LIBRARY_ERRORS:
+            pass  # Tools that copy objects leave such references dangling. The values are fine.
+        if h5a.exists(node, b"DIMENSION_LABELS"):
+            for axis, label in enumerate(np.ravel(dataset.attrs["DIMENSION_LABELS"])[:rank]):
+                names[axis] = (text(label) if isinstance(label, bytes) else str(label)) or names[
+                    axis
+                ]
+        return tuple(names)
+
+    def describe(self, path: str) -> Description:
+        with self.file.guard(), translated("read", self.label(path)):
+            node = self._open_array(path)
+            dcpl = node.get_create_plist()
+            storage = "external" if dcpl.get_external_count() else _STORAGE[dcpl.get_layout()]
+            facts = (storage, filter_names(dcpl), node.get_storage_size())
+            if filters := missing_filters(dcpl):
+                return Description(*facts, "unreadable", f"it needs the filter {listing(filters)}")
+            if sources := absent_sources(node, self.file):
+                return Description(*facts, "unreadable", f"{listing(sources)} cannot be found")
+            try:
+                layout = dataset_backing(node, self.file, library=True, path=path).layout
+            except UnsupportedError:
+                return Description(*facts, "unreadable", "NumPy has nothing like its type")
+            reason = why_library(node, layout)
+        return Description(*facts, "library" if reason else "fast", reason)
+
+    def backing(self, path: str, *, library: bool = False) -> Backing:
+        with self.file.guard(), translated("read", self.label(path)):
+            return dataset_backing(self._open_array(path), self.file, library=library, path=path)
+
+    def raw_backing(self, path: str) -> Backing:
+        """An array's values as the bytes that the file holds, whatever their type."""
+        with self.file.guard(), translated("read", self.label(path)):
+            return dataset_backing(self._open_array(path), self.file, raw=True, path=path)
+
+    def set_attr(self, path: str, name: str, value: Any) -> None:
+        value = storable(value, name, self.label(path))
+        with self.file.guard(), translated(f"set the attribute {name!r} of", self.label(path)):
+            self._own(path).attrs[name] = value
+
+    def delete_attr(self, path: str, name: str) -> None:
+        with self.file.guard(), translated(f"delete the attribute {name!r} of", self.label(path)):
+            del self._own(path).attrs[name]
+
+    def create_group(self, path: str) -> None:
+        parent, name = split(path)
+        with self.file.guard(), translated("create", self.label(path)):
+            self._own(parent).create_group(name, track_order=True)
+
+    def create_array(self, path: str, spec: ArraySpec) -> None:
+        parent, name = split(path)
+        with self.file.guard(), translated("create", self.label(path)):
+            dataset = create_dataset(self._own(parent), name, spec, self.label(path))
+            if any(spec.dims) and not spec.null:
+                labels = [dim or "" for dim in spec.dims]
+                # The dimension scale functions of libhdf5 take only this type, whatever the text.
+                kind = h5py.string_dtype("ascii")
+                dataset.attrs["DIMENSION_LABELS"] = np.array([*map(_bytes, labels)], kind)
+
+    def resize(self, path: str, shape: Shape) -> None:
+        with self.file.guard(), translated("resize", self.label(path)):
+            dataset = self._own(path)
+            limits = zip(shape, dataset.maxshape, strict=True)
+            if dataset.chunks is None or any(most is not None and n > most for n, most in limits):
+                raise OptionError(
+                    f"cannot resize {self.label(path)} to {shape}: it was created with the "
+                    f"fixed limit {dataset.maxshape}. Copy it into an array made with maxshape=."
+                )
+            load_plugins(dataset.id.get_create_plist())
+            dataset.id.set_extent(shape)
+
+    def delete(self, path: str) -> None:
+        parent, name = split(path)
+        with self.file.guard(), translated("delete", self.label(path)):
+            self._own(parent).id.unlink(_bytes(name))
+
+    def stale(self) -> bool:
+        return self.file.stale()
+
+    def refresh(self) -> None:
+        self.file.refresh()
+
+    def steady(self) -> AbstractContextManager[None]:
+        return self.file.steady()
+
+    def commit(self) -> None:
+        self.file.commit()
+
+    def rollback(self) -> None:
+        self.file.rollback()
+
+    def close(self, *, commit: bool = False) -> None:
+        self.file.close(commit=commit)
+
+    def _own(self, path: str) -> Any:
+        node = self.node(path)
+        if not is_home(node.id, self.file):
+            raise UnsupportedError(
+                f"cannot change {self.label(path)}: it lies in another file, which a commit does "
+                "not cover. Open that file instead."
+            )
+        return node
+
+    def _open(self, path: str) -> Any:
+        with self.file.guard():
+            node = self._resolve(self.file.h5.id, _bytes(path))
+        if node is None:
+            raise MissingObjectError(f"there is no {self.label(path)}")
+        return node
+
+    def _open_array(self, path: str) -> Any:
+        node = self._open(path)
+        if not isinstance(node, h5d.DatasetID):
+            raise MissingObjectError(f"{self.label(path)} is not an array")
+        if not self.file.native and is_home(node, self.file):
+            sources = mappings(node.get_create_plist())
+            if any(source.file != SAME_FILE for source in sources):
+                return h5o.open(self.file.stock().id, _bytes(path))
+        return node
+
+    def _resolve(self, group: ObjectID, name: bytes) -> ObjectID | None:
+        """None if a name is absent or a link dangles. An object that will not open is damage."""
+        try:
+            return h5o.open(group, name, lapl=None if self.file.native else self._links)
+        except LIBRARY_ERRORS as error:
+            if _link_type(group, name) == h5l.TYPE_HARD:
+                raise damaged("open", self.label(text(name)), error) from None
+            return None
+
+    @cached_property
+    def _links(self) -> h5p.PropLAID:
+        """Through a file object, libhdf5 would look for every linked file in that same object."""
+        access = h5p.create(h5p.FILE_ACCESS)
+        access.set_fapl_sec2()
+        links = h5p.create(h5p.LINK_ACCESS)
+        links.set_elink_fapl(access)
+        links.set_elink_acc_flags(h5f.ACC_RDONLY)
+        links.set_elink_prefix(os.fsencode(os.path.dirname(os.path.abspath(self.location))))
+        return links
+
+
+def _bytes(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
+
+
+def _link_type(group: ObjectID, name: bytes) -> int | None:
+    try:
+        return int(h5g.open(group, b".").links.get_info(name).type)
+    except LIBRARY_ERRORS:
+        return None

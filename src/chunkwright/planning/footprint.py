@@ -1,0 +1,61 @@
+"""How the engine batches its work, and so how much memory it needs besides the values it moves."""
+
+import math
+from dataclasses import dataclass
+
+from chunkwright.geometry.grid import Grid
+from chunkwright.geometry.types import Shape
+
+_BATCH_NBYTES = 2**20
+_BATCH_CHUNKS = 512
+_BOOKKEEPING_NBYTES = 12 * 2**20
+"""The formats' metadata caches, thread stacks, codec tables and the progress bar."""
+
+_INDEX_ENTRY_NBYTES = 120
+"""A chunk's place in the index, and in the lists of coords that name it."""
+
+
+def batch_count(chunk_nbytes: int) -> int:
+    """Chunks to a task: enough to hide Python's overhead, few enough to stay in a core's cache."""
+    return max(min(_BATCH_NBYTES // max(chunk_nbytes, 1), _BATCH_CHUNKS), 1)
+
+
+def threads_for(cores: int, *, remote: bool) -> int:
+    """Threads that wait on a network leave their core free for others."""
+    return min(cores * 6, 48) if remote else cores
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    """One end of a copy."""
+
+    chunks: Shape
+    itemsize: int
+    rate: float
+    """Bytes of values that one core decodes, or encodes, in a second."""
+    shards: Shape | None = None
+    remote: bool = False
+
+    @property
+    def chunk_nbytes(self) -> int:
+        return math.prod(self.chunks) * self.itemsize
+
+
+def working_nbytes(shape: Shape, source: Side, target: Side, stored: int, threads: int) -> int:
+    """Codec buffers, queues and indexes, if no chunk compresses at all."""
+    readers = threads_for(threads, remote=source.remote)
+    writers = threads_for(threads, remote=target.remote)
+    reading = _batch_nbytes(shape, source) * min(readers, max(stored, 1))
+    targets = Grid(shape, target.chunks).count
+    writing = _batch_nbytes(shape, target) * min(writers, max(targets, 1))
+    # A reader has the payload, the decoded chunk and a stage between. A writer has those too,
+    # and payloads that wait for their turn. A shard is held as pieces and then as a whole.
+    total = 3 * reading + (3 if targets == 1 else 5) * writing
+    if target.shards:
+        shard_nbytes = math.prod(map(min, target.shards, shape)) * target.itemsize
+        total += 2 * shard_nbytes * min(writers, Grid(shape, target.shards).count)
+    return total + _BOOKKEEPING_NBYTES + stored * _INDEX_ENTRY_NBYTES
+
+
+def _batch_nbytes(shape: Shape, side: Side) -> int:
+    return side.chunk_nbytes * min(batch_count(side.chunk_nbytes), Grid(shape, side.chunks).count)

@@ -1,0 +1,205 @@
+"""How to carry an array from one chunk shape to another within a memory budget.
+
+Values move in blocks of whole target chunks, so each target chunk is encoded once. What varies
+is how often a source chunk is decoded, and whether the values rest in a scratch file on the way.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from chunkwright.errors import BudgetError
+from chunkwright.geometry.grid import Grid, slab
+from chunkwright.geometry.types import Shape
+from chunkwright.planning.footprint import Side, working_nbytes
+from chunkwright.units import MiB, format_size
+
+Kind: TypeAlias = Literal["copy", "one pass", "re-read", "two passes"]
+
+_EASY_BLOCK_NBYTES = 32 * MiB
+"""Large enough that the pauses between blocks do not show."""
+
+_COPY_BLOCK_NBYTES = 256 * MiB
+"""A raw copy streams its chunks, so its blocks only divide the work."""
+
+_MOST_BLOCK_CHUNKS = 2**16
+_MEMORY_RATE = 5e9
+_SCRATCH_RATE = 0.5e9
+"""Values written to scratch and read back, in bytes a second."""
+
+_CHUNK_SECONDS = 5e-6
+_PIECE_SECONDS = 100e-6
+_REMOTE_SECONDS = 5e-3
+_REMOTE_RATE = 100e6
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    label: str
+    shape: Shape
+    source: Side
+    target: Side
+    stored: int
+    """How many source chunks hold values that must be carried."""
+    identical: bool = False
+    """Stored chunks mean the same on both sides."""
+    spillable: bool = True
+    """Values are plain bytes, and there is a place for a scratch file."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.source.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Strategy:
+    kind: Kind
+    block: Shape
+    """What is in memory at once while the target is written."""
+    threads: int
+    memory_nbytes: int
+    seconds: float
+    decodes: float = 1.0
+    """How often a source chunk is decoded, on average."""
+    read_block: Shape | None = None
+    """What is in memory at once while the scratch file is written."""
+    scratch_nbytes: int = 0
+
+    @property
+    def passes(self) -> int:
+        return 2 if self.kind == "two passes" else 1
+
+
+def choose_strategy(
+    job: Job, memory_nbytes: int, threads: int, *, held_nbytes: int = 0
+) -> Strategy:
+    """The quickest of `strategies`. `held_nbytes` of the budget are taken already."""
+    for count in range(threads, 0, -1):
+        if found := strategies(job, memory_nbytes - held_nbytes, count):
+            return min(found, key=lambda strategy: strategy.seconds)
+    floor = held_nbytes + _working(job, 1) + (0 if job.identical else _nbytes(job, _unit(job)))
+    enough = f"{math.ceil(floor * 1.03 / 1e6)}MB"
+    process = f", and the program itself takes {format_size(held_nbytes)}" if held_nbytes else ""
+    raise BudgetError(
+        f"cannot copy {job.label} within memory={format_size(memory_nbytes)}: it needs room to "
+        f"decode a source chunk of {format_size(job.source.chunk_nbytes)} and to encode a target "
+        f"{'shard' if job.target.shards else 'chunk'} of {format_size(_nbytes(job, _unit(job)))}"
+        f"{process}. Raise memory to {enough}, or choose smaller chunks."
+    )
+
+
+def strategies(job: Job, memory_nbytes: int, threads: int) -> list[Strategy]:
+    """The best strategy of each kind that fits."""
+    working = _working(job, threads)
+    if job.identical:
+        seconds = job.stored * (_CHUNK_SECONDS + job.source.chunk_nbytes / _MEMORY_RATE)
+        step = slab(job.shape, _COPY_BLOCK_NBYTES // job.source.itemsize, _unit(job))
+        copy = Strategy("copy", step, threads, working, seconds, decodes=0)
+        return [copy] if working <= memory_nbytes else []
+    room = memory_nbytes - working
+    cells = min(room // _cell_nbytes(job), _MOST_BLOCK_CHUNKS * math.prod(job.target.chunks))
+    if room < _nbytes(job, _unit(job)):
+        return []
+    cells = max(cells, math.prod(_unit(job)))
+    if math.prod(job.shape) <= min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(job)):
+        whole = _one_pass(job, tuple(max(length, 1) for length in job.shape), 1.0, cells, threads)
+        return [replace(whole, memory_nbytes=whole.memory_nbytes + working)]
+    found = [
+        _one_pass(job, block, decodes, cells, threads) for block, decodes in _front(job, cells)
+    ]
+    if job.spillable and math.prod(map(min, job.source.chunks, job.shape)) <= cells:
+        found.append(_two_passes(job, cells, threads))
+    best = {each.kind: each for each in sorted(found, key=lambda each: -each.seconds)}
+    return [replace(each, memory_nbytes=each.memory_nbytes + working) for each in best.values()]
+
+
+def _one_pass(job: Job, block: Shape, decodes: float, cells: int, threads: int) -> Strategy:
+    if job.stored == Grid(job.shape, job.source.chunks).count:
+        block = slab(job.shape, min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(job)), block)
+    nbytes = _nbytes(job, block)
+    visits = min(Grid(job.shape, block).count, job.stored * decodes)
+    seconds = (
+        _coding_seconds(job, decodes) / threads
+        + visits * (_PIECE_SECONDS + nbytes / _MEMORY_RATE / threads)
+        + nbytes / _MEMORY_RATE  # The first touch of each page.
+    )
+    return Strategy(
+        "one pass" if decodes == 1 else "re-read", block, threads, nbytes, seconds, decodes
+    )
+
+
+def _two_passes(job: Job, cells: int, threads: int) -> Strategy:
+    read_block = slab(job.shape, cells, job.source.chunks)
+    block = slab(job.shape, cells, _unit(job))
+    pieces = math.prod(map(_overlaps, job.shape, read_block, block))
+    seconds = (
+        _coding_seconds(job, 1) / threads + job.nbytes / _SCRATCH_RATE + pieces * _PIECE_SECONDS
+    )
+    nbytes = max(_nbytes(job, block), _nbytes(job, read_block))
+    return Strategy("two passes", block, threads, nbytes, seconds, 1.0, read_block, job.nbytes)
+
+
+def _coding_seconds(job: Job, decodes: float) -> float:
+    source = job.source
+    each = _CHUNK_SECONDS + source.chunk_nbytes / source.rate
+    if source.remote:
+        each += _REMOTE_SECONDS + source.chunk_nbytes / _REMOTE_RATE
+    carried = min(job.stored * source.chunk_nbytes, job.nbytes)
+    return job.stored * decodes * each + carried / job.target.rate
+
+
+def _front(job: Job, cells: int) -> list[tuple[Shape, float]]:
+    """Blocks of at most `cells`, each decoding less than every smaller one, and how much."""
+    unit = _unit(job)
+    front: list[tuple[int, float, Shape]] = [(1, 1.0, ())]
+    for axis, (length, chunk) in enumerate(zip(job.shape, job.source.chunks, strict=True)):
+        room = cells // math.prod(unit[axis + 1 :])
+        count = -(-length // chunk)
+        options = [
+            (step, _overlaps(length, chunk, step) / count)
+            for step in _lengths(length, chunk, unit[axis], room)
+        ]
+        grown = sorted(
+            (size * step, decodes * factor, (*block, step))
+            for size, decodes, block in front
+            for step, factor in options
+            if size * step <= room
+        )
+        front = []
+        for size, decodes, block in grown:
+            if not front or decodes < front[-1][1] * 0.98 or decodes == 1 < front[-1][1]:
+                front.append((size, decodes, block))
+    return [(block, decodes) for _, decodes, block in front]
+
+
+def _lengths(length: int, chunk: int, unit: int, most: int) -> set[int]:
+    """Block lengths worth trying: whole units that cut the axis or a source chunk evenly."""
+    parts = {*range(1, 17), *(round(16 * 1.25**power) for power in range(60))}
+    units = {-(-span // (unit * count)) for span in (length, chunk) for count in parts}
+    steps = {unit, math.lcm(chunk, unit), most // unit * unit, *(n * unit for n in units)}
+    return {min(step, length) for step in steps if step}
+
+
+def _overlaps(length: int, first: int, second: int) -> int:
+    """Into how many pieces two rulers cut an axis together."""
+    cuts = length - 1
+    return 1 + cuts // first + cuts // second - cuts // math.lcm(first, second)
+
+
+def _unit(job: Job) -> Shape:
+    unit = job.target.shards or job.target.chunks
+    return tuple(max(min(step, length), 1) for step, length in zip(unit, job.shape, strict=True))
+
+
+def _working(job: Job, threads: int) -> int:
+    return working_nbytes(job.shape, job.source, job.target, job.stored, threads)
+
+
+def _cell_nbytes(job: Job) -> int:
+    """A change of type needs the block twice."""
+    same = job.source.itemsize == job.target.itemsize
+    return job.source.itemsize + (0 if same else job.target.itemsize)
+
+
+def _nbytes(job: Job, block: Shape) -> int:
+    return math.prod(block) * _cell_nbytes(job)
