@@ -113,6 +113,7 @@ def half_applied(tmp_path):
         folder = moment.after_kill(tmp_path / "after")
         if (data := (folder / "f").read_bytes())[700:701] == b"b":
             return folder / "f", data, (folder / "f.cw-journal").read_bytes()
+    raise AssertionError("the commit wrote nothing")
 
 
 def test_a_damaged_journal_is_never_replayed(half_applied):

@@ -5,12 +5,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from chunkwright import errors
+from chunkwright.arrays.consistency import Readers
 from chunkwright.engine.access import Access, open_access
 from chunkwright.engine.cache import ChunkCache
 from chunkwright.engine.chunks import ChunkAccess
@@ -21,12 +22,15 @@ from chunkwright.formats.backing import RegionStore
 from chunkwright.formats.detect import is_remote, open_tree
 from chunkwright.formats.tree import ArraySpec, Mode, Tree
 from chunkwright.geometry.types import Shape
+from chunkwright.messages import warn
+from chunkwright.stores import signals
 
 T = TypeVar("T")
 
 _CACHE_NBYTES = 64 * 2**20
 _HELD_NBYTES = 512 * 2**20
 _MOST_OPEN_ARRAYS = 256
+_EXIT_SECONDS = 5.0
 _REFUSALS = (
     errors.DataError,
     errors.ExistsError,
@@ -50,6 +54,16 @@ class Options:
     fill_missing: bool = False
 
 
+@dataclass(slots=True)
+class _Pending:
+    """What a commit would store. It outlives a dropped session, to say what was lost."""
+
+    new_file: bool = False
+    changes: bool = False
+    failed: bool = False
+    """A change stopped part of the way."""
+
+
 class Session:
     def __init__(self, options: Options) -> None:
         self.workers = Workers(options.threads)
@@ -61,21 +75,27 @@ class Session:
 
     def _start(self, options: Options) -> None:
         self.options = options
-        self._tree: Tree | None = open_tree(
+        tree = open_tree(
             options.location, options.mode, zarr_format=options.zarr_format, durable=options.durable
         )
-        self.writable = self._tree.writable
-        self.closed = self._failed = False
+        self.writable = tree.writable
+        self.closed = False
         self.changes = 0
         """Counts changes, so that whoever read ahead can tell if that still holds."""
-        self._changed = options.mode != "r" and not os.path.exists(options.location)
-        self._changed |= options.mode == "w"
+        new = self.writable and (options.mode in ("w", "x") or not os.path.exists(options.location))
+        self._pending = _Pending(new_file=new)
         self._lock = threading.RLock()
+        self._readers = Readers()
         self._buffer = WriteBuffer(min(self.memory // 4, _HELD_NBYTES) if self.writable else 0)
         self._cache = ChunkCache(min((options.memory_nbytes or 2**62) // 8, _CACHE_NBYTES))
         self._by_path: dict[str, Access] = {}
         self._by_identity: dict[Hashable, Access] = {}
         self._specs: dict[str, ArraySpec] = {}
+        self._tree: Tree | None = tree
+        if self.writable:
+            self._unclosed = weakref.finalize(
+                self, _abandon, tree, self._pending, self._lock, os.getpid()
+            )
 
     @cached_property
     def memory(self) -> int:
@@ -130,10 +150,12 @@ class Session:
 
     def reading(self, read: Callable[..., T], *arguments: Any) -> T:
         """Run `read` against one state of the file. It may be run more than once."""
-        if not self.writable:
-            return read(*arguments)
-        with self._lock:
-            return read(*arguments)
+        if self.writable:
+            with self._lock:
+                return read(*arguments)
+        if found := self._readers.attempt(self.tree, read, arguments):
+            return found[0]
+        return self._readers.insist(lambda: self.tree, self._forget_all, read, arguments)
 
     @contextmanager
     def writing(self) -> Iterator[Tree]:
@@ -145,7 +167,7 @@ class Session:
                 "mode 'r+' in this process."
             )
         with self._lock:
-            self._changed = True
+            self._pending.changes = True
             self.changes += 1
             try:
                 yield tree
@@ -156,18 +178,18 @@ class Session:
                 raise
 
     def fail(self) -> None:
-        self._failed = True
+        self._pending.failed = True
 
     @contextmanager
     def undoable(self, undo: Callable[[], object]) -> Iterator[None]:
         """Around changes that `undo` takes back whole, so that their failure spoils nothing."""
-        failed = self._failed
+        failed = self._pending.failed
         try:
             yield
         except BaseException:
             try:
                 undo()
-                self._failed = failed
+                self._pending.failed = failed
             except (errors.Error, OSError):
                 self.fail()
             raise
@@ -175,7 +197,9 @@ class Session:
     def forget(self) -> None:
         """Drop what is known of arrays, before their shapes or names change."""
         self._buffer.flush()
-        self._by_path, self._by_identity, self._specs = {}, {}, {}
+        # HDF5 may write as it closes an array.
+        with signals.deferred if self.writable else nullcontext():
+            self._by_path, self._by_identity, self._specs = {}, {}, {}
 
     def resize(self, tree: Tree, path: str, shape: Shape) -> None:
         """Held chunks stay held while an array grows, so that many appends encode them once."""
@@ -200,18 +224,19 @@ class Session:
         if self.writable:
             with self.writing():
                 self._prepare_commit()
-                tree.commit()
-                self._changed = False
+                with signals.deferred:
+                    tree.commit()
+                    self._pending.new_file = self._pending.changes = False
 
     def rollback(self) -> None:
         tree = self.tree
         if self.writable:
-            with self._lock:
+            with self._lock, signals.deferred:
                 self.changes += 1
-                self._buffer.discard()
-                self.forget()
+                self._pending.failed = True  # Unless it ends well.
+                self._forget_all()
                 tree.rollback()
-                self._failed = False
+                self._pending.failed = self._pending.changes = False
 
     def close(self, *, commit: bool) -> None:
         with self._lock:
@@ -223,15 +248,26 @@ class Session:
                     self._prepare_commit()
                     ready = True
             finally:
-                self._buffer.discard()
-                self.forget()
-                tree, self._tree, self.closed = self._tree, None, True
-                self._cache = ChunkCache(0)
-                if tree is not None:
-                    tree.close(commit=ready)
+                with signals.deferred if self.writable else nullcontext():
+                    self._let_go(commit=ready)
+
+    def _let_go(self, *, commit: bool) -> None:
+        if self.writable:
+            self._unclosed.detach()
+        tree, self._tree, self.closed = self._tree, None, True
+        self._forget_all()
+        if tree is not None:
+            tree.close(commit=commit)
+
+    def _forget_all(self) -> None:
+        """Drop what is held and cached too, because the file is no longer as they knew it."""
+        self._buffer.discard()
+        self._buffer = WriteBuffer(self._buffer.capacity_nbytes)
+        self._cache = ChunkCache(self._cache.capacity_nbytes)
+        self.forget()
 
     def _prepare_commit(self) -> None:
-        if self._failed:
+        if self._pending.failed:
             raise errors.FileError(
                 f"cannot commit to {self.options.location!r}: an earlier change failed part of "
                 "the way. Roll back; the file still holds its last commit."
@@ -239,7 +275,7 @@ class Session:
         self.forget()
 
     def _check_shareable(self, receiver: str) -> None:
-        if self._changed:
+        if self._pending.changes or self._pending.new_file:
             raise errors.ClosedError(
                 f"{self.options.location!r} has changes that {receiver} cannot see. "
                 "Call commit() first."
@@ -254,8 +290,23 @@ class Session:
         """In a forked child, whose inherited locks and handles are not its own to use."""
         _inherited.append(self._tree)
         self._tree, self.writable, self._lock = None, False, threading.RLock()
+        self._readers = Readers()
         self._buffer = WriteBuffer(0)
         self._by_path, self._by_identity, self._specs = {}, {}, {}
+
+
+def _abandon(tree: Tree, pending: _Pending, lock: threading.RLock, owner: int) -> None:
+    """A writable handle was dropped, or the interpreter is ending. Neither commits."""
+    if os.getpid() != owner:
+        return
+    # A daemon thread may be in the middle of a change. The lock is kept, to stop its next one.
+    lock.acquire(timeout=_EXIT_SECONDS)
+    tree.close()
+    if pending.changes:
+        warn(
+            f"changes to {tree.location!r} were never committed, and are lost. Use a `with` "
+            "block, or call commit() or close()."
+        )
 
 
 def _reopened(options: Options) -> Session:

@@ -26,7 +26,7 @@ class _Report:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="the file or store, not its journal")
+    parser.add_argument("file", metavar="FILE", help="the file or store")
     parser.add_argument(
         "--force",
         action="store_true",

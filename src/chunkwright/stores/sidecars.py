@@ -4,10 +4,16 @@ import os
 import zlib
 
 _NAME_NBYTES = 255
+_JOURNAL = ".cw-journal"
 
 
 def journal_path(path: str) -> str:
-    return _beside(path, "", ".cw-journal")
+    return _beside(path, "", _JOURNAL)
+
+
+def journal_owner(path: str) -> str:
+    """The file that a journal belongs to. Any other path is returned as it is."""
+    return path.removesuffix(_JOURNAL)
 
 
 def aside_path(path: str) -> str:

@@ -1,10 +1,11 @@
 """Put off Python's signal handlers, so that Ctrl-C cannot strike in the middle of a step.
 
 A signal mask would not do: another thread would take the signal, and Python would still run the
-handler in the main one. So the handlers are swapped for one that only takes note.
+handler in the main one. So the handlers are swapped for one that only takes note. That goes
+through `_signal`, because `signal` wraps each result in an enum at many times the cost.
 """
 
-import _signal  # `signal` wraps each result in an enum, which costs twenty times the call.
+import _signal  # type: ignore[import-not-found]
 import threading
 from itertools import compress
 from types import FrameType

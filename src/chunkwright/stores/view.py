@@ -57,7 +57,7 @@ class View:
 
     def detach(self) -> None:
         """The descriptors are about to be closed, and their numbers given to other files."""
-        self.divert()
+        self._fail(ClosedError("the file was closed. Open it again."))
         self.data = self.journal = -1
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:

@@ -24,10 +24,12 @@ class _Filling:
 _FILLINGS: "weakref.WeakValueDictionary[object, _Filling]" = weakref.WeakValueDictionary()
 
 
-def open_native(path: str, state: Hashable, *, swmr: bool = False) -> h5py.File | None:
-    """None if each driver's cache is taken by a handle on another state."""
+def open_native(
+    path: str, state: Hashable, *, swmr: bool = False, needed: bool = False
+) -> h5py.File | None:
+    """None if a handle on another state has the cache. `needed` also tries the default driver."""
     flags = h5f.ACC_RDONLY | (h5f.ACC_SWMR_READ if swmr else 0)
-    for driver in ("log",) if swmr else ("log", "stdio"):
+    for driver in ("log", "sec2") if needed else ("log",):
         with h5py._objects.phil:
             try:
                 identifier = h5f.open(os.fsencode(path), flags, fapl=_access(driver))
@@ -52,5 +54,5 @@ def _access(driver: str) -> h5p.PropFAID:
     if driver == "log":
         access.set_fapl_log(b"", 0, 0)  # With nothing to log, it is the default driver's twin.
     else:
-        access.set_fapl_stdio()
+        access.set_fapl_sec2()
     return access

@@ -29,6 +29,7 @@ class ReadingFile(Hdf5File):
     def __init__(self, location: str) -> None:
         self.location = location
         self._attached = False
+        self._stock: h5py.File | None = None
         self._closer: weakref.finalize[..., ReadingFile] | None = None
         self._swmr = False
         self._name, self._path, descriptor = _open(location)
@@ -65,6 +66,10 @@ class ReadingFile(Hdf5File):
     def stock(self) -> h5py.File:
         if self.native:
             return self.h5
+        if self._stock is None and self.bytes and locks.names(self._name, self._file.fileno()):
+            self._stock = open_native(self._name, self._watch.state, swmr=self._swmr, needed=True)
+        if self._stock is not None:
+            return self._stock
         raise UnsupportedError(
             f"cannot follow external links or virtual datasets out of {self.location!r}: it was "
             "moved, awaits `chunkwright recover`, or is open elsewhere in this process as it was "
@@ -147,6 +152,9 @@ class ReadingFile(Hdf5File):
         attached, self._attached = self._attached, False
         if self._closer is not None:
             self._closer()
+        if self._stock is not None:
+            self._stock.close()
+            self._stock = None
         if attached and self.native:
             self.h5.close()
 

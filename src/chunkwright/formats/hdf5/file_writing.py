@@ -66,7 +66,7 @@ class WritingFile(Hdf5File):
                 self.h5.flush()
             self._fit()
         if self._stock is None:
-            self._stock = open_native(self.path, object())
+            self._stock = open_native(self.path, object(), needed=True)
             if self._stock is None:
                 raise UnsupportedError(
                     f"cannot follow external links or virtual datasets out of {self.location!r} "
