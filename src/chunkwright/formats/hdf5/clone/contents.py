@@ -1,0 +1,137 @@
+"""The values of attributes and arrays, on their way into the copy."""
+
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from h5py import h5a, h5d, h5g, h5t
+from h5py._objects import ObjectID
+
+from chunkwright.formats.hdf5 import cells, references
+from chunkwright.formats.hdf5.backing import dataset_backing
+from chunkwright.formats.hdf5.capi import open_at
+from chunkwright.formats.hdf5.clone.storage import Original
+from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.objects import Identities, Identity, text
+from chunkwright.formats.hdf5.reading import bytes_store, stored_boxes, stores_nothing
+from chunkwright.formats.tree import Move
+from chunkwright.geometry.grid import Box, Grid
+from chunkwright.messages import warn
+from chunkwright.units import KiB
+
+# Below this, HDF5 has read and written an array before the engine has planned how to.
+_SMALL_NBYTES = 64 * KiB
+_SMALL_CHUNK_COUNT = 16
+
+
+class _Waiting(NamedTuple):
+    """An array or attribute with references, which can be written once all objects exist."""
+
+    path: str
+    identity: Identity
+    attribute: bytes | None = None
+
+
+class Contents:
+    def __init__(self, source: Hdf5File, target: Hdf5File, identify: Identities, move: Move):
+        self._source, self._target = source, target
+        self._identify, self._move = identify, move
+        self.addresses: dict[Identity, int] = {}
+        """Where the copy of each object lies."""
+        self._waiting: list[_Waiting] = []
+        self._roots: dict[str, ObjectID] = {}
+        """They hold open the files in which references wait."""
+        self._lost = 0
+
+    def attribute(
+        self, path: str, node: ObjectID, old: h5a.AttrID, new: h5a.AttrID, type_id: h5t.TypeID
+    ) -> None:
+        if cells.has_references(type_id):
+            self._wait(path, node, old.name)
+        else:
+            with cells.attribute_cells(old, type_id) as values:
+                cells.write_attribute(new, type_id, values)
+
+    def array(self, old: Original, new: h5d.DatasetID) -> None:
+        count = old.space.get_simple_extent_npoints()
+        if not count or stores_nothing(old.id, old.dcpl):
+            return
+        if cells.has_references(old.type):
+            self._wait(old.path, old.id)
+        elif not cells.is_plain(old.type):
+            self._by_runs(old.path, old.id, new)
+        elif _is_small_and_full(old, new, count):
+            box = Box.whole(old.space.shape)
+            with self._target.guard(), self._read(old.path, old.id, old.type, box) as values:
+                cells.write_array(new, old.type, box, values)
+        else:
+            source = dataset_backing(old.id, self._source, raw=True, path=old.path)
+            with self._target.guard():
+                target = dataset_backing(new, self._target, raw=True, path=old.path)
+            self._move(old.path, source, target)
+
+    def finish(self) -> None:
+        """Write the references, now that all that they point at has its place."""
+        for path, identity, name in self._waiting:
+            self._lost = 0
+            old = open_at(self._roots[identity.file], identity.address)
+            with self._target.guard():
+                new = open_at(self._target.h5.id, self.addresses[identity])
+            if name is None:
+                self._by_runs(path, old, new)
+            with self._target.guard():
+                if name is not None:
+                    self._attribute_of_references(old, new, name)
+                del new
+            # A dimension scale lists the arrays that use it, and is not told when one is deleted.
+            if self._lost and name != b"REFERENCE_LIST":
+                holder = repr(path) if name is None else f"attribute {text(name)!r} of {path!r}"
+                warn(
+                    f"{self._lost} of the references in {holder} became null: what they "
+                    "pointed at was deleted, or lies outside what is copied."
+                )
+
+    def _wait(self, path: str, node: ObjectID, attribute: bytes | None = None) -> None:
+        identity = self._identify(node)
+        if identity.file not in self._roots:
+            self._roots[identity.file] = h5g.open(node, b"/")
+        self._waiting.append(_Waiting(path, identity, attribute))
+
+    def _attribute_of_references(self, old: ObjectID, new: ObjectID, name: bytes) -> None:
+        attribute = h5a.open(old, name)
+        type_id = attribute.get_type()
+        with cells.attribute_cells(attribute, type_id) as values:
+            self._repoint(old, type_id, values)
+            cells.write_attribute(h5a.open(new, name), type_id, values)
+
+    def _by_runs(self, path: str, old: h5d.DatasetID, new: h5d.DatasetID) -> None:
+        type_id, pace = old.get_type(), cells.Pace(old, new)
+        for box in pace.runs(stored_boxes(bytes_store(old, self._source, path))):
+            with self._target.guard(), self._read(path, old, type_id, box) as values:
+                pace.learn(type_id, values)
+                self._repoint(old, type_id, values)
+                cells.write_array(new, type_id, box, values)
+
+    def _read(
+        self, path: str, array: h5d.DatasetID, type_id: h5t.TypeID, box: Box
+    ) -> AbstractContextManager[cells.Cells]:
+        return cells.array_cells(array, type_id, box, f"{path!r} in {self._source.location!r}")
+
+    def _repoint(self, holder: ObjectID, type_id: h5t.TypeID, values: cells.Cells) -> None:
+        for reference in references.each_reference(type_id, values):
+            referent = references.follow(reference, holder, self._identify)
+            if referent and (address := self.addresses.get(referent.identity)):
+                references.point(reference, self._target.h5.id, address, referent)
+            elif referent is None or referent.identity.file == self._identify(holder).file:
+                references.clear(reference)
+                self._lost += 1
+
+
+def _is_small_and_full(array: Original, copy: h5d.DatasetID, count: int) -> bool:
+    # On a growing axis, the chunks of a small array can be of any size.
+    most = max(count, cells.chunk_cells(array.id), cells.chunk_cells(copy))
+    if most * array.type.get_size() > _SMALL_NBYTES:
+        return False
+    if (chunks := array.chunks) is None:
+        return True
+    grid = Grid(array.space.shape, chunks)
+    return grid.count <= _SMALL_CHUNK_COUNT and array.id.get_num_chunks() == grid.count

@@ -1,0 +1,50 @@
+"""The two ways in which the copy of an array comes to be."""
+
+import errno
+import os
+import shutil
+
+from h5py import h5d, h5g, h5o, h5p, h5s, h5t
+
+from chunkwright.errors import FileError
+from chunkwright.formats.hdf5.clone.storage import Original
+from chunkwright.units import format_size
+
+_MERGE_COMMITTED_TYPES = 0x0040
+
+
+def create_array(
+    parent: h5g.GroupID,
+    name: bytes,
+    type_id: h5t.TypeID,
+    space: h5s.SpaceID,
+    dcpl: h5p.PropDCID,
+    lcpl: h5p.PropLCID,
+) -> h5d.DatasetID:
+    if dcpl.get_layout() == h5d.CHUNKED:
+        limits = space.get_simple_extent_dims(maxdims=True)
+        if any(length > limit for length, limit in zip(dcpl.get_chunk(), limits, strict=True)):
+            # HDF5 lets a chunk be longer than its axis can grow only if the array starts empty.
+            empty = h5s.create_simple((0,) * len(limits), limits)
+            array = h5d.create(parent, name, type_id, empty, dcpl, lcpl)
+            array.set_extent(space.shape)
+            return array
+    return h5d.create(parent, name, type_id, space, dcpl, lcpl)
+
+
+def copy_as_stored(
+    old: Original, location: str, parent: h5g.GroupID, name: bytes, lcpl: h5p.PropLCID
+) -> h5d.DatasetID:
+    """Only this keeps a filter's settings: creating an array lets the filter rewrite them."""
+    # A full disk would show only when HDF5 has done, with all the rest held in memory.
+    folder = os.path.dirname(os.path.realpath(location))
+    if (nbytes := old.id.get_storage_size()) > shutil.disk_usage(folder).free:
+        raise FileError(
+            errno.ENOSPC,
+            f"cannot write {location!r}: there is no space for the "
+            f"{format_size(nbytes)} of {old.label}. Free some, or choose another disk.",
+        )
+    options = h5p.create(h5p.OBJECT_COPY)
+    options.set_copy_object(h5o.COPY_WITHOUT_ATTR_FLAG | _MERGE_COMMITTED_TYPES)
+    h5o.copy(old.id, b".", parent, name, options, lcpl)
+    return h5d.open(parent, name)

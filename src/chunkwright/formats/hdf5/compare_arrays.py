@@ -1,0 +1,159 @@
+"""Two HDF5 arrays: their shapes, types and fills, and how to get at their values."""
+
+import os
+from collections.abc import Hashable, Iterator
+
+from h5py import h5d, h5p, h5s, h5t
+
+from chunkwright.formats.findings import Difference, Note, Pair, both, contrast
+from chunkwright.formats.hdf5 import cells
+from chunkwright.formats.hdf5.compare_cells import (
+    meanings,
+    show,
+    show_region,
+    show_type,
+    significant_bits,
+)
+from chunkwright.formats.hdf5.compare_side import Side
+from chunkwright.formats.hdf5.filters import missing_filters
+from chunkwright.formats.hdf5.outside import (
+    listing,
+    mappings,
+    missing_sources,
+    raw_files,
+    raw_path,
+    source_file,
+)
+from chunkwright.formats.hdf5.reading import bytes_store, stored_boxes
+
+
+class Held:
+    """An array, and the file through which it was reached."""
+
+    def __init__(self, path: str, side: Side, array: h5d.DatasetID) -> None:
+        self.path, self.side, self.id = path, side, array
+        self.type: h5t.TypeID = array.get_type()
+        self.space: h5s.SpaceID = array.get_space()
+        self.dcpl: h5p.PropDCID = array.get_create_plist()
+        self.file = side.identify(array).file
+
+    @property
+    def limits(self) -> tuple[int | None, ...]:
+        limits = self.space.get_simple_extent_dims(maxdims=True) or ()
+        return tuple(None if limit == h5s.UNLIMITED else limit for limit in limits)
+
+    def obstacle(self) -> str:
+        """Why the values cannot be read, or nothing if they can."""
+        if filters := missing_filters(self.dcpl):
+            return f"it cannot be decoded without {listing(filters)}"
+        if sources := missing_sources(self.id, self.file):
+            return f"it takes values from {listing(sources)}, which cannot be found"
+        return ""
+
+    def sources(self) -> list[Hashable]:
+        """Equal for two arrays that take the same values from the same place."""
+        found: list[Hashable] = []
+        for name, offset, nbytes in raw_files(self.dcpl):
+            places = raw_path(name, self.file), os.path.join(os.path.dirname(self.file), name)
+            found.append((next(filter(os.path.isfile, places), name), offset, nbytes))
+        for index, mapping in enumerate(mappings(self.dcpl)):
+            file = source_file(mapping, self.file)
+            # What lies in the two files themselves is compared under its own path.
+            home = file == self.side.identify.home
+            where = None if home else (file, os.path.basename(mapping.file))
+            here, there = self.dcpl.get_virtual_vspace(index), self.dcpl.get_virtual_srcspace(index)
+            found.append((where, mapping.path, show_region(here), show_region(there)))
+        return found
+
+
+def type_contrast(first: h5t.TypeID, second: h5t.TypeID) -> str:
+    """Nothing if two types are the same."""
+    if first.equal(second) and _text_forms(first) == _text_forms(second):
+        return ""
+    shown = show_type(first), show_type(second)
+    return (
+        both(*shown) if shown[0] != shown[1] else f"{shown[0]} in both files, but stored otherwise"
+    )
+
+
+def _text_forms(type_id: h5t.TypeID) -> list[tuple[int, int]]:
+    """HDF5's own comparison passes over the character set of strings of variable length."""
+    if isinstance(type_id, h5t.TypeCompoundID):
+        members = sorted(range(type_id.get_nmembers()), key=type_id.get_member_name)
+        return [form for index in members for form in _text_forms(type_id.get_member_type(index))]
+    if isinstance(type_id, h5t.TypeArrayID | h5t.TypeVlenID):
+        return _text_forms(type_id.get_super())
+    return [(type_id.get_cset(), type_id.get_strpad())] if cells.is_text(type_id) else []
+
+
+def compare_arrays(a: Held, b: Held) -> Iterator[Difference | Note | Pair]:
+    path, shapes = a.path, (a.space.shape, b.space.shape)
+    if shapes[0] != shapes[1]:
+        yield contrast(path, "shape", "its shape", *("null" if s is None else s for s in shapes))
+    elif a.limits != b.limits:
+        yield contrast(path, "shape", "its largest shape", a.limits, b.limits)
+    if types := type_contrast(a.type, b.type):
+        yield Difference(path, "type", f"its type is {types}")
+        return
+    if (names := (_type_name(a), _type_name(b)))[0] != names[1]:
+        yield contrast(path, "type", "its type", *names)
+    yield from _fills(a, b)
+    if shapes[0] == shapes[1] and a.space.get_simple_extent_npoints():
+        yield from _values(a, b)
+
+
+def _type_name(array: Held) -> str:
+    if not array.type.committed():
+        return "its own"
+    path = array.side.path_of(array.type)
+    return f"the named type {path!r}" if path else "shared"
+
+
+def _fills(a: Held, b: Held) -> Iterator[Difference]:
+    names = a.side.namer(a.id), b.side.namer(b.id)
+    with cells.fill_cells(a.dcpl, a.type) as x, cells.fill_cells(b.dcpl, b.type) as y:
+        if meanings(a.type, x, names[0]) != meanings(b.type, y, names[1]):
+            shown = show(a.type, x, names[0]), show(b.type, y, names[1])
+            yield contrast(a.path, "fill", "its fill value", *shown)
+
+
+def _values(a: Held, b: Held) -> Iterator[Difference | Note | Pair]:
+    path, sources = a.path, a.sources()
+    obstacle = a.obstacle()
+    if sources and sources == b.sources():
+        if obstacle:
+            yield Note(path, f"has the same sources in both files, but {obstacle}")
+    elif obstacle and _stored_alike(a, b):
+        yield from _stored_chunks(a, b)
+        yield Note(path, f"was compared as stored bytes, since {obstacle}")
+    elif obstacle or (obstacle := b.obstacle()):
+        which = "first" if a.obstacle() else "second"
+        yield Difference(path, "values", f"cannot be compared: in the {which} file {obstacle}")
+    else:
+        mask = significant_bits(a.type) if cells.is_plain(a.type) else None
+        yield Pair(
+            path,
+            a.side.readable(path, a.id, a.type),
+            b.side.readable(path, b.id, b.type),
+            None if mask is None or (mask == 0xFF).all() else mask,
+        )
+
+
+def _stored_alike(a: Held, b: Held) -> bool:
+    def storage(dcpl: h5p.PropDCID) -> object:
+        filters = [dcpl.get_filter(index)[::2] for index in range(dcpl.get_nfilters())]
+        return filters and (dcpl.get_chunk(), filters)
+
+    return bool(a.dcpl.get_nfilters()) and storage(a.dcpl) == storage(b.dcpl)
+
+
+def _stored_chunks(a: Held, b: Held) -> Iterator[Difference]:
+    ours, theirs = (
+        {box.start for box in stored_boxes(bytes_store(each.id, each.side.file, each.path))}
+        for each in (a, b)
+    )
+    for at in sorted(ours | theirs):
+        in_both = at in ours and at in theirs
+        if not in_both or a.id.read_direct_chunk(at) != b.id.read_direct_chunk(at):
+            yield Difference(a.path, "values", f"the stored chunk at {list(at)} differs", at)
+            return

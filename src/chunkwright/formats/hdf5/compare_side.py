@@ -1,0 +1,70 @@
+"""One of the files that are being compared or checked."""
+
+from functools import partial
+
+from h5py import h5d, h5g, h5o, h5t
+from h5py._objects import ObjectID
+
+from chunkwright.formats.findings import Readable
+from chunkwright.formats.hdf5 import cells, references
+from chunkwright.formats.hdf5.backing import dataset_backing
+from chunkwright.formats.hdf5.compare_cells import Digests, Namer, show, show_region
+from chunkwright.formats.hdf5.failures import translated
+from chunkwright.formats.hdf5.objects import Identities, Identity, text
+from chunkwright.formats.hdf5.reading import bytes_store, hold_little_metadata
+from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.geometry.grid import Box
+from chunkwright.geometry.types import Cell
+
+
+class Side:
+    def __init__(self, tree: Hdf5Tree) -> None:
+        self.file, self.location = tree.file, tree.location
+        hold_little_metadata(self.file.h5.id)
+        self.root = h5g.open(self.file.h5.id, b"/")
+        self.identify = Identities(self.root, self.location)
+        self._paths: dict[Identity, str] = {}
+
+    def label(self, path: str) -> str:
+        return f"{path!r} in {self.location!r}"
+
+    def open(self, path: str, group: h5g.GroupID | None = None, name: bytes = b"") -> ObjectID:
+        """Its `group` and `name` there are quicker than its path."""
+        with translated("open", self.label(path)):
+            if group is not None:
+                return h5o.open(group, name)
+            return h5o.open(self.root, path.encode("utf-8", "surrogateescape"))
+
+    def is_home(self, node: ObjectID) -> bool:
+        return self.identify(node).file == self.identify.home
+
+    def remember(self, node: ObjectID, path: str) -> None:
+        self._paths[self.identify(node)] = path
+
+    def path_of(self, node: ObjectID) -> str | None:
+        return self._paths.get(self.identify(node))
+
+    def namer(self, holder: ObjectID) -> Namer:
+        return partial(self._name, holder)
+
+    def _name(self, holder: ObjectID, reference: cells.Cells) -> str:
+        referent = references.follow(reference, holder, self.identify) if reference.any() else None
+        path = self._paths.get(referent.identity) if referent else None
+        if referent is None or path is None:
+            return "<a reference to nothing>"
+        if referent.region is not None:
+            return f"<a reference to {path!r} [{show_region(referent.region)}]>"
+        if referent.attribute is not None:
+            return f"<a reference to attribute {text(referent.attribute)!r} of {path!r}>"
+        return f"<a reference to {path!r}>"
+
+    def readable(self, path: str, array: h5d.DatasetID, type_id: h5t.TypeID) -> Readable:
+        name, label = self.namer(array), self.label(path)
+
+        def show_cell(index: Cell) -> str:
+            with cells.array_cells(array, type_id, Box.at(index, [1] * len(index)), label) as cell:
+                return show(type_id, cell.reshape(-1), name)
+
+        if cells.is_plain(type_id):
+            return Readable(dataset_backing(array, self.file, raw=True, path=path), show_cell)
+        return Readable(Digests(array, bytes_store(array, self.file, path), name), show_cell)

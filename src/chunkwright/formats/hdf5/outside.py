@@ -1,0 +1,138 @@
+"""What a file keeps elsewhere: external links, sources of virtual arrays, and raw files."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import h5py
+from h5py import h5d, h5f, h5p
+from h5py._objects import ObjectID
+
+from chunkwright.formats.hdf5.objects import resolve
+
+LINK_PREFIX = "HDF5_EXT_PREFIX"
+VIRTUAL_PREFIX = "HDF5_VDS_PREFIX"
+SAME_FILE = "."
+
+
+class Found(NamedTuple):
+    """A file, as the folder that was searched and what was looked for in it."""
+
+    folder: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return os.path.realpath(os.path.join(self.folder, self.name))
+
+
+class Mapping(NamedTuple):
+    """One source of a virtual array. Its names may be patterns, in which %b counts blocks."""
+
+    file: str
+    path: str
+
+
+class RawFile(NamedTuple):
+    name: str
+    offset: int
+    nbytes: int
+
+
+def locate(name: str, holder: str, prefix_variable: str) -> Found | None:
+    """Search as HDF5 does for a file that the file `holder` names."""
+    return next(
+        (each for each in _places(name, holder, prefix_variable) if os.path.isfile(each.path)), None
+    )
+
+
+def _places(name: str, holder: str, prefix_variable: str) -> Iterator[Found]:
+    if os.path.isabs(name):
+        yield Found("", name)
+        name = os.path.basename(name)
+    beside = os.path.dirname(os.path.abspath(holder))
+    for prefix in filter(None, os.environ.get(prefix_variable, "").split(":")):
+        yield Found(prefix.replace("${ORIGIN}", beside + "/"), name)
+    for folder in (beside, os.curdir, os.path.dirname(os.path.realpath(holder))):
+        yield Found(folder, name)
+
+
+def mappings(dcpl: h5p.PropDCID) -> list[Mapping]:
+    if dcpl.get_layout() != h5d.VIRTUAL:
+        return []
+    return [
+        Mapping(dcpl.get_virtual_filename(index), dcpl.get_virtual_dsetname(index))
+        for index in range(dcpl.get_virtual_count())
+    ]
+
+
+def first_block(pattern: str) -> str:
+    """The name that a virtual source's pattern gives its first block."""
+    return re.sub("%[b%]", lambda match: "0" if match[0] == "%b" else "%", pattern)
+
+
+def source_file(mapping: Mapping, holder: str) -> str | None:
+    if mapping.file == SAME_FILE:
+        return os.path.realpath(holder)
+    found = locate(first_block(mapping.file), holder, VIRTUAL_PREFIX)
+    return found.path if found else None
+
+
+def raw_files(dcpl: h5p.PropDCID) -> list[RawFile]:
+    parts = map(dcpl.get_external, range(dcpl.get_external_count()))
+    return [RawFile(os.fsdecode(name), offset, nbytes) for name, offset, nbytes in parts]
+
+
+def raw_path(name: str, holder: str) -> str:
+    """Where HDF5 looks for a raw file: unlike other files, not beside the one that names it."""
+    beside = os.path.dirname(os.path.abspath(holder)) + "/"
+    prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", beside)
+    return os.path.realpath(os.path.join(prefix, name))
+
+
+def missing_sources(dataset: h5d.DatasetID, holder: str) -> list[str]:
+    """What an array's values should come from but cannot, through any depth of virtual arrays.
+
+    HDF5 reads fill in place of a missing virtual source, and says nothing.
+    """
+    return list(dict.fromkeys(_missing(dataset, holder, set())))
+
+
+def _missing(dataset: h5d.DatasetID, holder: str, seen: set[tuple[str, str]]) -> Iterator[str]:
+    dcpl = dataset.get_create_plist()
+    needed = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
+    for raw in raw_files(dcpl):
+        if needed > 0 and not os.path.isfile(raw_path(raw.name, holder)):
+            yield f"the raw file {raw.name!r}"
+        needed -= raw.nbytes
+    for mapping in dict.fromkeys(mappings(dcpl)):
+        file, path = source_file(mapping, holder), first_block(mapping.path)
+        if file is not None and (file, path) in seen:
+            continue
+        source = None
+        if file is not None:
+            seen.add((file, path))
+            source = resolve(dataset, _rooted(path)) if file == holder else _open(file, path)
+        if isinstance(source, h5d.DatasetID):
+            yield from _missing(source, os.fsdecode(os.path.realpath(h5f.get_name(source))), seen)
+        else:
+            name = os.path.basename(holder) if mapping.file == SAME_FILE else mapping.file
+            yield f"{mapping.path!r} in {name!r}"
+
+
+def _open(file: str, path: str) -> ObjectID | None:
+    """The file stays open for as long as the object does."""
+    try:
+        return resolve(h5py.File(file, "r").id, _rooted(path))
+    except OSError:
+        return None
+
+
+def _rooted(path: str) -> bytes:
+    return b"/" + path.encode()
+
+
+def listing(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

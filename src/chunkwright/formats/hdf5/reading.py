@@ -1,0 +1,61 @@
+"""Going through a whole file at the cost of what it stores, in memory that does not grow."""
+
+import errno
+from collections.abc import Iterator
+
+from h5py import h5d, h5f, h5p
+
+from chunkwright.errors import BusyError
+from chunkwright.formats.backing import ChunkStore, RegionStore
+from chunkwright.formats.hdf5.backing import dataset_backing
+from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.geometry.grid import Box
+from chunkwright.units import MiB
+
+_METADATA_NBYTES = 2 * MiB
+
+
+def hold_little_metadata(file: h5f.FileID) -> None:
+    """HDF5 lets its cache grow to 32 MiB of stored bytes, which take ten times that in memory."""
+    config = file.get_mdc_config()
+    config.set_initial_size = True
+    config.min_size = config.initial_size = config.max_size = _METADATA_NBYTES
+    file.set_mdc_config(config)
+
+
+def require_steady(file: Hdf5File) -> None:
+    """Raise unless all that was read from a file was right, and came from one commit."""
+    with file.guard():
+        if file.stale():
+            raise BusyError(
+                errno.EAGAIN,
+                f"{file.location!r} was changed while it was being read. Wait for its writer to "
+                "end, and try again.",
+            )
+
+
+def user_block(file: Hdf5File) -> bytes:
+    if not (nbytes := file.h5.userblock_size):
+        return b""
+    if file.bytes is not None:
+        return file.bytes.read(0, nbytes)
+    with open(file.location, "rb") as stream:
+        return stream.read(nbytes)
+
+
+def stores_nothing(dataset: h5d.DatasetID, dcpl: h5p.PropDCID) -> bool:
+    """Whether an array in one piece was never written."""
+    in_one_piece = dcpl.get_layout() == h5d.CONTIGUOUS and not dcpl.get_external_count()
+    return bool(in_one_piece and not dataset.get_storage_size())
+
+
+def bytes_store(dataset: h5d.DatasetID, file: Hdf5File, path: str) -> RegionStore:
+    """It tells the grid and the stored chunks of an array of any type."""
+    store = dataset_backing(dataset, file, raw=True, library=True, path=path)
+    assert isinstance(store, RegionStore)
+    return store
+
+
+def stored_boxes(store: ChunkStore | RegionStore) -> Iterator[Box]:
+    coords, layout = store.stored(), store.layout
+    return iter([Box.whole(layout.shape)]) if coords is None else map(layout.grid.box, coords)

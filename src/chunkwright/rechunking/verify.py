@@ -1,0 +1,143 @@
+"""Compare two files, or check one for damage."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import TypeAlias
+
+from chunkwright.engine.machine import default_budget, resident_nbytes
+from chunkwright.engine.workers import Workers
+from chunkwright.errors import CorruptError
+from chunkwright.formats.detect import location_of, open_tree
+from chunkwright.formats.findings import Difference, Note, Pair, Single, damage
+from chunkwright.formats.tree import Tree
+from chunkwright.rechunking.progress import Progress
+from chunkwright.rechunking.verifying.damage import check_values, each_array
+from chunkwright.rechunking.verifying.formats import compare_meanings
+from chunkwright.rechunking.verifying.report import Verification
+from chunkwright.rechunking.verifying.values import Budget, compare_values
+from chunkwright.units import parse_size
+
+_Path: TypeAlias = str | os.PathLike[str]
+_HDF5_FAMILY = ("hdf5", "netcdf4")
+
+
+def verify(
+    a: _Path,
+    b: _Path | None = None,
+    *,
+    memory: int | str | None = None,
+    threads: int | None = None,
+    scratch: _Path | None = None,
+    progress: bool = False,
+) -> Verification:
+    """Compare the contents of two files or stores, however each is chunked and compressed.
+
+    The report is true if they are equal. Otherwise it names each difference, and for an array
+    the first index at which the values differ. Values are compared by their bits.
+
+    Given one file, decode every stored chunk. The report is true if none is damaged.
+
+    `memory` bounds what the call adds to the process. If the two files' chunks cross and the
+    values do not fit, they may pass through a file in the folder `scratch`, which is by default
+    the system's folder for temporary files.
+    """
+    return verify_locations(
+        [location_of(each) for each in (a, b) if each is not None],
+        memory=memory,
+        threads=threads,
+        scratch=None if scratch is None else location_of(scratch),
+        progress=progress,
+    )
+
+
+def verify_locations(
+    locations: list[str],
+    *,
+    memory: int | str | None,
+    threads: int | None,
+    scratch: str | None,
+    progress: bool,
+    whole_process: bool = False,
+) -> Verification:
+    """With `whole_process`, `memory` also counts what the process holds already."""
+    workers = Workers(threads)
+    with ExitStack() as stack:
+        trees = [stack.enter_context(closing(open_tree(each))) for each in locations]
+        held = resident_nbytes() if whole_process else 0
+        return _run(trees, workers, _budget(memory, held, scratch), progress)
+
+
+def compare_trees(
+    a: Tree,
+    b: Tree,
+    *,
+    memory: int | str | None = None,
+    held: int = 0,
+    threads: int | None = None,
+    scratch: str | None = None,
+    progress: bool = False,
+) -> Verification:
+    """`verify` for trees that are open. `held` bytes of `memory` are taken already."""
+    return _run([a, b], Workers(threads), _budget(memory, held, scratch), progress)
+
+
+def _budget(memory: int | str | None, held: int, scratch: str | None) -> Budget:
+    nbytes = held + default_budget() if memory is None else parse_size(memory, option="memory")
+    return Budget(nbytes, held, tempfile.gettempdir() if scratch is None else scratch)
+
+
+def _run(trees: list[Tree], workers: Workers, budget: Budget, progress: bool) -> Verification:
+    differences: list[Difference] = []
+    notes, sizes = [], []
+    weights = _weights(trees[0]) if progress else {}
+    with closing(Progress(sum(weights.values()), progress)) as bar:
+        for item in _findings(trees):
+            if isinstance(item, Difference):
+                differences.append(item)
+            elif isinstance(item, Note):
+                notes.append(item)
+            else:
+                weight = weights.get(item.path, 0)
+                found, nbytes = _read(item, workers, budget, bar, weight)
+                differences += found
+                sizes.append(nbytes)
+    locations = tuple(tree.location for tree in trees)
+    return Verification(locations, tuple(differences), tuple(notes), len(sizes), sum(sizes))
+
+
+def _findings(trees: list[Tree]) -> Iterator[Difference | Note | Pair | Single]:
+    a, b = trees[0], trees[-1]
+    if a.format == b.format and a.format in _HDF5_FAMILY:
+        from chunkwright.formats.hdf5.compare import compare_hdf5
+        from chunkwright.formats.hdf5.compare_one import check_hdf5
+        from chunkwright.formats.hdf5.tree import Hdf5Tree
+
+        if isinstance(a, Hdf5Tree) and isinstance(b, Hdf5Tree):
+            return compare_hdf5(a, b) if len(trees) > 1 else check_hdf5(a)
+    return compare_meanings(a, b) if len(trees) > 1 else each_array(a)
+
+
+def _read(
+    item: Pair | Single, workers: Workers, budget: Budget, bar: Progress, weight: int
+) -> tuple[list[Difference], int]:
+    def advance(fraction: float) -> None:
+        bar.advance(round(fraction * weight))
+
+    try:
+        if isinstance(item, Pair):
+            return compare_values(item, workers, budget, advance)
+        return check_values(item, workers, budget, advance)
+    except CorruptError as error:
+        return [damage(item.path, error)], 0
+
+
+def _weights(tree: Tree) -> dict[str, int]:
+    """The size of each array's values. Damage is left for the check itself to report."""
+    try:
+        specs = {each.path: tree.spec(each.path) for each in tree.walk() if each.kind == "array"}
+    except CorruptError:
+        return {}
+    return {path: math.prod(spec.shape) * spec.dtype.itemsize for path, spec in specs.items()}

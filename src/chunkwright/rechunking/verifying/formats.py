@@ -1,0 +1,112 @@
+"""Two trees of any formats, compared by what they mean."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from chunkwright.formats.convert import differing_attrs, target_dtype, target_path
+from chunkwright.formats.convert.view import cf_view
+from chunkwright.formats.findings import Difference, Note, Pair, Readable, contrast, only_in
+from chunkwright.formats.tree import Entry, Tree
+from chunkwright.rechunking.verifying.bits import show_value, unequal
+
+
+def compare_meanings(a: Tree, b: Tree) -> Iterator[Difference | Note | Pair]:
+    ours, theirs = _entries(a, b, "/"), _entries(b, a, "/")
+    _open_links(ours, a, theirs, b)
+    _open_links(theirs, b, ours, a)
+    for key in ours | theirs:
+        if key in ours and key in theirs:
+            yield from _objects(a, ours[key], b, theirs[key])
+        elif key in ours:
+            yield from _unmatched(a, ours[key], b, first=True)
+        else:
+            yield from _unmatched(b, theirs[key], a, first=False)
+
+
+def _entries(tree: Tree, other: Tree, top: str) -> dict[str, Entry]:
+    """By the paths that they would have in the other's format."""
+    return {target_path(tree, each.path, other.format): each for each in tree.walk(top)}
+
+
+def _open_links(ours: dict[str, Entry], tree: Tree, theirs: dict[str, Entry], other: Tree) -> None:
+    """Where the other tree has an object, a link stands for what it leads to."""
+    for key, entry in theirs.items():
+        link = ours.get(key)
+        if link and link.link and not entry.link and tree.kind(link.path):
+            ours |= _entries(tree, other, link.path)
+
+
+def _unmatched(
+    tree: Tree, entry: Entry, other: Tree, *, first: bool
+) -> Iterator[Difference | Note]:
+    if entry.path == "/" and not tree.attrs("/"):
+        return  # It only holds what is a bare array on the other side.
+    if tree.format != other.format and _is_hdf5_only(tree, entry):
+        if entry.kind != "type":
+            yield Note(entry.path, f"was left out: {other.format} has no such objects")
+    else:
+        yield only_in(entry.path, "structure", "it", first=first)
+
+
+def _is_hdf5_only(tree: Tree, entry: Entry) -> bool:
+    if entry.kind != "array":
+        return entry.kind != "group"
+    spec = tree.spec(entry.path)
+    return spec.null or "ref" in (spec.dtype.metadata or {})
+
+
+def _objects(a: Tree, x: Entry, b: Tree, y: Entry) -> Iterator[Difference | Note | Pair]:
+    if x.kind != y.kind:
+        yield contrast(x.path, "structure", "its kind", x.kind, y.kind)
+        return
+    if x.kind == "array":
+        yield from _arrays(a, x.path, b, y.path)
+    for name in differing_attrs(a, x.path, b, y.path) if x.kind in ("array", "group") else ():
+        values = (cf_view(t).attrs(e.path).get(name, "missing") for t, e in ((a, x), (b, y)))
+        yield contrast(x.path, "attribute", f"attribute {name!r}", *values)
+
+
+def _arrays(a: Tree, path: str, b: Tree, b_path: str) -> Iterator[Difference | Note | Pair]:
+    x, y = a.spec(path), b.spec(b_path)
+    if x.shape != y.shape:
+        yield contrast(path, "shape", "its shape", x.shape, y.shape)
+        return
+    if not all(map(_same_dimension, x.dims, y.dims)):
+        yield contrast(path, "shape", "the naming of its axes", x.dims, y.dims)
+    forms = _form(x.dtype), _form(y.dtype)
+    converted = _form(target_dtype(x.dtype, b.format)), _form(target_dtype(y.dtype, a.format))
+    if forms[0] != forms[1] and forms[1] != converted[0] and forms[0] != converted[1]:
+        yield contrast(path, "type", "its type", x.dtype, y.dtype)
+        return
+    reasons = [obstacle(a, path), obstacle(b, b_path)]
+    if all(reasons):
+        yield Note(path, f"was not compared: {reasons[0]}")
+    elif any(reasons):
+        yield Difference(path, "values", f"cannot be compared: {''.join(reasons)}")
+    else:
+        first, second = a.backing(path), b.backing(b_path)
+        fills = first.layout.fill, second.layout.fill
+        if a.format == b.format and unequal(*fills):
+            yield contrast(path, "fill", "its fill value", *map(show_value, fills))
+        yield Pair(path, Readable(first), Readable(second))
+
+
+def obstacle(tree: Tree, path: str) -> str:
+    """Why an array's values cannot be read, or nothing if they can."""
+    description = tree.describe(path)
+    return description.reason if description.route == "unreadable" else ""
+
+
+def _same_dimension(first: str | None, second: str | None) -> bool:
+    return first == second or any(
+        name is None or name.startswith("phony_dim_") for name in (first, second)
+    )
+
+
+def _form(dtype: np.dtype[Any]) -> object:
+    """A type without its byte order, its padding or its way of storing text of any length."""
+    if dtype.names is not None:
+        return [(name, _form(dtype[name].base), dtype[name].shape) for name in dtype.names]
+    return "objects" if dtype.hasobject else dtype.str[1:]
