@@ -261,7 +261,7 @@ class Session:
 
     def _forget_all(self) -> None:
         """Drop what is held and cached too, because the file is no longer as they knew it."""
-        self._buffer.discard()
+        self._buffer.holders.clear()  # An interrupted write may have left them in any state.
         self._buffer = WriteBuffer(self._buffer.capacity_nbytes)
         self._cache = ChunkCache(self._cache.capacity_nbytes)
         self.forget()

@@ -64,9 +64,8 @@ class ChunkWriter:
     def copy(self, coords: Coords, source: ChunkCoder) -> None:
         def fetch(batch: Coords) -> Encoded:
             encoded = source.store.fetch(batch)
-            if not any(encoded.masks or ()) or type(source.store) is type(self._store):
+            if not any(encoded.masks or ()) or self._store.takes_masks:
                 return encoded
-            # Only the source's format can record that a chunk skipped a stage.
             chunks = source.decode(batch, encoded)
             fresh = iter(self._encoded([chunk for chunk in chunks if chunk is not None]).payloads)
             return Encoded([None if chunk is None else next(fresh) for chunk in chunks])

@@ -35,6 +35,8 @@ class ChunkStore(ABC):
     pipeline: Pipeline
     remote: bool = False
     """Fetches wait on a network, so the engine keeps more of them in flight than it has cores."""
+    takes_masks: bool = False
+    """The format can record that a chunk skipped a stage."""
     concurrent_stores: bool = False
     """Several threads or processes may `store` at once, each to write units of its own."""
 

@@ -45,6 +45,10 @@ class Job:
     """Stored chunks mean the same on both sides."""
     spillable: bool = True
     """Values are plain bytes, and there is a place for a scratch file."""
+    workers: int = 1
+    """How many processes share the blocks."""
+    returned: bool = False
+    """A block's encoded chunks are held, and then copied, to be sent to the one writer."""
 
     @property
     def nbytes(self) -> int:
@@ -91,13 +95,16 @@ def choose_strategy(
 def strategies(job: Job, memory_nbytes: int, threads: int) -> list[Strategy]:
     """The best strategy of each kind that fits."""
     working = _working(job, threads)
+    share = max(math.prod(job.shape) // job.workers, 1)
     if job.identical:
         seconds = job.stored * (_CHUNK_SECONDS + job.source.chunk_nbytes / _MEMORY_RATE)
-        step = slab(job.shape, _COPY_BLOCK_NBYTES // job.source.itemsize, _unit(job))
-        copy = Strategy("copy", step, threads, working, seconds, decodes=0)
+        most = min(_COPY_BLOCK_NBYTES // job.source.itemsize, share)
+        if job.returned:
+            most = min(most, (memory_nbytes - working) // _cell_nbytes(job))
+        copy = Strategy("copy", slab(job.shape, most, _unit(job)), threads, working, seconds, 0)
         return [copy] if working <= memory_nbytes else []
     room = memory_nbytes - working
-    cells = min(room // _cell_nbytes(job), _MOST_BLOCK_CHUNKS * math.prod(job.target.chunks))
+    cells = min(room // _cell_nbytes(job), _MOST_BLOCK_CHUNKS * math.prod(job.target.chunks), share)
     if room < _nbytes(job, _unit(job)):
         return []
     cells = max(cells, math.prod(_unit(job)))
@@ -198,7 +205,8 @@ def _working(job: Job, threads: int) -> int:
 def _cell_nbytes(job: Job) -> int:
     """A change of type needs the block twice."""
     same = job.source.itemsize == job.target.itemsize
-    return job.source.itemsize + (0 if same else job.target.itemsize)
+    copies = (0 if same else 1) + (3 if job.returned else 0)
+    return job.source.itemsize + copies * job.target.itemsize
 
 
 def _nbytes(job: Job, block: Shape) -> int:

@@ -21,6 +21,17 @@ class ScratchFile(PositionalFile):
         except OSError as error:
             raise file_error(error, f"make a scratch file in {folder!r}") from None
 
+    @classmethod
+    def shared(cls, path: str) -> "ScratchFile":
+        """One that another process has made, for the workers of a cluster."""
+        try:
+            return cls(os.open(path, os.O_RDWR), os.path.dirname(path))
+        except FileNotFoundError:
+            raise FileError(
+                f"a worker cannot see the scratch file {path!r}. As scratch, name a folder that "
+                "all workers share."
+            ) from None
+
     def write(self, offset: int, data: memoryview) -> None:
         try:
             while data.nbytes:

@@ -35,6 +35,8 @@ _GAP_NBYTES = 8 * 2**10
 
 
 class Hdf5Chunks(ChunkStore):
+    takes_masks = True
+
     def __init__(
         self,
         dataset: h5d.DatasetID,

@@ -1,0 +1,1 @@
+"""Speed as ratios to peers, measured in one run. docs/benchmarks.md gives method and figures."""

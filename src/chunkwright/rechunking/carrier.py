@@ -1,0 +1,50 @@
+"""Carries each array's values when the format's copier hands them over."""
+
+from typing import TYPE_CHECKING
+
+from chunkwright.engine.access import open_access
+from chunkwright.engine.progress import Progress
+from chunkwright.engine.transfer import Transfer
+from chunkwright.engine.workers import Workers
+from chunkwright.formats.backing import Backing, FlatStore
+from chunkwright.rechunking.forecast import Resources, with_strategy
+from chunkwright.rechunking.report import ArrayReport
+
+if TYPE_CHECKING:
+    from chunkwright.rechunking.cluster import Cluster
+    from chunkwright.rechunking.resume import Resumption
+
+
+class Carrier:
+    def __init__(
+        self,
+        reports: dict[str, ArrayReport],
+        resources: Resources,
+        progress: Progress,
+        cluster: "Cluster | None",
+    ) -> None:
+        self.reports = reports
+        """What was expected of each array; once it is carried, what was done."""
+        self.resumption: Resumption | None = None
+        self._resources, self._progress, self._cluster = resources, progress, cluster
+        self._workers = Workers(resources.threads)
+
+    def __call__(self, path: str, source: Backing, target: Backing) -> None:
+        assert not isinstance(target, FlatStore)
+        ends = open_access(source, self._workers), open_access(target, self._workers)
+        finished = self.resumption and self.resumption.finished(ends[1])
+        transfer = Transfer(*ends, finished=finished)
+        report = self.reports.get(path)
+
+        def advance(fraction: float) -> None:
+            self._progress.advance(fraction * (report.nbytes if report else 0))
+
+        if transfer.idle:
+            advance(1.0)
+            return
+        strategy = self._cluster and self._cluster.run(path, transfer, advance)
+        if strategy is None:
+            strategy = self._resources.strategy(transfer.job(spillable=True))
+            transfer.run(strategy, self._resources.scratch, advance)
+        if report is not None:
+            self.reports[path] = with_strategy(report, strategy)

@@ -1,0 +1,168 @@
+"""The same blocks as on one machine, as tasks on a Dask cluster.
+
+A task carries paths and boxes, never handles, and owns whole chunks or shards, so running it
+twice does no harm. A Zarr target is written by the workers. An HDF5 file has one writer, so
+there workers send back encoded chunks and this process stores them.
+"""
+
+import itertools
+import os
+import pickle
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from chunkwright.engine.machine import default_budget
+from chunkwright.engine.transfer import Advance, Transfer
+from chunkwright.errors import FileError, MissingDependencyError, WrongTypeError
+from chunkwright.formats.backing import ChunkStore, FlatStore
+from chunkwright.formats.tree import Tree
+from chunkwright.geometry.grid import Grid
+from chunkwright.planning.strategy import Strategy
+from chunkwright.rechunking.forecast import Resources
+from chunkwright.rechunking.tasks import Assignment, Outbox, SourceRecipe, move_block, spill_block
+from chunkwright.stores.scratch import check_room
+
+_SMALL_NBYTES = 2**20
+"""An array this small is carried sooner than a task can be sent."""
+
+_TASKS_PER_WORKER = 3
+"""How many tasks the scheduler holds at a time, whatever the size of the job."""
+
+
+@contextmanager
+def connected(executor: Any) -> Iterator[Any]:
+    """A client, from itself or from its scheduler's address."""
+    if not isinstance(executor, str):
+        if not (hasattr(executor, "submit") and hasattr(executor, "nthreads")):
+            raise WrongTypeError(
+                f"executor={executor!r:.60} is not a Dask client. Pass a distributed.Client, or a "
+                "scheduler's address. On one machine, leave it out: threads are used anyway."
+            )
+        yield executor
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise MissingDependencyError(
+            "a cluster needs Dask. Install chunkwright's 'dask' extra."
+        ) from None
+    try:
+        client = Client(executor, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise FileError(
+            f"cannot reach a Dask scheduler at {executor!r}: {error}. Check the address, and that it runs."
+        ) from None
+    with client:
+        yield client
+
+
+def worker_resources(
+    client: Any, memory_nbytes: int | None, threads: int | None, scratch: str | None
+) -> Resources:
+    client.wait_for_workers(1)
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    # Dask starts to pause a worker at 80% of its limit, and the worker itself needs room.
+    limits = [worker["memory_limit"] // 2 or default_budget() // len(workers) for worker in workers]
+    threads = threads or min(worker["nthreads"] for worker in workers)
+    return Resources(memory_nbytes or min(limits), 0, threads, scratch and os.path.abspath(scratch))
+
+
+class Cluster:
+    def __init__(self, client: Any, resources: Resources, source: Tree, *, joined: bool) -> None:
+        self._client, self._resources, self._source = client, resources, source
+        self._origin = source if joined else _absolute(source.location)
+
+    def run(self, path: str, transfer: Transfer, advance: Advance) -> Strategy | None:
+        """Carry one array, or give None if it is better carried by this process."""
+        source, target = transfer.source, transfer.target.backing
+        if source.layout.nbytes < _SMALL_NBYTES or source.layout.dtype.hasobject:
+            return None
+        recipe = SourceRecipe(self._origin, path, source.layout)
+        if isinstance(target, FlatStore) or recipe.backing_in(self._source) is None:
+            return None
+        resources, writer = self._resources, None
+        if not target.concurrent_stores:
+            if not isinstance(target, ChunkStore):
+                return None
+            writer, target = target, Outbox(target.label, target.layout, target.pipeline)
+        workers = max(len(self._client.nthreads()), 1)
+        job = replace(transfer.job(spillable=True), workers=workers, returned=writer is not None)
+        strategy = resources.strategy(job)
+        count, blocks = transfer.blocks(strategy.block)
+        with self._scratch_file(strategy) as scratch:
+            assignment = Assignment(recipe, target, strategy, scratch)
+            share = 1.0
+            if strategy.read_block is not None:
+                incoming, share = Grid(transfer.shape, strategy.read_block), 0.6
+                self._each(
+                    spill_block,
+                    assignment,
+                    incoming.pieces(),
+                    lambda _: advance(0.4 / incoming.count),
+                )
+
+            def receive(parcels: Any) -> None:
+                for coords, encoded in parcels:
+                    assert writer is not None
+                    writer.store(coords, encoded)
+                advance(share / count)
+
+            self._each(move_block, assignment, blocks, receive)
+        return strategy
+
+    def _each(
+        self,
+        task: Callable[..., Any],
+        assignment: Assignment,
+        items: Iterable[Any],
+        receive: Callable[[Any], None],
+    ) -> None:
+        from distributed import KilledWorker, as_completed, wait
+
+        client, queue = self._client, iter(items)
+        # As a task's result rather than scattered data, it can be made again if a worker dies.
+        shared = client.submit(bytes, pickle.dumps(assignment), pure=False)
+        running = as_completed(loop=client.loop)
+
+        def top_up() -> None:
+            room = _TASKS_PER_WORKER * max(len(client.nthreads()), 1) - running.count()
+            for item in itertools.islice(queue, max(room, 1)):
+                running.add(client.submit(task, shared, item, pure=False))
+
+        try:
+            top_up()
+            for future in running:
+                receive(future.result())
+                future.release()
+                top_up()
+        except KilledWorker:
+            raise FileError(
+                f"cannot copy {assignment.target.label}: one of its tasks has ended several workers "
+                "in turn. If they ran out of memory, set a lower memory for each."
+            ) from None
+        except BaseException:
+            # A running task cannot be stopped, and must not write after we have cleaned up.
+            with suppress(Exception):
+                wait(list(running.futures), timeout=60)
+            raise
+
+    @contextmanager
+    def _scratch_file(self, strategy: Strategy) -> Iterator[str | None]:
+        if strategy.read_block is None or self._resources.scratch is None:
+            yield None
+            return
+        check_room(self._resources.scratch, strategy.scratch_nbytes)
+        path = os.path.join(self._resources.scratch, f".chunkwright-{uuid.uuid4().hex}.scratch")
+        try:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+            yield path
+        finally:
+            with suppress(FileNotFoundError):
+                os.remove(path)
+
+
+def _absolute(location: str) -> str:
+    return location if "://" in location else os.path.abspath(location)

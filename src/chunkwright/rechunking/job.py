@@ -1,0 +1,208 @@
+"""The course of a rechunk: open, plan, check the budget, copy, verify, publish."""
+
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from chunkwright.engine.machine import default_budget, resident_nbytes
+from chunkwright.engine.progress import Progress
+from chunkwright.engine.workers import Workers
+from chunkwright.errors import BusyError, FileError
+from chunkwright.formats.backing import FlatStore
+from chunkwright.formats.detect import is_remote, open_tree
+from chunkwright.formats.tree import Mode, Tree
+from chunkwright.geometry.schema import Schema
+from chunkwright.messages import warn
+from chunkwright.rechunking.carrier import Carrier
+from chunkwright.rechunking.forecast import Resources, array_report, expected_job
+from chunkwright.rechunking.order import Order
+from chunkwright.rechunking.outline import Outline, outline_schema, outline_tree
+from chunkwright.rechunking.report import ArrayReport, RechunkReport
+from chunkwright.rechunking.sources import open_source
+
+if TYPE_CHECKING:
+    from chunkwright.rechunking.cluster import Cluster
+
+_LISTED_CHUNKS = 2**20
+"""An array of more chunks than this may well be sparse, and its plan must know."""
+
+
+def run(order: Order) -> RechunkReport:
+    began, before_nbytes = time.perf_counter(), resident_nbytes()
+    Workers(order.threads)
+    with ExitStack() as stack:
+        source = None
+        if isinstance(order.sources, Schema):
+            outline = outline_schema(
+                order.sources,
+                order.format,
+                compression=order.compression,
+                arrays=order.arrays,
+                **_shape_options(order),
+            )
+        else:
+            source = stack.enter_context(closing(open_source(order.sources, order.concat)))
+            outline = _outline(order, source)
+        held_nbytes = max(resident_nbytes() - (0 if order.whole_process else before_nbytes), 0)
+        memory_nbytes = order.memory_nbytes or held_nbytes + default_budget()
+        local = Resources(
+            memory_nbytes, held_nbytes, Workers(order.threads).threads, order.scratch_folder
+        )
+        resources, cluster = _cluster(order, source, stack) or (local, None)
+        reports = _forecast(order, source, outline, resources)
+        if source is not None and not order.dry_run:
+            bar = stack.enter_context(
+                Progress(sum(each.nbytes for each in reports.values()), order.progress)
+            )
+            _copy(order, source, outline, Carrier(reports, local, bar, cluster), local)
+    return RechunkReport(
+        "a schema" if source is None else source.location,
+        order.target,
+        outline.format,
+        tuple(reports.values()),
+        resources.memory_nbytes,
+        resources.held_nbytes + max((each.memory_nbytes for each in reports.values()), default=0),
+        None if order.dry_run else time.perf_counter() - began,
+        order.verify and not order.dry_run,
+    )
+
+
+def _shape_options(order: Order) -> dict[str, object]:
+    options = dict(order.shape_options)
+    if is_remote(order.target) and options.get("storage") is None and options.get("reads"):
+        options["storage"] = "object"
+    return options
+
+
+def _outline(order: Order, source: Tree) -> Outline:
+    format = order.format
+    if (source.format, format, order.zarr_format) == ("zarr2", "zarr3", None):
+        arrays = [entry.path for entry in source.walk() if entry.kind == "array"]
+        if stuck := next((p for p in arrays if source.describe(p).route == "unreadable"), None):
+            warn(
+                f"{stuck!r} can only be carried over as it is, so the copy stays in Zarr format 2."
+            )
+            format = "zarr2"
+    return outline_tree(
+        source,
+        format,
+        joined=order.concat is not None,
+        compression=order.compression,
+        arrays=order.arrays,
+        follow_links=order.follow_links,
+        **_shape_options(order),
+    )
+
+
+def _cluster(
+    order: Order, source: Tree | None, stack: ExitStack
+) -> "tuple[Resources, Cluster | None] | None":
+    if order.executor is None:
+        return None
+    from chunkwright.rechunking.cluster import Cluster, connected, worker_resources
+
+    client = stack.enter_context(connected(order.executor))
+    resources = worker_resources(client, order.memory_nbytes, order.threads, order.scratch_folder)
+    return resources, source and Cluster(client, resources, source, joined=order.concat is not None)
+
+
+def _forecast(
+    order: Order, source: Tree | None, outline: Outline, resources: Resources
+) -> dict[str, ArrayReport]:
+    """It raises if any array cannot be carried within the budget."""
+    remote = source is not None and is_remote(source.location), is_remote(order.target)
+    reports = {}
+    for path, (old, new) in outline.specs.items():
+        label = repr(path) if source is None else f"{path!r} in {source.location!r}"
+        same_format = source is None or source.format == outline.format
+        job = expected_job(label, old, new, same_format=same_format, remote=remote)
+        if source is not None and old.chunks and (order.dry_run or job.stored > _LISTED_CHUNKS):
+            job = replace(job, stored=_stored_count(source, path, job.stored))
+        if (
+            outline.cloned
+            and old.chunks is None
+            and source
+            and source.describe(path).storage == "virtual"
+            and not order.follow_links
+        ):
+            job = replace(job, stored=0, identical=True)
+        reports[path] = array_report(path, old, new, resources.strategy(job))
+    return reports
+
+
+def _stored_count(source: Tree, path: str, everything: int) -> int:
+    if source.describe(path).route == "unreadable":
+        return 0
+    backing = source.backing(path)
+    stored = None if isinstance(backing, FlatStore) else backing.stored()
+    return everything if stored is None else len(stored)
+
+
+def _copy(
+    order: Order, source: Tree, outline: Outline, carrier: Carrier, resources: Resources
+) -> None:
+    def check(copy: Tree) -> None:
+        if order.verify:
+            _verify(source, copy, resources, order.progress)
+        if source.stale():
+            raise BusyError(f"{source.location!r} was changed while it was copied. Try again.")
+
+    if outline.cloned:
+        from chunkwright.formats.hdf5.clone import clone
+        from chunkwright.formats.hdf5.tree import Hdf5Tree
+
+        assert isinstance(source, Hdf5Tree)
+        clone(
+            source,
+            order.target,
+            outline.relayouts,
+            carrier,
+            overwrite=order.overwrite,
+            follow_links=order.follow_links,
+            check=check if order.verify else None,
+        )
+        return
+    from chunkwright.formats.convert import convert
+
+    with closing(_open_target(order, outline, carrier)) as target:
+        convert(source, target, outline.relayouts, carrier, follow_links=order.follow_links)
+        check(target)
+        target.close(commit=True)
+
+
+def _open_target(order: Order, outline: Outline, carrier: Carrier) -> Tree:
+    mode: Mode = "w" if order.overwrite else "x"
+    if not outline.format.startswith("zarr"):
+        return open_tree(order.target, mode)
+    from chunkwright.formats.zarr.tree import open_zarr
+    from chunkwright.rechunking.resume import Resumption
+
+    assert not isinstance(order.sources, Schema)
+    tree = open_zarr(
+        order.target, mode, zarr_format=int(outline.format[-1]), resumable=order.resume
+    )
+    try:
+        carrier.resumption = Resumption(tree, order.sources, outline, resume=order.resume)
+    except BaseException:
+        tree.close()
+        raise
+    return tree
+
+
+def _verify(source: Tree, copy: Tree, resources: Resources, progress: bool) -> None:
+    from chunkwright.rechunking.verify import compare_trees
+
+    verification = compare_trees(
+        source,
+        copy,
+        memory=resources.memory_nbytes,
+        held=resources.held_nbytes,
+        threads=resources.threads,
+        scratch=resources.scratch,
+        progress=progress,
+    )
+    if not verification:
+        raise FileError(
+            f"the copy differs from its source, so it was not published.\n{verification}"
+        )

@@ -1,0 +1,89 @@
+"""A rechunk as it was asked for, and the checks that need no file to be open."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from chunkwright.errors import ExistsError, MissingFileError, OptionError
+from chunkwright.formats.detect import format_for, is_remote
+from chunkwright.formats.tree import Format
+from chunkwright.geometry.schema import Schema
+from chunkwright.rechunking.outline import Wanted
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    sources: list[str] | Schema
+    target: str
+    shape_options: Mapping[str, Any]
+    arrays: Sequence[str] | None
+    compression: Wanted
+    concat: str | int | None
+    zarr_format: int | None
+    follow_links: bool
+    overwrite: bool
+    verify: bool
+    dry_run: bool
+    resume: bool
+    memory_nbytes: int | None
+    threads: int | None
+    scratch: str | None
+    executor: Any
+    progress: bool
+    whole_process: bool = False
+    """The memory bound also counts what the process holds already."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.sources, Schema) and not self.dry_run:
+            raise OptionError("a Schema has no values to copy. Pass dry_run=True to see its plan.")
+        for name in ("resume", "zarr_format"):
+            if getattr(self, name) and not self.format.startswith("zarr"):
+                raise OptionError(
+                    f"{name} is for Zarr targets, and {self.target!r} is not one. Leave it out, "
+                    "or end the target's name in .zarr."
+                )
+        if self.scratch is not None and not os.path.isdir(self.scratch):
+            raise MissingFileError(
+                errno.ENOENT,
+                f"the scratch folder {self.scratch!r} is not there. Name a local or mounted one.",
+            )
+        if not (self.dry_run or is_remote(self.target)):
+            self._check_target()
+
+    @property
+    def format(self) -> Format:
+        return format_for(
+            self.target, zarr_format=3 if self.zarr_format is None else self.zarr_format
+        )
+
+    @property
+    def scratch_folder(self) -> str | None:
+        """The system's temporary folder is often in memory, and no cluster shares it."""
+        if self.scratch is not None:
+            return self.scratch
+        if not is_remote(self.target):
+            return os.path.dirname(os.path.abspath(self.target))
+        return tempfile.gettempdir() if self.executor is None else None
+
+    def _check_target(self) -> None:
+        assert not isinstance(self.sources, Schema)
+        target = os.path.realpath(self.target)
+        for source in map(os.path.realpath, self.sources):
+            if source != target and os.path.commonpath([source, target]) in (source, target):
+                raise OptionError(
+                    f"cannot write {self.target!r}: one of it and {source!r} lies inside the other. "
+                    "Choose a place outside."
+                )
+            if source == target and len(self.sources) > 1:
+                raise OptionError(
+                    f"{self.target!r} is both the target and one of the files to join. "
+                    "Choose a name that the sources' pattern does not match."
+                )
+        if os.path.exists(target) and not self.overwrite:
+            raise ExistsError(
+                errno.EEXIST,
+                f"{self.target!r} exists. To replace it, use overwrite=True (--overwrite).",
+            )

@@ -1,0 +1,104 @@
+"""The arrays of a rechunk, each as it is and as it will be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from chunkwright.advice.layouts import choose_layouts
+from chunkwright.advice.survey import select_paths, survey_schema
+from chunkwright.codecs.compression import Compression
+from chunkwright.formats.tree import ArraySpec, Format, Relayout, Tree
+from chunkwright.geometry.schema import Schema
+from chunkwright.planning.default import default_chunks
+
+Wanted = Compression | Literal["keep"] | None
+_HDF5_FAMILY = ("hdf5", "netcdf4")
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    format: Format
+    relayouts: dict[str, Relayout]
+    specs: dict[str, tuple[ArraySpec, ArraySpec]]
+    cloned: bool = False
+    """The copy keeps HDF5's own structure, and needs no translation."""
+
+
+def outline_tree(
+    tree: Tree,
+    format: Format,
+    *,
+    joined: bool,
+    compression: Wanted,
+    arrays: Sequence[str] | None,
+    follow_links: bool,
+    **shape_options: Any,
+) -> Outline:
+    cloned = tree.format in _HDF5_FAMILY and format in _HDF5_FAMILY and not joined
+    format = tree.format if cloned else format
+    relayouts = choose_layouts(
+        tree,
+        target_format=format,
+        arrays=arrays,
+        follow_links=follow_links,
+        compression=compression,
+        **shape_options,
+    )
+    entries = list(tree.walk(follow_links=follow_links))
+    old = {entry.path: tree.spec(entry.path) for entry in entries if entry.kind == "array"}
+    if compression != "keep":
+        for path in select_paths(entries, arrays)[0]:
+            relayouts[path] = _recompressed(old[path], relayouts.get(path), compression, format)
+    specs = {}
+    for path, spec in old.items():
+        relayout = relayouts.get(path, Relayout(spec.chunks, shards=spec.shards))
+        new = _relaid(spec, relayout) if cloned else _converted(tree, path, spec, format, relayout)
+        specs[path] = spec, new
+    return Outline(format, relayouts, specs, cloned)
+
+
+def outline_schema(
+    schema: Schema, format: Format, *, compression: Wanted, **shape_options: Any
+) -> Outline:
+    """A schema says nothing of codecs, so the source is taken to be compressed."""
+    relayouts = choose_layouts(
+        schema, target_format=format, compression=compression, **shape_options
+    )
+    specs = {}
+    for each in survey_schema(schema):
+        unnamed = (None,) * len(each.shape)
+        codec = Compression("zstd" if format.startswith("zarr") else "gzip")
+        old = ArraySpec(
+            each.shape, np.dtype(each.dtype), each.chunks, unnamed, each.shape, None, codec
+        )
+        relayout = replace(relayouts.get(each.path, Relayout(old.chunks)), compression=compression)
+        specs[each.path] = old, _relaid(old, relayout)
+    return Outline(format, relayouts, specs)
+
+
+def _recompressed(
+    spec: ArraySpec, relayout: Relayout | None, compression: Wanted, format: Format
+) -> Relayout:
+    relayout = relayout or Relayout(spec.chunks, shards=spec.shards)
+    if relayout.chunks is None and compression is not None and spec.shape and all(spec.shape):
+        chunks = default_chunks(spec.shape, max(spec.dtype.itemsize, 1), format=format)
+        relayout = replace(relayout, chunks=chunks)
+    return replace(relayout, compression=compression)
+
+
+def _relaid(spec: ArraySpec, relayout: Relayout) -> ArraySpec:
+    compression = spec.compression if relayout.compression == "keep" else relayout.compression
+    compression = compression if relayout.chunks else None
+    return replace(spec, chunks=relayout.chunks, shards=relayout.shards, compression=compression)
+
+
+def _converted(
+    tree: Tree, path: str, spec: ArraySpec, format: Format, relayout: Relayout
+) -> ArraySpec:
+    from chunkwright.formats.convert import target_spec
+
+    if tree.format == format and tree.describe(path).route == "unreadable":
+        return spec
+    return target_spec(tree, path, format, relayout)

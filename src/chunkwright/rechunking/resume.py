@@ -1,0 +1,139 @@
+"""Going on with a rechunk to Zarr that was killed.
+
+A chunk or a shard appears whole or not at all, so the unfinished store is its own list of
+finished work. All that is recorded is which job it belongs to.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chunkwright.engine.base import Access
+from chunkwright.errors import CorruptError, FileError
+from chunkwright.formats.detect import is_remote
+from chunkwright.formats.zarr.tree import ZarrTree, open_zarr
+from chunkwright.geometry.coords import distinct, overlapped
+from chunkwright.geometry.grid import Grid
+from chunkwright.geometry.types import Coords
+from chunkwright.messages import warn
+from chunkwright.rechunking.outline import Outline
+
+RECORD_VERSION = 1
+_RECORD_NAME = "rechunk.json"
+_START_AGAIN = "Run it as before to go on, or without resume (--resume) to start again."
+
+
+class Resumption:
+    """Every rechunk to Zarr leaves a record. Only one that `resume`s reads it."""
+
+    def __init__(
+        self, tree: ZarrTree, sources: list[str], outline: Outline, *, resume: bool
+    ) -> None:
+        self._store, folder = tree.notes
+        self._key = f"{folder}/{_RECORD_NAME}"
+        self._location = tree.location
+        record = {
+            "version": RECORD_VERSION,
+            "source": _digest(state for source in sources for state in _states(source)),
+            "options": _digest(_layouts(outline)),
+            "boot": _boot(),
+        }
+        earlier = self._earlier(record) if resume else None
+        self._resuming = earlier is not None
+        # Chunks are synced only when the store is published, so a power cut may have torn some.
+        rebooted = earlier is not None and (
+            not record["boot"] or earlier.get("boot") != record["boot"]
+        )
+        self._distrusted = rebooted and not self._store.remote
+        if resume and earlier is None:
+            tree.rollback()
+            self._store, _ = tree.notes
+        if earlier is None:
+            self._store.put(self._key, [json.dumps(record).encode()])
+
+    def finished(self, target: Access) -> Coords | None:
+        """The chunks of an array that need not be written again."""
+        stored = target.stored() if self._resuming else None
+        if stored is None or not self._distrusted or not stored.size:
+            return stored
+        layout = target.layout
+        units = Grid(layout.shape, layout.write_unit)
+        whole = [
+            coord
+            for coord in distinct(stored * layout.chunks // layout.write_unit)
+            if _reads(target, units, coord)
+        ]
+        return overlapped(
+            np.array(whole, np.int64).reshape(-1, stored.shape[1]), units, layout.chunks
+        )
+
+    def _earlier(self, record: dict[str, Any]) -> dict[str, Any] | None:
+        try:
+            earlier = json.loads(bytes(self._store.get(self._key, 2**16) or b"null"))
+        except ValueError:
+            warn(f"the record of the unfinished {self._location!r} is damaged; starting again.")
+            return None
+        if not isinstance(earlier, dict):
+            return None
+        if earlier.get("version") != RECORD_VERSION:
+            raise FileError(
+                f"cannot resume {self._location!r}: its record has version {earlier.get('version')}, "
+                f"and this release reads version {RECORD_VERSION}. Upgrade, or leave out resume."
+            )
+        for key, change in (("source", "the source has"), ("options", "the options have")):
+            if earlier.get(key) != record[key]:
+                raise FileError(
+                    f"cannot resume {self._location!r}: {change} changed since it was begun. "
+                    + _START_AGAIN
+                )
+        return earlier
+
+
+def _reads(target: Access, units: Grid, coord: Coords) -> bool:
+    try:
+        target.read_box(units.box(coord.tolist()))
+    except CorruptError:
+        return False
+    return True
+
+
+def _layouts(outline: Outline) -> Iterator[object]:
+    yield outline.format
+    for path, (_, new) in outline.specs.items():
+        yield [path, new.shape, str(new.dtype), new.chunks, new.shards, str(new.compression)]
+
+
+def _states(location: str) -> Iterator[object]:
+    """The name, size and time of change of each of a source's files or objects."""
+    if is_remote(location):
+        with closing(open_zarr(location)) as tree:
+            yield from sorted(tree.notes[0].states(""))
+        return
+    location = os.path.realpath(location)
+    walked = (
+        os.path.join(folder, name) for folder, _, names in os.walk(location) for name in names
+    )
+    for path in sorted(walked) if os.path.isdir(location) else [location]:
+        status = os.lstat(path)
+        yield [path, status.st_size, status.st_mtime_ns]
+
+
+def _digest(items: Iterator[object]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(json.dumps(item).encode())
+    return digest.hexdigest()
+
+
+def _boot() -> str:
+    """What names this start of this machine, or nothing if the system does not say."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
