@@ -1,0 +1,1 @@
+"""Classic netCDF files, and netCDF-4 as a layer over HDF5."""

@@ -1,0 +1,88 @@
+"""HDF5 attributes as netCDF sees them: flat lists of numbers or strings, or one run of text."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a
+from h5py._objects import ObjectID
+
+from chunkwright.errors import MissingObjectError, WrongTypeError
+from chunkwright.formats.hdf5.failures import translated
+from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.objects import attribute_names, text
+from chunkwright.formats.netcdf.model import (
+    RESERVED_ATTRS,
+    TEXT,
+    attribute_value,
+    decode_text,
+    encode_text,
+    is_number,
+)
+
+
+class NetcdfAttributes(Mapping[str, Any]):
+    def __init__(self, node: ObjectID, file: Hdf5File, label: str) -> None:
+        self._node, self._file, self._label = node, file, label
+        with file.guard(), translated("read the attributes of", label):
+            stored = {
+                text(name): name for name, _ in attribute_names(node, node.get_create_plist())
+            }
+        self._names = {name: raw for name, raw in stored.items() if name not in RESERVED_ATTRS}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise MissingObjectError(f"{self._label} has no attribute {name!r}")
+        with self._file.guard(), translated(f"read the attribute {name!r} of", self._label):
+            return read_attribute(self._node, self._names[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def read_attribute(node: ObjectID, name: bytes) -> Any:
+    attribute = h5a.open(node, name)
+    stored_type, shape = attribute.get_type(), attribute.shape
+    dtype = stored_type.dtype
+    values = np.zeros((0,) if shape is None else shape, dtype)
+    if values.size:
+        # A conversion would cut text at its first NUL, or drop its last character to add one.
+        attribute.read(values, stored_type if dtype.kind == "S" else h5py.h5t.py_create(dtype))
+    is_strings = bool(shape) if dtype.kind == "S" else bool(h5py.check_string_dtype(dtype))
+    if not is_strings:
+        return attribute_value(text(name), values.ravel())
+    strings = [decode_text(each) for each in values.flat]
+    return strings[0] if len(strings) == 1 else strings
+
+
+def storable(value: Any, name: str, label: str) -> Any:
+    """Text as NC_CHAR, lists of text as NC_STRING, numbers as a flat list."""
+    if isinstance(value, str | bytes):
+        stored = encode_text(value) if isinstance(value, str) else value
+        return np.array(stored, f"S{len(stored)}") if stored else h5py.Empty("S1")
+    try:
+        values = np.asarray(value)
+    except ValueError:
+        values = np.asarray(None)
+    if values.ndim <= 1 and is_number(values.dtype):
+        if not values.size:
+            return h5py.Empty(values.dtype)
+        return values.astype(values.dtype.str[1:]).ravel()
+    items = value if isinstance(value, list | tuple) else values.ravel().tolist()
+    if values.ndim <= 1 and all(isinstance(item, str | bytes) for item in items):
+        strings = [encode_text(item) if isinstance(item, str) else bytes(item) for item in items]
+        if not values.ndim:
+            return storable(strings[0], name, label)
+        if not any(b"\0" in each for each in strings):
+            return np.array(strings, TEXT)
+    raise WrongTypeError(
+        f"cannot store {value!r:.60} as the attribute {name!r} of {label}. netCDF takes text, "
+        "integers and floats, and flat lists of those; write anything else as JSON text."
+    )

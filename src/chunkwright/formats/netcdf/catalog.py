@@ -1,0 +1,215 @@
+"""A netCDF-4 file's dimensions, and which of them each variable uses, as the library finds them.
+
+A dimension is an HDF5 dimension scale. It is either a coordinate variable too, or a dataset that
+holds nothing and says so in its NAME.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from h5py import h5a, h5d, h5g, h5l, h5r, h5s
+from h5py._objects import ObjectID
+
+from chunkwright.formats.hdf5.capi import header
+from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS
+from chunkwright.formats.hdf5.objects import child_path, link_names, resolve
+from chunkwright.formats.netcdf.attributes import read_attribute
+from chunkwright.formats.tree import Dimension, join, split
+from chunkwright.geometry.types import Shape
+
+DIMENSION_ONLY = "This is a netCDF dimension but not a netCDF variable."
+NON_COORDINATE = "_nc4_non_coord_"
+"""The prefix of a variable that has the name of a dimension without being its coordinate."""
+
+
+@dataclass(eq=False, slots=True)
+class Dim:
+    path: str
+    number: int
+    declared_length: int
+    unlimited: bool
+    phony: bool = False
+    """No dataset declares it. The library makes it up for axes that have no scale."""
+    users: list[tuple["Variable", int]] = field(default_factory=list)
+    """Each variable that has it, with the axis."""
+
+    @property
+    def name(self) -> str:
+        return split(self.path)[1]
+
+    @property
+    def length(self) -> int:
+        if not self.unlimited:
+            return self.declared_length
+        return max((variable.extent[axis] for variable, axis in self.users), default=0)
+
+
+@dataclass(eq=False, slots=True)
+class Variable:
+    stored_path: str
+    extent: Shape
+    """The shape of its dataset, which may fall short of an unlimited dimension."""
+    dims: list[Dim]
+
+    @property
+    def shape(self) -> Shape:
+        axes = zip(self.dims, self.extent, strict=True)
+        return tuple(dim.length if dim.unlimited else length for dim, length in axes)
+
+    @property
+    def is_scale(self) -> bool:
+        return bool(self.dims) and self.dims[0].path == self.stored_path
+
+
+class Catalog:
+    """Reading it opens every dataset, so it waits until a name or a length is needed."""
+
+    def __init__(self, root: h5g.GroupID) -> None:
+        self.dims: dict[str, Dim] = {}
+        self.variables: dict[str, Variable] = {}
+        self._next_number = 0
+        found = list(datasets(root))
+        by_address = {
+            header(node).address: self._read_dim(path, node)
+            for path, node in found
+            if is_scale(node)
+        }
+        by_number = {dim.number: dim for dim in self.dims.values()}
+        for path, node in _subgroups_first(found):
+            if not is_dimension_only(node):
+                dims = _numbered_dims(node, by_number) or _attached_dims(node, by_address)
+                self.add_variable(path, node.shape or (), self._completed(path, node, dims))
+
+    def declared(self, group: str) -> dict[str, Dimension]:
+        own = [dim for dim in self.dims.values() if split(dim.path)[0] == group]
+        own.sort(key=lambda dim: dim.number)
+        return {dim.name: Dimension(dim.length, dim.unlimited) for dim in own}
+
+    def visible(self, group: str, name: str) -> Dim | None:
+        """The dimension of that name in the group, or else in the nearest one above."""
+        dim = self.dims.get(join(group, name))
+        return dim if dim is not None or group == "/" else self.visible(split(group)[0], name)
+
+    def add_dim(self, path: str, length: int, unlimited: bool, number: int | None = None) -> Dim:
+        number = self._next_number if number is None else number
+        self._next_number = max(self._next_number, number + 1)
+        self.dims[path] = Dim(path, number, length, unlimited)
+        return self.dims[path]
+
+    def phony_name(self) -> str:
+        return f"phony_dim_{self._next_number}"
+
+    def add_variable(self, stored_path: str, extent: Shape, dims: list[Dim]) -> Variable:
+        variable = self.variables[shown_path(stored_path)] = Variable(stored_path, extent, dims)
+        for axis, dim in enumerate(dims):
+            dim.users.append((variable, axis))
+        return variable
+
+    def remove_variable(self, path: str) -> None:
+        variable = self.variables.pop(path)
+        for dim in variable.dims:
+            dim.users = [user for user in dim.users if user[0] is not variable]
+
+    def _read_dim(self, path: str, node: h5d.DatasetID) -> Dim:
+        numbered = h5a.exists(node, b"_Netcdf4Dimid")
+        number = int(read_attribute(node, b"_Netcdf4Dimid")) if numbered else None
+        return self.add_dim(path, node.shape[0], unlimited_axes(node)[0], number)
+
+    def _completed(self, path: str, node: h5d.DatasetID, found: list[Dim | None]) -> list[Dim]:
+        """An axis with no scale takes a dimension of its length from its group, or a new one."""
+        group, dims = split(path)[0], list[Dim]()
+        if path in self.dims:
+            found[0] = self.dims[path]
+        for axis, dim in enumerate(found):
+            if dim is None:
+                wanted = (group, node.shape[axis], unlimited_axes(node)[axis])
+                spare = (each for each in self.dims.values() if each not in dims)
+                dim = next(
+                    (
+                        d
+                        for d in spare
+                        if (split(d.path)[0], d.declared_length, d.unlimited) == wanted
+                    ),
+                    None,
+                )
+            if dim is None:
+                dim = self.add_dim(join(group, self.phony_name()), *wanted[1:])
+                dim.phony = True
+            dims.append(dim)
+        return dims
+
+
+def shown_path(stored_path: str) -> str:
+    group, name = split(stored_path)
+    return join(group, name.removeprefix(NON_COORDINATE) or name)
+
+
+def datasets(root: h5g.GroupID) -> Iterator[tuple[str, h5d.DatasetID]]:
+    """Those of a group first, then those of its subgroups, as the library reads them."""
+    groups, seen = [("/", root)], {header(root)[:2]}
+    while groups:
+        path, group = groups.pop()
+        subgroups = []
+        for name in link_names(group):
+            node = (
+                resolve(group, name) if group.links.get_info(name).type == h5l.TYPE_HARD else None
+            )
+            if isinstance(node, h5d.DatasetID):
+                yield child_path(path, name), node
+            elif isinstance(node, h5g.GroupID) and (identity := header(node)[:2]) not in seen:
+                seen.add(identity)
+                subgroups.append((child_path(path, name), node))
+        groups += reversed(subgroups)
+
+
+def unlimited_axes(node: h5d.DatasetID) -> list[bool]:
+    return [limit == h5s.UNLIMITED for limit in node.get_space().get_simple_extent_dims(True) or ()]
+
+
+def is_scale(node: ObjectID) -> bool:
+    if not (isinstance(node, h5d.DatasetID) and h5a.exists(node, b"CLASS") and node.shape):
+        return False
+    return str(read_attribute(node, b"CLASS")) == "DIMENSION_SCALE"
+
+
+def is_dimension_only(node: ObjectID) -> bool:
+    if not (isinstance(node, h5d.DatasetID) and h5a.exists(node, b"NAME")):
+        return False
+    return str(read_attribute(node, b"NAME")).startswith(DIMENSION_ONLY)
+
+
+def _subgroups_first(found: list[tuple[str, h5d.DatasetID]]) -> list[tuple[str, h5d.DatasetID]]:
+    """The order in which the library numbers phony dimensions."""
+    ranks: dict[tuple[str, ...], int] = {}
+
+    def place(path: str) -> list[float]:
+        groups = tuple(path.split("/")[1:-1])
+        above = (groups[: depth + 1] for depth in range(len(groups)))
+        return [*(ranks.setdefault(group, len(ranks)) for group in above), math.inf]
+
+    return sorted(found, key=lambda each: place(each[0]))
+
+
+def _numbered_dims(node: h5d.DatasetID, by_number: dict[int, Dim]) -> list[Dim | None] | None:
+    if not h5a.exists(node, b"_Netcdf4Coordinates"):
+        return None
+    numbers = np.ravel(read_attribute(node, b"_Netcdf4Coordinates")).tolist()
+    dims = [by_number.get(number) for number in numbers]
+    return dims if len(dims) == node.rank and None not in dims else None
+
+
+def _attached_dims(node: h5d.DatasetID, by_address: dict[int, Dim]) -> list[Dim | None]:
+    dims: list[Dim | None] = [None] * node.rank
+    if h5a.exists(node, b"DIMENSION_LIST"):
+        attribute = h5a.open(node, b"DIMENSION_LIST")
+        lists = np.empty(attribute.shape, attribute.dtype)
+        try:
+            attribute.read(lists)
+            for axis, scales in enumerate(lists[: node.rank]):
+                if len(scales):
+                    dims[axis] = by_address.get(header(h5r.dereference(scales[-1], node)).address)
+        except LIBRARY_ERRORS:
+            pass  # Tools that copy objects leave such references dangling. The values are fine.
+    return dims

@@ -1,0 +1,246 @@
+"""Changes to a netCDF-4 file's dimensions and variables, laid out as the library lays them out."""
+
+from dataclasses import replace
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5ds
+
+from chunkwright.errors import DataError, ExistsError, OptionError, UnsupportedError
+from chunkwright.formats.hdf5.create import create_dataset
+from chunkwright.formats.netcdf.catalog import (
+    DIMENSION_ONLY,
+    NON_COORDINATE,
+    Catalog,
+    Dim,
+    Variable,
+)
+from chunkwright.formats.netcdf.model import TEXT, default_fill, is_text, legal_name, type_fault
+from chunkwright.formats.netcdf.types import declare_type
+from chunkwright.formats.tree import ArraySpec, Dimension, join, split
+from chunkwright.planning.default import default_chunks
+
+
+class Definer:
+    """Every refusal comes before the first change, and the catalog follows each change."""
+
+    def __init__(self, h5: h5py.File, catalog: Catalog, location: str) -> None:
+        self._h5, self._catalog, self._location = h5, catalog, location
+
+    def check_free(self, path: str) -> None:
+        """For a group, whose name a dimension cannot share."""
+        check_name(split(path)[1], f"{path!r} in {self._location!r}")
+        if path in self._catalog.dims:
+            raise ExistsError(
+                f"{path!r} in {self._location!r} is a dimension. Choose another name."
+            )
+
+    def create_dimension(self, path: str, dimension: Dimension) -> Dim:
+        self._check_dimension(path)
+        if (variable := self._catalog.variables.get(path)) is not None:
+            group, name = split(path)
+            variable.stored_path = join(group, NON_COORDINATE + name)
+            self._rename_in_place(path, variable.stored_path)
+        dim = self._catalog.dims.get(path) or self._catalog.add_dim(
+            path, dimension.length, dimension.unlimited or not dimension.length
+        )
+        self._write_dimension_only(dim)
+        return dim
+
+    def create_variable(self, path: str, spec: ArraySpec) -> None:
+        (group, name), label = split(path), f"{path!r} in {self._location!r}"
+        check_name(name, label)
+        spec = _storable(spec, label)
+        wanted = self._wanted_dims(group, spec, label)
+        first = wanted[0] if name in spec.dims[:1] else None
+        if isinstance(first, Dim) and not self._is_bound(first, group):
+            # A coordinate variable and its dimension lie in one group.
+            wanted = [Dimension(spec.shape[0], w.unlimited) if w is first else w for w in wanted]
+        spec = _with_limits(spec, [each.unlimited for each in wanted])
+        declare_type(self._h5[group], spec.dtype, name)
+        # It has no name until nothing more can refuse it.
+        dataset = create_dataset(self._h5[group], None, spec, label)
+
+        dims: list[Dim] = []
+        for dim_name, each in zip(spec.dims, wanted, strict=True):
+            dims.append(
+                each if isinstance(each, Dim) else self._new_dim(group, dim_name, each, dims)
+            )
+        for dim in dims:
+            if dim.phony:
+                self._write_dimension_only(dim)
+        is_coordinate = bool(dims) and dims[0].path == path
+        if is_coordinate:
+            self._remove_scale(dims[0])
+        clashes = path in self._catalog.dims and not is_coordinate
+        stored_path = join(group, NON_COORDINATE + name) if clashes else path
+        self._h5[stored_path] = dataset
+        if dims:
+            dataset.attrs["_Netcdf4Coordinates"] = np.array([dim.number for dim in dims], "i4")
+        if is_coordinate:
+            self._make_scale(dataset, dims[0], name)
+        else:
+            for axis, dim in enumerate(dims):
+                h5ds.attach_scale(dataset.id, self._h5[dim.path].id, axis)
+        self._catalog.add_variable(stored_path, spec.shape, dims)
+
+    def recreate_variable(self, path: str, spec: ArraySpec) -> None:
+        """In the same place among its neighbours, with no attributes and no values."""
+        group, name = split(self._catalog.variables[path].stored_path)
+        names = list(self._h5[group])
+        self.delete_variable(path)
+        self.create_variable(path, spec)
+        self._move_to_end(group, names[names.index(name) + 1 :])
+
+    def delete_variable(self, path: str) -> None:
+        """Its dimensions stay, even one whose coordinate it was."""
+        variable = self._catalog.variables[path]
+        self.detach(variable)
+        self._catalog.remove_variable(path)
+        if variable.is_scale:
+            self._remove_scale(variable.dims[0])
+            self._write_dimension_only(variable.dims[0])
+        else:
+            del self._h5[variable.stored_path]
+
+    def detach(self, variable: Variable, only: Dim | None = None) -> None:
+        if variable.is_scale:
+            return
+        node = self._h5[variable.stored_path].id
+        for axis, dim in enumerate(variable.dims):
+            if not dim.phony and only in (None, dim):
+                scale = self._h5[dim.path].id
+                if h5ds.is_attached(node, scale, axis):
+                    h5ds.detach_scale(node, scale, axis)
+
+    def _wanted_dims(self, group: str, spec: ArraySpec, label: str) -> list[Dim | Dimension]:
+        """For each axis, a dimension that exists, or the one to make."""
+        wanted: list[Dim | Dimension] = []
+        for name, length, most in zip(spec.dims, spec.shape, spec.maxshape, strict=True):
+            new = Dimension(length, most != length or not length)
+            if name is None:
+                wanted.append(self._spare_dim(group, new, wanted) or new)
+                continue
+            check_name(name, f"a dimension of {label}")
+            dim = self._catalog.visible(group, name)
+            fits = dim is not None and _fits(dim, new)
+            if dim is not None and not fits and self._is_bound(dim, group):
+                kind = "unlimited, now" if dim.unlimited else "fixed at"
+                raise DataError(
+                    f"cannot create {label} with {name!r} of length {length}"
+                    f"{' and room to grow' * new.unlimited}: that dimension is {kind} {dim.length}. "
+                    "Match it, or give the axis another name."
+                )
+            if spec.shape[spec.dims.index(name)] != length:
+                raise DataError(f"cannot create {label}: {name!r} cannot have two lengths.")
+            if dim is None or not fits:
+                self._check_dimension(join(group, name))
+            wanted.append(dim if dim is not None and fits else new)
+        return wanted
+
+    def _is_bound(self, dim: Dim, group: str) -> bool:
+        """A group may hide an outer dimension with one of its own, unless it uses the outer."""
+        users = (variable.stored_path for variable, _ in dim.users)
+        return split(dim.path)[0] == group or any(path.startswith(f"{group}/") for path in users)
+
+    def _spare_dim(self, group: str, new: Dimension, taken: list[Dim | Dimension]) -> Dim | None:
+        """Unnamed axes of one length share a dimension, unless they are to grow apart."""
+        for dim in self._catalog.dims.values() if not new.unlimited else ():
+            unnamed = dim.name.startswith("phony_dim_") and split(dim.path)[0] == group
+            if unnamed and (dim.length, dim.unlimited) == new and dim not in taken:
+                return dim
+        return None
+
+    def _new_dim(self, group: str, name: str | None, new: Dimension, made: list[Dim]) -> Dim:
+        if name is None:
+            name = self._catalog.phony_name()
+            while join(group, name) in self._h5:
+                name += "_"
+        path = join(group, name)
+        return next((d for d in made if d.path == path), None) or self.create_dimension(path, new)
+
+    def _check_dimension(self, path: str) -> None:
+        group, name = split(path)
+        check_name(name, f"a dimension in {self._location!r}")
+        taken = path in self._h5 and path not in self._catalog.variables
+        if taken or (path in self._catalog.dims and not self._catalog.dims[path].phony):
+            raise ExistsError(
+                f"cannot create the dimension {name!r}: {group!r} in {self._location!r} has a "
+                "group, a type or a dimension of that name. Choose another."
+            )
+
+    def _write_dimension_only(self, dim: Dim) -> None:
+        grows = {"maxshape": (None,), "chunks": (1,)} if dim.unlimited else {}
+        length = 0 if dim.unlimited else dim.length
+        dataset = self._h5.create_dataset(dim.path, (length,), ">f4", track_order=True, **grows)
+        dim.phony = False
+        self._make_scale(dataset, dim, f"{DIMENSION_ONLY}{length:10d}")
+
+    def _make_scale(self, dataset: h5py.Dataset, dim: Dim, name: str) -> None:
+        h5ds.set_scale(dataset.id, name.encode())
+        dataset.attrs["_Netcdf4Dimid"] = np.int32(dim.number)
+        for variable, axis in dim.users:
+            if not variable.is_scale and not any(each.phony for each in variable.dims):
+                h5ds.attach_scale(self._h5[variable.stored_path].id, dataset.id, axis)
+
+    def _remove_scale(self, dim: Dim) -> None:
+        for variable, _ in dim.users:
+            self.detach(variable, dim)
+        del self._h5[dim.path]
+
+    def _rename_in_place(self, path: str, new_path: str) -> None:
+        group, name = split(path)
+        names = list(self._h5[group])
+        self._h5.move(path, new_path)
+        self._move_to_end(group, names[names.index(name) + 1 :])
+
+    def _move_to_end(self, group: str, names: list[str]) -> None:
+        """netCDF lists variables in the order in which their links were made."""
+        for name in names:
+            aside = join(group, f" {name}")  # No netCDF name starts with a space.
+            self._h5.move(join(group, name), aside)
+            self._h5.move(aside, join(group, name))
+
+
+def check_name(name: str, label: str) -> None:
+    if legal_name(name) != name or name.startswith(NON_COORDINATE):
+        raise OptionError(
+            f"cannot use the name {name!r} for {label}. A netCDF name starts with a letter, a "
+            "digit or an underscore, has no slash or control character, and ends in no space."
+        )
+
+
+def _fits(dim: Dim, axis: Dimension) -> bool:
+    """A new variable may lengthen an unlimited dimension, or start along it with no records."""
+    if dim.unlimited:
+        return not 0 < axis.length < dim.length
+    return axis == (dim.length, False)
+
+
+def _storable(spec: ArraySpec, label: str) -> ArraySpec:
+    dtype: np.dtype[Any] = TEXT if is_text(spec.dtype) and spec.dtype != "S1" else spec.dtype
+    # A boolean is an enum to HDF5, and netCDF reads it as one.
+    fault = "netCDF has no array without a shape" if spec.null else type_fault(dtype)
+    if fault and dtype.kind != "b":
+        raise UnsupportedError(
+            f"cannot create {label}: {fault}. Convert it, or write HDF5 or Zarr."
+        )
+    fill = spec.fill_value
+    if dtype.hasobject:
+        # Filters would see only pointers to the values, and netCDF refuses them there.
+        return replace(spec, dtype=dtype, compression=None, fill_value=fill or None)
+    if fill is None:
+        fill = default_fill(dtype)[()]
+    # netCDF4 masks 255 or -127 in any array of bytes that declares a fill. Zero needs no declaring.
+    undeclared = dtype.itemsize == 1 and np.array(fill, dtype).tobytes() == b"\0"
+    return replace(spec, dtype=dtype, fill_value=None if undeclared else fill)
+
+
+def _with_limits(spec: ArraySpec, unlimited: list[bool]) -> ArraySpec:
+    axes = [axis for axis, grows in enumerate(unlimited) if grows]
+    chunks = spec.chunks
+    if chunks is None and axes:
+        chunks = default_chunks(spec.shape, spec.dtype.itemsize, unlimited=axes)
+    maxshape = tuple(None if axis in axes else n for axis, n in enumerate(spec.shape))
+    return replace(spec, chunks=chunks, maxshape=maxshape)
