@@ -1,0 +1,7 @@
+"""Copy a tree from any format to any other, keeping what its attributes mean."""
+
+from chunkwright.formats.convert.compare import differing_attrs
+from chunkwright.formats.convert.copy import convert
+from chunkwright.formats.convert.specs import target_dtype, target_path, target_spec
+
+__all__ = ["convert", "differing_attrs", "target_dtype", "target_path", "target_spec"]

@@ -1,0 +1,55 @@
+"""Whether two objects in different formats have attributes that mean the same."""
+
+import json
+from typing import Any
+
+from chunkwright.formats.convert.json_values import NotJson, to_json
+from chunkwright.formats.convert.specs import type_attrs
+from chunkwright.formats.convert.to_hdf5 import attribute_name
+from chunkwright.formats.convert.view import cf_view
+from chunkwright.formats.netcdf.model import FILL_VALUE
+from chunkwright.formats.tree import Format, Tree
+
+
+def differing_attrs(a: Tree, a_path: str, b: Tree, b_path: str) -> list[str]:
+    """The names of those that differ, or that one side lacks. Types and order do not count."""
+    first, second = _meanings(a, a_path, b.format), _meanings(b, b_path, a.format)
+    return [
+        name
+        for name in first | second
+        if name not in first or name not in second or not same_value(first[name], second[name])
+    ]
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """NaN equals NaN, a list of one equals its item, and JSON text equals what it spells."""
+    try:
+        a, b = _unwrapped(to_json(a)), _unwrapped(to_json(b))
+    except NotJson:
+        return repr(a) == repr(b)
+    return bool(a == b or _spells(a, b) or _spells(b, a))
+
+
+def _meanings(tree: Tree, path: str, other: Format) -> dict[str, Any]:
+    view = cf_view(tree)
+    attrs = dict(view.attrs(path))
+    if view.kind(path) == "array":
+        attrs |= type_attrs(view.spec(path).dtype, other)
+    # NaN is missing whether or not an attribute says so.
+    if FILL_VALUE in attrs and same_value(attrs[FILL_VALUE], float("nan")):
+        del attrs[FILL_VALUE]
+    return {attribute_name(name, other): value for name, value in attrs.items()}
+
+
+def _unwrapped(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _spells(text: Any, value: Any) -> bool:
+    """Only what a format could not hold is written as JSON, so "1" does not spell 1."""
+    if not isinstance(text, str) or not (value is None or text.startswith(("[", "{", '"'))):
+        return isinstance(value, int) and value.bit_length() > 63 and text == str(value)
+    try:
+        return bool(_unwrapped(json.loads(text)) == value)
+    except ValueError:
+        return False

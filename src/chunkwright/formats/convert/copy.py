@@ -1,0 +1,187 @@
+"""One conversion: settle everything, so that a refusal comes first; then build; then move."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+from chunkwright.errors import UnsupportedError
+from chunkwright.formats.backing import RegionStore
+from chunkwright.formats.convert.dimensions import settle_dimensions
+from chunkwright.formats.convert.losses import Losses
+from chunkwright.formats.convert.masks import xarray_opens
+from chunkwright.formats.convert.specs import is_verbatim, target_path, target_spec, type_attrs
+from chunkwright.formats.convert.to_hdf5 import hdf5_attrs
+from chunkwright.formats.convert.to_zarr import zarr_attrs
+from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format
+from chunkwright.formats.netcdf.model import FILL_VALUE
+from chunkwright.formats.netcdf.regions import Decoded
+from chunkwright.formats.tree import ArraySpec, Dimension, Entry, Move, Relayout, Tree, split
+from chunkwright.formats.zarr.names import check_names
+
+if TYPE_CHECKING:
+    from chunkwright.formats.zarr.tree import ZarrTree
+
+_LINKS = "left out these links, which a copy to another format does not carry"
+_ALIASES = "left out these second names of objects that are copied under their first"
+_TYPES = "left out these named types, which a copy to another format does not carry"
+_REFERENCES = "left out these arrays of references, which mean nothing outside their file"
+_NULL = "left out these arrays, which have no shape and no values"
+_RENAMED = "renamed these objects with underscores, as netCDF does not allow their names"
+_AS_TEXT = "stored these arrays of bytes as text of any length, the only kind that netCDF has"
+_ZERO_FILL = (
+    "took zeros for data in these arrays, as a fill_value of 0 is Zarr's default. "
+    "Give them a _FillValue attribute if zero means missing, as xarray assumes"
+)
+
+
+def convert(
+    source: Tree,
+    target: Tree,
+    relayouts: Mapping[str, Relayout],
+    move: Move,
+    *,
+    follow_links: bool = False,
+) -> None:
+    """Fill a new, empty `target`. An array that `relayouts` does not name keeps its chunks."""
+    conversion = _Conversion(source, target, relayouts, follow_links)
+    conversion.build()
+    conversion.move(move)
+
+
+class _Conversion:
+    def __init__(
+        self, source: Tree, target: Tree, relayouts: Mapping[str, Relayout], follow_links: bool
+    ) -> None:
+        self._source, self._target = source, target
+        self._verbatim = is_verbatim(source, target.format)
+        self._view = source if self._verbatim else cf_view(source)
+        self._losses = Losses()
+        self._nodes: dict[str, ArraySpec | None] = {}
+        self._carried: list[str] = []
+        self._dimensions: dict[str, dict[str, Dimension]] = {}
+
+        entries = list(self._view.walk(follow_links=follow_links))
+        for entry in entries:
+            self._admit(entry, relayouts)
+        self._paths = self._target_paths()
+        self._note_unused_types(entries)
+        if target.format == "netcdf4":
+            self._settle_dimensions()
+        self._attrs = self._translate_attrs()
+
+    def build(self) -> None:
+        self._losses.report()
+        for path, spec in self._nodes.items():
+            new_path = self._paths[path]
+            if spec is not None:
+                self._target.create_array(new_path, spec)
+            else:
+                if path != "/":
+                    self._target.create_group(new_path)
+                for name, dimension in self._dimensions.get(path, {}).items():
+                    self._target.create_dimension(new_path, name, dimension)
+            for name, value in self._attrs[path].items():
+                self._target.set_attr(new_path, name, value)
+
+    def move(self, move: Move) -> None:
+        for path, spec in self._nodes.items():
+            if spec is not None:
+                values = self._source.backing(path)
+                is_h5py_text = spec.dtype.kind == "T" and values.layout.dtype.kind == "O"
+                if is_h5py_text and isinstance(values, RegionStore):
+                    values = Decoded(values, strict=True)
+                move(path, values, self._target.backing(self._paths[path]))
+        for path in self._carried:
+            cast("ZarrTree", self._target).carry(path, self._source)
+
+    def _admit(self, entry: Entry, relayouts: Mapping[str, Relayout]) -> None:
+        path = entry.path
+        if entry.kind == "group":
+            self._nodes[path] = None
+        elif entry.kind in ("link", "alias"):
+            self._losses.add(_LINKS if entry.kind == "link" else _ALIASES, path)
+        elif entry.kind == "array" and self._has_values(path):
+            spec = self._view.spec(path)
+            relayout = relayouts.get(path) or Relayout(spec.chunks, shards=spec.shards)
+            self._nodes[path] = target_spec(self._view, path, self._target.format, relayout)
+
+    def _has_values(self, path: str) -> bool:
+        description = self._source.describe(path)
+        if description.route == "unreadable":
+            if not self._verbatim:
+                raise UnsupportedError(
+                    f"cannot convert {path!r} in {self._source.location!r}, as it cannot be "
+                    f"decoded: {description.reason}. A copy to its own format carries it as it is."
+                )
+            self._carried.append(path)
+            self._losses.add(f"carried these arrays as they are, as {description.reason}", path)
+            return False
+        spec = self._view.spec(path)
+        if spec.null or "ref" in (spec.dtype.metadata or {}):
+            self._losses.add(_NULL if spec.null else _REFERENCES, path)
+            return False
+        return True
+
+    def _target_paths(self) -> dict[str, str]:
+        origins: dict[str, str] = {}
+        for path in self._nodes:
+            new_path = target_path(self._source, path, self._target.format)
+            if is_zarr_format(self._target.format):
+                check_names(path, self._target.location)
+            elif path != "/" and split(path)[1] != split(new_path)[1]:
+                self._losses.add(_RENAMED, path)
+            if origins.setdefault(new_path, path) != path:
+                raise UnsupportedError(
+                    f"cannot convert {self._source.location!r}: {origins[new_path]!r} and {path!r} "
+                    f"would both be called {new_path!r} in netCDF. Rename one, or write HDF5."
+                )
+        return {path: new_path for new_path, path in origins.items()}
+
+    def _note_unused_types(self, entries: list[Entry]) -> None:
+        """An enum's name goes with the arrays that use it."""
+        dtypes = (self._view.spec(path).dtype for path, spec in self._nodes.items() if spec)
+        types = [entry.path for entry in entries if entry.kind == "type"]
+        used = {(dtype.metadata or {}).get("enum_name") for dtype in dtypes} if types else set()
+        for path in types:
+            if split(path)[1] not in used:
+                self._losses.add(_TYPES, path)
+
+    def _settle_dimensions(self) -> None:
+        members: dict[str, dict[str, ArraySpec]] = defaultdict(dict)
+        for path, spec in self._nodes.items():
+            if spec is not None:
+                members[split(path)[0]][path] = spec
+        visible: dict[str, dict[str, Dimension]] = {}
+        for group in [path for path, spec in self._nodes.items() if spec is None]:
+            inherited = visible.get(split(group)[0], {})
+            own, arrays = settle_dimensions(
+                self._view.dimensions(group), inherited, members[group], self._losses
+            )
+            self._dimensions[group], visible[group] = own, inherited | own
+            self._nodes.update(arrays)
+
+    def _translate_attrs(self) -> Mapping[str, Mapping[str, Any]]:
+        view, format, losses = self._view, self._target.format, self._losses
+        if self._verbatim:
+            return {path: view.attrs(path) for path in self._nodes}
+        if self._source.format == "zarr2" and not isinstance(self._source, CfTree):
+            self._note_zero_fills()
+        if is_zarr_format(format):
+            return zarr_attrs(view, self._nodes, format, losses)
+        translated = {}
+        for path, spec in self._nodes.items():
+            attrs = dict(view.attrs(path))
+            if spec is not None:
+                original = view.spec(path).dtype
+                attrs |= type_attrs(original, format)
+                if original.kind == "S" and spec.dtype.kind != "S":
+                    losses.add(_AS_TEXT, path)
+            translated[path] = hdf5_attrs(path, attrs, spec.dtype if spec else None, format, losses)
+        return translated
+
+    def _note_zero_fills(self) -> None:
+        for path in [path for path, spec in self._nodes.items() if spec]:
+            spec = self._source.spec(path)
+            is_zero = spec.dtype.kind in "iuf" and spec.fill_value == 0
+            if is_zero and xarray_opens(spec) and FILL_VALUE not in self._view.attrs(path):
+                self._losses.add(_ZERO_FILL, path)

@@ -1,0 +1,44 @@
+"""netCDF's dimensions for arrays whose own format lets each name its axes as it likes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from chunkwright.formats.convert.losses import Losses
+from chunkwright.formats.netcdf.model import legal_name
+from chunkwright.formats.tree import ArraySpec, Dimension, split
+
+_RENAMED = "renamed dimensions of these arrays, as in netCDF a name is legal and has one length"
+
+
+def settle_dimensions(
+    declared: Mapping[str, Dimension],
+    inherited: Mapping[str, Dimension],
+    arrays: Mapping[str, ArraySpec],
+    losses: Losses,
+) -> tuple[dict[str, Dimension], dict[str, ArraySpec]]:
+    """The dimensions to create in one group, and its arrays with names that refer to them."""
+    own = {legal_name(name): dimension for name, dimension in declared.items()}
+    used = dict(own)
+    settled = {}
+    # A coordinate variable has the first claim on its name.
+    for path in sorted(arrays, key=lambda path: arrays[path].dims != (split(path)[1],)):
+        spec, dims = arrays[path], list(arrays[path].dims)
+        for axis, (name, length) in enumerate(zip(spec.dims, spec.shape, strict=True)):
+            if not name:
+                continue
+            name = legal_name(name)
+            while name in used and used[name].length != length:
+                name = f"{name}_{length}"
+            if name not in used:
+                outer = inherited.get(name)
+                is_coordinate = spec.dims == (split(path)[1],)
+                if outer is None or outer.length != length or is_coordinate:
+                    own[name] = Dimension(length, spec.maxshape[axis] != length)
+                used[name] = own.get(name) or inherited[name]
+            dims[axis] = name
+        if tuple(dims) != spec.dims:
+            losses.add(_RENAMED, path)
+        limits = zip(dims, spec.shape, spec.maxshape, strict=True)
+        maxshape = tuple((None if used[d].unlimited else n) if d else m for d, n, m in limits)
+        settled[path] = replace(spec, dims=tuple(dims), maxshape=maxshape)
+    return own, settled

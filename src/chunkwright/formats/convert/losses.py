@@ -1,0 +1,18 @@
+"""What a copy could not carry as it was, told once for each cause."""
+
+from collections import defaultdict
+
+from chunkwright.messages import warn
+
+
+class Losses:
+    def __init__(self) -> None:
+        self._names: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, cause: str, path: str, attribute: str | None = None) -> None:
+        """`cause` says what happened and why, and is followed by the list of names."""
+        self._names[cause].append(repr(path if attribute is None else f"{path}@{attribute}"))
+
+    def report(self) -> None:
+        for cause, names in self._names.items():
+            warn(f"{cause}: {', '.join(names)}")

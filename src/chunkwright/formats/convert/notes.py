@@ -1,0 +1,73 @@
+"""What Zarr has no place for, kept in one attribute of each group for the way back.
+
+xarray hides the attributes of a group that start with "_nc", as it does for NCZarr's own.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from chunkwright.errors import FormatError
+
+NOTES = "_nc_chunkwright"
+_VERSION = 1
+
+
+@dataclass(slots=True)
+class NodeNotes:
+    attributes: dict[str, str | None] = field(default_factory=dict)
+    """All names in order, each with its NumPy type where JSON would suggest another."""
+    text_fill: str | None = None
+    """A `_FillValue` of text, which would keep xarray from opening a store of format 3."""
+    enum: dict[str, int] | None = None
+    enum_name: str | None = None
+
+    @property
+    def needed(self) -> bool:
+        return any(self.attributes.values()) or self.text_fill is not None or bool(self.enum)
+
+
+@dataclass(slots=True)
+class GroupNotes:
+    netcdf: bool = False
+    """The source was netCDF, where order counts and unwritten cells hold its default fills."""
+    dimensions: dict[str, tuple[int, bool]] = field(default_factory=dict)
+    nodes: dict[str, NodeNotes] = field(default_factory=dict)
+    """The members in order, and under "" the group itself."""
+
+    @property
+    def needed(self) -> bool:
+        return self.netcdf or any(node.needed for node in self.nodes.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": _VERSION,
+            "netcdf": self.netcdf,
+            "dimensions": {name: list(dimension) for name, dimension in self.dimensions.items()},
+            "nodes": {
+                name: {key: value for key, value in asdict(node).items() if value is not None}
+                for name, node in self.nodes.items()
+            },
+        }
+
+
+def read_notes(attrs: Mapping[str, Any], label: str) -> GroupNotes:
+    if NOTES not in attrs:
+        return GroupNotes()
+    stored = attrs[NOTES]
+    try:
+        if stored["version"] <= _VERSION:
+            return GroupNotes(
+                bool(stored["netcdf"]),
+                {name: (int(n), bool(grows)) for name, (n, grows) in stored["dimensions"].items()},
+                {name: NodeNotes(**node) for name, node in stored["nodes"].items()},
+            )
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise FormatError(
+            f"the attribute {NOTES!r} of {label} is damaged. Delete it to convert without the "
+            "attribute types and unlimited dimensions that it recorded."
+        ) from None
+    raise FormatError(
+        f"the attribute {NOTES!r} of {label} has version {stored['version']}, and this Chunkwright "
+        f"reads up to version {_VERSION}. Upgrade Chunkwright."
+    )

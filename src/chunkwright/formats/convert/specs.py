@@ -1,0 +1,165 @@
+"""The name, the type, the fill and the storage that one array takes in another format."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkwright.codecs.compression import Compression
+from chunkwright.errors import UnsupportedError
+from chunkwright.formats.convert.masks import declared_mask, xarray_opens
+from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format
+from chunkwright.formats.netcdf.model import TEXT, is_text, legal_name, type_fault
+from chunkwright.formats.tree import ArraySpec, Format, Relayout, Tree
+from chunkwright.formats.zarr.dtypes import dtype_fault, storable
+from chunkwright.geometry.types import Shape
+from chunkwright.planning.default import default_chunks
+
+_BARE_ARRAY_PATH = "/data"
+_TIME_UNITS = {
+    "D": "days",
+    "h": "hours",
+    "m": "minutes",
+    "s": "seconds",
+    "ms": "milliseconds",
+    "us": "microseconds",
+    "ns": "nanoseconds",
+}
+
+
+def is_verbatim(source: Tree, target_format: Format) -> bool:
+    """Within one Zarr format there is nothing to translate."""
+    same_zarr = source.format == target_format and is_zarr_format(target_format)
+    return same_zarr and not isinstance(source, CfTree)
+
+
+def target_path(source: Tree, path: str, target_format: Format) -> str:
+    if is_zarr_format(target_format):
+        return path
+    if path == "/":
+        return _BARE_ARRAY_PATH if source.kind("/") == "array" else path
+    if target_format == "netcdf4":
+        return "/" + "/".join(map(legal_name, path[1:].split("/")))
+    return path
+
+
+def target_dtype(dtype: np.dtype[Any], target_format: Format) -> np.dtype[Any]:
+    """A type of that format that holds every value of `dtype`, or else `dtype` itself."""
+    if is_zarr_format(target_format):
+        return dtype if dtype_fault(dtype) else storable(dtype, int(target_format[-1]))
+    if dtype.kind in "UT":
+        return TEXT
+    if dtype.kind in "Mm":
+        return np.dtype("i8") if _time_unit(dtype) else dtype
+    if target_format != "netcdf4":
+        return dtype
+    if is_text(dtype) and dtype != "S1":
+        return TEXT
+    return np.dtype({"b1": "i1", "f2": "f4"}.get(dtype.str[1:], dtype))
+
+
+def type_attrs(dtype: np.dtype[Any], target_format: Format) -> dict[str, Any]:
+    """Attributes from which xarray restores a type that `target_dtype` made an integer."""
+    if target_dtype(dtype, target_format).kind != "i" or dtype.kind == "i":
+        return {}
+    if dtype.kind == "b":
+        return {"dtype": "bool"}
+    not_a_time = {"_FillValue": np.int64(np.iinfo("i8").min)}
+    if dtype.kind == "m":
+        return not_a_time | {"units": _time_unit(dtype), "dtype": dtype.name}
+    units = f"{_time_unit(dtype)} since 1970-01-01"
+    return not_a_time | {"units": units, "calendar": "proleptic_gregorian"}
+
+
+def target_spec(source: Tree, path: str, target_format: Format, relayout: Relayout) -> ArraySpec:
+    """What `convert` will create. It raises if the target cannot hold the array's values."""
+    verbatim = is_verbatim(source, target_format)
+    view = source if verbatim else cf_view(source)
+    spec = view.spec(path)
+    compression = relayout.compression
+    if compression == "keep":
+        compression = _kept_compression(spec.compression, source.format, target_format)
+    stored = replace(spec, chunks=relayout.chunks, compression=compression, shards=relayout.shards)
+    if verbatim:
+        return stored
+
+    dtype = target_dtype(spec.dtype, target_format)
+    if fault := _fault(dtype, target_format):
+        raise UnsupportedError(
+            f"cannot convert {path!r} in {source.location!r}: {fault}, so its values would be "
+            "lost. Copy it to its own format instead."
+        )
+    attrs = {**view.attrs(path), **type_attrs(spec.dtype, target_format)}
+    fill = _storage_fill(spec, dtype, declared_mask(attrs, dtype), target_format)
+    stored = replace(stored, dtype=dtype, fill_value=fill)
+    if is_zarr_format(target_format):
+        return replace(stored, chunks=_chunks(stored, target_format))
+    return _for_hdf5(stored, target_format)
+
+
+def _fault(dtype: np.dtype[Any], target_format: Format) -> str | None:
+    if is_zarr_format(target_format):
+        return dtype_fault(dtype)
+    if target_format == "netcdf4":
+        return type_fault(dtype)
+    kinds = {dtype[name].base.kind for name in dtype.names} if dtype.names else {dtype.kind}
+    return f"HDF5 has no type like {dtype}" if kinds & set("MmU") else None
+
+
+def _time_unit(dtype: np.dtype[Any]) -> str | None:
+    unit, multiple = np.datetime_data(dtype)
+    return _TIME_UNITS.get(unit) if multiple == 1 else None
+
+
+def _kept_compression(
+    compression: Compression | None, source_format: Format, target_format: Format
+) -> Compression | None:
+    checksum = compression is not None and compression.checksum
+    if is_zarr_format(target_format):
+        kept = is_zarr_format(source_format)
+        return compression if kept else Compression("zstd", checksum=checksum)
+    if compression is None or compression.name in ("gzip", "none"):
+        return compression
+    if source_format == target_format and not compression.foreign:
+        return compression
+    # It is the one compressor that h5py and netCDF4 read without a plugin.
+    return Compression("gzip", checksum=checksum)
+
+
+def _storage_fill(spec: ArraySpec, dtype: np.dtype[Any], mask: Any, target_format: Format) -> Any:
+    """Zarr 2 and netCDF-4 have one value for both fills. Unwritten chunks are then written out."""
+    if mask is not None and target_format in ("zarr2", "netcdf4"):
+        return mask
+    if spec.fill_value is None:
+        return None
+    if is_text(dtype) and dtype.kind != "S":
+        fill = spec.fill_value
+        is_bytes = (dtype.metadata or {}).get("vlen") is bytes
+        fill = fill.decode(errors="replace") if isinstance(fill, bytes) and not is_bytes else fill
+    else:
+        fill = np.array(spec.fill_value, spec.dtype).astype(dtype)[()]
+    masks_nothing = dtype.kind == "f" and np.isnan(fill)
+    return None if target_format == "zarr2" and xarray_opens(spec) and not masks_nothing else fill
+
+
+def _chunks(spec: ArraySpec, target_format: Format) -> Shape:
+    if spec.chunks is not None:
+        return spec.chunks
+    # An axis that has records already is cut like any other: a copy is read more than it grows.
+    empty = [axis for axis, length in enumerate(spec.shape) if not length]
+    return default_chunks(spec.shape, spec.dtype.itemsize, unlimited=empty, format=target_format)
+
+
+def _for_hdf5(spec: ArraySpec, target_format: Format) -> ArraySpec:
+    spec = replace(spec, shards=None, encoding=None)
+    if not spec.shape:
+        return replace(spec, chunks=None, compression=None)
+    if spec.dtype.hasobject:
+        # Filters would see only pointers to the values, and netCDF refuses them there.
+        spec = replace(spec, compression=None)
+    maxshape = tuple(most or None for most in spec.maxshape)
+    if spec.chunks is None and spec.compression is None and maxshape == spec.shape:
+        return spec
+    limits = zip(_chunks(spec, target_format), maxshape, strict=True)
+    chunks = tuple(min(length, most or length) for length, most in limits)
+    return replace(spec, chunks=chunks, maxshape=maxshape)

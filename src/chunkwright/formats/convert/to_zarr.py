@@ -1,0 +1,96 @@
+"""Attributes for a Zarr store: strict JSON that xarray reads, and notes on what JSON forgets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from chunkwright.formats.convert.json_values import NotJson, is_finite, to_json, type_to_note
+from chunkwright.formats.convert.losses import Losses
+from chunkwright.formats.convert.masks import declared_mask, mask_to_json, v2_fill_is_mask
+from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes
+from chunkwright.formats.netcdf.model import FILL_VALUE, is_text
+from chunkwright.formats.tree import ArraySpec, Format, Tree, split
+
+_NOT_JSON = "left out these attributes, as JSON has no type for them"
+_NOT_FINITE = 'wrote text such as "NaN" in these attributes, as JSON has only finite numbers'
+_NO_CELL = "left out these attributes, as no cell of their array can have that value"
+_TEXT_MASK = (
+    f"kept these attributes only in {NOTES!r}, as xarray would not open the store with them"
+)
+_ENUM = f"stored these enums as integers, as Zarr has no enums; their labels are in {NOTES!r}"
+
+
+def zarr_attrs(
+    source: Tree, nodes: Mapping[str, ArraySpec | None], target_format: Format, losses: Losses
+) -> dict[str, dict[str, Any]]:
+    """The attributes of each of `nodes`: groups (None) and the target's arrays, parents first."""
+    attrs: dict[str, dict[str, Any]] = {}
+    groups: dict[str, GroupNotes] = {}
+    is_netcdf = source.format.startswith("netcdf")
+    for path, spec in nodes.items():
+        original, notes = source.attrs(path), NodeNotes()
+        attrs[path] = {}
+        for name, value in original.items():
+            notes.attributes[name] = None
+            if name == FILL_VALUE and spec is not None:
+                attrs[path] |= _mask(path, original, spec, target_format, notes, losses)
+            else:
+                attrs[path] |= _plain(path, name, value, notes, losses)
+
+        parent, name = split(path)
+        if spec is None:
+            dimensions: dict[str, tuple[int, bool]] = dict(source.dimensions(path))
+            groups[path] = GroupNotes(is_netcdf or bool(dimensions), dimensions, {"": notes})
+        elif _note_enum(source.spec(path).dtype, notes):
+            losses.add(_ENUM, path)
+        if path != "/":
+            groups[parent].nodes[name] = NodeNotes() if spec is None else notes
+    for path, group in groups.items():
+        if group.needed:
+            attrs[path][NOTES] = group.to_json()
+    return attrs
+
+
+def _plain(path: str, name: str, value: Any, notes: NodeNotes, losses: Losses) -> dict[str, Any]:
+    try:
+        translated = to_json(value)
+    except NotJson:
+        losses.add(_NOT_JSON, path, name)
+        return {}
+    if not is_finite(value):
+        losses.add(_NOT_FINITE, path, name)
+    notes.attributes[name] = type_to_note(value)
+    return {name: translated}
+
+
+def _mask(
+    path: str,
+    attrs: Mapping[str, Any],
+    spec: ArraySpec,
+    target_format: Format,
+    notes: NodeNotes,
+    losses: Losses,
+) -> dict[str, Any]:
+    mask = declared_mask(attrs, spec.dtype)
+    if mask is None:
+        losses.add(_NO_CELL, path, FILL_VALUE)
+    elif target_format == "zarr2":
+        # The array's fill_value has it. Say so too where that alone would pass for a default.
+        return {} if v2_fill_is_mask(spec, attrs) else _plain(path, FILL_VALUE, mask, notes, losses)
+    elif is_text(spec.dtype):
+        notes.text_fill = mask.decode("latin-1") if isinstance(mask, bytes) else mask
+        losses.add(_TEXT_MASK, path, FILL_VALUE)
+    elif (spelled := mask_to_json(mask, spec.dtype)) is not None:
+        return {FILL_VALUE: spelled}
+    else:
+        losses.add(_NOT_JSON, path, FILL_VALUE)
+    return {}
+
+
+def _note_enum(dtype: np.dtype[Any], notes: NodeNotes) -> bool:
+    metadata: Mapping[str, Any] = dtype.metadata or {}
+    if "enum" in metadata:
+        notes.enum = {str(label): int(value) for label, value in metadata["enum"].items()}
+        notes.enum_name = metadata.get("enum_name")
+    return "enum" in metadata

@@ -1,0 +1,117 @@
+"""A Zarr store as a netCDF user would think of it, so that all formats can be treated alike."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from chunkwright.formats.backing import Backing
+from chunkwright.formats.convert.json_values import with_type
+from chunkwright.formats.convert.masks import mask_from_json, v2_fill_is_mask
+from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes, read_notes
+from chunkwright.formats.netcdf.model import FILL_VALUE, as_cell, default_fill, enum_dtype
+from chunkwright.formats.readonly import ReadOnlyTree
+from chunkwright.formats.tree import ArraySpec, Description, Dimension, Kind, Tree, join, split
+
+
+class CfTree(ReadOnlyTree):
+    """A tree that gives attributes as netCDF does, whatever format stores its values."""
+
+    def _why_read_only(self) -> str:
+        return "It is a view of other files. Change those."
+
+
+def is_zarr_format(format: str) -> bool:
+    return format.startswith("zarr")
+
+
+def cf_view(tree: Tree) -> Tree:
+    return _ZarrView(tree) if is_zarr_format(tree.format) and not isinstance(tree, CfTree) else tree
+
+
+class _ZarrView(CfTree):
+    """Notes may be older than the store's last change, so they only ever refine what is there."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self.format, self.location = tree.format, tree.location
+        self._notes = cache(
+            lambda group: (
+                read_notes(tree.attrs(group), f"{group!r} in {tree.location!r}")
+                if tree.kind(group) == "group"
+                else GroupNotes()
+            )
+        )
+
+    def kind(self, path: str) -> Kind | None:
+        return self._tree.kind(path)
+
+    def children(self, path: str) -> list[str]:
+        return list(_ordered(dict.fromkeys(self._tree.children(path)), self._notes(path).nodes))
+
+    def dimensions(self, path: str) -> Mapping[str, Dimension]:
+        noted = self._notes(path).dimensions
+        lengths: dict[str | None, int] = {}
+        for name in self.children(path) if noted else ():
+            if self.kind(join(path, name)) == "array":
+                spec = self._tree.spec(join(path, name))
+                lengths = dict(zip(spec.dims, spec.shape, strict=True)) | lengths
+        return {name: Dimension(lengths.get(name, n), grows) for name, (n, grows) in noted.items()}
+
+    def attrs(self, path: str) -> Mapping[str, Any]:
+        notes = self._node_notes(path)
+        attrs = {name: value for name, value in self._tree.attrs(path).items() if name != NOTES}
+        mask = self._mask(path, attrs, notes) if self.kind(path) == "array" else None
+        for name, dtype in notes.attributes.items():
+            if dtype and name in attrs:
+                attrs[name] = with_type(attrs[name], dtype)
+        return _ordered(attrs if mask is None else attrs | {FILL_VALUE: mask}, notes.attributes)
+
+    def spec(self, path: str) -> ArraySpec:
+        spec, notes, group = self._tree.spec(path), self._node_notes(path), split(path)[0]
+        if notes.enum and spec.dtype.kind in "iu":
+            spec = replace(spec, dtype=enum_dtype(spec.dtype, notes.enum, notes.enum_name))
+        if spec.fill_value is None and not spec.dtype.hasobject:
+            fill = default_fill(spec.dtype) if self._notes(group).netcdf else None
+            spec = replace(
+                spec, fill_value=(np.zeros((), spec.dtype) if fill is None else fill)[()]
+            )
+        axes = zip(spec.dims, spec.shape, strict=True)
+        return replace(spec, maxshape=tuple(None if self._grows(group, d) else n for d, n in axes))
+
+    def describe(self, path: str) -> Description:
+        return self._tree.describe(path)
+
+    def backing(self, path: str, *, library: bool = False) -> Backing:
+        return self._tree.backing(path, library=library)
+
+    def close(self, *, commit: bool = False) -> None:
+        self._tree.close()
+
+    def _node_notes(self, path: str) -> NodeNotes:
+        group, name = (path, "") if self.kind(path) == "group" else split(path)
+        notes: GroupNotes = self._notes(group)
+        return notes.nodes.get(name, NodeNotes())
+
+    def _mask(self, path: str, attrs: Mapping[str, Any], notes: NodeNotes) -> Any:
+        spec = self._tree.spec(path)
+        if attrs.get(FILL_VALUE) is not None:
+            return mask_from_json(attrs[FILL_VALUE], spec.dtype)
+        if notes.text_fill is not None:
+            text = notes.text_fill
+            return as_cell(text.encode("latin-1") if spec.dtype.kind == "S" else text, spec.dtype)
+        if self.format == "zarr2" and v2_fill_is_mask(spec, attrs):
+            return as_cell(spec.fill_value, spec.dtype)
+        return None
+
+    def _grows(self, group: str, dim: str | None) -> bool:
+        dimensions = self._notes(group).dimensions
+        if dim in dimensions:
+            return bool(dimensions[dim][1])
+        return group != "/" and self._grows(split(group)[0], dim)
+
+
+def _ordered(items: dict[str, Any], order: Mapping[str, object]) -> dict[str, Any]:
+    return {name: items[name] for name in order if name in items} | items

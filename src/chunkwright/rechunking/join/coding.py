@@ -1,0 +1,125 @@
+"""How one file stores one variable: its type, packing, missing values and units."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from chunkwright.formats.convert.json_values import NotJson, to_json
+from chunkwright.formats.netcdf.model import FILL_VALUE, TEXT, as_cell
+from chunkwright.geometry.types import Values
+from chunkwright.rechunking.join.clock import Clock, calendar_name, parse_clock
+
+MISSING_ATTRS = (FILL_VALUE, "missing_value")
+PACKING_ATTRS = ("scale_factor", "add_offset", "_Unsigned")
+TIME_ATTRS = ("units", "calendar")
+_FLAG_ATTRS = ("flag_values", "flag_masks", "flag_meanings")
+
+
+@dataclass(frozen=True, slots=True)
+class Coding:
+    """Files whose codings are equal can have their stored values joined untouched."""
+
+    stored: np.dtype[Any]
+    held: np.dtype[Any]
+    """The stored type, or its unsigned twin where `_Unsigned` says so."""
+    scale: Any
+    offset: Any
+    """Each is a NumPy number, or None if it would change nothing."""
+    missing: frozenset[Any]
+    """In the held type. NaN is always missing, and is not listed."""
+    clock: Clock | None
+    meaning: tuple[tuple[str, str], ...]
+    """What no arithmetic can reconcile, such as other units and flags: names, and values as text."""
+    unpacked: np.dtype[Any] = field(compare=False)
+
+    @property
+    def packed(self) -> bool:
+        return self.scale is not None or self.offset is not None
+
+    def decode(self, stored: Values) -> tuple[Values, Values]:
+        """The values as a CF reader gives them, and where they are missing."""
+        values = stored.astype(self.stored, copy=False).view(self.held)
+        absent = values != values
+        for value in self.missing:
+            absent = absent | (values == value)
+        if self.packed:
+            values = values.astype(self.unpacked)
+            with np.errstate(over="ignore"):  # Only a missing value can be that large.
+                if self.scale is not None:
+                    values *= self.scale
+                if self.offset is not None:
+                    values += self.offset
+        return values, np.asarray(absent)
+
+
+def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> Coding:
+    stored = TEXT if dtype.kind == "T" else dtype if dtype.isnative else dtype.newbyteorder("=")
+    numeric = dtype.kind in "iuf"
+    unsigned = dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true"
+    held = np.dtype(f"u{dtype.itemsize}") if unsigned else stored
+    scale = _number(attrs.get("scale_factor"), neutral=1) if numeric else None
+    offset = _number(attrs.get("add_offset"), neutral=0) if numeric else None
+    clock = parse_clock(attrs.get("units"), attrs.get("calendar")) if numeric else None
+
+    meaning = {name: attrs.get(name) for name in _FLAG_ATTRS}
+    meaning["enum"] = sorted((dtype.metadata or {}).get("enum", {}).items()) or None
+    if clock is None:
+        meaning |= {"units": attrs.get("units"), "calendar": calendar_name(attrs.get("calendar"))}
+    if not numeric:
+        meaning |= {name: attrs.get(name) for name in MISSING_ATTRS}
+    return Coding(
+        stored,
+        held,
+        scale,
+        offset,
+        _missing(attrs, stored, held) if numeric else frozenset(),
+        clock,
+        tuple((name, spell(value)) for name, value in meaning.items() if value is not None),
+        _unpacked(held, scale, offset),
+    )
+
+
+def spell(value: Any) -> str:
+    """An attribute as text, which is equal for equal values."""
+    try:
+        return json.dumps(to_json(value), ensure_ascii=False)
+    except NotJson:
+        return repr(value)
+
+
+def held_cell(value: Any, stored: np.dtype[Any], held: np.dtype[Any]) -> Any:
+    """An attribute's number in the held type. Writers give it in either of the two."""
+    cell = as_cell(value, stored)
+    return as_cell(value, held) if cell is None else cell.view(held)
+
+
+def _number(value: Any, *, neutral: int) -> Any:
+    values = np.ravel(value)
+    if values.size != 1 or values.dtype.kind not in "iuf" or values[0] == neutral:
+        return None
+    return values[0] if values.dtype.kind == "f" else np.float64(values[0])
+
+
+def _missing(
+    attrs: Mapping[str, Any], stored: np.dtype[Any], held: np.dtype[Any]
+) -> frozenset[Any]:
+    given = [attrs[name] for name in MISSING_ATTRS if name in attrs]
+    values = [v for each in given for v in (each if np.ndim(each) else [each])]
+    cells = [held_cell(value, stored, held) for value in values]
+    return frozenset(cell for cell in cells if cell is not None and cell == cell)
+
+
+def _unpacked(held: np.dtype[Any], scale: Any, offset: Any) -> np.dtype[Any]:
+    """The type that CF prescribes, unless it would give two stored integers the same value."""
+    factors = [factor for factor in (scale, offset) if factor is not None]
+    if not factors:
+        return held
+    dtype = np.result_type(held, np.float32, *factors)
+    if held.kind == "f":
+        return dtype
+    step = abs(float(1 if scale is None else scale))
+    largest = abs(float(offset or 0)) + step * np.iinfo(held).max
+    return dtype if step > 2 * largest * np.finfo(dtype).eps else np.dtype("f8")

@@ -1,0 +1,73 @@
+"""The few files of a join that are open at any one time."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from chunkwright.engine.access import open_access
+from chunkwright.engine.base import Access
+from chunkwright.formats.convert.view import cf_view
+from chunkwright.formats.detect import open_tree
+from chunkwright.formats.tree import Tree
+
+_MOST_IDLE = 16
+"""An open HDF5 file holds a descriptor or two and about a megabyte of caches."""
+
+
+@dataclass(slots=True)
+class OpenFile:
+    tree: Tree
+    users: int = 0
+    _accesses: dict[str, Access] = field(default_factory=dict)
+
+    def access(self, path: str) -> Access:
+        if (access := self._accesses.get(path)) is None:
+            access = open_access(self.tree.backing(path))
+            # Arrays are copied one after another, so only the last is worth its chunk index.
+            self._accesses = {path: access}
+        return access
+
+
+class FilePool:
+    """Any thread may borrow. A copy made by pickling or by a fork starts with nothing open."""
+
+    def __init__(self) -> None:
+        self._start()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FilePool, ()
+
+    @contextmanager
+    def borrow(self, location: str) -> Iterator[OpenFile]:
+        if self._pid != os.getpid():
+            self._start()
+        with self._lock:
+            if (file := self._files.get(location)) is None:
+                file = self._files[location] = OpenFile(cf_view(open_tree(location)))
+            self._files.move_to_end(location)
+            file.users += 1
+        try:
+            yield file
+        finally:
+            with self._lock:
+                file.users -= 1
+                self._close_idle(keep=_MOST_IDLE)
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            with self._lock:
+                self._close_idle(keep=0)
+
+    def _start(self) -> None:
+        self._lock = threading.Lock()
+        self._files: OrderedDict[str, OpenFile] = OrderedDict()
+        self._pid = os.getpid()
+
+    def _close_idle(self, *, keep: int) -> None:
+        idle = [location for location, file in self._files.items() if not file.users]
+        for location in idle[: max(len(idle) - keep, 0)]:
+            self._files.pop(location).tree.close()

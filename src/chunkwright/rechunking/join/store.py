@@ -1,0 +1,77 @@
+"""The values of one joined array, read from whichever files a box reaches."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from chunkwright.errors import DataError, ReadOnlyError
+from chunkwright.formats.backing import RegionStore
+from chunkwright.geometry.grid import Box
+from chunkwright.geometry.layout import Layout
+from chunkwright.geometry.types import Shape, Values
+from chunkwright.rechunking.join.coding import Coding
+from chunkwright.rechunking.join.pool import FilePool
+from chunkwright.rechunking.join.recoding import Recoding
+
+
+class Piece(NamedTuple):
+    location: str
+    length: int
+    coding: Coding
+
+
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+class JoinedStore(RegionStore):
+    concurrent_reads = True
+
+    def __init__(
+        self,
+        path: str,
+        layout: Layout,
+        axis: int,
+        pieces: Sequence[Piece],
+        recoding: Recoding | None,
+        pool: FilePool,
+    ) -> None:
+        self.label = f"{path!r} in {len(pieces)} joined files"
+        self.layout = layout
+        self._path, self._axis, self._recoding, self._pool = path, axis, recoding, pool
+        self._pieces = [piece for piece in pieces if piece.length]
+        self._starts = [0, *itertools.accumulate(piece.length for piece in self._pieces)]
+
+    def read(self, box: Box, out: Values) -> None:
+        axis = self._axis
+        first = bisect.bisect_right(self._starts, box.start[axis]) - 1
+        for index in range(first, bisect.bisect_left(self._starts, box.stop[axis])):
+            piece = self._pieces[index]
+            corner = with_length((0,) * len(box.start), axis, self._starts[index])
+            whole = Box.at(corner, with_length(self.layout.shape, axis, piece.length))
+            part = box & whole
+            self._read_piece(
+                piece,
+                whole.shape,
+                part.relative_to(corner),
+                out[part.relative_to(box.start).slices],
+            )
+
+    def write(self, box: Box, values: Values) -> None:
+        raise ReadOnlyError(f"{self.label} cannot be written.")
+
+    def _read_piece(self, piece: Piece, shape: Shape, box: Box, out: Values) -> None:
+        with self._pool.borrow(piece.location) as file:
+            access = file.access(self._path)
+            if access.layout.shape != shape:
+                raise DataError(
+                    f"{access.label} had the shape {shape} when the join began, and now has "
+                    f"{access.layout.shape}. Join the files once nothing is writing to them."
+                )
+            if self._recoding is not None:
+                out[...] = self._recoding.apply(piece.coding, access.read_box(box))
+            elif access.layout.dtype == out.dtype:
+                access.read_box(box, out)
+            else:
+                out[...] = access.read_box(box)
