@@ -126,6 +126,8 @@ class NewFile(Aside):
         disk.remove(self.path)
         self.descriptor = disk.create(self.path, mode=0o600 if existing else 0o666)
         self._cleanup.callback(_discard, self.path, self.descriptor)
+        if existing:
+            copy_permissions(existing, self.descriptor, also=stat.S_IRUSR | stat.S_IWUSR)
 
     def _sync(self) -> None:
         disk.sync(self.descriptor)

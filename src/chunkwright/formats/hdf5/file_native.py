@@ -48,6 +48,15 @@ def open_native(
     return None
 
 
+def close_native(file: h5py.File) -> None:
+    """h5py's own `close` first searches for objects to close, though mostly there are none."""
+    with h5py._objects.phil:
+        if file.id and h5f.get_obj_count(file.id, h5f.OBJ_ALL | h5f.OBJ_LOCAL) == 1:
+            file.id._close()
+        else:
+            file.close()
+
+
 @cache
 def _access(driver: str) -> h5p.PropFAID:
     access = h5p.create(h5p.FILE_ACCESS)

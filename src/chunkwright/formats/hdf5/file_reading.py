@@ -11,7 +11,7 @@ import h5py
 from chunkwright.errors import BusyError, Error, FormatError, UnsupportedError
 from chunkwright.formats.hdf5 import superblock
 from chunkwright.formats.hdf5.file_base import Guard, Hdf5File, open_view
-from chunkwright.formats.hdf5.file_native import open_native
+from chunkwright.formats.hdf5.file_native import close_native, open_native
 from chunkwright.messages import file_error
 from chunkwright.stores import locks, signals
 from chunkwright.stores.positional import PositionalFile
@@ -105,8 +105,7 @@ class ReadingFile(Hdf5File):
         descriptor = self._file.fileno()
         if not stat.S_ISREG(watch.status.st_mode):
             raise FormatError(f"{self.location!r} is not a regular file. Name an HDF5 file.")
-        # A commit that ended just before the watch began may have made the file longer.
-        nbytes = self._file.nbytes if watch.begun else watch.status.st_size
+        nbytes = self._file.nbytes  # A commit may have ended just as the watch began.
         if unapplied := watch.unapplied():
             view = View(descriptor, unapplied[1], writable=False)
             view.lay_over(watch.journal, unapplied[0])
@@ -156,7 +155,7 @@ class ReadingFile(Hdf5File):
             self._stock.close()
             self._stock = None
         if attached and self.native:
-            self.h5.close()
+            close_native(self.h5)
 
 
 def _close_view(h5: h5py.File, view: View) -> None:

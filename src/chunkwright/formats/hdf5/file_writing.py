@@ -202,6 +202,7 @@ class WritingFile(Hdf5File):
         staged = file_order.without(view.overlay.within(0, view.nbytes), new)
         extents = file_order.changed(staged, journal.descriptor, data)
         if not extents and new == old and os.fstat(data).st_size == view.committed_nbytes:
+            view.nbytes = view.committed_nbytes  # Bytes past HDF5's own end stay too.
             return
         guard = None if self.appending else old.guarded()
         disk.write(journal.descriptor, view.overlay.end, new.raw + (guard or b""))
