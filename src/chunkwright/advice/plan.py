@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from chunkwright.advice.layouts import recompressed
-from chunkwright.advice.sources import Source, open_source
+from chunkwright.advice.sources import open_source
+from chunkwright.formats.detect import is_remote
 from chunkwright.planning.plan import Plan
 from chunkwright.planning.planner import make_plan
-from chunkwright.planning.request import Request, read_request
+from chunkwright.planning.request import read_request
 
 
 def plan(
@@ -66,7 +67,7 @@ def plan(
     by_ratio = ratio is not None or default_ratio != -1
     with open_source(source, arrays, coordinates=by_ratio) as opened:
         tree = opened.tree
-        remote = tree is not None and "://" in tree.location
+        remote = tree is not None and is_remote(tree.location)
         request = read_request(
             {
                 "reads": reads,
@@ -79,14 +80,15 @@ def plan(
                 "default_ratio": default_ratio,
                 "allow_extra_dims": allow_extra_dims,
                 "storage": storage or ("object" if remote else None),
-                "format": format or ("zarr3" if shards else tree.format if tree else None),
+                "format": format or ("zarr3" if shards else tree and tree.format),
                 "shards": shards,
             }
         )
-        opened = replace(opened, subjects=recompressed(opened.subjects, compression))
-        return _planned(opened, request)
+        subjects = recompressed(opened.subjects, compression)
+        opened = replace(opened, subjects=subjects, compression=compression)
+        found = make_plan(subjects, request, dims=opened.dims)
+        if calibrate or measure or plot is not None:
+            from chunkwright.advice.evidence import with_evidence
 
-
-def _planned(source: Source, request: Request) -> Plan:
-    found = make_plan(source.subjects, request, dims=source.dims)
-    return replace(found, _location=source.tree.location if source.tree else None)
+            found = with_evidence(found, opened, calibrate=calibrate, measure=measure, plot=plot)
+        return replace(found, _location=tree.location if tree else None)

@@ -5,18 +5,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from chunkwright.advice.survey import survey_schema, survey_tree
 from chunkwright.advice.survey_xarray import survey_xarray, variable_at
+from chunkwright.codecs.compression import Compression, parse_compression
 from chunkwright.errors import WrongTypeError
+from chunkwright.formats.detect import is_remote, location_of, open_tree
 from chunkwright.formats.tree import Tree
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.schema import Schema
-from chunkwright.geometry.types import Values
+from chunkwright.geometry.types import Cell, Values
 from chunkwright.planning.subject import Subject
+
+if TYPE_CHECKING:
+    from chunkwright.engine.access import Access
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +32,27 @@ class Source:
     tree: Tree | None = None
     read: Callable[[str, Box], Values] | None = None
     """Some values of the array at a path. None if there are none."""
+    compression: Any = "keep"
+    """What the arrays are to be compressed with."""
+
+    def compression_of(self, subject: Subject) -> Compression | None:
+        """That of a copy. A codec that cannot be written stands in as gzip."""
+        if not (isinstance(self.compression, str) and self.compression == "keep"):
+            return parse_compression(self.compression)
+        if self.tree is not None:
+            own = self.tree.spec(subject.path).compression
+        else:
+            own = None if subject.codec == "none" else Compression(subject.codec)
+        return Compression("gzip") if own and own.foreign else own
+
+    def middle_of(self, subject: Subject) -> Cell:
+        """The middle cell or, if the array has holes, one in the middle of the chunks it stores."""
+        if self.tree is not None and subject.chunks and not is_remote(self.tree.location):
+            access = _access(self.tree, subject.path)
+            stored = access.stored()
+            if stored is not None and 0 < len(stored) < access.grid.count:
+                return access.grid.box(stored[len(stored) // 2]).start
+        return tuple(length // 2 for length in subject.shape)
 
 
 @contextmanager
@@ -37,9 +63,7 @@ def open_source(
     if isinstance(source, Schema):
         yield Source(survey_schema(source, arrays), source.dims)
     elif isinstance(source, str | bytes | os.PathLike):
-        from chunkwright.formats.detect import open_tree
-
-        tree = open_tree(os.fsdecode(source))
+        tree = open_tree(location_of(source))
         try:
             yield _of_tree(tree, "/", arrays, coordinates)
         finally:
@@ -66,10 +90,14 @@ def _of_tree(tree: Tree, root: str, arrays: Sequence[str] | None, coordinates: b
     return Source(subjects, tree=tree, read=partial(_read_tree, tree))
 
 
-def _read_tree(tree: Tree, path: str, box: Box) -> Values:
+def _access(tree: Tree, path: str) -> "Access":
     from chunkwright.engine.access import open_access
 
-    return open_access(tree.backing(path)).read_box(box)
+    return open_access(tree.backing(path))
+
+
+def _read_tree(tree: Tree, path: str, box: Box) -> Values:
+    return _access(tree, path).read_box(box)
 
 
 def _read_xarray(source: Any, path: str, box: Box) -> Values:

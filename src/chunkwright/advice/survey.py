@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from chunkwright.errors import OptionError, WrongTypeError
-from chunkwright.formats.tree import Entry, Tree, join, split
+from chunkwright.formats.tree import ArraySpec, Entry, Format, Tree, join, split
 from chunkwright.geometry.schema import Schema
 from chunkwright.messages import suggestion
 from chunkwright.planning.subject import Subject
@@ -30,7 +30,9 @@ def survey_tree(
     found = (_stored(tree, path, follow_links=follow_links) for path in paths)
     subjects = [each for each in found if each is not None]
     labels = _labels(tree, subjects) if coordinates else set()
-    return [_with_role(each, each.path in labels, each.path in named) for each in subjects]
+    return [
+        with_role(each, labels=each.path in labels, named=each.path in named) for each in subjects
+    ]
 
 
 def select_paths(
@@ -73,9 +75,13 @@ def _stored(tree: Tree, path: str, *, follow_links: bool) -> Subject | None:
         return None
     if spec.chunks is None and not follow_links and tree.describe(path).storage in _ELSEWHERE:
         return None
+    return subject_of(path, spec, tree.format)
+
+
+def subject_of(path: str, spec: ArraySpec, format: Format) -> Subject:
     codec = spec.compression.name if spec.compression else "none"
     # Any Zarr array can be resized, which says nothing about whether this one will be.
-    limits = tuple(n or None for n in spec.shape) if "zarr" in tree.format else spec.maxshape
+    limits = tuple(n or None for n in spec.shape) if "zarr" in format else spec.maxshape
     return Subject(
         path, spec.shape, spec.dtype, spec.dims, limits, spec.chunks, spec.shards, codec, True
     )
@@ -92,7 +98,8 @@ def _labels(tree: Tree, subjects: Iterable[Subject]) -> set[str]:
     return labels
 
 
-def _with_role(subject: Subject, labels: bool, named: bool) -> Subject:
+def with_role(subject: Subject, *, labels: bool, named: bool) -> Subject:
+    """An array that was `named` is data, even if it `labels` others or its own dimension."""
     index = subject.dims == (split(subject.path)[1],)
     if named or not (labels or index):
         return replace(subject, coordinate=False) if subject.coordinate else subject
@@ -104,7 +111,7 @@ def selected(subjects: list[Subject], arrays: Sequence[str] | None) -> list[Subj
     paths, named = select_paths([Entry(each.path, "array") for each in subjects], arrays)
     chosen = set(paths)
     return [
-        _with_role(each, each.coordinate, each.path in named)
+        with_role(each, labels=each.coordinate, named=each.path in named)
         for each in subjects
         if each.path in chosen and each.shape
     ]

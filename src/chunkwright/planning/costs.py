@@ -115,6 +115,12 @@ class CostModel:
         return np.maximum(count / self.storage.requests, 1) * self.storage.latency_seconds
 
 
+class Calibration(NamedTuple):
+    proposed: CostModel
+    present: CostModel
+    """For the chunks that the array has now."""
+
+
 def storage_named(name: object) -> Storage:
     folded = str(name).strip().lower().replace("_", "-").replace(" ", "-")
     preset = _STORAGES.get(_STORAGE_ALIASES.get(folded, folded))

@@ -27,10 +27,16 @@ def default_chunks(
     nbytes = _ZARR_NBYTES if format.startswith("zarr") else _HDF5_NBYTES
     cells = max(nbytes // max(itemsize, 1), 1)
     fixed = {axis: max(int(n), 1) for axis, n in enumerate(shape) if axis not in unlimited}
-    chunks = {axis: even(fixed[axis], n) for axis, n in _cube(fixed, cells).items()}
+    chunks = dict(zip(fixed, cube_chunks(list(fixed.values()), itemsize, nbytes), strict=True))
     records = max(cells // _APPEND_SHARE // math.prod(chunks.values()), 1)
     chunks |= _cube({axis: records for axis in range(len(shape)) if axis not in fixed}, records)
     return tuple(chunks[axis] for axis in range(len(shape)))
+
+
+def cube_chunks(shape: Sequence[int], itemsize: int, nbytes: int) -> Shape:
+    """The nearest thing to a cube of at most `nbytes` that cuts `shape` evenly."""
+    sides = _cube(dict(enumerate(shape)), max(nbytes // max(itemsize, 1), 1))
+    return tuple(even(length, sides[axis]) for axis, length in enumerate(shape))
 
 
 def even(length: int, limit: int) -> int:

@@ -19,11 +19,13 @@ from chunkwright.messages import warn
 from chunkwright.planning.sizing import Member, RatioProblem
 
 _Floats: TypeAlias = NDArray[np.float64]
+_Rows: TypeAlias = NDArray[np.intp]
 
 _TIE = 1e-14
-_BLOCK = 20_000
-_PATIENCE = 30_000_000
-"""Partial shapes to look at before settling for the best so far. Six dimensions need far fewer."""
+_IRRELEVANT = 1e-200
+_BLOCK = 100_000
+_PATIENCE = 10_000_000
+"""Partial shapes to look at before settling. Only a ratio far out of reach needs so many."""
 
 
 def divisor_chunks(problem: RatioProblem) -> Shape | None:
@@ -53,11 +55,17 @@ class _Partial(NamedTuple):
     """The sum of r * k."""
     square: _Floats
     """The sum of k * k."""
+    misfit: _Floats
     nbytes: _Floats
     """A column for each variable."""
 
-    def take(self, rows: NDArray[np.intp]) -> "_Partial":
-        return _Partial(self.chunks[rows], self.along[rows], self.square[rows], self.nbytes[rows])
+    @property
+    def level(self) -> int:
+        return int(self.chunks.shape[1])
+
+    def take(self, rows: _Rows | slice) -> "_Partial":
+        sums = (self.along[rows], self.square[rows], self.misfit[rows])
+        return _Partial(self.chunks[rows], *sums, self.nbytes[rows])
 
 
 class _Search:
@@ -86,13 +94,15 @@ class _Search:
 
     def all_sizes(self) -> _Floats:
         each = [base * levels[0] for base, levels in zip(self._base, self._reachable, strict=True)]
-        sizes: _Floats = np.unique(np.concatenate(each))
-        return sizes[sizes >= float(self._base.max())]
+        sizes = np.unique(np.concatenate(each))
+        possible: _Floats = sizes[sizes >= self._base.max()]
+        return possible
 
     def run(self) -> Shape | None:
         if not self._dims:
             return self.smallest() if self._low <= self._base.max() <= self._high else None
-        start = _Partial(np.empty((1, 0), np.int64), np.zeros(1), np.zeros(1), self._base[None])
+        zero = np.zeros(1)
+        start = _Partial(np.empty((1, 0), np.int64), zero, zero, zero, self._base[None])
         # A tight bound prunes nearly everything, so try those first.
         for self._bound in 4.0 ** np.arange(-8, 1):
             self._extend(start)
@@ -117,64 +127,81 @@ class _Search:
         return levels
 
     def _extend(self, partial: _Partial) -> None:
-        level = partial.chunks.shape[1]
-        partial = self._branch(partial, level)
-        misfit = self._misfit(partial)
-        rows = np.flatnonzero(misfit <= self._bound + _TIE)
-        rows = rows[self._viable(partial.take(rows), misfit[rows])]
-        rows = rows[np.argsort(misfit[rows], kind="stable")]
-        if level + 1 == len(self._dims):
-            self._record(partial.chunks[rows], misfit[rows])
+        partial = self._branch(partial)
+        partial = partial.take(np.flatnonzero(partial.misfit <= self._bound + _TIE))
+        partial = self._unbeaten(self._viable(partial))
+        partial = partial.take(np.argsort(partial.misfit, kind="stable"))
+        if partial.level == len(self._dims):
+            self._record(partial.chunks, partial.misfit)
             return
-        step = max(_BLOCK // len(self._options[level + 1]), 1)
-        for first in range(0, len(rows), step):
-            if misfit[rows[first]] > self._bound + _TIE or self._seen > _PATIENCE:
+        step = max(_BLOCK // len(self._options[partial.level]), 1)
+        for first in range(0, len(partial.misfit), step):
+            if partial.misfit[first] > self._bound + _TIE or self._seen > _PATIENCE:
                 break
-            self._extend(partial.take(rows[first : first + step]))
+            self._extend(partial.take(slice(first, first + step)))
 
-    def _branch(self, partial: _Partial, level: int) -> _Partial:
-        options = self._options[level]
-        parents = partial.take(np.repeat(np.arange(len(partial.along)), len(options)))
-        chunks = np.tile(options, len(partial.along))
-        counts = self._problem.lengths[self._dims[level]] / chunks
+    def _branch(self, partial: _Partial) -> _Partial:
+        """Each shape, with each chunk length for the next dimension that the bound allows."""
+        level, options = partial.level, self._options[partial.level]
+        first, stop = self._span(partial, level) if level else (0, len(options))
+        places = np.arange(len(options))[:, None]
+        picks, rows = np.nonzero((first <= places) & (places < stop))
+        parents, chunks = partial.take(rows), options[picks]
+        counts = options[-1] / chunks
+        along, square = parents.along + self._ratios[level] * counts, parents.square + counts**2
         self._seen += len(chunks)
         return _Partial(
             np.column_stack([parents.chunks, chunks]),
-            parents.along + self._ratios[level] * counts,
-            parents.square + counts * counts,
+            along,
+            square,
+            (self._ratios[: level + 1] ** 2).sum() - along**2 / square,
             parents.nbytes * chunks[:, None].astype(np.float64) ** self._powers[level],
         )
 
-    def _misfit(self, partial: _Partial) -> _Floats:
-        chosen = self._ratios[: partial.chunks.shape[1]]
-        misfit: _Floats = chosen @ chosen - partial.along**2 / partial.square
-        return misfit
+    def _leeway(self, partial: _Partial) -> tuple[_Floats, _Floats, _Floats]:
+        """The error left for any other dimension, the best scale, and how far it may move."""
+        slack = np.sqrt(np.maximum(self._bound - partial.misfit, 0) + 100 * _TIE)
+        return slack, partial.along / partial.square, slack / np.sqrt(partial.square)
 
-    def _viable(self, partial: _Partial, misfit: _Floats) -> NDArray[np.bool_]:
-        """Which shapes may yet reach the size without passing the bound on the misfit."""
-        level = partial.chunks.shape[1]
-        slack = np.sqrt(np.maximum(self._bound - misfit, 0) + 100 * _TIE)
-        scale, play = partial.along / partial.square, slack / np.sqrt(partial.square)
+    def _span(self, partial: _Partial, later: int) -> tuple[_Rows, _Rows]:
+        """Where the chunk lengths that the bound allows a later dimension start and stop."""
+        slack, scale, play = self._leeway(partial)
+        options, ratio = self._options[later].astype(np.float64), self._ratios[later]
+        shortest = options[-1] * (scale - play) / (ratio + slack)
+        longest = options[-1] * (scale + play) / np.maximum(ratio - slack, 1e-30)
+        return options.searchsorted(shortest), options.searchsorted(longest, "right")
+
+    def _viable(self, partial: _Partial) -> _Partial:
+        """The shapes that may yet reach the size without passing the bound on the misfit."""
         least, most = np.ones_like(partial.nbytes), np.ones_like(partial.nbytes)
-        viable = np.ones(len(slack), np.bool_)
-        for later in range(level, len(self._dims)):
-            options, ratio = self._options[later], self._ratios[later]
-            length = float(options[-1])
-            shortest = length * (scale - play) / (ratio + slack)
-            longest = length * (scale + play) / np.maximum(ratio - slack, 1e-30)
-            first, stop = options.searchsorted(shortest), options.searchsorted(longest, "right")
+        viable = np.ones(len(partial.misfit), np.bool_)
+        for later in range(partial.level, len(self._dims)):
+            first, stop = self._span(partial, later)
             viable &= first < stop
-            for product, index in ((least, first), (most, stop - 1)):
-                ends = options.take(index, mode="clip").astype(np.float64)
-                product *= ends[:, None] ** self._powers[later]
-        viable &= (partial.nbytes * least).max(axis=1) <= self._high
-        least = np.maximum(least, self._low / partial.nbytes)
-        most = np.minimum(most, self._high / partial.nbytes)
+            factors = self._options[later][:, None].astype(np.float64) ** self._powers[later]
+            least *= factors.take(first, axis=0, mode="clip")
+            most *= factors.take(stop - 1, axis=0, mode="clip")
+        viable &= (partial.nbytes * least <= self._high).all(axis=1)
+        # A variable that must stay too small decides nothing, so it need not set shapes apart.
+        nbytes = np.where(partial.nbytes * most < self._low, _IRRELEVANT, partial.nbytes)
+        least, most = np.maximum(least, self._low / nbytes), np.minimum(most, self._high / nbytes)
         reaches = np.zeros_like(viable)
         for member, levels in enumerate(self._reachable):
-            first = levels[level].searchsorted(least[:, member])
-            reaches |= first < levels[level].searchsorted(most[:, member], "right")
-        return viable & reaches
+            first = levels[partial.level].searchsorted(least[:, member])
+            reaches |= first < levels[partial.level].searchsorted(most[:, member], "right")
+        return partial._replace(nbytes=nbytes).take(np.flatnonzero(viable & reaches))
+
+    def _unbeaten(self, partial: _Partial) -> _Partial:
+        """Without those that a shape of the same sizes beats at every scale still open to them."""
+        _, scale, play = self._leeway(partial)
+        kinds = np.vstack([np.floor(8 * np.log2(scale)), partial.nbytes.T])
+        rows = np.lexsort((partial.misfit, *kinds))
+        leads = np.diff(kinds[:, rows], prepend=np.nan).any(axis=0)
+        rivals = rows[leads][np.cumsum(leads) - 1]
+        along, square = (sums[rows] - sums[rivals] for sums in (partial.along, partial.square))
+        ends = scale[rows] + np.outer([-1, 1], play[rows])
+        beaten = (ends * (ends * square - 2 * along) > _TIE).all(axis=0) & (ends[0] > 0)
+        return partial.take(rows[~beaten])
 
     def _record(self, chunks: NDArray[np.int64], misfit: _Floats) -> None:
         if not len(misfit):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from chunkwright.planning.proposal import ArrayPlan, Measurement
 from chunkwright.planning.request import Request
-from chunkwright.planning.tables import shape_text
+from chunkwright.planning.tables import chunks_text
 from chunkwright.units import format_size
 
 _STORAGE_WORDS = {
@@ -27,7 +27,7 @@ def notes(
         return ["No array needs new chunks: scalars have none, and coordinates stay whole."]
     found = [_method(method, request), *_caveats(arrays[0], request)]
     if measurement is not None:
-        found.append(_verdict(measurement))
+        found.append(_verdict(measurement, request))
     if kept:
         found.append(
             "One other array keeps its layout."
@@ -73,10 +73,12 @@ def _caveats(lead: ArrayPlan, request: Request) -> Iterator[str]:
         yield f"Times are typical of {place} and one core. Calibrate for those of this machine."
 
 
-def _verdict(measurement: Measurement) -> str:
+def _verdict(measurement: Measurement, request: Request) -> str:
+    if request.storage.name != "local":
+        return "The sample lay on this machine, so its times leave out the waits of that storage."
     seconds = [measurement.sample.mean(trial.measured_seconds) for trial in measurement.trials]
     gain = seconds[0] / min(seconds)
     if gain <= _CLEARLY:
         return "The measurement bears the plan out: no shape tried was clearly faster."
     fastest = measurement.trials[seconds.index(min(seconds))]
-    return f"On the sample, {shape_text(fastest.chunks)} was {gain:.1f} times as fast as the plan."
+    return f"On the sample, {chunks_text(fastest.chunks)} was {gain:.1f} times as fast as the plan."

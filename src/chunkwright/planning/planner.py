@@ -11,7 +11,7 @@ from chunkwright.errors import NoMatchingChunks
 from chunkwright.geometry.types import Shape
 from chunkwright.messages import warn
 from chunkwright.planning import ratio
-from chunkwright.planning.costs import CostModel, codec_named
+from chunkwright.planning.costs import Calibration, CostModel, codec_named
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.explicit import index_chunks
 from chunkwright.planning.lengths import Key
@@ -45,7 +45,7 @@ def make_plan(
     request: Request,
     *,
     dims: Mapping[str, int] | None = None,
-    models: Mapping[str, CostModel] | None = None,
+    models: Mapping[str, Calibration] | None = None,
 ) -> Plan:
     """`dims` gives the order of the dimensions, and any that no array has.
 
@@ -70,7 +70,7 @@ def make_plan(
 
 class _Planner:
     def __init__(
-        self, subjects: list[Subject], request: Request, models: Mapping[str, CostModel]
+        self, subjects: list[Subject], request: Request, models: Mapping[str, Calibration]
     ) -> None:
         self.subjects = subjects
         self.arrays: dict[str, ArrayPlan] = {}
@@ -92,9 +92,10 @@ class _Planner:
             pattern.lengths.check(self.subjects)
         found: dict[tuple[Workload, tuple[Shape, ...]], Shape] = {}
         for subject in self._data:
-            model = self._models.get(subject.codec)
-            model = model or CostModel(request.storage, codec_named(subject.codec))
+            preset = CostModel(request.storage, codec_named(subject.codec))
+            model, present = self._models.get(subject.codec, (preset, None))
             if workload := workload_of(subject, request, model):
+                workload = replace(workload, present_model=present)
                 key = (workload, self._preferred(subject))
                 if key not in found:
                     found[key] = best_chunks(workload, request.sizes, key[1])

@@ -19,7 +19,8 @@ class Comparison(NamedTuple):
 class Trial(NamedTuple):
     """One chunk shape, tried on a sample of the data. Times are for each query in turn."""
 
-    chunks: Shape
+    chunks: Shape | None
+    """As it would be for the whole array; it is cut to fit the sample. None is contiguous."""
     role: str
     """One of "proposed", "present" and "runner-up"."""
     predicted_seconds: tuple[float, ...]
@@ -28,17 +29,19 @@ class Trial(NamedTuple):
 
 
 class Measurement(NamedTuple):
+    array: str
     sample: Workload
     """The workload as it was cut down to fit the sample."""
     trials: tuple[Trial, ...]
 
     def to_dict(self) -> dict[str, Any]:
         return {
+            "array": self.array,
             "sample_shape": list(self.sample.shape),
             "queries": [query.label for query in self.sample.queries],
             "trials": [
                 {
-                    "chunks": list(trial.chunks),
+                    "chunks": list(trial.chunks) if trial.chunks else None,
                     "role": trial.role,
                     "predicted_seconds": list(trial.predicted_seconds),
                     "measured_seconds": list(trial.measured_seconds),
@@ -89,7 +92,7 @@ class ArrayPlan:
         return [
             Comparison(
                 query,
-                workload.estimate(query, subject.chunks) if known else None,
+                workload.as_stored.estimate(query, subject.chunks) if known else None,
                 workload.estimate(query, self.chunks),
             )
             for query in workload.queries

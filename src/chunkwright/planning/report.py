@@ -10,7 +10,13 @@ from chunkwright.geometry.types import Shape
 from chunkwright.messages import plain
 from chunkwright.planning.proposal import ArrayPlan, Comparison, Measurement
 from chunkwright.planning.subject import Subject
-from chunkwright.planning.tables import number_text, shape_text, table_lines
+from chunkwright.planning.tables import (
+    chunks_text,
+    dtype_text,
+    number_text,
+    shape_text,
+    table_lines,
+)
 from chunkwright.planning.workload import Estimate
 from chunkwright.units import format_seconds, format_size
 
@@ -95,9 +101,10 @@ def _array(array: ArrayPlan, names: Sequence[str]) -> Section:
     sharded = bool(subject.shards or array.shards)
     labels = ["chunks", "chunk size", "chunk count"]
     labels += ["shards", "shard size", "shard count"] if sharded else []
-    layouts = {"proposed": (array.chunks, array.shards)}
+    layouts: dict[str, tuple[Shape | None, Shape | None]] = {}
     if subject.stored or subject.chunks:
-        layouts = {"present": (subject.chunks, subject.shards), **layouts}  # type: ignore[dict-item]
+        layouts["present"] = (subject.chunks, subject.shards)
+    layouts["proposed"] = (array.chunks, array.shards)
     columns = [
         [*_unit(subject, chunks, "contiguous"), *(_unit(subject, shards, "none") * sharded)]
         for chunks, shards in layouts.values()
@@ -107,12 +114,14 @@ def _array(array: ArrayPlan, names: Sequence[str]) -> Section:
     for comparison in comparisons:
         rows += _query_rows(comparison, weighted=len(comparisons) > 1)
     if array._workload and len(comparisons) > 1:
-        means = [array._workload.mean_seconds(chunks) for chunks, _ in layouts.values()]
+        sides = [[each.present.seconds for each in comparisons if each.present]]
+        sides.append([each.proposed.seconds for each in comparisons])
+        means = [array._workload.mean(seconds) for seconds in sides if seconds]
         rows.append(_time_row("weighted mean time", means))
     codec = "uncompressed" if subject.codec == "none" else subject.codec
     facts = [
         shape_text(subject.shape, subject.dims),
-        subject.dtype.name,
+        dtype_text(subject.dtype),
         format_size(subject.nbytes),
     ]
     return Section(f"{_names(names)}: {', '.join([*facts, codec])}", rows)
@@ -152,7 +161,8 @@ def _measured(measurement: Measurement) -> Section:
         pairs.append((sample.mean(trial.measured_seconds), sample.mean(trial.predicted_seconds)))
         times = [f"{format_seconds(real)} ({format_seconds(told)})" for real, told in pairs]
         rows.append(
-            [shape_text(trial.chunks), trial.role, format_size(trial.stored_nbytes), *times]
+            [chunks_text(trial.chunks), trial.role, format_size(trial.stored_nbytes), *times]
         )
-    title = f"Measured on a sample of {shape_text(sample.shape)}, with predictions in brackets"
+    cells = f"{shape_text(sample.shape)} cells of {measurement.array}"
+    title = f"Measured on {cells} (predictions in brackets)"
     return Section(title, rows if len(sample.queries) > 1 else [row[:-1] for row in rows])

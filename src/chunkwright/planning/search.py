@@ -27,7 +27,7 @@ _STEPS_PER_DOUBLING = 10
 _SWEEPS = 6
 _OUT_OF_RANGE = 1000.0
 """Added to a score, which is a logarithm, so that any shape in range beats all that are not."""
-_TIE_WEIGHT = 0.01
+_TIE_WEIGHT = 0.0005
 _NEIGHBOURS = 8
 _AS_GOOD = 1.05
 

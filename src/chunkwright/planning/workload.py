@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from chunkwright.geometry.types import Shape
@@ -35,6 +35,12 @@ class Workload:
     itemsize: int
     queries: tuple[Query, ...]
     model: CostModel
+    present_model: CostModel | None = None
+    """For the chunks that the array has now, if their costs differ."""
+
+    @property
+    def as_stored(self) -> "Workload":
+        return replace(self, model=self.present_model or self.model)
 
     def touched(self, query: Query, axis: int, chunk: int) -> float:
         if axis == query.append_axis:

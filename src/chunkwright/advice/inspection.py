@@ -1,0 +1,183 @@
+"""What a file holds, how it is stored, and what about that hurts."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from chunkwright.advice.flags import Flag, flags, mended_chunks
+from chunkwright.advice.survey import subject_of, with_role
+from chunkwright.errors import Error
+from chunkwright.formats.detect import format_for, is_remote, location_of, open_tree
+from chunkwright.formats.tree import ArraySpec, Description, Entry, Format, Tree, split
+from chunkwright.geometry.grid import Grid
+from chunkwright.messages import plain
+from chunkwright.planning.snippets import shell_path, shell_word
+from chunkwright.planning.tables import dtype_text, shape_text, table_lines
+from chunkwright.units import format_size
+
+_FORMAT_NAMES = {
+    "hdf5": "HDF5",
+    "netcdf4": "netCDF-4",
+    "netcdf3": "classic netCDF",
+    "zarr2": "Zarr format 2",
+    "zarr3": "Zarr format 3",
+}
+_SUFFIXES = {"hdf5": ".h5", "netcdf4": ".nc", "zarr2": ".zarr", "zarr3": ".zarr"}
+
+
+class _Array(NamedTuple):
+    spec: ArraySpec
+    description: Description
+    flags: tuple[Flag, ...]
+    command: str | None
+    """It mends all the flags."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.spec.shape) * self.spec.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    location: str
+    format: Format
+    entries: list[Entry]
+    arrays: dict[str, _Array]
+    damaged: dict[str, str]
+    """Why an array could not even be described, by its path."""
+
+    def to_dict(self) -> dict[str, Any]:
+        links = [(each.path, each.kind, each.link) for each in self.entries if each.link]
+        return {
+            "path": self.location,
+            "format": self.format,
+            "groups": [each.path for each in self.entries if each.kind == "group"],
+            "types": [each.path for each in self.entries if each.kind == "type"],
+            "links": [
+                {"path": path, "hard": kind == "alias", **link._asdict()}
+                for path, kind, link in links
+            ],
+            "arrays": [_array_dict(path, array) for path, array in self.arrays.items()],
+            "damaged": [{"path": path, "error": why} for path, why in self.damaged.items()],
+        }
+
+    def __str__(self) -> str:
+        nbytes = sum(each.nbytes for each in self.arrays.values())
+        stored = sum(each.description.stored_nbytes for each in self.arrays.values())
+        count = len(self.arrays) + len(self.damaged)
+        arrays = f"{count:,} array{'s' * (count != 1)}"
+        sizes = f"{format_size(nbytes)} stored in {format_size(stored)}"
+        title = f"{plain(self.location)}: {_FORMAT_NAMES[self.format]}, {arrays}, {sizes}"
+        rows = [self._row(each) for each in self.entries if each != Entry("/", "group")]
+        head = ["name", "shape", "type", "chunks", "filters", "stored", "route"]
+        table = "\n".join(table_lines([head, *rows])) if rows else ""
+        return "\n\n".join(filter(None, [title, table, "\n".join(self._flag_lines())]))
+
+    def _row(self, entry: Entry) -> list[str]:
+        name = "  " * (entry.path.count("/") - 1) + (split(entry.path)[1] or "/")
+        if entry.link is not None:
+            place = f"{entry.link.file}:" if entry.link.file else ""
+            return [name, f"{'=' if entry.kind == 'alias' else '->'} {place}{entry.link.target}"]
+        if entry.path in self.damaged:
+            return [name, f"damaged: {self.damaged[entry.path]}"]
+        if entry.kind == "array":
+            return [name, *_array_cells(self.arrays[entry.path])]
+        return [f"{name}/"] if entry.kind == "group" else [name, "named type"]
+
+    def _flag_lines(self) -> Iterator[str]:
+        flagged = {path: array for path, array in self.arrays.items() if array.flags}
+        if flagged:
+            yield "Layouts that hurt"
+        for path, array in flagged.items():
+            yield from (f"  {plain(path)}: {flag.message}" for flag in array.flags)
+            yield f"    {array.command}"
+        if flagged:
+            yield "  If you know how the data will be read, give --read in place of --chunks."
+
+
+def inspect(path: str | os.PathLike[str], *, follow_links: bool = False) -> Inspection:
+    """No values are read."""
+    location = location_of(path)
+    tree = open_tree(location)
+    try:
+        entries = list(tree.walk(follow_links=follow_links))
+        arrays, damaged, mended = {}, {}, 0
+        for entry in entries:
+            if entry.kind == "array":
+                try:
+                    arrays[entry.path] = _examined(tree, entry.path, mended, follow_links)
+                    mended += bool(arrays[entry.path].flags)
+                except Error as error:
+                    damaged[entry.path] = str(error)
+        return Inspection(location, tree.format, entries, arrays, damaged)
+    finally:
+        tree.close()
+
+
+def _examined(tree: Tree, path: str, number: int, follow_links: bool) -> _Array:
+    spec, description = tree.spec(path), tree.describe(path)
+    subject = with_role(subject_of(path, spec, tree.format), labels=False, named=False)
+    found = () if description.route == "unreadable" else tuple(flags(subject, tree.format))
+    if not found:
+        return _Array(spec, description, (), None)
+    words = [
+        "chunkwright rechunk",
+        shell_path(tree.location),
+        shell_path(_target(tree, number)),
+        f"--array {shell_word(path)}",
+        f"--chunks {'x'.join(map(str, mended_chunks(subject, tree.format)))}",
+        *["--zarr-format 2"] * (tree.format == "zarr2"),
+        *["--follow-links"] * follow_links,
+    ]
+    return _Array(spec, description, found, " ".join(words))
+
+
+def _target(tree: Tree, number: int) -> str:
+    """A name of the same format, beside the source if that folder can be written."""
+    stem, suffix = os.path.splitext(tree.location.rstrip("/"))
+    if suffix.casefold() == ".zip" or format_for(f"a{suffix}")[:4] != tree.format[:4] or not suffix:
+        stem, suffix = stem.removesuffix(".zarr"), _SUFFIXES[tree.format]
+    if is_remote(stem) or not os.access(os.path.dirname(stem) or ".", os.W_OK):
+        stem = os.path.basename(stem)
+    return f"{stem}-rechunked{number + 1 if number else ''}{suffix}"
+
+
+def _array_cells(array: _Array) -> list[str]:
+    spec, description = array.spec, array.description
+    shape = "null" if spec.null else shape_text(spec.shape, spec.dims, spec.maxshape)
+    chunks = description.storage
+    if spec.chunks:
+        nbytes = math.prod(spec.chunks) * spec.dtype.itemsize
+        chunks = f"{shape_text(spec.chunks)} ({format_size(nbytes)})"
+        chunks += f" in shards of {shape_text(spec.shards)}" if spec.shards else ""
+    stored = format_size(description.stored_nbytes)
+    if array.nbytes and description.stored_nbytes != array.nbytes and not spec.dtype.hasobject:
+        stored += f" ({description.stored_nbytes / array.nbytes:.0%})"
+    route = description.route + (f": {description.reason}" if description.reason else "")
+    filters = ", ".join(description.filters) or "-"
+    return [shape, dtype_text(spec.dtype), chunks, filters, stored, route]
+
+
+def _array_dict(path: str, array: _Array) -> dict[str, Any]:
+    spec, description = array.spec, array.description
+    chunks = spec.chunks
+    return {
+        "path": path,
+        "shape": None if spec.null else list(spec.shape),
+        "maxshape": None if spec.null else list(spec.maxshape),
+        "dims": list(spec.dims),
+        "dtype": str(spec.dtype),
+        "nbytes": array.nbytes,
+        "chunks": list(chunks) if chunks else None,
+        "chunk_nbytes": math.prod(chunks) * spec.dtype.itemsize if chunks else None,
+        "chunk_count": Grid(spec.shape, chunks).count if chunks else None,
+        "shards": list(spec.shards) if spec.shards else None,
+        "storage": description.storage,
+        "filters": list(description.filters),
+        "stored_nbytes": int(description.stored_nbytes),
+        "route": description.route,
+        "reason": description.reason or None,
+        "flags": [{**flag._asdict(), "command": array.command} for flag in array.flags],
+    }

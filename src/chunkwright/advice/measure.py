@@ -1,0 +1,70 @@
+"""Put a plan to the test: time its workload on real values in the best few shapes."""
+
+import itertools
+import math
+from dataclasses import replace
+
+from chunkwright.advice.samples import take_sample, written
+from chunkwright.advice.sources import Source
+from chunkwright.advice.timing import time_reads
+from chunkwright.engine.access import open_access
+from chunkwright.geometry.types import Shape
+from chunkwright.planning.proposal import ArrayPlan, Measurement, Trial
+from chunkwright.planning.request import Request
+from chunkwright.planning.search import candidates
+from chunkwright.units import MiB
+
+_SAMPLE_NBYTES = 128 * MiB
+_RUNNERS_UP = 3
+_LOOKED_AT = 2000
+
+
+def measurement(source: Source, array: ArrayPlan, request: Request) -> Measurement:
+    subject, workload = array._subject, array._workload
+    assert workload is not None
+    shapes = _contenders(array, request)
+    sample = take_sample(source, subject, workload, shapes, _SAMPLE_NBYTES)
+    # Shapes that differ only beyond the sample's edge would be the same experiment.
+    tried: dict[Shape | None, tuple[Shape | None, str]] = {}
+    for chunks in shapes:
+        tried.setdefault(sample.fit(chunks), (chunks, "runner-up" if tried else "proposed"))
+    if subject.chunks != array.chunks and subject.chunks:
+        tried.setdefault(sample.fit(subject.chunks), (subject.chunks, "present"))
+    elif subject.stored and not subject.chunks and not request.format.startswith("zarr"):
+        tried[None] = (None, "present")
+    small = sample.workload
+    reads = [query for query in small.queries if query.append_axis is None]
+    with written(sample, list(tried), request) as copies:
+        accesses = {path: open_access(copies.tree.backing(path)) for path in copies.paths}
+        pairs = list(itertools.product(copies.paths, reads))
+        cases = [(accesses[path], query.extents) for path, query in pairs]
+        seconds = dict(zip(pairs, time_reads(cases, rounds=5, round_seconds=0.02), strict=True))
+        seconds |= copies.append_seconds
+        trials = [
+            Trial(
+                chunks,
+                role,
+                tuple(small.estimate(query, fitted).seconds for query in small.queries),
+                tuple(seconds[path, query] for query in small.queries),
+                int(copies.tree.describe(path).stored_nbytes),
+            )
+            for path, (fitted, (chunks, role)) in zip(copies.paths, tried.items(), strict=True)
+        ]
+    return Measurement(subject.name, replace(small, present_model=None), tuple(trials))
+
+
+def _contenders(array: ArrayPlan, request: Request) -> list[Shape]:
+    """The proposal, and the next best shapes that are unlike it and one another."""
+    assert array._workload is not None
+    shapes = [array.chunks]
+    for chunks in itertools.islice(candidates(array._workload, request.sizes), _LOOKED_AT):
+        if all(_distance(chunks, other) >= 1 for other in shapes):
+            shapes.append(chunks)
+        if len(shapes) > _RUNNERS_UP:
+            break
+    return shapes
+
+
+def _distance(first: Shape, second: Shape) -> float:
+    """In doublings, along the axis where they differ most."""
+    return max(abs(math.log2(a / b)) for a, b in zip(first, second, strict=True))

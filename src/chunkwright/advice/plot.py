@@ -1,0 +1,141 @@
+"""Draw what each candidate shape costs each read."""
+
+import io
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkwright.errors import MissingDependencyError, OptionError
+from chunkwright.geometry.types import Values
+from chunkwright.messages import file_error, plain
+from chunkwright.planning.costs import SizeRange
+from chunkwright.planning.proposal import ArrayPlan
+from chunkwright.planning.search import candidates
+from chunkwright.planning.tables import chunks_text, shape_text
+from chunkwright.units import format_seconds, format_size
+
+_KINDS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
+_MOST_POINTS = 1500
+_MOST_PANELS = 6
+_CHOSEN, _PRESENT = "#d1300f", "#111111"
+
+
+class _Mark(NamedTuple):
+    label: str
+    figures: Sequence[float]
+    """The seconds of each query, and then the bytes in a chunk."""
+    style: dict[str, Any]
+
+
+def check_picture(path: str | os.PathLike[str]) -> str:
+    """The kind of picture. Asked before any measuring, so that none is wasted."""
+    name = os.fsdecode(path)
+    kind = os.path.splitext(name)[1][1:].casefold()
+    if kind not in _KINDS:
+        raise OptionError(
+            f"cannot draw into {name!r}. Give a name that ends in .png, .svg or .pdf."
+        )
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise MissingDependencyError(
+            "a plot needs matplotlib. Install it with: pip install 'chunkwright[plot]'"
+        ) from None
+    return kind
+
+
+def draw(array: ArrayPlan, sizes: SizeRange, path: str | os.PathLike[str]) -> None:
+    picture = io.BytesIO()
+    _figure(array, sizes).savefig(picture, format=check_picture(path), dpi=130)
+    try:
+        with open(os.path.expanduser(path), "wb") as file:
+            file.write(picture.getbuffer())
+    except OSError as error:
+        raise file_error(error, f"write {os.fsdecode(path)!r}") from None
+
+
+def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
+    """A panel for each pair of queries; for a single query, its time against the chunk's size."""
+    from matplotlib.colors import LogNorm
+    from matplotlib.figure import Figure
+
+    subject, workload = array._subject, array._workload
+    assert workload is not None
+    count = len(workload.queries)
+    labels = [f"predicted time to {plain(query.label)}" for query in workload.queries]
+    labels.append("chunk size")
+    pairs = list(itertools.combinations(range(count), 2))[:_MOST_PANELS] or [(1, 0)]
+    columns = min(len(pairs), 3)
+    rows = -(-len(pairs) // columns)
+    size = (7.6, 5.6) if len(pairs) == 1 else (4.6 * columns + 1, 4.2 * rows + 1)
+    figure = Figure(figsize=size, layout="constrained")
+    points, marks = _points(array, sizes), _marks(array)
+    norm = LogNorm(points[:, -1].min(), points[:, -1].max() * 1.01)
+    for place, pair in enumerate(pairs):
+        axes = figure.add_subplot(rows, columns, place + 1, xscale="log", yscale="log")
+        cloud = _panel(axes, points, marks, pair, norm)
+        for axis, column in zip((axes.xaxis, axes.yaxis), pair, strict=True):
+            _label(axis, labels[column], format_size if column == count else format_seconds)
+    if count > 1:
+        _label(figure.colorbar(cloud, ax=figure.axes, aspect=30).ax.yaxis, labels[-1], format_size)
+    handles = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False)
+    title = f"{subject.name}: {shape_text(subject.shape, subject.dims)}"
+    figure.suptitle(plain(title), parse_math=False)
+    return figure
+
+
+def _points(array: ArrayPlan, sizes: SizeRange) -> Values:
+    workload = array._workload
+    assert workload is not None
+    shapes = [array.chunks, *candidates(workload, sizes)]
+    rows = [
+        [*(workload.estimate(query, chunks).seconds for query in workload.queries), nbytes]
+        for chunks in shapes[:: -(-len(shapes) // _MOST_POINTS)]
+        for nbytes in [array._subject.nbytes_of(chunks)]
+    ]
+    return np.array(sorted(rows, key=lambda row: -row[-1]), np.float64)
+
+
+def _marks(array: ArrayPlan) -> list[_Mark]:
+    subject, comparisons = array._subject, array._comparisons()
+    marks = []
+    if present := [each.present.seconds for each in comparisons if each.present]:
+        label = f"present: {chunks_text(subject.chunks)}"
+        figures = [*present, subject.nbytes_of(subject.chunks or subject.whole)]
+        marks.append(_Mark(label, figures, {"marker": "s", "s": 90, "color": _PRESENT}))
+    figures = [*(each.proposed.seconds for each in comparisons), subject.nbytes_of(array.chunks)]
+    style = {"marker": "*", "s": 340, "color": _CHOSEN}
+    return [*marks, _Mark(f"chosen: {shape_text(array.chunks)}", figures, style)]
+
+
+def _panel(
+    axes: Any, points: Values, marks: Sequence[_Mark], pair: tuple[int, int], norm: Any
+) -> Any:
+    x, y = points[:, pair[0]], points[:, pair[1]]
+    cloud = axes.scatter(
+        x, y, c=points[:, -1], norm=norm, s=14, alpha=0.6, linewidths=0, label="candidate shapes"
+    )
+    if pair[0] < pair[1]:
+        order = np.lexsort((y, x))
+        front = order[y[order] <= np.minimum.accumulate(y[order])]
+        axes.plot(x[front], y[front], color="0.35", linewidth=1, label="none is better at both")
+    for label, figures, style in marks:
+        spot = figures[pair[0]], figures[pair[1]]
+        axes.scatter(*spot, label=label, edgecolors="white", zorder=3, **style)
+    axes.grid(color="0.92")
+    axes.set_axisbelow(True)
+    return cloud
+
+
+def _label(axis: Any, text: str, unit: Any) -> None:
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    low, high = axis.get_view_interval()
+    axis.set_label_text(text, parse_math=False)
+    axis.set_major_locator(LogLocator(subs=(1.0,) if high > 100 * low else (1.0, 2.0, 5.0)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: unit(value)))
+    axis.set_minor_formatter(NullFormatter())

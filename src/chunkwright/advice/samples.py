@@ -1,0 +1,145 @@
+"""A block of an array's real values, stored in several chunk shapes in a temporary file."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from chunkwright.advice.sources import Source
+from chunkwright.advice.timing import time_appends
+from chunkwright.codecs.compression import Compression
+from chunkwright.engine.access import open_access
+from chunkwright.formats.detect import open_tree
+from chunkwright.formats.tree import ArraySpec, Tree
+from chunkwright.geometry.grid import Box, Grid
+from chunkwright.geometry.types import Cell, Shape, Values
+from chunkwright.messages import file_error
+from chunkwright.planning.costs import storage_named
+from chunkwright.planning.request import Request
+from chunkwright.planning.shards import ShardChoice, choose_shards
+from chunkwright.planning.subject import Subject
+from chunkwright.planning.workload import Query, Workload
+
+_DECODE_FACTOR = 16
+"""A sample may cost this many times its own size in decoding, from chunks that do not suit it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    subject: Subject
+    values: Values
+    workload: Workload
+    """With each query cut down to fit, and on a local disk, as the copies are."""
+    compression: Compression | None
+
+    def fit(self, chunks: Shape) -> Shape:
+        return tuple(map(min, chunks, self.values.shape))
+
+
+@dataclass(frozen=True, slots=True)
+class Copies:
+    """The sample in each of some shapes, at the paths "/0", "/1" and so on."""
+
+    tree: Tree
+    paths: list[str]
+    append_seconds: dict[tuple[str, Query], float]
+
+
+def can_sample(subject: Subject) -> bool:
+    return subject.nbytes > 0 and subject.dtype.kind in "biufcSVmM" and not subject.dtype.hasobject
+
+
+def take_sample(
+    source: Source, subject: Subject, workload: Workload, shapes: Sequence[Shape], nbytes: int
+) -> Sample:
+    """At most `nbytes`, and long enough for the queries and for `shapes` where that allows."""
+    assert source.read is not None
+    needs = tuple(map(max, *shapes, *(query.extents for query in workload.queries)))
+    shape = _sample_shape(subject, needs, nbytes)
+    values = source.read(subject.path, Box.at(_corner(source, subject, shape), shape))
+    if values.dtype.kind in "mM":
+        values = values.view(np.int64)
+    queries = tuple(q._replace(extents=tuple(map(min, q.extents, shape))) for q in workload.queries)
+    model = workload.model
+    if model.storage.name != "local":
+        model = replace(model, storage=storage_named("local"))
+    small = Workload(shape, workload.itemsize, queries, model)
+    return Sample(subject, values, small, source.compression_of(subject))
+
+
+@contextmanager
+def written(sample: Sample, shapes: Sequence[Shape | None], request: Request) -> Iterator[Copies]:
+    """A shape of None is contiguous. Appends are timed while the file is still being written."""
+    zarr = request.format.startswith("zarr")
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="chunkwright-")
+    except OSError as error:
+        raise file_error(error, "make a temporary folder for the sample; set TMPDIR") from None
+    with folder:
+        location = os.path.join(folder.name, "sample.zarr" if zarr else "sample.h5")
+        tree = open_tree(location, "x", zarr_format=2 + (request.format != "zarr2"), durable=False)
+        paths = [f"/{number}" for number in range(len(shapes))]
+        appends = {}
+        try:
+            for path, chunks in zip(paths, shapes, strict=True):
+                tree.create_array(path, _spec(sample, chunks, request))
+                access = open_access(tree.backing(path))
+                access.write_box((0,) * sample.values.ndim, sample.values)
+                access.flush()
+                for query in sample.workload.queries:
+                    if query.append_axis is not None:
+                        appends[path, query] = time_appends(access, query, sample.values)
+            tree.commit()
+        finally:
+            tree.close()
+        tree = open_tree(location)
+        try:
+            yield Copies(tree, paths, appends)
+        finally:
+            tree.close()
+
+
+def _spec(sample: Sample, chunks: Shape | None, request: Request) -> ArraySpec:
+    shape, shards = sample.values.shape, None
+    if chunks and request.format == "zarr3":
+        like = replace(sample.subject, shape=shape, chunks=None, shards=None)
+        growing = [q.append_axis for q in sample.workload.queries if q.append_axis is not None]
+        choice: ShardChoice = "none" if request.shards == "none" else None
+        shards = choose_shards(like, chunks, choice, request.storage, planned=True, growing=growing)
+    compression = sample.compression if chunks else None
+    dims = (None,) * len(shape)
+    return ArraySpec(shape, sample.values.dtype, chunks, dims, shape, None, compression, shards)
+
+
+def _sample_shape(subject: Subject, needs: Shape, nbytes: int) -> Shape:
+    """Halve the axis with most to spare, until the block is small and quick enough to fetch."""
+    shape, stored = list(subject.shape), subject.chunks or (1,) * len(subject.shape)
+    while True:
+        counts = Grid(tuple(shape), stored).counts
+        if math.prod(shape) * subject.itemsize > nbytes and max(shape) > 1:
+            axes = [axis for axis, length in enumerate(shape) if length > 1]
+        elif math.prod(counts) * subject.nbytes_of(stored) > _DECODE_FACTOR * nbytes:
+            axes = [axis for axis, count in enumerate(counts) if count > 1]
+        else:
+            axes = []
+        if not axes:
+            return tuple(shape)
+        axis = max(axes, key=lambda a: (shape[a] / min(needs[a], subject.shape[a]), shape[a]))
+        half = -(-shape[axis] // 2)
+        shape[axis] = needs[axis] if half < needs[axis] < shape[axis] else half
+
+
+def _corner(source: Source, subject: Subject, shape: Shape) -> Cell:
+    """Around the middle of what is stored: edges are often masked, and holes cost nothing."""
+    chunks = subject.chunks or (1,) * len(shape)
+    middle = source.middle_of(subject)
+    return tuple(
+        max(min(centre - length // 2, whole - length), 0) // chunk * chunk
+        if length > chunk
+        else min(centre // chunk * chunk, whole - length)
+        for centre, length, whole, chunk in zip(middle, shape, subject.shape, chunks, strict=True)
+    )
