@@ -91,6 +91,7 @@ def test_a_user_who_may_not_write_sees_the_commit_that_a_crash_cut_short(kind):
         tell(number_in(path))
 
     try:
+        assert number_in(path) == 0  # Another user may not be able to import what this loads.
         applied = []
         with Disk() as fake:
             file = cw.open(path, "r+")

@@ -42,6 +42,9 @@ _REFUSALS = (
 )
 """These come before anything is changed, so the transaction can go on."""
 
+_Missed = GeneratorExit
+"""Ctrl-C struck just before or after a block. This comes later, perhaps in another transaction."""
+
 
 @dataclass(frozen=True, slots=True)
 class Options:
@@ -171,7 +174,7 @@ class Session:
             self.changes += 1
             try:
                 yield tree
-            except _REFUSALS:
+            except (*_REFUSALS, _Missed):
                 raise
             except BaseException:
                 self.fail()
@@ -186,6 +189,8 @@ class Session:
         failed = self._pending.failed
         try:
             yield
+        except _Missed:
+            raise
         except BaseException:
             try:
                 undo()

@@ -157,9 +157,9 @@ class WritingFile(Hdf5File):
     def _access(self) -> h5p.PropFAID:
         access = h5p.create(h5p.FILE_ACCESS)
         access.set_libver_bounds(*self._libver)
-        if self._log:
-            # With a chunk cache, one appended value would send its whole chunk to the journal.
-            access.set_cache(0, 0, 0, 1.0)
+        # A chunk cache is written out whenever Python drops its array, where no guard may be.
+        # It would also send a whole chunk to the journal for one appended value.
+        access.set_cache(0, 0, 0, 1.0)
         return access
 
     def _store(self, *, closing: bool) -> None:
