@@ -8,12 +8,12 @@ from contextlib import ExitStack, closing
 from typing import TypeAlias
 
 from chunkwright.engine.machine import default_budget, resident_nbytes
+from chunkwright.engine.progress import Progress
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import CorruptError
 from chunkwright.formats.detect import location_of, open_tree
 from chunkwright.formats.findings import Difference, Note, Pair, Single, damage
 from chunkwright.formats.tree import Tree
-from chunkwright.rechunking.progress import Progress
 from chunkwright.rechunking.verifying.damage import check_values, each_array
 from chunkwright.rechunking.verifying.formats import compare_meanings
 from chunkwright.rechunking.verifying.report import Verification
@@ -93,7 +93,7 @@ def _run(trees: list[Tree], workers: Workers, budget: Budget, progress: bool) ->
     differences: list[Difference] = []
     notes, sizes = [], []
     weights = _weights(trees[0]) if progress else {}
-    with closing(Progress(sum(weights.values()), progress)) as bar:
+    with Progress(sum(weights.values()), progress) as bar:
         for item in _findings(trees):
             if isinstance(item, Difference):
                 differences.append(item)

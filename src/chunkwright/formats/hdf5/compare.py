@@ -22,6 +22,7 @@ _Both: TypeAlias = tuple[ObjectID, ObjectID]
 
 # It says which versions of the netCDF and HDF5 libraries made the file.
 _PROVENANCE = b"_NCProperties"
+_ITSELF = "the file itself"
 
 
 def compare_hdf5(first: Hdf5Tree, second: Hdf5Tree) -> Iterator[Difference | Note | Pair]:
@@ -113,9 +114,11 @@ class _Matching:
         parent, _, last = path.rpartition("/")
         name = last.encode("utf-8", "surrogateescape")
         groups = self._a.open(parent or "/"), self._b.open(parent or "/")
-        x, y = (resolve(group, name) for group in groups)
         kinds = {group.links.get_info(name).type for group in groups}
-        links = [_link(group, name) for group in groups]
+        links = [_link(self._a, groups[0], name), _link(self._b, groups[1], name)]
+        if links[0] == links[1] and links[0].endswith(_ITSELF):
+            return  # A copy that is yet to be published cannot be found by its own name.
+        x, y = (resolve(group, name) for group in groups)
         if x is None and y is None and links[0] == links[1]:
             if kinds == {h5l.TYPE_EXTERNAL}:
                 yield Note(path, f"is {links[0]}, which is missing for both files")
@@ -126,7 +129,7 @@ class _Matching:
             side.is_home(group) for side, group in zip((self._a, self._b), groups, strict=True)
         ):
             yield contrast(path, "link", "it", *links)
-        elif self._a.identify(x) != self._b.identify(y) or self._a.is_home(x):
+        elif self._a.identify(x) != self._b.identify(y):
             yield from self._descend(path, (x, y))
 
 
@@ -136,13 +139,15 @@ def _noun(node: ObjectID) -> str:
     return "an array" if isinstance(node, h5d.DatasetID) else "a type"
 
 
-def _link(group: h5g.GroupID, name: bytes) -> str:
+def _link(side: Side, group: h5g.GroupID, name: bytes) -> str:
     """The folder of a linked file is left out, since a copy elsewhere must name another."""
     kind = group.links.get_info(name).type
     if kind == h5l.TYPE_SOFT:
         return f"a soft link to {text(group.links.get_val(name))!r}"
     if kind == h5l.TYPE_EXTERNAL:
         file, path = map(text, group.links.get_val(name))
+        if file == os.path.basename(side.identify.home) and side.is_home(group):
+            return f"a link to {path!r} in {_ITSELF}"
         return f"a link to {path!r} in {os.path.basename(file)!r}"
     return "a hard link" if kind == h5l.TYPE_HARD else "a user-defined link"
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -143,14 +144,16 @@ class Digests(RegionStore):
     """
 
     def __init__(self, dataset: h5d.DatasetID, store: RegionStore, name: Namer) -> None:
-        self._dataset, self._store, self._name = dataset, store, name
+        self._dataset, self._coords, self._name = dataset, store.stored(), name
+        self._stored = None if self._coords is None else set(map(tuple, self._coords.tolist()))
         self._type, self._pace = dataset.get_type(), cells.Pace(dataset)
         with cells.fill_cells(dataset.get_create_plist(), self._type) as fill:
             self.layout = replace(store.layout, dtype=_DIGEST, fill=self._digests(fill))
         self.label = store.label
 
     def read(self, box: Box, out: Values) -> None:
-        for run in self._pace.runs(self.layout.grid.pieces(box)):
+        out[...] = self.layout.fill
+        for run in self._pace.runs(filter(self.stores, self.layout.grid.pieces(box))):
             with cells.array_cells(self._dataset, self._type, run, self.label) as values:
                 self._pace.learn(self._type, values)
                 out[(*run.relative_to(box.start).slices, ...)] = self._digests(values)
@@ -159,7 +162,12 @@ class Digests(RegionStore):
         raise ReadOnlyError(f"the digests of {self.label} cannot be written")
 
     def stored(self) -> Coords | None:
-        return self._store.stored()
+        return self._coords
+
+    def stores(self, piece: Box) -> bool:
+        """In a file open for reading, HDF5 fails to make up a chunk of strings from their fill."""
+        coord = tuple(map(operator.floordiv, piece.start, self.layout.chunks))
+        return self._stored is None or coord in self._stored
 
     def _digests(self, values: Cells) -> Values:
         digests = b"".join(

@@ -11,7 +11,7 @@ from chunkwright.formats.hdf5.backing import dataset_backing
 from chunkwright.formats.hdf5.compare_cells import Digests, Namer, show, show_region
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.objects import Identities, Identity, text
-from chunkwright.formats.hdf5.reading import bytes_store, hold_little_metadata
+from chunkwright.formats.hdf5.reading import bytes_store, open_root
 from chunkwright.formats.hdf5.tree import Hdf5Tree
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.types import Cell
@@ -20,8 +20,7 @@ from chunkwright.geometry.types import Cell
 class Side:
     def __init__(self, tree: Hdf5Tree) -> None:
         self.file, self.location = tree.file, tree.location
-        hold_little_metadata(self.file.h5.id)
-        self.root = h5g.open(self.file.h5.id, b"/")
+        self.root = open_root(self.file)
         self.identify = Identities(self.root, self.location)
         self._paths: dict[Identity, str] = {}
 
@@ -60,11 +59,19 @@ class Side:
 
     def readable(self, path: str, array: h5d.DatasetID, type_id: h5t.TypeID) -> Readable:
         name, label = self.namer(array), self.label(path)
+        if cells.is_plain(type_id):
+            backing = dataset_backing(array, self.file, raw=True, path=path)
+        else:
+            backing = Digests(array, bytes_store(array, self.file, path), name)
 
         def show_cell(index: Cell) -> str:
-            with cells.array_cells(array, type_id, Box.at(index, [1] * len(index)), label) as cell:
+            box = Box.at(index, [1] * len(index))
+            blank = isinstance(backing, Digests) and not backing.stores(box)
+            with (
+                cells.fill_cells(array.get_create_plist(), type_id)
+                if blank
+                else cells.array_cells(array, type_id, box, label)
+            ) as cell:
                 return show(type_id, cell.reshape(-1), name)
 
-        if cells.is_plain(type_id):
-            return Readable(dataset_backing(array, self.file, raw=True, path=path), show_cell)
-        return Readable(Digests(array, bytes_store(array, self.file, path), name), show_cell)
+        return Readable(backing, show_cell)

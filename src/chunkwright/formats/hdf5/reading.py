@@ -2,10 +2,11 @@
 
 import errno
 from collections.abc import Iterator
+from contextlib import suppress
 
-from h5py import h5d, h5f, h5p
+from h5py import h5d, h5f, h5g, h5p
 
-from chunkwright.errors import BusyError
+from chunkwright.errors import BusyError, UnsupportedError
 from chunkwright.formats.backing import ChunkStore, RegionStore
 from chunkwright.formats.hdf5.backing import dataset_backing
 from chunkwright.formats.hdf5.file import Hdf5File
@@ -21,6 +22,15 @@ def hold_little_metadata(file: h5f.FileID) -> None:
     config.set_initial_size = True
     config.min_size = config.initial_size = config.max_size = _METADATA_NBYTES
     file.set_mdc_config(config)
+
+
+def open_root(file: Hdf5File) -> h5g.GroupID:
+    """Through a handle that can follow links into other files, where there is one."""
+    handle = file.h5
+    with suppress(UnsupportedError):
+        handle = file.stock()
+    hold_little_metadata(handle.id)
+    return h5g.open(handle.id, b"/")
 
 
 def require_steady(file: Hdf5File) -> None:

@@ -1,13 +1,15 @@
 """Make every object, link and attribute of a file again in a new one, in the same order."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import cache
 
 from h5py import h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5t
 from h5py._objects import ObjectID
 
 from chunkwright.errors import Error, UnsupportedError
+from chunkwright.formats.detect import open_tree
 from chunkwright.formats.hdf5 import capi
 from chunkwright.formats.hdf5.clone.contents import Contents
 from chunkwright.formats.hdf5.clone.creation import copy_as_stored, create_array
@@ -18,9 +20,14 @@ from chunkwright.formats.hdf5.clone.traversal import Step, require_sources, step
 from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS, damaged
 from chunkwright.formats.hdf5.file import Hdf5File, create_file
 from chunkwright.formats.hdf5.objects import Identities, Identity, attribute_names
-from chunkwright.formats.hdf5.reading import hold_little_metadata, require_steady, user_block
+from chunkwright.formats.hdf5.reading import (
+    hold_little_metadata,
+    open_root,
+    require_steady,
+    user_block,
+)
 from chunkwright.formats.hdf5.tree import Hdf5Tree
-from chunkwright.formats.tree import Move, Relayout
+from chunkwright.formats.tree import Move, Relayout, Tree
 
 
 def clone(
@@ -31,20 +38,27 @@ def clone(
     *,
     overwrite: bool,
     follow_links: bool,
+    check: Callable[[Tree], None] | None = None,
 ) -> None:
-    """Copy a file, storing the arrays named in `relayouts` anew. It appears whole or not at all."""
-    file = source.file.h5.id
-    root = h5g.open(file, b"/")
+    """Copy a file, storing the arrays named in `relayouts` anew. It appears whole or not at all.
+
+    `check` sees the finished copy, and can stop it from appearing by raising.
+    """
+    root = open_root(source.file)
     identify = Identities(root, source.location)
-    hold_little_metadata(file)
     if follow_links:
         require_sources(root, identify, source.location)
-    fcpl, libver = file_properties(file, root)
+    fcpl, libver = file_properties(source.file.h5.id, root)
     output = create_file(target, overwrite=overwrite, fcpl=fcpl, libver=libver)
     try:
         copier = _Copier(source, output, identify, relayouts, move, follow_links)
         copier.run(root)
         output.write_user_block(user_block(source.file))
+        if check is not None:
+            output.stock().close()  # This puts all its bytes on disk.
+            with closing(open_tree(output.path)) as copy:
+                copy.location = target
+                check(copy)
         require_steady(source.file)
     except BaseException:
         output.close(commit=False)

@@ -21,6 +21,8 @@ from chunkwright.geometry.types import Shape
 from chunkwright.messages import warn
 from chunkwright.planning.default import default_chunks
 
+_USUAL_ALLOCATION = {h5d.CONTIGUOUS: h5d.ALLOC_TIME_LATE, h5d.CHUNKED: h5d.ALLOC_TIME_INCR}
+
 
 class Original(NamedTuple):
     """An array of the source, with what would be slow to ask for twice."""
@@ -58,8 +60,8 @@ def choose_storage(
 ) -> tuple[h5p.PropDCID, Carry]:
     relayout = relayout or Relayout(None)
     if array.lies_outside:
-        if not follow_links and (kept := _left_outside(array, relayout, rebase)) is not None:
-            return kept, Carry.NOTHING
+        if not follow_links:
+            return _left_outside(array, rebase), Carry.NOTHING
         dcpl = without_storage(array.dcpl, array.type)
     else:
         dcpl = array.dcpl.copy()
@@ -70,6 +72,11 @@ def choose_storage(
     if dcpl.get_nfilters() and _must_stay(array, chunks, relayout):
         return array.dcpl, Carry.BYTES
     dcpl.set_chunk(chunks)
+    # Each layout has its own usual time to take space. Only a time that was chosen is kept.
+    if (time := array.dcpl.get_alloc_time()) != _USUAL_ALLOCATION.get(
+        array.dcpl.get_layout(), time
+    ):
+        dcpl.set_alloc_time(time)
     if relayout.compression != "keep":
         replace_filters(dcpl, relayout.compression, array.type)
     elif dropped := keep_filters(array.dcpl, dcpl, array.type, chunks):
@@ -80,20 +87,17 @@ def choose_storage(
     return dcpl, Carry.VALUES
 
 
-def _left_outside(array: Original, relayout: Relayout, rebase: Rebase) -> h5p.PropDCID | None:
-    """None if the values are to come in: they lie in raw files, and new chunks were asked for."""
-    missing = missing_sources(array.id, array.file)
+def _left_outside(array: Original, rebase: Rebase) -> h5p.PropDCID:
+    missing = listing(missing_sources(array.id, array.file))
     if array.dcpl.get_layout() == h5d.VIRTUAL:
         if missing:
             warn(
-                f"the virtual array {array.label} reads as its fill value, in the source and in "
-                f"the copy, where it maps what is missing: {listing(missing)}."
+                f"the virtual array {array.label} takes values from {missing}, which cannot be "
+                "found. Other programs read fill there, from the source and from the copy."
             )
         return with_mappings(array.dcpl, array.type, rebase)
-    if relayout.chunks and not missing:
-        return None
     if missing:
-        warn(f"{array.label} is carried over as it is: it lacks {listing(missing)}.")
+        warn(f"{array.label} is carried over as it is, though {missing} cannot be found.")
     return with_raw_files(array.dcpl, array.type, rebase)
 
 
