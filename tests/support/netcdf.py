@@ -65,11 +65,16 @@ def assert_same_netcdf(path, original):
             assert list(ours.variables) == list(theirs.variables)
             for name, variable in theirs.variables.items():
                 assert ours[name].dimensions == variable.dimensions
-                assert repr(ours[name].datatype) == repr(variable.datatype)
+                assert _type_of(ours[name]) == _type_of(variable)
                 assert_same_attrs(vars(ours[name]), vars(variable))
                 np.testing.assert_array_equal(
                     ours[name][...], variable[...], strict=True, err_msg=name
                 )
+
+
+def _type_of(variable):
+    datatype = variable.datatype
+    return variable.dtype, datatype.name, getattr(datatype, "enum_dict", None)
 
 
 def write_awkward(path):

@@ -9,11 +9,17 @@ from chunkwright.formats.backing import RegionStore
 from chunkwright.formats.convert.dimensions import settle_dimensions
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.masks import xarray_opens
-from chunkwright.formats.convert.specs import is_verbatim, target_path, target_spec, type_attrs
+from chunkwright.formats.convert.specs import (
+    is_valueless,
+    is_verbatim,
+    target_path,
+    target_spec,
+    type_attrs,
+)
 from chunkwright.formats.convert.to_hdf5 import hdf5_attrs
 from chunkwright.formats.convert.to_zarr import zarr_attrs
 from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format
-from chunkwright.formats.netcdf.model import FILL_VALUE
+from chunkwright.formats.netcdf.model import FILL_VALUE, marks
 from chunkwright.formats.netcdf.regions import Decoded
 from chunkwright.formats.tree import ArraySpec, Dimension, Entry, Move, Relayout, Tree, split
 from chunkwright.formats.zarr.names import check_names
@@ -100,27 +106,19 @@ class _Conversion:
             self._nodes[path] = None
         elif entry.kind in ("link", "alias"):
             self._losses.add(_LINKS if entry.kind == "link" else _ALIASES, path)
-        elif entry.kind == "array" and self._has_values(path):
-            spec = self._view.spec(path)
-            relayout = relayouts.get(path) or Relayout(spec.chunks, shards=spec.shards)
-            self._nodes[path] = target_spec(self._view, path, self._target.format, relayout)
+        elif entry.kind == "array":
+            self._admit_array(path, relayouts.get(path))
 
-    def _has_values(self, path: str) -> bool:
-        description = self._source.describe(path)
-        if description.route == "unreadable":
-            if not self._verbatim:
-                raise UnsupportedError(
-                    f"cannot convert {path!r} in {self._source.location!r}, as it cannot be "
-                    f"decoded: {description.reason}. A copy to its own format carries it as it is."
-                )
+    def _admit_array(self, path: str, relayout: Relayout | None) -> None:
+        spec = self._view.spec(path)
+        if self._verbatim and (description := self._source.describe(path)).route == "unreadable":
             self._carried.append(path)
             self._losses.add(f"carried these arrays as they are, as {description.reason}", path)
-            return False
-        spec = self._view.spec(path)
-        if spec.null or "ref" in (spec.dtype.metadata or {}):
+        elif is_valueless(spec):
             self._losses.add(_NULL if spec.null else _REFERENCES, path)
-            return False
-        return True
+        else:
+            relayout = relayout or Relayout(spec.chunks, shards=spec.shards)
+            self._nodes[path] = target_spec(self._view, path, self._target.format, relayout)
 
     def _target_paths(self) -> dict[str, str]:
         origins: dict[str, str] = {}
@@ -141,7 +139,7 @@ class _Conversion:
         """An enum's name goes with the arrays that use it."""
         dtypes = (self._view.spec(path).dtype for path, spec in self._nodes.items() if spec)
         types = [entry.path for entry in entries if entry.kind == "type"]
-        used = {(dtype.metadata or {}).get("enum_name") for dtype in dtypes} if types else set()
+        used = {marks(dtype).get("enum_name") for dtype in dtypes} if types else set()
         for path in types:
             if split(path)[1] not in used:
                 self._losses.add(_TYPES, path)

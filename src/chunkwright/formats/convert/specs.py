@@ -9,7 +9,7 @@ from chunkwright.codecs.compression import Compression
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.convert.masks import declared_mask, xarray_opens
 from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format
-from chunkwright.formats.netcdf.model import TEXT, is_text, legal_name, type_fault
+from chunkwright.formats.netcdf.model import TEXT, is_text, legal_name, marks, type_fault
 from chunkwright.formats.tree import ArraySpec, Format, Relayout, Tree
 from chunkwright.formats.zarr.dtypes import dtype_fault, storable
 from chunkwright.geometry.types import Shape
@@ -31,6 +31,11 @@ def is_verbatim(source: Tree, target_format: Format) -> bool:
     """Within one Zarr format there is nothing to translate."""
     same_zarr = source.format == target_format and is_zarr_format(target_format)
     return same_zarr and not isinstance(source, CfTree)
+
+
+def is_valueless(spec: ArraySpec) -> bool:
+    """Nothing in it would mean anything in another file, so a conversion leaves it out."""
+    return spec.null or "ref" in marks(spec.dtype)
 
 
 def target_path(source: Tree, path: str, target_format: Format) -> str:
@@ -75,7 +80,14 @@ def target_spec(source: Tree, path: str, target_format: Format, relayout: Relayo
     """What `convert` will create. It raises if the target cannot hold the array's values."""
     verbatim = is_verbatim(source, target_format)
     view = source if verbatim else cf_view(source)
-    spec = view.spec(path)
+    spec, description = view.spec(path), view.describe(path)
+    if description.route == "unreadable" and not verbatim:
+        raise UnsupportedError(
+            f"cannot convert {path!r} in {source.location!r}, as it cannot be decoded: "
+            f"{description.reason}. A copy to its own format carries it as it is."
+        )
+    if is_valueless(spec):
+        return spec
     compression = relayout.compression
     if compression == "keep":
         compression = _kept_compression(spec.compression, source.format, target_format)
@@ -134,7 +146,7 @@ def _storage_fill(spec: ArraySpec, dtype: np.dtype[Any], mask: Any, target_forma
         return None
     if is_text(dtype) and dtype.kind != "S":
         fill = spec.fill_value
-        is_bytes = (dtype.metadata or {}).get("vlen") is bytes
+        is_bytes = marks(dtype).get("vlen") is bytes
         fill = fill.decode(errors="replace") if isinstance(fill, bytes) and not is_bytes else fill
     else:
         fill = np.array(spec.fill_value, spec.dtype).astype(dtype)[()]

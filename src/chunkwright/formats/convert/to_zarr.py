@@ -9,7 +9,7 @@ from chunkwright.formats.convert.json_values import NotJson, is_finite, to_json,
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.masks import declared_mask, mask_to_json, v2_fill_is_mask
 from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes
-from chunkwright.formats.netcdf.model import FILL_VALUE, is_text
+from chunkwright.formats.netcdf.model import FILL_VALUE, is_text, marks
 from chunkwright.formats.tree import ArraySpec, Format, Tree, split
 
 _NOT_JSON = "left out these attributes, as JSON has no type for them"
@@ -89,7 +89,7 @@ def _mask(
 
 
 def _note_enum(dtype: np.dtype[Any], notes: NodeNotes) -> bool:
-    metadata: Mapping[str, Any] = dtype.metadata or {}
+    metadata = marks(dtype)
     if "enum" in metadata:
         notes.enum = {str(label): int(value) for label, value in metadata["enum"].items()}
         notes.enum_name = metadata.get("enum_name")

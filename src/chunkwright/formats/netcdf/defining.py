@@ -129,8 +129,8 @@ class Definer:
                 kind = "unlimited, now" if dim.unlimited else "fixed at"
                 raise DataError(
                     f"cannot create {label} with {name!r} of length {length}"
-                    f"{' and room to grow' * new.unlimited}: that dimension is {kind} {dim.length}. "
-                    "Match it, or give the axis another name."
+                    f"{' and room to grow' * new.unlimited}: that dimension is {kind} "
+                    f"{dim.length}. Match it, or give the axis another name."
                 )
             if spec.shape[spec.dims.index(name)] != length:
                 raise DataError(f"cannot create {label}: {name!r} cannot have two lengths.")

@@ -53,11 +53,16 @@ def is_number(dtype: np.dtype[Any]) -> bool:
     return dtype.str[1:] in _DEFAULT_FILLS
 
 
+def marks(dtype: np.dtype[Any]) -> Mapping[str, Any]:
+    """What h5py notes on a dtype for the types that NumPy lacks: "vlen", "enum" and "ref"."""
+    return dtype.metadata or {}
+
+
 def is_text(dtype: np.dtype[Any]) -> bool:
     if dtype.kind != "O":
         return dtype.kind in "SUT"
-    marks: Mapping[str, Any] = dtype.metadata or {}
-    return "ref" not in marks and any(marks.get("vlen", str) is kind for kind in (str, bytes))
+    item = marks(dtype).get("vlen", str)
+    return "ref" not in marks(dtype) and (item is str or item is bytes)
 
 
 def enum_dtype(base: np.dtype[Any], labels: Mapping[str, int], name: str | None) -> np.dtype[Any]:
@@ -74,7 +79,7 @@ def type_fault(dtype: np.dtype[Any]) -> str | None:
             return None
         return "a field of a netCDF record must hold numbers or single characters"
     if dtype.kind == "O":
-        item = (dtype.metadata or {}).get("vlen")
+        item = marks(dtype).get("vlen")
         known = is_text(dtype) or (item is not None and is_number(np.dtype(item)))
     else:
         known = is_number(dtype) or dtype.str[1:] in ("S1", "c8", "c16")

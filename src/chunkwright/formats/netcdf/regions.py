@@ -19,7 +19,7 @@ class Decoded(RegionStore):
     def __init__(self, inner: RegionStore, *, strict: bool = False) -> None:
         self._inner, self._strict = inner, strict
         self.label = inner.label
-        fill = np.array(self._text(inner.layout.fill[()]), TEXT)
+        fill = np.array(self._text(inner.layout.fill.item()), TEXT)
         self.layout = replace(inner.layout, dtype=TEXT, fill=fill)
 
     def read(self, box: Box, out: Values) -> None:

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 from h5py import h5t
 
-from chunkwright.formats.netcdf.model import is_text, legal_name
+from chunkwright.formats.netcdf.model import is_text, legal_name, marks
 from chunkwright.formats.tree import split
 
 
@@ -15,11 +15,10 @@ def declare_type(group: h5py.Group, dtype: np.dtype[Any], variable: str) -> None
     """Name the type in `group`, after any that it contains, unless an equal one is in sight."""
     for field in dtype.names or ():
         declare_type(group, dtype[field].base, f"{variable}_{field}")
-    metadata = dict(dtype.metadata or {})
-    plain = dtype.kind in "iuf" and "enum" not in metadata
+    plain = dtype.kind in "iuf" and "enum" not in marks(dtype)
     if plain or is_text(dtype) or type_name(group, h5t.py_create(dtype, logical=True)):
         return
-    name = legal_name(metadata.get("enum_name", f"{variable}_t"))
+    name = legal_name(marks(dtype).get("enum_name", f"{variable}_t"))
     while name in group or name == variable:
         name += "_"
     group[name] = dtype

@@ -90,7 +90,7 @@ class Clock:
         ]
         return [self, *finer]
 
-    def shares_dates(self, other: "Clock", earliest_ns: int) -> bool:
+    def shares_dates(self, other: "Clock", earliest_ns: float) -> bool:
         """Whether both calendars give the same date to every moment from `earliest_ns` on."""
         real = self.calendar in _REAL_CALENDARS and other.calendar in _REAL_CALENDARS
         reform_ns = _day_number("proleptic_gregorian", 1582, 10, 15) * _DAY

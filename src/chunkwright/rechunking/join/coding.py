@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.formats.convert.json_values import NotJson, to_json
-from chunkwright.formats.netcdf.model import FILL_VALUE, TEXT, as_cell
+from chunkwright.formats.netcdf.model import FILL_VALUE, TEXT, as_cell, marks
 from chunkwright.geometry.types import Values
 from chunkwright.rechunking.join.clock import Clock, calendar_name, parse_clock
 
@@ -32,7 +32,7 @@ class Coding:
     """In the held type. NaN is always missing, and is not listed."""
     clock: Clock | None
     meaning: tuple[tuple[str, str], ...]
-    """What no arithmetic can reconcile, such as other units and flags: names, and values as text."""
+    """What no arithmetic can reconcile, such as other units and flags, as text by name."""
     unpacked: np.dtype[Any] = field(compare=False)
 
     @property
@@ -65,7 +65,7 @@ def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> Coding:
     clock = parse_clock(attrs.get("units"), attrs.get("calendar")) if numeric else None
 
     meaning = {name: attrs.get(name) for name in _FLAG_ATTRS}
-    meaning["enum"] = sorted((dtype.metadata or {}).get("enum", {}).items()) or None
+    meaning["enum"] = sorted(marks(dtype).get("enum", {}).items()) or None
     if clock is None:
         meaning |= {"units": attrs.get("units"), "calendar": calendar_name(attrs.get("calendar"))}
     if not numeric:

@@ -18,7 +18,7 @@ class Ranges:
 
     def add(self, path: str, coding: Coding, attrs: Mapping[str, Any]) -> None:
         for name in RANGE_ATTRS:
-            values = np.ravel(attrs.get(name))
+            values = np.ravel(attrs.get(name, ()))
             self._seen[path, name].add(
                 (coding, tuple(values) if values.dtype.kind in "iuf" else ())
             )

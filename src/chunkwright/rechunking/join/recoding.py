@@ -1,7 +1,8 @@
 """One way to store a variable that loses nothing of any file, where the files differ."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -50,19 +51,28 @@ class Recoding:
         return attrs
 
 
-def reconcile(path: str, codings: Mapping[Coding, str], slabs: Slabs) -> Recoding | None:
+def reconcile(
+    path: str, codings: Mapping[Coding, str], slabs: Slabs, *, unit_ns: int | None = None
+) -> Recoding | None:
     """None if the stored values can be joined untouched.
 
     `codings` has each distinct one with a file that uses it, that of the first file first.
+    Times are given in `unit_ns` or a finer unit, if that is named.
     """
-    if len(codings) == 1:
+    clocks = {coding.clock for coding in codings}
+    too_coarse = any(clock and unit_ns and clock.unit_ns > unit_ns for clock in clocks)
+    # Writers choose between int64 and float64 times file by file, as the values demand.
+    mixed = None not in clocks and any(c.held == "i8" for c in codings)
+    mixed = mixed and any(coding.held.kind == "f" for coding in codings)
+    retime = len(clocks) > 1 or too_coarse or mixed
+    if len(codings) == 1 and not retime:
         return None
     check_meanings(path, codings)
-    dtype = _common_type(path, codings)
+    dtype = _common_type(path, codings, retime=retime)
     if dtype.kind not in "iuf":
         return Recoding(dtype)
-    if len({coding.clock for coding in codings}) > 1:
-        return _retimed(path, codings, dtype, slabs)
+    if retime:
+        return _retimed(path, codings, dtype, slabs, unit_ns)
     masks = {coding.missing for coding in codings}
     packed = any(coding.packed for coding in codings)
     if masks == {frozenset()}:
@@ -93,28 +103,36 @@ def _meaning(name: str, coding: Coding) -> str | None:
     return dict(coding.meaning).get(name)
 
 
-def _common_type(path: str, codings: Mapping[Coding, str]) -> np.dtype[Any]:
+def _common_type(path: str, codings: Mapping[Coding, str], *, retime: bool) -> np.dtype[Any]:
     dtypes = [coding.unpacked for coding in codings]
     kinds = {dtype.kind for dtype in dtypes}
     if not (kinds <= set("iuf") or (len(kinds) == 1 and kinds <= set("SUMmc"))):
         _refuse(path, codings, "type", lambda coding: coding.stored)
     common = np.result_type(*dtypes)
-    if common.kind == "f" and any(c.held.kind in "iu" and c.held.itemsize == 8 for c in codings):
-        # No float holds every 64-bit integer. Times are exempt: each of theirs is checked.
-        if len({coding.clock for coding in codings}) > 1:
-            return common
-        _refuse(path, codings, "type or packing", lambda c: f"{c.held}*{c.scale}+{c.offset}")
+    wide = any(coding.held.kind in "iu" and coding.held.itemsize == 8 for coding in codings)
+    # No float holds every 64-bit integer. Times are exempt, as each of theirs is checked.
+    if common.kind == "f" and wide and not retime:
+        _refuse(path, codings, "type", _type_and_packing)
     return common
 
 
+def _type_and_packing(coding: Coding) -> str:
+    packing = f" times {coding.scale or 1} plus {coding.offset or 0}"
+    return f"{coding.held}{packing if coding.packed else ''}"
+
+
 def _retimed(
-    path: str, codings: Mapping[Coding, str], dtype: np.dtype[Any], slabs: Slabs
+    path: str,
+    codings: Mapping[Coding, str],
+    dtype: np.dtype[Any],
+    slabs: Slabs,
+    unit_ns: int | None,
 ) -> Recoding:
     """The first file's units and type if they hold every moment, or else the nearest that do."""
     clocks = [coding.clock for coding in codings if coding.clock is not None]
     span, any_absent = Span(clocks[0].epoch_ns), False
-    earliest = max(clock.epoch_ns for clock in clocks) + 10**30
-    candidates = list(_candidates(clocks[0], dtype))
+    earliest = math.inf
+    candidates = _candidates(clocks[0], dtype, unit_ns or clocks[0].unit_ns)
     for location, coding, stored in slabs():
         values, absent = coding.decode(stored)
         instants = coding.clock.instants(np.unique(values[~absent])) if coding.clock else None
@@ -134,11 +152,14 @@ def _retimed(
     return Recoding(dtype, fill if any_absent else None, clock)
 
 
-def _candidates(first: Clock, dtype: np.dtype[Any]) -> Iterator[tuple[Clock, np.dtype[Any]]]:
+def _candidates(
+    first: Clock, dtype: np.dtype[Any], unit_ns: int
+) -> list[tuple[Clock, np.dtype[Any]]]:
     kinds = ("f8", "i8") if dtype.kind == "f" else ("i8",)
     # The least integer may be needed for what is missing, and for an unsigned type that is zero.
     dtypes = [*([] if dtype.kind == "u" else [dtype]), *map(np.dtype, kinds)]
-    return ((clock, each) for clock in first.and_finer() for each in dtypes)
+    clocks = [clock for clock in first.and_finer() if clock.unit_ns <= unit_ns]
+    return [(clock, each) for clock in clocks for each in dtypes]
 
 
 def _refuse(

@@ -44,6 +44,8 @@ class Survey:
         self.coordinate = min(named, key=lambda path: path.count("/"), default=None)
         self.members: list[Member] = []
         self.ranges = Ranges()
+        self.bounds: dict[str, str] = {}
+        """The path of each array of cell bounds, with that of its coordinate."""
         self.differing_attrs: dict[str, set[str]] = defaultdict(set)
         self._attrs: dict[str, dict[str, str]] = {}
         self._static: dict[str, tuple[Coding, bytes]] = {}
@@ -52,12 +54,15 @@ class Survey:
     def add(self, tree: Tree) -> None:
         nodes, specs = _contents(tree) if self.members else (self._nodes, self._specs)
         self._check_names(nodes, tree.location)
-        attrs = {path: tree.attrs(path) for path in nodes}
-        inherited = _time_attrs_of_bounds(attrs)
+        attrs = {path: dict(tree.attrs(path)) for path in nodes}
+        self.bounds |= _bounds(attrs)
         codings = {}
         for path, spec in specs.items():
             self._check_shape(path, spec, tree.location)
-            coding = read_coding(spec.dtype, {**inherited.get(path, {}), **attrs[path]})
+            # Cell bounds are in the units of their coordinate, and need not say so.
+            bounded = attrs[self.bounds.get(path, path)]
+            inherited = {name: bounded[name] for name in TIME_ATTRS if name in bounded}
+            coding = read_coding(spec.dtype, inherited | attrs[path])
             if path in self.axes:
                 codings[path] = self._share(coding)
                 self.ranges.add(path, coding, attrs[path])
@@ -166,15 +171,13 @@ def _find_axes(
     return dim, axes
 
 
-def _time_attrs_of_bounds(attrs: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    """Cell bounds are in the units of their coordinate, and need not say so."""
-    inherited = {}
-    for path, each in attrs.items():
-        for name in (each.get("bounds"), each.get("climatology")):
-            if isinstance(name, str):
-                time_attrs = {key: each[key] for key in TIME_ATTRS if key in each}
-                inherited[join(split(path)[0], name)] = time_attrs
-    return inherited
+def _bounds(attrs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    return {
+        join(split(path)[0], name): path
+        for path, each in attrs.items()
+        for name in (each.get("bounds"), each.get("climatology"))
+        if isinstance(name, str)
+    }
 
 
 def _digest(tree: Tree, path: str, coding: Coding) -> bytes:

@@ -63,6 +63,8 @@ class JoinedTree(CfTree):
         self._opened: tuple[int, Tree] | None = None
         try:
             self._recodings = {path: self._reconcile(path) for path in self._axes}
+            for pair in survey.bounds.items():
+                self._share_unit(pair)
             if survey.coordinate is not None:
                 check_apart([member.extent for member in members], survey.coordinate)
             self.format = self._first.format
@@ -150,7 +152,7 @@ class JoinedTree(CfTree):
     def _length(self, path: str) -> int:
         return sum(piece.length for piece in self._pieces[path])
 
-    def _reconcile(self, path: str) -> Recoding | None:
+    def _reconcile(self, path: str, unit_ns: int | None = None) -> Recoding | None:
         def read_all() -> Iterator[tuple[str, Coding, Values]]:
             for location, _, coding in self._pieces[path]:
                 with self._pool.borrow(location) as file:
@@ -159,7 +161,22 @@ class JoinedTree(CfTree):
         codings: dict[Coding, str] = {}
         for piece in self._pieces[path]:
             codings.setdefault(piece.coding, piece.location)
-        return reconcile(path, codings, read_all)
+        return reconcile(path, codings, read_all, unit_ns=unit_ns)
+
+    def _share_unit(self, paths: tuple[str, str]) -> None:
+        """If a time or its bounds need a finer unit, the other must follow."""
+        while all(path in self._axes for path in paths):
+            first, second = (self._unit_ns(path) for path in paths)
+            retimed = any(each and each.clock for each in map(self._recodings.get, paths))
+            if not (retimed and first and second) or first == second:
+                return
+            coarser = paths[second > first]
+            self._recodings[coarser] = self._reconcile(coarser, min(first, second))
+
+    def _unit_ns(self, path: str) -> int | None:
+        recoding = self._recodings[path]
+        clock = (recoding and recoding.clock) or self._pieces[path][0].coding.clock
+        return clock.unit_ns if clock else None
 
     def _report(self, differing_attrs: Mapping[str, set[str]]) -> None:
         losses = Losses()
