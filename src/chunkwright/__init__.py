@@ -14,15 +14,19 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Array",
+    "Dataset",
     "Error",
     "File",
     "Group",
+    "Log",
     "NoMatchingChunks",
     "Plan",
     "Schema",
     "errors",
     "open",
+    "pack",
     "plan",
+    "read_log",
     "rechunk",
     "sources",
     "verify",
@@ -34,7 +38,11 @@ if _TYPE_CHECKING:
     from chunkwright.arrays.array import Array
     from chunkwright.arrays.file import File, open
     from chunkwright.arrays.group import Group
+    from chunkwright.datasets.dataset import Dataset
+    from chunkwright.datasets.pack import pack
     from chunkwright.geometry.schema import Schema
+    from chunkwright.logs.log import Log
+    from chunkwright.logs.reading import read_log
     from chunkwright.planning.plan import Plan
     from chunkwright.rechunking.rechunk import rechunk
     from chunkwright.rechunking.verify import verify
@@ -42,12 +50,16 @@ else:
     # Names load on first use, so that `chunkwright --help` does not wait for NumPy.
     _HOMES = {
         "Array": "arrays.array",
+        "Dataset": "datasets.dataset",
         "File": "arrays.file",
         "Group": "arrays.group",
+        "Log": "logs.log",
         "Plan": "planning.plan",
         "Schema": "geometry.schema",
         "open": "arrays.file",
+        "pack": "datasets.pack",
         "plan": "advice.plan",
+        "read_log": "logs.reading",
         "rechunk": "rechunking.rechunk",
         "verify": "rechunking.verify",
     }

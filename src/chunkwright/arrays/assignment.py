@@ -69,7 +69,8 @@ def assign(array: Array, key: Any, values: Any, *, blank: bool = False) -> None:
 
 
 def append(array: Array, values: Any, axis: int) -> None:
-    with array._session.writing():
+    session = array._session
+    with session.writing() as tree:
         old, values = array.shape, described(values, array.dtype, array._label)
         shape = tuple(values.shape)
         others = (*old[:axis], *old[axis + 1 :])
@@ -81,11 +82,12 @@ def append(array: Array, values: Any, axis: int) -> None:
                 f"cannot append values of shape {shape} to {array._label}, of shape {old}, along "
                 f"axis {axis}. All other axes must match."
             )
-        start, stop = old[axis], old[axis] + (1 if shape == others else shape[axis])
+        start = tree.own_shape(array.name)[axis]
+        stop = start + (1 if shape == others else shape[axis])
         if _is_same(array, values):
             values = _loaded(values, array)
-        array.resize(stop, axis)
-    with array._session.undoable(lambda: array.resize(start, axis)):
+        session.resize(tree, array.name, (*old[:axis], max(stop, old[axis]), *old[axis + 1 :]))
+    with session.undoable(lambda: array.resize(old)):
         assign(
             array, (*[slice(None)] * axis, start if shape == others else slice(start, stop)), values
         )

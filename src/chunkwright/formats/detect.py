@@ -27,6 +27,11 @@ def is_remote(location: str) -> bool:
     return "://" in location
 
 
+def absolute(location: str) -> str:
+    """The same place from any working directory."""
+    return location if is_remote(location) else os.path.abspath(location)
+
+
 def format_for(location: str, *, zarr_format: int = 3) -> Format:
     """The format of a new output."""
     name = location.rstrip("/").casefold()
@@ -40,8 +45,14 @@ def format_for(location: str, *, zarr_format: int = 3) -> Format:
 
 
 def open_tree(
-    location: str, mode: Mode = "r", *, zarr_format: int = 3, durable: bool = True
+    location: str,
+    mode: Mode = "r",
+    *,
+    zarr_format: int = 3,
+    durable: bool = True,
+    appending: bool = False,
 ) -> Tree:
+    """`appending` is for logs, which other programs read while arrays grow."""
     if mode == "a" and not is_remote(location):
         mode = "r+" if os.path.exists(location) else "x"
     new = mode in ("w", "x")
@@ -63,9 +74,11 @@ def open_tree(
     from chunkwright.formats.hdf5.file import create_file, open_file
 
     if new:
-        file = create_file(location, overwrite=mode == "w", durable=durable)
+        file = create_file(location, overwrite=mode == "w", durable=durable, appending=appending)
     else:
-        file = open_file(location, "r" if mode == "r" else "r+", durable=durable)
+        file = open_file(
+            location, "r" if mode == "r" else "r+", durable=durable, appending=appending
+        )
     try:
         return _hdf5_tree(file, netcdf=(found == "netcdf4") if new else None)
     except BaseException:

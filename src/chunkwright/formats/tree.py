@@ -128,6 +128,10 @@ class Tree(ABC):
     @abstractmethod
     def spec(self, path: str) -> ArraySpec: ...
 
+    def own_shape(self, path: str) -> Shape:
+        """How far an array itself has grown. In netCDF, its neighbours can make it look longer."""
+        return self.spec(path).shape
+
     @abstractmethod
     def describe(self, path: str) -> Description: ...
 

@@ -109,20 +109,20 @@ def strategies(job: Job, memory_nbytes: int, threads: int) -> list[Strategy]:
         return []
     cells = max(cells, math.prod(_unit(job)))
     if math.prod(job.shape) <= min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(job)):
-        whole = _one_pass(job, tuple(max(length, 1) for length in job.shape), 1.0, cells, threads)
+        whole = _one_pass(job, tuple(max(length, 1) for length in job.shape), cells, threads)
         return [replace(whole, memory_nbytes=whole.memory_nbytes + working)]
-    found = [
-        _one_pass(job, block, decodes, cells, threads) for block, decodes in _front(job, cells)
-    ]
+    found = [_one_pass(job, block, cells, threads) for block in _front(job, cells)]
     if job.spillable and math.prod(map(min, job.source.chunks, job.shape)) <= cells:
         found.append(_two_passes(job, cells, threads))
     best = {each.kind: each for each in sorted(found, key=lambda each: -each.seconds)}
     return [replace(each, memory_nbytes=each.memory_nbytes + working) for each in best.values()]
 
 
-def _one_pass(job: Job, block: Shape, decodes: float, cells: int, threads: int) -> Strategy:
-    if job.stored == Grid(job.shape, job.source.chunks).count:
+def _one_pass(job: Job, block: Shape, cells: int, threads: int) -> Strategy:
+    count = Grid(job.shape, job.source.chunks).count
+    if job.stored == count:
         block = slab(job.shape, min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(job)), block)
+    decodes = math.prod(map(_overlaps, job.shape, job.source.chunks, block)) / count if count else 1
     nbytes = _nbytes(job, block)
     visits = min(Grid(job.shape, block).count, job.stored * decodes)
     seconds = (
@@ -155,8 +155,8 @@ def _coding_seconds(job: Job, decodes: float) -> float:
     return job.stored * decodes * each + carried / job.target.rate
 
 
-def _front(job: Job, cells: int) -> list[tuple[Shape, float]]:
-    """Blocks of at most `cells`, each decoding less than every smaller one, and how much."""
+def _front(job: Job, cells: int) -> list[Shape]:
+    """Blocks of at most `cells`, each of which decodes less than every smaller one."""
     unit = _unit(job)
     front: list[tuple[int, float, Shape]] = [(1, 1.0, ())]
     for axis, (length, chunk) in enumerate(zip(job.shape, job.source.chunks, strict=True)):
@@ -176,7 +176,7 @@ def _front(job: Job, cells: int) -> list[tuple[Shape, float]]:
         for size, decodes, block in grown:
             if not front or decodes < front[-1][1] * 0.98 or decodes == 1 < front[-1][1]:
                 front.append((size, decodes, block))
-    return [(block, decodes) for _, decodes, block in front]
+    return [block for _, _, block in front]
 
 
 def _lengths(length: int, chunk: int, unit: int, most: int) -> set[int]:

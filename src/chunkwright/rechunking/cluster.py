@@ -18,6 +18,7 @@ from chunkwright.engine.machine import default_budget
 from chunkwright.engine.transfer import Advance, Transfer
 from chunkwright.errors import FileError, MissingDependencyError, WrongTypeError
 from chunkwright.formats.backing import ChunkStore, FlatStore
+from chunkwright.formats.detect import absolute
 from chunkwright.formats.tree import Tree
 from chunkwright.geometry.grid import Grid
 from chunkwright.planning.strategy import Strategy
@@ -53,7 +54,7 @@ def connected(executor: Any) -> Iterator[Any]:
         client = Client(executor, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
         raise FileError(
-            f"cannot reach a Dask scheduler at {executor!r}: {error}. Check the address, and that it runs."
+            f"cannot reach a Dask scheduler at {executor!r}: {error}. Check the address."
         ) from None
     with client:
         yield client
@@ -73,7 +74,7 @@ def worker_resources(
 class Cluster:
     def __init__(self, client: Any, resources: Resources, source: Tree, *, joined: bool) -> None:
         self._client, self._resources, self._source = client, resources, source
-        self._origin = source if joined else _absolute(source.location)
+        self._origin = source if joined else absolute(source.location)
 
     def run(self, path: str, transfer: Transfer, advance: Advance) -> Strategy | None:
         """Carry one array, or give None if it is better carried by this process."""
@@ -140,8 +141,8 @@ class Cluster:
                 top_up()
         except KilledWorker:
             raise FileError(
-                f"cannot copy {assignment.target.label}: one of its tasks has ended several workers "
-                "in turn. If they ran out of memory, set a lower memory for each."
+                f"cannot copy {assignment.target.label}: one of its tasks has ended several "
+                "workers. If they ran out of memory, set a lower memory for each."
             ) from None
         except BaseException:
             # A running task cannot be stopped, and must not write after we have cleaned up.
@@ -162,7 +163,3 @@ class Cluster:
         finally:
             with suppress(FileNotFoundError):
                 os.remove(path)
-
-
-def _absolute(location: str) -> str:
-    return location if "://" in location else os.path.abspath(location)

@@ -74,7 +74,7 @@ class Order:
         for source in map(os.path.realpath, self.sources):
             if source != target and os.path.commonpath([source, target]) in (source, target):
                 raise OptionError(
-                    f"cannot write {self.target!r}: one of it and {source!r} lies inside the other. "
+                    f"cannot write {self.target!r}: it and {source!r} lie one within the other. "
                     "Choose a place outside."
                 )
             if source == target and len(self.sources) > 1:

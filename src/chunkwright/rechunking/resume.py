@@ -83,8 +83,9 @@ class Resumption:
             return None
         if earlier.get("version") != RECORD_VERSION:
             raise FileError(
-                f"cannot resume {self._location!r}: its record has version {earlier.get('version')}, "
-                f"and this release reads version {RECORD_VERSION}. Upgrade, or leave out resume."
+                f"cannot resume {self._location!r}: its record has version "
+                f"{earlier.get('version')}, and this release reads version {RECORD_VERSION}. "
+                "Upgrade, or leave out resume."
             )
         for key, change in (("source", "the source has"), ("options", "the options have")):
             if earlier.get(key) != record[key]:

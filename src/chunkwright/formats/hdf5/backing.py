@@ -100,7 +100,7 @@ def _is_plain(type_id: h5t.TypeID, dtype: np.dtype[Any]) -> bool:
         return False
     if dtype.kind in "iuf" and not dtype.metadata:
         return bool(type_id.equal(_standard_type(dtype.str)))
-    if dtype.kind == "S":
+    if isinstance(type_id, h5t.TypeStringID):
         padding = type_id.get_strpad()
         return bool(
             padding == h5t.STR_NULLPAD or (padding, dtype.itemsize) == (h5t.STR_NULLTERM, 1)

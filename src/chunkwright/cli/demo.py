@@ -1,0 +1,19 @@
+"""Plan, rechunk and verify a temporary copy of a file, and time a read before and after."""
+
+import argparse
+
+from chunkwright.cli.output import show
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", metavar="FILE", help="default: a synthetic field")
+    parser.add_argument("--scratch", metavar="DIR", help="where the temporary copy goes")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from chunkwright.formats.detect import location_of
+    from chunkwright.rechunking.demo import demonstrate
+
+    location = None if arguments.file is None else location_of(arguments.file)
+    show(demonstrate(location, scratch=arguments.scratch, progress=True), as_json=arguments.json)
+    return 0

@@ -1,0 +1,194 @@
+"""`xarray.open_dataset(path, engine="chunkwright")`: xarray finds this through an entry point."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends import (
+    AbstractDataStore,
+    BackendArray,
+    BackendEntrypoint,
+    CachingFileManager,
+    StoreBackendEntrypoint,
+)
+from xarray.core import indexing
+
+import chunkwright as cw
+
+__all__ = ["ChunkwrightBackend"]
+
+
+class ChunkwrightBackend(BackendEntrypoint):
+    description = "Read netCDF, HDF5 and Zarr on all cores with Chunkwright"
+    supports_groups = True
+
+    def open_dataset(
+        self,
+        filename_or_obj: Any,
+        *,
+        drop_variables: str | Iterable[str] | None = None,
+        mask_and_scale: Any = True,
+        decode_times: Any = True,
+        concat_characters: Any = True,
+        decode_coords: Any = True,
+        use_cftime: Any = None,
+        decode_timedelta: Any = None,
+        group: str | None = None,
+        threads: int | None = None,
+    ) -> xr.Dataset:
+        store = _Store(_manager(filename_or_obj, threads), group or "/")
+        try:
+            return StoreBackendEntrypoint().open_dataset(
+                store,
+                drop_variables=drop_variables,
+                mask_and_scale=mask_and_scale,
+                decode_times=decode_times,
+                concat_characters=concat_characters,
+                decode_coords=decode_coords,
+                use_cftime=use_cftime,
+                decode_timedelta=decode_timedelta,
+            )
+        except BaseException:
+            store.close()
+            raise
+
+    def open_groups_as_dict(
+        self, filename_or_obj: Any, *, group: str | None = None, **options: Any
+    ) -> dict[str, xr.Dataset]:
+        with cw.open(filename_or_obj) as file:
+            top = file[group or "/"].name
+            paths = [each.path for each in file._session.tree.walk(top) if each.kind == "group"]
+        datasets = {}
+        for path in paths:
+            name = "/" + path.removeprefix(top).strip("/")
+            datasets[name] = self.open_dataset(filename_or_obj, group=path, **options)
+        return datasets
+
+    def open_datatree(self, filename_or_obj: Any, **options: Any) -> xr.DataTree:
+        datasets = self.open_groups_as_dict(filename_or_obj, **options)
+        tree = xr.DataTree.from_dict(datasets)
+        for path, dataset in datasets.items():
+            tree[path].set_close(dataset.close)
+        return tree
+
+
+def _manager(path: Any, threads: int | None) -> CachingFileManager[Any]:
+    """It bounds how many files are open, and reopens one that was closed or pickled."""
+    from chunkwright.formats.detect import absolute, location_of
+
+    location = absolute(location_of(path))
+    return CachingFileManager(cw.open, location, mode="r", kwargs={"threads": threads})
+
+
+class _Store(AbstractDataStore):
+    def __init__(self, manager: CachingFileManager[Any], group: str) -> None:
+        self._manager, self._group = manager, group
+        self._unlimited: set[str] = set()
+
+    def load(self) -> tuple[dict[str, xr.Variable], dict[str, Any]]:
+        from chunkwright.formats.convert.view import cf_view
+
+        with self._manager.acquire_context() as file:
+            node, tree = file[self._group], cf_view(file._session.tree)
+            bare = isinstance(node, cw.Array)
+            members = {os.path.basename(node.name) or "data": node} if bare else node
+            dimensions = {} if bare else tree.dimensions(node.name)
+            self._unlimited = {name for name, each in dimensions.items() if each.unlimited}
+            phony: dict[tuple[int, int], str] = {}
+            variables = {
+                name: self._variable(member, tree, phony)
+                for name, member in members.items()
+                if isinstance(member, cw.Array)
+            }
+            return variables, {} if bare else dict(tree.attrs(node.name))
+
+    def get_encoding(self) -> dict[str, Any]:
+        return {"unlimited_dims": self._unlimited}
+
+    def close(self) -> None:
+        self._manager.close()
+
+    def _variable(
+        self, array: cw.Array, tree: Any, phony: dict[tuple[int, int], str]
+    ) -> xr.Variable:
+        spec, attrs = tree.spec(array.name), dict(tree.attrs(array.name))
+        dims = [
+            # As in netCDF's library, unnamed axes share a name where their lengths agree.
+            dim
+            or phony.setdefault(
+                (length, spec.shape[:axis].count(length)), f"phony_dim_{len(phony)}"
+            )
+            for axis, (dim, length) in enumerate(zip(spec.dims, spec.shape, strict=True))
+        ]
+        text = spec.dtype.kind == "T" or (spec.dtype.metadata or {}).get("vlen") in (str, bytes)
+        encoding = {
+            "dtype": str if text else spec.dtype,
+            "source": tree.location,
+            "original_shape": spec.shape,
+            **_storage_encoding(spec, dims),
+        }
+        if "least_significant_digit" in attrs:
+            encoding["least_significant_digit"] = attrs.pop("least_significant_digit")
+        if spec.dtype.kind == "S" and "_FillValue" in attrs:
+            attrs["_FillValue"] = np.bytes_(attrs["_FillValue"])
+        dtype = np.dtype("O", metadata={"element_type": str}) if text else array.dtype
+        values = _Values(self._manager, array.name, spec.shape, dtype, text)
+        return xr.Variable(dims, indexing.LazilyIndexedArray(values), attrs, encoding)
+
+
+def _storage_encoding(spec: Any, dims: list[str]) -> dict[str, Any]:
+    """In the netcdf4 engine's terms, so that saving the dataset keeps its chunks and its gzip."""
+    if spec.chunks is None:
+        return {"contiguous": True, "chunksizes": None} if spec.shape else {}
+    encoding = {
+        "contiguous": False,
+        "chunksizes": spec.chunks,
+        "preferred_chunks": dict(zip(dims, spec.chunks, strict=True)),
+    }
+    if (codec := spec.compression) is not None and codec.name == "gzip":
+        shuffle = codec.shuffle != "none"
+        encoding |= {"zlib": True, "complevel": codec.level, "shuffle": shuffle}
+    return encoding
+
+
+class _Values(BackendArray):
+    def __init__(
+        self,
+        manager: CachingFileManager[Any],
+        path: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        text: bool,
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._manager, self._path, self._text = manager, path, text
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        if isinstance(key, indexing.OuterIndexer):
+            return self._read_outer(key.tuple)
+        if isinstance(key, indexing.VectorizedIndexer):
+            return indexing.explicit_indexing_adapter(
+                key, self.shape, indexing.IndexingSupport.OUTER, self._read_outer
+            )
+        return self._read(key.tuple)
+
+    def _read_outer(self, key: tuple[Any, ...]) -> Any:
+        """Each index array picks along its own axis, whatever the others do."""
+        listed = [axis for axis, term in enumerate(key) if isinstance(term, np.ndarray)]
+        crossed = dict(zip(listed, np.ix_(*[key[axis] for axis in listed]), strict=True))
+        single = [axis for axis, term in enumerate(key) if isinstance(term, int | np.integer)]
+        spans = {axis: slice(key[axis], key[axis] + 1 or None) for axis in single}
+        values = self._read(tuple((crossed | spans).get(a, term) for a, term in enumerate(key)))
+        if listed and listed[-1] - listed[0] >= len(listed):
+            values = np.moveaxis(values, range(len(listed)), listed)
+        return values.squeeze(tuple(single))
+
+    def _read(self, key: tuple[Any, ...]) -> Any:
+        with self._manager.acquire_context() as file:
+            values = cw.Array(file._session, self._path)[(*key, ...)]
+        if not self._text:
+            return values
+        texts = [each.decode() if isinstance(each, bytes) else each for each in values.flat]
+        return np.array(texts, self.dtype).reshape(values.shape)

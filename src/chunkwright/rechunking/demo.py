@@ -1,0 +1,153 @@
+"""The whole job on one file: plan, rechunk, verify, and time a read before and after."""
+
+import math
+import os
+import tempfile
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkwright.advice.timing import time_reads
+from chunkwright.arrays.file import open as open_file
+from chunkwright.engine.access import open_access
+from chunkwright.errors import UnsupportedError
+from chunkwright.formats.detect import open_tree
+from chunkwright.formats.tree import ArraySpec
+from chunkwright.geometry.types import Shape
+from chunkwright.messages import file_error
+from chunkwright.planning.snippets import shell_path
+from chunkwright.planning.tables import shape_text
+from chunkwright.rechunking.rechunk import rechunk
+from chunkwright.rechunking.report import RechunkReport
+from chunkwright.units import format_seconds, format_size
+
+_FIELD = {"time": 730, "lat": 120, "lon": 240}
+
+
+@dataclass(frozen=True, slots=True)
+class Demonstration:
+    location: str | None
+    """None for the synthetic field."""
+    path: str
+    spec: ArraySpec
+    dim: str | int
+    report: RechunkReport
+    before_seconds: float
+    after_seconds: float
+
+    @property
+    def chunks(self) -> Shape | None:
+        return next(array.chunks for array in self.report.arrays if array.name == self.path)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "synthetic": self.location is None,
+            "array": self.path,
+            "read": self.dim,
+            "read_seconds_before": self.before_seconds,
+            "read_seconds_after": self.after_seconds,
+            "rechunk": self.report.to_dict(),
+        }
+
+    def __str__(self) -> str:
+        spec, ratio = self.spec, self.before_seconds / self.after_seconds
+        along = self.dim if isinstance(self.dim, str) else f"axis {self.dim}"
+        old, new = (shape_text(each) if each else "none" for each in (spec.chunks, self.chunks))
+        change = f"{ratio:,.1f} times faster" if ratio >= 1 else f"{1 / ratio:,.1f} times slower"
+        source = "FILE" if self.location is None else shell_path(self.location)
+        return "\n".join(
+            [
+                f"Data      {self.location or 'a synthetic temperature field, made up for this demo'}",
+                f"Array     {self.path}: {shape_text(spec.shape, spec.dims)}, {spec.dtype}",
+                f"Read      all of {along} at one point",
+                f"Plan      chunks from {old} to {new}",
+                f"Rechunk   {format_size(self.report.nbytes)} rewritten and verified equal in {format_seconds(self.report.seconds or 0)}",
+                f"Before    {format_seconds(self.before_seconds)} a read, measured",
+                f"After     {format_seconds(self.after_seconds)} a read, measured: {change}",
+                "",
+                "The copy was temporary. To make one that stays:",
+                f"  chunkwright rechunk {source} OUTPUT --read {shell_path(str(self.dim))}",
+            ]
+        )
+
+
+def demonstrate(location: str | None, *, scratch: str | None, progress: bool) -> Demonstration:
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="chunkwright-", dir=scratch)
+    except OSError as error:
+        raise file_error(error, f"make a folder in {scratch or tempfile.gettempdir()!r}") from None
+    with folder:
+        source = location or _write_field(os.path.join(folder.name, "maps.nc"))
+        with closing(open_tree(source)) as tree:
+            specs = {
+                entry.path: tree.spec(entry.path)
+                for entry in tree.walk()
+                if entry.kind == "array"
+                and tree.describe(entry.path).storage != "virtual"
+                and tree.describe(entry.path).route != "unreadable"
+            }
+            path = _largest(specs, source)
+            spec, axis = specs[path], _costliest_axis(specs[path])
+            dim = spec.dims[axis] or axis
+            suffix = {"zarr": ".zarr", "netc": ".nc", "hdf5": ".h5"}[tree.format[:4]]
+            target = os.path.join(folder.name, f"series{suffix}")
+            report = rechunk(
+                source, target, reads=[{dim: -1}], arrays=[path], verify=True, progress=progress
+            )
+            box = tuple(length if each == axis else 1 for each, length in enumerate(spec.shape))
+            with closing(open_tree(target)) as copy:
+                cases = [(open_access(each.backing(path)), box) for each in (tree, copy)]
+                before, after = time_reads(cases, rounds=3, round_seconds=0.2)
+    return Demonstration(location, path, spec, dim, report, before, after)
+
+
+def _largest(specs: dict[str, ArraySpec], location: str) -> str:
+    """Chunks matter most where there are several long axes."""
+
+    def worth(path: str) -> tuple[bool, int]:
+        shape = specs[path].shape
+        return sum(length > 1 for length in shape) > 1, math.prod(shape)
+
+    usable = [
+        p for p, spec in specs.items() if math.prod(spec.shape) > 1 and not spec.dtype.hasobject
+    ]
+    if not usable:
+        raise UnsupportedError(
+            f"{location!r} has no array of numbers to time. Name another file, or none."
+        )
+    return max(usable, key=worth)
+
+
+def _costliest_axis(spec: ArraySpec) -> int:
+    """The axis along which one read crosses the most chunks; the first long one, on a tie."""
+    chunks = spec.chunks or spec.shape
+    crossings = [(-(-n // c), n > 1) for n, c in zip(spec.shape, chunks, strict=True)]
+    return crossings.index(max(crossings))
+
+
+def _write_field(location: str) -> str:
+    """One map to a chunk, as a model writes its output."""
+    steps, rows, columns = _FIELD.values()
+    lat, lon = np.linspace(-90, 90, rows), np.linspace(0, 360, columns, endpoint=False)
+    climate = 250 + 45 * np.cos(np.radians(lat))[:, None] + 3 * np.sin(np.radians(lon))
+    random = np.random.default_rng(0)
+    with open_file(location, "w", durable=False) as file:
+        file.attrs["title"] = "A synthetic field"
+        for name, values in {"time": np.arange(steps), "lat": lat, "lon": lon}.items():
+            file.create_array(name, values, dims=name)
+        t2m = file.create_array(
+            "t2m",
+            shape=(steps, rows, columns),
+            dtype="f4",
+            dims=tuple(_FIELD),
+            chunks=(1, -1, -1),
+            compression="gzip",
+        )
+        for day in range(steps):
+            season = lat[:, None] / 9 * math.sin(2 * math.pi * day / 365)
+            t2m[day] = (
+                np.round((climate + season + random.normal(0, 0.3, climate.shape)) * 128) / 128
+            )
+    return location

@@ -1,0 +1,104 @@
+"""Every strategy gives what a plain copy gives."""
+
+import math
+from contextlib import closing
+from dataclasses import replace
+
+import h5py
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.strategies import assert_same, chunkings, numbered, shapes
+
+from chunkwright.engine.access import open_access
+from chunkwright.engine.transfer import Transfer
+from chunkwright.errors import BudgetError
+from chunkwright.formats.detect import open_tree
+from chunkwright.geometry.grid import Grid
+from chunkwright.planning.footprint import Side, working_nbytes
+from chunkwright.planning.strategy import Job, choose_strategy, strategies
+
+
+@settings(max_examples=120)
+@given(data=st.data())
+def test_every_strategy_gives_a_plain_copy(tmp_path, data):
+    shape = data.draw(shapes(max_dims=3, max_side=13))
+    old = data.draw(chunkings(shape))
+    new = data.draw(st.just(old) | chunkings(shape) | chunkings(shape))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset(
+            "a", shape, "i4", chunks=old, compression="gzip", shuffle=True, fillvalue=-1
+        )
+        regions = list(dataset.iter_chunks())
+        written = data.draw(st.just(regions) | st.lists(st.sampled_from(regions), min_size=1))
+        for region in written:
+            dataset[region] = numbered(shape)[region]
+        expected = dataset[...]
+    fill, room = data.draw(st.sampled_from([-1, -1, 0])), data.draw(st.integers(0, 300))
+
+    with closing(open_tree(str(tmp_path / "a.h5"))) as source:
+        target = open_tree(str(tmp_path / "b.h5"), "w", durable=False)
+        spec = replace(source.spec("/a"), chunks=new, fill_value=fill)
+
+        def transfer(name):
+            target.create_array(name, spec)
+            return Transfer(open_access(source.backing("/a")), open_access(target.backing(name)))
+
+        job = transfer("/probe").job(spillable=True)
+        memory = working_nbytes(shape, job.source, job.target, job.stored, 2) + 4 * (
+            math.prod(new) + room
+        )
+        found = strategies(job, memory, 2)
+        assert found and (found[0].kind == "copy") == (old == new and fill == -1)
+        for strategy in found:
+            done = []
+            transfer(f"/{strategy.kind}").run(strategy, str(tmp_path), done.append)
+            assert strategy.memory_nbytes <= memory and sum(done) == pytest.approx(1)
+        target.close(commit=True)
+
+    with h5py.File(tmp_path / "b.h5") as file:
+        for strategy in found:
+            copy = file[strategy.kind]
+            assert_same(copy[...], expected)
+            needed = sum((expected[region] != -1).any() for region in copy.iter_chunks())
+            assert fill != -1 or copy.id.get_num_chunks() == needed
+
+
+def job_for(shape, old, new, **options):
+    sides = Side(old, 4, 1.5e9), Side(new, 4, 2e8)
+    return Job("'/a'", shape, *sides, **{"stored": Grid(shape, old).count, **options})
+
+
+@given(data=st.data())
+def test_predicted_decodes_are_those_that_the_blocks_cause(data):
+    shape = data.draw(shapes(max_dims=3, max_side=20))
+    job = job_for(shape, data.draw(chunkings(shape)), data.draw(chunkings(shape)), spillable=False)
+    floor = working_nbytes(shape, job.source, job.target, job.stored, 1) + job.target.chunk_nbytes
+    strategy = choose_strategy(job, floor + data.draw(st.integers(0, 2000)), 1)
+    source = Grid(shape, job.source.chunks)
+    decodes = sum(len(source.touched(box)) for box in Grid(shape, strategy.block).pieces())
+    assert decodes == pytest.approx(strategy.decodes * source.count)
+
+
+@pytest.mark.parametrize(
+    ("steps", "memory", "kind"),
+    [(1460, 10**9, "one pass"), (1460, 250 * 10**6, "re-read"), (14600, 250 * 10**6, "two passes")],
+)
+def test_the_cheapest_way_changes_with_the_budget(steps, memory, kind):
+    job = job_for((steps, 180, 360), (1, 180, 360), (steps, 10, 10))
+    assert choose_strategy(job, memory, 2).kind == kind
+
+
+def test_a_sparse_array_is_not_swept_in_large_blocks():
+    job = job_for((2**24, 2**24), (500, 500), (333, 777), stored=10)
+    assert math.prod(choose_strategy(job, 10**10, 2).block) * 4 < 2**24
+
+
+def test_the_budget_that_the_error_asks_for_is_enough():
+    job = job_for((1460, 180, 360), (1, 180, 360), (1460, 90, 90))
+    with pytest.raises(BudgetError, match=r"'/a' within memory=50 MB") as caught:
+        choose_strategy(job, 50 * 10**6, 2, held_nbytes=40 * 10**6)
+    asked = int(str(caught.value).split("Raise memory to ")[1].split("MB")[0]) * 10**6
+    assert (
+        choose_strategy(job, asked, 2, held_nbytes=40 * 10**6).memory_nbytes <= asked - 40 * 10**6
+    )

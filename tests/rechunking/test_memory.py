@@ -1,0 +1,47 @@
+"""The promised memory is the measured peak, on data several times the budget."""
+
+import sys
+
+import numpy as np
+import pytest
+from support.command import COMMAND
+from support.memory import peak_nbytes
+
+import chunkwright as cw
+
+
+@pytest.mark.parametrize(
+    ("target", "megabytes", "options"),
+    [
+        ("a.h5", 110, ["--chunks", "1200x10x10", "--verify"]),
+        ("a.h5", 160, ["--chunks", "300x100x100", "--compression", "gzip:1", "--threads", "8"]),
+        ("a.zarr", 130, ["--chunks", "100x10x10", "--shards", "1200x50x50"]),
+    ],
+)
+def test_the_command_stays_within_its_memory(large, tmp_path, target, megabytes, options):
+    (source, noise), target = large, tmp_path / target
+    peak = peak_nbytes(*COMMAND, "rechunk", source, target, "--memory", f"{megabytes}MB", *options)
+    assert peak <= megabytes * 10**6
+    with cw.open(target) as file:
+        np.testing.assert_array_equal(file["a"][:, -1, 5], noise[-1, 5] + np.arange(1200))
+        np.testing.assert_array_equal(file["a"][777, :60], noise[:60] + 777)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "cw.rechunk(source, target, chunks=(1200, 10, 10), memory='80MB')",
+        "f.create_array('a', cw.open(source)['a'], chunks=(1200, 10, 10))",
+        "f.create_array('a', cw.sources.uniform((20_000, 6000), dtype='f4'), chunks=(500, 500))",
+    ],
+)
+def test_a_call_adds_no_more_than_its_memory(large, tmp_path, call):
+    setup = (
+        "import sys, chunkwright as cw; source, target = sys.argv[1:]; cw.rechunk, cw.sources\n"
+        "with cw.open(target + '.h5', 'w', memory='80MB', durable=False) as f: "
+    )
+    arguments = large[0], tmp_path / "a"
+    idle, busy = (
+        peak_nbytes(sys.executable, "-c", setup + each, *arguments) for each in ("pass", call)
+    )
+    assert busy - idle <= 80 * 10**6
