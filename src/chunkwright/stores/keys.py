@@ -54,6 +54,12 @@ class KeyStore(ABC):
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
         """Every key at any depth in `folder`, with the size of its value, in no set order."""
 
+    def states(self, folder: str) -> Iterator[tuple[str, int, str]]:
+        """As `sizes`, with text that differs once a value has been replaced."""
+        for key, nbytes in self.sizes(folder):
+            found = self.excerpt(key, [(0, 1)])
+            yield key, nbytes, str(found and found.version)
+
     @abstractmethod
     def folders(self, folder: str) -> list[str]:
         """The names of the folders directly in `folder`."""

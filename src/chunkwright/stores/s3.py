@@ -1,8 +1,8 @@
 """A prefix in an S3 bucket as a store."""
 
 import contextlib
+import functools
 import itertools
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -15,9 +15,11 @@ from chunkwright.errors import (
     MissingFileError,
     OptionError,
     PermissionDeniedError,
+    UnsupportedError,
 )
 from chunkwright.geometry.types import Buffer
 from chunkwright.stores.keys import Excerpt, KeyStore, Parts, Range, checked, is_key, under
+from chunkwright.stores.s3_relay import relayed
 from chunkwright.stores.s3_settings import connection_settings, max_attempts
 
 _Item = TypeVar("_Item")
@@ -50,18 +52,15 @@ class Bucket(KeyStore):
             self._prefix and not is_key(self._prefix)
         ):
             raise OptionError(f"{url!r} is no place on S3. Write s3://BUCKET/PATH, without '..'.")
-        # A forked child must neither use nor drop its parent's connection, so that one stays.
-        self._connections: dict[int, _Connection] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Bucket, (self.location,)
+        return type(self), (self.location,)
 
     def within(self, folder: str) -> "Bucket":
         """The store whose top is `folder`."""
-        inner = Bucket(f"{self.location}/{checked(folder)}")
-        inner._connections = self._connections
-        return inner
+        return type(self)(f"{self.location}/{checked(folder)}")
 
+    @relayed
     def get(self, key: str, limit: int) -> Buffer | None:
         with self._request("read", key, absent_ok=True) as client:
             reply = client.get(self._path(key))
@@ -69,31 +68,39 @@ class Bucket(KeyStore):
             return memoryview(reply.bytes())
         return None
 
+    @relayed
     def get_many(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
         return self._together(lambda key: self.get(key, limit), keys)
 
     def excerpt(self, key: str, ranges: Sequence[Range]) -> Excerpt | None:
         return self.excerpts([(key, ranges)])[0]
 
+    @relayed
     def excerpts(self, requests: Sequence[tuple[str, Sequence[Range]]]) -> list[Excerpt | None]:
         singles = [(key, wanted) for key, ranges in requests for wanted in ranges]
         replies = iter(self._together(lambda single: self._range(*single), singles))
         return [self._joined(key, [next(replies) for _ in ranges]) for key, ranges in requests]
 
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
+        return ((key, nbytes) for key, nbytes, _ in self.states(folder))
+
+    @relayed
+    def states(self, folder: str) -> Iterator[tuple[str, int, str]]:
         top = len(under(self._prefix))
         with self._request("list", folder) as client:
             for page in client.list(self._folder_path(folder), chunk_size=_PAGE):
                 for entry in page:
                     # Some tools mark a folder with an empty object of the folder's own name.
                     if (key := entry["path"][top:]) not in ("", folder):
-                        yield key, entry["size"]
+                        yield key, entry["size"], str(entry["e_tag"] or entry["last_modified"])
 
+    @relayed
     def folders(self, folder: str) -> list[str]:
         with self._request("list", folder) as client:
             found = client.list_with_delimiter(self._folder_path(folder))["common_prefixes"]
         return [path.rpartition("/")[2] for path in found]
 
+    @relayed
     def put(self, key: str, parts: Parts | None) -> None:
         if parts is None:
             self.delete([key])
@@ -103,10 +110,12 @@ class Bucket(KeyStore):
             multipart = len(value) > 4 * _PART_NBYTES
             client.put(self._path(key), value, use_multipart=multipart, chunk_size=_PART_NBYTES)
 
+    @relayed
     def put_many(self, items: Sequence[tuple[str, Parts | None]]) -> None:
         self.delete(key for key, parts in items if parts is None)
         self._together(lambda item: self.put(*item), [i for i in items if i[1] is not None])
 
+    @relayed
     def delete(self, keys: Iterable[str]) -> None:
         remaining = iter(keys)
         while page := list(itertools.islice(remaining, _PAGE)):
@@ -116,6 +125,7 @@ class Bucket(KeyStore):
     def clear(self, folder: str) -> None:
         self.delete(key for key, _ in self.sizes(folder))
 
+    @relayed
     def copy_from(self, source: "Bucket", sizes: Iterable[tuple[str, int]]) -> None:
         """Take over keys from elsewhere in the same bucket; the server moves the bytes."""
 
@@ -145,9 +155,12 @@ class Bucket(KeyStore):
             try:
                 reply = client.get(self._path(key), options={"range": span})
             except Exception as error:
-                if "InvalidRange" not in str(error):
+                # Servers answer in several ways for a range beyond the end, or in an empty value.
+                if not re.search("InvalidRange|CONTENT_RANGE", str(error)):
                     raise
                 meta, part = client.head(self._path(key)), memoryview(b"")
+                if meta["size"] > max(offset, 0):
+                    raise
             else:
                 meta, part = reply.meta, memoryview(reply.bytes())[:nbytes]
             return Excerpt([part], meta["size"], (meta["e_tag"], meta["size"]))
@@ -165,23 +178,22 @@ class Bucket(KeyStore):
     def _together(self, call: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
         if len(items) < 2:
             return [call(item) for item in items]
-        futures = [self._connection().pool.submit(call, item) for item in items]
+        futures = [self._connection.pool.submit(call, item) for item in items]
         try:
             return [future.result() for future in futures]
         finally:
             # No write may still be under way when the caller starts to clean up.
             wait([future for future in futures if not future.cancel()])
 
+    @functools.cached_property
     def _connection(self) -> _Connection:
-        if os.getpid() not in self._connections:
-            pool = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "chunkwright-s3")
-            self._connections[os.getpid()] = _Connection(_connect(self._bucket), pool)
-        return self._connections[os.getpid()]
+        pool = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "chunkwright-s3")
+        return _Connection(_connect(self._bucket), pool)
 
     @contextlib.contextmanager
     def _request(self, verb: str, key: str, *, absent_ok: bool = False) -> Iterator[Any]:
         """Lend the client, and put its errors into our words."""
-        client = self._connection().client
+        client = self._connection.client
         from obstore.exceptions import BaseError
 
         try:
@@ -193,6 +205,23 @@ class Bucket(KeyStore):
             if not (absent and absent_ok):
                 place = f"{self.location}/{key}".rstrip("/")
                 raise _failure(error, f"cannot {verb} {place!r}") from None
+
+
+class FinishedBucket(Bucket):
+    """A store that others may be reading, which therefore takes no change."""
+
+    def put(self, key: str, parts: Parts | None) -> None:
+        raise in_place(self.location)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        raise in_place(self.location)
+
+
+def in_place(location: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"cannot update {location!r} in place: object storage cannot change several keys at once. "
+        "Write a new store (mode 'w' or 'x'), or update a local copy."
+    )
 
 
 def _connect(bucket: str) -> Any:

@@ -113,9 +113,11 @@ def _compressor(
     name, level, shuffle = compression.name, compression.level, compression.shuffle
     if compression.foreign or name == "lzf" or compression.inner in ("snappy", "none"):
         warn(f"Zarr has no standard codec for {compression}, so {label} gets zstd.")
-        return "zstd", {"level": 3, "checksum": False}
+        return _compressor(Compression("zstd"), dtype, zarr_format, label)
     if name in ("gzip", "zstd") and shuffle != "byte":
-        return name, {"level": level} | ({"checksum": False} if name == "zstd" else {})
+        # Format 3 requires this field, and in format 2 TensorStore refuses it.
+        checksum = {"checksum": False} if (name, zarr_format) == ("zstd", 3) else {}
+        return name, {"level": level, **checksum}
     shuffle = shuffle or _USUAL_SHUFFLE.get(name, "byte")
     settings = {
         "cname": compression.inner or {"gzip": "zlib"}.get(name, name),

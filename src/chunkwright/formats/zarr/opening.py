@@ -16,7 +16,7 @@ from chunkwright.formats.zarr.transactions import (
 )
 from chunkwright.stores.folder import Folder
 from chunkwright.stores.keys import KeyStore
-from chunkwright.stores.s3 import Bucket, is_s3
+from chunkwright.stores.s3 import Bucket, in_place, is_s3
 from chunkwright.stores.zipped import Zipped
 
 
@@ -69,9 +69,9 @@ def _begin_remote(bucket: Bucket, mode: Mode, *, resumable: bool) -> Transaction
     from chunkwright.formats.zarr import uploads
 
     if mode == "r":
-        return uploads.BucketReading(bucket)
+        return uploads.BucketReading(bucket.location)
     if mode == "r+" or (mode == "a" and format_at(bucket) is not None):
-        raise uploads.in_place(bucket.location)
+        raise in_place(bucket.location)
     return uploads.Upload(bucket, overwrite=mode == "w", resumable=resumable)
 
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from chunkwright.errors import BusyError, Error, ExistsError, ReadOnlyError
+from chunkwright.errors import BusyError, Error, ExistsError, FormatError, ReadOnlyError
 from chunkwright.formats.zarr.names import NODE_NAMES, writing_order
 from chunkwright.messages import file_error
 from chunkwright.stores import disk, locks
@@ -61,13 +61,7 @@ class FolderReading(Transaction):
     def __init__(self, location: str) -> None:
         self._root, top = hierarchy(location)
         if has_work(self._root):
-            # With a live writer or no permission, the record is laid over the folder instead.
-            with suppress(OSError):
-                lock = locks.claim_folder(self._root, location)
-                try:
-                    recover_folder(self._root)
-                finally:
-                    lock.release()
+            _try_to_recover(self._root, location)
         self._commit = CommittedFolder(self._root, location)
         super().__init__(self._commit, top)
 
@@ -222,6 +216,20 @@ def not_zarr(location: str) -> Error:
         f"cannot write {location!r}: it holds something other than a Zarr store, which is never "
         "replaced. Remove it, or choose another name.",
     )
+
+
+def _try_to_recover(root: str, location: str) -> None:
+    """With a live writer, or no right to write, a reader lays the record over the folder."""
+    try:
+        lock = locks.claim_folder(root, location)
+        try:
+            recover_folder(root)
+        finally:
+            lock.release()
+    except FormatError:
+        raise
+    except OSError:
+        pass
 
 
 def _holds(folder: str, names: tuple[str, ...]) -> bool:

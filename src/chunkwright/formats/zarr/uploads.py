@@ -15,12 +15,12 @@ from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
-from chunkwright.errors import BusyError, CorruptError, FileError, FormatError, UnsupportedError
+from chunkwright.errors import BusyError, CorruptError, FileError, FormatError
 from chunkwright.formats.zarr.documents import format_at
 from chunkwright.formats.zarr.names import is_metadata, writing_order
 from chunkwright.formats.zarr.transactions import Transaction, exists, not_zarr
 from chunkwright.stores.keys import WORK
-from chunkwright.stores.s3 import Bucket
+from chunkwright.stores.s3 import Bucket, FinishedBucket, in_place
 
 VERSION = 1
 _MARKER = f"{WORK}/upload.json"
@@ -40,7 +40,8 @@ class Marker(NamedTuple):
 
 
 class BucketReading(Transaction):
-    def __init__(self, bucket: Bucket) -> None:
+    def __init__(self, url: str) -> None:
+        bucket: Bucket = FinishedBucket(url)
         if format_at(bucket) is None and (marker := read_marker(bucket)):
             if marker.state != "replacing":
                 raise FormatError(
@@ -96,7 +97,7 @@ class Upload(Transaction):
         else:
             _write_marker(self._bucket, self._marker._replace(state="replacing"))
             _replace(self._bucket)
-        return Uploaded(self._bucket)
+        return Uploaded(FinishedBucket(self._bucket.location))
 
     def rollback(self) -> None:
         if self._finalizer.alive:
@@ -117,14 +118,15 @@ class Upload(Transaction):
 
 def recover_upload(bucket: Bucket) -> list[str]:
     marker = read_marker(bucket)
-    if marker is None:
+    if marker is not None:
+        _check_abandoned(bucket, marker, take_over=marker.state == "replacing")
+        if marker.state == "replacing":
+            _replace(bucket)
+            return ["finished replacing the old store with the new one"]
+        if marker.state == "direct" and format_at(bucket) is None:
+            _discard(bucket, marker)
+    elif next(bucket.sizes(WORK), None) is None:
         return []
-    _check_abandoned(bucket, marker, take_over=marker.state == "replacing")
-    if marker.state == "replacing":
-        _replace(bucket)
-        return ["finished replacing the old store with the new one"]
-    if marker.state == "aside" or format_at(bucket) is None:
-        _discard(bucket, marker)
     _clear_work(bucket)
     return ["removed what an unfinished upload left"]
 
@@ -142,13 +144,6 @@ def read_marker(bucket: Bucket) -> Marker | None:
     raise FormatError(
         f"{place!r} marks an unfinished upload in version {version!r:.20} of its layout, and this "
         f"release knows version {VERSION}. Upgrade Chunkwright."
-    )
-
-
-def in_place(location: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"cannot update {location!r} in place: object storage cannot change several keys at once. "
-        "Write a new store (mode 'w' or 'x'), or update a local copy."
     )
 
 

@@ -1,0 +1,54 @@
+"""TensorStore, which shares no code with zarr-python, reads our output, and we read its."""
+
+import numpy as np
+import pytest
+from support.zarr_trees import add, assert_same, opened, read, write
+
+ts = pytest.importorskip("tensorstore")
+
+VALUES = np.arange(7 * 10).reshape(7, 10) % 13
+COMPRESSIONS = [None, "zstd", "gzip", "gzip+shuffle", "lz4", "blosc:zstd+bitshuffle"]
+
+
+def peer(location, zarr_format, **spec):
+    driver = {2: "zarr", 3: "zarr3"}[zarr_format]
+    return ts.open(
+        {"driver": driver, "kvstore": {"driver": "file", "path": str(location)}, **spec}
+    ).result()
+
+
+@pytest.mark.parametrize("compression", COMPRESSIONS)
+@pytest.mark.parametrize("dtype", ["?", "u1", ">i2", "f2", "f4", ">f8", "c8"])
+@pytest.mark.parametrize(("zarr_format", "shards"), [(2, None), (3, None), (3, (4, 6))])
+def test_it_reads_what_we_wrote(tmp_path, zarr_format, shards, dtype, compression):
+    values = VALUES.astype(dtype)
+    with opened(tmp_path, "w", zarr_format=zarr_format, durable=False) as tree:
+        add(tree, "/a", values, (2, 3), shards=shards, compression=compression, dims=("y", "x"))
+    assert_same(values, peer(tmp_path / "a", zarr_format).read().result())
+
+
+def test_it_reads_our_names_fill_checksums_and_updates(tmp_path):
+    options = {"fill_value": np.nan, "compression": "zstd+checksum", "dims": ("y", None)}
+    with opened(tmp_path, "w") as tree:
+        add(tree, "/", VALUES.astype("f4"), (2, 3), shards=(4, 6), **options)
+        tree.commit()
+        tree.resize("/", (3, 10))
+        tree.resize("/", (7, 10))
+        write(tree, "/", np.ones((1, 1)), (6, 9))
+    expected = VALUES.astype("f4")
+    expected[3:], expected[6, 9] = np.nan, 1
+    array = peer(tmp_path, 3)
+    assert array.domain.labels == ("y", "")
+    assert_same(expected, array.read().result())
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_we_read_what_it_wrote(tmp_path, zarr_format):
+    layout = {"inner_order": [1, 0], "read_chunk": {"shape": [2, 3]}}
+    layout["write_chunk"] = {"shape": [4, 6] if zarr_format == 3 else [2, 3]}
+    schema = {"dtype": "int32", "domain": {"shape": [7, 10]}, "chunk_layout": layout}
+    array = peer(tmp_path, zarr_format, create=True, schema=schema)
+    array[1:5] = VALUES[1:5].astype("i4")
+    with opened(tmp_path) as tree:
+        assert tree.describe("/").route == "fast"
+        assert_same(read(tree, "/"), array.read().result())
