@@ -246,6 +246,8 @@ def test_many_files_are_read_with_few_open_and_after_pickling(write):
 def test_a_file_that_changes_during_the_join_is_noticed(write):
     paths = [str(write(f"{t}.nc", [t])) for t in range(2)]
     with contextlib.closing(open_joined(paths, "time")) as joined:
+        assert not joined.stale()
         write("1.nc", [1, 2])
+        assert joined.stale()
         with pytest.raises(DataError, match=r"1\.nc.*when the join began"):
             open_access(joined.backing("/v")).read(...)

@@ -5,7 +5,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a
+from h5py import h5a, h5t
 from h5py._objects import ObjectID
 
 from chunkwright.errors import MissingObjectError, WrongTypeError
@@ -50,13 +50,14 @@ class NetcdfAttributes(Mapping[str, Any]):
 def read_attribute(node: ObjectID, name: bytes) -> Any:
     attribute = h5a.open(node, name)
     stored_type, shape = attribute.get_type(), attribute.shape
-    dtype = stored_type.dtype
+    is_string = isinstance(stored_type, h5t.TypeStringID)
+    is_fixed_string = is_string and not stored_type.is_variable_str()
+    dtype = f"S{stored_type.get_size()}" if is_fixed_string else stored_type.dtype
     values = np.zeros((0,) if shape is None else shape, dtype)
     if values.size:
         # A conversion would cut text at its first NUL, or drop its last character to add one.
-        attribute.read(values, stored_type if dtype.kind == "S" else h5py.h5t.py_create(dtype))
-    is_strings = bool(shape) if dtype.kind == "S" else bool(h5py.check_string_dtype(dtype))
-    if not is_strings:
+        attribute.read(values, stored_type if is_fixed_string else None)
+    if not is_string or (is_fixed_string and not shape):
         return attribute_value(text(name), values.ravel())
     strings = [decode_text(each) for each in values.flat]
     return strings[0] if len(strings) == 1 else strings

@@ -76,9 +76,10 @@ class Catalog:
             for path, node in found
             if is_scale(node)
         }
+        scales = set(self.dims)
         by_number = {dim.number: dim for dim in self.dims.values()}
         for path, node in _subgroups_first(found):
-            if not is_dimension_only(node):
+            if not (path in scales and is_dimension_only(node)):
                 dims = _numbered_dims(node, by_number) or _attached_dims(node, by_address)
                 self.add_variable(path, node.shape or (), self._completed(path, node, dims))
 

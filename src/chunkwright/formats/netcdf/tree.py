@@ -16,6 +16,7 @@ from chunkwright.errors import DataError, OptionError
 from chunkwright.formats.backing import Backing, RegionStore
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.objects import text
 from chunkwright.formats.hdf5.tree import Hdf5Tree
 from chunkwright.formats.hdf5.walk import walk
 from chunkwright.formats.netcdf.attributes import NetcdfAttributes, storable
@@ -226,7 +227,9 @@ class NetcdfTree(Hdf5Tree):
 
     def _resolve(self, group: ObjectID, name: bytes) -> ObjectID | None:
         node = super()._resolve(group, name)
-        if node is None or not is_dimension_only(node):
+        if node is None:
+            return None
+        if not (is_dimension_only(node) if self._known is None else self._is_hidden(text(name))):
             return node
         parent, slash, last = name.rpartition(b"/")
         return super()._resolve(group, parent + slash + NON_COORDINATE.encode() + last)

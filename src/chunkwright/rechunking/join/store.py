@@ -19,6 +19,8 @@ class Piece(NamedTuple):
     location: str
     length: int
     coding: Coding
+    values: Values | None = None
+    """All that the file stores of the array, where that is little."""
 
 
 def with_length(shape: Shape, axis: int, length: int) -> Shape:
@@ -62,6 +64,9 @@ class JoinedStore(RegionStore):
         raise ReadOnlyError(f"{self.label} cannot be written.")
 
     def _read_piece(self, piece: Piece, shape: Shape, box: Box, out: Values) -> None:
+        if piece.values is not None:
+            out[...] = self._recoded(piece, piece.values[box.slices])
+            return
         with self._pool.borrow(piece.location) as file:
             access = file.access(self._path)
             if access.layout.shape != shape:
@@ -69,9 +74,10 @@ class JoinedStore(RegionStore):
                     f"{access.label} had the shape {shape} when the join began, and now has "
                     f"{access.layout.shape}. Join the files once nothing is writing to them."
                 )
-            if self._recoding is not None:
-                out[...] = self._recoding.apply(piece.coding, access.read_box(box))
-            elif access.layout.dtype == out.dtype:
+            if self._recoding is None and access.layout.dtype == out.dtype:
                 access.read_box(box, out)
             else:
-                out[...] = access.read_box(box)
+                out[...] = self._recoded(piece, access.read_box(box))
+
+    def _recoded(self, piece: Piece, stored: Values) -> Values:
+        return stored if self._recoding is None else self._recoding.apply(piece.coding, stored)

@@ -5,32 +5,35 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 
 from chunkwright.engine.access import open_access
 from chunkwright.errors import DataError, OptionError
 from chunkwright.formats.tree import ArraySpec, Tree, join, split
-from chunkwright.geometry.grid import Grid, slab
+from chunkwright.geometry.grid import Box, Grid, slab
 from chunkwright.geometry.types import Values
 from chunkwright.messages import suggestion
 from chunkwright.rechunking.join.coding import TIME_ATTRS, Coding, read_coding, spell
 from chunkwright.rechunking.join.order import Extent, extent_of
 from chunkwright.rechunking.join.ranges import Ranges
 from chunkwright.rechunking.join.recoding import check_meanings
-from chunkwright.units import MiB
+from chunkwright.rechunking.join.store import Piece, with_length
+from chunkwright.units import KiB, MiB
 
-T = TypeVar("T")
+_KEPT_NBYTES = 4 * KiB
+_ALL_KEPT_NBYTES = 16 * MiB
+"""Opening a file again costs more than keeping its few times and bounds, up to these sizes."""
 
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """All that is remembered of one file. The tuples follow the order of `Survey.axes`."""
+    """All that is remembered of one file."""
 
     location: str
-    lengths: tuple[int, ...]
-    codings: tuple[Coding, ...]
+    pieces: tuple[Piece, ...]
+    """In the order of `Survey.axes`."""
     extent: Extent | None
 
 
@@ -49,14 +52,16 @@ class Survey:
         self.differing_attrs: dict[str, set[str]] = defaultdict(set)
         self._attrs: dict[str, dict[str, str]] = {}
         self._static: dict[str, tuple[Coding, bytes]] = {}
-        self._shared: dict[Any, Any] = {}
+        self._kept_nbytes = 0
 
     def add(self, tree: Tree) -> None:
         nodes, specs = _contents(tree) if self.members else (self._nodes, self._specs)
         self._check_names(nodes, tree.location)
         attrs = {path: dict(tree.attrs(path)) for path in nodes}
         self.bounds |= _bounds(attrs)
-        codings = {}
+        for path, each in attrs.items():
+            self._compare_attrs(path, each)
+        pieces = {}
         for path, spec in specs.items():
             self._check_shape(path, spec, tree.location)
             # Cell bounds are in the units of their coordinate, and need not say so.
@@ -64,31 +69,39 @@ class Survey:
             inherited = {name: bounded[name] for name in TIME_ATTRS if name in bounded}
             coding = read_coding(spec.dtype, inherited | attrs[path])
             if path in self.axes:
-                codings[path] = self._share(coding)
+                length, kept = spec.shape[self.axes[path]], self._keep(tree, path, spec)
+                pieces[path] = Piece(tree.location, length, coding, kept)
                 self.ranges.add(path, coding, attrs[path])
             else:
                 self._check_static(tree, path, coding)
-        for path, each in attrs.items():
-            self._compare_attrs(path, each)
+        if isinstance(self.dim, int):
+            self._check_lengths(pieces, tree.location)
+        ordered = tuple(pieces[path] for path in self.axes)
+        self.members.append(Member(tree.location, ordered, self._extent(tree, pieces)))
 
-        lengths = tuple(specs[path].shape[axis] for path, axis in self.axes.items())
-        if isinstance(self.dim, int) and len(set(lengths)) > 1:
-            path = next(p for p, n in zip(self.axes, lengths, strict=True) if n != lengths[0])
+    def _keep(self, tree: Tree, path: str, spec: ArraySpec) -> Values | None:
+        nbytes = math.prod(spec.shape) * spec.dtype.itemsize
+        is_label = (len(spec.shape) == 1 or path in self.bounds) and not spec.dtype.hasobject
+        if not is_label or nbytes > min(_KEPT_NBYTES, _ALL_KEPT_NBYTES - self._kept_nbytes):
+            return None
+        self._kept_nbytes += nbytes
+        return _whole(tree, path)
+
+    def _extent(self, tree: Tree, pieces: Mapping[str, Piece]) -> Extent | None:
+        if (path := self.coordinate) is None:
+            return None
+        kept = pieces[path].values
+        values = _whole(tree, path) if kept is None else kept
+        return extent_of(values, pieces[path].coding, path, tree.location)
+
+    def _check_lengths(self, pieces: Mapping[str, Piece], location: str) -> None:
+        """With no names, arrays were taken to share the axis because their lengths agreed."""
+        paths = list({piece.length: path for path, piece in pieces.items()}.values())
+        if len(paths) > 1:
             raise DataError(
-                f"cannot join along axis {self.dim}: in {tree.location!r}, {path!r} and "
-                f"{next(iter(self.axes))!r} differ in length there. Name the dimensions."
+                f"cannot join along axis {self.dim}: in {location!r}, {paths[0]!r} and "
+                f"{paths[1]!r} differ in length there. Name the dimensions."
             )
-        extent = None
-        if self.coordinate is not None:
-            values = open_access(tree.backing(self.coordinate)).read(...)
-            extent = extent_of(values, codings[self.coordinate], self.coordinate, tree.location)
-        ordered = tuple(codings[path] for path in self.axes)
-        self.members.append(Member(tree.location, self._share(lengths), ordered, extent))
-
-    def _share(self, value: T) -> T:
-        """Thousands of files mostly say the same, which is then kept once."""
-        shared: T = self._shared.setdefault(value, value)
-        return shared
 
     def _check_names(self, nodes: Mapping[str, str], location: str) -> None:
         for path in self._nodes | dict(nodes):
@@ -104,11 +117,8 @@ class Survey:
         first, axis = self._specs[path], self.axes.get(path)
         if spec.dims != first.dims:
             self._mismatch(path, f"dimensions {first.dims}", f"{spec.dims}", location)
-        if any(
-            a != b
-            for i, (a, b) in enumerate(zip(spec.shape, first.shape, strict=True))
-            if i != axis
-        ):
+        shape = spec.shape if axis is None else with_length(spec.shape, axis, first.shape[axis])
+        if shape != first.shape:
             self._mismatch(path, f"the shape {first.shape}", f"{spec.shape}", location)
 
     def _check_static(self, tree: Tree, path: str, coding: Coding) -> None:
@@ -138,6 +148,11 @@ def slabs(tree: Tree, path: str) -> Iterator[Values]:
     shape = access.layout.shape
     step = slab(shape, 4 * MiB // max(access.layout.dtype.itemsize, 8))
     return (access.read_box(box) for box in Grid(shape, step).pieces())
+
+
+def _whole(tree: Tree, path: str) -> Values:
+    access = open_access(tree.backing(path))
+    return access.read_box(Box.whole(access.layout.shape))
 
 
 def _contents(tree: Tree) -> tuple[dict[str, str], dict[str, ArraySpec]]:

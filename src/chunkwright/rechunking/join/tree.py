@@ -21,7 +21,7 @@ from chunkwright.rechunking.join.coding import MISSING_ATTRS, PACKING_ATTRS, TIM
 from chunkwright.rechunking.join.order import check_apart, ordering
 from chunkwright.rechunking.join.pool import FilePool
 from chunkwright.rechunking.join.recoding import Recoding, reconcile
-from chunkwright.rechunking.join.store import JoinedStore, Piece, with_length
+from chunkwright.rechunking.join.store import JoinedStore, with_length
 from chunkwright.rechunking.join.survey import Survey, slabs
 
 _RECONCILED_ATTRS = {*MISSING_ATTRS, *PACKING_ATTRS, *TIME_ATTRS, "actual_range"}
@@ -33,22 +33,32 @@ _RECODED = "the files differ in type, packing or missing values, so these hold p
 
 def open_joined(locations: Sequence[str], dim: str | int) -> "JoinedTree":
     """Look at every file, and refuse now if they cannot be joined without loss."""
-    survey = None
+    survey, states = None, {}
     for location in locations:
         # A worker on a cluster may have another working directory.
         absolute = location if "://" in location else os.path.abspath(location)
+        states[absolute] = _state(absolute)
         with closing(cf_view(open_tree(absolute))) as tree:
             survey = survey or Survey(tree, dim)
             survey.add(tree)
     if survey is None:
         raise OptionError("there are no files to join.")
-    return JoinedTree(survey)
+    return JoinedTree(survey, states)
+
+
+def _state(location: str) -> tuple[int, int, int] | None:
+    """It changes when the file is written or replaced."""
+    try:
+        status = os.stat(location)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class JoinedTree(CfTree):
     """Its format is that of the first file. A pickle of it holds paths, and nothing open."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, states: Mapping[str, object]) -> None:
         order = ordering([member.extent for member in survey.members])
         members = [survey.members[index] for index in order]
         self.locations = [member.location for member in members]
@@ -56,9 +66,10 @@ class JoinedTree(CfTree):
         self.location = f"{self.locations[0]} and {len(members) - 1} more"
         self._dim, self._axes, self._ranges = survey.dim, survey.axes, survey.ranges
         self._pieces = {
-            path: [Piece(m.location, m.lengths[index], m.codings[index]) for m in members]
+            path: [member.pieces[index] for member in members]
             for index, path in enumerate(survey.axes)
         }
+        self._states = states
         self._pool = FilePool()
         self._opened: tuple[int, Tree] | None = None
         try:
@@ -137,6 +148,9 @@ class JoinedTree(CfTree):
         layout = Layout(spec.shape, spec.dtype, chunks, fill.astype(spec.dtype))
         return JoinedStore(path, layout, axis, pieces, recoding, self._pool)
 
+    def stale(self) -> bool:
+        return any(_state(location) != state for location, state in self._states.items())
+
     def close(self, *, commit: bool = False) -> None:
         self._pool.close()
         opened, self._opened = self._opened, None
@@ -154,7 +168,10 @@ class JoinedTree(CfTree):
 
     def _reconcile(self, path: str, unit_ns: int | None = None) -> Recoding | None:
         def read_all() -> Iterator[tuple[str, Coding, Values]]:
-            for location, _, coding in self._pieces[path]:
+            for location, _, coding, kept in self._pieces[path]:
+                if kept is not None:
+                    yield location, coding, kept
+                    continue
                 with self._pool.borrow(location) as file:
                     yield from ((location, coding, each) for each in slabs(file.tree, path))
 
