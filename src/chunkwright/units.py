@@ -25,7 +25,7 @@ _FACTORS = {"": 1} | {
     for spelling, base in ((letter, 1000), (decimal, 1000), (f"{letter}i", 1024), (binary, 1024))
 }
 _SIZE = re.compile(
-    r"\+?(?P<number>(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*(?P<prefix>[a-z]*?)(?:bytes?|b)?",
+    r"\+?(?P<number>(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?)\s*(?P<prefix>[a-z]*?)(?:bytes?|b)?",
     re.ASCII,
 )
 # One comma before three digits could be a decimal comma too, so it takes two to be sure.

@@ -16,12 +16,13 @@ from chunkwright.advice.samples import Sample, take_sample, written
 from chunkwright.advice.sources import Source
 from chunkwright.advice.timing import time_reads
 from chunkwright.engine.access import Access, open_access
+from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.workers import Workers
 from chunkwright.formats.backing import ChunkStore
 from chunkwright.formats.tree import Tree
 from chunkwright.geometry.grid import Box, slab
 from chunkwright.geometry.types import Coords, Shape, Values
-from chunkwright.planning.costs import Calibration, CostModel, Storage
+from chunkwright.planning.costs import WAKE_SECONDS, Calibration, CostModel, Storage
 from chunkwright.planning.default import cube_chunks
 from chunkwright.planning.proposal import ArrayPlan
 from chunkwright.planning.request import Request
@@ -30,11 +31,11 @@ from chunkwright.planning.workload import Query, Workload
 from chunkwright.units import KiB, MiB
 
 _SAMPLE_NBYTES = 32 * MiB
-_SCAN_NBYTES = 4 * MiB
 _OWN_CHUNKS = 24
 _OWN_NBYTES = 64 * MiB
 _CACHED = 8
 """A lone fetch from the page cache may take this many times its share of a batch."""
+_LEAST_CHUNK_SECONDS = 3e-6
 _PULL = 0.03
 """How hard a cost is held to its preset where the timings say little about it."""
 
@@ -54,7 +55,7 @@ def _from_sample(sample: Sample, planned: Shape, request: Request) -> CostModel:
     workload, shape = sample.workload, sample.values.shape
     cubes = [cube_chunks(shape, workload.itemsize, n) for n in (32 * KiB, 512 * KiB)]
     shapes = list(dict.fromkeys([sample.fit(planned), *cubes]))
-    scan = slab(shape, max(_SCAN_NBYTES // workload.itemsize, 1))
+    scan, large = (slab(shape, max(n * MiB // workload.itemsize, 1)) for n in (4, 16))
     lines = [(shape[0], *[1] * (len(shape) - 1)), (1, *shape[1:])]
     own = [query.extents for query in workload.queries if query.append_axis is None]
     boxes = list(dict.fromkeys([*own, (1,) * len(shape), *lines, scan]))
@@ -66,13 +67,12 @@ def _from_sample(sample: Sample, planned: Shape, request: Request) -> CostModel:
         cases = [(access, extents) for access in alone for extents in boxes]
         seconds = time_reads(cases, rounds=3, round_seconds=0.003)
         stored_share = tree.describe(paths[0]).stored_nbytes / sample.values.nbytes
-        speedup = _speedup(alone[0], open_access(tree.backing(paths[0])), scan)
+        speedup = _speedup(alone[0], open_access(tree.backing(paths[0])), large)
         observed = [(chunks, Query(box)) for chunks in shapes for box in boxes]
         written_in = [copies.append_seconds[path, first_steps] for path in paths]
     codec = workload.model.codec._replace(stored_share=stored_share)
-    model = _fitted(
-        replace(workload, model=replace(workload.model, codec=codec)), observed, seconds
-    )
+    unfitted = replace(workload.model, codec=codec, speedup=1.0)
+    model = _fitted(replace(workload, model=unfitted), observed, seconds)
     model = replace(model, speedup=speedup)
     told = [replace(workload, model=model).estimate(first_steps, each).seconds for each in shapes]
     slower = statistics.median(real / guess for real, guess in zip(written_in, told, strict=True))
@@ -81,16 +81,19 @@ def _from_sample(sample: Sample, planned: Shape, request: Request) -> CostModel:
 
 def _speedup(alone: Access, shared: Access, box: Shape) -> float:
     one, many = time_reads([(alone, box), (shared, box)], rounds=5, round_seconds=0.01)
-    return min(max(one / many, 1.0), shared.cores)
+    return min(max(one / max(many - WAKE_SECONDS, many / 2), 1.0), shared.cores)
 
 
 def _scaled(model: CostModel, factors: Sequence[float]) -> CostModel:
     call, chunk, decode, place, run = map(float, factors)
+    codec = model.codec._replace(
+        chunk_seconds=model.codec.chunk_seconds * chunk,
+        decode_rate=model.codec.decode_rate / decode,
+    )
     return replace(
         model,
         call_seconds=model.call_seconds * call,
-        chunk_seconds=model.chunk_seconds * chunk,
-        codec=model.codec._replace(decode_rate=model.codec.decode_rate / decode),
+        codec=codec,
         place_rate=model.place_rate / place,
         run_seconds=model.run_seconds * run,
     )
@@ -119,27 +122,28 @@ def _from_own_chunks(tree: Tree, subject: Subject, model: CostModel) -> Calibrat
     coords = _some_chunks(access) if subject.chunks else None
     if coords is None or not len(coords):
         return Calibration(model, model)
-    store, nbytes = access.backing, access.layout.chunk_nbytes
-    fetch_seconds, present = 0.0, model
-    if isinstance(store, ChunkStore):
+    nbytes, present = access.layout.chunk_nbytes, model
+    if isinstance(access, ChunkAccess):
+        store = access.backing
         store.expect(access.grid.count)
         fetch_seconds = _median_seconds([partial(store.fetch, coord[None]) for coord in coords])
-        sizes = [len(payload or b"") for payload in store.fetch(coords).payloads]
-        present = replace(
-            model, codec=model.codec._replace(stored_share=statistics.fmean(sizes) / nbytes)
-        )
+        encoded = store.fetch(coords)
+        sizes = [len(payload) for payload in encoded.payloads if payload is not None] or [nbytes]
+        decode = partial(access.coder.decode, coords, encoded)
+        seconds = _median_seconds([decode] * 3) / len(sizes)
         if store.remote == (model.storage.name == "object"):
             storage = _storage(model.storage, fetch_seconds, statistics.fmean(sizes))
-            model, present = replace(model, storage=storage), replace(present, storage=storage)
-    cells = [Box.at(access.grid.box(coord).start, [1] * len(coord)) for coord in coords]
-    read_seconds = _median_seconds([partial(access.read_box, cell) for cell in cells])
-    decode_seconds = max(read_seconds - fetch_seconds - model.call_seconds, read_seconds / 10)
-    if isinstance(store, ChunkStore) and (store.remote or nbytes < 16 * KiB):
-        # The wait, or the call itself, hides the decoding.
-        return Calibration(model, present)
-    codec = present.codec._replace(decode_rate=nbytes / decode_seconds)
-    speedup = model.speedup if isinstance(store, ChunkStore) else 1.0
-    return Calibration(model, replace(present, codec=codec, speedup=speedup))
+            model = replace(model, storage=storage)
+        codec = model.codec._replace(stored_share=statistics.fmean(sizes) / nbytes)
+        present = replace(model, codec=codec)
+    else:
+        cells = [Box.at(access.grid.box(coord).start, [1] * len(coord)) for coord in coords]
+        seconds = _median_seconds([partial(access.read_box, cell) for cell in cells])
+        seconds, present = max(seconds - model.call_seconds, seconds / 4), replace(model, speedup=1)
+    start = min(present.codec.chunk_seconds, max(seconds / 2, _LEAST_CHUNK_SECONDS))
+    rate = nbytes / max(seconds - start, seconds / 2)
+    codec = present.codec._replace(chunk_seconds=start, decode_rate=rate)
+    return Calibration(model, replace(present, codec=codec))
 
 
 def _some_chunks(access: Access) -> Coords:

@@ -15,6 +15,7 @@ from chunkwright.messages import warn
 from chunkwright.planning.explicit import explicit_chunks
 from chunkwright.planning.grammar import parse_shape
 from chunkwright.planning.lengths import Lengths
+from chunkwright.planning.notes import NOTHING_TO_CHUNK
 from chunkwright.planning.plan import Plan
 from chunkwright.planning.planner import default_for, make_plan
 from chunkwright.planning.request import Request, read_request
@@ -57,8 +58,11 @@ def choose_layouts(
     else:
         by_ratio, dims = request.ratio is not None, {}
         subjects = survey_tree(tree, arrays=arrays, follow_links=follow_links, coordinates=by_ratio)
+    if not subjects and (chunks is not None or request.asks_for_chunks):
+        warn(f"no chunks change. {NOTHING_TO_CHUNK}")
+        chunks, request = None, read_request({"format": target_format})
     subjects = recompressed(subjects, compression)
-    if isinstance(request.shards, Lengths):
+    if subjects and isinstance(request.shards, Lengths):
         request.shards.check(subjects)
     if request.asks_for_chunks or (isinstance(chunks, str) and chunks.strip().lower() == "auto"):
         chunks = make_plan(subjects, request, dims=dims)

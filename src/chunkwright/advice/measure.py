@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import replace
 
 from chunkwright.advice.samples import take_sample, written
 from chunkwright.advice.sources import Source
@@ -12,6 +11,7 @@ from chunkwright.geometry.types import Shape
 from chunkwright.planning.proposal import ArrayPlan, Measurement, Trial
 from chunkwright.planning.request import Request
 from chunkwright.planning.search import candidates
+from chunkwright.planning.workload import Workload
 from chunkwright.units import MiB
 
 _SAMPLE_NBYTES = 128 * MiB
@@ -44,13 +44,17 @@ def measurement(source: Source, array: ArrayPlan, request: Request) -> Measureme
             Trial(
                 chunks,
                 role,
-                tuple(small.estimate(query, fitted).seconds for query in small.queries),
+                _predicted(small.as_stored if role == "present" else small, fitted),
                 tuple(seconds[path, query] for query in small.queries),
                 int(copies.tree.describe(path).stored_nbytes),
             )
             for path, (fitted, (chunks, role)) in zip(copies.paths, tried.items(), strict=True)
         ]
-    return Measurement(subject.name, replace(small, present_model=None), tuple(trials))
+    return Measurement(subject.name, small, tuple(trials))
+
+
+def _predicted(workload: Workload, chunks: Shape | None) -> tuple[float, ...]:
+    return tuple(workload.estimate(query, chunks).seconds for query in workload.queries)
 
 
 def _contenders(array: ArrayPlan, request: Request) -> list[Shape]:

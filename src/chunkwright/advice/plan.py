@@ -26,6 +26,7 @@ def plan(
     default_ratio: int = -1,
     allow_extra_dims: bool = False,
     arrays: Sequence[str] | None = None,
+    follow_links: bool = False,
     storage: str | None = None,
     format: str | None = None,
     compression: Any = "keep",
@@ -53,6 +54,7 @@ def plan(
         default_ratio: For the dimensions that `ratio` leaves out.
         allow_extra_dims: Ignore dimensions in `ratio` that the data lacks.
         arrays: Plan only for these arrays, or for those in these groups.
+        follow_links: Plan for virtual arrays too, and for those in linked files.
         storage: Where the data will lie: "local", "parallel" or "object".
         format: "hdf5", "netcdf4", "zarr2" or "zarr3", if the data is to leave its own format.
         compression: What the data will be compressed with, if that is to change.
@@ -65,7 +67,7 @@ def plan(
         NoMatchingChunks: No shape has that size and ratio.
     """
     by_ratio = ratio is not None or default_ratio != -1
-    with open_source(source, arrays, coordinates=by_ratio) as opened:
+    with open_source(source, arrays, coordinates=by_ratio, follow_links=follow_links) as opened:
         tree = opened.tree
         remote = tree is not None and is_remote(tree.location)
         request = read_request(

@@ -61,6 +61,7 @@ def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
     """A panel for each pair of queries; for a single query, its time against the chunk's size."""
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
     subject, workload = array._subject, array._workload
     assert workload is not None
@@ -81,8 +82,9 @@ def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
             _label(axis, labels[column], format_size if column == count else format_seconds)
     if count > 1:
         _label(figure.colorbar(cloud, ax=figure.axes, aspect=30).ax.yaxis, labels[-1], format_size)
-    handles = figure.axes[0].get_legend_handles_labels()
-    figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False)
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    handles[0] = Line2D([], [], marker="o", markersize=4, color="0.5", linestyle="")
+    figure.legend(handles, names, loc="outside lower center", ncols=2, frameon=False)
     title = f"{subject.name}: {shape_text(subject.shape, subject.dims)}"
     figure.suptitle(plain(title), parse_math=False)
     return figure

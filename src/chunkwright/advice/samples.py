@@ -64,10 +64,10 @@ def take_sample(
     if values.dtype.kind in "mM":
         values = values.view(np.int64)
     queries = tuple(q._replace(extents=tuple(map(min, q.extents, shape))) for q in workload.queries)
-    model = workload.model
+    model, present = workload.model, workload.present_model
     if model.storage.name != "local":
-        model = replace(model, storage=storage_named("local"))
-    small = Workload(shape, workload.itemsize, queries, model)
+        model, present = replace(model, storage=storage_named("local")), None
+    small = Workload(shape, workload.itemsize, queries, model, present)
     return Sample(subject, values, small, source.compression_of(subject))
 
 

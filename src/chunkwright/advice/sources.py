@@ -56,23 +56,21 @@ class Source:
 
 
 @contextmanager
-def open_source(
-    source: Any, arrays: Sequence[str] | None, *, coordinates: bool
-) -> Iterator[Source]:
-    """`coordinates` asks which arrays of a file only label others."""
+def open_source(source: Any, arrays: Sequence[str] | None, **survey: bool) -> Iterator[Source]:
+    """`survey` holds the flags of `survey_tree`, which concern only files."""
     if isinstance(source, Schema):
         yield Source(survey_schema(source, arrays), source.dims)
     elif isinstance(source, str | bytes | os.PathLike):
         tree = open_tree(location_of(source))
         try:
-            yield _of_tree(tree, "/", arrays, coordinates)
+            yield _of_tree(tree, "/", arrays, survey)
         finally:
             tree.close()
     elif _is_from(source, "xarray"):
         sizes = {} if hasattr(source, "subtree") or arrays else dict(source.sizes)
         yield Source(survey_xarray(source, arrays), sizes, read=partial(_read_xarray, source))
     elif _is_from(source, "chunkwright") and hasattr(source, "_session"):
-        yield _of_tree(source._session.tree, source.name, arrays, coordinates)
+        yield _of_tree(source._session.tree, source.name, arrays, survey)
     else:
         raise WrongTypeError(
             f"cannot plan for a {type(source).__name__}. Give a path, one of our groups or arrays, "
@@ -85,8 +83,10 @@ def _is_from(source: object, package: str) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in type(source).__mro__)
 
 
-def _of_tree(tree: Tree, root: str, arrays: Sequence[str] | None, coordinates: bool) -> Source:
-    subjects = survey_tree(tree, root=root, arrays=arrays, coordinates=coordinates)
+def _of_tree(
+    tree: Tree, root: str, arrays: Sequence[str] | None, survey: dict[str, bool]
+) -> Source:
+    subjects = survey_tree(tree, root=root, arrays=arrays, **survey)
     return Source(subjects, tree=tree, read=partial(_read_tree, tree))
 
 

@@ -12,6 +12,9 @@ from chunkwright.cli.output import show, tell
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="an HDF5 or netCDF file, or a Zarr store")
     shape_options.configure(parser)
+    parser.add_argument(
+        "--follow-links", action="store_true", help="plan for virtual and linked arrays too"
+    )
     target = parser.add_argument_group("if the data is to be stored in another way")
     target.add_argument("--format", help="hdf5, netcdf4, zarr2 or zarr3")
     target.add_argument("--compression", default="keep", help="such as gzip:4, zstd or none")
@@ -38,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     found = plan(
         arguments.file,
         **shape_options.options(arguments),
+        follow_links=arguments.follow_links,
         format=arguments.format,
         compression=arguments.compression,
         shards=arguments.shards,

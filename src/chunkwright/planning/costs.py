@@ -12,6 +12,9 @@ from chunkwright.units import KiB, MiB
 Amount: TypeAlias = Any
 """One number, or a NumPy array with one for each candidate shape."""
 
+WAKE_SECONDS = 400e-6
+"""What sharing one read among threads costs."""
+
 
 class SizeRange(NamedTuple):
     """The least and the most bytes in a chunk, before compression."""
@@ -36,6 +39,8 @@ class Storage(NamedTuple):
 
 class Codec(NamedTuple):
     name: str
+    chunk_seconds: float
+    """Finding one chunk and starting its decoder."""
     decode_rate: float
     """Decoded bytes a second on one core."""
     encode_rate: float
@@ -44,7 +49,7 @@ class Codec(NamedTuple):
 
 
 _STORAGES = {
-    "local": Storage("local", 2e-6, 1, 5e9, SizeRange(32 * KiB, 4 * MiB), 1 * MiB),
+    "local": Storage("local", 2e-6, 1, 8e9, SizeRange(32 * KiB, 4 * MiB), 1 * MiB),
     "parallel": Storage("parallel", 1e-3, 4, 1e9, SizeRange(256 * KiB, 16 * MiB), 4 * MiB),
     "object": Storage("object", 30e-3, 16, 200e6, SizeRange(1 * MiB, 32 * MiB), 8 * MiB),
 }
@@ -54,62 +59,58 @@ _STORAGE_ALIASES = {
     **dict.fromkeys(["s3", "cloud", "object-storage", "object-store"], "object"),
 }
 
-# Typical of shuffled floating-point fields. Calibration replaces them with a file's own.
+# Measured on a shuffled float32 field for the first three, and rough for the rest.
+# Calibration replaces them with a file's own.
 _CODECS = {
     codec.name: codec
     for codec in (
-        Codec("none", 20e9, 20e9, 1.0),
-        Codec("gzip", 1.2e9, 150e6, 0.35),
-        Codec("zstd", 1.2e9, 400e6, 0.35),
-        Codec("blosc", 2.5e9, 800e6, 0.45),
-        Codec("lz4", 3e9, 700e6, 0.55),
-        Codec("bitshuffle", 2e9, 700e6, 0.45),
-        Codec("lzf", 600e6, 300e6, 0.55),
-        Codec("szip", 200e6, 200e6, 0.45),
-        Codec("bzip2", 40e6, 12e6, 0.3),
+        Codec("none", 3e-6, 40e9, 20e9, 1.0),
+        Codec("gzip", 22e-6, 2.4e9, 170e6, 0.35),
+        Codec("zstd", 6e-6, 2.4e9, 500e6, 0.35),
+        Codec("blosc", 8e-6, 3e9, 800e6, 0.45),
+        Codec("lz4", 5e-6, 4e9, 700e6, 0.55),
+        Codec("bitshuffle", 10e-6, 2e9, 700e6, 0.45),
+        Codec("lzf", 5e-6, 800e6, 300e6, 0.55),
+        Codec("szip", 15e-6, 200e6, 200e6, 0.45),
+        Codec("bzip2", 50e-6, 40e6, 12e6, 0.3),
     )
 }
-_OTHER_CODEC = Codec("other", 400e6, 100e6, 0.4)
+_OTHER_CODEC = Codec("other", 15e-6, 400e6, 100e6, 0.4)
 
 
 @dataclass(frozen=True, slots=True)
 class CostModel:
     storage: Storage
     codec: Codec
-    call_seconds: float = 25e-6
+    call_seconds: float = 60e-6
     """What any read costs, however small."""
-    chunk_seconds: float = 6e-6
-    """Finding one chunk, and starting its decoder."""
-    place_rate: float = 3e9
+    place_rate: float = 6e9
     """Wanted bytes a second, from a decoded chunk to their place in the result."""
-    run_seconds: float = 6e-9
+    run_seconds: float = 4e-9
     """Starting one run of neighbouring cells in the result."""
-    speedup: float = 1.0
-    """What threads gain on a large read. Presets count on none, since most readers use none."""
-    shared_seconds: float = 500e-6
-    """The least work that is shared among threads."""
+    speedup: float = 1.7
+    """What threads gain on a large read. Presets count on two cores."""
     calibrated: bool = False
 
     def read_seconds(self, count: Amount, nbytes: Amount, wanted: float, runs: Amount) -> Amount:
         """To read `wanted` bytes, in `runs` runs, out of `count` chunks of `nbytes` each."""
-        work = count * (self.chunk_seconds + nbytes * self._byte_seconds(self.codec.decode_rate))
-        work = work + wanted / self.place_rate + runs * self.run_seconds
-        if self.speedup > 1:
-            shared = np.maximum(work / np.minimum(count, self.speedup), self.shared_seconds)
-            work = np.minimum(work, shared)
-        return self.call_seconds + self._waits(count) + work
+        placing = wanted / self.place_rate + runs * self.run_seconds
+        return self._seconds(count, nbytes, self.codec.decode_rate, placing)
 
     def write_seconds(self, count: Amount, nbytes: Amount) -> Amount:
         """To encode and store `count` whole chunks."""
-        work = count * (self.chunk_seconds + nbytes * self._byte_seconds(self.codec.encode_rate))
-        return self.call_seconds + self._waits(count) + work / np.minimum(count, self.speedup)
+        return self._seconds(count, nbytes, self.codec.encode_rate, 0.0)
 
     def flat_seconds(self, runs: float, nbytes: float) -> float:
         """To read `runs` separate stretches of a contiguous array."""
         return float(self.call_seconds + self._waits(runs) + nbytes / self.storage.fetch_rate)
 
-    def _byte_seconds(self, rate: float) -> float:
-        return self.codec.stored_share / self.storage.fetch_rate + 1 / rate
+    def _seconds(self, count: Amount, nbytes: Amount, rate: float, placing: Amount) -> Amount:
+        """Threads share the work, but not the storage's bandwidth."""
+        work = count * (self.codec.chunk_seconds + nbytes / rate) + placing
+        work = np.minimum(work, work / np.minimum(count, self.speedup) + WAKE_SECONDS)
+        transfer = count * nbytes * (self.codec.stored_share / self.storage.fetch_rate)
+        return self.call_seconds + self._waits(count) + transfer + work
 
     def _waits(self, count: Amount) -> Amount:
         return np.maximum(count / self.storage.requests, 1) * self.storage.latency_seconds

@@ -76,8 +76,6 @@ def _axes(key: Key, subject: Subject) -> list[int]:
 
 
 def _ranks(ranks: Sequence[int]) -> str:
-    if not ranks:
-        return "There are no arrays to chunk."
     return f"The arrays have rank {' or '.join(map(str, ranks))}."
 
 

@@ -7,6 +7,11 @@ from chunkwright.planning.request import Request
 from chunkwright.planning.tables import chunks_text
 from chunkwright.units import format_size
 
+NOTHING_TO_CHUNK = (
+    "No array here can have chunks: scalars have none, and virtual or linked data "
+    "stays where it lies unless links are followed (--follow-links)."
+)
+
 _STORAGE_WORDS = {
     "local": "a local disk",
     "parallel": "a parallel file system",
@@ -24,7 +29,7 @@ def notes(
     measurement: Measurement | None,
 ) -> list[str]:
     if not arrays:
-        return ["No array needs new chunks: scalars have none, and coordinates stay whole."]
+        return ["No array needs new chunks: coordinates stay whole." if kept else NOTHING_TO_CHUNK]
     found = [_method(method, request), *_caveats(arrays[0], request)]
     if measurement is not None:
         found.append(_verdict(measurement, request))
@@ -70,7 +75,7 @@ def _caveats(lead: ArrayPlan, request: Request) -> Iterator[str]:
     if workload.model.calibrated:
         yield f"Times are for {place}, calibrated on this machine with the data's own chunks."
     else:
-        yield f"Times are typical of {place} and one core. Calibrate for those of this machine."
+        yield f"Times are typical of {place} and two cores. Calibrate for those of this machine."
 
 
 def _verdict(measurement: Measurement, request: Request) -> str:

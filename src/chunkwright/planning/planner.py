@@ -53,7 +53,9 @@ def make_plan(
     """
     planner = _Planner([each for each in subjects if each.shape], request, models or {})
     dims = dims or {}
-    if request.ratio is not None:
+    if not planner.subjects:
+        method = "default"
+    elif request.ratio is not None:
         method = planner.by_ratio(dims)
     elif request.asks_for_chunks:
         method = planner.by_workload()
@@ -96,15 +98,17 @@ class _Planner:
             model, present = self._models.get(subject.codec, (preset, None))
             if workload := workload_of(subject, request, model):
                 workload = replace(workload, present_model=present)
-                key = (workload, self._preferred(subject))
+                key = (workload, self._preferred(subject, workload.shape))
                 if key not in found:
                     found[key] = best_chunks(workload, request.sizes, key[1])
                 self._add(subject, found[key], workload)
         return "workload"
 
-    def _preferred(self, subject: Subject) -> tuple[Shape, ...]:
+    def _preferred(self, subject: Subject, shape: Shape) -> tuple[Shape, ...]:
         """Chunks that line up with those of larger arrays suit dask; kept ones copy fastest."""
-        shared = subject.fit(tuple(self.lengths.get(key, -1) for key in subject.keys))
+        shared = tuple(
+            min(self.lengths.get(k, n), n) for k, n in zip(subject.keys, shape, strict=True)
+        )
         named = bool(self.arrays) and None not in subject.dims
         return tuple(chunks for chunks in (shared if named else None, subject.chunks) if chunks)
 

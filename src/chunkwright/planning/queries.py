@@ -51,15 +51,18 @@ def _box(subject: Subject, shape: Shape, named: dict[int, int], weight: float) -
     extents = tuple(
         n if named.get(a) == -1 else min(named.get(a, 1), n) for a, n in enumerate(shape)
     )
-    words = [
-        f"{subject.keys[axis]}" + ("" if length == -1 else f"={length}")
-        for axis, length in sorted(named.items())
-    ]
-    return Query(extents, weight, label=f"read {','.join(words) or 'one value'}")
+    whole = [_spoken(subject, axis) for axis in sorted(named) if named[axis] == -1]
+    words = [f"all of {', '.join(whole)}"] if whole else []
+    words += [f"{n} of {_spoken(subject, axis)}" for axis, n in sorted(named.items()) if n != -1]
+    return Query(extents, weight, label=f"read {', '.join(words) or 'one value'}")
+
+
+def _spoken(subject: Subject, axis: int) -> str:
+    return subject.dims[axis] or f"axis {axis}"
 
 
 def _append(pattern: Pattern, subject: Subject, shape: Shape) -> Query | None:
     for axis, steps in pattern.lengths.on(subject).items():
         extents = (*shape[:axis], min(steps, shape[axis]), *shape[axis + 1 :])
-        return Query(extents, pattern.weight, axis, f"append {subject.keys[axis]}={steps}")
+        return Query(extents, pattern.weight, axis, f"append {steps} to {_spoken(subject, axis)}")
     return None

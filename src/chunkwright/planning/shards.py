@@ -26,7 +26,7 @@ _SHARD_NBYTES = 32 * MiB
 _MOST_CHUNKS = 4096
 """A read fetches the shard's index first, at 16 bytes for each chunk."""
 
-_SIZE = re.compile(r"[0-9][0-9.,_ ]*(?:e\+?[0-9]+|[a-wyz][a-z]*)")
+_SIZE = re.compile(r"[0-9][0-9.,_ ]*+(?:e\+?[0-9]+|[a-wyz][a-z]*)")
 
 
 def parse_shards(value: Any) -> ShardChoice:

@@ -69,6 +69,6 @@ def _nccopy(arrays: Sequence[ArrayPlan], location: str | None) -> str:
     if simple and not any("/" in each._subject.name for each in arrays):
         specs = [",".join(f"{dim}/{length}" for dim, length in by_dim.items())]
     else:
-        specs = [f"/{each._subject.name}:{','.join(map(str, each.chunks))}" for each in arrays]
+        specs = [f"{each._subject.name}:{','.join(map(str, each.chunks))}" for each in arrays]
     options = " ".join(f"-c {shell_word(spec)}" for spec in specs)
     return f"nccopy {options} {shell_path(location or 'in.nc')} out.nc"
