@@ -171,6 +171,21 @@ def test_no_reader_gets_the_old_cache_of_another_handle_in_the_process(tmp_path)
             reader.close()
 
 
+def test_no_reader_gets_the_old_cache_that_a_virtual_dataset_holds(tmp_path):
+    path = make(tmp_path / "a.h5")
+    with h5py.File(tmp_path / "top.h5", "w") as top:
+        layout = h5py.VirtualLayout((600,), "i8")
+        layout[:] = h5py.VirtualSource("a.h5", "/a", (600,))
+        top.create_virtual_dataset("virtual", layout)
+    with open_file(str(tmp_path / "top.h5")) as top:
+        virtual = top.h5["virtual"]
+        assert virtual[:].tolist() == noise(0).tolist()
+        with open_file(path, "r+") as writer:
+            writer.h5["a"][:] = noise(3)
+        with open_file(path) as reader:
+            assert reader.h5["a"][:].tolist() == noise(3).tolist()
+
+
 def test_a_reader_notices_a_writer_that_came_and_went(tmp_path):
     path = make(tmp_path / "a.h5")
     with open_file(path) as reader:

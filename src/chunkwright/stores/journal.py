@@ -12,6 +12,9 @@ from chunkwright.stores.locks import Lock, Mark
 from chunkwright.stores.record import Extent, Header
 from chunkwright.stores.sidecars import journal_path
 
+NOTICE_SECONDS = 0.001
+"""From the file's time moving to the first commit. A reader need not look again any sooner."""
+
 _CLAIM_ATTEMPTS = 4
 _KEPT_NBYTES = 16 << 20
 _TICK_SECONDS = 3.0
@@ -169,11 +172,14 @@ class Journal:
 
     def _alert_early_readers(self, data: int) -> None:
         """Readers that found no journal watch the file's time, so it must move before its bytes."""
+        if self._unseen_mtime_ns is None:
+            return
         deadline = time.monotonic() + _TICK_SECONDS
         while os.fstat(data).st_mtime_ns == self._unseen_mtime_ns and time.monotonic() < deadline:
             os.utime(data)
             if os.fstat(data).st_mtime_ns == self._unseen_mtime_ns:
                 time.sleep(0.001)
+        time.sleep(NOTICE_SECONDS)
         self._unseen_mtime_ns = None
 
     def _put(self, header: Header) -> None:

@@ -6,6 +6,7 @@ through `_signal`, because `signal` wraps each result in an enum at many times t
 """
 
 import _signal  # type: ignore[import-not-found]
+import os
 import threading
 from itertools import compress
 from types import FrameType
@@ -19,6 +20,7 @@ class _Deferral:
 
     def __init__(self) -> None:
         self._depth = 0
+        self._thread = 0
         self._handlers: dict[int, Any] = {}
         self._arrived: dict[int, FrameType | None] = {}
 
@@ -26,6 +28,7 @@ class _Deferral:
         if threading.get_ident() != threading.main_thread().ident:
             return
         if not self._depth:
+            self._thread = threading.get_ident()
             handled = map(callable, map(_signal.getsignal, _NUMBERS))
             for number in compress(_NUMBERS, handled):
                 handler = _signal.getsignal(number)
@@ -54,5 +57,10 @@ class _Deferral:
         else:
             self._handlers[number](number, frame)
 
+    def after_fork(self) -> None:
+        if self._thread != threading.get_ident():
+            self._depth = 0  # The thread that would have ended the block is not in this process.
+
 
 deferred = _Deferral()
+os.register_at_fork(after_in_child=deferred.after_fork)

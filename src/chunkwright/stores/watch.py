@@ -1,15 +1,17 @@
-"""How a reader learns that a file has a newer commit, at the cost of one system call or two.
+"""How a reader learns that a file has a newer commit, without taking a lock.
 
 While there is a journal, its header changes before any committed byte does. While there is
-none, the file's time does: a writer sees to that before its first commit.
+none, the file's time does, and some time ahead: a writer sees to that before its first commit.
 """
 
 import os
 import weakref
 from contextlib import ExitStack
+from time import monotonic
 
 from chunkwright.errors import FormatError
 from chunkwright.stores import locks, record, signals
+from chunkwright.stores.journal import NOTICE_SECONDS
 from chunkwright.stores.record import HEADER_NBYTES, Extent
 from chunkwright.stores.sidecars import journal_path
 from chunkwright.stores.update import claim_file
@@ -21,6 +23,7 @@ class Watch:
     def __init__(self, path: str, data: int) -> None:
         self._data = data
         self._path = journal_path(path)
+        self._quiet_until = monotonic() + NOTICE_SECONDS
         self.status = os.fstat(data)
         self._mtime_ns = self.status.st_mtime_ns
         self.journal = -1
@@ -53,7 +56,12 @@ class Watch:
     def stale(self) -> bool:
         journal = self.journal
         if journal < 0:
-            return os.fstat(self._data).st_mtime_ns != self._mtime_ns
+            if (now := monotonic()) < self._quiet_until:
+                return False
+            if os.fstat(self._data).st_mtime_ns != self._mtime_ns:
+                return True
+            self._quiet_until = now + NOTICE_SECONDS
+            return False
         return os.pread(journal, HEADER_NBYTES, 0) != self._header or not os.fstat(journal).st_nlink
 
     def unapplied(self) -> tuple[list[Extent], int] | None:

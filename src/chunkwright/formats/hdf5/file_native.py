@@ -5,6 +5,7 @@ cache, however old. So we stay off the default driver, which the caller's own h5
 share a cache only if it was filled from the same state of the file.
 """
 
+import itertools
 import os
 import weakref
 from collections.abc import Hashable
@@ -21,6 +22,7 @@ class _Filling:
         self.state = state
 
 
+_TAGS = itertools.count(2**20 + 1)
 _FILLINGS: "weakref.WeakValueDictionary[object, _Filling]" = weakref.WeakValueDictionary()
 
 
@@ -31,14 +33,16 @@ def open_native(
     flags = h5f.ACC_RDONLY | (h5f.ACC_SWMR_READ if swmr else 0)
     for driver in ("log", "sec2") if needed else ("log",):
         with h5py._objects.phil:
+            # Only writing uses this size. It comes back to us if the cache is a new one.
+            (access := _access(driver)).set_meta_block_size(tag := next(_TAGS))
             try:
-                identifier = h5f.open(os.fsencode(path), flags, fapl=_access(driver))
+                identifier = h5f.open(os.fsencode(path), flags, fapl=access)
             except OSError as error:
                 if "already open" in str(error):
                     continue  # Another handle has it in or out of SWMR mode, unlike this one.
                 raise
             filling = _FILLINGS.get(number := identifier.fileno)
-            if filling is None and h5f.get_obj_count(identifier) == 1:
+            if filling is None and _has_new_cache(identifier, tag):
                 filling = _FILLINGS[number] = _Filling(state)
             if filling is not None and filling.state == state:
                 file = h5py.File(identifier)
@@ -55,6 +59,11 @@ def close_native(file: h5py.File) -> None:
             file.id._close()
         else:
             file.close()
+
+
+def _has_new_cache(identifier: h5f.FileID, tag: int) -> bool:
+    alone = h5f.get_obj_count(h5f.OBJ_ALL, h5f.OBJ_ALL & ~h5f.OBJ_DATATYPE) == 1
+    return bool(alone or identifier.get_access_plist().get_meta_block_size() == tag)
 
 
 @cache

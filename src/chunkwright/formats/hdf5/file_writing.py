@@ -38,7 +38,7 @@ class WritingFile(Hdf5File):
         """Take over `cleanup`, which lets go of `update` and of the new file."""
         self.location = location
         self.appending = appending
-        """The next commit only appends to arrays, so that other programs may read right on."""
+        """Other programs may read on through a commit. Clear it for one that does not append."""
         self._log = appending
         self._update = update
         self._libver = libver
@@ -204,7 +204,7 @@ class WritingFile(Hdf5File):
         if not extents and new == old and os.fstat(data).st_size == view.committed_nbytes:
             view.nbytes = view.committed_nbytes  # Bytes past HDF5's own end stay too.
             return
-        guard = None if self.appending else old.guarded()
+        guard = None if self.appending and self._log else old.guarded()
         disk.write(journal.descriptor, view.overlay.end, new.raw + (guard or b""))
         final = Extent(new.offset, len(new.raw), view.overlay.end)
         if guard:
