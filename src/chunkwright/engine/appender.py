@@ -1,0 +1,134 @@
+"""Rows added to the end of an array, at a cost that does not grow with what it holds."""
+
+import numpy as np
+
+from chunkwright.codecs.codec import allocate
+from chunkwright.codecs.pipeline import Pipeline
+from chunkwright.engine.access import open_access
+from chunkwright.engine.coder import ChunkCoder
+from chunkwright.engine.workers import Workers
+from chunkwright.engine.writer import ChunkWriter
+from chunkwright.formats.backing import ChunkStore, Encoded
+from chunkwright.formats.growth import Growth
+from chunkwright.geometry.grid import Box
+from chunkwright.geometry.types import Coords, Values
+
+_FIRST_TUNING_NBYTES = 8 * 2**20
+_RETUNING_NBYTES = 2**30
+
+
+class Appender:
+    """The rows of a part-filled chunk, the *tail*, wait in memory until `seal`.
+
+    An encoded chunk changes size as it fills. Where chunks share a file it would have to move,
+    and a reader that still had its old address would decode whatever came to lie there. So where
+    a chunk may skip the pipeline, a tail is stored plain, and stays plain once it is full.
+    """
+
+    def __init__(self, growth: Growth, path: str, workers: Workers) -> None:
+        self._growth, self._path, self._workers = growth, path, workers
+        backing = growth.tree.backing(path)
+        self._layout = layout = backing.layout
+        self.length = layout.shape[0]
+        self._in_place = growth.in_place(path)
+        self._pipeline: Pipeline | None = None
+        self._until_tuning_nbytes = _FIRST_TUNING_NBYTES
+        self._tail: Values | None = None
+        self._sealed_length = self.length
+        self._tail_is_plain = False
+
+    def append(self, values: Values) -> None:
+        """No reference to `values` is kept."""
+        values = values.astype(self._layout.dtype, copy=False)
+        if self._in_place:
+            self._growth.extend(self._path, self.length, values)
+            self.length += len(values)
+            return
+        step = self._layout.chunks[0]
+        if self.length % step:
+            values = self._fill_tail(values)
+        if whole := len(values) - len(values) % step:
+            self.length += whole
+            self._store(values[:whole], plain=False)
+        if whole < len(values):
+            self._fill_tail(values[whole:])
+
+    def seal(self, *, last: bool = False) -> None:
+        """Store the tail. If it is the `last`, it will not grow, and so may be encoded."""
+        if self._tail is not None and self._sealed_length < self.length:
+            rows = self.length % self._layout.chunks[0]
+            self._tail_is_plain = self._tail_is_plain or not last
+            self._store(self._tail[:rows], plain=self._tail_is_plain)
+
+    def _fill_tail(self, values: Values) -> Values:
+        """Take what the tail has room for, and give back the rest."""
+        step = self._layout.chunks[0]
+        rows = self.length % step
+        if self._tail is None:
+            self._tail = np.empty((step, *self._layout.shape[1:]), self._layout.dtype)
+            if rows:
+                self._adopt_tail(self._tail[:rows])
+        taken = values[: step - rows]
+        self._tail[rows : rows + len(taken)] = taken
+        self.length += len(taken)
+        if rows + len(taken) == step:
+            self._store(self._tail, plain=self._tail_is_plain)
+            self._tail_is_plain = False
+        return values[len(taken) :]
+
+    def _adopt_tail(self, out: Values) -> None:
+        """Read the tail that an earlier writer left."""
+        backing, box = self._growth.tree.backing(self._path), self._end(out)
+        open_access(backing, self._workers).read_box(box, out)
+        if isinstance(backing, ChunkStore) and backing.takes_masks:
+            masks = backing.fetch(backing.layout.grid.touched(box)).masks
+            self._tail_is_plain = set(masks or ()) == {_skipping(backing.pipeline)}
+            if not self._tail_is_plain:
+                # libhdf5 keeps a chunk's old mask when one of the same size replaces it.
+                self._growth.disturb()
+                self._growth.resize(self._path, (box.start[0], *box.shape[1:]))
+
+    def _store(self, values: Values, *, plain: bool) -> None:
+        """`values` start on a chunk's border, and end the array."""
+        box = self._end(values)
+        self._growth.resize(self._path, box.stop)
+        self._sealed_length = self.length
+        if not values.size:
+            return
+        backing = self._growth.tree.backing(self._path)
+        if not isinstance(backing, ChunkStore):
+            self._growth.disturb()
+            open_access(backing, self._workers).write_box(box.start, values)
+            return
+        coords = backing.layout.grid.touched(box)
+        if plain and backing.takes_masks:
+            _store_plain(backing, coords, box, values)
+        else:
+            backing.pipeline = self._tuned(backing, values)
+            ChunkWriter(ChunkCoder(backing), self._workers).write(coords, box.start, values)
+
+    def _tuned(self, store: ChunkStore, values: Values) -> Pipeline:
+        """No one append may be large enough for the engine to choose an encoder, but all are."""
+        self._until_tuning_nbytes -= values.nbytes
+        if self._until_tuning_nbytes <= 0:
+            coder = ChunkCoder(store)
+            sample = coder.from_array(values, allocate(coder.nbytes))
+            self._pipeline = store.pipeline.tuned([sample], fused=coder.fused)
+            self._until_tuning_nbytes = _RETUNING_NBYTES
+        return self._pipeline or store.pipeline
+
+    def _end(self, values: Values) -> Box:
+        return Box.at((self.length - len(values),) + (0,) * (values.ndim - 1), values.shape)
+
+
+def _skipping(pipeline: Pipeline) -> int:
+    return (1 << len(pipeline.stages)) - 1
+
+
+def _store_plain(store: ChunkStore, coords: Coords, box: Box, values: Values) -> None:
+    layout = store.layout
+    for coord in coords:
+        part = layout.grid.box(coord.tolist())
+        chunk = np.full(layout.chunks, layout.fill, layout.dtype)
+        chunk[Box.whole(part.shape).slices] = values[part.relative_to(box.start).slices]
+        store.store(coord[None], Encoded([chunk.tobytes()], [_skipping(store.pipeline)]))

@@ -1,0 +1,34 @@
+"""What the writers and the reader of documents agree on."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from chunkwright.errors import UnsupportedError
+from chunkwright.geometry.types import Shape
+
+Document: TypeAlias = dict[str, Any]
+
+HDF5, ZARR = "application/x-hdf5", "application/x-zarr"
+
+_JSON_TYPES = {"b": "boolean", "i": "integer", "u": "integer", "f": "number", "c": "number"}
+
+
+def file_uri(path: str) -> str:
+    """Tiled does not decode percent escapes, so there are none."""
+    return f"file://localhost{path}"
+
+
+def data_key(key: str, source: str, dtype: np.dtype[Any], shape: Shape) -> Document:
+    if dtype.kind not in _JSON_TYPES:
+        raise UnsupportedError(
+            f"{key!r} cannot be streamed: it is not numbers. Leave it out, or put it in the "
+            "run's metadata."
+        )
+    return {
+        "source": source,
+        "shape": list(shape),
+        "dtype": "array" if shape else _JSON_TYPES[dtype.kind],
+        "dtype_numpy": dtype.str,
+        "external": "STREAM:",
+    }

@@ -1,0 +1,107 @@
+"""A run's data, straight from its documents and files."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from chunkwright.errors import DataError, Error
+from chunkwright.geometry.types import Values
+from chunkwright.integrations.bluesky.array import Piece, StreamArray
+from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document
+from chunkwright.integrations.bluesky.resources import Events, Files, event_shape
+from chunkwright.integrations.bluesky.run import Run, Stream
+from chunkwright.messages import warn
+
+
+def read_run(
+    documents: Iterable[Any] | str | os.PathLike[str], *, remap: Mapping[Any, Any] | None = None
+) -> dict[str, dict[str, Any]]:
+    """`{stream: {data key: array}}`, with the shapes and values that Tiled serves.
+
+    Data in HDF5 and Zarr files is read when it is indexed. What the events themselves hold, such
+    as a motor's positions, comes as NumPy arrays.
+
+    Args:
+        documents: One run's (name, document) pairs, or a JSON Lines file of them.
+        remap: For data that has moved, the new folder for each old one.
+    """
+    try:
+        run, files = Run(documents), Files(remap or {})
+        return {name: _arrays(run, name, stream, files) for name, stream in run.streams.items()}
+    except KeyError as error:
+        if isinstance(error, Error):
+            raise
+        raise DataError(
+            f"one of the run's documents lacks the field {error}. Check them with event-model."
+        ) from error
+
+
+def _arrays(run: Run, name: str, stream: Stream, files: Files) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    for key, described in stream.data_keys.items():
+        label, datums = f"data key {key!r} of the stream {name!r}", stream.datums[key]
+        kinds = {run.resources[each["stream_resource"]].get("mimetype") for each in datums}
+        external = described.get("external")
+        if not external:
+            arrays[key] = _internal(stream.values[key])
+        elif external == "STREAM:" and kinds <= {HDF5, ZARR}:
+            arrays[key] = _external(label, described, datums, run, files)
+        else:
+            warn(f"{label} is left out: only streams in HDF5 and Zarr are read. Use Tiled for it.")
+    return arrays
+
+
+def _internal(by_number: dict[int, Any]) -> Values:
+    values = [by_number[number] for number in sorted(by_number)]
+    try:
+        return np.array(values)
+    except ValueError:
+        return np.fromiter(values, object, len(values))
+
+
+def _external(
+    label: str, described: Document, datums: list[Document], run: Run, files: Files
+) -> StreamArray:
+    resources = {each["stream_resource"]: run.resources[each["stream_resource"]] for each in datums}
+    parameters = next((each.get("parameters") or {} for each in resources.values()), {})
+    shape = event_shape(described, parameters, label)
+    sources = {
+        uid: Events(files.array(each), each.get("parameters") or {}, shape, label)
+        for uid, each in resources.items()
+    }
+    pieces: list[Piece] = []
+    for datum in datums:
+        piece = _piece(label, datum, sources[datum["stream_resource"]])
+        if pieces and pieces[-1].events is piece.events and pieces[-1].stop == piece.start:
+            piece = piece._replace(start=pieces.pop().start)
+        pieces.append(piece)
+    dtype = _dtype(label, described, [each.array.dtype for each in sources.values()])
+    return StreamArray(
+        label, shape, dtype, pieces, concat=parameters.get("join_method") == "concat"
+    )
+
+
+def _piece(label: str, datum: Document, events: Events) -> Piece:
+    start, stop = datum["indices"]["start"], datum["indices"]["stop"]
+    if not 0 <= start <= stop <= events.count:
+        raise DataError(
+            f"{label} has the events {start}:{stop}, each declared with the shape "
+            f"{list(events.shape)}, but {events.array._label}, of shape {events.array.shape}, "
+            f"holds only {events.count}. Check the descriptor, and that the file is complete."
+        )
+    return Piece(events, start, stop)
+
+
+def _dtype(label: str, described: Document, stored: list[np.dtype[Any]]) -> np.dtype[Any]:
+    try:
+        declared: np.dtype[Any] | None = np.dtype(described["dtype_numpy"])
+    except (KeyError, TypeError, ValueError):
+        declared = None
+    if not stored:
+        return np.dtype(declared)
+    dtype = stored[0] if len(set(stored)) == 1 else np.result_type(*stored)
+    if declared is not None and declared.newbyteorder("=") != dtype.newbyteorder("="):
+        warn(f"{label} is declared as {declared}, but is stored as {dtype}, and read so.")
+    return dtype

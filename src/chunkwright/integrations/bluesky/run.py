@@ -1,0 +1,113 @@
+"""A run's documents, sorted by stream and data key."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from chunkwright.errors import DataError, FormatError, WrongTypeError
+from chunkwright.formats.detect import location_of
+from chunkwright.integrations.bluesky.documents import Document
+from chunkwright.messages import file_error
+
+
+@dataclass(slots=True)
+class Stream:
+    data_keys: dict[str, Document] = field(default_factory=dict)
+    datums: dict[str, list[Document]] = field(default_factory=lambda: defaultdict(list))
+    """By data key, in the order of their events."""
+    values: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
+    """What the events themselves hold, by data key and sequence number."""
+
+
+class Run:
+    """Documents may come in any order, and more than once."""
+
+    def __init__(self, documents: Any) -> None:
+        named: dict[str, list[Document]] = defaultdict(list)
+        for name, document in _pairs(documents):
+            named[name].append(document)
+        if len(runs := {each.get("uid") for each in named["start"]}) > 1:
+            raise DataError(f"the documents belong to {len(runs)} runs. Give those of one.")
+        self.streams: dict[str, Stream] = {}
+        self.resources = _by_uid(named["stream_resource"])
+        self._described: dict[str, Stream] = {}
+        for uid, descriptor in _by_uid(named["descriptor"]).items():
+            stream = self.streams.setdefault(descriptor.get("name", "primary"), Stream())
+            stream.data_keys = descriptor["data_keys"] | stream.data_keys
+            self._described[uid] = stream
+        datums = list(_by_uid(named["stream_datum"]).values())
+        if all(map(_first_number, datums)):
+            datums.sort(key=_first_number)
+        for datum in datums:
+            resource = _referred(self.resources, datum, "stream_resource")
+            self._stream_of(datum).datums[resource["data_key"]].append(datum)
+        for event in named["event"]:
+            for key, value in event["data"].items():
+                self._stream_of(event).values[key][event["seq_num"]] = value
+        for page in named["event_page"]:
+            for key, values in page["data"].items():
+                self._stream_of(page).values[key].update(zip(page["seq_num"], values, strict=False))
+
+    def _stream_of(self, document: Document) -> Stream:
+        stream: Stream = _referred(self._described, document, "descriptor")
+        return stream
+
+
+def _pairs(documents: Any) -> Iterator[tuple[str, Document]]:
+    if isinstance(documents, str | bytes | os.PathLike):
+        documents = _lines(location_of(documents))
+    elif not isinstance(documents, Iterable) or isinstance(documents, Mapping):
+        raise WrongTypeError(f"a path or (name, document) pairs are needed, not {documents!r:.60}")
+    for number, entry in enumerate(documents, 1):
+        if isinstance(entry, str | bytes):
+            if not (line := _text(entry)):
+                continue
+            entry = _parsed(line, number)
+        match entry:
+            case [str(name), dict(document)] | {"name": str(name), "doc": dict(document)}:
+                yield name, document
+            case _:
+                raise DataError(f"entry {number} is no (name, document) pair, but {entry!r:.60}")
+
+
+def _lines(path: str) -> Iterator[bytes]:
+    try:
+        with open(path, "rb") as file:
+            yield from file
+    except OSError as error:
+        raise file_error(error, f"read {path!r}") from None
+
+
+def _text(line: str | bytes) -> str:
+    text = line if isinstance(line, str) else line.decode(errors="surrogateescape")
+    return text.removeprefix("\ufeff").strip()
+
+
+def _parsed(line: str, number: int) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError as error:
+        raise FormatError(
+            f"line {number} of the documents is not JSON ({error}). Give JSON Lines, with one "
+            "[name, document] pair to a line; if the last was cut short, remove it."
+        ) from None
+
+
+def _by_uid(documents: list[Document]) -> dict[str, Document]:
+    return {each["uid"]: each for each in documents}
+
+
+def _first_number(datum: Document) -> int:
+    return int((datum.get("seq_nums") or {}).get("start", 0))
+
+
+def _referred(known: Mapping[str, Any], document: Document, kind: str) -> Any:
+    if (uid := document[kind]) not in known:
+        raise DataError(
+            f"the document {document.get('uid')!r:.80} refers to the {kind} {uid!r}, which is not "
+            "there. Give all of the run's documents."
+        )
+    return known[uid]

@@ -1,0 +1,130 @@
+"""The documents that point Bluesky's consumers at a log."""
+
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+
+from chunkwright.errors import DataError, MissingObjectError, OptionError, UnsupportedError
+from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document, data_key, file_uri
+from chunkwright.logs.log import Log
+from chunkwright.logs.stored import StoredColumn
+from chunkwright.messages import suggestion
+
+
+class LogStream:
+    """One run's view of a log, in which each frame is an event.
+
+    Once a column has been described or announced, its type no longer widens.
+
+    Args:
+        keys: The columns to stream, or a mapping from those to their data keys. The default is
+            all, with "-" in place of "/".
+        start: The first frame of the run, for a log that holds earlier ones.
+    """
+
+    def __init__(
+        self, log: Log, *, keys: Iterable[str] | Mapping[str, str] | None = None, start: int = 0
+    ) -> None:
+        self._log, self._start = log, start
+        self._table = log._recorder.table
+        self._zarr = self._table.tree.format.startswith("zarr")
+        keys = [keys] if isinstance(keys, str) else keys
+        self._keys = keys if keys is None or isinstance(keys, Mapping) else _default_keys(keys)
+        self._resources: dict[str, str] = {}
+        self._announced = self._datums = 0
+        if not 0 <= start <= len(log):
+            raise OptionError(f"start={start} lies outside the {len(log)} frames of {log.path!r}")
+        if start and self._zarr:
+            raise UnsupportedError(
+                f"Tiled can read {log.path!r} only from its first frame, as it is Zarr. Give each "
+                "run a group of its own, or log to HDF5."
+            )
+
+    @property
+    def index(self) -> int:
+        """How many of the run's events are committed."""
+        return max(self._log.committed - self._start, 0)
+
+    def data_keys(self) -> dict[str, Document]:
+        """For the stream's descriptor. The log must have a frame, committed or not."""
+        with self._log._recorder.lock:
+            return {
+                key: data_key(key, self._uri(column), column.type.dtype, column.type.shape)
+                for key, column in self._columns().items()
+            }
+
+    def documents(
+        self, index: int | None = None, *, descriptor: Document | None = None
+    ) -> list[tuple[str, Document]]:
+        """Announce the events committed since the last call, but none from `index` on.
+
+        The first that there are come with a stream_resource for each key. A RunEngine fills in
+        the run, the descriptor and the sequence numbers; without one, give the `descriptor`.
+        """
+        with self._log._recorder.lock:
+            start = self._announced
+            stop = self.index if index is None else min(index, self.index)
+            if stop <= start:
+                return []
+            columns, documents = self._columns(), []
+            for key in columns if not self._resources else ():
+                resource = self._resource(key, columns[key])
+                if descriptor is not None:
+                    resource["run_start"] = descriptor["run_start"]
+                documents.append(("stream_resource", resource))
+            self._resources |= {each["data_key"]: each["uid"] for _, each in documents}
+            for uid in self._resources.values():
+                documents.append(("stream_datum", self._datum(uid, start, stop, descriptor)))
+            self._announced, self._datums = stop, self._datums + 1
+            return documents
+
+    def _datum(self, resource: str, start: int, stop: int, descriptor: Document | None) -> Document:
+        numbers = (start + 1, stop + 1) if descriptor else (0, 0)
+        return {
+            "uid": f"{resource}/{self._datums}",
+            "stream_resource": resource,
+            "descriptor": descriptor["uid"] if descriptor else "",
+            "indices": {"start": start, "stop": stop},
+            "seq_nums": {"start": numbers[0], "stop": numbers[1]},
+        }
+
+    def _resource(self, key: str, column: StoredColumn) -> Document:
+        data_key(key, "", column.type.dtype, column.type.shape)  # It refuses what cannot stream.
+        parameters: Document = {"chunk_shape": column.chunks, "join_method": "stack"}
+        if not self._zarr:
+            parameters["dataset"] = column.path
+        if self._start:
+            parameters["slice"] = f"{self._start}:"  # Tiled ignores where a datum's indices start.
+        return {
+            "uid": str(uuid.uuid4()),
+            "data_key": key,
+            "mimetype": ZARR if self._zarr else HDF5,
+            "uri": self._uri(column),
+            "parameters": parameters,
+        }
+
+    def _uri(self, column: StoredColumn) -> str:
+        return file_uri(os.path.realpath(self._log.path) + (column.path if self._zarr else ""))
+
+    def _columns(self) -> dict[str, StoredColumn]:
+        columns, label = self._table.columns, self._table.settings.label
+        if not columns:
+            raise DataError(f"{label} has no columns to describe yet. Append a frame first.")
+        keys = _default_keys(columns) if self._keys is None else self._keys
+        if len(set(keys.values())) < len(keys):
+            raise OptionError(f"two columns of {label} have one data key. Name them with keys=.")
+        for name in keys:
+            if name not in columns:
+                hint = suggestion(name, columns, "columns")
+                raise MissingObjectError(f"{label} has no column {name!r}. {hint}")
+            if columns[name].masked or columns[name].type.unseen:
+                raise DataError(
+                    f"the column {name!r} of {label} holds None, which a stream would show as a "
+                    "value. Log NaN in a column of floats, or leave it out with keys=."
+                )
+        self._table.announced.update(keys)
+        return {key: columns[name] for name, key in keys.items()}
+
+
+def _default_keys(names: Iterable[str]) -> dict[str, str]:
+    return {name: name.replace("/", "-") for name in names}

@@ -1,0 +1,171 @@
+"""A writer for HOOMD-blue that takes the place of `hoomd.write.HDF5Log`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from chunkwright.errors import (
+    ClosedError,
+    DataError,
+    MissingDependencyError,
+    MissingFileError,
+    OptionError,
+    WrongTypeError,
+)
+from chunkwright.logs.layout import HOOMD_GROUP
+from chunkwright.logs.log import Log, absolute_location
+from chunkwright.logs.settings import Settings
+
+try:
+    from hoomd.custom import Action
+    from hoomd.logging import Logger, LoggerCategories
+    from hoomd.write import CustomWriter
+except ImportError as error:
+    raise MissingDependencyError(
+        f"HDF5Log needs HOOMD-blue ({error}). Install the package hoomd from conda-forge."
+    ) from error
+
+__all__ = ["HDF5Log"]
+
+_MODES = {"a": "a", "r+": "a", "w": "w", "x": "x", "w-": "x"}
+_REFUSED = ("string", "strings", "object")
+
+
+class _UnfitFrameError(DataError, RuntimeError):
+    """HOOMD's own writer raises RuntimeError when the logged quantities change."""
+
+
+class _Logging(Action):  # type: ignore[misc]
+    flags = (
+        Action.Flags.ROTATIONAL_KINETIC_ENERGY,
+        Action.Flags.PRESSURE_TENSOR,
+        Action.Flags.EXTERNAL_FIELD_VIRIAL,
+    )
+
+    def __init__(self, given: tuple[Any, Any, str], settings: Settings) -> None:
+        self._given = given
+        self._settings = settings
+        self._log: Log | None = None
+
+    def attach(self, simulation: Any) -> None:
+        filename, _, mode = self._given
+        communicator = simulation.device.communicator
+        if communicator is not None and communicator.rank != 0:
+            return
+        location = absolute_location(filename)
+        if mode == "r+" and not os.path.exists(location):
+            raise MissingFileError(f"there is no {location!r}. Check the path, or use mode 'a'.")
+        self._log = Log._from_settings(replace(self._settings, location=location))
+        # Only the first attachment may erase, or insist on a new file.
+        self._settings = replace(self._settings, mode="a")
+
+    def detach(self) -> None:
+        log, self._log = self._log, None
+        if log is not None:
+            log.close()
+
+    def act(self, timestep: int) -> None:
+        logged = self._given[1].log()  # Every rank takes part in gathering the values.
+        if self._log is None or not (logged or len(self._log)):
+            return
+        try:
+            self._log.append(_values(logged))
+        except DataError as error:
+            raise _UnfitFrameError(f"at timestep {timestep}, {error}") from None
+
+    def flush(self) -> None:
+        if self._log is not None:
+            self._log.commit()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_log": None}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Logging) and self._given == other._given
+
+    __hash__ = object.__hash__
+
+
+class HDF5Log(CustomWriter):  # type: ignore[misc]
+    """Write what `logger` logs to /hoomd-data in an HDF5 file, in HOOMD's own layout.
+
+    Frames are committed about each second, and by `flush`. Other programs can read the file
+    meanwhile, and after a kill.
+
+    Args:
+        trigger: When to write a frame.
+        logger: Its categories must lie within `HDF5Log.accepted_categories`.
+        mode: "a", "r+", "w", "x" or "w-", as in h5py. It applies to the first attachment; later
+            ones carry on.
+        commit_seconds: As for `chunkwright.Log`, and so are `commit_frames` and `durable`.
+    """
+
+    accepted_categories = ~LoggerCategories.any(_REFUSED)
+    flags = _Logging.flags
+
+    def __init__(
+        self,
+        trigger: Any,
+        filename: str | os.PathLike[str],
+        logger: Any,
+        mode: str = "a",
+        *,
+        commit_seconds: float | None = 1.0,
+        commit_frames: int | None = None,
+        durable: bool = True,
+    ) -> None:
+        if not isinstance(logger, Logger):
+            raise WrongTypeError(f"a hoomd.logging.Logger is needed, not {logger!r:.60}")
+        if refused := [name for name in _REFUSED if LoggerCategories[name] & logger.categories]:
+            raise OptionError(
+                f"the logger allows the categories {', '.join(refused)}, which HDF5Log does not "
+                "take. Make it with Logger(categories=HDF5Log.accepted_categories)."
+            )
+        if mode not in _MODES:
+            raise OptionError(f"there is no mode {mode!r}. Choose one of {', '.join(_MODES)}.")
+        settings = Settings(
+            absolute_location(filename),
+            _MODES[mode],
+            HOOMD_GROUP,
+            commit_seconds=commit_seconds,
+            commit_frames=commit_frames,
+            durable=durable,
+            hoomd=True,
+        )
+        super().__init__(trigger, _Logging((filename, logger, mode), settings))
+
+    @property
+    def filename(self) -> Any:
+        return self._action._given[0]
+
+    @property
+    def logger(self) -> Any:
+        return self._action._given[1]
+
+    @property
+    def mode(self) -> Any:
+        return self._action._given[2]
+
+    def flush(self) -> None:
+        """Commit every frame so far."""
+        self._action.flush()
+
+    def act(self, timestep: int) -> None:
+        """Write a frame now, whatever the trigger says."""
+        if not self._attached:
+            raise ClosedError(
+                f"the writer of {os.fspath(self.filename)!r} is not attached. Add it to a "
+                "simulation's writers, and call run(0)."
+            )
+        super().act(timestep)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("filename", "logger", "mode"):
+            raise OptionError(f"{name} is read-only. Make a new HDF5Log.")
+        super().__setattr__(name, value)
+
+
+def _values(logged: Mapping[str, Any]) -> dict[str, Any]:
+    """The logger's leaves are pairs of a value and its category."""
+    return {key: _values(v) if isinstance(v, dict) else v[0] for key, v in logged.items()}

@@ -1,0 +1,1 @@
+"""Logs of frames: appended for days, read meanwhile, and whole after a kill."""

@@ -1,0 +1,133 @@
+"""Frames that wait in memory, in an array for each column."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from chunkwright.errors import Error
+from chunkwright.logs.frames import Block, as_array
+from chunkwright.logs.types import NUMBERS, ColumnType, cast
+
+_MOST_FRAMES = 2**16
+_FEWEST_FRAMES = 4
+"""Frames too large for this many to wait are better written from the caller's own arrays."""
+
+_PYTHON_TYPES = {"f8": (float,), "i8": (int,), "b1": (bool,), "c16": (complex, float)}
+
+
+class _Slot:
+    def __init__(self, name: str, column: ColumnType, capacity: int) -> None:
+        self.name, self.column = name, column
+        self.values = np.empty((capacity, *column.shape), column.dtype)
+        self.missing = np.zeros(capacity, bool)
+        self.scalars: tuple[type, ...] = ()
+        """The types that NumPy either stores exactly or refuses."""
+        if column.dtype.kind in NUMBERS and not column.shape and not column.unseen:
+            self.scalars = (*_PYTHON_TYPES.get(column.dtype.str[1:], ()), column.dtype.type)
+
+
+_Plan: TypeAlias = dict[str, tuple[tuple[type, ...], Any, "_Slot | _Plan"]]
+"""Nested as the frames are: for each key, its slot's `scalars`, its `values` and the slot."""
+
+
+class FrameBuffer:
+    """A frame is copied to the row after the last, and counts only once all of it is there."""
+
+    def __init__(self, columns: Mapping[str, ColumnType], nbytes: int) -> None:
+        frame_nbytes = sum(column.frame_nbytes + 1 for column in columns.values())
+        if any(column.dtype.kind not in NUMBERS for column in columns.values()):
+            nbytes //= 2  # The strings themselves get the other half.
+        capacity = min(nbytes // max(frame_nbytes, 1), _MOST_FRAMES)
+        self.capacity = capacity if columns and capacity >= _FEWEST_FRAMES else 0
+        self.count = 0
+        self.limit = self.capacity
+        """The count at which it is full. Long strings bring that forward."""
+        self._slots = {name: _Slot(name, each, self.capacity) for name, each in columns.items()}
+        self._plan: _Plan = {}
+        self._nbytes = self._text_room = nbytes
+        self._edition = 0
+
+    def learn(self, frame: Mapping[str, Any]) -> None:
+        """Expect frames that are nested like this one."""
+        self._plan = self._plan_for(frame, "") if self.capacity else {}
+
+    def take(self, frame: Any) -> bool:
+        """Add a frame that needs no change to the log. False if it may, or is faulty."""
+        row, edition = self.count, self._edition
+        try:
+            taken = self._plan and self._copy(frame, self._plan, row)
+        except (Error, LookupError, TypeError, AttributeError, OverflowError):
+            return False
+        # A signal handler may have used the log meanwhile.
+        if not taken or self.count != row or self._edition != edition:
+            return False
+        self.count = row + 1
+        return True
+
+    def put(self, blocks: Mapping[str, Block], count: int) -> None:
+        """There is room for them, and signals are deferred."""
+        rows = slice(self.count, self.count + count)
+        for name, (values, missing) in blocks.items():
+            slot = self._slots[name]
+            slot.values[rows] = values
+            if missing is not None:
+                slot.missing[rows] = missing
+            if values.dtype.kind not in NUMBERS:
+                self._note_text(values)
+        self.count += count
+
+    def blocks(self) -> dict[str, Block]:
+        """Views, which last until `clear`."""
+        rows = slice(self.count)
+        return {name: Block(s.values[rows], s.missing[rows]) for name, s in self._slots.items()}
+
+    def clear(self) -> None:
+        for slot in self._slots.values():
+            slot.missing[: self.count] = False
+            if slot.values.dtype.kind not in NUMBERS:
+                slot.values = np.empty_like(slot.values)
+        self.count, self.limit, self._text_room = 0, self.capacity, self._nbytes
+        self._edition += 1
+
+    def _copy(self, frame: Any, plan: _Plan, row: int) -> bool:
+        if len(frame) != len(plan) or not (type(frame) is dict or isinstance(frame, Mapping)):
+            return False
+        for key, value in frame.items():
+            scalars, values, slot = plan[key]
+            if type(value) in scalars:
+                values[row] = value
+            elif isinstance(slot, dict):
+                if not self._copy(value, slot, row):
+                    return False
+            elif not self._convert(value, slot, row):
+                return False
+        return True
+
+    def _convert(self, value: Any, slot: _Slot, row: int) -> bool:
+        column = slot.column
+        if type(value) is not np.ndarray or value.dtype.kind not in NUMBERS:
+            value = as_array(slot.name, value)
+        if value.shape != column.shape or column.unseen:
+            return False
+        if (value := cast(value, column.dtype, rounding=column.declared)) is None:
+            return False
+        slot.values[row, ...] = value
+        if column.dtype.kind not in NUMBERS:
+            self._note_text(value)
+        return True
+
+    def _note_text(self, values: Any) -> None:
+        self._text_room -= sum(map(len, values.ravel().tolist()))
+        if self._text_room < 0:
+            self.limit = 0
+
+    def _plan_for(self, frame: Mapping[str, Any], prefix: str) -> _Plan:
+        plan: _Plan = {}
+        for key, value in frame.items():
+            if isinstance(value, Mapping):
+                plan[key] = (), None, self._plan_for(value, f"{prefix}{key}/")
+            else:
+                slot = self._slots[prefix + key]
+                plan[key] = slot.scalars, slot.values if slot.scalars else None, slot
+        return plan

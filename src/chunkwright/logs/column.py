@@ -1,0 +1,101 @@
+"""One column of a log, as its readers see it."""
+
+from typing import Any
+
+import numpy as np
+
+from chunkwright.arrays.session import Session
+from chunkwright.formats.tree import join
+from chunkwright.geometry.grid import Box, slab
+from chunkwright.geometry.types import Shape, Values
+from chunkwright.logs.layout import mask_path
+from chunkwright.logs.lazy import LazyArray
+from chunkwright.logs.types import TEXT, blank, column_dtype, has_nan
+
+
+class Snapshot:
+    """The number of frames that a reader and its columns agree on."""
+
+    def __init__(self, session: Session, group: str) -> None:
+        self.session, self.group, self.frames = session, group, 0
+
+
+class Column(LazyArray):
+    """A lazy array with the frames along its first axis.
+
+    None reads as NaN in a column of floats or complex numbers. Any other column that holds a
+    None gives masked arrays, and None for a single cell that has no value.
+    """
+
+    def __init__(self, snapshot: Snapshot, name: str) -> None:
+        self._snapshot, self._session, self._name = snapshot, snapshot.session, name
+        self._path, self._mask_path = join(snapshot.group, name), mask_path(snapshot.group, name)
+        self._label = f"column {name!r} of the log in {self._session.options.location!r}"
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def shape(self) -> Shape:
+        stored = self._session.reading(self._session.spec, self._path).shape
+        return (self._snapshot.frames, *stored[1:])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        stored = self._session.reading(self._session.spec, self._path).dtype
+        return TEXT if column_dtype(stored) == TEXT else stored
+
+    @property
+    def chunks(self) -> Shape | None:
+        return self._session.reading(self._session.spec, self._path).chunks
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._session.reading(self._read, key)
+
+    def _read(self, key: Any) -> Any:
+        shape, dtype = self.shape, self.dtype
+        chunks = self.chunks or slab(shape, 2**16 // dtype.itemsize)
+        values = self._select(key, dtype, chunks, self._read_values)
+        if has_nan(dtype) or (self._length(self._path) >= shape[0] and not self._has_mask()):
+            return values
+        missing = self._select(key, np.dtype(bool), chunks, self._read_missing)
+        if not isinstance(values, np.ndarray):
+            return None if missing else values
+        return np.ma.MaskedArray(values, missing)
+
+    def _read_values(self, box: Box, out: Values) -> None:
+        access, stored = self._session.access(self._path), self._within(box, self._path)
+        count = stored.shape[0]
+        if access.layout.dtype == out.dtype:
+            access.read_box(stored, out[:count])
+        elif out.dtype == TEXT:
+            texts = [_decoded(each) for each in access.read_box(stored).flat]
+            out[:count] = np.array(texts, TEXT).reshape(stored.shape)
+        else:
+            out[:count] = access.read_box(stored)
+        if count < len(out):
+            out[count:] = blank(out.dtype)
+
+    def _read_missing(self, box: Box, out: Values) -> None:
+        missing = np.zeros(len(out), bool)
+        if self._has_mask():
+            marked = self._within(Box(box.start[:1], box.stop[:1]), self._mask_path)
+            missing[: marked.shape[0]] = self._session.access(self._mask_path).read_box(marked)
+        missing[self._within(box, self._path).shape[0] :] = True
+        out.T[...] = missing
+
+    def _has_mask(self) -> bool:
+        return self._session.tree.kind(self._mask_path) == "array"
+
+    def _length(self, path: str) -> int:
+        return self._session.spec(path).shape[0]
+
+    def _within(self, box: Box, path: str) -> Box:
+        """The part of `box` that an array has, which may be short."""
+        stop = max(min(box.stop[0], self._length(path)), box.start[0])
+        return Box(box.start, (stop, *box.stop[1:]))
+
+
+def _decoded(text: str | bytes) -> str:
+    return text if isinstance(text, str) else text.decode(errors="backslashreplace")

@@ -1,0 +1,210 @@
+"""From what the user gives to checked rows for each column."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from chunkwright.errors import DataError, WrongTypeError
+from chunkwright.geometry.types import Values
+from chunkwright.logs.layout import MASKS
+from chunkwright.logs.types import BYTES, NUMBERS, TEXT, DType, blank, has_nan
+
+_EXACT_INTEGERS = 2**53
+
+
+class Rows(NamedTuple):
+    """Some frames of one column."""
+
+    values: Values | None
+    """Those that are not None."""
+    missing: Values | None = None
+    """For each frame, whether it is None, if any is."""
+
+    @property
+    def length(self) -> int:
+        either = self.values if self.missing is None else self.missing
+        return 0 if either is None else len(either)
+
+
+class Block(NamedTuple):
+    """Some frames of one column, as they are to be stored."""
+
+    values: Values
+    missing: Values | None = None
+
+    def part(self, span: slice) -> "Block":
+        return Block(self.values[span], None if self.missing is None else self.missing[span])
+
+
+Batch: TypeAlias = dict[str, Rows]
+
+
+def flatten(nested: Any, prefix: str = "", flat: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The leaves, by names such as "atoms/position"."""
+    if not isinstance(nested, Mapping):
+        raise WrongTypeError(f"a mapping from column names is needed, not {nested!r:.60}")
+    flat = {} if flat is None else flat
+    for key, value in nested.items():
+        if not isinstance(key, str):
+            raise WrongTypeError(f"{key!r:.60} cannot name a column. Give text.")
+        if isinstance(value, Mapping):
+            flatten(value, f"{prefix}{key}/", flat)
+        elif prefix + key in flat:
+            raise DataError(f"the column {prefix + key!r} is given twice. Keep one.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def check_names(names: Collection[str]) -> None:
+    if not names:
+        raise DataError("the frame is empty. Give it at least one value.")
+    for name in names:
+        parts = name.split("/")
+        if {"", ".", ".."} & set(parts) or not _is_storable(name) or parts[0] == MASKS:
+            raise DataError(
+                f"{name!r} cannot name a column: no part may be empty, '.' or '..' or hold NUL, "
+                f"and {MASKS!r} is reserved. Choose another name."
+            )
+        for depth in range(1, len(parts)):
+            if (parent := "/".join(parts[:depth])) in names:
+                raise DataError(f"{parent!r} cannot be a column and hold {name!r}. Rename one.")
+
+
+def one_frame(frame: Any) -> Batch:
+    return {name: _one(name, value) for name, value in flatten(frame).items()}
+
+
+def many_frames(columns: Any) -> Batch:
+    batch = {name: _many(name, values) for name, values in flatten(columns).items()}
+    first = next(iter(batch), "")
+    for name, rows in batch.items():
+        if rows.length != batch[first].length:
+            raise DataError(
+                f"the column {name!r} has {rows.length} frames, but {first!r} has "
+                f"{batch[first].length}. Give every column the same number."
+            )
+    return batch
+
+
+def filled(rows: Rows, values: Values | None, dtype: DType, shape: tuple[int, ...]) -> Block:
+    """`values`, which are those of `rows` in `dtype`, with a blank for each None."""
+    if rows.missing is None:
+        assert values is not None
+        return Block(values)
+    whole = np.full((rows.length, *shape), blank(dtype), dtype)
+    if values is not None:
+        whole[~rows.missing] = values
+    return Block(whole, None if has_nan(dtype) else rows.missing)
+
+
+def as_array(name: str, value: Any) -> Values:
+    """Numbers in the machine's byte order, TEXT or BYTES. It may share memory with `value`."""
+    if np.ma.is_masked(value):
+        raise _partly_missing(name)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(
+            f"the value for the column {name!r} is no regular array ({error}). Give a scalar, or "
+            "an array whose rows have one length."
+        ) from None
+    if array.dtype.kind in "OSUT":
+        return _from_objects(name, np.asarray(value, object))
+    if array.dtype.kind not in NUMBERS:
+        raise _wrong_kind(name, array.dtype)
+    if isinstance(value, list | tuple) and has_nan(array.dtype):
+        _check_integers(name, value, array)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def _one(name: str, value: Any) -> Rows:
+    if _is_none(value):
+        return Rows(None, np.ones(1, bool))
+    return Rows(as_array(name, value)[None])
+
+
+def _many(name: str, values: Any) -> Rows:
+    if not isinstance(values, list | tuple):
+        values = np.asanyarray(values)
+        if not values.ndim:
+            raise DataError(
+                f"the column {name!r} needs a value for each frame, not {values.tolist()!r:.60}. "
+                "To add one frame, use append."
+            )
+        if values.dtype.kind != "O" and not np.ma.is_masked(values):
+            return Rows(as_array(name, values))
+    missing = np.fromiter(map(_is_none, values), bool, len(values))
+    present = [value for value, absent in zip(values, missing, strict=True) if not absent]
+    if any(map(np.ma.is_masked, present)):
+        raise _partly_missing(name)
+    return Rows(as_array(name, present) if present else None, missing if missing.any() else None)
+
+
+def _is_none(value: Any) -> bool:
+    if isinstance(value, np.ndarray) and value.size:
+        if np.ma.isMaskedArray(value):
+            return bool(np.ma.getmaskarray(value).all())
+        return value.dtype.kind == "O" and all(item is None for item in value.flat)
+    return value is None
+
+
+def _from_objects(name: str, objects: Values) -> Values:
+    items = objects.ravel().tolist()
+    for kind, dtype in ((str, TEXT), (bytes, BYTES)):
+        if all(isinstance(item, kind) for item in items):
+            if not all(map(_is_storable, items)):
+                raise DataError(
+                    f"the column {name!r} cannot hold NUL or a lone surrogate. Log such a value "
+                    "as an array of uint8."
+                )
+            return np.array([*map(_plain, items)], dtype).reshape(objects.shape)
+    if any(item is None for item in items):
+        raise _partly_missing(name)
+    for item in items:
+        if not isinstance(item, int | float | complex | np.number | np.bool_):
+            raise _wrong_kind(name, type(item).__name__)
+    if np.asarray(items).dtype.kind == "O":
+        raise DataError(
+            f"the column {name!r} cannot hold an integer of more than 64 bits. Log it as text, "
+            "or as a float."
+        )
+    return as_array(name, items).reshape(objects.shape)
+
+
+def _plain(item: str | bytes) -> str | bytes:
+    """Without its subclass, which may print as something else."""
+    return str.__str__(item) if isinstance(item, str) else bytes(item)
+
+
+def _check_integers(name: str, given: Any, array: Values) -> None:
+    """NumPy rounds the integers in a list that also has floats, or that no integer type holds."""
+    if (large := abs(array.real) >= np.float64(_EXACT_INTEGERS)).any():
+        for item in np.asarray(given, object)[large]:
+            if isinstance(item, int | np.integer) and int(float(item)) != int(item):
+                raise DataError(
+                    f"no one type holds {item} and the other values for the column {name!r} "
+                    "exactly. Give an array of the type that you want."
+                )
+
+
+def _is_storable(text: str | bytes) -> bool:
+    try:
+        return b"\0" not in (text.encode() if isinstance(text, str) else text)
+    except UnicodeEncodeError:
+        return False
+
+
+def _partly_missing(name: str) -> DataError:
+    return DataError(
+        f"only part of a value for the column {name!r} is None or masked. Give None for the "
+        "whole value, or NaN for the part."
+    )
+
+
+def _wrong_kind(name: str, kind: object) -> WrongTypeError:
+    return WrongTypeError(
+        f"the column {name!r} cannot hold this {kind}. Give numbers, bools, text or bytes, "
+        "alone or in an array of one kind."
+    )

@@ -1,0 +1,253 @@
+"""When frames go from memory to the file, and what happens if they cannot."""
+
+import atexit
+import math
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from time import monotonic
+from typing import Any
+
+from chunkwright.engine.workers import even_slices
+from chunkwright.errors import (
+    ClosedError,
+    DataError,
+    Error,
+    FileError,
+    OptionError,
+    UnsupportedError,
+)
+from chunkwright.logs.buffer import FrameBuffer
+from chunkwright.logs.frames import Batch, Block, one_frame
+from chunkwright.logs.settings import Settings
+from chunkwright.logs.table import Table
+from chunkwright.messages import warn
+from chunkwright.stores import signals
+
+_GRACE = 0.1
+"""The timer lets this share of the interval pass too, so that an append commits if one comes."""
+
+_SHORTEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.01, 3600.0
+
+
+class Recorder:
+    """The thread that appends also commits; a timer steps in only when appends pause.
+
+    A second thread would give up the interpreter's lock at each of a commit's many system calls,
+    and wait milliseconds each time for a busy caller to hand it back.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.lock = threading.RLock()
+        self.closed = False
+        self._refusal = f"{settings.label} was closed. Open it again with mode 'a'."
+        self._unreported: Error | None = None
+        self._stop, self._dropped = threading.Event(), False
+        self._interval = math.inf if settings.commit_seconds is None else settings.commit_seconds
+        self._timer = threading.Thread(target=self._watch, name="chunkwright-log", daemon=True)
+        with signals.deferred:
+            self.table = Table(settings, self.commit)
+            self._new_buffer()
+            self._note_commit()
+            _recorders.add(self)
+            # Registered last, it runs before the hooks that abandon the open file.
+            atexit.register(self.drop)
+            if 0 < self._interval < math.inf:
+                self._timer.start()
+
+    @property
+    def frames(self) -> int:
+        with self.lock:
+            return self.table.frames + self._buffer.count
+
+    def append(self, frame: Any) -> None:
+        with self.lock:
+            buffer = self._buffer
+            if not buffer.take(frame):
+                with signals.deferred:
+                    self.add(one_frame(frame))
+                    self._buffer.learn(frame)
+            elif (
+                buffer.count >= buffer.limit
+                or buffer.count >= self._room
+                or monotonic() >= self._due
+            ):
+                self._catch_up()
+
+    def add(self, batch: Batch) -> None:
+        """All of the frames, or none."""
+        with self.lock, signals.deferred:
+            self.check()
+            count = max((rows.length for rows in batch.values()), default=1)
+            if not count:
+                return
+            if not self.table.columns and not self.table.frames:
+                with self._changing(unless=(DataError, OptionError, UnsupportedError)):
+                    self.table.create(batch)
+                    self._new_buffer()
+            blocks, changes = self.table.fit(batch)
+            with self._changing():
+                if changes:
+                    self.commit()
+                    for name, column in changes.items():
+                        self.table.columns[name].change(column)
+                    self._new_buffer()
+                self._put(blocks, count)
+            self._catch_up()
+
+    def commit(self, *, last: bool = False) -> None:
+        with self.lock:
+            self.check()
+            if self.frames > self.committed:
+                with self._changing():
+                    self._spill()
+                    self.table.commit(last=last)
+                    self._note_commit()
+
+    def close(self) -> None:
+        try:
+            with self.lock, signals.deferred:
+                if not self.closed or self._unreported:
+                    self.commit(last=True)
+                    self._let_go()
+        finally:
+            if self._stop.is_set() and self._timer.is_alive() and not self._on_timer():
+                self._timer.join()
+
+    def drop(self) -> None:
+        """Close for a user who never did. Nobody is there to catch an error."""
+        if self._on_timer():  # The garbage collector may have struck in the middle of a commit.
+            self._dropped = True
+            return
+        try:
+            self.close()
+        except Error as error:
+            warn(str(error))
+
+    def check(self) -> None:
+        if self.closed:
+            error, self._unreported = self._unreported, None
+            raise error or ClosedError(self._refusal)
+
+    def _put(self, blocks: dict[str, Block], count: int) -> None:
+        buffer = self._buffer
+        if count > buffer.limit - buffer.count:
+            self._spill()
+        if count <= buffer.capacity:
+            buffer.put(blocks, count)
+            return
+        for span in even_slices(count, max(buffer.capacity, 1)):
+            parts = {name: block.part(span) for name, block in blocks.items()}
+            self.table.append(parts, span.stop - span.start)
+        self._measure_room()
+
+    def _catch_up(self) -> None:
+        if self._buffer.count >= self._room or monotonic() >= self._due:
+            self.commit()
+        elif self._buffer.count >= self._buffer.limit:
+            with self._changing():
+                self._spill()
+
+    def _spill(self) -> None:
+        if self._buffer.count:
+            self.table.append(self._buffer.blocks(), self._buffer.count)
+            self._buffer.clear()
+            self._measure_room()
+
+    def _new_buffer(self) -> None:
+        types = {name: column.type for name, column in self.table.columns.items()}
+        self._buffer = FrameBuffer(types, self.settings.memory_nbytes)
+
+    def _note_commit(self) -> None:
+        self.committed = self.table.frames
+        self._due = monotonic() + self._interval
+        self._measure_room()
+
+    def _measure_room(self) -> None:
+        """How many frames the buffer may hold before their number calls for a commit."""
+        self._room = (self.settings.commit_frames or math.inf) + self.committed - self.table.frames
+
+    @contextmanager
+    def _changing(self, *, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        """A failure closes the log. Going on would hide a gap where the lost frames were."""
+        frames = self.frames
+        with signals.deferred:
+            try:
+                yield
+            except unless:
+                raise
+            except BaseException as error:
+                if self.closed:
+                    raise
+                lost = f"Frames after the first {self.committed:,} of {frames:,} may be lost"
+                self._refusal = (
+                    f"{self.settings.label} has stopped: {str(error).rstrip('.')}. {lost}. To "
+                    "carry on, open it again with mode 'a'."
+                )
+                with suppress(Exception):
+                    self._let_go()
+                if isinstance(error, OSError):
+                    raise FileError(error.errno, self._refusal) from error
+                raise
+
+    def _let_go(self) -> None:
+        self._shut()
+        self.table.tree.close()
+
+    def _shut(self) -> None:
+        self.closed = True
+        self._stop.set()
+        atexit.unregister(self.drop)
+        self._buffer.clear()
+        self._buffer = FrameBuffer({}, 0)
+        self.table.frames = self.committed
+
+    def _watch(self) -> None:
+        while not self._stop.wait(self._patience()):
+            # Whoever has the lock may be waiting for this thread to end.
+            if not self.lock.acquire(timeout=_SHORTEST_WAIT_SECONDS):
+                continue
+            try:
+                if not self.closed and monotonic() >= self._due:
+                    self.commit()
+                if self._dropped:
+                    self.close()
+            except Exception as error:
+                self._unreported = error if isinstance(error, Error) else FileError(self._refusal)
+            finally:
+                self.lock.release()
+
+    def _patience(self) -> float:
+        left = self._due - monotonic()
+        if left < 0 and self.table.frames + self._buffer.count == self.committed:
+            left = self._interval  # The next append is overdue, and will commit itself.
+        seconds = max(left, 0) + _GRACE * self._interval
+        return min(max(seconds, _SHORTEST_WAIT_SECONDS), _LONGEST_WAIT_SECONDS)
+
+    def _on_timer(self) -> bool:
+        return threading.current_thread() is self._timer
+
+    def _leave_parent(self) -> None:
+        """In a forked child, which must not write the frames that its parent will."""
+        _inherited.append(self)
+        self.lock, self._stop, self._unreported = threading.RLock(), threading.Event(), None
+        self._refusal = (
+            f"{self.settings.label} belongs to the process that opened it, not to a forked child. "
+            "Send the frames to that process, or give the child a log of its own."
+        )
+        self._shut()
+
+
+def _after_fork() -> None:
+    for recorder in list(_recorders):
+        if not recorder.closed:
+            recorder._leave_parent()
+
+
+_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+_inherited: list[Recorder] = []
+"""Kept for ever, so that no finalizer acts on the parent's file."""
+os.register_at_fork(after_in_child=_after_fork)

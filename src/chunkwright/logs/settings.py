@@ -1,0 +1,99 @@
+"""A log's options, checked, and the arrays that follow from them."""
+
+import math
+from dataclasses import dataclass, field
+from functools import lru_cache
+from numbers import Integral, Real
+
+from chunkwright.codecs.compression import Compression
+from chunkwright.errors import OptionError
+from chunkwright.formats.tree import ArraySpec, Format
+from chunkwright.geometry.types import Shape
+from chunkwright.logs.layout import DEFAULT_GROUP
+from chunkwright.logs.types import NUMBERS, ColumnType, DType
+from chunkwright.planning.planner import plan_array
+from chunkwright.units import MiB
+
+BUFFER_NBYTES = 16 * MiB
+
+_OWN_CHUNK_NBYTES = 1024
+"""A frame this large compresses well alone, and then no chunk of its column is part-filled."""
+
+_HOOMD_SCALARS, _HOOMD_CHUNK_NBYTES = 512, 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    location: str
+    mode: str = "a"
+    group: str = DEFAULT_GROUP
+    dtypes: dict[str, DType] = field(default_factory=dict)
+    compression: Compression | None = None
+    reads: str = "frames"
+    commit_seconds: float | None = 1.0
+    commit_frames: int | None = None
+    durable: bool = True
+    memory_nbytes: int = BUFFER_NBYTES
+    threads: int | None = None
+    zarr_format: int = 3
+    hoomd: bool = False
+    """Write the attributes and chunks that HOOMD does, and let mode "w" replace the whole file."""
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("a", "w", "x"):
+            raise OptionError(
+                f"a log has no mode {self.mode!r}. Choose a, w or x; to read one, call read_log."
+            )
+        if self.reads not in ("frames", "columns"):
+            raise OptionError(f"reads={self.reads!r} is not understood. Say 'frames' or 'columns'.")
+        seconds: object = self.commit_seconds
+        if seconds is not None and not (isinstance(seconds, Real) and float(seconds) >= 0):
+            raise OptionError(f"commit_seconds={seconds!r} makes no sense. Give a number or None.")
+        frames: object = self.commit_frames
+        if frames is not None and not (isinstance(frames, Integral) and int(frames) >= 1):
+            raise OptionError(
+                f"commit_frames={frames!r} makes no sense. Give a whole number from 1, or None."
+            )
+
+    @property
+    def label(self) -> str:
+        return f"the log {self.group!r} in {self.location!r}"
+
+    def spec(
+        self, column: ColumnType, format: Format, compression: Compression | None
+    ) -> ArraySpec:
+        """An empty array for the column."""
+        shape = (0, *column.shape)
+        if format == "hdf5" and column.dtype.kind not in NUMBERS:
+            compression = None  # Its chunks hold only the addresses of the strings.
+        if self.hoomd:
+            chunks = _hoomd_chunks(column)
+        else:
+            itemsize = ColumnType(column.dtype, ()).frame_nbytes
+            codec = compression.name if compression else "none"
+            chunks = _planned(column.shape, itemsize, codec, self.reads, format)
+        if format == "hdf5" and compression and column.frame_nbytes >= _OWN_CHUNK_NBYTES:
+            chunks = (1, *chunks[1:])
+        dims = (None,) * len(shape)
+        return ArraySpec(shape, column.dtype, chunks, dims, (None, *shape[1:]), None, compression)
+
+
+@lru_cache
+def _planned(frame: Shape, itemsize: int, codec: str, reads: str, format: Format) -> Shape:
+    read = dict.fromkeys(range(len(frame) + 1), -1) | ({0: 1} if reads == "frames" else {})
+    return plan_array(
+        (0, *frame),
+        f"V{itemsize}",
+        unlimited=(0,),
+        codec=codec,
+        reads=[read],
+        appends=[{0: 1}],
+        format=format,
+    )
+
+
+def _hoomd_chunks(column: ColumnType) -> Shape:
+    if not column.shape:
+        return (_HOOMD_SCALARS,)
+    frame = [max(length, 1) for length in column.shape]
+    return (max(_HOOMD_CHUNK_NBYTES // (math.prod(frame) * column.dtype.itemsize), 1), *frame)

@@ -1,0 +1,168 @@
+"""All of a log's columns in the file, and whether new frames fit them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from chunkwright.errors import DataError, OptionError, UnsupportedError
+from chunkwright.formats.tree import join
+from chunkwright.geometry.types import Values
+from chunkwright.logs import layout
+from chunkwright.logs.frames import Batch, Block, Rows, check_names, filled
+from chunkwright.logs.opening import open_log
+from chunkwright.logs.settings import Settings
+from chunkwright.logs.stored import StoredColumn
+from chunkwright.logs.types import ColumnType, DType, cast, type_name, wider
+from chunkwright.messages import suggestion
+
+
+class Table:
+    def __init__(self, settings: Settings, commit_all: Callable[[], None]) -> None:
+        """`commit_all` hands over and commits the frames that wait in memory."""
+        self.settings = settings
+        self._commit_all = commit_all
+        self._growth = open_log(settings)
+        self.tree = self._growth.tree
+        self.columns: dict[str, StoredColumn] = {}
+        self.announced: set[str] = set()
+        """Columns whose types others have been told, so that they must stay as they are."""
+        try:
+            self.frames = layout.frame_count(self.tree, settings.group)
+            self._resume()
+            self.commit()
+        except BaseException:
+            self.tree.close()
+            raise
+
+    def create(self, batch: Batch) -> None:
+        """Make the columns for the first frames. A refusal leaves none."""
+        check_names(batch)
+        self._check_declared(list(batch))
+        types = {name: self._first_type(name, rows) for name, rows in batch.items()}
+        columns = {name: StoredColumn(self._growth, self.settings, name) for name in batch}
+        try:
+            for name, column in columns.items():
+                column.create(types[name], self.settings.compression)
+        except (OptionError, UnsupportedError):
+            self._growth.disturb()
+            self.tree.rollback()
+            raise
+        self.columns = columns
+
+    def fit(self, batch: Batch) -> tuple[dict[str, Block], dict[str, ColumnType]]:
+        """What to store, and the new types that columns need first. This changes no values."""
+        if batch.keys() != self.columns.keys():
+            raise self._other_columns(batch)
+        blocks, changes = {}, {}
+        for name, rows in batch.items():
+            column, values = self.columns[name].type, rows.values
+            if values is not None:
+                column, values = self._fit(name, values)
+            if column != self.columns[name].type:
+                changes[name] = column
+            blocks[name] = filled(rows, values, column.dtype, column.shape)
+        return blocks, changes
+
+    def append(self, blocks: dict[str, Block], count: int) -> None:
+        for name, column in self.columns.items():
+            column.append(blocks[name])
+        self.frames += count
+
+    def commit(self, *, last: bool = False) -> None:
+        for column in self.columns.values():
+            column.seal(last=last)
+        if self.frames:
+            self._growth.count(self.settings.group, layout.FRAMES_KEY, self.frames)
+        self._growth.commit()
+
+    def _resume(self) -> None:
+        group = self.settings.group
+        names = layout.column_names(self.tree, group)
+        if not self.frames:
+            for name in names:  # HOOMD leaves these when its first frame fails.
+                self._growth.disturb()
+                self.tree.delete(join(group, name))
+            return
+        self._check_declared(names)
+        for name in names:
+            self.columns[name] = column = StoredColumn(self._growth, self.settings, name)
+            column.resume(self.frames)
+            if (dtype := self.settings.dtypes.get(name)) is not None:
+                self._declare(name, dtype)
+
+    def _declare(self, name: str, dtype: DType) -> None:
+        column = self.columns[name]
+        if column.type.unseen and column.type.dtype != dtype:
+            column.change(replace(column.type, dtype=dtype, declared=True))
+        if column.type.dtype != dtype:
+            raise OptionError(
+                f"the column {name!r} of {self.settings.label} is {type_name(column.type.dtype)}, "
+                f"and cannot be declared {type_name(dtype)}. Leave it out, or start a new log."
+            )
+        column.type = replace(column.type, declared=True)
+
+    def _check_declared(self, names: list[str]) -> None:
+        for name in self.settings.dtypes:
+            if name not in names:
+                raise DataError(
+                    f"a type is declared for {name!r}, which is no column of "
+                    f"{self.settings.label}. {suggestion(name, names, 'columns')}"
+                )
+
+    def _first_type(self, name: str, rows: Rows) -> ColumnType:
+        declared = self.settings.dtypes.get(name)
+        dtype = np.dtype("f8") if declared is None else declared
+        column = ColumnType(dtype, (), declared is not None, unseen=True)
+        return column if rows.values is None else self._settled(name, column, rows.values)[0]
+
+    def _settled(self, name: str, column: ColumnType, values: Values) -> tuple[ColumnType, Values]:
+        dtype = column.dtype if column.declared else values.dtype
+        column = ColumnType(dtype, values.shape[1:], column.declared)
+        if (fitted := cast(values, dtype, rounding=True)) is None:
+            raise self._lossy(name, column, values)
+        return column, fitted
+
+    def _fit(self, name: str, values: Values) -> tuple[ColumnType, Values]:
+        stored = self.columns[name]
+        column = stored.type
+        if column.unseen:
+            return self._settled(name, column, values)
+        if values.shape[1:] != column.shape:
+            raise DataError(
+                f"the column {name!r} of {self.settings.label} has the shape {column.shape}, not "
+                f"{values.shape[1:]}. Pad the value to that shape, or start a new log."
+            )
+        if (fitted := cast(values, column.dtype, rounding=column.declared)) is not None:
+            return column, fitted
+        if not column.declared and name not in self.announced:
+            for dtype in wider(column.dtype, values):
+                self._commit_all()
+                if stored.fits(dtype):
+                    return replace(column, dtype=dtype), values.astype(dtype)
+        raise self._lossy(name, column, values)
+
+    def _lossy(self, name: str, column: ColumnType, values: Values) -> DataError:
+        shown = (
+            repr(values.item()) if values.size == 1 else f"these {type_name(values.dtype)} values"
+        )
+        if column.declared:
+            cause = "it was declared so"
+        elif name in self.announced:
+            cause = "its readers were told so"
+        else:
+            cause = "no type holds both that and its earlier values"
+        return DataError(
+            f"the column {name!r} of {self.settings.label} cannot hold {shown:.60} exactly: it is "
+            f"{type_name(column.dtype)}, and {cause}. Convert the value, or start a log with "
+            "other dtypes=."
+        )
+
+    def _other_columns(self, batch: Batch) -> DataError:
+        added = [f"has the new column {name!r}" for name in batch if name not in self.columns]
+        lacking = [f"lacks the column {name!r}" for name in self.columns if name not in batch]
+        return DataError(
+            f"the frame {' and '.join(added[:4] + lacking[:4])}, but every frame of "
+            f"{self.settings.label} has the same columns. Give None where there is no value, or "
+            "start a new log."
+        )
