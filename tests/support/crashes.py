@@ -16,7 +16,7 @@ from chunkwright.stores import disk
 
 SECTOR = 512
 CHANGES = [
-    *("create", "write", "truncate", "make_folder", "remove", "remove_empty_folder"),
+    *("create", "write", "truncate", "make_folder", "remove"),
     *("rename", "rename_new", "exchange"),
 ]
 SYNCS = ["sync", "sync_folder", "sync_tree"]

@@ -11,6 +11,7 @@ import pytest
 from support.crashes import Disk
 
 from chunkwright import errors
+from chunkwright.formats.hdf5 import superblock
 from chunkwright.formats.hdf5.file import create_file, open_file
 
 KINDS = {
@@ -131,6 +132,22 @@ def test_a_bad_file_gets_our_error_and_is_left_alone(tmp_path, mode, spoil, kind
     with pytest.raises(kind, match=words):
         open_file(str(folder / "a.h5"), mode)
     assert [each.read_bytes() for each in folder.iterdir()] == ([raw] if spoil else [])
+
+
+def test_a_refused_writer_cuts_nothing_off_a_file_that_is_still_growing(tmp_path, monkeypatch):
+    path = tmp_path / "a.h5"
+    make(path)
+    whole, read_from = path.read_bytes(), superblock.read_from
+    path.write_bytes(whole[:1000])
+
+    def as_the_download_ends(*arguments):
+        path.write_bytes(whole)
+        return read_from(*arguments)
+
+    monkeypatch.setattr(superblock, "read_from", as_the_download_ends)
+    with pytest.raises(errors.CorruptError):
+        open_file(str(path), "r+")
+    assert path.read_bytes() == whole
 
 
 def test_writers_keep_each_other_out_and_let_readers_in(tmp_path):

@@ -134,10 +134,6 @@ def exchange(first: str, second: str) -> bool:
     return _renameat2(first, second, _RENAME_EXCHANGE)
 
 
-def remove_empty_folder(path: str) -> None:
-    os.rmdir(path)
-
-
 def remove(path: str) -> None:
     """A file, or a folder with all that it holds. It need not exist."""
     try:

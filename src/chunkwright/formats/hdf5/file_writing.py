@@ -131,18 +131,19 @@ class WritingFile(Hdf5File):
         self._view = view = View(data, nbytes, writable=True, durable=journal.durable)
         view.committed_nbytes = nbytes
         self._guard = Guard(view, self.location, "write")
-        self._handles.callback(_drop_tail, view, self._update, self._owner)
+        self._handles.callback(view.detach)
         try:
+            if not self._new:
+                self._superblock = superblock.read_from(data, nbytes, self.location)
+                if self._superblock.flagged:
+                    raise superblock.flagged_error(self.location, self._superblock)
+                self._begin(view)
+                journal.begin(data, nbytes, self._superblock.offset)
+            # Until here, what lay past `nbytes` may have been another program's.
+            self._handles.callback(_drop_tail, view, self._update, self._owner)
+            flags, fcpl = (h5f.ACC_TRUNC, self._new[1]) if self._new else (h5f.ACC_RDWR, None)
             with self._guard:
-                if self._new:
-                    h5 = open_view(view, self._path, h5f.ACC_TRUNC, self._access(), self._new[1])
-                else:
-                    self._superblock = superblock.read_from(data, nbytes, self.location)
-                    if self._superblock.flagged:
-                        raise superblock.flagged_error(self.location, self._superblock)
-                    self._begin(view)
-                    journal.begin(data, nbytes, self._superblock.offset)
-                    h5 = open_view(view, self._path, h5f.ACC_RDWR, self._access())
+                h5 = open_view(view, self._path, flags, self._access(), fcpl)
                 self.h5 = h5
                 self._handles.callback(_abandon, h5, view)
                 len(h5)  # Unlike a reader, a writer has not looked at the root group yet.
@@ -240,7 +241,6 @@ def _abandon(h5: h5py.File, view: View) -> None:
 
 
 def _drop_tail(view: View, update: Update, owner: int) -> None:
-    view.detach()
     if os.getpid() != owner:
         return
     # A commit that is recorded needs its appended bytes. Those of none are harmless if they stay.
