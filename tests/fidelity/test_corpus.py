@@ -39,7 +39,8 @@ def test_no_damage_is_seen_in_a_sound_file(source):
 @pytest.mark.parametrize("source", corpus_files("netcdf"))
 def test_ncdump_prints_the_same_header(source, tmp_path):
     def header(path):
-        return subprocess.run(["ncdump", "-h", path], capture_output=True, check=True).stdout
+        text = subprocess.run(["ncdump", "-h", path], capture_output=True, check=True).stdout
+        return text.replace(b'\\n",\n\t\t\t"', b"\\n")  # It breaks lines only in classic files.
 
     cw.rechunk(source, copy := tmp_path / source.name, reads=[{0: -1}])
     assert header(copy) == header(source)

@@ -1,14 +1,17 @@
 """Nothing changes but the layout."""
 
 import ctypes
+import resource
 import shutil
 import subprocess
+from functools import partial
 
 import h5py
 import hdf5plugin
 import numpy as np
 import pytest
 from h5py import h5d, h5o, h5p, h5s, h5t, h5z
+from support import command
 from support.hdf5_oracle import assert_same_hdf5
 from support.made_up import FEATURES, LIBRARY, field, hid
 
@@ -51,6 +54,15 @@ def test_chunks_may_be_smaller_than_a_block_of_szip(paths, chunks, name):
     assert_same_hdf5(paths[1], paths[0])
     with h5py.File(paths[1]) as file:
         assert file["a"].compression == name
+
+
+@pytest.mark.parametrize("name", ["variable_lengths", "references", "creation_order"])
+def test_a_full_disk_leaves_nothing_behind(paths, name):
+    source = FEATURES[name](paths[0])
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (3000, 3000))
+    result = command.run("rechunk", *paths, expect=1, preexec_fn=limit)
+    assert "cannot write" in result.stderr
+    assert list(source.parent.iterdir()) == [source]
 
 
 def test_a_file_in_the_oldest_format_stays_in_it(paths):

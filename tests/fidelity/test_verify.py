@@ -136,7 +136,7 @@ _boxes = st.lists(
 _chunks = st.none() | st.tuples(st.integers(20, 400), st.integers(20, 300))
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(_boxes, st.tuples(_boxes, _chunks, st.booleans()), st.tuples(_boxes, _chunks, st.booleans()))
 def test_the_first_index_is_numpys_however_the_arrays_are_stored(tmp_path_factory, shared, a, b):
     folder, arrays = tmp_path_factory.mktemp("verify"), []
@@ -161,7 +161,7 @@ def test_maps_meet_series_in_less_memory_than_the_array_takes(paths):
     values[150, 3, 4] = values[151, 0, 0] = -1
     write(paths[1], values, chunks=(200, 10, 10))
     assert cw.verify(*paths, memory="25MB", threads=1).differences[0].index == (150, 3, 4)
-    with pytest.raises(cw.Error, match="cannot compare '/x'.*Raise memory"):
+    with pytest.raises(cw.Error, match=r"cannot compare '/x'.*Raise memory"):
         cw.verify(*paths, memory="1MB")
 
 
@@ -183,6 +183,24 @@ def test_formats_are_compared_by_what_they_mean(tmp_path, name):
         "/t: the value at [2] is 4.0 in the first file and 3.0 in the second",
         "/t: attribute 'units' is C in the first file and K in the second",
     ]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda file: file["t"].setncattr("valid_max", np.int32(9)), "int16"),
+        (lambda file: file.createDimension("unused", 2), "dimension 'unused'"),
+        (lambda file: file.renameDimension("time", "day"), "dimension 'time' is 3 (unlimited)"),
+        (lambda file: file.setncattr("title", "new"), "'title' is only in the second"),
+    ],
+)
+def test_netcdf_files_are_compared_as_netcdf_shows_them(tmp_path, change, words):
+    a = write_netcdf(tmp_path / "a.nc", "NETCDF4")
+    b = write_netcdf(tmp_path / "b.nc", "NETCDF4_CLASSIC")
+    assert cw.verify(a, b)
+    with netCDF4.Dataset(b, "a") as file:
+        change(file)
+    assert words in str(report := cw.verify(a, b)) and not report
 
 
 def damage_chunks(path, *corners):

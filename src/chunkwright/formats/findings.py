@@ -56,6 +56,12 @@ class Pair(NamedTuple):
     """A mask for the bytes of one value, where some of its bits are only padding."""
 
 
+class Equal(NamedTuple):
+    """Two arrays so small that their values have been compared already."""
+
+    nbytes: int
+
+
 class Single(NamedTuple):
     """An array whose stored values are yet to be decoded."""
 

@@ -12,7 +12,7 @@ from chunkwright.engine.progress import Progress
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import CorruptError
 from chunkwright.formats.detect import location_of, open_tree
-from chunkwright.formats.findings import Difference, Note, Pair, Single, damage
+from chunkwright.formats.findings import Difference, Equal, Note, Pair, Single, damage
 from chunkwright.formats.tree import Tree
 from chunkwright.rechunking.verifying.damage import check_values, each_array
 from chunkwright.rechunking.verifying.formats import compare_meanings
@@ -67,7 +67,10 @@ def verify_locations(
     with ExitStack() as stack:
         trees = [stack.enter_context(closing(open_tree(each))) for each in locations]
         held = resident_nbytes() if whole_process else 0
-        return _run(trees, workers, _budget(memory, held, scratch), progress)
+        budget = _budget(memory, held, scratch)
+        # Each netCDF writer keeps its books in HDF5 in its own way, and none of that is content.
+        exact = len(trees) == 1 or trees[0].format == "hdf5"
+        return _run(trees, workers, budget, progress=progress, exact=exact)
 
 
 def compare_trees(
@@ -80,8 +83,12 @@ def compare_trees(
     scratch: str | None = None,
     progress: bool = False,
 ) -> Verification:
-    """`verify` for trees that are open. `held` bytes of `memory` are taken already."""
-    return _run([a, b], Workers(threads), _budget(memory, held, scratch), progress)
+    """`verify` for a copy of our own, which must keep even what netCDF hides.
+
+    `held` bytes of `memory` are taken already.
+    """
+    budget = _budget(memory, held, scratch)
+    return _run([a, b], Workers(threads), budget, progress=progress, exact=True)
 
 
 def _budget(memory: int | str | None, held: int, scratch: str | None) -> Budget:
@@ -89,16 +96,20 @@ def _budget(memory: int | str | None, held: int, scratch: str | None) -> Budget:
     return Budget(nbytes, held, tempfile.gettempdir() if scratch is None else scratch)
 
 
-def _run(trees: list[Tree], workers: Workers, budget: Budget, progress: bool) -> Verification:
+def _run(
+    trees: list[Tree], workers: Workers, budget: Budget, *, progress: bool, exact: bool
+) -> Verification:
     differences: list[Difference] = []
     notes, sizes = [], []
     weights = _weights(trees[0]) if progress else {}
     with Progress(sum(weights.values()), progress) as bar:
-        for item in _findings(trees):
+        for item in _findings(trees, exact):
             if isinstance(item, Difference):
                 differences.append(item)
             elif isinstance(item, Note):
                 notes.append(item)
+            elif isinstance(item, Equal):
+                sizes.append(item.nbytes)
             else:
                 weight = weights.get(item.path, 0)
                 found, nbytes = _read(item, workers, budget, bar, weight)
@@ -108,9 +119,11 @@ def _run(trees: list[Tree], workers: Workers, budget: Budget, progress: bool) ->
     return Verification(locations, tuple(differences), tuple(notes), len(sizes), sum(sizes))
 
 
-def _findings(trees: list[Tree]) -> Iterator[Difference | Note | Pair | Single]:
+def _findings(
+    trees: list[Tree], exact: bool
+) -> Iterator[Difference | Note | Pair | Equal | Single]:
     a, b = trees[0], trees[-1]
-    if a.format == b.format and a.format in _HDF5_FAMILY:
+    if exact and a.format == b.format and a.format in _HDF5_FAMILY:
         from chunkwright.formats.hdf5.compare import compare_hdf5
         from chunkwright.formats.hdf5.compare_one import check_hdf5
         from chunkwright.formats.hdf5.tree import Hdf5Tree

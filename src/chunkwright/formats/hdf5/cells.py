@@ -18,10 +18,13 @@ from chunkwright.formats.hdf5.capi import DEFAULT, call, pointer
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.types import Shape
-from chunkwright.units import MiB
+from chunkwright.units import KiB, MiB
 
 Cells: TypeAlias = NDArray[np.uint8]
 """The last axis runs over the bytes of one value. Values of variable length are C pointers."""
+
+SMALL_NBYTES = 64 * KiB
+"""HDF5 has read an array of this size before the engine has planned how to."""
 
 _RUN_NBYTES = 2 * MiB
 _RUN_CELLS = 1024

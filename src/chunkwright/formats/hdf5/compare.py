@@ -8,10 +8,10 @@ from h5py import h5a, h5d, h5g, h5l, h5t
 from h5py._objects import ObjectID
 
 from chunkwright.errors import CorruptError
-from chunkwright.formats.findings import Difference, Note, Pair, contrast, damage, only_in
+from chunkwright.formats.findings import Difference, Equal, Note, Pair, contrast, damage, only_in
 from chunkwright.formats.hdf5 import capi, cells
 from chunkwright.formats.hdf5.compare_arrays import Held, compare_arrays, type_contrast
-from chunkwright.formats.hdf5.compare_cells import meanings, show
+from chunkwright.formats.hdf5.compare_cells import same_meanings, show
 from chunkwright.formats.hdf5.compare_side import Side
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.objects import attribute_names, child_path, link_names, resolve, text
@@ -20,12 +20,10 @@ from chunkwright.formats.hdf5.tree import Hdf5Tree
 
 _Both: TypeAlias = tuple[ObjectID, ObjectID]
 
-# It says which versions of the netCDF and HDF5 libraries made the file.
-_PROVENANCE = b"_NCProperties"
 _ITSELF = "the file itself"
 
 
-def compare_hdf5(first: Hdf5Tree, second: Hdf5Tree) -> Iterator[Difference | Note | Pair]:
+def compare_hdf5(first: Hdf5Tree, second: Hdf5Tree) -> Iterator[Difference | Note | Pair | Equal]:
     """A `Pair` can be read until the next item is asked for."""
     a, b = Side(first), Side(second)
     matching = _Matching(a, b)
@@ -45,7 +43,7 @@ def compare_hdf5(first: Hdf5Tree, second: Hdf5Tree) -> Iterator[Difference | Not
     require_steady(b.file)
 
 
-def _objects(path: str, a: Side, b: Side) -> Iterator[Difference | Note | Pair]:
+def _objects(path: str, a: Side, b: Side) -> Iterator[Difference | Note | Pair | Equal]:
     x, y = a.open(path), b.open(path)
     if isinstance(x, h5d.DatasetID):
         yield from compare_arrays(Held(path, a, x), Held(path, b, y))
@@ -156,8 +154,6 @@ def _attributes(path: str, a: Side, x: ObjectID, b: Side, y: ObjectID) -> Iterat
     ours, theirs = (dict(attribute_names(node, node.get_create_plist())) for node in (x, y))
     for name in ours | theirs:
         subject = f"attribute {text(name)!r}"
-        if name == _PROVENANCE:
-            continue
         if name not in ours or name not in theirs:
             yield only_in(path, "attribute", subject, first=name in ours)
             continue
@@ -173,6 +169,6 @@ def _attributes(path: str, a: Side, x: ObjectID, b: Side, y: ObjectID) -> Iterat
             namers = a.namer(x), b.namer(y)
             if old.shape != new.shape:
                 yield contrast(path, "attribute", f"the shape of {subject}", old.shape, new.shape)
-            elif meanings(type_id, these, namers[0]) != meanings(type_id, those, namers[1]):
+            elif not same_meanings(type_id, these, those, namers):
                 shown = show(type_id, these, namers[0]), show(type_id, those, namers[1])
                 yield contrast(path, "attribute", subject, *shown)

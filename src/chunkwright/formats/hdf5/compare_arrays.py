@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterator
 
 from h5py import h5d, h5p, h5s, h5t
 
-from chunkwright.formats.findings import Difference, Note, Pair, both, contrast
+from chunkwright.formats.findings import Difference, Equal, Note, Pair, both, contrast
 from chunkwright.formats.hdf5 import cells
 from chunkwright.formats.hdf5.compare_cells import (
-    meanings,
+    same_meanings,
     show,
     show_region,
     show_type,
@@ -25,6 +25,7 @@ from chunkwright.formats.hdf5.outside import (
     source_file,
 )
 from chunkwright.formats.hdf5.reading import bytes_store, stored_boxes
+from chunkwright.geometry.grid import Box
 
 
 class Held:
@@ -41,6 +42,13 @@ class Held:
     def limits(self) -> tuple[int | None, ...]:
         limits = self.space.get_simple_extent_dims(maxdims=True) or ()
         return tuple(None if limit == h5s.UNLIMITED else limit for limit in limits)
+
+    def is_small(self) -> bool:
+        """Whether its values are few, and lie in one piece in its own file."""
+        count = self.space.get_simple_extent_npoints()
+        in_one_piece = self.dcpl.get_layout() == h5d.CONTIGUOUS and self.id.get_offset() is not None
+        fits = cells.is_plain(self.type) and count * self.type.get_size() <= cells.SMALL_NBYTES
+        return bool(in_one_piece and (fits or count == 1))
 
     def obstacle(self) -> str:
         """Why the values cannot be read, or nothing if they can."""
@@ -86,7 +94,7 @@ def _text_forms(type_id: h5t.TypeID) -> list[tuple[int, int]]:
     return [(type_id.get_cset(), type_id.get_strpad())] if cells.is_text(type_id) else []
 
 
-def compare_arrays(a: Held, b: Held) -> Iterator[Difference | Note | Pair]:
+def compare_arrays(a: Held, b: Held) -> Iterator[Difference | Note | Pair | Equal]:
     path, shapes = a.path, (a.space.shape, b.space.shape)
     if shapes[0] != shapes[1]:
         yield contrast(path, "shape", "its shape", *("null" if s is None else s for s in shapes))
@@ -112,12 +120,21 @@ def _type_name(array: Held) -> str:
 def _fills(a: Held, b: Held) -> Iterator[Difference]:
     names = a.side.namer(a.id), b.side.namer(b.id)
     with cells.fill_cells(a.dcpl, a.type) as x, cells.fill_cells(b.dcpl, b.type) as y:
-        if meanings(a.type, x, names[0]) != meanings(b.type, y, names[1]):
+        if not same_meanings(a.type, x, y, names):
             shown = show(a.type, x, names[0]), show(b.type, y, names[1])
             yield contrast(a.path, "fill", "its fill value", *shown)
 
 
-def _values(a: Held, b: Held) -> Iterator[Difference | Note | Pair]:
+def _values(a: Held, b: Held) -> Iterator[Difference | Note | Pair | Equal]:
+    if a.is_small() and b.is_small():
+        box, names = Box.whole(a.space.shape), (a.side.namer(a.id), b.side.namer(b.id))
+        with (
+            cells.array_cells(a.id, a.type, box, a.side.label(a.path)) as x,
+            cells.array_cells(b.id, b.type, box, b.side.label(b.path)) as y,
+        ):
+            if same_meanings(a.type, x, y, names):
+                yield Equal(x.nbytes)
+                return
     path, sources = a.path, a.sources()
     obstacle = a.obstacle()
     if sources and sources == b.sources():

@@ -36,7 +36,13 @@ def significant_bits(type_id: h5t.TypeID) -> Cells:
     return mask
 
 
-def meanings(type_id: h5t.TypeID, values: Cells, name: Namer) -> Sequence[Hashable]:
+def same_meanings(type_id: h5t.TypeID, x: Cells, y: Cells, names: tuple[Namer, Namer]) -> bool:
+    if cells.is_plain(type_id) and x.tobytes() == y.tobytes():
+        return True
+    return _meanings(type_id, x, names[0]) == _meanings(type_id, y, names[1])
+
+
+def _meanings(type_id: h5t.TypeID, values: Cells, name: Namer) -> Sequence[Hashable]:
     """For each cell in row-major order, a value that is equal just where the contents are."""
     values = values.reshape(-1, type_id.get_size())
     if not len(values):
@@ -53,10 +59,10 @@ def meanings(type_id: h5t.TypeID, values: Cells, name: Namer) -> Sequence[Hashab
         if cells.is_plain(item):
             mask = significant_bits(item)
             return [(row & mask).tobytes() for row in rows]
-        return [tuple(meanings(item, row, name)) for row in rows]
+        return [tuple(_meanings(item, row, name)) for row in rows]
     columns = []
     for part, view in cells.parts(type_id, values):
-        flat, step = meanings(part, view, name), math.prod(view.shape[1:-1])
+        flat, step = _meanings(part, view, name), math.prod(view.shape[1:-1])
         columns.append([tuple(flat[at : at + step]) for at in range(0, len(flat), step)])
     return list(zip(*columns, strict=True))
 
@@ -156,7 +162,7 @@ class Digests(RegionStore):
         for run in self._pace.runs(filter(self.stores, self.layout.grid.pieces(box))):
             with cells.array_cells(self._dataset, self._type, run, self.label) as values:
                 self._pace.learn(self._type, values)
-                out[(*run.relative_to(box.start).slices, ...)] = self._digests(values)
+                out[run.relative_to(box.start).slices] = self._digests(values)
 
     def write(self, box: Box, values: Values) -> None:
         raise ReadOnlyError(f"the digests of {self.label} cannot be written")
@@ -175,6 +181,6 @@ class Digests(RegionStore):
                 each if isinstance(each, bytes) else repr(each).encode(),
                 digest_size=_DIGEST.itemsize,
             ).digest()
-            for each in meanings(self._type, values, self._name)
+            for each in _meanings(self._type, values, self._name)
         )
         return np.frombuffer(digests, _DIGEST).reshape(values.shape[:-1])

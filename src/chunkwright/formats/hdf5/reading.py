@@ -11,16 +11,22 @@ from chunkwright.formats.backing import ChunkStore, RegionStore
 from chunkwright.formats.hdf5.backing import dataset_backing
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.geometry.grid import Box
-from chunkwright.units import MiB
+from chunkwright.units import KiB
 
-_METADATA_NBYTES = 2 * MiB
+_METADATA_NBYTES = 512 * KiB
+_OFF = 0
 
 
 def hold_little_metadata(file: h5f.FileID) -> None:
-    """HDF5 lets its cache grow to 32 MiB of stored bytes, which take ten times that in memory."""
+    """HDF5 grows its cache when it misses, and an entry takes many times its size in memory.
+
+    Going through a file misses all the time. Let it grow only to hold one large entry, such as
+    the names of a huge group.
+    """
     config = file.get_mdc_config()
     config.set_initial_size = True
-    config.min_size = config.initial_size = config.max_size = _METADATA_NBYTES
+    config.min_size = config.initial_size = _METADATA_NBYTES
+    config.incr_mode = config.decr_mode = _OFF
     file.set_mdc_config(config)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.formats.convert import differing_attrs, target_dtype, target_path
+from chunkwright.formats.convert.json_values import NotJson, to_json
 from chunkwright.formats.convert.view import cf_view
 from chunkwright.formats.findings import Difference, Note, Pair, Readable, contrast, only_in
 from chunkwright.formats.tree import Entry, Tree
@@ -63,9 +64,48 @@ def _objects(a: Tree, x: Entry, b: Tree, y: Entry) -> Iterator[Difference | Note
         return
     if x.kind == "array":
         yield from _arrays(a, x.path, b, y.path)
-    for name in differing_attrs(a, x.path, b, y.path) if x.kind in ("array", "group") else ():
-        values = (cf_view(t).attrs(e.path).get(name, "missing") for t, e in ((a, x), (b, y)))
-        yield contrast(x.path, "attribute", f"attribute {name!r}", *values)
+    if x.kind == "group" and _both_netcdf(a, b):
+        ours, theirs = _dimensions(a, x.path), _dimensions(b, y.path)
+        for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+            lengths = ours.get(name, "missing"), theirs.get(name, "missing")
+            yield contrast(x.path, "shape", f"dimension {name!r}", *lengths)
+    if x.kind in ("array", "group"):
+        yield from _attributes(a, x.path, b, y.path)
+
+
+def _both_netcdf(a: Tree, b: Tree) -> bool:
+    return a.format.startswith("netcdf") and b.format.startswith("netcdf")
+
+
+def _dimensions(tree: Tree, path: str) -> dict[str, str]:
+    items = tree.dimensions(path).items()
+    return {name: f"{length}{' (unlimited)' * grows}" for name, (length, grows) in items}
+
+
+def _attributes(a: Tree, path: str, b: Tree, b_path: str) -> Iterator[Difference | Note]:
+    ours, theirs = cf_view(a).attrs(path), cf_view(b).attrs(b_path)
+    differing = differing_attrs(a, path, b, b_path)
+    for name in differing:
+        values = [attrs[name] for attrs in (ours, theirs) if name in attrs]
+        if len(values) == 2:
+            yield contrast(path, "attribute", f"attribute {name!r}", *values)
+        elif a.format != b.format and not all(map(_is_portable, values)):
+            yield Note(path, f"has the attribute {name!r}, which only HDF5 can hold")
+        else:
+            yield only_in(path, "attribute", f"attribute {name!r}", first=name in ours)
+    for name in ours if _both_netcdf(a, b) else ():
+        if name in theirs and name not in differing:
+            x, y = (np.asarray(attrs[name]).dtype for attrs in (ours, theirs))
+            if x.kind in "iuf" and _form(x) != _form(y):
+                yield contrast(path, "attribute", f"the type of attribute {name!r}", x, y)
+
+
+def _is_portable(value: Any) -> bool:
+    try:
+        to_json(value)
+    except NotJson:
+        return False
+    return True
 
 
 def _arrays(a: Tree, path: str, b: Tree, b_path: str) -> Iterator[Difference | Note | Pair]:
@@ -80,6 +120,9 @@ def _arrays(a: Tree, path: str, b: Tree, b_path: str) -> Iterator[Difference | N
     if forms[0] != forms[1] and forms[1] != converted[0] and forms[0] != converted[1]:
         yield contrast(path, "type", "its type", x.dtype, y.dtype)
         return
+    labels = [(dtype.metadata or {}).get("enum") for dtype in (x.dtype, y.dtype)]
+    if a.format == b.format and labels[0] != labels[1]:
+        yield contrast(path, "type", "its enumeration", *labels)
     reasons = [obstacle(a, path), obstacle(b, b_path)]
     if all(reasons):
         yield Note(path, f"was not compared: {reasons[0]}")
@@ -88,7 +131,7 @@ def _arrays(a: Tree, path: str, b: Tree, b_path: str) -> Iterator[Difference | N
     else:
         first, second = a.backing(path), b.backing(b_path)
         fills = first.layout.fill, second.layout.fill
-        if a.format == b.format and unequal(*fills):
+        if a.format == b.format and not _both_netcdf(a, b) and unequal(*fills):
             yield contrast(path, "fill", "its fill value", *map(show_value, fills))
         yield Pair(path, Readable(first), Readable(second))
 

@@ -104,7 +104,10 @@ class _Judge(Access):
         else:
             self._done.append(only)
             pieces = (self.grid.box(coord) & box for coord in only.tolist())
-        self._compare((piece, values[(*piece.relative_to(start).slices, ...)]) for piece in pieces)
+        if not values.ndim:
+            self._compare([(box, values)])  # Indexing would make a scalar of it.
+        else:
+            self._compare((piece, values[piece.relative_to(start).slices]) for piece in pieces)
 
     def check_rest(self) -> None:
         """Compare the chunks that a copy passes over, as the first array has only fill there."""

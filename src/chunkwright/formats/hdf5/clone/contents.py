@@ -16,10 +16,7 @@ from chunkwright.formats.hdf5.reading import bytes_store, stored_boxes, stores_n
 from chunkwright.formats.tree import Move
 from chunkwright.geometry.grid import Box, Grid
 from chunkwright.messages import warn
-from chunkwright.units import KiB
 
-# Below this, HDF5 has read and written an array before the engine has planned how to.
-_SMALL_NBYTES = 64 * KiB
 _SMALL_CHUNK_COUNT = 16
 
 
@@ -129,7 +126,7 @@ class Contents:
 def _is_small_and_full(array: Original, copy: h5d.DatasetID, count: int) -> bool:
     # On a growing axis, the chunks of a small array can be of any size.
     most = max(count, cells.chunk_cells(array.id), cells.chunk_cells(copy))
-    if most * array.type.get_size() > _SMALL_NBYTES:
+    if most * array.type.get_size() > cells.SMALL_NBYTES:
         return False
     if (chunks := array.chunks) is None:
         return True

@@ -12,7 +12,7 @@ from chunkwright.errors import Error, UnsupportedError
 from chunkwright.formats.detect import open_tree
 from chunkwright.formats.hdf5 import capi
 from chunkwright.formats.hdf5.clone.contents import Contents
-from chunkwright.formats.hdf5.clone.creation import copy_as_stored, create_array
+from chunkwright.formats.hdf5.clone.creation import copy_as_stored, create_array, is_self_contained
 from chunkwright.formats.hdf5.clone.properties import carry_order, file_properties
 from chunkwright.formats.hdf5.clone.rebase import Rebase
 from chunkwright.formats.hdf5.clone.storage import Carry, Original, choose_storage
@@ -28,6 +28,8 @@ from chunkwright.formats.hdf5.reading import (
 )
 from chunkwright.formats.hdf5.tree import Hdf5Tree
 from chunkwright.formats.tree import Move, Relayout, Tree
+
+_NO_CHANGE = (None, Relayout(None), Relayout(None, None))
 
 
 def clone(
@@ -79,7 +81,9 @@ class _Copier:
         self._source, self._target, self._identify = source, target, identify
         self._follow_links = follow_links
         self._planned: dict[Identity, tuple[str, Relayout | None]] = {
-            identify(source.node(path).id): (path, each) for path, each in relayouts.items()
+            identify(source.node(path).id): (path, each)
+            for path, each in relayouts.items()
+            if each not in _NO_CHANGE
         }
         """An array may have been planned under another name than the one that we meet first."""
         self._contents = Contents(source.file, target, identify, move)
@@ -151,6 +155,11 @@ class _Copier:
         path, relayout = self._planned.get(identity, (step.path, None))
         type_id, dcpl = node.get_type(), node.get_create_plist()
         old = Original(path, identity.file, node, type_id, node.get_space(), dcpl)
+        if relayout in _NO_CHANGE and is_self_contained(old):
+            with self._target.guard():
+                h5o.copy(node, b".", parent, step.name, lcpl=lcpl)
+                self._contents.addresses[identity] = parent.links.get_info(step.name).u
+            return
         new_dcpl, carry = choose_storage(
             old, relayout, self._rebase, follow_links=self._follow_links
         )

@@ -1,16 +1,20 @@
-"""The two ways in which the copy of an array comes to be."""
+"""The ways in which the copy of an array comes to be."""
 
 import errno
 import os
 import shutil
 
-from h5py import h5d, h5g, h5o, h5p, h5s, h5t
+from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 
 from chunkwright.errors import FileError
+from chunkwright.formats.hdf5.cells import SMALL_NBYTES, is_plain, is_text
 from chunkwright.formats.hdf5.clone.storage import Original
+from chunkwright.formats.hdf5.objects import attribute_names
 from chunkwright.units import format_size
 
 _MERGE_COMMITTED_TYPES = 0x0040
+_FEW_NBYTES = 64
+"""Room for a few pointers to strings, which may be of any length."""
 
 
 def create_array(
@@ -30,6 +34,29 @@ def create_array(
             array.set_extent(space.shape)
             return array
     return h5d.create(parent, name, type_id, space, dcpl, lcpl)
+
+
+def is_self_contained(array: Original) -> bool:
+    """Whether an array is small, and neither it nor an attribute points at another object.
+
+    HDF5 can copy such a one whole, in a fraction of the time that it takes to make it again.
+    """
+    return (
+        array.dcpl.get_layout() == h5d.CONTIGUOUS
+        and not array.dcpl.get_external_count()
+        and not array.dcpl.get_attr_creation_order()
+        and array.dcpl.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED
+        and _stands_alone(array.type)
+        and array.id.get_storage_size() <= (SMALL_NBYTES if is_plain(array.type) else _FEW_NBYTES)
+        and all(
+            _stands_alone(h5a.open(array.id, name).get_type())
+            for name, _ in attribute_names(array.id, array.dcpl)
+        )
+    )
+
+
+def _stands_alone(type_id: h5t.TypeID) -> bool:
+    return not type_id.committed() and (is_text(type_id) or is_plain(type_id))
 
 
 def copy_as_stored(
