@@ -1,5 +1,7 @@
 """Timing contenders in turn, and reporting ratios."""
 
+import compileall
+import importlib.util
 import os
 import shutil
 import statistics
@@ -106,5 +108,8 @@ def main(rows):
     by_name = {row.__name__: row for row in rows}
     if unknown := set(sys.argv[1:]) - set(by_name):
         sys.exit(f"there is no row {', '.join(unknown)}. The rows are {', '.join(by_name)}.")
+    compileall.compile_dir(
+        importlib.util.find_spec("chunkwright").submodule_search_locations[0], quiet=2
+    )
     for name in sys.argv[1:] or by_name:
         by_name[name]()

@@ -170,3 +170,35 @@ def test_a_damaged_chunk_is_named(tmp_path, options, key):
         with pytest.raises(cw.errors.CorruptError, match=r"chunk \(20,\) of '/a' .* \[2000:2100\]"):
             file["a"][key]
         assert file["a"][0] == 1
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("length", [256, 512])
+def test_a_chunk_may_start_and_stop_skipping_its_compressor(tmp_path, libver, length):
+    noise = np.random.default_rng(0).integers(0, 256, 256, "u1")
+    with h5py.File(tmp_path / "a.h5", "w", libver=libver) as file:
+        file.create_dataset("a", (length,), "u1", chunks=(256,), compression="lzf")
+    with cw.open(tmp_path / "a.h5", "r+", memory=1) as file:
+        for values in (noise, noise * 0, noise[::-1], noise * 0 + 1, noise):
+            file["a"][:256] = values
+            assert_same(file["a"][:256], values)
+        file["a"].resize(100)
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert_same(file["a"][...], noise[:100])
+
+
+def test_a_chunk_that_keeps_its_size_does_not_keep_its_mask(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("a", (8,), "i4", chunks=(4,), shuffle=True)
+        dataset.id.write_direct_chunk((0,), numbered((4,)).tobytes(), 1)
+    with cw.open(tmp_path / "a.h5", "r+") as file:
+        file["a"][1] = 70000
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert file["a"][:4].tolist() == [1, 70000, 3, 4]
+
+
+def test_unwritten_text_reads_as_its_fill(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", (6,), h5py.string_dtype(), chunks=(2,), fillvalue=b"none")[2] = "x"
+    with cw.open(tmp_path / "a.h5") as file:
+        assert file["a"][1:].tolist() == [b"none", b"x", b"none", b"none", b"none"]

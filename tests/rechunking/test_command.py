@@ -206,7 +206,7 @@ def test_the_demo_runs_on_a_users_file(name):
 
 
 def test_a_100_tb_job_is_planned_from_a_schema(tmp_path):
-    dims = {"time": 650_000, "level": 37, "lat": 721, "lon": 1440}
+    dims = {"time": 6100_000, "level": 37, "lat": 721, "lon": 1440}
     schema = cw.Schema(
         dims=dims, variables={"t": (tuple(dims), "f4")}, chunks={"time": 1, "level": 1}
     )
@@ -219,4 +219,4 @@ def test_a_100_tb_job_is_planned_from_a_schema(tmp_path):
         2,
         report.nbytes,
     )
-    assert report.tasks < 50_000 and report.memory_nbytes <= 8e9
+    assert report.tasks < 100_000 and report.memory_nbytes <= 8e9

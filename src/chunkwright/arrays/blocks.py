@@ -65,7 +65,7 @@ def iter_blocks(array: "Array") -> Iterator[tuple[tuple[slice, ...], Values]]:
         values, seen = (read(box) if session.writable else next(slabs)), session.changes
         for piece in grid.pieces(box):
             if session.changes == seen:
-                yield piece.slices, values[(*piece.relative_to(box.start).slices, ...)].copy()
+                yield piece.slices, piece.of(values, box.start).copy()
             else:
                 yield piece.slices, read(piece)
 

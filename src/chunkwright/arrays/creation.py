@@ -80,12 +80,9 @@ def checked_dtype(dtype: Any, label: str) -> np.dtype[Any]:
 def _dims(dims: Any, data: Any, rank: int, label: str) -> Dims:
     if dims is None:
         inherited = getattr(data, "dims", None)
-        usable = isinstance(inherited, tuple) and len(inherited) == rank
-        return (
-            tuple(d if isinstance(d, str) else None for d in inherited)
-            if usable
-            else (None,) * rank
-        )  # type: ignore[union-attr]
+        if not isinstance(inherited, tuple) or len(inherited) != rank:
+            return (None,) * rank
+        return tuple(dim if isinstance(dim, str) else None for dim in inherited)
     names = tuple(dims) if isinstance(dims, Sequence) and not isinstance(dims, str) else (dims,)
     if len(names) != rank or not all(
         name is None or (isinstance(name, str) and name) for name in names

@@ -70,7 +70,7 @@ class Generated:
             places = np.zeros((), np.int64)
             for along, part in zip(steps, box.slices, strict=True):
                 places = np.add.outer(places, along[part])
-            out[(*box.slices, ...)] = self._formula(places.ravel()).reshape(box.shape)
+            box.of(out)[...] = self._formula(places.ravel()).reshape(box.shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         return np.asarray(self[...], dtype)

@@ -39,14 +39,14 @@ class SlicedSource(RegionStore):
         self.label = f"the values of shape {tuple(values.shape)}"
         shape, chunks = target.shape, _chunks_of(values)
         self._as_it_is = isinstance(values, Array) and values.shape == shape
-        if chunks is None or tuple(values.shape) != shape:
+        if isinstance(values, Generated):
+            chunks = target.chunks
+        elif chunks is None or tuple(values.shape) != shape:
             chunks = slab(shape, 2**16 // max(target.dtype.itemsize, 1))
         self.layout = Layout(shape, target.dtype, chunks, target.fill)
         self.concurrent_reads = isinstance(values, Generated | np.ndarray)
         # Ours and Dask's read a large box on all cores.
         self.whole_boxes = isinstance(values, Array) or hasattr(values, "dask")
-        if isinstance(values, Generated):
-            self.layout = Layout(shape, target.dtype, (1,) * len(shape), target.fill)
 
     def read(self, box: Box, out: Values) -> None:
         own = tuple(self._values.shape)

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,9 @@ from chunkwright.formats.backing import ChunkStore
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.parts import Part
 from chunkwright.geometry.types import Buffer, Cell, Coord, Coords, Values
-from chunkwright.planning.footprint import batch_count
+from chunkwright.planning.footprint import batch_count, worth_sharing
 
-_SHARED_NBYTES = 256 * 2**10
-"""Waking another thread costs about as much as decoding this many bytes."""
+_WHOLE = (slice(None),)
 
 _TASK_NBYTES = 16 * 2**20
 """Threads that fill the same huge page of a new result both stop to clear it, so keep apart."""
@@ -35,56 +36,83 @@ class ChunkAccess(Access):
     ) -> None:
         super().__init__(store, workers)
         self.coder = ChunkCoder(store)
-        self.writer = ChunkWriter(self.coder, self.workers)
+        self.writer = ChunkWriter(self.coder, workers)
         self.held = HeldChunks(self.writer, buffer)
         self._cache = cache
         self._edition = object()
         """Part of each cache key. A write replaces it, which orphans what was cached before."""
 
     def read(self, key: Any) -> Any:
+        """Plain integers and slices within one chunk need none of the general machinery."""
+        terms = key if type(key) is tuple else (key,)
         layout = self.layout
-        cell = key if type(key) is tuple else (key,)
-        if len(cell) != len(layout.shape) or layout.order is not None:
+        if (spare := len(layout.shape) - len(terms)) < 0:
             return super().read(key)
-        # One value is the commonest small read, and it needs none of the general machinery.
-        coord, place = [], 0
-        for index, length, step in zip(cell, layout.shape, layout.chunks, strict=False):
-            if type(index) is not int or not 0 <= index < length:
+        coord, origin, lengths, shape = [], [], [], []
+        for term, length, step in zip(terms + _WHOLE * spare, layout.shape, layout.chunks):  # noqa: B905
+            if type(term) is int and 0 <= term < length:
+                start, count = term, 1
+            elif type(term) is slice and term.step is None:
+                try:
+                    start, stop, _ = term.indices(length)
+                except TypeError:
+                    return super().read(key)
+                if not 0 < (count := stop - start) <= step - start % step:
+                    return super().read(key)
+                shape.append(count)
+            else:
                 return super().read(key)
-            coord.append(index // step)
-            place = place * step + index % step
-        chunk, dtype = self._load_one(tuple(coord), keep=True), layout.dtype
+            coord.append(start // step)
+            origin.append(-(start % step))
+            lengths.append(count)
+        if not shape and layout.order is None:
+            return self._read_cell(tuple(coord), origin)
+        out = np.empty(lengths, layout.dtype)
+        self._read_within(tuple(coord), origin, out)
+        return out.reshape(shape)[()]
+
+    def _read_cell(self, coord: Coord, origin: list[int]) -> Any:
+        chunk, dtype = self._load_one(coord, keep=True), self.layout.dtype
         if chunk is None:
-            return layout.fill.copy()[()]
+            return self.layout.fill.copy()[()]
+        place = -sum(map(operator.mul, origin, self._strides))
         if self.coder.fused:
             item = chunk[place :: len(chunk) // dtype.itemsize]
         else:
             item = chunk[place * dtype.itemsize : (place + 1) * dtype.itemsize]
         return np.frombuffer(bytearray(item), dtype)[0]
 
+    @cached_property
+    def _strides(self) -> list[int]:
+        chunks = self.layout.chunks
+        return [math.prod(chunks[axis + 1 :]) for axis in range(len(chunks))]
+
+    def _read_within(self, coord: Coord, origin: list[int], out: Values) -> None:
+        chunk = self._load_one(coord, keep=out.nbytes * 2 <= self.coder.nbytes)
+        if chunk is None:
+            out[...] = self.layout.fill
+        else:
+            self.coder.scatter((chunk,), np.array([origin], np.int64), out)
+
     def _read_box(self, box: Box, out: Values) -> None:
         chunks, spans = self.layout.chunks, self.grid.spans(box)
         count = math.prod(map(len, spans))
-        keep = out.nbytes * 2 <= count * self.coder.nbytes
         if count == 1:
-            coord = tuple([span.start for span in spans])
-            if (chunk := self._load_one(coord, keep=keep)) is None:
-                out[...] = self.layout.fill
-            else:
-                origin = [i * c - a for i, c, a in zip(coord, chunks, box.start, strict=True)]
-                self.coder.scatter((chunk,), np.array([origin], np.int64), out)
+            origin = [-(start % step) for start, step in zip(box.start, chunks, strict=True)]
+            self._read_within(tuple([span.start for span in spans]), origin, out)
             return
+        keep = out.nbytes * 2 <= count * self.coder.nbytes
         keep = keep and self._cache.holds(count, self.coder.nbytes)
         coords = self.grid.touched(box)
         self.backing.expect(count)
-        most = self._batch_count(count)
+        workers, most = self._share(count)
 
         def read(task: slice) -> None:
             for batch in even_slices(task.stop - task.start, most):
                 self._read_batch(coords[task][batch], box, out, keep)
 
-        task_count = min(_TASK_NBYTES // self.coder.nbytes, count // (4 * self.workers.threads))
-        self.workers.each(read, even_slices(count, max(task_count, most)))
+        task_count = min(_TASK_NBYTES // self.coder.nbytes, count // (4 * workers.threads))
+        workers.each(read, even_slices(count, max(task_count, most)))
 
     def _read_batch(self, coords: Coords, box: Box, out: Values, keep: bool) -> None:
         chunks = self._load(coords, keep=keep)
@@ -111,16 +139,19 @@ class ChunkAccess(Access):
             for part, chunk in zip(parts[batch], self._load(coords[batch], keep=keep), strict=True):
                 take(part, blank if chunk is None else self.coder.to_array(chunk))
 
-        self.workers.each(read, even_slices(len(parts), self._batch_count(len(parts))))
+        workers, most = self._share(len(parts))
+        workers.each(read, even_slices(len(parts), most))
 
-    def _batch_count(self, count: int) -> int:
-        worth_sharing = self.backing.remote or count * self.coder.nbytes >= 2 * _SHARED_NBYTES
-        share = -(-count // self.workers.threads) if worth_sharing else count
-        return min(batch_count(self.coder.nbytes), share)
+    def _share(self, count: int) -> tuple[Workers, int]:
+        """Who reads `count` chunks, and how many go in a batch."""
+        workers, nbytes = self.workers, self.coder.nbytes
+        seconds = nbytes / self.backing.pipeline.decode_rate
+        if not self.backing.remote and not worth_sharing(count, seconds, nbytes):
+            workers = Workers(1)
+        return workers, min(batch_count(nbytes), -(-count // workers.threads))
 
     def _load_one(self, coord: Coord, *, keep: bool) -> Buffer | None:
         if (chunk := self._recall(coord)) is None:
-            self.backing.expect(1)
             chunk = self.coder.load_one(coord)
             if keep and chunk is not None:
                 self._cache.put((self._edition, coord), chunk)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class FlatAccess(Access):
         cuts = list(even_slices(out.shape[axis], max(_RUN_NBYTES // self._strides[axis], 1)))
         runs = itertools.product(*map(range, out.shape[:axis]), cuts)
 
-        def read(run: tuple[int | slice, ...]) -> None:
+        def read(run: Any) -> None:
             first = [cell if isinstance(cell, int) else cell.start for cell in run]
             self._read_run(offset + sum(map(operator.mul, first, self._strides)), out[run])
 

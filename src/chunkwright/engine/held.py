@@ -29,11 +29,6 @@ class WriteBuffer:
         for holder in list(self.holders):
             holder.flush()
 
-    def discard(self) -> None:
-        for holder in self.holders:
-            holder.forget(list(holder.chunks))
-        self.holders.clear()
-
 
 class HeldChunks:
     def __init__(self, writer: ChunkWriter, buffer: WriteBuffer) -> None:
@@ -62,7 +57,7 @@ class HeldChunks:
                 if coord not in self.chunks:
                     self._add(coord, self._coder.to_array(None))
                 inner = overlap.relative_to(boxes[coord].start).slices
-                self.chunks[coord][inner] = values[(*overlap.relative_to(start).slices, ...)]
+                self.chunks[coord][inner] = overlap.of(values, start)
                 self._unwritten[coord] -= overlap.size
                 if self._unwritten[coord] <= 0:
                     self._ripe[coord] = None

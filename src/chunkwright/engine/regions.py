@@ -19,7 +19,7 @@ class RegionAccess(Access):
 
     def _read_box(self, box: Box, out: Values) -> None:
         def read(piece: Box) -> None:
-            self.backing.read(piece, out[(*piece.relative_to(box.start).slices, ...)])
+            self.backing.read(piece, piece.of(out, box.start))
 
         pieces = self._pieces(box, self.layout.chunks)
         if self.backing.concurrent_reads:
@@ -35,7 +35,7 @@ class RegionAccess(Access):
         else:
             pieces = [self.grid.box(coord) & box for coord in only.tolist()]
         for piece in pieces:
-            self.backing.write(piece, values[(*piece.relative_to(start).slices, ...)])
+            self.backing.write(piece, piece.of(values, start))
 
     def stored(self) -> Coords | None:
         return self.backing.stored()

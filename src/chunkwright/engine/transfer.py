@@ -72,7 +72,7 @@ class Mover:
     def _read(self, box: Box, advance: Advance) -> Values:
         values = self._room_for(box)
         for part in self._source.grid.within(box, _STEP_NBYTES // values.itemsize):
-            self._source.read_box(part, values[(*part.relative_to(box.start).slices, ...)])
+            self._source.read_box(part, part.of(values, box.start))
             advance(part.size / box.size)
         return values
 
@@ -81,7 +81,7 @@ class Mover:
         values = converted(values, layout.dtype)
         steps = Grid(layout.shape, layout.write_unit).within(box, _STEP_NBYTES // values.itemsize)
         for part in steps if only is None else [box]:
-            inner = values[(*part.relative_to(box.start).slices, ...)]
+            inner = part.of(values, box.start)
             self._target.write_box(part.start, inner, only)
             advance(share * part.size / box.size)
 

@@ -11,11 +11,12 @@ from chunkwright.engine.workers import Workers, even_slices, staging
 from chunkwright.formats.backing import Encoded
 from chunkwright.geometry.coords import group_rows
 from chunkwright.geometry.types import Buffer, Cell, Coords, Values
-from chunkwright.planning.footprint import batch_count
+from chunkwright.planning.footprint import batch_count, worth_sharing
 
 _TUNE_NBYTES = 32 * 2**20
 """A smaller write would spend more on choosing an encoder than it could save."""
 
+_FILE_SECONDS = 50e-6
 _RETUNE_NBYTES = 2**30
 _SAMPLE_NBYTES = 2 * 2**20
 
@@ -76,7 +77,13 @@ class ChunkWriter:
         return Encoded(*self._pipeline.encode(chunks, fused=self.coder.fused))
 
     def _emit(self, coords: Coords, produce: Produce) -> None:
-        most = min(batch_count(self.coder.nbytes), self._share(len(coords)))
+        workers, nbytes = self.workers, self.coder.nbytes
+        seconds = (
+            nbytes / self._pipeline.encode_rate + _FILE_SECONDS * self._store.concurrent_stores
+        )
+        if not self._store.remote and not worth_sharing(len(coords), seconds, nbytes):
+            workers = Workers(1)
+        most = min(batch_count(nbytes), max(-(-len(coords) // (2 * workers.threads - 1)), 1))
         if self.coder.layout.shards is None:
             units = [coords[batch] for batch in even_slices(len(coords), most)]
         else:
@@ -85,23 +92,17 @@ class ChunkWriter:
         def batches(unit: Coords) -> list[Coords]:
             return [unit[batch] for batch in even_slices(len(unit), most)]
 
-        if self._store.concurrent_stores and len(units) >= 2 * self.workers.threads:
-            self.workers.each(
+        if self._store.concurrent_stores and len(units) >= 2 * workers.threads:
+            workers.each(
                 lambda unit: self._store.store(unit, _joined(list(map(produce, batches(unit))))),
                 units,
             )
             return
         everything = itertools.chain.from_iterable(map(batches, units))
-        with closing(self.workers.map(produce, everything)) as produced:
+        with closing(workers.map(produce, everything)) as produced:
             for unit in units:
                 pieces = list(itertools.islice(produced, len(batches(unit))))
                 self._store.store(unit, _joined(pieces))
-
-    def _share(self, count: int) -> int:
-        """Few chunks go to the threads in smaller batches, unless there is too little to share."""
-        if count * self.coder.nbytes < 2**16:
-            return max(count, 1)
-        return -(-count // (2 * self.workers.threads))
 
     def _by_shard(self, coords: Coords) -> list[Coords]:
         layout = self.coder.layout

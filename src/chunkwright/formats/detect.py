@@ -73,6 +73,7 @@ def open_tree(
 
     from chunkwright.formats.hdf5.file import create_file, open_file
 
+    file: Hdf5File
     if new:
         file = create_file(location, overwrite=mode == "w", durable=durable, appending=appending)
     else:

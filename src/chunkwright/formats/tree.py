@@ -39,6 +39,8 @@ class ArraySpec:
     shards: Shape | None = None
     null: bool = False
     """An HDF5 array that has a type but no shape at all. Its `shape` is given as (0,)."""
+    elsewhere: bool = False
+    """Its values lie in other arrays or files: it is virtual, or has external storage."""
     encoding: Any = field(default=None, compare=False)
     """The exact codecs, in terms that only the format knows. Other formats ignore it."""
 

@@ -4,10 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from chunkwright.geometry.types import Cell, Coords, Shape
+from chunkwright.geometry.types import Cell, Coords, Shape, Values
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,12 @@ class Box:
     def __and__(self, other: "Box") -> "Box":
         start = tuple(map(max, self.start, other.start))
         return Box(start, tuple(map(max, start, map(min, self.stop, other.stop))))
+
+    def of(self, values: Values, corner: Cell | None = None) -> Values:
+        """A view of these cells in `values`, whose first cell is `corner`. It is never a scalar."""
+        key: Any = (*(self if corner is None else self.relative_to(corner)).slices, ...)
+        view: Values = values[key]
+        return view
 
     def moved_by(self, steps: Cell) -> "Box":
         return Box.at([a + step for a, step in zip(self.start, steps, strict=True)], self.shape)

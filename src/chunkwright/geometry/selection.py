@@ -85,7 +85,9 @@ class Selection:
         gathered = points_first.reshape(self.gathered_shape)
         steps = [1 if span.step > 0 else -1 for span in self.ranges.values()]
         if -1 in steps:
-            gathered = gathered[(..., *(slice(None, None, step) for step in steps))]
+            gathered = np.flip(
+                gathered, [at - len(steps) for at, step in enumerate(steps) if step < 0]
+            )
         return gathered
 
 

@@ -8,6 +8,10 @@ from chunkwright.geometry.types import Shape
 
 _BATCH_NBYTES = 2**20
 _BATCH_CHUNKS = 512
+_COPY_RATE = 20e9
+_WAKING_SECONDS = 1e-3
+"""Less work than this is done before a second thread has made up for waking it."""
+
 _BOOKKEEPING_NBYTES = 12 * 2**20
 """The formats' metadata caches, thread stacks, codec tables and the progress bar."""
 
@@ -18,6 +22,11 @@ _INDEX_ENTRY_NBYTES = 120
 def batch_count(chunk_nbytes: int) -> int:
     """Chunks to a task: enough to hide Python's overhead, few enough to stay in a core's cache."""
     return max(min(_BATCH_NBYTES // max(chunk_nbytes, 1), _BATCH_CHUNKS), 1)
+
+
+def worth_sharing(count: int, codec_seconds: float, chunk_nbytes: int) -> bool:
+    """Whether more threads help with `count` chunks that take a codec so long each."""
+    return count * (codec_seconds + chunk_nbytes / _COPY_RATE) > _WAKING_SECONDS
 
 
 def threads_for(cores: int, *, remote: bool) -> int:

@@ -32,8 +32,10 @@ class Carrier:
     def __call__(self, path: str, source: Backing, target: Backing) -> None:
         assert not isinstance(target, FlatStore)
         ends = open_access(source, self._workers), open_access(target, self._workers)
-        finished = self.resumption and self.resumption.finished(ends[1])
-        transfer = Transfer(*ends, finished=finished)
+        finished = self.resumption.finished(ends[1]) if self.resumption else None
+        # In a file that is open for reading, libhdf5 fails on an unstored chunk of filled text.
+        dense = target.layout.dtype.hasobject and not target.concurrent_stores
+        transfer = Transfer(*ends, blank=not dense, finished=finished)
         report = self.reports.get(path)
 
         def advance(fraction: float) -> None:
@@ -42,7 +44,7 @@ class Carrier:
         if transfer.idle:
             advance(1.0)
             return
-        strategy = self._cluster and self._cluster.run(path, transfer, advance)
+        strategy = self._cluster.run(path, transfer, advance) if self._cluster else None
         if strategy is None:
             strategy = self._resources.strategy(transfer.job(spillable=True))
             transfer.run(strategy, self._resources.scratch, advance)

@@ -119,7 +119,7 @@ class Cluster:
         task: Callable[..., Any],
         assignment: Assignment,
         items: Iterable[Any],
-        receive: Callable[[Any], None],
+        receive: Callable[[Any], object],
     ) -> None:
         from distributed import KilledWorker, as_completed, wait
 

@@ -56,7 +56,7 @@ def array_report(path: str, old: ArraySpec, new: ArraySpec, strategy: Strategy) 
             old.chunks,
             new.chunks,
             new.shards,
-            new.compression and str(new.compression),
+            None if new.compression is None else str(new.compression),
             *("copy", 1, 0, 0, 0, 0),
         ),
         strategy,

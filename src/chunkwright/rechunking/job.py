@@ -14,6 +14,7 @@ from chunkwright.formats.detect import is_remote, open_tree
 from chunkwright.formats.tree import Mode, Tree
 from chunkwright.geometry.schema import Schema
 from chunkwright.messages import warn
+from chunkwright.planning.strategy import Job, Strategy
 from chunkwright.rechunking.carrier import Carrier
 from chunkwright.rechunking.forecast import Resources, array_report, expected_job
 from chunkwright.rechunking.order import Order
@@ -104,7 +105,9 @@ def _cluster(
 
     client = stack.enter_context(connected(order.executor))
     resources = worker_resources(client, order.memory_nbytes, order.threads, order.scratch_folder)
-    return resources, source and Cluster(client, resources, source, joined=order.concat is not None)
+    return resources, Cluster(
+        client, resources, source, joined=order.concat is not None
+    ) if source else None
 
 
 def _forecast(
@@ -113,21 +116,19 @@ def _forecast(
     """It raises if any array cannot be carried within the budget."""
     remote = source is not None and is_remote(source.location), is_remote(order.target)
     reports = {}
+    known: dict[Job, Strategy] = {}
     for path, (old, new) in outline.specs.items():
         label = repr(path) if source is None else f"{path!r} in {source.location!r}"
         same_format = source is None or source.format == outline.format
         job = expected_job(label, old, new, same_format=same_format, remote=remote)
         if source is not None and old.chunks and (order.dry_run or job.stored > _LISTED_CHUNKS):
             job = replace(job, stored=_stored_count(source, path, job.stored))
-        if (
-            outline.cloned
-            and old.chunks is None
-            and source
-            and source.describe(path).storage == "virtual"
-            and not order.follow_links
-        ):
+        if outline.cloned and old.elsewhere and not order.follow_links:
             job = replace(job, stored=0, identical=True)
-        reports[path] = array_report(path, old, new, resources.strategy(job))
+        # Files of very many arrays mostly repeat a few kinds.
+        if (kind := replace(job, label="")) not in known:
+            known[kind] = resources.strategy(job)
+        reports[path] = array_report(path, old, new, known[kind])
     return reports
 
 

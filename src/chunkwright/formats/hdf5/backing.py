@@ -1,7 +1,7 @@
 """Which route an HDF5 array's values take, and why."""
 
 import os
-from functools import lru_cache
+from functools import partial
 from typing import Any
 
 import h5py
@@ -24,6 +24,17 @@ from chunkwright.stores.positional import PositionalFile
 _SLAB_NBYTES = 64 * 2**10
 """What scattered reads take at a time from an array that has no chunks."""
 
+_STANDARD_TYPES = {
+    (kind, size): [
+        (h5t.py_create(dtype), dtype) for dtype in (np.dtype(f"{c}{size}") for c in codes)
+    ]
+    for kind, codes, sizes in (
+        (h5t.TypeFloatID, "f", (4, 8)),
+        (h5t.TypeIntegerID, "iu", (1, 2, 4, 8)),
+    )
+    for size in sizes
+}
+
 
 def dataset_backing(
     dataset: h5py.Dataset | h5d.DatasetID,
@@ -38,19 +49,36 @@ def dataset_backing(
     path = path or (h5i.get_name(node) or b"").decode(errors="surrogateescape")
     label = f"{path!r} in {file.location!r}"
     dcpl, type_id = node.get_create_plist(), node.get_type()
+    layout, plain = _layout(node, dcpl, type_id, label, raw=raw)
     storage = dcpl.get_layout()
-    shape = (0,) if (extent := node.shape) is None else extent
-    dtype = np.dtype(f"V{type_id.get_size()}") if raw else cell_dtype(numpy_dtype(type_id, label))
-    chunks = dcpl.get_chunk() if storage == h5d.CHUNKED else _slab(shape, dtype)
-    plain = raw or _is_plain(type_id, dtype)
-    layout = Layout(shape, dtype, chunks, _fill(node, dcpl, type_id, dtype, plain))
     route = _route(dcpl, type_id, layout) if plain and not library else ""
     if isinstance(route, Pipeline):
         if storage == h5d.CHUNKED:
-            return Hdf5Chunks(node, file, _reader(node, file), label, layout, route)
+            return Hdf5Chunks(node, file, partial(_reader, node, file), label, layout, route)
         if 0 < layout.nbytes == node.get_storage_size() and (reader := _reader(node, file)):
             return FlatStore(label, layout, reader, node.get_offset())
     return Hdf5Regions(node, file, label, layout, raw=raw)
+
+
+def stored_layout(dataset: h5d.DatasetID, dcpl: h5p.PropDCID) -> tuple[Layout, bool]:
+    """An array's layout, and whether NumPy has its type. If not, its values count as bytes."""
+    type_id = dataset.get_type()
+    try:
+        return _layout(dataset, dcpl, type_id, "", raw=False)[0], True
+    except UnsupportedError:
+        return _layout(dataset, dcpl, type_id, "", raw=True)[0], False
+
+
+def _layout(
+    dataset: h5d.DatasetID, dcpl: h5p.PropDCID, type_id: h5t.TypeID, label: str, *, raw: bool
+) -> tuple[Layout, bool]:
+    """The layout, and whether stored bytes are values of its dtype."""
+    shape = (0,) if (extent := dataset.shape) is None else extent
+    known = np.dtype(f"V{type_id.get_size()}") if raw else _standard_dtype(type_id)
+    dtype = cell_dtype(numpy_dtype(type_id, label)) if known is None else known
+    chunks = dcpl.get_chunk() if dcpl.get_layout() == h5d.CHUNKED else _slab(shape, dtype)
+    plain = known is not None or _is_plain(type_id, dtype)
+    return Layout(shape, dtype, chunks, _fill(dataset, dcpl, type_id, dtype, plain)), plain
 
 
 def why_library(dataset: h5d.DatasetID, layout: Layout) -> str:
@@ -66,12 +94,13 @@ def why_library(dataset: h5d.DatasetID, layout: Layout) -> str:
 
 def numpy_dtype(type_id: h5t.TypeID, label: str) -> np.dtype[Any]:
     try:
-        return np.dtype(type_id.dtype)
+        dtype: np.dtype[Any] = type_id.dtype
     except (TypeError, ValueError) as error:
         raise UnsupportedError(
             f"cannot read {label}: NumPy has nothing like its type ({error}). It can still be "
             "rechunked to HDF5."
         ) from None
+    return dtype
 
 
 def _slab(shape: Shape, dtype: np.dtype[Any]) -> Shape:
@@ -98,8 +127,6 @@ def _is_plain(type_id: h5t.TypeID, dtype: np.dtype[Any]) -> bool:
     """Whether the stored bytes are already those that h5py would give."""
     if dtype.hasobject or dtype.itemsize != type_id.get_size():
         return False
-    if dtype.kind in "iuf" and not dtype.metadata:
-        return bool(type_id.equal(_standard_type(dtype.str)))
     if isinstance(type_id, h5t.TypeStringID):
         padding = type_id.get_strpad()
         return bool(
@@ -110,9 +137,10 @@ def _is_plain(type_id: h5t.TypeID, dtype: np.dtype[Any]) -> bool:
     return bool(type_id.equal(h5t.py_create(dtype, logical=True)))
 
 
-@lru_cache
-def _standard_type(code: str) -> h5t.TypeID:
-    return h5t.py_create(np.dtype(code))
+def _standard_dtype(type_id: h5t.TypeID) -> np.dtype[Any] | None:
+    """The commonest types are quicker to recognise than to translate."""
+    candidates = _STANDARD_TYPES.get((type(type_id), type_id.get_size()), ())
+    return next((dtype for standard, dtype in candidates if type_id.equal(standard)), None)
 
 
 def _fill(

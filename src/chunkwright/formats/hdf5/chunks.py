@@ -7,6 +7,9 @@ owner of the truth, so there every chunk comes from libhdf5.
 
 import operator
 import threading
+from collections.abc import Callable
+from contextlib import suppress
+from ctypes import byref, c_uint64
 
 import numpy as np
 from h5py import h5d
@@ -14,6 +17,7 @@ from h5py import h5d
 from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import CorruptError
 from chunkwright.formats.backing import ChunkStore, Encoded, PositionalReader
+from chunkwright.formats.hdf5.capi import call
 from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.index import (
@@ -24,12 +28,15 @@ from chunkwright.formats.hdf5.index import (
     renumbered,
 )
 from chunkwright.geometry.layout import Layout
-from chunkwright.geometry.types import Buffer, Coord, Coords, Values
+from chunkwright.geometry.types import Buffer, Cell, Coord, Coords, Values
 
 _ASKED_PER_LISTED = 4
 """Asking for one chunk takes about as long as listing this many."""
 
 _FEWEST_WORTH_LISTING = 16
+_UNSTORED = ("chunk storage is not allocated", "chunk address isn't defined")
+"""libhdf5 tells a chunk that was never written from one that it cannot read only by its words."""
+
 _GAP_NBYTES = 8 * 2**10
 """Reading through a gap this long is as quick as a second read."""
 
@@ -41,23 +48,25 @@ class Hdf5Chunks(ChunkStore):
         self,
         dataset: h5d.DatasetID,
         file: Hdf5File,
-        reader: PositionalReader | None,
+        open_reader: Callable[[], PositionalReader | None] | None,
         label: str,
         layout: Layout,
         pipeline: Pipeline,
     ) -> None:
         self.label, self.layout, self.pipeline = label, layout, pipeline
-        self._dataset, self._file, self._reader = dataset, file, reader
+        self._dataset, self._file, self._open_reader = dataset, file, open_reader
+        self._reader: PositionalReader | None = None
         self._index: ChunkIndex | None = None
         self._asked = 0
         self._listing = threading.Lock()
         self._has_chunks: bool | None = None
+        self._latest: tuple[Cell, int] | None = None
+        """The corner and the mask of the chunk that was written last."""
 
     def expect(self, count: int) -> None:
         self._asked += count
         if (
             self._asked >= _FEWEST_WORTH_LISTING
-            and count > 1
             and self._asked * _ASKED_PER_LISTED >= self.layout.grid.count
         ):
             self._load_index()
@@ -77,11 +86,35 @@ class Hdf5Chunks(ChunkStore):
         corners = (coords * self.layout.chunks).tolist()
         masks = chunks.masks or [0] * len(corners)
         write = self._dataset.write_direct_chunk
+        # The sizes of a chunk that skipped its compressor, without a checksum and with one.
+        nbytes = self.layout.chunk_nbytes
+        unfiltered = (nbytes, nbytes + 4) if self.pipeline.stages else ()
         with self._file.guard(), translated("write", self.label):
             for corner, payload, mask in zip(corners, chunks.payloads, masks, strict=True):
-                if payload is not None:
-                    write(corner, payload, mask)
-                    self._has_chunks = True
+                if payload is None:
+                    continue
+                if mask or len(payload) in unfiltered:
+                    self._make_way(corner, len(payload), mask)
+                write(corner, payload, mask)
+                self._has_chunks, self._latest = True, (tuple(corner), mask)
+            if self._latest is not None and self.pipeline.stages:
+                self._look_elsewhere(self._latest[0])
+
+    def _make_way(self, corner: list[int], nbytes: int, mask: int) -> None:
+        """libhdf5 keeps a chunk's old mask if its size does not change, so change its size."""
+        old, old_mask = self._ask(tuple(map(operator.floordiv, corner, self.layout.chunks)))
+        if old is not None and len(old) == nbytes and old_mask != mask:
+            self._dataset.write_direct_chunk(corner, bytes(nbytes + 1), mask)
+
+    def _look_elsewhere(self, corner: Cell) -> None:
+        """libhdf5 remembers the last chunk that it looked up, with the mask from before a write."""
+        counts = self.layout.grid.counts
+        if (axis := next((a for a, count in enumerate(counts) if count > 1), None)) is not None:
+            other = list(corner)
+            other[axis] = 0 if corner[axis] else self.layout.chunks[axis]
+            with suppress(OSError):
+                where = (c_uint64 * len(other))(*other)
+                call("H5Dget_chunk_storage_size", self._dataset, where, byref(c_uint64()))
 
     def stored(self) -> Coords:
         self._load_index()
@@ -101,7 +134,7 @@ class Hdf5Chunks(ChunkStore):
             corner = tuple(map(operator.mul, coord, self.layout.chunks))
             mask, payload = self._dataset.read_direct_chunk(corner)
         except (*LIBRARY_ERRORS, MemoryError) as error:
-            if "not allocated" in str(error):
+            if any(words in str(error) for words in _UNSTORED):
                 return None, 0
             # With no index at all, libhdf5 reports no size, and h5py fails in one of several ways.
             with translated("read", self.label):
@@ -110,23 +143,21 @@ class Hdf5Chunks(ChunkStore):
             if not self._has_chunks:
                 return None, 0
             raise damaged(f"read chunk {tuple(coord)} of", self.label, error) from None
-        return payload, mask
+        return payload, self._latest[1] if self._latest and self._latest[0] == corner else mask
 
     def _load_index(self) -> None:
+        """It is tried once."""
         with self._listing:
-            if self._index is not None or self._reader is None:
+            open_reader, self._open_reader = self._open_reader, None
+            if open_reader is None:
                 return
-            grid = self.layout.grid
+            grid, self._reader = self.layout.grid, open_reader()
             with translated("list the chunks of", self.label):
-                if grid.count >= 2**63 or is_misnumbered(self._dataset):
-                    self._reader = None
+                if self._reader is None or grid.count >= 2**63 or is_misnumbered(self._dataset):
                     return
                 coords, entries = list_chunks(self._dataset, grid)
-            kept = inside(coords, grid)
-            if kept.all() and self._agrees(coords, entries):
+            if inside(coords, grid).all() and self._agrees(coords, entries):
                 self._index = ChunkIndex.of(grid, coords, entries)
-            else:
-                self._reader = None
 
     def _agrees(self, coords: Coords, entries: Values) -> bool:
         """Some versions of libhdf5 list addresses that leave out the user block."""

@@ -11,7 +11,9 @@ from chunkwright.formats.hdf5.filters import set_compression
 from chunkwright.formats.tree import ArraySpec
 
 
-def create_dataset(parent: h5py.Group, name: str, spec: ArraySpec, label: str) -> h5py.Dataset:
+def create_dataset(
+    parent: h5py.Group, name: str | None, spec: ArraySpec, label: str
+) -> h5py.Dataset:
     if spec.shards is not None:
         raise OptionError(f"cannot create {label} with shards: only Zarr format 3 has them")
     dtype = storable_dtype(spec.dtype, label)
@@ -33,7 +35,7 @@ def create_dataset(parent: h5py.Group, name: str, spec: ArraySpec, label: str) -
 def storable_dtype(dtype: np.dtype[Any], label: str) -> np.dtype[Any]:
     """Text of any kind becomes variable-length UTF-8."""
     if dtype.kind in "UT" or (dtype.kind == "O" and not dtype.metadata):
-        return np.dtype(h5py.string_dtype())
+        return np.dtype("O", metadata={"vlen": str})
     try:
         h5t.py_create(dtype, logical=True)
     except (TypeError, ValueError):

@@ -73,8 +73,7 @@ def list_chunks(dataset: h5d.DatasetID, grid: Grid) -> tuple[Coords, Values]:
 
 
 def inside(coords: Coords, grid: Grid) -> Values:
-    found: Values = ((coords >= 0) & (coords < grid.counts)).all(axis=1)
-    return found
+    return np.asarray(((coords >= 0) & (coords < grid.counts)).all(axis=1))
 
 
 def is_misnumbered(dataset: h5d.DatasetID) -> bool:

@@ -1,6 +1,7 @@
 """An HDF5 array's values as libhdf5 decodes them."""
 
 import os
+from functools import cached_property
 
 import h5py
 import numpy as np
@@ -33,6 +34,17 @@ class Hdf5Regions(RegionStore):
 
     def read(self, box: Box, out: Values) -> None:
         self._check()
+        if not self._has_text_fill or self._file.writable:
+            self._read(box, out)
+            return
+        # To make an unstored chunk of such text, libhdf5 would write to the file.
+        out[...] = self.layout.fill
+        for coord in self.layout.grid.touched(box).tolist():
+            if self._chunks.fetch_one(tuple(coord))[0] is not None:
+                part = self.layout.grid.box(coord) & box
+                self._read(part, part.of(out, box.start))
+
+    def _read(self, box: Box, out: Values) -> None:
         with self._file.guard(), translated("read", self.label):
             if out.dtype.hasobject:
                 values = h5py.Dataset(self._dataset)[(*box.slices, ...)]
@@ -45,10 +57,10 @@ class Hdf5Regions(RegionStore):
 
     def write(self, box: Box, values: Values) -> None:
         self._check()
-        if self._dcpl.get_layout() == h5d.VIRTUAL or self._dcpl.get_external_count():
+        if self._elsewhere:
             raise UnsupportedError(
-                f"cannot write {self.label}: its values lie in other files, which a commit does "
-                "not cover. Open those files instead."
+                f"cannot write {self.label}: its values lie in another file, which a commit does "
+                "not cover. Open that file instead."
             )
         with self._file.guard(), translated("write", self.label):
             self._dataset.write(
@@ -58,14 +70,27 @@ class Hdf5Regions(RegionStore):
     def stored(self) -> Coords | None:
         storage = self._dcpl.get_layout()
         if storage == h5d.CHUNKED:
-            listed = Hdf5Chunks(
-                self._dataset, self._file, None, self.label, self.layout, Pipeline()
-            )
-            return listed.stored()
+            return self._chunks.stored()
         inside = storage == h5d.CONTIGUOUS and not self._dcpl.get_external_count()
         if inside and not self._dataset.get_storage_size():
             return np.empty((0, len(self.layout.shape)), np.int64)
         return None
+
+    @property
+    def _chunks(self) -> Hdf5Chunks:
+        return Hdf5Chunks(self._dataset, self._file, None, self.label, self.layout, Pipeline())
+
+    @cached_property
+    def _has_text_fill(self) -> bool:
+        chosen = self._dcpl.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+        return bool(
+            self.layout.dtype.hasobject and chosen and self._dcpl.get_layout() == h5d.CHUNKED
+        )
+
+    @cached_property
+    def _elsewhere(self) -> bool:
+        outside = self._dcpl.get_layout() == h5d.VIRTUAL or self._dcpl.get_external_count() > 0
+        return outside or not is_home(self._dataset, self._file)
 
     def _memory_type(self) -> h5py.h5t.TypeID:
         if self._raw:

@@ -14,7 +14,7 @@ from h5py._objects import ObjectID
 from chunkwright.errors import MissingObjectError, OptionError, UnsupportedError
 from chunkwright.formats.backing import Backing
 from chunkwright.formats.hdf5.attributes import Attributes, storable
-from chunkwright.formats.hdf5.backing import dataset_backing, why_library
+from chunkwright.formats.hdf5.backing import dataset_backing, stored_layout, why_library
 from chunkwright.formats.hdf5.capi import header
 from chunkwright.formats.hdf5.create import create_dataset
 from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS, damaged, translated
@@ -47,6 +47,9 @@ class Hdf5Tree(Tree):
         self.file = file
         self.location = file.location
         self.writable = file.writable
+        self._specs: dict[str, ArraySpec] = {}
+        self._latest: tuple[str, Any] = "", None
+        """What was last looked up is what is opened next, and opening is most of a small read."""
 
     def node(self, path: str) -> Any:
         """The h5py object at `path`."""
@@ -60,6 +63,8 @@ class Hdf5Tree(Tree):
     def kind(self, path: str) -> Kind | None:
         with self.file.guard():
             node = self._resolve(self.file.h5.id, _bytes(path))
+        if not self.writable:
+            self._latest = path, node
         return None if node is None else kind_of(node)
 
     def is_link(self, path: str) -> bool:
@@ -82,29 +87,38 @@ class Hdf5Tree(Tree):
         return Attributes(self.node(path), self.file, self.label(path))
 
     def spec(self, path: str) -> ArraySpec:
+        if self.writable:
+            return self._read_spec(path)
+        if path not in self._specs:
+            self._specs[path] = self._read_spec(path)
+        return self._specs[path]
+
+    def _read_spec(self, path: str) -> ArraySpec:
         with self.file.guard(), translated("read", self.label(path)):
             node = self._open_array(path)
             dcpl, space = node.get_create_plist(), node.get_space()
             null = space.get_simple_extent_type() == h5s.NULL
             limits = (0,) if null else space.get_simple_extent_dims(True)
-            try:
-                layout = dataset_backing(node, self.file, library=True, path=path).layout
-            except UnsupportedError:
-                layout = dataset_backing(node, self.file, raw=True, library=True, path=path).layout
+            layout, storage = stored_layout(node, dcpl)[0], dcpl.get_layout()
             return ArraySpec(
                 layout.shape,
                 layout.shown_dtype,
-                layout.chunks if dcpl.get_layout() == h5d.CHUNKED else None,
+                layout.chunks if storage == h5d.CHUNKED else None,
                 self.dims(path, node, len(layout.shape)),
                 tuple(None if limit == h5s.UNLIMITED else limit for limit in limits),
                 layout.shown(layout.fill.copy())[()],
                 compression_of(dcpl),
                 null=null,
+                elsewhere=storage == h5d.VIRTUAL or dcpl.get_external_count() > 0,
             )
 
     def dims(self, path: str, node: h5d.DatasetID, rank: int) -> tuple[str | None, ...]:
         """Each axis's label or, failing that, the name of the scale that is attached to it."""
         names: list[str | None] = [None] * rank
+        if not any(
+            h5a.exists(node, name) for name in (b"DIMENSION_LABELS", b"DIMENSION_LIST", b"CLASS")
+        ):
+            return tuple(names)
         dataset = h5py.Dataset(node)
         try:
             if h5a.exists(node, b"DIMENSION_LIST"):
@@ -132,16 +146,18 @@ class Hdf5Tree(Tree):
                 return Description(*facts, "unreadable", f"it needs the filter {listing(filters)}")
             if sources := absent_sources(node, self.file):
                 return Description(*facts, "unreadable", f"{listing(sources)} cannot be found")
-            try:
-                layout = dataset_backing(node, self.file, library=True, path=path).layout
-            except UnsupportedError:
+            layout, typed = stored_layout(node, dcpl)
+            if not typed:
                 return Description(*facts, "unreadable", "NumPy has nothing like its type")
             reason = why_library(node, layout)
         return Description(*facts, "library" if reason else "fast", reason)
 
     def backing(self, path: str, *, library: bool = False) -> Backing:
         with self.file.guard(), translated("read", self.label(path)):
-            return dataset_backing(self._open_array(path), self.file, library=library, path=path)
+            node = self._open_array(path)
+            # The library route refuses a write to another file at once; the fast one holds it.
+            library = library or (self.writable and not is_home(node, self.file))
+            return dataset_backing(node, self.file, library=library, path=path)
 
     def raw_backing(self, path: str) -> Backing:
         """An array's values as the bytes that the file holds, whatever their type."""
@@ -193,6 +209,7 @@ class Hdf5Tree(Tree):
         return self.file.stale()
 
     def refresh(self) -> None:
+        self._latest, self._specs = ("", None), {}
         self.file.refresh()
 
     def steady(self) -> AbstractContextManager[None]:
@@ -205,6 +222,7 @@ class Hdf5Tree(Tree):
         self.file.rollback()
 
     def close(self, *, commit: bool = False) -> None:
+        self._latest = "", None
         self.file.close(commit=commit)
 
     def _own(self, path: str) -> Any:
@@ -217,6 +235,9 @@ class Hdf5Tree(Tree):
         return node
 
     def _open(self, path: str) -> Any:
+        latest_path, node = self._latest
+        if latest_path == path and node is not None:
+            return node
         with self.file.guard():
             node = self._resolve(self.file.h5.id, _bytes(path))
         if node is None:

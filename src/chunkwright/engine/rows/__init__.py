@@ -1,0 +1,42 @@
+"""Many scattered rows of an array in one call, with no Python spent on each chunk."""
+
+from collections.abc import Sequence
+
+from chunkwright.engine.access import Access, open_access
+from chunkwright.engine.rows.cached import CachedRows, row_nbytes
+from chunkwright.engine.rows.direct import Rows
+from chunkwright.engine.rows.mapped import FileMap, MappedRows
+from chunkwright.engine.workers import Workers
+from chunkwright.formats.backing import Backing, FlatStore
+
+__all__ = ["CachedRows", "Rows", "open_rows"]
+
+
+def open_rows(backings: Sequence[Backing], workers: Workers, cache_nbytes: int) -> list[Rows]:
+    """Readers for arrays that are read together, and keep `cache_nbytes` decoded between them.
+
+    Most of the cache is shared out by size, so that it covers as many rows of one array as of
+    another. The rest is shared evenly, which lets a small array in long chunks stay whole.
+    """
+    accesses = [open_access(backing, workers) for backing in backings]
+    widths = {
+        access: row_nbytes(access)
+        for access in accesses
+        if access.layout.nbytes and not isinstance(access.backing, FlatStore)
+    }
+    total = sum(width * access.layout.shape[0] for access, width in widths.items())
+    maps: dict[int, FileMap | None] = {}
+
+    def reader(access: Access) -> Rows:
+        backing = access.backing
+        if access in widths:
+            share = 0.75 * widths[access] * access.layout.shape[0] / total + 0.25 / len(widths)
+            return CachedRows(access, widths[access], int(share * cache_nbytes))
+        if isinstance(backing, FlatStore) and access.layout.nbytes:
+            if id(backing.file) not in maps:
+                maps[id(backing.file)] = FileMap.of(backing.file)
+            if (mapped := maps[id(backing.file)]) and mapped.covers(backing):
+                return MappedRows(access, mapped)
+        return Rows(access)
+
+    return [reader(access) for access in accesses]
