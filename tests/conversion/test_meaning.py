@@ -137,13 +137,25 @@ def test_what_zarr_cannot_hold_is_named(tmp_path):
     assert (group["text"][:].tolist(), dict(group["v"].attrs)) == (["é", "b"], {"kept": "text"})
 
 
-@pytest.mark.parametrize("name", ["ragged", "..", "zarr.json", "a\\b"])
-def test_what_would_lose_values_or_leave_the_store_is_refused(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "renamed"), [("..", "_."), ("zarr.json", "zarr.json_"), ("a\\..\n", "a_.._")]
+)
+def test_no_name_leads_out_of_the_store(tmp_path, name, renamed):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset(name, (2,), h5py.vlen_dtype("i4") if name == "ragged" else "i4")
-    with pytest.raises(cw.errors.UnsupportedError) as raised:
+        file.create_group(name)["v"] = [1, 2]
+    with pytest.warns(ChunkwrightWarning, match="renamed these objects"):
+        cw.rechunk(tmp_path / "a.h5", tmp_path / "a.zarr", verify=True)
+    assert zarr.open_group(tmp_path / "a.zarr")[renamed]["v"][:].tolist() == [1, 2]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.h5", "a.zarr"]
+
+
+@pytest.mark.parametrize("arrays", [{"ragged": h5py.vlen_dtype("i4")}, {"a\n": "i4", "a_": "i4"}])
+def test_what_would_lose_values_is_refused(tmp_path, arrays):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, dtype in arrays.items():
+            file.create_dataset(name, (2,), dtype)
+    with pytest.raises(cw.errors.UnsupportedError, match=f"'/{name}'"):
         cw.rechunk(tmp_path / "a.h5", tmp_path / "a.zarr")
-    assert repr(f"/{name}") in str(raised.value)
     assert [path.name for path in tmp_path.iterdir()] == ["a.h5"]
 
 

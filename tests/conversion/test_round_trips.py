@@ -95,6 +95,43 @@ def test_awkward_netcdf_goes_to_zarr_and_back(tmp_path, zarr_format):
     assert cw.verify(tmp_path / "a.zarr", tmp_path / "back.nc")
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("dtype", "fill", "value"),
+    [
+        ("S1", b"\0", b"a"),
+        (str, "NA", "a"),
+        ("u8", 2**64 - 1, 1),
+        ("f8", -np.inf, 1),
+        ("f4", -0.0, 1),
+        ("u1", False, 255),
+    ],
+)
+def test_every_kind_of_fill_value_comes_back(tmp_path, zarr_format, dtype, fill, value):
+    with open_undecoded(tmp_path / "a.nc", "w") as nc:
+        nc.createDimension("x", 3)
+        nc.createVariable("v", dtype, ("x",), fill_value=fill)[0] = value
+        nc.createVariable("scalar", dtype, (), fill_value=fill)[...] = value
+    assert_round_trip(tmp_path / "a.nc", tmp_path, zarr_format)
+    assert cw.verify(tmp_path / "a.nc", tmp_path / "a.zarr")
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_records_and_complex_numbers_come_back_without_their_types_names(tmp_path, zarr_format):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w", auto_complex=True) as nc:
+        nc.createDimension("x", 2)
+        pair = nc.createCompoundType(np.dtype([("n", "i2"), ("x", "f8")]), "pair")
+        nc.createVariable("record", pair, ("x",))[:] = np.array([(1, 2.5), (3, 4)], pair.dtype)
+        nc.createVariable("complex", "c8", ("x",))[:] = [1j, 2]
+    assert "'/pair'" in convert(tmp_path / "a.nc", tmp_path / "a.zarr", zarr_format=zarr_format)
+    cw.rechunk(tmp_path / "a.zarr", tmp_path / "b.nc")
+    with netCDF4.Dataset(tmp_path / "b.nc", auto_complex=True) as nc:
+        assert (nc["record"][:].tolist(), nc["complex"][:].tolist()) == (
+            [(1, 2.5), (3, 4)],
+            [1j, 2],
+        )
+
+
 @pytest.mark.parametrize("formats", [(2, 3), (3, 2), (2, 2), (3, 3)])
 def test_masks_and_types_pass_from_one_zarr_to_another(tmp_path, formats):
     original = write_awkward(tmp_path / "a.nc")

@@ -8,12 +8,13 @@ from chunkwright.formats.convert.specs import type_attrs
 from chunkwright.formats.convert.to_hdf5 import attribute_name
 from chunkwright.formats.convert.view import cf_view
 from chunkwright.formats.netcdf.model import FILL_VALUE
-from chunkwright.formats.tree import Format, Tree
+from chunkwright.formats.tree import Tree
 
 
 def differing_attrs(a: Tree, a_path: str, b: Tree, b_path: str) -> list[str]:
     """The names of those that differ, or that one side lacks. Types and order do not count."""
-    first, second = _meanings(a, a_path, b.format), _meanings(b, b_path, a.format)
+    a, b = cf_view(a), cf_view(b)
+    first, second = _meanings(a, a_path, b, b_path), _meanings(b, b_path, a, a_path)
     return [
         name
         for name in first | second
@@ -30,15 +31,16 @@ def same_value(a: Any, b: Any) -> bool:
     return bool(a == b or _spells(a, b) or _spells(b, a))
 
 
-def _meanings(tree: Tree, path: str, other: Format) -> dict[str, Any]:
-    view = cf_view(tree)
-    attrs = dict(view.attrs(path))
-    if view.kind(path) == "array":
-        attrs |= type_attrs(view.spec(path).dtype, other)
+def _meanings(tree: Tree, path: str, other: Tree, other_path: str) -> dict[str, Any]:
+    """The attributes of `path` as a conversion to `other` would have them."""
+    attrs = dict(tree.attrs(path))
+    arrays = tree.kind(path) == other.kind(other_path) == "array"
+    if arrays and other.spec(other_path).dtype.kind == "i":
+        attrs |= type_attrs(tree.spec(path).dtype, other.format)
     # NaN is missing whether or not an attribute says so.
     if FILL_VALUE in attrs and same_value(attrs[FILL_VALUE], float("nan")):
         del attrs[FILL_VALUE]
-    return {attribute_name(name, other): value for name, value in attrs.items()}
+    return {attribute_name(name, other.format): value for name, value in attrs.items()}
 
 
 def _unwrapped(value: Any) -> Any:

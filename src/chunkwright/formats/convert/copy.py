@@ -22,7 +22,6 @@ from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format
 from chunkwright.formats.netcdf.model import FILL_VALUE, marks
 from chunkwright.formats.netcdf.regions import Decoded
 from chunkwright.formats.tree import ArraySpec, Dimension, Entry, Move, Relayout, Tree, split
-from chunkwright.formats.zarr.names import check_names
 
 if TYPE_CHECKING:
     from chunkwright.formats.zarr.tree import ZarrTree
@@ -32,7 +31,7 @@ _ALIASES = "left out these second names of objects that are copied under their f
 _TYPES = "left out these named types, which a copy to another format does not carry"
 _REFERENCES = "left out these arrays of references, which mean nothing outside their file"
 _NULL = "left out these arrays, which have no shape and no values"
-_RENAMED = "renamed these objects with underscores, as netCDF does not allow their names"
+_RENAMED = "renamed these objects with underscores, as the format does not allow their names"
 _AS_TEXT = "stored these arrays of bytes as text of any length, the only kind that netCDF has"
 _ZERO_FILL = (
     "took zeros for data in these arrays, as a fill_value of 0 is Zarr's default. "
@@ -124,14 +123,12 @@ class _Conversion:
         origins: dict[str, str] = {}
         for path in self._nodes:
             new_path = target_path(self._source, path, self._target.format)
-            if is_zarr_format(self._target.format):
-                check_names(path, self._target.location)
-            elif path != "/" and split(path)[1] != split(new_path)[1]:
+            if path != "/" and split(path)[1] != split(new_path)[1]:
                 self._losses.add(_RENAMED, path)
             if origins.setdefault(new_path, path) != path:
                 raise UnsupportedError(
                     f"cannot convert {self._source.location!r}: {origins[new_path]!r} and {path!r} "
-                    f"would both be called {new_path!r} in netCDF. Rename one, or write HDF5."
+                    f"would both be called {new_path!r} in the copy. Rename one, or write HDF5."
                 )
         return {path: new_path for new_path, path in origins.items()}
 

@@ -14,6 +14,7 @@ import numpy as np
 from chunkwright.formats.netcdf.model import FILL_VALUE, as_cell
 from chunkwright.formats.tree import ArraySpec
 
+NO_CELL = "left out these attributes, as no cell of their array can have that value"
 _FLOAT_WORDS = ("NaN", "Infinity", "-Infinity")
 
 

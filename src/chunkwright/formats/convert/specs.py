@@ -12,6 +12,7 @@ from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format
 from chunkwright.formats.netcdf.model import TEXT, is_text, legal_name, marks, type_fault
 from chunkwright.formats.tree import ArraySpec, Format, Relayout, Tree
 from chunkwright.formats.zarr.dtypes import dtype_fault, storable
+from chunkwright.formats.zarr.names import name_fault
 from chunkwright.geometry.types import Shape
 from chunkwright.planning.default import default_chunks
 
@@ -39,13 +40,13 @@ def is_valueless(spec: ArraySpec) -> bool:
 
 
 def target_path(source: Tree, path: str, target_format: Format) -> str:
-    if is_zarr_format(target_format):
-        return path
+    """Where an object goes: to its own path, unless the format does not allow that."""
+    to_zarr = is_zarr_format(target_format)
     if path == "/":
-        return _BARE_ARRAY_PATH if source.kind("/") == "array" else path
-    if target_format == "netcdf4":
-        return "/" + "/".join(map(legal_name, path[1:].split("/")))
-    return path
+        return _BARE_ARRAY_PATH if source.kind("/") == "array" and not to_zarr else path
+    if target_format == "hdf5":
+        return path
+    return "/" + "/".join(map(_zarr_name if to_zarr else legal_name, path[1:].split("/")))
 
 
 def target_dtype(dtype: np.dtype[Any], target_format: Format) -> np.dtype[Any]:
@@ -107,6 +108,13 @@ def target_spec(source: Tree, path: str, target_format: Format, relayout: Relayo
     if is_zarr_format(target_format):
         return replace(stored, chunks=_chunks(stored, target_format))
     return _for_hdf5(stored, target_format)
+
+
+def _zarr_name(name: str) -> str:
+    if not name_fault(name):
+        return name
+    name = legal_name(name.replace("\\", "_"))
+    return f"{name}_" if name_fault(name) else name
 
 
 def _fault(dtype: np.dtype[Any], target_format: Format) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from chunkwright.formats.convert.json_values import NotJson, to_json, with_type
 from chunkwright.formats.convert.losses import Losses
-from chunkwright.formats.convert.masks import declared_mask
+from chunkwright.formats.convert.masks import NO_CELL, declared_mask
 from chunkwright.formats.netcdf.model import FILL_VALUE, RESERVED_ATTRS, is_number, legal_name
 from chunkwright.formats.tree import Format
 
@@ -20,7 +20,6 @@ _OF_THE_ARRAYS_TYPE = frozenset(
 _AS_JSON = "wrote these attributes as JSON text, as the format has no such values"
 _AS_BYTES = "wrote true and false as 1 and 0 in these attributes, as netCDF has no booleans"
 _NO_TYPE = "left out these attributes, as the format has no type for them"
-_NO_CELL = "left out these attributes, as no cell of their array can have that value"
 _RENAMED = "renamed these attributes with underscores, as netCDF does not allow their names"
 
 
@@ -43,7 +42,7 @@ def hdf5_attrs(
         loss = None
         if name == FILL_VALUE and dtype is not None and target_format == "netcdf4":
             value = declared_mask(attrs, dtype)
-            loss = _NO_CELL if value is None else None
+            loss = NO_CELL if value is None else None
         else:
             is_untyped = type(value) in (int, float, list)
             if (

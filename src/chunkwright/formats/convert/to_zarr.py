@@ -7,14 +7,13 @@ import numpy as np
 
 from chunkwright.formats.convert.json_values import NotJson, is_finite, to_json, type_to_note
 from chunkwright.formats.convert.losses import Losses
-from chunkwright.formats.convert.masks import declared_mask, mask_to_json, v2_fill_is_mask
+from chunkwright.formats.convert.masks import NO_CELL, declared_mask, mask_to_json, v2_fill_is_mask
 from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes
 from chunkwright.formats.netcdf.model import FILL_VALUE, is_text, marks
 from chunkwright.formats.tree import ArraySpec, Format, Tree, split
 
 _NOT_JSON = "left out these attributes, as JSON has no type for them"
 _NOT_FINITE = 'wrote text such as "NaN" in these attributes, as JSON has only finite numbers'
-_NO_CELL = "left out these attributes, as no cell of their array can have that value"
 _TEXT_MASK = (
     f"kept these attributes only in {NOTES!r}, as xarray would not open the store with them"
 )
@@ -74,7 +73,7 @@ def _mask(
 ) -> dict[str, Any]:
     mask = declared_mask(attrs, spec.dtype)
     if mask is None:
-        losses.add(_NO_CELL, path, FILL_VALUE)
+        losses.add(NO_CELL, path, FILL_VALUE)
     elif target_format == "zarr2":
         # The array's fill_value has it. Say so too where that alone would pass for a default.
         return {} if v2_fill_is_mask(spec, attrs) else _plain(path, FILL_VALUE, mask, notes, losses)

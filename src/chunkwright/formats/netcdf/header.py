@@ -13,7 +13,7 @@ from chunkwright.geometry.types import Shape
 from chunkwright.messages import warn
 from chunkwright.stores.positional import PositionalFile
 
-MAGICS = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
+_MAGICS = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 
 _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
 _TYPES = ("i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8")
@@ -89,7 +89,7 @@ class _Parser:
         self.file_nbytes = file.nbytes
         self._buffer, self._buffer_offset, self._offset = b"", 0, 0
         magic = self._take(4)
-        if magic not in MAGICS:
+        if magic not in _MAGICS:
             raise FormatError(
                 f"{file.location!r} is not a classic netCDF file of version 1, 2 or 5: "
                 f"it starts with {magic!r}."

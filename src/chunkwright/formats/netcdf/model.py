@@ -100,7 +100,7 @@ def as_cell(value: Any, dtype: np.dtype[Any]) -> Any:
             return None
         if dtype.kind != "S":
             return decode_text(item) if isinstance(item, bytes) else str(item)
-        stored = bytes(item) if isinstance(item, bytes) else encode_text(item)
+        stored = (item if isinstance(item, bytes) else encode_text(item)).rstrip(b"\0")
         return stored if len(stored) <= dtype.itemsize else None
     if dtype.kind not in "biufc":
         return item if values.dtype == dtype and not dtype.hasobject else None
