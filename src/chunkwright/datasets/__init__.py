@@ -1,0 +1,1 @@
+"""Packed datasets: items in, shuffled batches out."""

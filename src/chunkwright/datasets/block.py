@@ -1,0 +1,69 @@
+"""Some rows of one column, in memory on their way into a pack."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkwright.geometry.types import Values
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    shapes: Values
+    """A row for each cell, with its length along each axis."""
+    values: Values
+    """All cells, flat and one after another. Text and bytes are `bytes` objects."""
+
+    @property
+    def sizes(self) -> Values:
+        sizes: Values = self.shapes.prod(axis=1)
+        return sizes
+
+    def reordered(self, order: Values) -> "Block":
+        sizes = self.sizes
+        if (sizes == sizes[0]).all():
+            values = self.values.reshape(len(sizes), sizes[0])[order].ravel()
+        else:
+            stops = np.cumsum(sizes)[order]
+            spans = zip((stops - sizes[order]).tolist(), stops.tolist(), strict=True)
+            values = np.concatenate([self.values[start:stop] for start, stop in spans])
+        return Block(self.shapes[order], values)
+
+    @classmethod
+    def joined(cls, blocks: Sequence["Block"]) -> "Block":
+        return cls(
+            np.concatenate([block.shapes for block in blocks]),
+            np.concatenate([block.values for block in blocks]),
+        )
+
+
+def objects(items: Sequence[object]) -> Values:
+    return np.fromiter(items, object, len(items))
+
+
+def widths(strings: Values) -> Values:
+    return np.fromiter(map(len, strings), np.int64, len(strings))
+
+
+def split(joined: Any, lengths: Values) -> list[Any]:
+    """Bytes, text or an array, cut into pieces."""
+    stops = np.cumsum(lengths).tolist()
+    return [joined[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
+
+
+def padded(values: Values, shapes: Values, largest: Sequence[int], fill: object = 0) -> Values:
+    """Cells that lie flat in `values`, each put at the origin of a row of shape `largest`."""
+    out = np.full((len(shapes), *largest), fill, values.dtype)
+    out[cell_mask(shapes, largest)] = values
+    return out
+
+
+def cell_mask(shapes: Values, largest: Sequence[int]) -> Values:
+    """Which places of a padded array belong to cells."""
+    mask = np.ones(len(shapes), bool)
+    for axis, length in enumerate(largest):
+        inside = np.arange(length) < shapes[:, axis, None]
+        mask = mask[..., None] & inside.reshape(len(shapes), *[1] * axis, length)
+    return mask

@@ -1,0 +1,142 @@
+"""From whatever an item holds to plain values, or a refusal. Nothing is changed on the way."""
+
+import sys
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from chunkwright.errors import DataError, WrongTypeError
+from chunkwright.geometry.types import Shape, Values
+
+Kind = Literal["number", "text", "bytes"]
+
+EXACT_INTEGERS = 2**53
+"""float64 holds every whole number up to this."""
+
+
+class Cell(NamedTuple):
+    kind: Kind | None
+    """None for `[]`, which says nothing of its type, nor of any axis after the first."""
+    shape: Shape
+    values: Any
+    """An array of numbers, or a flat list of str or bytes."""
+    torch_dtype: str | None = None
+    """The type of a tensor that NumPy lacks, and that float32 holds exactly."""
+
+
+def read_cell(value: Any) -> Cell:
+    """An error's message is a clause about "it", for the caller to put after a row and column."""
+    if type(value) is np.ndarray:
+        return _from_array(value)
+    if isinstance(value, str):
+        return Cell("text", (), [value])
+    if isinstance(value, bytes | bytearray | memoryview):
+        return Cell("bytes", (), [bytes(value)])
+    if isinstance(value, list | tuple | range):
+        return _from_list(value)
+    if _is_tensor(value):
+        return _from_tensor(value)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise DataError("it has masked values. Fill them, and keep the mask as a column.")
+    return _from_array(np.asarray(value))
+
+
+def _from_array(array: Values) -> Cell:
+    kind = array.dtype.kind
+    if kind in "biufc":
+        native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        return Cell("number", array.shape, native)
+    if kind in "US":
+        return Cell("text" if kind == "U" else "bytes", array.shape, array.ravel().tolist())
+    if kind not in "OT":
+        advice = "Store it as int64." if kind in "mM" else "Give each field a column of its own."
+        raise WrongTypeError(f"its type is {array.dtype}, which a pack cannot hold. {advice}")
+    leaves = array.ravel().tolist()
+    if all(isinstance(leaf, str) for leaf in leaves):
+        return Cell("text", array.shape, leaves)
+    if all(isinstance(leaf, bytes | bytearray) for leaf in leaves):
+        return Cell("bytes", array.shape, list(map(bytes, leaves)))
+    if all(isinstance(leaf, int | float | complex | np.number | np.bool_) for leaf in leaves):
+        return Cell("number", array.shape, _exact_numbers(leaves).reshape(array.shape))
+    raise _refusal(leaves)
+
+
+def _refusal(leaves: list[Any]) -> Exception:
+    if any(isinstance(leaf, list | tuple | np.ndarray) for leaf in leaves):
+        return DataError(
+            "its lists differ in length. Join them into one, and keep their lengths as a column."
+        )
+    for leaf in leaves:
+        if not isinstance(leaf, str | bytes | int | float | complex | np.generic):
+            return WrongTypeError(
+                f"it holds {leaf!r:.40}, and a pack takes only numbers, text, bytes and arrays of "
+                "those. Convert it with pre_transform=."
+            )
+    return DataError("it mixes text, bytes or numbers. Give each kind a column of its own.")
+
+
+def _from_list(value: Any) -> Cell:
+    first = value
+    while isinstance(first, list | tuple | range) and len(first):
+        first = first[0]
+    if first is value:
+        return Cell(None, (0,), [])
+    if _is_tensor(first) or isinstance(first, bytearray | memoryview):
+        value = _with_plain_leaves(value)
+    strings = isinstance(first, str | bytes | bytearray | memoryview)
+    try:
+        array = np.asarray(value, object if strings else None)
+    except ValueError:
+        raise _refusal([value]) from None
+    if not array.size and isinstance(first, list | tuple | range):
+        return Cell(None, array.shape, [])
+    # NumPy turns numbers into text, and rounds large integers, to give a list one type.
+    if array.dtype.kind in "US" or (array.dtype.kind in "fc" and _may_be_rounded(array)):
+        array = np.array(value, object)
+    return _from_array(array)
+
+
+def _may_be_rounded(array: Values) -> bool:
+    return array.real.itemsize >= 8 and bool((np.abs(array.real) >= EXACT_INTEGERS).any())
+
+
+def _exact_numbers(leaves: list[Any]) -> Values:
+    whole = [int(leaf) for leaf in leaves if isinstance(leaf, int | np.integer)]
+    array = np.asarray(leaves)
+    if array.dtype.kind in "biu":
+        return array
+    if len(whole) == len(leaves):
+        for dtype in (np.int64, np.uint64):
+            if np.iinfo(dtype).min <= min(whole) and max(whole) <= np.iinfo(dtype).max:
+                return np.array(whole, dtype)
+    if len(whole) == len(leaves) or array.dtype == object:
+        raise DataError("no 64-bit type holds its integers. Store them as text.")
+    for number in whole:
+        if int(float(number)) != number:
+            raise DataError(
+                f"{number} would be rounded to fit among its floats. Give it a column of its own."
+            )
+    return array
+
+
+def _is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")  # There can be no tensor unless someone has imported it.
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _from_tensor(tensor: Any) -> Cell:
+    name = str(tensor.dtype).removeprefix("torch.")
+    foreign = name.startswith(("bfloat", "float8"))
+    try:
+        array = (tensor.float() if foreign else tensor).numpy(force=True)
+    except (TypeError, RuntimeError) as error:
+        raise WrongTypeError(f"NumPy cannot take this tensor: {error}") from None
+    return Cell("number", array.shape, array, name if foreign else None)
+
+
+def _with_plain_leaves(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_with_plain_leaves(each) for each in value]
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    return _from_tensor(value).values if _is_tensor(value) else value

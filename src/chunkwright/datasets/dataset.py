@@ -1,0 +1,316 @@
+"""A file of columns, read by item or by batch."""
+
+import copy
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from chunkwright.arrays.session import Options
+from chunkwright.datasets.casts import Cast, apply_cast, check_cast
+from chunkwright.datasets.columns import Column
+from chunkwright.datasets.indexing import select_rows, split_key
+from chunkwright.datasets.table import Table, TableSession
+from chunkwright.errors import ClosedError, MissingObjectError
+from chunkwright.formats.detect import is_remote, location_of
+from chunkwright.geometry.types import Shape, Values
+from chunkwright.messages import file_error, suggestion
+from chunkwright.units import MiB, parse_size
+
+T = TypeVar("T")
+
+_ITERATED_ROWS = 256
+_ITERATED_NBYTES = 4 * MiB
+
+
+class MissingColumnError(MissingObjectError, ValueError):
+    """torchwrench raises ValueError."""
+
+
+class ClosedDatasetError(ClosedError, RuntimeError):
+    """torchwrench raises RuntimeError."""
+
+
+class Dataset:
+    """A pack in either layout, or any HDF5 file whose root arrays share a length.
+
+    An integer gives one item, a dict or a tuple. A slice, list, array, tensor or mask gives a
+    dict or tuple of columns. A name, a list of names, or `(rows, names)` chooses columns.
+
+    Args:
+        transform: Applied to whole items: those from an integer, a loop or a DataLoader.
+        keep_padding: Ragged columns to give padded to their largest shape.
+        return_added_columns: Also give a column of shapes for each ragged one.
+        open_hdf: If false, the file stays closed until `open()`.
+        cast: "none", "as_builtin", "to_numpy_src", "to_torch_or_builtin", "to_torch_or_numpy"
+            or "to_torch_src".
+        memory: The bound on decoded chunks that are kept, in each process.
+        threads: How many cores decode. The default is all that are allowed.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        keep_padding: Iterable[str] = (),
+        return_added_columns: bool = False,
+        open_hdf: bool = True,
+        cast: Cast = "none",
+        memory: int | str = "256MiB",
+        threads: int | None = None,
+    ) -> None:
+        check_cast(cast)
+        location = location_of(path)
+        location = location if is_remote(location) else os.path.realpath(location)
+        self._options = Options(location, "r", threads, parse_size(memory, option="memory"))
+        self._session: TableSession | None = None
+        self._return_added_columns, self._cast = bool(return_added_columns), cast
+        self.transform = transform
+        self.keep_padding = keep_padding
+        if open_hdf:
+            self.open()
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.get_item(*split_key(key))
+
+    def get_item(
+        self, index: Any, column: str | Iterable[str] | None = None, raw: bool = False
+    ) -> Any:
+        """The rows `index` of one column, several or all.
+
+        `raw` gives values padded, undecoded, and without the cast or the transform.
+        """
+        # An iterator could not be gone through again, as a read that meets a commit is.
+        index = list(index) if isinstance(index, Iterator) else index
+        names = column if column is None else [column] if isinstance(column, str) else list(column)
+        batch, single, as_tuple, whole = self._reading(self._read, index, names, raw)
+        if single:
+            batch = {name: values[0] for name, values in batch.items()}
+        if isinstance(column, str):
+            return batch[column]
+        item = tuple(batch[name] for name in names or batch) if as_tuple else batch
+        transformed = single and whole and not raw
+        return self.transform(item) if transformed and self.transform is not None else item
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """`[dataset[i] for i in indices]`, in one read. PyTorch's DataLoader calls this."""
+        if (type(self).__getitem__, type(self).get_item) != (Dataset.__getitem__, Dataset.get_item):
+            return [self[index] for index in indices]  # A subclass has its own idea of an item.
+        return self._items(indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        nbytes = self._reading(lambda table: sum(each.layout.nbytes for each in table.arrays))
+        rows = range(len(self))
+        step = min(max(_ITERATED_NBYTES * len(rows) // max(nbytes, 1), 1), _ITERATED_ROWS)
+        for first in rows[::step]:
+            yield from self.__getitems__(rows[first : first + step])
+
+    def __len__(self) -> int:
+        return self._reading(_length)
+
+    def to_dict(self, raw: bool = False) -> dict[str, Any]:
+        """Every column, whole."""
+        return self._reading(self._read, None, None, raw)[0]
+
+    @property
+    def keep_padding(self) -> list[str]:
+        return self._keep_padding
+
+    @keep_padding.setter
+    def keep_padding(self, names: Iterable[str]) -> None:
+        self._keep_padding = [names] if isinstance(names, str) else list(names)
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        return tuple(self._reading(self._shown))
+
+    @property
+    def all_columns(self) -> list[str]:
+        """The columns, with the added ones."""
+        return self._reading(lambda table: list(table.columns))
+
+    @property
+    def added_columns(self) -> list[str]:
+        """The columns that give the shapes of ragged ones."""
+        return self._reading(lambda table: list(table.added))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of rows and of columns."""
+        return self._reading(lambda table: (table.length, len(self._shown(table))))
+
+    @property
+    def num_rows(self) -> int:
+        return len(self)
+
+    @property
+    def num_columns(self) -> int:
+        return self.shape[1]
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the file's root attributes, with JSON decoded."""
+        return self._reading(lambda table: copy.deepcopy(dict(table.attrs)))
+
+    @property
+    def item_type(self) -> str:
+        """Either "dict" or "tuple"."""
+        return "tuple" if self._reading(_has_tuples) else "dict"
+
+    @property
+    def info(self) -> Any:
+        return self.attrs["info"]
+
+    @property
+    def user_attrs(self) -> Any:
+        return self.attrs["user_attrs"]
+
+    def keys(self) -> tuple[str, ...]:
+        return self.column_names
+
+    def get_attrs(self) -> dict[str, Any]:
+        return self.attrs
+
+    def get_hdf_fpath(self) -> Path:
+        return Path(self._options.location)
+
+    def get_hdf_keys(self) -> tuple[str, ...]:
+        return tuple(self.all_columns)
+
+    def get_column_shape(self, column_name: str) -> Shape:
+        """The number of rows, and then the longest that a cell is along each axis."""
+        return self._reading(lambda t: (t.length, *self._column(t, column_name).largest))
+
+    def get_columns_shapes(self) -> dict[str, Shape]:
+        return {name: self.get_column_shape(name) for name in self.column_names}
+
+    def get_column_dtype(self, column_name: str) -> np.dtype[Any]:
+        """The type of the raw values, in which text is bytes."""
+        return self._reading(lambda table: self._column(table, column_name).dtype)
+
+    def open(self, ignore_if_opened: bool = False) -> None:
+        """Opening twice is harmless, whatever `ignore_if_opened` says."""
+        if self._session is None:
+            self._session = TableSession(self._options)
+            try:
+                self._reading(lambda t: [self._column(t, name) for name in self._keep_padding])
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self, ignore_if_closed: bool = False, remove_file: bool = False) -> None:
+        """Closing twice is harmless, whatever `ignore_if_closed` says."""
+        session, self._session = self._session, None
+        if session is not None:
+            session.close(commit=False)
+        if remove_file:
+            try:
+                os.remove(self._options.location)
+            except OSError as error:
+                raise file_error(error, f"remove {self._options.location!r}") from None
+
+    def is_open(self) -> bool:
+        return self._session is not None
+
+    def is_closed(self) -> bool:
+        return self._session is None
+
+    def __enter__(self) -> Self:
+        self.open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The path and the options. A copy opens the file for itself."""
+        return vars(self) | {"_session": self.is_open()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _session=None, _keep_padding=list(state["_keep_padding"]))
+        if state["_session"]:
+            self.open()
+
+    def __eq__(self, other: object) -> bool:
+        """Datasets are equal if they give the same file's items in the same form."""
+        if not isinstance(other, Dataset):
+            return NotImplemented
+        return (
+            (type(self), self._identity) == (type(other), other._identity)
+            and set(self._keep_padding) == set(other._keep_padding)
+            and _same_function(self.transform, other.transform)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        state = "closed" if self.is_closed() else "{} rows, {} columns".format(*self.shape)
+        return f"<chunkwright.Dataset {self._options.location!r} ({state})>"
+
+    @property
+    def _identity(self) -> tuple[str, str, bool]:
+        return self._options.location, self._cast, self._return_added_columns
+
+    def _reading(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Call `read` with the table and `arguments`, against one commit of the file."""
+        if (session := self._session) is None:
+            raise ClosedDatasetError(f"{self._options.location!r} is closed. Call open() first.")
+        return session.reading(lambda: read(session.table(), *arguments))
+
+    def _read(
+        self, table: Table, index: Any, names: list[str] | None, raw: bool
+    ) -> tuple[dict[str, Any], bool, bool, bool]:
+        """Columns; and whether they are of one row, belong in a tuple, and are all there are."""
+        rows, single = select_rows(index, table.length, self._options.location)
+        shown = self._shown(table)
+        batch = {
+            name: self._values(name, self._column(table, name), rows, raw)
+            for name in (shown if names is None else names)
+        }
+        return batch, single, _has_tuples(table), names is None or set(names) == set(shown)
+
+    def _items(self, indices: Sequence[int]) -> list[Any]:
+        batch, _, as_tuple, _ = self._reading(self._read, indices, None, False)
+        rows = zip(*batch.values(), strict=True) if batch else [()] * len(indices)
+        names = tuple(batch)
+        items = list(rows) if as_tuple else [dict(zip(names, row)) for row in rows]  # noqa: B905
+        return items if self.transform is None else [self.transform(item) for item in items]
+
+    def _values(self, name: str, column: Column, rows: Values, raw: bool) -> Any:
+        if raw:
+            return column.padded(rows, raw=True)
+        batch = column.padded(rows, raw=False) if name in self._keep_padding else column.read(rows)
+        return apply_cast(self._cast, batch, column)
+
+    def _shown(self, table: Table) -> list[str]:
+        hidden = () if self._return_added_columns else table.added
+        return [name for name in table.columns if name not in hidden]
+
+    def _column(self, table: Table, name: str) -> Column:
+        if not isinstance(name, str) or name not in table.columns:
+            raise MissingColumnError(
+                f"there is no column {name!r} in {self._options.location!r}. "
+                f"{suggestion(name, table.columns, 'columns')}"
+            )
+        return table.columns[name]
+
+
+def _length(table: Table) -> int:
+    return table.length
+
+
+def _has_tuples(table: Table) -> bool:
+    return str(table.attrs["item_type"]) == "tuple"
+
+
+def _same_function(one: Any, other: Any) -> bool:
+    """A pickled copy of a callable object counts as the same, though it is seldom equal."""
+    try:
+        return bool(one == other) or pickle.dumps(one) == pickle.dumps(other)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False

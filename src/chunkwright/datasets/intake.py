@@ -1,0 +1,216 @@
+"""One column as items arrive: its latest cells, and what is known of all so far."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from chunkwright.datasets.block import Block, objects
+from chunkwright.datasets.cells import EXACT_INTEGERS, Cell, Kind, read_cell
+from chunkwright.datasets.layout import ColumnSpec
+from chunkwright.errors import DataError, WrongTypeError
+from chunkwright.geometry.types import Shape, Values
+
+_CELL_NBYTES = 200
+_STRING_NBYTES = 64
+"""What Python spends on a cell, and on a string, besides their content."""
+
+_UNKNOWN = -1
+"""The length of an axis that `[]` says nothing about."""
+
+_NOUNS = {"number": "numbers", "text": "text", "bytes": "bytes"}
+
+
+class Intake:
+    def __init__(self, name: str, *, padded: bool) -> None:
+        self.name = name
+        self._padded = padded
+        self._kind: Kind | None = None
+        self._rank: int | None = None
+        self._rank_row = self._kind_row = 0
+        self._first_blank: int | None = None
+        self._first_empty: Cell | None = None
+        self._numbers = _Promotion(self._error)
+        self._torch_dtypes: set[str | None] = set()
+        self._least: Values | None = None
+        self._most: Values | None = None
+        self._size = self._text_nbytes = self._most_nbytes = self._most_characters = 0
+        self._shapes: list[Shape] = []
+        self._strings: list[bytes] = []
+        self._numeric: list[tuple[np.dtype[Any], int, bytes]] = []
+
+    def add(self, row: int, value: Any) -> int:
+        """Take a copy, since a source may reuse its buffers. Gives the memory that it holds."""
+        try:
+            cell = read_cell(value)
+        except (DataError, WrongTypeError) as error:
+            raise self._error(row, str(error), type(error)) from None
+        kind, shape, values, torch_dtype = cell
+        if len(shape) != self._rank or kind is None:
+            self._check_rank(row, cell)
+        self._shapes.append(shape if kind is not None or shape != (0,) else (_UNKNOWN,))
+        if 0 in shape:
+            if self._first_empty is None and kind is not None:
+                self._first_empty = cell
+            return _CELL_NBYTES
+        if kind != self._kind:
+            self._check_kind(row, kind)
+        if kind != "number":
+            return _CELL_NBYTES + self._add_strings(row, values)
+        self._torch_dtypes.add(torch_dtype)
+        self._numeric.append((values.dtype, row, values.tobytes()))
+        return _CELL_NBYTES + int(values.nbytes)
+
+    def drain(self) -> Block:
+        """The cells since the last call, in the type and rank that the column has so far."""
+        rank = 1 if self._rank is None else self._rank
+        blank = (0, *[_UNKNOWN] * (rank - 1))
+        shapes = np.array([blank if s == (_UNKNOWN,) else s for s in self._shapes], np.int64)
+        if self._rank is not None:
+            known = shapes[(shapes != _UNKNOWN).all(axis=1)]
+            if self._least is not None:
+                known = np.vstack([known, self._least, self._most])  # type: ignore[list-item]
+            self._least, self._most = known.min(axis=0), known.max(axis=0)
+        values = self._drain_numbers() if self._numeric else objects(self._strings)
+        self._size += len(values)
+        self._shapes, self._strings, self._numeric = [], [], []
+        return Block(shapes, values)
+
+    def spec(self) -> ColumnSpec:
+        """The column as a whole, once the last cells are drained."""
+        kind, dtype = self._kind, self._numbers.dtype
+        if kind is None and (empty := self._first_empty) is not None:
+            kind, dtype = empty.kind, getattr(empty.values, "dtype", None)
+        if kind in ("text", "bytes"):
+            dtype = np.dtype(f"S{max(self._most_nbytes, 1)}")
+        least, most = [0], [0]
+        if self._least is not None and self._most is not None:
+            least, most = self._least.tolist(), self._most.tolist()
+        if self._first_blank is not None:
+            least[0] = 0
+        return ColumnSpec(
+            self.name,
+            kind or "number",
+            np.dtype(float) if dtype is None else dtype,
+            largest=tuple(most),
+            varying=tuple(axis for axis in range(len(most)) if least[axis] != most[axis]),
+            size=self._size,
+            text_nbytes=self._text_nbytes,
+            most_characters=self._most_characters,
+            torch_dtype=next(iter(self._torch_dtypes)) if len(self._torch_dtypes) == 1 else None,
+        )
+
+    def _add_strings(self, row: int, strings: list[Any]) -> int:
+        if self._kind == "text":
+            self._most_characters = max(self._most_characters, *map(len, strings))
+            errors = "strict" if self._padded else "surrogatepass"
+            try:
+                strings = [text.encode("utf-8", errors) for text in strings]
+            except UnicodeEncodeError:
+                raise self._error(row, "it is not valid Unicode. Use ragged='flat'.") from None
+        if self._padded and any(string.endswith(b"\0") for string in strings):
+            raise self._error(
+                row, "it ends in a NUL, which would be taken for padding. Use ragged='flat'."
+            )
+        lengths = list(map(len, strings))
+        self._most_nbytes = max(self._most_nbytes, *lengths)
+        self._text_nbytes += sum(lengths)
+        self._strings += strings
+        return sum(lengths) + _STRING_NBYTES * len(strings)
+
+    def _drain_numbers(self) -> Values:
+        parts = []
+        for dtype, group in itertools.groupby(self._numeric, lambda cell: cell[0]):
+            _, rows, contents = zip(*group, strict=True)
+            values = np.frombuffer(b"".join(contents), dtype)
+            stops = np.cumsum(list(map(len, contents))) // dtype.itemsize
+            self._numbers.include(values, rows, stops)
+            parts.append(values)
+        if len(parts) == 1 and parts[0].dtype == self._numbers.dtype:
+            return parts[0]
+        return np.concatenate(parts, dtype=self._numbers.dtype, casting="unsafe")
+
+    def _check_rank(self, row: int, cell: Cell) -> None:
+        rank = len(cell.shape)
+        if cell.kind is None and rank == 1:
+            self._first_blank = row if self._first_blank is None else self._first_blank
+        elif self._rank is None:
+            self._rank, self._rank_row = rank, row
+        elif rank != self._rank:
+            raise self._changed_rank(row, rank, self._rank_row, self._rank)
+        if self._rank == 0 and self._first_blank is not None:
+            earlier = (self._first_blank, 1) if rank == 0 else (self._rank_row, 0)
+            raise self._changed_rank(row, rank, *earlier)
+
+    def _changed_rank(self, row: int, rank: int, other_row: int, other_rank: int) -> Exception:
+        return self._error(
+            row,
+            f"its rank is {rank}, but it was {other_rank} in row {other_row}. Give all cells of "
+            "a column the same number of axes.",
+        )
+
+    def _check_kind(self, row: int, kind: Kind | None) -> None:
+        if self._kind is not None:
+            raise self._error(
+                row,
+                f"it holds {_NOUNS[kind or '']}, but row {self._kind_row} held "
+                f"{_NOUNS[self._kind]}. Convert one of them with pre_transform=.",
+            )
+        self._kind, self._kind_row = kind, row
+
+    def _error(self, row: int, cause: str, kind: type[Exception] = DataError) -> Exception:
+        return kind(f"cannot pack row {row}, column {self.name!r}: {cause}")
+
+
+class _Promotion:
+    """The narrowest type that holds every number so far exactly.
+
+    NumPy's own promotion is exact, except that it makes floats of 64-bit integers.
+    """
+
+    def __init__(self, error: Callable[[int, str], Exception]) -> None:
+        self.dtype: np.dtype[Any] | None = None
+        self._error = error
+        self._firsts: dict[str, tuple[int, Any]] = {}
+        """The first row and value that is negative, huge (past int64), inexact or a float."""
+
+    def include(self, values: Values, rows: tuple[int, ...], stops: Values) -> None:
+        """`values` are those of `rows`, each of which ends at its place in `stops`."""
+        for trait, place in _traits(values).items():
+            row = rows[int(stops.searchsorted(place, "right"))]
+            self._firsts.setdefault(trait, (row, values[place].item()))
+        dtype = np.promote_types(values.dtype if self.dtype is None else self.dtype, values.dtype)
+        if dtype.kind in "fc" and "float" not in self._firsts:
+            self._refuse_both("negative", "huge")
+            dtype = np.dtype(np.uint64 if "huge" in self._firsts else np.int64)
+        self._refuse_both("float", "inexact")
+        self.dtype = dtype
+
+    def _refuse_both(self, one: str, other: str) -> None:
+        if one in self._firsts and other in self._firsts:
+            (earlier, kept), (row, value) = sorted((self._firsts[one], self._firsts[other]))
+            raise self._error(
+                row,
+                f"no type holds both its {value} and the {kept} of row {earlier} without loss. "
+                "Cast the column to one type with pre_transform=.",
+            )
+
+
+def _traits(values: Values) -> dict[str, int]:
+    """Where each trait that bears on promotion first shows."""
+    if values.dtype.kind in "fc":
+        return {"float": 0}
+    least, most = int(values.min()), int(values.max())
+    traits = {}
+    if least < 0:
+        traits["negative"] = int((values < 0).argmax())
+    if most >= 2**63:
+        traits["huge"] = int((values >= 2**63).argmax())
+    if max(most, -least) > EXACT_INTEGERS:
+        floats = values.astype(float)
+        beyond = floats >= float(np.iinfo(values.dtype).max)
+        inexact = beyond | (np.where(beyond, 0, floats).astype(values.dtype) != values)
+        if inexact.any():
+            traits["inexact"] = int(inexact.argmax())
+    return traits

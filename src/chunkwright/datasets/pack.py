@@ -1,0 +1,151 @@
+"""Items into one HDF5 file."""
+
+import operator
+import os
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from typing import Any, Literal, NamedTuple
+
+from chunkwright.arrays.file import open as open_file
+from chunkwright.codecs.compression import parse_compression
+from chunkwright.datasets.dataset import Dataset
+from chunkwright.datasets.intake import Intake
+from chunkwright.datasets.items import Fields, ItemType, items_of
+from chunkwright.datasets.layout import VERSION, VERSION_ATTR, ColumnSpec, to_json_text
+from chunkwright.datasets.spool import Spool
+from chunkwright.datasets.writing import FlatWriter, Output, PaddedWriter, Writer
+from chunkwright.engine.progress import Progress
+from chunkwright.errors import OptionError, WrongTypeError
+from chunkwright.formats.detect import format_for, location_of
+from chunkwright.units import MiB, parse_size
+
+_RUN_COPIES = 8
+"""A run of rows is in memory several times over while it is joined, sorted and written."""
+
+_UNSHUFFLED_RUN_NBYTES = 8 * MiB
+"""Only a shuffle gains from longer runs."""
+
+_ROW_NBYTES = 32
+
+
+class _Contents(NamedTuple):
+    length: int
+    item_type: ItemType
+    specs: list[ColumnSpec]
+
+
+def pack(
+    items: Any,
+    path: str | os.PathLike[str],
+    *,
+    ragged: Literal["flat", "padded"] = "flat",
+    compression: str | int | None = None,
+    pre_transform: Callable[[Any], Any] | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    user_attrs: Any = None,
+    info: Any = None,
+    overwrite: bool = False,
+    memory: int | str = "256MiB",
+    scratch: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Dataset:
+    """Write `items` to one HDF5 file, going through them once. It appears whole or not at all.
+
+    Args:
+        items: An iterable or a map-style dataset of dicts or tuples, or a dict of columns.
+        ragged: "flat" stores cells end to end, with offsets. "padded" is torchwrench's layout.
+        compression: Such as "gzip" or "zstd". Random rows are fastest to read with none.
+        pre_transform: Applied to each item before it is stored.
+        shuffle: Store the rows in a random order, which depends only on `seed` and their number.
+        user_attrs: Anything that JSON can hold. So is `info`.
+        memory: The bound on buffers. A single item may exceed it.
+        scratch: Where rows wait, uncompressed, for the last one. The default is beside `path`.
+
+    Returns:
+        The new pack, open for reading.
+    """
+    location = location_of(path)
+    if format_for(location) != "hdf5":
+        raise OptionError(f"cannot pack into {location!r}: a pack is a local HDF5 file. Use .h5.")
+    if ragged not in ("flat", "padded"):
+        raise OptionError(f"ragged={ragged!r} is not understood. Choose 'flat' or 'padded'.")
+    if not isinstance(shuffle, bool):
+        raise OptionError(f"shuffle={shuffle!r} is not understood. Give shuffle=True, and seed=.")
+    codec, memory_nbytes = parse_compression(compression), parse_size(memory, option="memory")
+    attrs = {
+        VERSION_ATTR: VERSION,
+        "user_attrs": _json_option("user_attrs", user_attrs),
+        "info": _json_option("info", {} if info is None else info),
+    }
+    source, count = items_of(items)
+    source = source if pre_transform is None else _transformed(source, pre_transform)
+    folder = os.path.dirname(os.path.abspath(location)) if scratch is None else location_of(scratch)
+    run_nbytes = memory_nbytes // _RUN_COPIES
+    run_nbytes = run_nbytes if shuffle else min(run_nbytes, _UNSHUFFLED_RUN_NBYTES)
+
+    with (
+        open_file(location, "w" if overwrite else "x", memory=-(-memory_nbytes // 2)) as file,
+        closing(Spool(folder, whole_number("seed", seed) if shuffle else None)) as spool,
+    ):
+        with Progress(count, progress, unit=" rows read") as bar:
+            length, item_type, specs = _take_in(source, spool, run_nbytes, ragged == "padded", bar)
+        writer: Writer = (FlatWriter if ragged == "flat" else PaddedWriter)(specs, length)
+        file.attrs.update(attrs | {"length": length, "item_type": item_type} | writer.attrs())
+        output = Output(file, writer.arrays(), length, codec)
+        with Progress(length, progress, unit=" rows written") as bar:
+            for rows, blocks in spool.blocks(specs):
+                for spec in specs:
+                    for array, values in writer.pieces(spec, blocks.pop(0)):
+                        output.extend(array, values)
+                bar.advance(rows)
+    return Dataset(location)
+
+
+def whole_number(option: str, value: Any, least: int = 0) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise OptionError(f"{option}={value!r} makes no sense. Give a whole number from {least}.")
+    return operator.index(value)
+
+
+def _take_in(
+    items: Iterable[Any], spool: Spool, run_nbytes: int, padded: bool, bar: Progress
+) -> _Contents:
+    fields: Fields | None = None
+    columns: list[Intake] = []
+    row = spooled = held_nbytes = 0
+    for item in items:
+        if fields is None:
+            fields = Fields(item)
+            columns = [Intake(name, padded=padded) for name in fields.names]
+            for name in fields.names if padded else ():
+                PaddedWriter.check_name(name)
+        for column, value in zip(columns, fields.of(row, item), strict=True):
+            held_nbytes += column.add(row, value)
+        row, held_nbytes = row + 1, held_nbytes + _ROW_NBYTES
+        bar.advance(1)
+        if held_nbytes >= run_nbytes:
+            spool.put(row - spooled, map(Intake.drain, columns))
+            spooled, held_nbytes = row, 0
+    if row > spooled:
+        spool.put(row - spooled, map(Intake.drain, columns))
+    return _Contents(row, fields.item_type if fields else "dict", [c.spec() for c in columns])
+
+
+def _transformed(items: Iterable[Any], transform: Callable[[Any], Any]) -> Iterable[Any]:
+    """A generator, because with `map` a stray StopIteration would end the pack in silence."""
+    for row, item in enumerate(items):
+        try:
+            yield transform(item)
+        except Exception as error:
+            error.add_note(f"raised by pre_transform at row {row}")
+            raise
+
+
+def _json_option(option: str, value: Any) -> str:
+    try:
+        return to_json_text(value)
+    except (TypeError, ValueError) as error:
+        raise WrongTypeError(
+            f"cannot store {option}: {error}. Give numbers, text, lists and dicts."
+        ) from None

@@ -1,0 +1,139 @@
+"""Rows at rest in a scratch file, until the last item has settled every shape and type.
+
+A shuffle is a merge sort on random keys. Each run of rows is sorted as it is put away, and the
+runs are read back one range of keys at a time. So it is uniform, reads each run from front to
+back, and depends on the seed and the number of rows alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkwright.datasets.block import Block, objects, split, widths
+from chunkwright.datasets.layout import ColumnSpec
+from chunkwright.geometry.types import Values
+from chunkwright.stores.scratch import ScratchFile
+
+
+@dataclass(slots=True)
+class _Tape:
+    """An array in the scratch file, read from its front."""
+
+    file: ScratchFile
+    offset: int
+    dtype: np.dtype[Any]
+
+    def peek(self, count: int) -> Values:
+        values = np.empty(count, self.dtype)
+        self.file.read_into(self.offset, values.view(np.uint8).data)
+        return values
+
+    def read(self, count: int) -> Values:
+        values = self.peek(count)
+        self.offset += values.nbytes
+        return values
+
+
+@dataclass(slots=True)
+class _StoredBlock:
+    rank: int
+    shapes: _Tape
+    values: _Tape
+    widths: _Tape | None
+    """The length of each string, if `values` are the bytes of strings."""
+
+    def read(self, count: int, spec: ColumnSpec) -> Block:
+        """The next cells, in the column's final type and rank."""
+        stored = self.shapes.read(count * self.rank).reshape(count, self.rank)
+        size = int(stored.prod(axis=1).sum())
+        if self.widths is None:
+            values = self.values.read(size)
+        else:
+            lengths = self.widths.read(size)
+            values = objects(split(self.values.read(int(lengths.sum())).tobytes(), lengths))
+        shapes = np.full((count, len(spec.largest)), -1, np.int64)
+        shapes[:, : self.rank] = stored
+        # `[]` takes the length that all other cells have along an axis, if they agree.
+        agreed = [0 if axis in spec.varying else n for axis, n in enumerate(spec.largest)]
+        return Block(
+            np.where(shapes < 0, np.array(agreed, np.int64), shapes),
+            values.astype(spec.dtype, copy=False) if spec.kind == "number" else values,
+        )
+
+
+@dataclass(slots=True)
+class _Run:
+    left: int
+    blocks: list[_StoredBlock]
+    keys: _Tape | None
+    next_key: int
+
+    def read(self, count: int, specs: Sequence[ColumnSpec]) -> list[Block]:
+        self.left -= count
+        return [block.read(count, spec) for block, spec in zip(self.blocks, specs, strict=True)]
+
+    def keys_up_to(self, last: int) -> Values:
+        assert self.keys is not None
+        ahead = 64
+        while True:
+            keys = self.keys.peek(min(ahead, self.left))
+            count = int(keys.searchsorted(np.uint64(last), "right"))
+            if count < len(keys):
+                self.next_key = int(keys[count])
+            if count < len(keys) or count == self.left:
+                return self.keys.read(count)
+            ahead *= 8
+
+
+class Spool:
+    def __init__(self, folder: str, seed: int | None) -> None:
+        self._file = ScratchFile.create(folder, 0)
+        self._random = None if seed is None else np.random.PCG64(seed)
+        self._runs: list[_Run] = []
+        self._end = 0
+
+    def close(self) -> None:
+        self._file.close()
+
+    def put(self, count: int, blocks: Iterator[Block]) -> None:
+        """Put away `count` rows, given as a block for each column."""
+        if self._random is None:
+            self._runs.append(_Run(count, list(map(self._store, blocks)), None, 0))
+            return
+        keys = self._random.random_raw(count)
+        order = np.argsort(keys, kind="stable")
+        stored = [self._store(block.reordered(order)) for block in blocks]
+        self._runs.append(_Run(count, stored, self._write(keys[order]), int(keys.min())))
+
+    def blocks(self, specs: Sequence[ColumnSpec]) -> Iterator[tuple[int, list[Block]]]:
+        """All rows in their final order, about as many at a time as were put."""
+        if self._random is None:
+            yield from ((run.left, run.read(run.left, specs)) for run in self._runs)
+            return
+        for part in range(1, len(self._runs) + 1):
+            last = part * 2**64 // len(self._runs) - 1
+            if runs := [run for run in self._runs if run.left and run.next_key <= last]:
+                yield _merged(runs, last, specs)
+
+    def _store(self, block: Block) -> _StoredBlock:
+        values, lengths = block.values, None
+        if values.dtype == object:
+            lengths = self._write(widths(values))
+            values = np.frombuffer(b"".join(values), np.uint8)
+        rank = block.shapes.shape[1]
+        return _StoredBlock(rank, self._write(block.shapes), self._write(values), lengths)
+
+    def _write(self, values: Values) -> _Tape:
+        tape = _Tape(self._file, self._end, values.dtype)
+        self._file.write(self._end, values.ravel().view(np.uint8).data)
+        self._end += values.nbytes
+        return tape
+
+
+def _merged(runs: list[_Run], last: int, specs: Sequence[ColumnSpec]) -> tuple[int, list[Block]]:
+    keys = [run.keys_up_to(last) for run in runs]
+    order = np.argsort(np.concatenate(keys), kind="stable")
+    parts = [run.read(len(each), specs) for run, each in zip(runs, keys, strict=True)]
+    return len(order), [Block.joined(part).reordered(order) for part in zip(*parts, strict=True)]

@@ -1,0 +1,191 @@
+"""Blocks into arrays, in either layout."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from chunkwright.arrays.group import Group
+from chunkwright.codecs.compression import Compression
+from chunkwright.datasets.block import Block, padded, widths
+from chunkwright.datasets.layout import COLUMNS_ATTR, ColumnSpec, shape_suffix
+from chunkwright.errors import DataError
+from chunkwright.geometry.grid import slab
+from chunkwright.geometry.types import Shape, Values
+from chunkwright.planning.planner import plan_array
+from chunkwright.units import KiB, MiB
+
+CHUNKS_PER_BLOCK = 4
+"""Ragged values are cut this much finer than rows, whose blocks begin and end within chunks."""
+
+_BLOCK_NBYTES = (64 * KiB, 256 * KiB)
+"""A row's chunks in all columns together. Less compresses badly; more slows a random read."""
+
+_LEAST_CHUNK_NBYTES = KiB
+_MOST_CHUNK_NBYTES = 4 * MiB
+_PADDING_NBYTES = 4 * MiB
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """An array to be created."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    by_row: bool = True
+    """Its first axis counts rows, not their values."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Writer(Protocol):
+    def attrs(self) -> dict[str, Any]: ...
+
+    def arrays(self) -> dict[str, Stored]: ...
+
+    def pieces(self, spec: ColumnSpec, block: Block) -> Iterator[tuple[str, Values]]:
+        """What a block adds to the end of each array, by path."""
+
+
+class FlatWriter:
+    def __init__(self, specs: Sequence[ColumnSpec], length: int) -> None:
+        self._specs, self._length = specs, length
+        self._ends: dict[str, int] = {}
+
+    def attrs(self) -> dict[str, Any]:
+        return {COLUMNS_ATTR: json.dumps([spec.to_json() for spec in self._specs])}
+
+    def arrays(self) -> dict[str, Stored]:
+        return {
+            spec.path_of(role): Stored(shape, dtype, shape[0] - self._length in (0, 1))
+            for spec in self._specs
+            for role, (shape, dtype) in spec.arrays(self._length).items()
+        }
+
+    def pieces(self, spec: ColumnSpec, block: Block) -> Iterator[tuple[str, Values]]:
+        if spec.kind != "number":
+            yield spec.path_of("bytes"), np.frombuffer(b"".join(block.values), np.uint8)
+            yield self._offsets(spec.path_of("byte_offsets"), widths(block.values))
+        elif block.values.size:
+            yield spec.path_of("values"), block.values.reshape(-1, *spec.tail)
+        if spec.varying:
+            counts = block.sizes // max(math.prod(spec.tail), 1)
+            yield self._offsets(spec.path_of("offsets"), counts)
+        if spec.stores_shapes:
+            yield spec.path_of("shapes"), block.shapes
+
+    def _offsets(self, path: str, counts: Values) -> tuple[str, Values]:
+        begun = path in self._ends
+        offsets = np.cumsum(np.append(self._ends.get(path, 0), counts))
+        self._ends[path] = int(offsets[-1])
+        return path, offsets[1:] if begun else offsets
+
+
+class PaddedWriter:
+    """torchwrench's layout."""
+
+    def __init__(self, specs: Sequence[ColumnSpec], length: int) -> None:
+        self._specs, self._length = specs, length
+        self._suffix = shape_suffix([spec.name for spec in specs])
+
+    @staticmethod
+    def check_name(name: str) -> None:
+        if name in ("", ".") or "/" in name or not name.isprintable():
+            raise DataError(
+                f"cannot pack row 0, column {name!r}: the padded layout names an HDF5 array "
+                "after each column, and none can have that name. Rename it, or use ragged='flat'."
+            )
+
+    def attrs(self) -> dict[str, Any]:
+        sources = {
+            spec.name: f"<U{max(spec.most_characters, 1)}"
+            if spec.kind == "text"
+            else str(spec.dtype)
+            for spec in self._specs
+        }
+        return {
+            "added_columns": np.array([s.name + self._suffix for s in self._specs if s.varying]),
+            "encoding": "utf-8",
+            "file_kwds": "{}",
+            "load_as_complex": "{}",
+            "shape_suffix": self._suffix,
+            "src_np_dtypes": json.dumps(sources),
+            "store_complex_as_real": False,
+            "store_str_as_vlen": False,
+        }
+
+    def arrays(self) -> dict[str, Stored]:
+        arrays = {s.name: Stored((self._length, *s.largest), s.dtype) for s in self._specs}
+        for spec in self._specs:
+            if spec.varying:
+                dtype = np.dtype(np.int32 if max(spec.largest) < 2**31 else np.int64)
+                arrays[spec.name + self._suffix] = Stored((self._length, len(spec.largest)), dtype)
+        return arrays
+
+    def pieces(self, spec: ColumnSpec, block: Block) -> Iterator[tuple[str, Values]]:
+        """A few rows at a time, since padding can make a block far larger."""
+        step = max(_PADDING_NBYTES // max(math.prod(spec.largest) * spec.dtype.itemsize, 1), 1)
+        starts = np.append(0, np.cumsum(block.sizes))
+        for first in range(0, len(block.shapes), step):
+            shapes = block.shapes[first : first + step]
+            values = block.values[starts[first] : starts[first + len(shapes)]]
+            values = values.astype(spec.dtype, copy=False)
+            if spec.varying:
+                yield spec.name, padded(values, shapes, spec.largest, np.zeros((), spec.dtype))
+            else:
+                yield spec.name, values.reshape(len(shapes), *spec.largest)
+        if spec.varying:
+            yield spec.name + self._suffix, block.shapes
+
+
+class Output:
+    """A pack's arrays, each filled from front to back.
+
+    Without compression they have no chunks, so that a reader can map them.
+    """
+
+    def __init__(
+        self, root: Group, arrays: dict[str, Stored], length: int, compression: Compression | None
+    ) -> None:
+        self._filled = dict.fromkeys(arrays, 0)
+        self._arrays = {}
+        block_rows = _block_rows(arrays, length, compression) if compression else 0
+        for path, stored in arrays.items():
+            chunked = compression is not None and stored.nbytes > 0
+            self._arrays[path] = root.create_array(
+                path,
+                shape=stored.shape,
+                dtype=stored.dtype,
+                chunks=_chunks(stored, block_rows, length) if chunked else False,
+                maxshape=stored.shape,
+                compression=str(compression) if chunked else None,
+            )
+
+    def extend(self, path: str, values: Values) -> None:
+        start = self._filled[path]
+        self._filled[path] += len(values)
+        if values.size:
+            self._arrays[path][start : start + len(values)] = values
+
+
+def _block_rows(arrays: dict[str, Stored], length: int, compression: Compression) -> int:
+    """How many rows share their chunks. It is planned as if all columns were one array."""
+    row_nbytes = sum(stored.nbytes for stored in arrays.values()) // max(length, 1)
+    least, most = _BLOCK_NBYTES
+    if row_nbytes >= least or length * row_nbytes <= most:
+        return 1 if row_nbytes >= least else max(length, 1)
+    row = f"V{max(row_nbytes, 1)}"
+    return plan_array((length,), row, codec=compression.name, reads=[{0: 1}], size=(least, most))[0]
+
+
+def _chunks(stored: Stored, block_rows: int, length: int) -> Shape:
+    count, *tail = stored.shape
+    step = block_rows if stored.by_row else block_rows * count // length // CHUNKS_PER_BLOCK
+    step = max(step, 1)
+    step *= -(-_LEAST_CHUNK_NBYTES // (step * stored.nbytes // count))
+    return slab((min(step, count), *tail), max(_MOST_CHUNK_NBYTES // stored.dtype.itemsize, 1))

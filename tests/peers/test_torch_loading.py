@@ -1,0 +1,107 @@
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support.items import plain, samples
+from torch.utils.data import DataLoader, Subset
+
+import chunkwright as cw
+from chunkwright.integrations.torch import ChunkSampler, collate
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+ITEMS = samples(3000)
+TORCH_CASTS = ["to_torch_or_builtin", "to_torch_or_numpy", "to_torch_src"]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return cw.pack(
+        ITEMS, tmp_path_factory.mktemp("pack") / "a.h5", compression="gzip"
+    ).get_hdf_fpath()
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_workers_give_the_samplers_rows(path, context):
+    dataset, loading = cw.Dataset(path), {"batch_size": 128, "num_workers": 2}
+    dataset[0]
+    sampler = ChunkSampler(dataset, window=2, **loading)
+    loader = DataLoader(
+        dataset, sampler=sampler, collate_fn=collate, multiprocessing_context=context, **loading
+    )
+    batches = list(loader)
+    assert len(batches) == len(loader)
+    assert torch.cat([batch["label"] for batch in batches]).tolist() == list(sampler)
+    for batch in batches:
+        assert batch["text"] == [ITEMS[row]["text"] for row in batch["label"]]
+        cells = [torch.from_numpy(ITEMS[row]["audio"]) for row in batch["label"]]
+        assert batch["audio_lengths"].tolist() == list(map(len, cells))
+        assert torch.equal(batch["audio"], torch.nn.utils.rnn.pad_sequence(cells, batch_first=True))
+
+
+@pytest.mark.parametrize("cast", ["none", "to_numpy_src", *TORCH_CASTS])
+def test_the_default_collate_works(path, cast):
+    dataset = Subset(cw.Dataset(path, keep_padding=["audio"], cast=cast), [5, 2, 9])
+    (batch,) = DataLoader(dataset, batch_size=3)
+    assert batch["label"].tolist() == [5, 2, 9]
+    assert batch["x"].tolist() == [ITEMS[row]["x"].tolist() for row in (5, 2, 9)]
+    assert (batch["audio"].shape, list(batch["text"])) == ((3, 39), ["rów 5", "rów 2", "rów 9"])
+
+
+@pytest.mark.parametrize("cast", ["none", "as_builtin", *TORCH_CASTS])
+def test_collate_pads_every_axis_under_any_cast(tmp_path, cast):
+    items = [(np.ones((1, 2), "i8"), ["a"], 0.5), (np.full((2, 1), 2), [], 1.5), ([], ["b"], 2.5)]
+    cw.pack(items, tmp_path / "a.h5")
+    loader = DataLoader(
+        cw.Dataset(tmp_path / "a.h5", cast=cast),
+        batch_size=3,
+        collate_fn=functools.partial(collate, pad_value=-1),
+    )
+    ((grid, tags, weight, lengths),) = loader
+    assert grid.tolist() == [[[1, 1], [-1, -1]], [[2, -1], [2, -1]], [[-1, -1], [-1, -1]]]
+    assert lengths.tolist() == [[1, 2], [2, 1], [0, 0]]
+    assert (tags, weight.tolist()) == ([["a"], [], ["b"]], [0.5, 1.5, 2.5])
+
+
+def test_collate_refuses_what_it_would_get_wrong():
+    items = [{"a": np.ones(n, "u1"), "a_lengths": 0} for n in (1, 2)]
+    for options in ({}, {"ragged": []}, {"ragged": ["b"]}, {"suffix": "_n", "pad_value": -1}):
+        with pytest.raises(cw.Error):
+            collate(items, **options)
+    assert collate(items, suffix="_n", pad_value={"a": 9})["a"].tolist() == [[1, 9], [1, 1]]
+
+
+def test_tensors_go_in_and_come_out(tmp_path):
+    item = {
+        "grad": torch.ones(2, 3, requires_grad=True).T,
+        "half": torch.tensor([1e30, 0.1], dtype=torch.bfloat16),
+        "conjugate": torch.tensor(1j).conj(),
+        "listed": [torch.tensor(1), torch.tensor(2)],
+    }
+    cw.pack([item], tmp_path / "a.h5")
+    found = cw.Dataset(tmp_path / "a.h5", cast="to_torch_src")[0]
+    for name, tensor in (item | {"listed": torch.tensor([1, 2])}).items():
+        assert found[name].dtype == tensor.dtype
+        assert torch.equal(found[name], tensor)
+
+
+def test_a_torch_dataset_is_a_source(tmp_path):
+    source = torch.utils.data.TensorDataset(torch.arange(3), torch.eye(3))
+    assert plain(list(cw.pack(source, tmp_path / "a.h5"))) == plain(list(source))
+
+
+def test_tensors_index_rows(path):
+    dataset = cw.Dataset(path)
+    assert dataset[torch.tensor(-1), "label"] == 2999
+    assert dataset[torch.tensor([7, 3, 7]), "label"].tolist() == [7, 3, 7]
+    assert dataset[list(torch.tensor([7, 3])), "label"].tolist() == [7, 3]
+    assert dataset[torch.arange(3000) == 4, "label"].tolist() == [4]
+
+
+def test_the_example_learns():
+    example = Path(__file__).parents[2] / "examples" / "train_classifier.py"
+    assert float(subprocess.check_output([sys.executable, example]).split()[-1]) > 0.95
