@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 import zarr
+from support.command import run
 from support.zarr_trees import add, opened, read, spec_for, write
 
 from chunkwright.engine.access import open_access
@@ -95,6 +96,18 @@ def test_we_read_what_zarr_python_uploaded(s3, index):
         assert len(tree.backing("/a").stored()) == 6
     with opened(f"{s3.url}/a/") as tree:
         assert open_access(tree.backing("/")).read((2, 5)) == VALUES[2, 5]
+
+
+def test_the_command_rechunks_to_within_and_from_s3(s3, tmp_path):
+    with opened(tmp_path / "a.zarr", "x") as tree:
+        add(tree, "/a", VALUES, (1, 8), dims=("y", "x"), compression="zstd")
+    run("rechunk", tmp_path / "a.zarr", s3.url, "--chunks", "y=3,x=2", "--shards", "y=6,x=4")
+    assert stock(s3)["a"].shards == (6, 4)
+    assert "--overwrite" in run("rechunk", tmp_path / "a.zarr", s3.url, expect=1).stderr
+    run("rechunk", s3.url, s3.url, "--zarr-format", "2", "--overwrite", "--verify")
+    assert (stock(s3, zarr_format=2)["a"][...] == VALUES).all()
+    run("rechunk", s3.url, tmp_path / "a.nc")
+    run("verify", s3.url, tmp_path / "a.nc")
 
 
 def test_a_listing_has_more_than_one_page(s3):

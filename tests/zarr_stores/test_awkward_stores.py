@@ -110,6 +110,13 @@ def test_a_cached_index_is_not_used_on_a_shard_that_was_replaced(tmp_path):
         assert bytes(backing.fetch_one((1,))[0]) == b"\5\5"
 
 
+def test_records_stay_out_of_shards_where_zarr_python_could_not_read_them(tmp_path):
+    records = np.ones(4, [("a", "i2"), ("b", "f4")])
+    with opened(tmp_path, "w") as tree, pytest.warns(ChunkwrightWarning, match="no shards"):
+        add(tree, "/", records, (2,), shards=(4,))
+    assert (stock_array(tmp_path)[...] == records).all()
+
+
 def test_nested_chunks_are_found_without_a_label(tmp_path):
     nested = {"name": "v2", "separator": "/"}
     zarr.create_array(
@@ -207,6 +214,16 @@ def test_no_name_leads_outside_the_store_or_onto_its_metadata(tmp_path, name):
         with pytest.raises(UnsupportedError, match="cannot hold the name"):
             add(tree, f"/{name}", VALUES, (6, 8))
     assert files_in(tmp_path) == before
+
+
+def test_names_that_the_file_system_would_merge_are_refused(tmp_path):
+    zarr.create_group(tmp_path / "a.zarr")
+    if not (tmp_path / "A.ZARR").exists():
+        (tmp_path / "A.ZARR").symlink_to("a.zarr")  # As a file system that ignores case has it.
+    with opened(tmp_path / "a.zarr", "r+") as tree:
+        tree.create_group("/U")
+        with pytest.raises(UnsupportedError, match="same name as 'U'"):
+            tree.create_group("/u")
 
 
 def test_links_are_read_through_but_never_written_through(tmp_path):

@@ -87,6 +87,20 @@ def test_consolidated_metadata_follows_an_update_through_any_part_of_the_store(s
     assert (array.shape, array.attrs["valid_range"]) == ((8, 4), [0.5, np.inf])
 
 
+def test_consolidated_metadata_follows_a_part_that_is_added_or_replaced(store):
+    with opened(store) as tree:
+        zarr_format = int(tree.format[-1])
+    with (
+        opened(store / "b", "x", zarr_format=zarr_format) as added,
+        opened(store / "g" / "a", "w", zarr_format=zarr_format) as replaced,
+    ):
+        add(added, "/", VALUES, (6, 4))
+        add(replaced, "/", -VALUES, (6, 1))
+    group = zarr.open_group(store, mode="r", use_consolidated=True)
+    assert (group["b"][...] == VALUES).all()
+    assert (group["g/a"][...] == -VALUES).all()
+
+
 def test_stale_consolidated_metadata_is_not_believed(store):
     stock_array(store, "g/a", "r+").append(VALUES)
     assert zarr.open_group(store, mode="r", use_consolidated=True)["g/a"].shape == (6, 4)

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 
 from chunkwright.errors import FormatError
 from chunkwright.geometry.types import Buffer
@@ -32,6 +33,15 @@ class Folder(KeyStore):
 
     def __init__(self, root: str, location: str) -> None:
         self.root, self.location = root, location
+
+    @cached_property
+    def ignores_case(self) -> bool:
+        parent, name = os.path.split(self.root)
+        with suppress(OSError):
+            return name != name.swapcase() and os.path.samefile(
+                self.root, f"{parent}/{name.swapcase()}"
+            )
+        return False
 
     def path(self, key: str) -> str:
         return f"{self.root}/{checked(key)}" if key else self.root

@@ -36,6 +36,11 @@ class KeyStore(ABC):
     location: str
     remote: bool = False
 
+    @property
+    def ignores_case(self) -> bool:
+        """Whether keys that differ only in case name the same value, as on most Macs."""
+        return False
+
     @abstractmethod
     def get(self, key: str, limit: int) -> Buffer | None:
         """A whole value, or None if there is none. One of over `limit` bytes is refused."""

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from chunkwright.errors import CorruptError, FormatError, WrongTypeError
+from chunkwright.formats.tree import Description
 from chunkwright.formats.zarr.metadata import ArrayMeta, Json
 from chunkwright.geometry.types import Buffer
 from chunkwright.limits import MAX_METADATA_NBYTES
@@ -24,6 +25,8 @@ class Node:
     attrs: Json
     meta: ArrayMeta | None = None
     """An array's document, once it has been parsed."""
+    description: Description | None = None
+    """It takes a listing of all chunks, so a reader keeps it."""
 
     @classmethod
     def group(cls, zarr_format: int) -> "Node":

@@ -12,7 +12,7 @@ from chunkwright.formats.tree import ArraySpec
 from chunkwright.formats.zarr import dtypes
 from chunkwright.formats.zarr.fills import fill_to_json
 from chunkwright.formats.zarr.keeping import kept_codecs
-from chunkwright.formats.zarr.metadata import MALFORMED, Json
+from chunkwright.formats.zarr.metadata import MALFORMED, ArrayMeta, Json
 from chunkwright.formats.zarr.steps import SHARDING, SHUFFLE_WORDS
 from chunkwright.geometry.types import Shape, Values
 from chunkwright.messages import warn
@@ -26,7 +26,7 @@ def array_document(spec: ArraySpec, zarr_format: int, label: str) -> Json:
         raise UnsupportedError(f"cannot create {label}: {fault}. Write it to HDF5 instead.")
     dtype = dtypes.storable(spec.dtype, zarr_format)
     chunks = spec.chunks or default_chunks(spec.shape, dtype.itemsize, format="zarr")
-    shards = _checked_shards(spec.shards, chunks, zarr_format, label)
+    shards = _shards(spec, chunks, zarr_format, label)
     fill = _fill(spec.fill_value, dtype, label)
     codecs = kept_codecs(spec, zarr_format, label)
     document: Json = {"zarr_format": zarr_format, "shape": _plain(spec.shape)}
@@ -50,13 +50,16 @@ def array_document(spec: ArraySpec, zarr_format: int, label: str) -> Json:
     return document
 
 
-def _checked_shards(
-    shards: Shape | None, chunks: Shape, zarr_format: int, label: str
-) -> Shape | None:
-    if not shards:
+def _shards(spec: ArraySpec, chunks: Shape, zarr_format: int, label: str) -> Shape | None:
+    shards = spec.shards
+    inherited = isinstance(spec.encoding, ArrayMeta) and spec.encoding.shards == shards
+    if not shards or (zarr_format == 2 and inherited):
         return None
     if zarr_format == 2:
         raise UnsupportedError(f"cannot shard {label}: Zarr 2 has no shards. Use Zarr format 3.")
+    if spec.dtype.kind == "V":
+        warn(f"{label} gets no shards, since zarr-python 3.1 cannot read records from them.")
+        return None
     if len(shards) != len(chunks) or any(
         s < c or s % c for s, c in zip(shards, chunks, strict=True)
     ):

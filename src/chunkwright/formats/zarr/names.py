@@ -1,5 +1,8 @@
 """Which names a Zarr store can hold. A name becomes a folder, so not all of them."""
 
+from collections.abc import Iterable
+from unicodedata import normalize
+
 from chunkwright.errors import UnsupportedError
 from chunkwright.stores.keys import WORK
 
@@ -30,6 +33,16 @@ def check_names(path: str, location: str) -> None:
             raise UnsupportedError(
                 f"cannot create {path!r} in {location!r}: Zarr cannot hold the name {name!r}, "
                 f"as {fault}. Choose another name."
+            )
+
+
+def check_distinct(name: str, siblings: Iterable[str], label: str) -> None:
+    """For a file system that ignores case, on which two arrays would share their chunks."""
+    for other in siblings:
+        if normalize("NFD", other).casefold() == normalize("NFD", name).casefold():
+            raise UnsupportedError(
+                f"cannot create {label}: this file system takes it for the same name as "
+                f"{other!r}. Write the store to one that tells upper from lower case."
             )
 
 

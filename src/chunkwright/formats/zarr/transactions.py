@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from chunkwright.errors import BusyError, Error, ExistsError, FormatError, ReadOnlyError
+from chunkwright.errors import BusyError, Error, ExistsError, FileError, FormatError, ReadOnlyError
 from chunkwright.formats.zarr.names import NODE_NAMES, writing_order
-from chunkwright.messages import file_error
+from chunkwright.messages import file_error, warn
 from chunkwright.stores import disk, locks
 from chunkwright.stores.folder import DraftFolder, Folder
 from chunkwright.stores.folder_overlay import CommittedFolder, folder_generation
@@ -78,13 +78,8 @@ class FolderReading(Transaction):
 class FolderUpdate(Transaction):
     def __init__(self, location: str, path: str, *, durable: bool, draft: NewFolder | None) -> None:
         root, top = hierarchy(path)
-        self._release: Callable[[], None]
-        if draft is not None and not top:
-            self._release = draft.close  # Its lock has followed the folder through the rename.
-        else:
-            if draft is not None:
-                draft.close()
-            self._release = claim(root, location).release
+        # A draft's lock has followed the folder through its rename.
+        self._release = claim(root, location).release if draft is None else draft.close
         try:
             if not os.access(root, os.W_OK, effective_ids=True):
                 raise file_error(OSError(errno.EACCES, "Permission denied"), f"write {location!r}")
@@ -116,11 +111,17 @@ class FolderDraft(Transaction):
     def __init__(self, location: str, *, overwrite: bool, durable: bool, resumable: bool) -> None:
         self._durable, self._overwrite = durable, overwrite
         self._check_replaceable(location, os.path.realpath(location))
+        root, self._top = hierarchy(location)
+        self._outer: locks.Lock | None = None
         # An empty folder, such as a fresh temporary one, holds nothing that could be lost.
         overwrite = overwrite or is_empty_folder(location)
         self._aside = NewFolder(location, overwrite=overwrite, durable=durable, resume=resumable)
         super().__init__(DraftFolder(self._aside.path, location, durable=durable))
         try:
+            if self._top and _holds(self._aside.target, NODE_NAMES):
+                # To replace a part of a larger store is to update that store.
+                self._outer = claim(root, location)
+                recover_folder(root)
             self._make_work_folder()
         except BaseException:
             self.close()
@@ -137,10 +138,21 @@ class FolderDraft(Transaction):
         self._check_replaceable(location, target)
         self.store.clear(WORK)
         self._aside.publish()
-        if last:
-            self._aside.close()
-            return Transaction(Folder(target, location))
-        return FolderUpdate(location, target, durable=self._durable, draft=self._aside)
+        if self._top:
+            self.close()
+        if self._top or not last:
+            try:
+                draft = None if self._top else self._aside
+                return FolderUpdate(location, target, durable=self._durable, draft=draft)
+            except FileError as error:
+                if not last:
+                    raise
+                warn(
+                    f"{location!r} is written, but any consolidated metadata of the store around "
+                    f"it is now out of date: {error}"
+                )
+        self.close()
+        return Transaction(Folder(target, location))
 
     def rollback(self) -> None:
         if not self._aside.published and os.path.isdir(self._aside.path):
@@ -150,6 +162,8 @@ class FolderDraft(Transaction):
 
     def close(self) -> None:
         self._aside.close()
+        if self._outer is not None:
+            self._outer.release()
 
     def _make_work_folder(self) -> None:
         try:

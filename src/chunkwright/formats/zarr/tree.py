@@ -14,13 +14,13 @@ from chunkwright.errors import (
     UnsupportedError,
 )
 from chunkwright.formats.backing import Backing
-from chunkwright.formats.tree import ArraySpec, Description, Kind, Mode, Tree
+from chunkwright.formats.tree import ArraySpec, Description, Kind, Mode, Tree, split
 from chunkwright.formats.zarr import routes
 from chunkwright.formats.zarr.catalog import Catalog
 from chunkwright.formats.zarr.documents import Node, format_at, json_value
 from chunkwright.formats.zarr.encoding import array_document
 from chunkwright.formats.zarr.metadata import ArrayMeta, parse_array
-from chunkwright.formats.zarr.names import check_names, is_metadata
+from chunkwright.formats.zarr.names import check_distinct, check_names, is_metadata
 from chunkwright.formats.zarr.opening import begin, is_zarr, no_store
 from chunkwright.formats.zarr.resizing import blank_margin
 from chunkwright.formats.zarr.steps import compression_of
@@ -110,7 +110,10 @@ class ZarrTree(Tree):
         )
 
     def describe(self, path: str) -> Description:
-        return routes.describe(self._open().store, self._meta(path))
+        node = self._node(path)
+        if node.description is None or self.writable:
+            node.description = routes.describe(self._open().store, self._meta(path))
+        return node.description
 
     def backing(self, path: str, *, library: bool = False) -> Backing:
         return routes.open_backing(self._open().store, self._meta(path), library=library)
@@ -202,6 +205,10 @@ class ZarrTree(Tree):
             raise
         if catalog.new:
             self._start(catalog.zarr_format)
+            if self._transaction.top:
+                # It appeared inside a larger store, whose consolidated metadata must learn of it.
+                self._catalog.put(self._transaction.top, self._node("/"))
+                self._commit(last=last)
         else:
             catalog.mark_committed()
 
@@ -211,6 +218,7 @@ class ZarrTree(Tree):
         if zarr_format is None:
             raise no_store(transaction.store)
         self.format = "zarr2" if zarr_format == 2 else "zarr3"
+        self.native_order = zarr_format == 3
         self._catalog = Catalog(transaction.store, zarr_format, new=transaction.new)
 
     def _open(self) -> Catalog:
@@ -235,6 +243,9 @@ class ZarrTree(Tree):
             raise ExistsError(
                 errno.EEXIST, f"{self._label(path)} exists already. Choose another name."
             )
+        elif catalog.store.ignores_case:
+            parent, name = split(path)
+            check_distinct(name, self.children(parent), self._label(path))
         catalog.put(folder, node)
 
     def _folder(self, path: str) -> str:
