@@ -91,6 +91,15 @@ def test_the_printed_command_mends_the_flag(tmp_path, name, shape, chunks, expec
     assert kinds(arrays(made)[f"/{name}"]) == []
 
 
+def test_one_command_mends_several_arrays(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, chunks in {"a": (2, 2), "b": (700, 700), "sound": (100, 700)}.items():
+            file.create_dataset(name, (700, 700), "f4", chunks=chunks)
+    mended = arrays(paste(inspect(tmp_path / "a.h5").to_dict()["command"], tmp_path))
+    assert not any(map(kinds, mended.values()))
+    assert mended["/sound"]["chunks"] == [100, 700]
+
+
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_a_zarr_array_of_many_small_files_is_mended_in_its_own_format(tmp_path, zarr_format):
     path = tmp_path / "store"

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from chunkwright.geometry.grid import Box, Grid
 from chunkwright.planning.costs import CostModel, SizeRange, codec_named, storage_named
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.expected import chunks_appended, chunks_read
+from chunkwright.planning.fitting import Timing, fitted
 from chunkwright.planning.planner import plan_array
 from chunkwright.planning.search import best_chunks
 from chunkwright.planning.workload import Query, Workload
@@ -72,6 +74,22 @@ def test_the_search_comes_within_a_few_percent_of_trying_every_even_cut():
         found = best_chunks(workload, sizes)
         assert found in shapes
         assert workload.mean_seconds(found) <= 1.04 * min(map(workload.mean_seconds, shapes))
+
+
+def test_a_fit_recovers_the_times_of_another_machine():
+    codec = MODEL.codec._replace(chunk_seconds=5e-6, decode_rate=4e8)
+    ours = Workload((400, 300, 200), 4, (), MODEL)
+    theirs = replace(ours, model=replace(MODEL, codec=codec, call_seconds=2e-4, speedup=1))
+    boxes = [(1, 1, 1), (400, 1, 1), (1, 300, 200), (50, 50, 50)]
+    timings = [
+        Timing(chunks, box, theirs.estimate(Query(box), chunks).seconds)
+        for chunks in [(20, 20, 20), (50, 50, 50)]
+        for box in boxes
+    ]
+    fit = replace(ours, model=replace(fitted(ours, timings), speedup=1))
+    for chunks, box in itertools.product([(400, 4, 5), (1, 300, 200)], boxes):
+        expected = theirs.estimate(Query(box), chunks).seconds
+        assert fit.estimate(Query(box), chunks).seconds == pytest.approx(expected, rel=0.1)
 
 
 def test_one_read_gets_its_own_shape():

@@ -24,6 +24,7 @@ _FORMAT_NAMES = {
     "zarr2": "Zarr format 2",
     "zarr3": "Zarr format 3",
 }
+_MOST_NAMED = 50
 _SUFFIXES = {"hdf5": ".h5", "netcdf4": ".nc", "zarr2": ".zarr", "zarr3": ".zarr"}
 
 
@@ -47,6 +48,8 @@ class Inspection:
     arrays: dict[str, _Array]
     damaged: dict[str, str]
     """Why an array could not even be described, by its path."""
+    command: str | None
+    """It mends all the flagged arrays at once, if there are several."""
 
     def to_dict(self) -> dict[str, Any]:
         links = [(each.path, each.kind, each.link) for each in self.entries if each.link]
@@ -61,6 +64,7 @@ class Inspection:
             ],
             "arrays": [_array_dict(path, array) for path, array in self.arrays.items()],
             "damaged": [{"path": path, "error": why} for path, why in self.damaged.items()],
+            "command": self.command,
         }
 
     def __str__(self) -> str:
@@ -93,6 +97,9 @@ class Inspection:
         for path, array in flagged.items():
             yield from (f"  {plain(path)}: {flag.message}" for flag in array.flags)
             yield f"    {array.command}"
+        if self.command:
+            yield "  All of these at once, in shapes that favour no axis:"
+            yield f"    {self.command}"
         if flagged:
             yield "  If you know how the data will be read, give --read in place of --chunks."
 
@@ -111,7 +118,10 @@ def inspect(path: str | os.PathLike[str], *, follow_links: bool = False) -> Insp
                     mended += bool(arrays[entry.path].flags)
                 except Error as error:
                     damaged[entry.path] = str(error)
-        return Inspection(location, tree.format, entries, arrays, damaged)
+        flagged = [path for path, array in arrays.items() if array.flags]
+        many = 1 < len(flagged) <= _MOST_NAMED
+        command = _command(tree, flagged, "auto", mended, follow_links) if many else None
+        return Inspection(location, tree.format, entries, arrays, damaged, command)
     finally:
         tree.close()
 
@@ -122,16 +132,22 @@ def _examined(tree: Tree, path: str, number: int, follow_links: bool) -> _Array:
     found = () if description.route == "unreadable" else tuple(flags(subject, tree.format))
     if not found:
         return _Array(spec, description, (), None)
+    chunks = "x".join(map(str, mended_chunks(subject, tree.format)))
+    return _Array(spec, description, found, _command(tree, [path], chunks, number, follow_links))
+
+
+def _command(tree: Tree, paths: list[str], chunks: str, number: int, follow_links: bool) -> str:
+    """Each `number` has a target of its own, so that any of the commands can be run."""
     words = [
         "chunkwright rechunk",
         shell_path(tree.location),
         shell_path(_target(tree, number)),
-        f"--array {shell_word(path)}",
-        f"--chunks {'x'.join(map(str, mended_chunks(subject, tree.format)))}",
+        *(f"--array {shell_word(path)}" for path in paths),
+        f"--chunks {chunks}",
         *["--zarr-format 2"] * (tree.format == "zarr2"),
         *["--follow-links"] * follow_links,
     ]
-    return _Array(spec, description, found, " ".join(words))
+    return " ".join(words)
 
 
 def _target(tree: Tree, number: int) -> str:

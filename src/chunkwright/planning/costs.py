@@ -12,8 +12,14 @@ from chunkwright.units import KiB, MiB
 Amount: TypeAlias = Any
 """One number, or a NumPy array with one for each candidate shape."""
 
-WAKE_SECONDS = 400e-6
+WAKE_SECONDS = 800e-6
 """What sharing one read among threads costs."""
+
+_BATCH_CALLS = 2
+"""Setting up a read of several chunks costs as much as this many reads of one."""
+
+_INDEXING_SECONDS = 30e-6
+"""Finding room for a chunk that is written, and recording where it lies."""
 
 
 class SizeRange(NamedTuple):
@@ -99,18 +105,19 @@ class CostModel:
 
     def write_seconds(self, count: Amount, nbytes: Amount) -> Amount:
         """To encode and store `count` whole chunks."""
-        return self._seconds(count, nbytes, self.codec.encode_rate, 0.0)
+        return self._seconds(count, nbytes, self.codec.encode_rate, count * _INDEXING_SECONDS)
 
     def flat_seconds(self, runs: float, nbytes: float) -> float:
         """To read `runs` separate stretches of a contiguous array."""
         return float(self.call_seconds + self._waits(runs) + nbytes / self.storage.fetch_rate)
 
-    def _seconds(self, count: Amount, nbytes: Amount, rate: float, placing: Amount) -> Amount:
+    def _seconds(self, count: Amount, nbytes: Amount, rate: float, other: Amount) -> Amount:
         """Threads share the work, but not the storage's bandwidth."""
-        work = count * (self.codec.chunk_seconds + nbytes / rate) + placing
+        work = count * (self.codec.chunk_seconds + nbytes / rate) + other
         work = np.minimum(work, work / np.minimum(count, self.speedup) + WAKE_SECONDS)
         transfer = count * nbytes * (self.codec.stored_share / self.storage.fetch_rate)
-        return self.call_seconds + self._waits(count) + transfer + work
+        calls = 1 + _BATCH_CALLS * np.minimum(count - 1, 1)
+        return calls * self.call_seconds + self._waits(count) + transfer + work
 
     def _waits(self, count: Amount) -> Amount:
         return np.maximum(count / self.storage.requests, 1) * self.storage.latency_seconds

@@ -63,7 +63,14 @@ class Workload:
         wanted = math.prod(query.extents)
         if chunks is None:
             runs = wanted / _stretch(self.shape, query.extents)
-            return Estimate(runs, 1.0, self.model.flat_seconds(runs, wanted * self.itemsize))
+            # A reader may take all from the first cell to the last in one go, if that is faster.
+            span = 1 + sum(
+                (n - 1) * math.prod(self.shape[a + 1 :]) for a, n in enumerate(query.extents)
+            )
+            ways = ((runs, wanted), (1, span))
+            return Estimate(
+                runs, 1.0, min(self.model.flat_seconds(n, c * self.itemsize) for n, c in ways)
+            )
         touched = [self.touched(query, axis, chunk) for axis, chunk in enumerate(chunks)]
         count, cells = math.prod(touched), float(math.prod(chunks))
         seconds = float(self.seconds(query, count, touched[-1], cells))
