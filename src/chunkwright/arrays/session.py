@@ -208,9 +208,12 @@ class Session:
 
     def resize(self, tree: Tree, path: str, shape: Shape) -> None:
         """Held chunks stay held while an array grows, so that many appends encode them once."""
+        if not all(map(operator.ge, shape, self.access(path).layout.shape)):
+            # An HDF5 array that stayed open would be cut with the filter mask of an older write.
+            self.forget()
+            tree.resize(path, shape)
+            return
         access = self.access(path)
-        if not all(map(operator.ge, shape, access.layout.shape)):
-            self._buffer.flush()
         # Arrays in netCDF share their dimensions, so any of them may change with this one.
         shared = tree.format == "netcdf4"
         old = {name: each for name, each in self._by_path.items() if shared or each is access}
