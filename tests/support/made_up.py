@@ -215,6 +215,7 @@ def committed_types(file):
 
 @feature()
 def exact_filters(file):
+    hdf5plugin.register(force=True)  # Importing netCDF4 offers plugins for its own libhdf5.
     options = {
         "szip": {"compression": "szip", "compression_opts": ("nn", 16)},
         "offset": {"scaleoffset": 0},

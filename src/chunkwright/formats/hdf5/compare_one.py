@@ -37,10 +37,11 @@ def check_hdf5(tree: Hdf5Tree) -> Iterator[Difference | Note | Single]:
 def _contents(path: str, side: Side, node: ObjectID, waiting: list[str]) -> Iterator[Note | Single]:
     if isinstance(node, h5g.GroupID):
         for name in reversed(link_names(node)):
-            kind = node.links.get_info(name).type
-            if kind == h5l.TYPE_HARD:
+            link = node.links.get_info(name)
+            if link.type == h5l.TYPE_HARD:
+                side.addresses[child_path(path, name)] = link.u
                 waiting.append(child_path(path, name))
-            elif kind == h5l.TYPE_EXTERNAL and resolve(node, name) is None:
+            elif link.type == h5l.TYPE_EXTERNAL and resolve(node, name) is None:
                 file, target = map(text, node.links.get_val(name))
                 yield Note(
                     child_path(path, name), f"links to {target!r} in {file!r}, which is missing"

@@ -8,6 +8,7 @@ from h5py._objects import ObjectID
 from chunkwright.formats.findings import Readable
 from chunkwright.formats.hdf5 import cells, references
 from chunkwright.formats.hdf5.backing import dataset_backing
+from chunkwright.formats.hdf5.capi import open_at
 from chunkwright.formats.hdf5.compare_cells import Digests, Namer, show, show_region
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.objects import Identities, Identity, text
@@ -23,6 +24,8 @@ class Side:
         self.root = open_root(self.file)
         self.identify = Identities(self.root, self.location)
         self._paths: dict[Identity, str] = {}
+        self.addresses: dict[str, int] = {}
+        """Of objects in this file itself. To open by a path costs a look-up for each group."""
 
     def label(self, path: str) -> str:
         return f"{path!r} in {self.location!r}"
@@ -32,13 +35,18 @@ class Side:
         with translated("open", self.label(path)):
             if group is not None:
                 return h5o.open(group, name)
+            if path in self.addresses:
+                return open_at(self.root, self.addresses[path])
             return h5o.open(self.root, path.encode("utf-8", "surrogateescape"))
 
     def is_home(self, node: ObjectID) -> bool:
         return self.identify(node).file == self.identify.home
 
     def remember(self, node: ObjectID, path: str) -> None:
-        self._paths[self.identify(node)] = path
+        identity = self.identify(node)
+        self._paths[identity] = path
+        if identity.file == self.identify.home:
+            self.addresses[path] = identity.address
 
     def path_of(self, node: ObjectID) -> str | None:
         return self._paths.get(self.identify(node))

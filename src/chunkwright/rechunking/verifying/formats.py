@@ -9,6 +9,7 @@ from chunkwright.formats.convert import differing_attrs, target_dtype, target_pa
 from chunkwright.formats.convert.json_values import NotJson, to_json
 from chunkwright.formats.convert.view import cf_view
 from chunkwright.formats.findings import Difference, Note, Pair, Readable, contrast, only_in
+from chunkwright.formats.netcdf.model import marks
 from chunkwright.formats.tree import Entry, Tree
 from chunkwright.rechunking.verifying.bits import show_value, unequal
 
@@ -120,7 +121,7 @@ def _arrays(a: Tree, path: str, b: Tree, b_path: str) -> Iterator[Difference | N
     if forms[0] != forms[1] and forms[1] != converted[0] and forms[0] != converted[1]:
         yield contrast(path, "type", "its type", x.dtype, y.dtype)
         return
-    labels = [(dtype.metadata or {}).get("enum") for dtype in (x.dtype, y.dtype)]
+    labels = [marks(dtype).get("enum") for dtype in (x.dtype, y.dtype)]
     if a.format == b.format and labels[0] != labels[1]:
         yield contrast(path, "type", "its enumeration", *labels)
     reasons = [obstacle(a, path), obstacle(b, b_path)]
