@@ -118,3 +118,19 @@ def test_any_pipeline_can_be_tuned(stages):
     plain, chunks = Pipeline(stages), sample_chunks(5003)
     payloads, _ = plain.tuned(chunks, fused=False).encode(chunks, fused=False)
     assert [bytes(plain.decode_one(payload, 0, 5003)) for payload in payloads] == chunks
+
+
+@pytest.mark.parametrize("level", [3, 9])
+def test_tuned_zstd_stays_within_two_percent_and_decodes_with_numcodecs(level):
+    from numcodecs import zstd
+
+    from chunkwright.codecs.zstd import Zstd
+
+    rng = np.random.default_rng(0)
+    noisy = [np.round(rng.normal(273, 0.3, 2**15) * 128).astype("f4").tobytes() for _ in range(4)]
+    counting = [np.arange(k, k + 2**15).astype("S8").tobytes() for k in range(4)]
+    for chunks in (noisy, counting):
+        tuned = Zstd(level).tuned(chunks[:2], 1)
+        payloads = [tuned.encode(chunk) for chunk in chunks]
+        assert tuned == Zstd(level) and [zstd.decompress(each) for each in payloads] == chunks
+        assert sum(map(len, payloads)) <= 1.02 * sum(len(zstd.compress(c, level)) for c in chunks)

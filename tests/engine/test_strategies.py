@@ -15,8 +15,8 @@ from chunkwright.engine.transfer import Transfer
 from chunkwright.errors import BudgetError
 from chunkwright.formats.detect import open_tree
 from chunkwright.geometry.grid import Grid
-from chunkwright.planning.footprint import Side, working_nbytes
-from chunkwright.planning.strategy import Job, choose_strategy, strategies
+from chunkwright.planning.footprint import Side
+from chunkwright.planning.strategy import Job, _working, choose_strategy, strategies
 
 
 @settings(max_examples=120)
@@ -45,9 +45,7 @@ def test_every_strategy_gives_a_plain_copy(tmp_path, data):
             return Transfer(open_access(source.backing("/a")), open_access(target.backing(name)))
 
         job = transfer("/probe").job(spillable=True)
-        memory = working_nbytes(shape, job.source, job.target, job.stored, 2) + 4 * (
-            math.prod(new) + room
-        )
+        memory = _working(job, 2) + 4 * (math.prod(new) + room)
         found = strategies(job, memory, 2)
         assert found and (found[0].kind == "copy") == (old == new and fill == -1)
         for strategy in found:
@@ -73,7 +71,7 @@ def job_for(shape, old, new, **options):
 def test_predicted_decodes_are_those_that_the_blocks_cause(data):
     shape = data.draw(shapes(max_dims=3, max_side=20))
     job = job_for(shape, data.draw(chunkings(shape)), data.draw(chunkings(shape)), spillable=False)
-    floor = working_nbytes(shape, job.source, job.target, job.stored, 1) + job.target.chunk_nbytes
+    floor = _working(job, 1) + job.target.chunk_nbytes
     strategy = choose_strategy(job, floor + data.draw(st.integers(0, 2000)), 1)
     source = Grid(shape, job.source.chunks)
     decodes = sum(len(source.touched(box)) for box in Grid(shape, strategy.block).pieces())

@@ -219,4 +219,4 @@ def test_a_100_tb_job_is_planned_from_a_schema(tmp_path):
         2,
         report.nbytes,
     )
-    assert report.tasks < 100_000 and report.memory_nbytes <= 8e9
+    assert report.tasks < 50_000 and report.memory_nbytes <= 8e9

@@ -1,7 +1,8 @@
 """Zstandard frames, which HDF5 and Zarr store alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import imagecodecs
 
@@ -9,6 +10,11 @@ from chunkwright.codecs.codec import SHARED_CALL_NBYTES, Codec, require_filled
 from chunkwright.geometry.types import Buffer
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
+_TOLERANCE = 1.01
+_HIGHEST_TUNED = 9
+"""Whoever asks for more wants the smallest file, and the trial itself would be slow."""
+
+_MOST_SAMPLED_NBYTES = 8 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +22,8 @@ class Zstd(Codec):
     level: int = 3
     checksum: bool = False
     """Frames that we write end in a checksum. One that is there is always checked."""
+    tuned_level: int | None = field(default=None, compare=False)
+    """A quicker level that did as well as `level` on a sample."""
 
     decode_rate = 1e9
 
@@ -27,14 +35,26 @@ class Zstd(Codec):
     def encode_rate(self) -> float:
         return 250e6 if self.level <= 4 else 60e6 if self.level <= 12 else 6e6
 
+    def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:
+        if not 1 < self.level <= _HIGHEST_TUNED or sum(map(len, sample)) > _MOST_SAMPLED_NBYTES:
+            return self
+
+        def size(level: int) -> int:
+            return sum(len(imagecodecs.zstd_encode(chunk, level)) for chunk in sample)
+
+        allowed = _TOLERANCE * size(self.level)
+        quicker = (level for level in (1, 2, 3) if level < self.level and size(level) <= allowed)
+        return replace(self, tuned_level=next(quicker, None))
+
     def encode(self, data: Buffer) -> Buffer:
+        level = self.tuned_level or self.level
         if self.checksum or self.level < 0:
             # imagecodecs has neither setting, and numcodecs is slower to import.
             from numcodecs import zstd
 
-            payload: bytes = zstd.compress(data, self.level, self.checksum)
+            payload: bytes = zstd.compress(data, level, self.checksum)
         else:
-            payload = imagecodecs.zstd_encode(data, self.level)
+            payload = imagecodecs.zstd_encode(data, level)
         return payload
 
     def decode(self, payload: Buffer, out: memoryview) -> Buffer:

@@ -142,6 +142,7 @@ class Transfer:
             self._stored_count,
             identical=self._identical(),
             spillable=spillable and not self.source.layout.dtype.hasobject,
+            indexed=isinstance(self.source.backing, ChunkStore),
         )
 
     def run_within(

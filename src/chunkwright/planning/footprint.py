@@ -15,7 +15,7 @@ _WAKING_SECONDS = 1e-3
 _BOOKKEEPING_NBYTES = 12 * 2**20
 """The formats' metadata caches, thread stacks, codec tables and the progress bar."""
 
-_INDEX_ENTRY_NBYTES = 120
+INDEX_ENTRY_NBYTES = 120
 """A chunk's place in the index, and in the lists of coords that name it."""
 
 
@@ -51,7 +51,7 @@ class Side:
 
 
 def working_nbytes(shape: Shape, source: Side, target: Side, stored: int, threads: int) -> int:
-    """Codec buffers, queues and indexes, if no chunk compresses at all."""
+    """Codec buffers and queues, if no chunk compresses at all."""
     readers = threads_for(threads, remote=source.remote)
     writers = threads_for(threads, remote=target.remote)
     reading = _batch_nbytes(shape, source) * min(readers, max(stored, 1))
@@ -63,7 +63,7 @@ def working_nbytes(shape: Shape, source: Side, target: Side, stored: int, thread
     if target.shards:
         shard_nbytes = math.prod(map(min, target.shards, shape)) * target.itemsize
         total += 2 * shard_nbytes * min(writers, Grid(shape, target.shards).count)
-    return total + _BOOKKEEPING_NBYTES + stored * _INDEX_ENTRY_NBYTES
+    return total + _BOOKKEEPING_NBYTES
 
 
 def _batch_nbytes(shape: Shape, side: Side) -> int:

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 from chunkwright.errors import BudgetError
 from chunkwright.geometry.grid import Grid, slab
 from chunkwright.geometry.types import Shape
-from chunkwright.planning.footprint import Side, working_nbytes
+from chunkwright.planning.footprint import INDEX_ENTRY_NBYTES, Side, working_nbytes
 from chunkwright.units import MiB, format_size
 
 Kind: TypeAlias = Literal["copy", "one pass", "re-read", "two passes"]
@@ -45,6 +45,8 @@ class Job:
     """Stored chunks mean the same on both sides."""
     spillable: bool = True
     """Values are plain bytes, and there is a place for a scratch file."""
+    indexed: bool = True
+    """The process that moves the blocks also holds a list of all the source's chunks."""
     workers: int = 1
     """How many processes share the blocks."""
     returned: bool = False
@@ -136,14 +138,20 @@ def _one_pass(job: Job, block: Shape, cells: int, threads: int) -> Strategy:
 
 
 def _two_passes(job: Job, cells: int, threads: int) -> Strategy:
-    read_block = slab(job.shape, cells, job.source.chunks)
-    block = slab(job.shape, cells, _unit(job))
+    block = _grown(job.shape, _unit(job), job.source.chunks, cells)
+    read_block = _grown(job.shape, job.source.chunks, block, cells)
     pieces = math.prod(map(_overlaps, job.shape, read_block, block))
     seconds = (
         _coding_seconds(job, 1) / threads + job.nbytes / _SCRATCH_RATE + pieces * _PIECE_SECONDS
     )
     nbytes = max(_nbytes(job, block), _nbytes(job, read_block))
     return Strategy("two passes", block, threads, nbytes, seconds, 1.0, read_block, job.nbytes)
+
+
+def _grown(shape: Shape, unit: Shape, other: Shape, cells: int) -> Shape:
+    """Whole units that first cover `other`, since what two blocks share moves in one piece."""
+    cover = tuple(min(-(-o // u) * u, n) for n, u, o in zip(shape, unit, other, strict=True))
+    return slab(shape, cells, slab(cover, cells, unit))
 
 
 def _coding_seconds(job: Job, decodes: float) -> float:
@@ -199,7 +207,8 @@ def _unit(job: Job) -> Shape:
 
 
 def _working(job: Job, threads: int) -> int:
-    return working_nbytes(job.shape, job.source, job.target, job.stored, threads)
+    index_nbytes = job.stored * INDEX_ENTRY_NBYTES * job.indexed
+    return working_nbytes(job.shape, job.source, job.target, job.stored, threads) + index_nbytes
 
 
 def _cell_nbytes(job: Job) -> int:

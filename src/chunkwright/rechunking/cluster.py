@@ -90,7 +90,12 @@ class Cluster:
                 return None
             writer, target = target, Outbox(target.label, target.layout, target.pipeline)
         workers = max(len(self._client.nthreads()), 1)
-        job = replace(transfer.job(spillable=True), workers=workers, returned=writer is not None)
+        job = replace(
+            transfer.job(spillable=True),
+            indexed=False,
+            workers=workers,
+            returned=writer is not None,
+        )
         strategy = resources.strategy(job)
         count, blocks = transfer.blocks(strategy.block)
         with self._scratch_file(strategy) as scratch:

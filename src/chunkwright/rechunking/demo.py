@@ -56,7 +56,7 @@ class Demonstration:
         along = self.dim if isinstance(self.dim, str) else f"axis {self.dim}"
         old, new = (shape_text(each) if each else "none" for each in (spec.chunks, self.chunks))
         change = f"{ratio:,.1f} times faster" if ratio >= 1 else f"{1 / ratio:,.1f} times slower"
-        took = format_seconds(self.report.seconds or 0)
+        size, took = format_size(self.report.nbytes), format_seconds(self.report.seconds or 0)
         source = "FILE" if self.location is None else shell_path(self.location)
         return "\n".join(
             [
@@ -64,7 +64,7 @@ class Demonstration:
                 f"Array     {self.path}: {shape_text(spec.shape, spec.dims)}, {spec.dtype}",
                 f"Read      all of {along} at one point",
                 f"Plan      chunks from {old} to {new}",
-                f"Rechunk   {format_size(self.report.nbytes)} rewritten and verified equal in {took}",
+                f"Rechunk   {size} copied and verified equal in {took}",
                 f"Before    {format_seconds(self.before_seconds)} a read, measured",
                 f"After     {format_seconds(self.after_seconds)} a read, measured: {change}",
                 "",

@@ -121,6 +121,8 @@ def _forecast(
         label = repr(path) if source is None else f"{path!r} in {source.location!r}"
         same_format = source is None or source.format == outline.format
         job = expected_job(label, old, new, same_format=same_format, remote=remote)
+        alone = order.executor is None and order.concat is None and source is not None
+        job = replace(job, indexed=alone and old.chunks is not None)
         if source is not None and old.chunks and (order.dry_run or job.stored > _LISTED_CHUNKS):
             job = replace(job, stored=_stored_count(source, path, job.stored))
         if outline.cloned and old.elsewhere and not order.follow_links:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from chunkwright.engine.access import Access, open_access
 from chunkwright.engine.rows.cached import CachedRows, row_nbytes
-from chunkwright.engine.rows.direct import Rows
+from chunkwright.engine.rows.direct import Rows, windows
 from chunkwright.engine.rows.mapped import FileMap, MappedRows
 from chunkwright.engine.workers import Workers
 from chunkwright.formats.backing import Backing, FlatStore
 
-__all__ = ["CachedRows", "Rows", "open_rows"]
+__all__ = ["CachedRows", "Rows", "open_rows", "windows"]
 
 
 def open_rows(backings: Sequence[Backing], workers: Workers, cache_nbytes: int) -> list[Rows]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from chunkwright.engine.base import Access
 from chunkwright.geometry.grid import Box
-from chunkwright.geometry.types import Values
+from chunkwright.geometry.types import Buffer, Values
 
 
 class Rows:
@@ -38,6 +38,11 @@ class Rows:
             at += stop - start
         return out
 
+    def gather(self, starts: Values, stops: Values) -> tuple[Values, Values]:
+        """The same runs, perhaps with other rows between them, and the place where each begins."""
+        counts = stops - starts
+        return self.runs(starts, stops), counts.cumsum() - counts
+
     def close(self) -> None:
         """Let go of the file, even if something still refers to this reader."""
 
@@ -51,6 +56,12 @@ class Rows:
         )
         joined = bytearray().join([memory[start:stop] for start, stop in spans])
         return np.ndarray((len(joined) // self.row_nbytes, *self.tail), self.layout.dtype, joined)
+
+
+def windows(memory: Buffer, offsets: Values, nbytes: int) -> Values:
+    """A row of `nbytes` from each of `offsets`, copied in one call."""
+    sliding = np.ndarray((len(memory) - nbytes + 1,), f"V{nbytes}", memory, strides=(1,))
+    return np.ndarray((len(offsets), nbytes), np.uint8, sliding[offsets])
 
 
 def is_stretch(rows: Values) -> bool:

@@ -10,13 +10,19 @@ import sys
 import numpy as np
 
 from chunkwright.engine.base import Access
-from chunkwright.engine.rows.direct import Rows, is_stretch
+from chunkwright.engine.rows.direct import Rows, is_stretch, windows
 from chunkwright.formats.backing import FlatStore, PositionalReader
 from chunkwright.geometry.types import Values
 from chunkwright.stores.positional import PositionalFile
 
 _LONG_NBYTES = 64 * 2**10
 """From here a read is as quick as the map, and adds nothing to the resident size."""
+
+_WINDOW_NBYTES = 4 * 2**10
+"""Copying this much takes about as long as one turn of a Python loop."""
+
+_WINDOWS_NBYTES = 4 * 2**20
+_FEWEST_WINDOWS = 16
 
 _READ_AHEAD_NBYTES = 2**30
 """Pages read ahead in a file larger than this would mostly be evicted before their turn."""
@@ -73,3 +79,16 @@ class MappedRows(Rows):
         if long or self._file.nbytes < self._end:
             return super().runs(starts, stops)
         return self._joined(self._memory, starts, stops)
+
+    def gather(self, starts: Values, stops: Values) -> tuple[Values, Values]:
+        """Short runs are all copied at the length of the longest, which spares a loop."""
+        count = len(starts)
+        longest = int((stops - starts).max()) if count >= _FEWEST_WINDOWS else 0
+        nbytes = longest * self.row_nbytes
+        short = 0 < nbytes <= _WINDOW_NBYTES and count * nbytes <= _WINDOWS_NBYTES
+        if not short or self._file.nbytes < self._end:
+            return super().gather(starts, stops)
+        firsts = np.minimum(starts, self.length - longest)
+        copied = windows(self._memory, firsts * self.row_nbytes, nbytes)
+        values = np.ndarray((count * longest, *self.tail), self.layout.dtype, copied)
+        return values, np.arange(0, len(values), longest) + (starts - firsts)
