@@ -85,6 +85,16 @@ def test_nan_and_infinity_are_named_and_come_back(tmp_path, zarr_format):
         assert repr(vars(nc["v"])) == repr(attrs)
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_unwritten_text_keeps_its_fill_for_stock_readers(tmp_path, zarr_format):
+    arrays = {"v": (["x"], np.array(["a", "NA", "NA"], "T"), {"chunks": (1,), "fill_value": "NA"})}
+    store = make_store(tmp_path / "a.zarr", zarr_format, arrays)
+    cw.rechunk(store, tmp_path / "a.nc")
+    cw.rechunk(store, tmp_path / "a.h5")
+    with open_undecoded(tmp_path / "a.nc") as nc, h5py.File(tmp_path / "a.h5") as file:
+        assert nc["v"][:].tolist() == file["v"].asstr()[:].tolist() == ["a", "NA", "NA"]
+
+
 def test_json_attributes_become_netcdfs(tmp_path):
     attrs = {"nested": {"a": [1, None]}, "none": None, "yes": True, "mixed": [1, "a"], "a/b": 2.5}
     typed = {"attributes": {"valid_range": [0, 9], "NAME": ["x", "y"]}}

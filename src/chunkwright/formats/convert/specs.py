@@ -148,6 +148,9 @@ def _kept_compression(
 
 def _storage_fill(spec: ArraySpec, dtype: np.dtype[Any], mask: Any, target_format: Format) -> Any:
     """Zarr 2 and netCDF-4 have one value for both fills. Unwritten chunks are then written out."""
+    if dtype.hasobject and not is_zarr_format(target_format):
+        # libhdf5 cannot read, from a read-only file, an unwritten string that has a fill.
+        return None
     if mask is not None and target_format in ("zarr2", "netcdf4"):
         return mask
     if spec.fill_value is None:

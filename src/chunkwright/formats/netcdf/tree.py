@@ -1,6 +1,5 @@
 """An HDF5 file as netCDF-4 sees it."""
 
-import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5, h5a, h5d, h5g, h5l
+from h5py import h5d
 from h5py._objects import ObjectID
 
 from chunkwright.errors import DataError, OptionError
@@ -23,10 +22,8 @@ from chunkwright.formats.netcdf.attributes import NetcdfAttributes, storable
 from chunkwright.formats.netcdf.catalog import (
     NON_COORDINATE,
     Catalog,
-    datasets,
     is_dimension_only,
     shown_path,
-    unlimited_axes,
 )
 from chunkwright.formats.netcdf.defining import Definer, check_name
 from chunkwright.formats.netcdf.model import (
@@ -38,6 +35,7 @@ from chunkwright.formats.netcdf.model import (
     enum_dtype,
     is_text,
 )
+from chunkwright.formats.netcdf.probing import is_netcdf, longest_unlimited, unlimited_lengths
 from chunkwright.formats.netcdf.regions import Decoded, Padded
 from chunkwright.formats.netcdf.types import type_name
 from chunkwright.formats.tree import ArraySpec, Description, Dimension, Entry, Format, join, split
@@ -45,27 +43,7 @@ from chunkwright.geometry.grid import Grid
 from chunkwright.geometry.types import Shape
 from chunkwright.messages import warn
 
-_MOST_PROBED = 64
-"""The library writes dimensions early, so an old file shows what it is in its first objects."""
-
-
-def is_netcdf(file: Hdf5File) -> bool:
-    with file.guard(), translated("read", repr(file.location)):
-        root = h5g.open(file.h5.id, b"/")
-        if h5a.exists(root, b"_NCProperties") or h5a.exists(root, b"_nc3_strict"):
-            return True
-        if not root.get_create_plist().get_link_creation_order():
-            return False
-        probed = itertools.count(1)
-
-        def probe(name: bytes, link: h5l.LinkInfo) -> bool | None:
-            if link.type == h5l.TYPE_HARD and h5a.exists(root, b"NAME", obj_name=name):
-                numbered = h5a.exists(root, b"_Netcdf4Dimid", obj_name=name)
-                if numbered or is_dimension_only(h5py.h5o.open(root, name)):
-                    return True
-            return None if next(probed) < _MOST_PROBED else False
-
-        return bool(root.links.visit(probe, info=True, order=h5.ITER_NATIVE))
+__all__ = ["NetcdfTree", "is_netcdf"]
 
 
 class NetcdfTree(Hdf5Tree):
@@ -74,11 +52,6 @@ class NetcdfTree(Hdf5Tree):
     def __init__(self, file: Hdf5File) -> None:
         super().__init__(file)
         self._start()
-
-    def stored_path(self, path: str) -> str:
-        """Where HDF5 has it, which differs for a variable that only shares a dimension's name."""
-        variable = self._catalog.variables.get(path)
-        return path if variable is None else variable.stored_path
 
     def children(self, path: str) -> list[str]:
         paths = [join(path, name) for name in super().children(path)]
@@ -245,12 +218,9 @@ class NetcdfTree(Hdf5Tree):
         """Most variables can be seen to be whole without working out a single dimension."""
         if self._known is None and not self.writable:
             with self.file.guard(), translated("read", self.label(path)):
-                lengths = _unlimited_lengths(self._open(path))
+                lengths = unlimited_lengths(self._open(path))
                 if lengths and self._longest is None:
-                    nodes = (node for _, node in datasets(self._open("/")))
-                    self._longest = max(
-                        (n for e in nodes for n in _unlimited_lengths(e)), default=0
-                    )
+                    self._longest = longest_unlimited(self.file)
             if not lengths or min(lengths) >= (self._longest or 0):
                 return extent
         variable = self._catalog.variables.get(path)
@@ -275,10 +245,11 @@ class NetcdfTree(Hdf5Tree):
                 f"one value of the variable's own type, {spec.dtype}."
             )
         stored = np.array([cell], spec.dtype)
-        default = np.array([default_fill(spec.dtype)[()]], spec.dtype)
-        current = np.array([spec.fill_value], spec.dtype)
-        if _same(current, default) and not _same(current, stored):
-            self._refill(path, replace(spec, shape=self.own_shape(path), fill_value=cell))
+        # libhdf5 cannot read, from a read-only file, an unwritten string that has a fill.
+        if not spec.dtype.hasobject:
+            current = np.array(spec.fill_value, spec.dtype).tobytes()
+            if stored.tobytes() != current == default_fill(spec.dtype).tobytes():
+                self._refill(path, replace(spec, shape=self.own_shape(path), fill_value=cell))
         return stored.reshape(()) if spec.dtype.kind == "S" else stored
 
     def _refill(self, path: str, spec: ArraySpec) -> None:
@@ -299,11 +270,3 @@ class NetcdfTree(Hdf5Tree):
 def _decoded(store: RegionStore) -> RegionStore:
     dtype = store.layout.dtype
     return Decoded(store) if dtype.hasobject and is_text(dtype) else store
-
-
-def _same(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
-    return bool(a.tolist() == b.tolist() if a.dtype.hasobject else a.tobytes() == b.tobytes())
-
-
-def _unlimited_lengths(node: h5d.DatasetID) -> list[int]:
-    return list(itertools.compress(node.shape or (), unlimited_axes(node)))
