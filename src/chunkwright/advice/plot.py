@@ -18,7 +18,6 @@ from chunkwright.planning.tables import chunks_text, shape_text
 from chunkwright.units import format_seconds, format_size
 
 _KINDS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
-_MOST_POINTS = 1500
 _MOST_PANELS = 6
 _CHOSEN, _PRESENT = "#d1300f", "#111111"
 
@@ -96,7 +95,7 @@ def _points(array: ArrayPlan, sizes: SizeRange) -> Values:
     shapes = [array.chunks, *candidates(workload, sizes)]
     rows = [
         [*(workload.estimate(query, chunks).seconds for query in workload.queries), nbytes]
-        for chunks in shapes[:: -(-len(shapes) // _MOST_POINTS)]
+        for chunks in shapes
         for nbytes in [array._subject.nbytes_of(chunks)]
     ]
     return np.array(sorted(rows, key=lambda row: -row[-1]), np.float64)
@@ -119,8 +118,9 @@ def _panel(
 ) -> Any:
     x, y = points[:, pair[0]], points[:, pair[1]]
     cloud = axes.scatter(
-        x, y, c=points[:, -1], norm=norm, s=14, alpha=0.6, linewidths=0, label="candidate shapes"
+        x, y, c=points[:, -1], norm=norm, s=11, alpha=0.6, linewidths=0, label="candidate shapes"
     )
+    cloud.set_rasterized(True)
     if pair[0] < pair[1]:
         order = np.lexsort((y, x))
         front = order[y[order] <= np.minimum.accumulate(y[order])]
