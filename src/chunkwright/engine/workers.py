@@ -145,6 +145,9 @@ def _settle(futures: Iterable[Future[Any]]) -> None:
 
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
+    # glibc gives freed memory back to the system, to fault it in again for the next batch, until
+    # it has once seen a larger block freed. This one is never touched, and so costs nothing.
+    np.empty(_KEPT_STAGING_NBYTES, np.uint8)
     return ThreadPoolExecutor(threads, thread_name_prefix="chunkwright")
 
 

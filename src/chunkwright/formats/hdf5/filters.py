@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -120,9 +121,18 @@ def missing_filters(dcpl: h5p.PropDCID) -> list[str]:
 def load_plugins(dcpl: h5p.PropDCID | None = None) -> None:
     """Let libhdf5 run the filters of `dcpl`, or with no argument all that hdf5plugin has."""
     if dcpl is None:
-        import hdf5plugin  # noqa: F401  (importing it registers the filters)
+        _register_plugins()
     else:
         _load_plugins_for(_filters(dcpl))
+
+
+@cache
+def _register_plugins() -> None:
+    import hdf5plugin
+
+    # netCDF4 points HDF5_PLUGIN_PATH at filters built for its own libhdf5, which fail in h5py's,
+    # and the import alone leaves in place any filter that can be found already.
+    hdf5plugin.register(force=True)
 
 
 def _load_plugins_for(filters: list[_Filter]) -> None:
