@@ -1,6 +1,7 @@
 """One column in the file, as its writer sees it."""
 
 import os
+import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -54,19 +55,21 @@ class StoredColumn:
         """Carry on from `frames`, whatever length another writer left."""
         spec, attrs = self._tree.spec(self.path), self._tree.attrs(self.path)
         dtype = column_dtype(spec.dtype)
-        if dtype is None or spec.chunks is None or spec.maxshape[0] is not None:
-            cause = f"has the type {spec.dtype}" if dtype is None else "cannot grow without limit"
+        if dtype is None:
             raise UnsupportedError(
-                f"cannot append to {self._settings.label}: {self.path!r} {cause}. Start a new log."
+                f"cannot append to {self._settings.label}: {self.path!r} has the type "
+                f"{spec.dtype}, which no log of ours has. Start a new log."
             )
         self.type = ColumnType(dtype, spec.shape[1:], layout.DECLARED_KEY in attrs)
-        self.chunks = spec.chunks
+        self.chunks, unseen = spec.chunks or (), layout.UNSEEN_KEY in attrs
         self._values = self._cut(self.path, frames)
         if self._tree.kind(self._mask_path) == "array":
             self._mask = self._cut(self._mask_path, self._values.length)
             self._repeat(self._mask, _MASK, False, self._values.length)
+        if spec.maxshape[0] is not None:  # As in a log that was converted from Zarr.
+            self.change(self.type)
         # HOOMD may have appended values since, and would not have removed the attribute.
-        if layout.UNSEEN_KEY in attrs and not any(each.size for each in self._present()):
+        if unseen and not any(each.size for each in self._present()):
             self.type = replace(self.type, unseen=True)
         self._pad(frames)
 
@@ -99,13 +102,14 @@ class StoredColumn:
             count = 0
             for block in self._blocks():
                 count += 1
-                for part in _converted(block, column.dtype):
-                    np.save(scratch, part)
+                pickle.dump(
+                    block if column == self.type else _widened(block, column.dtype), scratch
+                )
             scratch.seek(0)
             compression = self._tree.spec(self.path).compression
             self._replace(column, None if compression and compression.foreign else compression)
             for _ in range(count):
-                self.append(Block(np.load(scratch), np.load(scratch)))
+                self.append(Block(*pickle.load(scratch)))
 
     def _replace(self, column: ColumnType, compression: Compression | None) -> None:
         self._growth.disturb()
@@ -171,7 +175,7 @@ class StoredColumn:
             yield values[~np.isnan(values)] if has_nan(values.dtype) else values[~missing]
 
 
-def _converted(block: tuple[Values, Values], dtype: DType) -> tuple[Values, Values]:
+def _widened(block: tuple[Values, Values], dtype: DType) -> tuple[Values, Values]:
     values, missing = block
     with np.errstate(all="ignore"):
         values = values.astype(dtype)
