@@ -9,7 +9,6 @@ from chunkwright.geometry.schema import Schema
 from chunkwright.messages import suggestion
 from chunkwright.planning.subject import Subject
 
-_ELSEWHERE = ("virtual", "external")
 _LINK_HOPS = 16
 
 
@@ -71,9 +70,7 @@ def survey_schema(schema: Schema, arrays: Sequence[str] | None = None) -> list[S
 
 def _stored(tree: Tree, path: str, *, follow_links: bool) -> Subject | None:
     spec = tree.spec(path)
-    if spec.null or not spec.shape:
-        return None
-    if spec.chunks is None and not follow_links and tree.describe(path).storage in _ELSEWHERE:
+    if spec.null or not spec.shape or (spec.elsewhere and not follow_links):
         return None
     return subject_of(path, spec, tree.format)
 
