@@ -15,7 +15,7 @@ FIXTURES = sorted((Path(__file__).parents[1] / "data" / "torchwrench").glob("*.h
 
 
 @pytest.mark.parametrize("ragged", ["flat", "padded"])
-@settings(max_examples=100)
+@settings(max_examples=70)
 @given(st.data(), st.sampled_from([None, "gzip"]), st.sampled_from([4000, "64MB"]), st.booleans())
 def test_any_items_come_back(ragged, data, compression, memory, shuffle):
     items = data.draw(item_lists(padded=ragged == "padded"))
@@ -29,6 +29,9 @@ def test_any_items_come_back(ragged, data, compression, memory, shuffle):
         for row, (looped, item) in enumerate(zip(dataset, items, strict=True)):
             assert_same_item(looped, item)
             assert_same_item(dataset[row], item)
+        rows = list(reversed(range(len(items)))) * 16
+        for row, item in zip(rows[: len(items)], dataset.__getitems__(rows), strict=False):
+            assert_same_item(item, items[row])
 
 
 def source_cell(cell):

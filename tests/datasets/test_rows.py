@@ -36,5 +36,8 @@ def test_rows_and_runs_are_those_of_numpy(tmp_path, storage, cache_nbytes):
             [values[:0], *(values[a:b] for a, b in zip(rows, stops, strict=True))]
         )
         np.testing.assert_array_equal(reader.runs(rows, stops), wanted)
+        gathered, places = reader.gather(rows, stops)
+        for start, stop, place in zip(rows, stops, places, strict=True):
+            assert gathered[place : place + stop - start].tolist() == values[start:stop].tolist()
     np.testing.assert_array_equal(reader.take(np.arange(200)), values)
     tree.close()

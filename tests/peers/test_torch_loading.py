@@ -3,10 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
 from support.items import plain, samples
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader, Subset
 
 import chunkwright as cw
@@ -92,6 +94,20 @@ def test_tensors_go_in_and_come_out(tmp_path):
 def test_a_torch_dataset_is_a_source(tmp_path):
     source = torch.utils.data.TensorDataset(torch.arange(3), torch.eye(3))
     assert plain(list(cw.pack(source, tmp_path / "a.h5"))) == plain(list(source))
+
+
+def test_a_hugging_face_dataset_is_a_source(tmp_path):
+    source = datasets.Dataset.from_dict({"ids": [[1, 2], [], [3]], "text": ["a", "", "é"]})
+    assert plain(list(cw.pack(source, tmp_path / "a.h5"))) == plain(list(source))
+
+
+def test_the_sampler_takes_its_rank_from_torch(path):
+    wanted = list(ChunkSampler(cw.Dataset(path), rank=1, num_replicas=3))
+    torch.distributed.init_process_group("fake", rank=1, world_size=3, store=FakeStore())
+    try:
+        assert list(ChunkSampler(cw.Dataset(path))) == wanted
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_tensors_index_rows(path):

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from chunkwright.datasets.block import objects
-from chunkwright.datasets.columns import Batch, Column, check_shapes, string_array
+from chunkwright.datasets.columns import Batch, Column, check_shapes
+from chunkwright.datasets.strings import text_array
 from chunkwright.engine.rows import Rows
 from chunkwright.geometry.types import Values
 
@@ -67,9 +68,5 @@ class ArrayColumn(Column):
         if self._untyped:
             return np.empty(values.shape)
         if self._is_text:
-            texts = [self._decoded(each) for each in values.ravel().tolist()]
-            return string_array(texts, "U").reshape(values.shape)
+            return text_array(values, self._encoding, "surrogateescape")
         return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
-
-    def _decoded(self, text: bytes | str) -> str:
-        return text if isinstance(text, str) else text.decode(self._encoding, "surrogateescape")

@@ -1,5 +1,6 @@
 """Some rows of one column, in memory on their way into a pack."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,9 +27,9 @@ class Block:
         if (sizes == sizes[0]).all():
             values = self.values.reshape(len(sizes), sizes[0])[order].ravel()
         else:
-            stops = np.cumsum(sizes)[order]
-            spans = zip((stops - sizes[order]).tolist(), stops.tolist(), strict=True)
-            values = np.concatenate([self.values[start:stop] for start, stop in spans])
+            values = np.concatenate(
+                split(self.values, sizes[order], (sizes.cumsum() - sizes)[order])
+            )
         return Block(self.shapes[order], values)
 
     @classmethod
@@ -47,10 +48,11 @@ def widths(strings: Values) -> Values:
     return np.fromiter(map(len, strings), np.int64, len(strings))
 
 
-def split(joined: Any, lengths: Values) -> list[Any]:
-    """Bytes, text or an array, cut into pieces."""
-    stops = np.cumsum(lengths).tolist()
-    return [joined[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
+def split(joined: Any, lengths: Values, starts: Values | None = None) -> list[Any]:
+    """Pieces of bytes or of an array. Without `starts`, each follows the one before."""
+    stops = lengths.cumsum() if starts is None else starts + lengths
+    spans = zip((stops - lengths).tolist(), stops.tolist(), strict=True)
+    return [joined[start:stop] for start, stop in spans]
 
 
 def padded(values: Values, shapes: Values, largest: Sequence[int], fill: object = 0) -> Values:
@@ -62,8 +64,11 @@ def padded(values: Values, shapes: Values, largest: Sequence[int], fill: object 
 
 def cell_mask(shapes: Values, largest: Sequence[int]) -> Values:
     """Which places of a padded array belong to cells."""
-    mask = np.ones(len(shapes), bool)
+    masks = []
     for axis, length in enumerate(largest):
-        inside = np.arange(length) < shapes[:, axis, None]
-        mask = mask[..., None] & inside.reshape(len(shapes), *[1] * axis, length)
-    return mask
+        narrow = np.min_scalar_type(length)  # Comparing is several times as fast as in int64.
+        inside = np.arange(length, dtype=narrow) < shapes[:, axis, None].astype(narrow)
+        masks.append(
+            inside.reshape(len(shapes), *[1] * axis, length, *[1] * (len(largest) - axis - 1))
+        )
+    return functools.reduce(np.logical_and, masks)

@@ -2,22 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from chunkwright.datasets.block import objects, padded, split
+from chunkwright.datasets.block import padded, split
 from chunkwright.datasets.layout import ColumnSpec
+from chunkwright.datasets.strings import bytes_array, text_array
 from chunkwright.engine.rows import Rows
 from chunkwright.errors import CorruptError
 from chunkwright.geometry.types import Shape, Values
 
 Batch: TypeAlias = Values | list[Any]
 """Rows of a column: stacked if its cells all have one shape, or else a list."""
-
-_FIXED_WIDTH = 4096
-_FIXED_CHARACTERS = 2**20
 
 
 class Column(ABC):
@@ -40,70 +38,68 @@ class FlatColumn(Column):
     def __init__(self, spec: ColumnSpec, arrays: Mapping[str, Rows], label: str) -> None:
         self.largest, self.dtype, self.torch_dtype = spec.largest, spec.dtype, spec.torch_dtype
         self._spec, self._arrays, self._label = spec, arrays, label
+        self._tail_size = math.prod(spec.tail)
+        self._ends = {
+            "offsets": spec.size // max(self._tail_size, 1),
+            "byte_offsets": spec.text_nbytes,
+        }
 
     def read(self, rows: Values) -> Batch:
-        values, counts = self._values(rows, raw=False)
-        if counts is None:
-            return values
-        cells = split(values, counts)
-        if values.ndim == len(self.largest):
+        if not self._spec.varying:
+            return self.padded(rows, raw=False)
+        starts, stops = self._spans("offsets", rows)
+        counts = stops - starts
+        if self._spec.kind == "number":
+            values, places = self._arrays["values"].gather(starts, stops)
+            values = values.astype(self.dtype, copy=False)
+        else:
+            values, places = self._strings(_ranges(starts, counts), raw=False), None
+        cells = split(values, counts, places)
+        if values.ndim == len(self.largest) and not self._spec.stores_shapes:
             return cells
         shapes = self._shapes(rows, counts).tolist()
         return [cell.reshape(shape) for cell, shape in zip(cells, shapes, strict=True)]
 
     def padded(self, rows: Values, *, raw: bool) -> Values:
-        values, counts = self._values(rows, raw=raw)
-        if counts is None:
-            return values
-        blank = {"number": 0, "bytes": b"", "text": b"" if raw else ""}[self._spec.kind]
-        return padded(values.ravel(), self._shapes(rows, counts), self.largest, blank)
+        spec = self._spec
+        if not spec.varying:
+            if spec.kind == "number":
+                return self._arrays["values"].take(rows).astype(self.dtype, copy=False)
+            size = math.prod(self.largest)
+            places = rows if size == 1 else _ranges(rows * size, np.full(len(rows), size))
+            return self._strings(places, raw=raw).reshape(len(rows), *self.largest)
+        starts, stops = self._spans("offsets", rows)
+        if spec.kind == "number":
+            values = self._arrays["values"].runs(starts, stops).astype(self.dtype, copy=False)
+        else:
+            values = self._strings(_ranges(starts, stops - starts), raw=raw)
+        blank = {"number": 0, "bytes": b"", "text": b"" if raw else ""}[spec.kind]
+        return padded(values.ravel(), self._shapes(rows, stops - starts), self.largest, blank)
 
     def shapes(self, rows: Values) -> Values:
         starts, stops = self._spans("offsets", rows)
         return self._shapes(rows, stops - starts)
 
-    def _values(self, rows: Values, *, raw: bool) -> tuple[Values, Values | None]:
-        """Stacked cells; or ragged ones end to end, and how much of the first axis each takes."""
-        spec = self._spec
-        if not spec.varying:
-            if spec.kind == "number":
-                return self._arrays["values"].take(rows).astype(spec.dtype, copy=False), None
-            size = math.prod(spec.largest)
-            places = rows if size == 1 else _ranges(rows * size, np.full(len(rows), size))
-            return self._strings(places, raw).reshape(len(rows), *spec.largest), None
-        starts, stops = self._spans("offsets", rows)
-        if spec.kind == "number":
-            values = self._arrays["values"].runs(starts, stops).astype(spec.dtype, copy=False)
-        else:
-            values = self._strings(_ranges(starts, stops - starts), raw)
-        return values, stops - starts
-
-    def _strings(self, places: Values, raw: bool) -> Values:
+    def _strings(self, places: Values, *, raw: bool) -> Values:
         starts, stops = self._spans("byte_offsets", places)
-        joined, lengths = self._arrays["bytes"].runs(starts, stops).tobytes(), stops - starts
+        content, firsts = self._arrays["bytes"].gather(starts, stops)
+        encoded = bytes_array(content, firsts, stops - starts)
         if raw or self._spec.kind == "bytes":
-            return string_array(split(joined, lengths), "S")
-        if joined.isascii():
-            return string_array(split(joined.decode(), lengths), "U")
+            return encoded
         try:
-            texts = [each.decode("utf-8", "surrogatepass") for each in split(joined, lengths)]
+            return text_array(encoded, "utf-8", "surrogatepass")
         except UnicodeDecodeError:
             raise damaged(self._label, "its text is not UTF-8") from None
-        return string_array(texts, "U")
 
     def _spans(self, role: str, places: Values) -> tuple[Values, Values]:
         offsets = self._arrays[role]
         starts, stops = offsets.take(places), offsets.take(places + 1)
-        if role == "byte_offsets":
-            end = self._spec.text_nbytes
-        else:
-            end = self._spec.size // max(math.prod(self._spec.tail), 1)
-        if ((starts < 0) | (starts > stops) | (stops > end)).any():
+        if ((starts < 0) | (starts > stops) | (stops > self._ends[role])).any():
             raise damaged(self._label, f"its {role} point outside its values")
         return starts, stops
 
     def _shapes(self, rows: Values, counts: Values) -> Values:
-        sizes = counts * math.prod(self._spec.tail)
+        sizes = counts * self._tail_size
         if self._spec.stores_shapes:
             shapes = self._arrays["shapes"].take(rows)
         else:
@@ -128,17 +124,6 @@ class ShapeColumn(Column):
 
     def padded(self, rows: Values, *, raw: bool) -> Values:
         return self.read(rows)
-
-
-def string_array(strings: Sequence[Any], kind: str) -> Values:
-    """Of fixed width, unless that would drop a trailing NUL or mostly hold padding."""
-    lengths = list(map(len, strings))
-    longest, total = max(lengths, default=0), sum(lengths)
-    if longest <= _FIXED_WIDTH and longest * len(strings) <= max(4 * total, _FIXED_CHARACTERS):
-        fixed = np.array(strings, f"{kind}{max(longest, 1)}")
-        if np.strings.str_len(fixed).sum() == total:
-            return fixed
-    return objects(strings)
 
 
 def check_shapes(shapes: Values, largest: Shape, label: str) -> None:

@@ -154,7 +154,11 @@ class Dataset:
     @property
     def attrs(self) -> dict[str, Any]:
         """A copy of the file's root attributes, with JSON decoded."""
-        return self._reading(lambda table: copy.deepcopy(dict(table.attrs)))
+        attrs = self._reading(lambda table: table.attrs)
+        return {
+            name: copy.deepcopy(value) if isinstance(value, dict | list) else value
+            for name, value in attrs.items()
+        }
 
     @property
     def item_type(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.errors import SelectionError, WrongTypeError
+from chunkwright.errors import OptionError, SelectionError, WrongTypeError
 from chunkwright.geometry.types import Values
 
 
@@ -67,6 +67,12 @@ def select_rows(index: Any, length: int, location: str) -> tuple[Values, bool]:
     if least < 0:
         numbers[numbers < 0] += length
     return numbers, rows.ndim == 0
+
+
+def whole_number(option: str, value: Any, least: int = 0) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise OptionError(f"{option}={value!r} makes no sense. Give a whole number from {least}.")
+    return operator.index(value)
 
 
 def _as_array(index: Any) -> Values:

@@ -104,7 +104,9 @@ def blocks_of(arrays: Sequence[Rows], length: int) -> tuple[int, int | None]:
     major = [array for array in cached if array.decoded_nbytes >= _MAJOR_SHARE * largest]
     by_row = [array.band_rows for array in major if array.length == length]
     ragged = [
-        CHUNKS_PER_BLOCK * a.band_rows * length / a.length for a in major if a.length > length + 1
+        CHUNKS_PER_BLOCK * a.band_rows * length / a.length
+        for a in major
+        if a.length - length not in (0, 1)
     ]
     # Offsets have one entry more than there are rows.
     unit = max(by_row or [a.band_rows for a in major if a.length == length + 1] or [1])

@@ -1,6 +1,5 @@
 """Items into one HDF5 file."""
 
-import operator
 import os
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -9,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from chunkwright.arrays.file import open as open_file
 from chunkwright.codecs.compression import parse_compression
 from chunkwright.datasets.dataset import Dataset
+from chunkwright.datasets.indexing import whole_number
 from chunkwright.datasets.intake import Intake
 from chunkwright.datasets.items import Fields, ItemType, items_of
 from chunkwright.datasets.layout import VERSION, VERSION_ATTR, ColumnSpec, to_json_text
@@ -100,12 +100,6 @@ def pack(
                         output.extend(array, values)
                 bar.advance(rows)
     return Dataset(location)
-
-
-def whole_number(option: str, value: Any, least: int = 0) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        raise OptionError(f"{option}={value!r} makes no sense. Give a whole number from {least}.")
-    return operator.index(value)
 
 
 def _take_in(

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 
 from chunkwright.datasets.dataset import Dataset
+from chunkwright.datasets.indexing import whole_number
 from chunkwright.datasets.order import EpochOrder, blocks_of
-from chunkwright.datasets.pack import whole_number
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.messages import warn
 
@@ -16,8 +16,8 @@ _DEFAULT_WINDOW = 1024
 class ChunkSampler:
     """Each row once an epoch, in an order that decodes each chunk about once.
 
-    The order depends only on the file's chunks, these arguments and the epoch. Without
-    compression it is a full shuffle. Give it to a DataLoader as `sampler=`.
+    The order depends only on the file's chunks, these arguments and the epoch. On an
+    uncompressed pack it is a full shuffle. Give it to a DataLoader as `sampler=`.
 
     Args:
         window: How many chunks of rows are mixed at a time. The default is 1024, or as many as
