@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.codecs.zstd import Zstd
 from chunkwright.errors import UnsupportedError
+from chunkwright.formats.hdf5.plugins import register_plugins
 from chunkwright.messages import plain
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _SZIP, _NBIT, _SCALEOFFSET = range(1, 7)
@@ -121,18 +121,9 @@ def missing_filters(dcpl: h5p.PropDCID) -> list[str]:
 def load_plugins(dcpl: h5p.PropDCID | None = None) -> None:
     """Let libhdf5 run the filters of `dcpl`, or with no argument all that hdf5plugin has."""
     if dcpl is None:
-        _register_plugins()
+        register_plugins()
     else:
         _load_plugins_for(_filters(dcpl))
-
-
-@cache
-def _register_plugins() -> None:
-    import hdf5plugin
-
-    # netCDF4 points HDF5_PLUGIN_PATH at filters built for its own libhdf5, which fail in h5py's,
-    # and the import alone leaves in place any filter that can be found already.
-    hdf5plugin.register(force=True)
 
 
 def _load_plugins_for(filters: list[_Filter]) -> None:
