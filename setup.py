@@ -1,15 +1,21 @@
-"""The C kernel is optional: without a compiler the install succeeds on its NumPy twin."""
+"""The C is optional: without a compiler the install succeeds on its twins in Python."""
 
 from setuptools import Extension, setup
 
-kernel = Extension(
-    "chunkwright.codecs._kernel",
-    sources=["src/chunkwright/codecs/_kernel.c"],
-    depends=["src/chunkwright/codecs/_copy.h", "src/chunkwright/codecs/_transpose.h"],
-    extra_compile_args=["-O3"],
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    py_limited_api=True,
-    optional=True,
-)
 
-setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+def extension(name, *headers):
+    return Extension(
+        f"chunkwright.codecs.{name}",
+        sources=[f"src/chunkwright/codecs/{name}.c"],
+        depends=[f"src/chunkwright/codecs/{header}" for header in headers],
+        extra_compile_args=["-O3"],
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        py_limited_api=True,
+        optional=True,
+    )
+
+
+setup(
+    ext_modules=[extension("_kernel", "_copy.h", "_transpose.h"), extension("_loops")],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

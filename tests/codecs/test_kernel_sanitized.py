@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import kernel_cases
 
-SOURCE = Path(__file__).parents[2] / "src" / "chunkwright" / "codecs" / "_kernel.c"
+SOURCES = Path(__file__).parents[2] / "src" / "chunkwright" / "codecs"
 
 
 def sanitizer_runtime():
@@ -22,18 +22,54 @@ def sanitizer_runtime():
     return found
 
 
-def test_the_kernel_stays_inside_its_buffers(tmp_path):
+def run_sanitized(folder, name, *arguments):
+    """Build one extension into `folder`, and run Python with `arguments` under the sanitizers."""
     environment = os.environ | {
         "LD_PRELOAD": sanitizer_runtime(),
         "ASAN_OPTIONS": "detect_leaks=0",
         "PYTHONMALLOC": "malloc",
     }
-    built = tmp_path / "_kernel.so"
     flags = "-O1 -shared -fPIC -Wall -Wextra -Werror -DPy_LIMITED_API=0x030B0000"
     flags += " -fsanitize=address,undefined -fno-sanitize-recover=all"
-    include = sysconfig.get_path("include")
-    subprocess.run(["gcc", *flags.split(), "-isystem", include, SOURCE, "-o", built], check=True)
-    # -P keeps the script's folder, whose modules could shadow others, off the path.
-    command = [sys.executable, "-P", kernel_cases.__file__, built, "600"]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    files = [SOURCES / f"{name}.c", "-o", folder / f"{name}.so"]
+    subprocess.run(
+        ["gcc", *flags.split(), "-isystem", sysconfig.get_path("include"), *files], check=True
+    )
+    run = subprocess.run(
+        [sys.executable, *arguments], env=environment, cwd=folder, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr
+
+
+def test_the_kernel_stays_inside_its_buffers(tmp_path):
+    # -P keeps the script's folder, whose modules could shadow others, off the path.
+    run_sanitized(tmp_path, "_kernel", "-P", kernel_cases.__file__, tmp_path / "_kernel.so", "600")
+
+
+LOOPS = """
+import ctypes, random, zlib, _loops
+from chunkwright.codecs import loops
+loops._loops, loops.BUILT, rng = _loops, True, random.Random(0)
+word = ctypes.c_uint64
+note = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint, word, word, ctypes.c_void_p)
+for _ in range(500):
+    nbytes, count = rng.randrange(50), rng.randrange(5)
+    chunks = [rng.randbytes(nbytes + (rng.random() < 0.1)) for _ in range(count)]
+    staging = memoryview(bytearray(nbytes * count))
+    fit = all(len(chunk) == nbytes for chunk in chunks)
+    assert loops.inflate_all([zlib.compress(chunk) for chunk in chunks], staging) == fit
+    try:
+        loops.inflate_all([b"x", 5], staging)
+        raise AssertionError
+    except TypeError:
+        pass
+    rank = rng.randrange(1, 33)
+    listing = (word * (3 + count * (rank + 3)))(rank, count)
+    for _ in range(6):
+        note(_loops.note_chunk_address())((word * rank)(), 1, 2, 3, listing)
+    assert listing[2] == 6
+"""
+
+
+def test_the_loops_stay_inside_their_buffers(tmp_path):
+    run_sanitized(tmp_path, "_loops", "-c", LOOPS)

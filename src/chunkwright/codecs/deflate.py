@@ -7,6 +7,7 @@ from typing import Self
 
 import imagecodecs
 
+from chunkwright.codecs import loops
 from chunkwright.codecs.codec import BadStream, Codec, require_header
 from chunkwright.codecs.splicing import Framing
 from chunkwright.codecs.tuning import Tuning, libdeflate_rate, tune
@@ -64,10 +65,9 @@ class Deflate(Codec):
     def decode_many(
         self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
     ) -> Sequence[Buffer]:
-        if self.framing == "gzip":
-            return Codec.decode_many(self, payloads, slots, staging)
-        decode = imagecodecs.deflate_decode
-        return [decode(payload, out=slot) for payload, slot in zip(payloads, slots, strict=True)]
+        if self.framing == "zlib" and loops.inflate_all(payloads, staging):
+            return slots
+        return Codec.decode_many(self, payloads, slots, staging)
 
 
 def _inflate_members(payload: Buffer, out: memoryview) -> Buffer:

@@ -12,6 +12,9 @@ _COPY_RATE = 20e9
 _WAKING_SECONDS = 1e-3
 """Less work than this is done before a second thread has made up for waking it."""
 
+_PYTHON_SECONDS = 1e-6
+"""With less work than this to a chunk, threads only queue for the interpreter's lock."""
+
 _BOOKKEEPING_NBYTES = 12 * 2**20
 """The formats' metadata caches, thread stacks, codec tables and the progress bar."""
 
@@ -26,7 +29,8 @@ def batch_count(chunk_nbytes: int) -> int:
 
 def worth_sharing(count: int, codec_seconds: float, chunk_nbytes: int) -> bool:
     """Whether more threads help with `count` chunks that take a codec so long each."""
-    return count * (codec_seconds + chunk_nbytes / _COPY_RATE) > _WAKING_SECONDS
+    seconds = codec_seconds + chunk_nbytes / _COPY_RATE
+    return count * seconds > _WAKING_SECONDS and seconds > _PYTHON_SECONDS
 
 
 def threads_for(cores: int, *, remote: bool) -> int:

@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Callable
-from ctypes import byref, c_int
+from ctypes import byref, c_int, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from h5py import h5d, h5s
 
-from chunkwright.formats.hdf5.capi import call
+from chunkwright.codecs.loops import chunk_noter
+from chunkwright.formats.hdf5.capi import DEFAULT, call, pointer
 from chunkwright.geometry.grid import Box, Grid
 from chunkwright.geometry.types import Coord, Coords, Shape, Values
 
@@ -47,7 +48,23 @@ class ChunkIndex:
 
 def list_chunks(dataset: h5d.DatasetID, grid: Grid) -> tuple[Coords, Values]:
     """The coords that libhdf5 reports, and an entry for each."""
-    rank = len(grid.shape)
+    rank, noter = len(grid.shape), chunk_noter()
+    table = _list_in_python(dataset, rank) if noter is None else _list_in_c(dataset, rank, noter)
+    return table[:, :rank] // grid.chunks, table[:, rank:]
+
+
+def _list_in_c(dataset: h5d.DatasetID, rank: int, noter: c_void_p) -> Values:
+    capacity, count = -1, dataset.get_num_chunks()
+    while count > capacity:  # A writer elsewhere may have added chunks since they were counted.
+        capacity = count
+        listing = np.zeros(3 + capacity * (rank + 3), np.int64)
+        listing[:2] = rank, capacity
+        call("H5Dchunk_iter", dataset, DEFAULT, noter, pointer(listing))
+        count = int(listing[2])
+    return listing[3:].reshape(capacity, rank + 3)[:count]
+
+
+def _list_in_python(dataset: h5d.DatasetID, rank: int) -> Values:
     pending: list[Any] = []
     tables = []
 
@@ -68,8 +85,7 @@ def list_chunks(dataset: h5d.DatasetID, grid: Grid) -> tuple[Coords, Values]:
     dataset.chunk_iter(note)
     if pending:
         pack()
-    table = np.concatenate(tables) if tables else np.empty((0, rank + 3), np.int64)
-    return table[:, :rank] // grid.chunks, table[:, rank:]
+    return np.concatenate(tables) if tables else np.empty((0, rank + 3), np.int64)
 
 
 def inside(coords: Coords, grid: Grid) -> Values:

@@ -1,0 +1,8 @@
+from collections.abc import Sequence
+
+from chunkwright.geometry.types import Buffer
+
+def inflate_all(
+    function: int, state: int, payloads: Sequence[Buffer], staging: memoryview, /
+) -> int: ...
+def note_chunk_address() -> int: ...

@@ -1,0 +1,45 @@
+"""Loops over many small chunks that run in C. Where one cannot, its caller loops in Python."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+
+from chunkwright.geometry.types import Buffer
+
+try:
+    from chunkwright.codecs import _loops
+except ImportError:
+    BUILT = False
+else:
+    BUILT = True
+
+
+def inflate_all(payloads: Sequence[Buffer], staging: memoryview) -> bool:
+    """Whether the zlib streams have filled equal shares of `staging`, each one exactly."""
+    library = _libdeflate() if BUILT else None
+    if library is None or not (state := library.libdeflate_alloc_decompressor()):
+        return False
+    try:
+        function = ctypes.c_void_p.from_buffer(library.libdeflate_zlib_decompress).value or 0
+        return _loops.inflate_all(function, state, payloads, staging) == len(payloads)
+    finally:
+        library.libdeflate_free_decompressor(ctypes.c_void_p(state))
+
+
+def chunk_noter() -> ctypes.c_void_p | None:
+    """A callback for H5Dchunk_iter. `_loops.c` gives the layout of the table that it fills."""
+    return ctypes.c_void_p(_loops.note_chunk_address()) if BUILT else None
+
+
+@cache
+def _libdeflate() -> ctypes.PyDLL | None:
+    """The copy that imagecodecs has loaded: a look-up in an extension searches what it links."""
+    try:
+        library = ctypes.PyDLL(import_module("imagecodecs._deflate").__file__)
+        library.libdeflate_alloc_decompressor.restype = ctypes.c_void_p
+        library.libdeflate_free_decompressor.restype = None
+        library.libdeflate_zlib_decompress.restype = ctypes.c_int
+    except (ImportError, OSError, AttributeError):
+        return None
+    return library
