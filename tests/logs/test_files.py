@@ -53,6 +53,12 @@ def test_the_rest_of_the_file_is_left_alone(path):
         assert (file["inputs/x"][:].tolist(), file.attrs["title"]) == ([1, 2, 3], "mine")
 
 
+def test_an_empty_file_is_a_new_one(tmp_path):
+    (tmp_path / "a.h5").touch()
+    write(tmp_path / "a.h5", 0, 2)
+    assert_frames(stock(tmp_path / "a.h5")[1], 2)
+
+
 def test_the_root_can_be_the_log(path):
     write(path, 0, 2, group="/")
     write(path, 0, 3, "w", group="/")

@@ -12,7 +12,8 @@ from support.logs import assert_frames, columns, frame, stock
 
 import chunkwright as cw
 from chunkwright.errors import DataError, OptionError
-from chunkwright.logs.types import cast
+from chunkwright.logs.buffer import FrameBuffer
+from chunkwright.logs.types import ColumnType, cast
 
 
 def logged(path, values, **options):
@@ -263,3 +264,23 @@ def test_a_cast_succeeds_exactly_when_python_finds_the_values_equal(values, dtyp
     result = cast(values, dtype)
     assert (result is not None) == (forced.item() == values.item())
     assert result is None or (result.dtype, result.item()) == (dtype, values.item())
+
+
+EDGES = st.sampled_from([2**n + d for n in (7, 8, 11, 24, 31, 53, 63, 64) for d in (-1, 0, 1)])
+SCALARS = st.none() | st.booleans() | st.floats() | EDGES | EDGES.map(lambda n: -n)
+
+
+@settings(max_examples=300)
+@given(NUMBERS, st.booleans(), st.lists(SCALARS, min_size=5, max_size=5))
+def test_the_quick_way_into_the_buffer_takes_only_what_a_cast_would(dtype, declared, values):
+    buffer = FrameBuffer({"v": ColumnType(dtype, (), declared)}, 1000)
+    buffer.learn({"v": 0})
+    for value in values:
+        if buffer.take({"v": value}):
+            stored = buffer.blocks()["v"].values[-1]
+            if value is None:
+                assert np.isnan(stored)
+            else:
+                expected = cast(np.asarray(value), dtype, rounding=declared)
+                assert expected is not None
+                np.testing.assert_array_equal(stored, expected)

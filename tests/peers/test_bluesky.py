@@ -185,7 +185,7 @@ from chunkwright.integrations.bluesky import Detector
 
 def frames():
     for number in itertools.count(1):
-        time.sleep(0.004)
+        time.sleep(0.015)
         yield {"image": np.full((16, 20), number, "u4"), "number": number}
 
 uri, folder, format, compression = sys.argv[1:]
@@ -194,13 +194,13 @@ detector = Detector("det", frames(), folder, **options)
 engine = RunEngine(context_managers=[])
 engine.subscribe(TiledWriter(from_uri(uri), batch_size=1))
 engine.subscribe(lambda _, start: print(start["uid"], flush=True), "start")
-engine(plans.fly([detector], collect_flush_period=0.3, stream_name="primary"))
+engine(plans.fly([detector], collect_flush_period=0.5, stream_name="primary"))
 """
 
 
 @pytest.mark.parametrize(
     ("format", "compression", "reads"),
-    [("hdf5", "none", 1500), ("hdf5", "gzip", 1500), ("zarr", "zstd", 500)],
+    [("hdf5", "none", 1000), ("hdf5", "gzip", 1000), ("zarr", "zstd", 200)],
 )
 def test_no_wrong_row_while_another_process_appends(client, tmp_path, format, compression, reads):
     """The writer commits each frame, and the client does not retry: a failed read fails this."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from chunkwright.errors import Error
 from chunkwright.logs.frames import Block, as_array
-from chunkwright.logs.types import NUMBERS, ColumnType, cast
+from chunkwright.logs.types import NUMBERS, ColumnType, blank, cast, has_nan
 
 _MOST_FRAMES = 2**16
 _FEWEST_FRAMES = 4
@@ -23,8 +23,21 @@ class _Slot:
         self.missing = np.zeros(capacity, bool)
         self.scalars: tuple[type, ...] = ()
         """The types that NumPy either stores exactly or refuses."""
+        self.bounds: dict[type, tuple[float, float]] = {}
+        """For other Python types, the values that fit without a closer look."""
         if column.dtype.kind in NUMBERS and not column.shape and not column.unseen:
+            self.bounds = _bounds(column)
             self.scalars = (*_PYTHON_TYPES.get(column.dtype.str[1:], ()), column.dtype.type)
+
+
+def _bounds(column: ColumnType) -> dict[type, tuple[float, float]]:
+    if column.dtype.kind in "iu":
+        return {int: (np.iinfo(column.dtype).min, np.iinfo(column.dtype).max)}
+    if column.dtype.kind != "f" or column.dtype.itemsize > 8:
+        return {}
+    facts = np.finfo(column.dtype)
+    exact, largest = 2 ** (facts.nmant + 1), float(facts.max)
+    return {int: (-exact, exact)} | ({float: (-largest, largest)} if column.declared else {})
 
 
 _Plan: TypeAlias = dict[str, tuple[tuple[type, ...], Any, "_Slot | _Plan"]]
@@ -105,7 +118,13 @@ class FrameBuffer:
         return True
 
     def _convert(self, value: Any, slot: _Slot, row: int) -> bool:
-        column = slot.column
+        column, bounds = slot.column, slot.bounds.get(type(value))
+        if bounds and bounds[0] <= value <= bounds[1]:
+            slot.values[row] = value
+            return True
+        if value is None and has_nan(column.dtype):
+            slot.values[row] = blank(column.dtype)
+            return True
         if type(value) is not np.ndarray or value.dtype.kind not in NUMBERS:
             value = as_array(slot.name, value)
         if value.shape != column.shape or column.unseen:

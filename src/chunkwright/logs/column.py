@@ -31,6 +31,10 @@ class Column(LazyArray):
         self._snapshot, self._session, self._name = snapshot, snapshot.session, name
         self._path, self._mask_path = join(snapshot.group, name), mask_path(snapshot.group, name)
         self._label = f"column {name!r} of the log in {self._session.options.location!r}"
+        self._masked: tuple[object, bool] = None, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Column, (self._snapshot, self._name)
 
     @property
     def name(self) -> str:
@@ -55,9 +59,16 @@ class Column(LazyArray):
 
     def _read(self, key: Any) -> Any:
         shape, dtype = self.shape, self.dtype
+        length = self._length(self._path)
+        complete = length >= shape[0] and (has_nan(dtype) or not self._has_mask())
+        if complete and (access := self._session.access(self._path)).layout.dtype == dtype:
+            if type(key) is int and -shape[0] <= key < shape[0]:
+                return access.read(key % shape[0])
+            if length == shape[0]:
+                return access.read(key)
         chunks = self.chunks or slab(shape, 2**16 // dtype.itemsize)
         values = self._select(key, dtype, chunks, self._read_values)
-        if has_nan(dtype) or (self._length(self._path) >= shape[0] and not self._has_mask()):
+        if complete or has_nan(dtype):
             return values
         missing = self._select(key, np.dtype(bool), chunks, self._read_missing)
         if not isinstance(values, np.ndarray):
@@ -86,7 +97,12 @@ class Column(LazyArray):
         out.T[...] = missing
 
     def _has_mask(self) -> bool:
-        return self._session.tree.kind(self._mask_path) == "array"
+        # The session keeps a spec for as long as it stays on one commit.
+        spec, (asked_at, masked) = self._session.spec(self._path), self._masked
+        if spec is not asked_at:
+            masked = self._session.tree.kind(self._mask_path) == "array"
+            self._masked = spec, masked
+        return masked
 
     def _length(self, path: str) -> int:
         return self._session.spec(path).shape[0]

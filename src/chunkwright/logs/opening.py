@@ -50,8 +50,11 @@ def make_groups(tree: Tree, path: str) -> None:
 
 
 def _file_mode(settings: Settings) -> Mode:
-    if settings.mode != "w":
-        return "x" if settings.mode == "x" else "a"
+    if settings.mode == "x":
+        return "x"
+    if settings.mode == "a":  # An empty file, such as tempfile makes, is not yet HDF5.
+        empty = os.path.isfile(settings.location) and not os.path.getsize(settings.location)
+        return "w" if empty else "a"
     return "r+" if not settings.hoomd and _holds_more(settings) else "w"
 
 

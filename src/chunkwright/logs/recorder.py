@@ -29,7 +29,7 @@ from chunkwright.stores import signals
 _GRACE = 0.1
 """The timer lets this share of the interval pass too, so that an append commits if one comes."""
 
-_SHORTEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.01, 3600.0
+_SHORTEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS, _DROP_SECONDS = 0.01, 3600.0, 5.0
 
 
 class Recorder:
@@ -54,7 +54,7 @@ class Recorder:
             self._note_commit()
             _recorders.add(self)
             # Registered last, it runs before the hooks that abandon the open file.
-            atexit.register(self.drop)
+            atexit.register(self._close_unwatched)
             if 0 < self._interval < math.inf:
                 self._timer.start()
 
@@ -80,7 +80,7 @@ class Recorder:
     def add(self, batch: Batch) -> None:
         """All of the frames, or none."""
         with self.lock, signals.deferred:
-            self.check()
+            self._check()
             count = max((rows.length for rows in batch.values()), default=1)
             if not count:
                 return
@@ -100,7 +100,7 @@ class Recorder:
 
     def commit(self, *, last: bool = False) -> None:
         with self.lock:
-            self.check()
+            self._check()
             if self.frames > self.committed:
                 with self._changing():
                     self._spill()
@@ -118,19 +118,26 @@ class Recorder:
                 self._timer.join()
 
     def drop(self) -> None:
-        """Close for a user who never did. Nobody is there to catch an error."""
-        if self._on_timer():  # The garbage collector may have struck in the middle of a commit.
+        """For the garbage collector, which may strike in a commit, or hold what one waits for."""
+        if self._on_timer() or not self.lock.acquire(timeout=_DROP_SECONDS):
             self._dropped = True
             return
+        try:
+            self._close_unwatched()
+        finally:
+            self.lock.release()
+
+    def _check(self) -> None:
+        if self.closed:
+            error, self._unreported = self._unreported, None
+            raise error or ClosedError(self._refusal)
+
+    def _close_unwatched(self) -> None:
+        """Nobody is there to catch an error."""
         try:
             self.close()
         except Error as error:
             warn(str(error))
-
-    def check(self) -> None:
-        if self.closed:
-            error, self._unreported = self._unreported, None
-            raise error or ClosedError(self._refusal)
 
     def _put(self, blocks: dict[str, Block], count: int) -> None:
         buffer = self._buffer
@@ -200,7 +207,7 @@ class Recorder:
     def _shut(self) -> None:
         self.closed = True
         self._stop.set()
-        atexit.unregister(self.drop)
+        atexit.unregister(self._close_unwatched)
         self._buffer.clear()
         self._buffer = FrameBuffer({}, 0)
         self.table.frames = self.committed

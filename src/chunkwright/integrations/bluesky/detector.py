@@ -70,7 +70,6 @@ class Detector:
         self._staged = False
         self._log: Log | None = None
         self._stream: LogStream | None = None
-        self._next_path = self._new_path()
         self._taking, self._halt = Status(), threading.Event()
 
     @property
@@ -98,7 +97,7 @@ class Detector:
         return Status()
 
     def describe(self) -> dict[str, Document]:
-        source = file_uri(self._log.path if self._log else self._next_path)
+        source = file_uri(self._folder)
         stacked = (self._per_event,) if self._per_event > 1 else ()
         return {
             key: data_key(key, source, each.dtype, (*stacked, *each.shape))
@@ -164,8 +163,9 @@ class Detector:
             os.makedirs(self._folder, exist_ok=True)
         except OSError as error:
             raise file_error(error, f"make the folder {self._folder!r}") from None
-        self._log = Log(self._next_path, "x", **self._options)
-        self._stream, self._next_path = LogStream(self._log), self._new_path()
+        path = os.path.join(self._folder, f"{self.name}-{uuid.uuid4()}.{self._suffix}")
+        self._log = Log(path, "x", **self._options)
+        self._stream = LogStream(self._log)
 
     def _take(self, log: Log, events: int | None, *, closing: bool) -> None:
         try:
@@ -182,9 +182,6 @@ class Detector:
                 log.close()
             else:
                 log.commit()
-
-    def _new_path(self) -> str:
-        return os.path.join(self._folder, f"{self.name}-{uuid.uuid4()}.{self._suffix}")
 
 
 def _counted(value: object, option: str) -> int:
