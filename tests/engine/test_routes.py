@@ -202,3 +202,14 @@ def test_unwritten_text_reads_as_its_fill(tmp_path):
         file.create_dataset("a", (6,), h5py.string_dtype(), chunks=(2,), fillvalue=b"none")[2] = "x"
     with cw.open(tmp_path / "a.h5") as file:
         assert file["a"][1:].tolist() == [b"none", b"x", b"none", b"none", b"none"]
+
+
+@pytest.mark.parametrize("shape", [(), (3, 2)])
+@pytest.mark.parametrize("nbytes", [30_000, 2**20 + 1])
+def test_items_may_be_larger_than_a_run_of_bytes(tmp_path, shape, nbytes):
+    values = np.char.ljust(numbered(shape).astype("S"), nbytes, b".")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["a"] = values
+    with cw.open(tmp_path / "a.h5") as file:
+        assert np.array_equal(file["a"][...], values)
+        assert not shape or np.array_equal(file["a"][1:, 1], values[1:, 1])

@@ -31,7 +31,7 @@ class FlatAccess(Access):
 
     def _read_box(self, box: Box, out: Values) -> None:
         offset = self.backing.offset + sum(map(operator.mul, box.start, self._strides))
-        if self._span_nbytes(out.shape) <= _CALL_NBYTES:
+        if out.size == 1 or self._span_nbytes(out.shape) <= _CALL_NBYTES:
             self._read_run(offset, out)
             return
         axis = min(range(out.ndim), key=lambda axis: self._cost(out.shape, axis))
@@ -48,7 +48,7 @@ class FlatAccess(Access):
 
     def _cost(self, shape: Shape, axis: int) -> float:
         """Of one read for each index of the axes before `axis`."""
-        if self._span_nbytes(shape[axis + 1 :]) > _RUN_NBYTES:
+        if self._span_nbytes(shape[axis + 1 :]) > max(_RUN_NBYTES, self._itemsize):
             return math.inf
         return math.prod(shape[:axis]) * (_CALL_NBYTES + self._span_nbytes(shape[axis:]))
 

@@ -1,0 +1,107 @@
+# Each target sets up what it needs, in .venv/ and .peers/.
+PYTHON ?= python3
+BENCH_PYTHON ?= PYENV_VERSION=3.12 python3.12
+NEWEST_PYTHON ?= PYENV_VERSION=3.13 python3.13
+
+BUILD_FILES := pyproject.toml setup.py $(wildcard src/chunkwright/codecs/*.[ch])
+PIP := -m pip install --quiet
+TESTERS := pytest hypothesis
+CONDA := micromamba create --yes --quiet --override-channels -c conda-forge
+
+.PHONY: demo test lint test-peers test-versions bench clean
+
+demo: .venv/.base
+	.venv/bin/chunkwright demo
+
+test: .venv/.test
+	.venv/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/.lint
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# These peers cannot share one environment.
+HOOMD_TESTS := $(wildcard tests/peers/test_hoomd*.py)
+BLUESKY_TESTS := $(wildcard tests/peers/test_bluesky*.py tests/peers/test_tiled*.py)
+TORCH_TESTS := $(wildcard tests/peers/test_torch*.py)
+OTHER_TESTS := $(filter-out $(HOOMD_TESTS) $(BLUESKY_TESTS) $(TORCH_TESTS),$(wildcard tests/peers/test_*.py))
+
+test-peers: .venv/.peers .peers/s3/.ready .peers/hoomd/.ready .peers/bluesky/.ready .peers/torch/.ready
+	.venv/bin/python -m pytest -q $(OTHER_TESTS)
+	.peers/hoomd/bin/python -m pytest -q $(HOOMD_TESTS)
+	.peers/bluesky/bin/python -m pytest -q $(BLUESKY_TESTS)
+	.peers/torch/bin/python -m pytest -q $(TORCH_TESTS)
+
+test-versions: .peers/newest/.ready .peers/lowest/.ready
+	.peers/newest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	.peers/lowest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# nccopy, h5repack and ncks come from the system: Debian's netcdf-bin, hdf5-tools and nco.
+bench: .peers/bench/.ready .peers/hoomd/.ready .peers/torch/.ready
+	@for tool in nccopy h5repack ncks; do command -v $$tool >/dev/null || \
+		{ echo "$$tool is missing. Install netcdf-bin, hdf5-tools and nco."; exit 1; }; done
+	for part in hdf5 zarr_stores advice commits logs extremes; do \
+		.peers/bench/bin/python -m benchmarks.$$part || exit 1; done
+	.peers/torch/bin/python -m benchmarks.packed
+
+clean:
+	rm -rf .venv .peers build dist src/*.egg-info src/chunkwright/codecs/*.so
+
+.venv/.base: $(BUILD_FILES)
+	$(PYTHON) -m venv .venv
+	.venv/bin/python $(PIP) --editable .
+	touch $@
+
+.venv/.test: .venv/.base
+	.venv/bin/python $(PIP) --editable '.[test]'
+	touch $@
+
+.venv/.lint: .venv/.test
+	.venv/bin/python $(PIP) --editable '.[lint]'
+	touch $@
+
+.venv/.peers: .venv/.test
+	.venv/bin/python $(PIP) tensorstore
+	touch $@
+
+.peers/s3/.ready:
+	$(CONDA) --prefix $(CURDIR)/$(@D) minio-server
+	touch $@
+
+.peers/hoomd/.ready: pyproject.toml
+	$(CONDA) --prefix $(CURDIR)/$(@D) 'hoomd=*=cpu*' python=3.12 h5py pip
+	$(@D)/bin/python $(PIP) --editable . $(TESTERS)
+	touch $@
+
+.peers/bluesky/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable '.[bluesky]' $(TESTERS) \
+		bluesky bluesky-tiled-plugins 'tiled[client,server]'
+	touch $@
+
+# torch goes first, so that nothing else asks for a newer one.
+.peers/torch/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) torch==2.13.0
+	$(@D)/bin/python $(PIP) --editable . $(TESTERS) torchwrench==0.9.2 datasets
+	touch $@
+
+.peers/bench/.ready: $(BUILD_FILES)
+	$(BENCH_PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable '.[xarray,dask]' \
+		cubed dynamic-chunks hidefix netCDF4 tensorstore zarrs
+	touch $@
+
+.peers/newest/.ready: $(BUILD_FILES)
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable '.[test]'
+	touch $@
+
+.peers/lowest/.ready: $(BUILD_FILES)
+	$(PYTHON) -m venv $(@D)
+	grep -oE '"[A-Za-z0-9-]+(\[.*\])?>=[0-9.]+"' pyproject.toml | grep -vE 'setuptools|torch' | \
+		sed -E 's/"//g; s/\[.*\]//; s/>=/==/' > $(@D)/lowest.txt
+	$(@D)/bin/python $(PIP) --constraint $(@D)/lowest.txt --editable '.[test]'
+	touch $@
