@@ -18,6 +18,8 @@ from support.made_up import FEATURES, LIBRARY, field, hid
 import chunkwright as cw
 from chunkwright.errors import ChunkwrightWarning
 
+_ALL_MESSAGES = 0x182A
+
 
 @pytest.fixture
 def paths(tmp_path):
@@ -34,6 +36,22 @@ def test_a_copy_keeps_the_feature(paths, name, options):
     source, copy = FEATURES[name](paths[0]), paths[1]
     cw.rechunk(source, copy, verify=True, **options)
     assert_same_hdf5(copy, source)
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": {0: 3}}], ids=["kept", "rechunked"])
+@pytest.mark.parametrize(
+    "fill", ["attributes", "fills_and_layouts", "exact_filters", "variable_lengths", "references"]
+)
+def test_no_address_of_a_shared_message_reaches_the_copy(paths, fill, options):
+    """`h5repack --ssize` writes such files: types, shapes, fills and filters lie in one table."""
+    fcpl = h5p.create(h5p.FILE_CREATE)
+    assert LIBRARY.H5Pset_shared_mesg_nindexes(hid(fcpl), 1) >= 0
+    assert LIBRARY.H5Pset_shared_mesg_index(hid(fcpl), 0, _ALL_MESSAGES, 1) >= 0
+    with h5py.File(h5py.h5f.create(bytes(paths[0]), fcpl=fcpl)) as file:
+        for name in "ab":
+            FEATURES[fill].fill(file.create_group(name))
+    cw.rechunk(*paths, verify=True, **options)
+    assert_same_hdf5(paths[1], paths[0])
 
 
 @pytest.mark.skipif(not shutil.which("h5dump"), reason="needs h5dump")

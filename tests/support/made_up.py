@@ -1,6 +1,7 @@
 """Small HDF5 files, each with one family of features that a copy could lose."""
 
 import ctypes
+import itertools
 import os
 
 import h5py
@@ -21,6 +22,7 @@ def feature(**file_options):
                 fill(file)
             return path
 
+        make.fill = fill
         FEATURES[fill.__name__] = make
         return make
 
@@ -153,6 +155,21 @@ def creation_order(file):
         holder["soft"] = h5py.SoftLink("z")
     array = file.create_dataset("d", data=field(), track_order=True)
     array.attrs.update({"z": 1, "me": array.ref, "a": 2})
+
+
+@feature()
+def attributes_that_only_look_like_dimensions(file):
+    names = "DIMENSION_LIST", "DIMENSION_LABELS", "CLASS"
+    values = 3, [1, 2], ["a", "b"], h5py.Empty("f4"), np.bytes_("DIMENSION_SCALF")
+    for index, (name, value) in enumerate(itertools.product(names, values)):
+        file.create_dataset(f"a{index}", data=np.arange(9)).attrs[name] = value
+    file["plain"] = field()
+
+
+@feature()
+def large_items_and_unwritten_text(file):
+    file["header"] = np.bytes_(b"<xml/>" * 20_000)
+    file.create_dataset("text", (9, 4), h5py.string_dtype(), fillvalue="none")
 
 
 @feature()

@@ -130,5 +130,7 @@ def _is_small_and_full(array: Original, copy: h5d.DatasetID, count: int) -> bool
         return False
     if (chunks := array.chunks) is None:
         return True
+    if array.dcpl.get_nfilters():
+        return False  # libhdf5 would not notice a chunk that decodes to the wrong size.
     grid = Grid(array.space.shape, chunks)
     return grid.count <= _SMALL_CHUNK_COUNT and array.id.get_num_chunks() == grid.count

@@ -13,7 +13,12 @@ from chunkwright.formats.detect import open_tree
 from chunkwright.formats.hdf5 import capi
 from chunkwright.formats.hdf5.clone.contents import Contents
 from chunkwright.formats.hdf5.clone.creation import copy_as_stored, create_array, is_self_contained
-from chunkwright.formats.hdf5.clone.properties import carry_order, file_properties
+from chunkwright.formats.hdf5.clone.properties import (
+    carry_order,
+    file_properties,
+    unshared_space,
+    unshared_type,
+)
 from chunkwright.formats.hdf5.clone.rebase import Rebase
 from chunkwright.formats.hdf5.clone.storage import Carry, Original, choose_storage
 from chunkwright.formats.hdf5.clone.traversal import Step, require_sources, steps
@@ -169,7 +174,9 @@ class _Copier:
                 new = copy_as_stored(old, self._target.location, parent, step.name, lcpl)
             else:
                 type_id = self._stored_type(path, type_id)
-                new = create_array(parent, step.name, type_id, old.space, new_dcpl, lcpl)
+                new = create_array(
+                    parent, step.name, type_id, unshared_space(old.space), new_dcpl, lcpl
+                )
             self._adopt(path, node, dcpl, new)
         if carry is Carry.VALUES:
             self._contents.array(old, new)
@@ -179,7 +186,7 @@ class _Copier:
     def _stored_type(self, path: str, type_id: h5t.TypeID) -> h5t.TypeID:
         """A type as the copy is to use it: its own, where the source's is a shared object."""
         if not type_id.committed():
-            return type_id
+            return unshared_type(type_id)
         identity = self._identify(type_id)
         if identity not in self._types:
             self._match_format(type_id)
@@ -197,8 +204,9 @@ class _Copier:
         for name, charset in attribute_names(old, plist):
             attribute = h5a.open(old, name)
             type_id = attribute.get_type()
+            space = unshared_space(attribute.get_space())
             copy = capi.create_attribute(
-                new, name, self._stored_type(path, type_id), attribute.get_space(), charset
+                new, name, self._stored_type(path, type_id), space, charset
             )
             self._contents.attribute(path, old, attribute, copy, type_id)
 

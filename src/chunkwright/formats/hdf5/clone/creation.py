@@ -9,6 +9,7 @@ from h5py import h5a, h5d, h5g, h5o, h5p, h5s, h5t
 from chunkwright.errors import FileError
 from chunkwright.formats.hdf5.cells import SMALL_NBYTES, is_plain, is_text
 from chunkwright.formats.hdf5.clone.storage import Original
+from chunkwright.formats.hdf5.filters import missing_filters
 from chunkwright.formats.hdf5.objects import attribute_names
 from chunkwright.units import format_size
 
@@ -41,18 +42,27 @@ def is_self_contained(array: Original) -> bool:
 
     HDF5 can copy such a one whole, in a fraction of the time that it takes to make it again.
     """
+    dcpl = array.dcpl
     return (
-        array.dcpl.get_layout() == h5d.CONTIGUOUS
-        and not array.dcpl.get_external_count()
-        and not array.dcpl.get_attr_creation_order()
-        and array.dcpl.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED
+        not array.lies_outside
+        and not dcpl.get_attr_creation_order()
+        and dcpl.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED
         and _stands_alone(array.type)
-        and array.id.get_storage_size() <= (SMALL_NBYTES if is_plain(array.type) else _FEW_NBYTES)
+        and _is_small(array)
         and all(
             _stands_alone(h5a.open(array.id, name).get_type())
-            for name, _ in attribute_names(array.id, array.dcpl)
+            for name, _ in attribute_names(array.id, dcpl)
         )
     )
+
+
+def _is_small(array: Original) -> bool:
+    plain = is_plain(array.type)
+    if array.chunks is None:
+        return bool(array.id.get_storage_size() <= (SMALL_NBYTES if plain else _FEW_NBYTES))
+    nbytes = array.space.get_simple_extent_npoints() * array.type.get_size()
+    few = nbytes <= SMALL_NBYTES and array.id.get_storage_size() <= SMALL_NBYTES
+    return plain and few and not missing_filters(array.dcpl)
 
 
 def _stands_alone(type_id: h5t.TypeID) -> bool:

@@ -1,4 +1,8 @@
-"""Creation properties for the copy of a file, a group, a type or an array."""
+"""Creation properties for the copy of a file, a group, a type or an array.
+
+All are made anew. A source's own list, type or dataspace can hold the address of a message that
+its file shares among objects, and HDF5 would write that address into the copy without a word.
+"""
 
 import math
 import os
@@ -34,8 +38,18 @@ def file_properties(file: h5f.FileID, root: h5g.GroupID) -> tuple[h5p.PropFCID, 
     return new, ("v108" if superblock == 2 or header(root).version > 1 else "earliest", "latest")
 
 
+def unshared_type(type_id: h5t.TypeID) -> h5t.TypeID:
+    return h5t.decode(type_id.encode())
+
+
+def unshared_space(space: h5s.SpaceID) -> h5s.SpaceID:
+    if not (shape := space.shape):
+        return h5s.create(space.get_simple_extent_type())
+    return h5s.create_simple(shape, space.get_simple_extent_dims(maxdims=True))
+
+
 def without_storage(old: h5p.PropDCID, type_id: h5t.TypeID) -> h5p.PropDCID:
-    """A list with the same fill and order as that of an array whose values lie in other files."""
+    """A list with an array's fill and order, and as yet no layout or filters."""
     new = carry_order(old, h5p.create(h5p.DATASET_CREATE))
     new.set_fill_time(old.get_fill_time())
     copy_fill(old, new, type_id)

@@ -60,9 +60,6 @@ def keep_filters(
     old: h5p.PropDCID, new: h5p.PropDCID, type_id: h5t.TypeID, chunks: Shape
 ) -> list[str]:
     """Give `new` the filters of `old`. Returns those that could not stay, and gave way to gzip."""
-    if not old.get_nfilters():
-        return []
-    new.remove_filter(h5z.FILTER_ALL)
     cells, plain, dropped = math.prod(chunks), is_plain(type_id), []
     for (code, flags, settings), name in zip(_filters(old), filter_names(old), strict=True):
         usable = _is_exact(code, settings) and _can_encode(code)

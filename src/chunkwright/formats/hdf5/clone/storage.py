@@ -16,6 +16,7 @@ from chunkwright.formats.hdf5.clone.rebase import Rebase
 from chunkwright.formats.hdf5.clone.refilter import keep_filters, lossy_filters, replace_filters
 from chunkwright.formats.hdf5.filters import missing_filters
 from chunkwright.formats.hdf5.outside import listing, missing_sources
+from chunkwright.formats.hdf5.reading import stores_nothing
 from chunkwright.formats.tree import Relayout
 from chunkwright.geometry.types import Shape
 from chunkwright.messages import warn
@@ -59,24 +60,20 @@ def choose_storage(
     array: Original, relayout: Relayout | None, rebase: Rebase, *, follow_links: bool
 ) -> tuple[h5p.PropDCID, Carry]:
     relayout = relayout or Relayout(None)
-    if array.lies_outside:
-        if not follow_links:
-            return _left_outside(array, rebase), Carry.NOTHING
-        dcpl = without_storage(array.dcpl, array.type)
-    else:
-        dcpl = array.dcpl.copy()
-        dcpl.set_obj_track_times(False)
+    if array.lies_outside and not follow_links:
+        return _left_outside(array, rebase), Carry.NOTHING
+    dcpl, layout = without_storage(array.dcpl, array.type), array.dcpl.get_layout()
+    # Each layout has its own usual time to take space. Only a time that was chosen is kept.
+    if (time := array.dcpl.get_alloc_time()) != _USUAL_ALLOCATION.get(layout, time):
+        dcpl.set_alloc_time(time)
     chunks = _chunks(array, relayout)
     if chunks is None:
+        if layout == h5d.COMPACT:
+            dcpl.set_layout(layout)
         return dcpl, Carry.VALUES
-    if dcpl.get_nfilters() and _must_stay(array, chunks, relayout):
+    if array.dcpl.get_nfilters() and _must_stay(array, chunks, relayout):
         return array.dcpl, Carry.BYTES
     dcpl.set_chunk(chunks)
-    # Each layout has its own usual time to take space. Only a time that was chosen is kept.
-    if (time := array.dcpl.get_alloc_time()) != _USUAL_ALLOCATION.get(
-        array.dcpl.get_layout(), time
-    ):
-        dcpl.set_alloc_time(time)
     if relayout.compression != "keep":
         replace_filters(dcpl, relayout.compression, array.type)
     elif dropped := keep_filters(array.dcpl, dcpl, array.type, chunks):
@@ -103,7 +100,7 @@ def _left_outside(array: Original, rebase: Rebase) -> h5p.PropDCID:
 
 def _chunks(array: Original, relayout: Relayout) -> Shape | None:
     shape: Shape | None = array.space.shape
-    if not shape:
+    if not shape or _is_only_a_text_fill(array):
         return None
     limits: Shape = array.space.get_simple_extent_dims(maxdims=True)
     chunks = relayout.chunks or array.chunks
@@ -113,6 +110,12 @@ def _chunks(array: Original, relayout: Relayout) -> Shape | None:
     if chunks is None or chunks == array.chunks:
         return chunks
     return tuple(max(1, min(pair)) for pair in zip(chunks, limits, strict=True))
+
+
+def _is_only_a_text_fill(array: Original) -> bool:
+    """From a file open for reading, HDF5 can give that fill only if the array has no chunks."""
+    chosen = array.dcpl.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+    return chosen and not is_plain(array.type) and stores_nothing(array.id, array.dcpl)
 
 
 def _must_stay(array: Original, chunks: Shape, relayout: Relayout) -> bool:
