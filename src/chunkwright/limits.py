@@ -6,10 +6,13 @@ MAX_RANK = 32
 """HDF5's own limit."""
 
 MAX_DEPTH = 200
-"""Groups within groups."""
+"""Groups within groups, in Zarr."""
+
+MAX_PATH_LENGTH = 2**14
+"""The characters of an object's path in HDF5, and so its depth. A walk holds all paths."""
 
 MAX_METADATA_NBYTES = 256 * 2**20
-"""One metadata document, file header or shard index."""
+"""One metadata document, file header or shard index. libhdf5 reads HDF5's own metadata."""
 
 MAX_CHUNK_NBYTES = 2**32 - 1
 """One chunk, decoded. HDF5 before 2.0 has the same limit."""

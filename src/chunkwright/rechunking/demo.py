@@ -14,16 +14,17 @@ from chunkwright.arrays.file import open as open_file
 from chunkwright.engine.access import open_access
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.detect import open_tree
-from chunkwright.formats.tree import ArraySpec
+from chunkwright.formats.tree import ArraySpec, Tree
 from chunkwright.geometry.types import Shape
-from chunkwright.messages import file_error
+from chunkwright.messages import file_error, plain
 from chunkwright.planning.snippets import shell_path
-from chunkwright.planning.tables import shape_text
+from chunkwright.planning.tables import dtype_text, shape_text
 from chunkwright.rechunking.rechunk import rechunk
 from chunkwright.rechunking.report import RechunkReport
-from chunkwright.units import format_seconds, format_size
+from chunkwright.units import MiB, format_seconds, format_size
 
 _FIELD = {"time": 730, "lat": 120, "lon": 240}
+_MOST_READ_NBYTES = 256 * MiB
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,9 +61,10 @@ class Demonstration:
         source = "FILE" if self.location is None else shell_path(self.location)
         return "\n".join(
             [
-                f"Data      {self.location or 'a synthetic temperature field'}",
-                f"Array     {self.path}: {shape_text(spec.shape, spec.dims)}, {spec.dtype}",
-                f"Read      all of {along} at one point",
+                f"Data      {plain(self.location or 'a synthetic temperature field')}",
+                f"Array     {plain(self.path)}: {plain(shape_text(spec.shape, spec.dims))}, "
+                f"{dtype_text(spec.dtype)}",
+                f"Read      all of {plain(along)} at one point",
                 f"Plan      chunks from {old} to {new}",
                 f"Rechunk   {size} copied and verified equal in {took}",
                 f"Before    {format_seconds(self.before_seconds)} a read, measured",
@@ -82,16 +84,11 @@ def demonstrate(location: str | None, *, scratch: str | None, progress: bool) ->
     with folder:
         source = location or _write_field(os.path.join(folder.name, "maps.nc"))
         with closing(open_tree(source)) as tree:
-            specs = {
-                entry.path: tree.spec(entry.path)
-                for entry in tree.walk()
-                if entry.kind == "array"
-                and tree.describe(entry.path).storage != "virtual"
-                and tree.describe(entry.path).route != "unreadable"
-            }
-            path = _largest(specs, source)
-            spec, axis = specs[path], _costliest_axis(specs[path])
-            dim = spec.dims[axis] or axis
+            path = _largest(tree)
+            spec = tree.spec(path)
+            axis = _costliest_axis(spec)
+            name = spec.dims[axis]
+            dim = name if name and spec.dims.count(name) == 1 else axis
             suffix = {"zarr": ".zarr", "netc": ".nc", "hdf5": ".h5"}[tree.format[:4]]
             target = os.path.join(folder.name, f"series{suffix}")
             report = rechunk(
@@ -104,21 +101,22 @@ def demonstrate(location: str | None, *, scratch: str | None, progress: bool) ->
     return Demonstration(location, path, spec, dim, report, before, after)
 
 
-def _largest(specs: dict[str, ArraySpec], location: str) -> str:
-    """Chunks matter most where there are several long axes."""
-
-    def worth(path: str) -> tuple[bool, int]:
-        shape = specs[path].shape
-        return sum(length > 1 for length in shape) > 1, math.prod(shape)
-
-    usable = [
-        p for p, spec in specs.items() if math.prod(spec.shape) > 1 and not spec.dtype.hasobject
-    ]
-    if not usable:
+def _largest(tree: Tree) -> str:
+    """Chunks matter most where there are several long axes, and values are stored."""
+    worth = {}
+    for path in (entry.path for entry in tree.walk() if entry.kind == "array"):
+        spec = tree.spec(path)
+        size = math.prod(spec.shape)
+        if size > 1 and not (spec.elsewhere or spec.dtype.hasobject):
+            found = tree.describe(path)
+            series_nbytes = spec.shape[_costliest_axis(spec)] * spec.dtype.itemsize
+            if found.route != "unreadable" and series_nbytes <= _MOST_READ_NBYTES:
+                worth[path] = found.stored_nbytes > 0, sum(n > 1 for n in spec.shape) > 1, size
+    if not worth:
         raise UnsupportedError(
-            f"{location!r} has no array of numbers to time. Name another file, or none."
+            f"{tree.location!r} holds no array of numbers to time. Name another file, or none."
         )
-    return max(usable, key=worth)
+    return max(worth, key=worth.__getitem__)
 
 
 def _costliest_axis(spec: ArraySpec) -> int:

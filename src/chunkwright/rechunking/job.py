@@ -1,6 +1,7 @@
 """The course of a rechunk: open, plan, check the budget, copy, verify, publish."""
 
 import time
+from collections.abc import Hashable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,10 +12,10 @@ from chunkwright.engine.workers import Workers
 from chunkwright.errors import BusyError, FileError
 from chunkwright.formats.backing import FlatStore
 from chunkwright.formats.detect import is_remote, open_tree
-from chunkwright.formats.tree import Mode, Tree
+from chunkwright.formats.tree import ArraySpec, Mode, Tree
+from chunkwright.geometry.grid import Grid
 from chunkwright.geometry.schema import Schema
 from chunkwright.messages import warn
-from chunkwright.planning.strategy import Job, Strategy
 from chunkwright.rechunking.carrier import Carrier
 from chunkwright.rechunking.forecast import Resources, array_report, expected_job
 from chunkwright.rechunking.order import Order
@@ -115,31 +116,39 @@ def _forecast(
 ) -> dict[str, ArrayReport]:
     """It raises if any array cannot be carried within the budget."""
     remote = source is not None and is_remote(source.location), is_remote(order.target)
-    reports = {}
-    known: dict[Job, Strategy] = {}
-    for path, (old, new) in outline.specs.items():
+    same_format = source is None or source.format == outline.format
+    alone = order.executor is None and order.concat is None and source is not None
+
+    def report(path: str, old: ArraySpec, new: ArraySpec, stored: int | None) -> ArrayReport:
         label = repr(path) if source is None else f"{path!r} in {source.location!r}"
-        same_format = source is None or source.format == outline.format
         job = expected_job(label, old, new, same_format=same_format, remote=remote)
-        alone = order.executor is None and order.concat is None and source is not None
         job = replace(job, indexed=alone and old.chunks is not None)
-        if source is not None and old.chunks and (order.dry_run or job.stored > _LISTED_CHUNKS):
-            job = replace(job, stored=_stored_count(source, path, job.stored))
         if outline.cloned and old.elsewhere and not order.follow_links:
             job = replace(job, stored=0, identical=True)
+        elif stored is not None:
+            job = replace(job, stored=stored)
+        return array_report(path, old, new, resources.strategy(job))
+
+    reports = {}
+    known: dict[Hashable, ArrayReport] = {}
+    for path, (old, new) in outline.specs.items():
+        stored = None if source is None else _stored_count(source, path, old, dry_run=order.dry_run)
         # Files of very many arrays mostly repeat a few kinds.
-        if (kind := replace(job, label="")) not in known:
-            known[kind] = resources.strategy(job)
-        reports[path] = array_report(path, old, new, known[kind])
+        if (like := known.get(kind := (old, new, stored))) is None:
+            like = known[kind] = report(path, old, new, stored)
+        reports[path] = replace(like, name=path)
     return reports
 
 
-def _stored_count(source: Tree, path: str, everything: int) -> int:
+def _stored_count(source: Tree, path: str, spec: ArraySpec, *, dry_run: bool) -> int | None:
+    """None where it is not worth finding out, or cannot be."""
+    if not spec.chunks or not (dry_run or Grid(spec.shape, spec.chunks).count > _LISTED_CHUNKS):
+        return None
     if source.describe(path).route == "unreadable":
         return 0
     backing = source.backing(path)
     stored = None if isinstance(backing, FlatStore) else backing.stored()
-    return everything if stored is None else len(stored)
+    return None if stored is None else len(stored)
 
 
 def _copy(

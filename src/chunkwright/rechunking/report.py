@@ -66,9 +66,10 @@ class RechunkReport:
         return _fields(self) | {name: getattr(self, name) for name in totals} | {"arrays": arrays}
 
     def __str__(self) -> str:
-        largest = sorted(self.arrays, key=lambda array: -array.nbytes)[:_MOST_ROWS]
+        by_size = sorted(self.arrays, key=lambda array: -array.nbytes)
+        largest = {array.name for array in by_size[:_MOST_ROWS]}
         rows = [["array", "shape", "chunks before", "chunks after", "compression", "how"]]
-        rows += [_row(array) for array in self.arrays if array in largest]
+        rows += [_row(array) for array in self.arrays if array.name in largest]
         lines = table_lines(rows) if self.arrays else []
         if more := len(self.arrays) - len(largest):
             lines.append(f"and {more:,} smaller arrays")

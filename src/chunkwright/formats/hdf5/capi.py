@@ -10,10 +10,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import h5py
+import numpy as np
 from h5py import h5a, h5d, h5f, h5i, h5p, h5r, h5s, h5t
 from h5py._objects import ObjectID, phil
 
-from chunkwright.geometry.types import Values
+from chunkwright.geometry.types import Buffer, Cell, Values
 
 DEFAULT = c_int64(0)
 """The default property list, or the whole of a dataspace."""
@@ -102,6 +103,19 @@ def raw_fill(dcpl: h5p.PropDCID, type_id: h5t.TypeID) -> bytes:
     if dcpl.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
         call("H5Pget_fill_value", dcpl, type_id, buffer)
     return buffer.raw
+
+
+def read_chunk(dataset: h5d.DatasetID, corner: Cell, likely_nbytes: int) -> tuple[int, Buffer]:
+    """As `read_direct_chunk`, which overruns its buffer if an unfiltered chunk is too long."""
+    if h5py.version.hdf5_version_tuple < (2, 0, 0):
+        found: tuple[int, bytes] = dataset.read_direct_chunk(corner)
+        return found
+    where, mask, nbytes = (c_uint64 * len(corner))(*corner), c_uint(), c_size_t(likely_nbytes)
+    while True:
+        room = np.empty(nbytes.value, np.uint8)
+        call("H5Dread_chunk2", dataset, DEFAULT, where, byref(mask), pointer(room), byref(nbytes))
+        if nbytes.value <= room.size:
+            return mask.value, room.data[: nbytes.value]
 
 
 class Header(NamedTuple):

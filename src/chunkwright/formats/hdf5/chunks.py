@@ -17,7 +17,7 @@ from h5py import h5d
 from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import CorruptError
 from chunkwright.formats.backing import ChunkStore, Encoded, PositionalReader
-from chunkwright.formats.hdf5.capi import call
+from chunkwright.formats.hdf5.capi import call, read_chunk
 from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.index import (
@@ -132,7 +132,10 @@ class Hdf5Chunks(ChunkStore):
             return None, 0
         try:
             corner = tuple(map(operator.mul, coord, self.layout.chunks))
-            mask, payload = self._dataset.read_direct_chunk(corner)
+            if self.pipeline.stages:
+                mask, payload = self._dataset.read_direct_chunk(corner)
+            else:
+                mask, payload = read_chunk(self._dataset, corner, self.layout.chunk_nbytes)
         except (*LIBRARY_ERRORS, MemoryError) as error:
             if any(words in str(error) for words in _UNSTORED):
                 return None, 0
@@ -169,10 +172,8 @@ class Hdf5Chunks(ChunkStore):
                 (payload,), _ = self._read(entries[row : row + 1])
             except CorruptError:
                 return False
-            if payload is None or self._ask(coords[row].tolist()) != (
-                bytes(payload),
-                entries[row, 0],
-            ):
+            asked, mask = self._ask(coords[row].tolist())
+            if (bytes(asked or b""), mask) != (bytes(payload or b""), entries[row, 0]):
                 return False
         return True
 

@@ -7,6 +7,7 @@ from h5py import h5, h5a, h5f, h5g, h5o, h5p
 from h5py._objects import ObjectID
 
 from chunkwright.formats.hdf5.capi import header
+from chunkwright.limits import MAX_PATH_LENGTH, check_limit
 
 
 class Identity(NamedTuple):
@@ -35,7 +36,10 @@ def text(name: bytes) -> str:
 
 
 def child_path(group: str, name: bytes) -> str:
-    return f"{group.rstrip('/')}/{text(name)}"
+    path = f"{group.rstrip('/')}/{text(name)}"
+    if len(path) > MAX_PATH_LENGTH:
+        check_limit(f"the length of the path that begins {path[:40]!r}", len(path), MAX_PATH_LENGTH)
+    return path
 
 
 def resolve(group: ObjectID, name: bytes) -> ObjectID | None:

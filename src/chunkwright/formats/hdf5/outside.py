@@ -9,7 +9,8 @@ import h5py
 from h5py import h5d, h5f, h5p
 from h5py._objects import ObjectID
 
-from chunkwright.formats.hdf5.objects import resolve
+from chunkwright.formats.hdf5.capi import header
+from chunkwright.formats.hdf5.objects import Identity, resolve
 
 LINK_PREFIX = "HDF5_EXT_PREFIX"
 VIRTUAL_PREFIX = "HDF5_VDS_PREFIX"
@@ -96,10 +97,13 @@ def missing_sources(dataset: h5d.DatasetID, holder: str) -> list[str]:
 
     HDF5 reads fill in place of a missing virtual source, and says nothing.
     """
-    return list(dict.fromkeys(_missing(dataset, holder, set())))
+    return list(dict.fromkeys(_missing(dataset, holder, set(), ())))
 
 
-def _missing(dataset: h5d.DatasetID, holder: str, seen: set[tuple[str, str]]) -> Iterator[str]:
+def _missing(
+    dataset: h5d.DatasetID, holder: str, seen: set[Identity], chain: tuple[Identity, ...]
+) -> Iterator[str]:
+    """`chain` are the virtual arrays that lead to this one. HDF5 crashes if it reads a loop."""
     dcpl = dataset.get_create_plist()
     needed = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
     for raw in raw_files(dcpl):
@@ -108,17 +112,21 @@ def _missing(dataset: h5d.DatasetID, holder: str, seen: set[tuple[str, str]]) ->
         needed -= raw.nbytes
     for mapping in dict.fromkeys(mappings(dcpl)):
         file, path = source_file(mapping, holder), first_block(mapping.path)
-        if file is not None and (file, path) in seen:
-            continue
+        name = os.path.basename(holder) if mapping.file == SAME_FILE else mapping.file
         source = None
         if file is not None:
-            seen.add((file, path))
             source = resolve(dataset, _rooted(path)) if file == holder else _open(file, path)
-        if isinstance(source, h5d.DatasetID):
-            yield from _missing(source, os.fsdecode(os.path.realpath(h5f.get_name(source))), seen)
-        else:
-            name = os.path.basename(holder) if mapping.file == SAME_FILE else mapping.file
+        if not isinstance(source, h5d.DatasetID):
             yield f"{mapping.path!r} in {name!r}"
+            continue
+        found = Identity(
+            os.fsdecode(os.path.realpath(h5f.get_name(source))), header(source).address
+        )
+        if found in chain:
+            yield f"the end of a loop through {mapping.path!r} in {name!r}"
+        elif found not in seen:
+            seen.add(found)
+            yield from _missing(source, found.file, seen, (*chain, found))
 
 
 def _open(file: str, path: str) -> ObjectID | None:

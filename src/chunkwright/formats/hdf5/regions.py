@@ -19,6 +19,7 @@ from chunkwright.formats.hdf5.outside import listing, missing_sources
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.layout import Layout
 from chunkwright.geometry.types import Coords, Values
+from chunkwright.limits import MAX_CHUNK_NBYTES, check_limit
 
 
 class Hdf5Regions(RegionStore):
@@ -107,6 +108,8 @@ class Hdf5Regions(RegionStore):
     def _check(self) -> None:
         if self._checked:
             return
+        nbytes = self.layout.chunk_nbytes
+        check_limit(f"the size of a chunk of {self.label}", nbytes, MAX_CHUNK_NBYTES)
         if filters := missing_filters(self._dcpl):
             raise UnsupportedError(
                 f"cannot decode {self.label}: it needs the filter {listing(filters)}. Install "

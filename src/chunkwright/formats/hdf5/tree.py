@@ -2,21 +2,22 @@
 
 import os
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5s
+from h5py import h5d, h5f, h5g, h5l, h5o, h5p, h5s
 from h5py._objects import ObjectID
 
-from chunkwright.errors import MissingObjectError, OptionError, UnsupportedError
+from chunkwright.errors import Error, MissingObjectError, OptionError, UnsupportedError
 from chunkwright.formats.backing import Backing
 from chunkwright.formats.hdf5.attributes import Attributes, storable
 from chunkwright.formats.hdf5.backing import dataset_backing, stored_layout, why_library
 from chunkwright.formats.hdf5.capi import header
 from chunkwright.formats.hdf5.create import create_dataset
+from chunkwright.formats.hdf5.dims import axis_names
 from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.filters import (
@@ -48,6 +49,7 @@ class Hdf5Tree(Tree):
         self.location = file.location
         self.writable = file.writable
         self._specs: dict[str, ArraySpec] = {}
+        self._walks: dict[tuple[str, bool], list[Entry]] = {}
         self._latest: tuple[str, Any] = "", None
         """What was last looked up is what is opened next, and opening is most of a small read."""
 
@@ -79,9 +81,23 @@ class Hdf5Tree(Tree):
             return [text(name) for name in link_names(self._open(path))]
 
     def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
-        with self.file.guard(), translated("list", self.label(path)):
-            top = self._open(path)
-            return iter([*walk(top, path, self.location, self._resolve, follow_links=follow_links)])
+        entries = self._walks.get((path, follow_links))
+        if entries is None:
+            meet = None if self.writable else self._meet
+            with self.file.guard(), translated("list", self.label(path)):
+                top, resolve = self._open(path), self._resolve
+                entries = [
+                    *walk(top, path, self.location, resolve, follow_links=follow_links, meet=meet)
+                ]
+            if not self.writable:
+                self._walks[path, follow_links] = entries
+        return iter(entries)
+
+    def _meet(self, path: str, array: ObjectID) -> None:
+        """Whoever walks asks for the specs next, and to open an array again costs as much."""
+        self._latest = path, array
+        with suppress(Error):
+            self.spec(path)
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         return Attributes(self.node(path), self.file, self.label(path))
@@ -113,28 +129,7 @@ class Hdf5Tree(Tree):
             )
 
     def dims(self, path: str, node: h5d.DatasetID, rank: int) -> tuple[str | None, ...]:
-        """Each axis's label or, failing that, the name of the scale that is attached to it."""
-        names: list[str | None] = [None] * rank
-        if not any(
-            h5a.exists(node, name) for name in (b"DIMENSION_LABELS", b"DIMENSION_LIST", b"CLASS")
-        ):
-            return tuple(names)
-        dataset = h5py.Dataset(node)
-        try:
-            if h5a.exists(node, b"DIMENSION_LIST"):
-                for axis, scales in enumerate(dataset.attrs["DIMENSION_LIST"][:rank]):
-                    if len(scales) and (name := dataset.file[scales[0]].name):
-                        names[axis] = split(name)[1]
-            elif rank == 1 and h5a.exists(node, b"CLASS") and dataset.is_scale:
-                names[0] = split(path)[1]
-        except LIBRARY_ERRORS:
-            pass  # Tools that copy objects leave such references dangling. The values are fine.
-        if h5a.exists(node, b"DIMENSION_LABELS"):
-            for axis, label in enumerate(np.ravel(dataset.attrs["DIMENSION_LABELS"])[:rank]):
-                names[axis] = (text(label) if isinstance(label, bytes) else str(label)) or names[
-                    axis
-                ]
-        return tuple(names)
+        return axis_names(path, node, rank)
 
     def describe(self, path: str) -> Description:
         with self.file.guard(), translated("read", self.label(path)):
@@ -209,7 +204,7 @@ class Hdf5Tree(Tree):
         return self.file.stale()
 
     def refresh(self) -> None:
-        self._latest, self._specs = ("", None), {}
+        self._latest, self._specs, self._walks = ("", None), {}, {}
         self.file.refresh()
 
     def steady(self) -> AbstractContextManager[None]:

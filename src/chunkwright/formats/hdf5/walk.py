@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from h5py import h5d, h5g, h5l
 from h5py._objects import ObjectID
 
-from chunkwright.formats.hdf5.capi import header
 from chunkwright.formats.hdf5.objects import Identities, Identity, child_path, link_names, text
 from chunkwright.formats.tree import Entry, Kind, Link
 
@@ -19,8 +18,15 @@ def kind_of(node: ObjectID) -> Kind:
 
 
 def walk(
-    top: ObjectID, path: str, location: str, resolve: Resolve, *, follow_links: bool
+    top: ObjectID,
+    path: str,
+    location: str,
+    resolve: Resolve,
+    *,
+    follow_links: bool,
+    meet: Callable[[str, ObjectID], None] | None = None,
 ) -> Iterator[Entry]:
+    """`meet` is shown each array while it is open."""
     identify = Identities(top, location)
     first_paths: dict[Identity, str] = {identify(top): path}
     yield Entry(path, kind_of(top))
@@ -31,8 +37,9 @@ def walk(
             groups.pop()
             continue
         path, link = child_path(group_path, name), _link(group, name)
-        abroad = header(group).file_number != header(top).file_number
-        follow = link is None or (follow_links and (link.file is not None or abroad))
+        follow = link is None or (
+            follow_links and (link.file is not None or identify(group).file != identify.home)
+        )
         node = resolve(group, name) if follow else None
         if node is None and link is None:
             raise OSError(f"{path!r} cannot be opened")
@@ -44,6 +51,8 @@ def walk(
             yield Entry(path, kind_of(node))
             if kind_of(node) == "group":
                 groups.append((node, path, iter(link_names(node))))
+            elif meet and kind_of(node) == "array":
+                meet(path, node)
 
 
 def _link(group: h5g.GroupID, name: bytes) -> Link | None:
