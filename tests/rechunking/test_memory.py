@@ -2,6 +2,7 @@
 
 import sys
 
+import netCDF4
 import numpy as np
 import pytest
 from support.command import COMMAND
@@ -45,3 +46,13 @@ def test_a_call_adds_no_more_than_its_memory(large, tmp_path, call):
         peak_nbytes(sys.executable, "-c", setup + each, *arguments) for each in ("pass", call)
     )
     assert busy - idle <= 80 * 10**6
+
+
+def test_long_strings_are_copied_and_compared_within_the_memory(tmp_path):
+    source, copy = tmp_path / "a.nc", tmp_path / "b.nc"
+    with netCDF4.Dataset(source, "w") as file:
+        file.createDimension("x", 4000)
+        texts = np.array(["short"] * 2000 + ["long" * 12_000] * 2000, object)
+        file.createVariable("text", str, "x")[:] = texts
+    for words in ["rechunk", source, copy, "--chunks", "x=4000"], ["verify", source, copy]:
+        assert peak_nbytes(*COMMAND, *words, "--memory", "100MB") <= 100 * 10**6

@@ -27,7 +27,8 @@ SMALL_NBYTES = 64 * KiB
 """HDF5 has read an array of this size before the engine has planned how to."""
 
 _RUN_NBYTES = 2 * MiB
-_RUN_CELLS = 1024
+_RUN_CELLS = 256
+"""However short the values before them, the next ones may be long."""
 
 
 def is_text(type_id: h5t.TypeID) -> bool:
@@ -167,7 +168,8 @@ class Pace:
 
     def __init__(self, *datasets: h5d.DatasetID) -> None:
         # Each run may decode its chunk again, so a long chunk is allowed long runs.
-        self._most = max(_RUN_CELLS, *(chunk_cells(each) // 16 for each in datasets))
+        filtered = (each for each in datasets if each.get_create_plist().get_nfilters())
+        self._most = max([_RUN_CELLS, *(chunk_cells(each) // 64 for each in filtered)])
         self._cells = 4
 
     def runs(self, boxes: Iterable[Box]) -> Iterator[Box]:

@@ -1,5 +1,6 @@
 """One of the files that are being compared or checked."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from h5py import h5d, h5g, h5o, h5t
@@ -83,3 +84,23 @@ class Side:
                 return show(type_id, cell.reshape(-1), name)
 
         return Readable(backing, show_cell)
+
+
+def digested(arrays: Sequence[tuple[Hdf5Tree, str]]) -> list[Readable] | None:
+    """Two arrays of strings, sequences or references, in a form that takes bounded memory.
+
+    None if they are stored so differently that only their decoded values can be compared.
+    """
+    x, y = nodes = [tree.node(path).id for tree, path in arrays]
+    types = x.get_type(), y.get_type()
+    whole = x.shape == y.shape == arrays[0][0].spec(arrays[0][1]).shape
+    if not (whole and (types[0].equal(types[1]) or all(map(cells.is_text, types)))):
+        return None
+    found = []
+    for (tree, path), node, type_id in zip(arrays, nodes, types, strict=True):
+        side = Side(tree)
+        for entry in tree.walk() if cells.has_references(type_id) else ():
+            if entry.link is None:
+                side.remember(tree.node(entry.path).id, entry.path)
+        found.append(side.readable(path, node, type_id))
+    return found

@@ -129,12 +129,23 @@ def _arrays(a: Tree, path: str, b: Tree, b_path: str) -> Iterator[Difference | N
         yield Note(path, f"was not compared: {reasons[0]}")
     elif any(reasons):
         yield Difference(path, "values", f"cannot be compared: {''.join(reasons)}")
+    elif x.dtype.hasobject and (sides := _digested(a, path, b, b_path)):
+        yield Pair(path, sides[0], sides[1])
     else:
         first, second = a.backing(path), b.backing(b_path)
         fills = first.layout.fill, second.layout.fill
         if a.format == b.format and not _both_netcdf(a, b) and unequal(*fills):
             yield contrast(path, "fill", "its fill value", *map(show_value, fills))
         yield Pair(path, Readable(first), Readable(second))
+
+
+def _digested(a: Tree, path: str, b: Tree, b_path: str) -> list[Readable] | None:
+    from chunkwright.formats.hdf5.compare_side import digested
+    from chunkwright.formats.hdf5.tree import Hdf5Tree
+
+    if isinstance(a, Hdf5Tree) and isinstance(b, Hdf5Tree):
+        return digested([(a, path), (b, b_path)])
+    return None
 
 
 def obstacle(tree: Tree, path: str) -> str:
