@@ -18,6 +18,7 @@ from support.strategies import numbered
 import chunkwright as cw
 from chunkwright.engine import progress
 from chunkwright.engine.transfer import Mover
+from chunkwright.errors import OptionError
 
 VALUES = numbered((200, 40, 60), "f4")
 
@@ -107,6 +108,35 @@ def test_sparse_stays_sparse_and_costs_what_is_stored(tmp_path):
     with h5py.File(tmp_path / "b.h5") as file:
         assert file["a"].id.get_num_chunks() == 3
         assert (file["a"][150, 150], file["a"][-1, -1], file["a"][5000, 5000]) == (1, 2, -1)
+
+
+def test_a_shape_may_begin_with_a_whole_axis(maps, tmp_path):
+    run("rechunk", maps, tmp_path / "out.nc", "--chunks", "-1x10x10")
+    with h5py.File(tmp_path / "out.nc") as file:
+        assert file["t2m"].chunks == (200, 10, 10)
+
+
+@pytest.mark.parametrize("name", ["", "new/"])
+def test_a_folder_is_no_name_for_a_file(maps, tmp_path, name):
+    with pytest.raises(OptionError, match="folder"):
+        cw.rechunk(maps, f"{tmp_path}/{name}", overwrite=True)
+    assert names(tmp_path) == [maps.name]
+
+
+def test_a_netcdf_copy_of_plain_hdf5_is_netcdf(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        array = file.create_dataset("a", data=np.eye(6), compression="lzf")
+        array.dims[0].label, array.dims[1].label = "row", "column"
+    assert cw.rechunk(tmp_path / "a.h5", tmp_path / "b.nc", verify=True).format == "netcdf4"
+    with netCDF4.Dataset(tmp_path / "b.nc", "a") as file:
+        assert file["a"].dimensions == ("row", "column")
+        np.testing.assert_array_equal(file["a"][:], np.eye(6))
+
+
+def test_a_report_shows_no_shards_that_the_format_lacks(maps, tmp_path):
+    cw.rechunk(maps, tmp_path / "a.zarr", chunks="10x10x10", shards="100x20x20")
+    report = cw.rechunk(tmp_path / "a.zarr", tmp_path / "b.zarr", zarr_format=2, dry_run=True)
+    assert [array.shards for array in report.arrays] == [None] * 4
 
 
 def damage_a_chunk(path):

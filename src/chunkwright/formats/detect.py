@@ -41,7 +41,13 @@ def format_for(location: str, *, zarr_format: int = 3) -> Format:
         return "zarr2" if zarr_format == 2 else "zarr3"
     if name.endswith(".zip"):
         raise OptionError(f"cannot write {location!r}: write a .zarr folder, and then zip it.")
-    return "netcdf4" if name.endswith(_NETCDF_SUFFIXES) else "hdf5"
+    if name != location.casefold():
+        raise OptionError(f"cannot write {location!r}: that names a folder. Name a file in it.")
+    return "netcdf4" if has_netcdf_suffix(location) else "hdf5"
+
+
+def has_netcdf_suffix(location: str) -> bool:
+    return location.casefold().endswith(_NETCDF_SUFFIXES)
 
 
 def open_tree(

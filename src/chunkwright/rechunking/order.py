@@ -71,6 +71,8 @@ class Order:
     def _check_target(self) -> None:
         assert not isinstance(self.sources, Schema)
         target = os.path.realpath(self.target)
+        if os.path.isdir(target) and not self.format.startswith("zarr"):
+            raise OptionError(f"cannot write {self.target!r}: it is a folder. Name a file in it.")
         for source in map(os.path.realpath, self.sources):
             if source != target and os.path.commonpath([source, target]) in (source, target):
                 raise OptionError(

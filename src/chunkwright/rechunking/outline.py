@@ -9,6 +9,7 @@ import numpy as np
 from chunkwright.advice.layouts import choose_layouts
 from chunkwright.advice.survey import select_paths, survey_schema
 from chunkwright.codecs.compression import Compression
+from chunkwright.formats.detect import has_netcdf_suffix
 from chunkwright.formats.tree import ArraySpec, Format, Relayout, Tree
 from chunkwright.geometry.schema import Schema
 from chunkwright.planning.default import default_chunks
@@ -36,7 +37,7 @@ def outline_tree(
     follow_links: bool,
     **shape_options: Any,
 ) -> Outline:
-    cloned = tree.format in _HDF5_FAMILY and format in _HDF5_FAMILY and not joined
+    cloned = not joined and _keeps_structure(tree, format)
     format = tree.format if cloned else format
     relayouts = choose_layouts(
         tree,
@@ -53,9 +54,12 @@ def outline_tree(
             relayouts[path] = _recompressed(old[path], relayouts.get(path), compression, format)
     specs = {}
     for path, spec in old.items():
-        relayout = relayouts.get(path, Relayout(spec.chunks, shards=spec.shards))
-        new = _relaid(spec, relayout) if cloned else _converted(tree, path, spec, format, relayout)
-        specs[path] = spec, new
+        relayout = relayouts.get(path)
+        if cloned:
+            specs[path] = spec, _relaid(spec, relayout) if relayout else spec
+        else:
+            relayout = relayout or _unchanged(spec, format)
+            specs[path] = spec, _converted(tree, path, spec, format, relayout)
     return Outline(format, relayouts, specs, cloned)
 
 
@@ -78,10 +82,24 @@ def outline_schema(
     return Outline(format, relayouts, specs)
 
 
+def _keeps_structure(tree: Tree, format: Format) -> bool:
+    """Plain HDF5 can hold much that netCDF cannot open, so a .nc copy of it is a conversion.
+
+    A source that is itself named as netCDF is taken at its word: old ones bear no other mark.
+    """
+    if (tree.format, format) == ("hdf5", "netcdf4"):
+        return has_netcdf_suffix(tree.location)
+    return tree.format in _HDF5_FAMILY and format in _HDF5_FAMILY
+
+
+def _unchanged(spec: ArraySpec, format: Format) -> Relayout:
+    return Relayout(spec.chunks, shards=spec.shards if format == "zarr3" else None)
+
+
 def _recompressed(
     spec: ArraySpec, relayout: Relayout | None, compression: Wanted, format: Format
 ) -> Relayout:
-    relayout = relayout or Relayout(spec.chunks, shards=spec.shards)
+    relayout = relayout or _unchanged(spec, format)
     if relayout.chunks is None and compression is not None and spec.shape and all(spec.shape):
         chunks = default_chunks(spec.shape, max(spec.dtype.itemsize, 1), format=format)
         relayout = replace(relayout, chunks=chunks)
