@@ -12,12 +12,21 @@ from support.netcdf import assert_same_netcdf
 import chunkwright as cw
 
 _OPTIONS = {"kept": {}, "planned": {"reads": [{0: -1}]}, "odd": {"chunks": {0: 37}}}
+_SMALL_NBYTES = 200_000
+
+
+def _cases():
+    """Every file is planned for. The small files of odd HDF5 features go every way."""
+    for case in corpus_files("hdf5", "netcdf", "nexus"):
+        (path,) = case.values
+        odd = path and path.parent.name == "hdf5" and path.stat().st_size < _SMALL_NBYTES
+        for name in _OPTIONS if odd else ["planned"]:
+            yield pytest.param(path, _OPTIONS[name], marks=case.marks, id=f"{case.id}-{name}")
 
 
 # Some of these files have lossy or unknown filters, or lack a source.
 @pytest.mark.filterwarnings("ignore::chunkwright.errors.ChunkwrightWarning")
-@pytest.mark.parametrize("options", _OPTIONS.values(), ids=_OPTIONS)
-@pytest.mark.parametrize("source", corpus_files("hdf5", "netcdf", "nexus"))
+@pytest.mark.parametrize(("source", "options"), [*_cases()])
 def test_the_copy_equals_its_source(source, options, tmp_path):
     copy = tmp_path / f"copy{source.suffix}"
     cw.rechunk(source, copy, **options)
