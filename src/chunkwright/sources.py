@@ -6,6 +6,7 @@ A seed gives the same values whatever the chunks, the threads and the order of r
 import math
 from collections.abc import Sequence
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from chunkwright.arrays.creation import checked_dtype as _checked_dtype
 from chunkwright.arrays.generated import Generated
 from chunkwright.arrays.shapes import lengths as _lengths
 from chunkwright.arrays.streams import Stream
-from chunkwright.errors import DataError, OptionError
+from chunkwright.errors import DataError, OptionError, WrongTypeError
 
 __all__ = ["arange", "full", "linspace", "normal", "stream", "uniform"]
 
@@ -40,6 +41,10 @@ def arange(
 ) -> Generated:
     """The values of `numpy.arange`, laid into `shape` in row-major order if it is given."""
     start, stop = (0, start) if stop is None else (start, stop)
+    if not all(isinstance(number, Real) for number in (start, stop, step)):
+        raise WrongTypeError(
+            f"arange takes numbers, not {(start, stop, step)!r:.80}. Give a shape as shape=."
+        )
     if not step or not all(map(math.isfinite, (start, stop, step))):
         raise OptionError(
             f"arange({start}, {stop}, {step}) has no end. Give finite numbers and a step."

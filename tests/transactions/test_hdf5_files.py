@@ -1,5 +1,6 @@
 """Opening HDF5 files of every kind, and what stock HDF5 makes of our commits."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -10,9 +11,11 @@ import numpy as np
 import pytest
 from support.crashes import Disk
 
+import chunkwright as cw
 from chunkwright import errors
 from chunkwright.formats.hdf5 import superblock
 from chunkwright.formats.hdf5.file import create_file, open_file
+from chunkwright.stores import disk
 
 KINDS = {
     "earliest": {},
@@ -286,3 +289,17 @@ def test_stock_readers_see_right_values_at_every_write_of_an_append(tmp_path, li
 
 def _recorded_end(raw):
     return int.from_bytes(raw[28:36] if raw[8] else raw[40:48], "little")
+
+
+def test_closing_after_a_rollback_needs_no_free_space(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with cw.open(tmp_path / "f.h5", "w") as file:
+        file["a"] = [1]
+    with cw.open(tmp_path / "f.h5", "r+") as file:
+        file["a"][0] = 2
+        file.rollback()
+        monkeypatch.setattr(disk, "write", full)
+    with h5py.File(tmp_path / "f.h5") as stock:
+        assert stock["a"][0] == 1

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from chunkwright.arrays.blocks import Blocks, iter_blocks, merge
 from chunkwright.arrays.node import Node
 from chunkwright.arrays.shapes import axis_of, lengths
-from chunkwright.errors import DataError, OptionError, WrongTypeError
+from chunkwright.errors import DataError, MissingObjectError, OptionError, WrongTypeError
 from chunkwright.formats.tree import ArraySpec
 from chunkwright.geometry.grid import slab
 from chunkwright.geometry.types import Shape, Values
@@ -80,9 +80,10 @@ class Array(Node):
         return Blocks(self)
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str) and key in (self.dtype.names or ()):
+        if isinstance(key, str | list) and self._names_fields(key):
             return self[...][key]
-        return self._session.reading(self._read, key)
+        session = self._session
+        return session.reading(self._read, _computed(key) if session.writable else key)
 
     def _read(self, key: Any) -> Any:
         session = self._session
@@ -95,7 +96,22 @@ class Array(Node):
     def __setitem__(self, key: Any, values: Any) -> None:
         from chunkwright.arrays.assignment import assign
 
-        assign(self, key, values)
+        if isinstance(key, str | list) and self._names_fields(key):
+            from chunkwright.arrays.values import with_fields
+
+            with self._session.pending.steps():
+                assign(self, ..., with_fields(self[...], key, values, self._label))
+        else:
+            assign(self, _computed(key), values)
+
+    def __eq__(self, other: object) -> Any:
+        """With values, it compares cell by cell, or `a[a != 0] = 1` would overwrite them all."""
+        return self[...] == other if _is_values(other) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return self[...] != other if _is_values(other) else super().__ne__(other)
+
+    __hash__ = Node.__hash__
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         if copy is False:
@@ -120,7 +136,11 @@ class Array(Node):
     def __repr__(self) -> str:
         if self._session.closed:
             return f"<chunkwright.Array {self._label} (closed)>"
-        return f"<chunkwright.Array {self._label}: {self.shape} {self.dtype}, chunks {self.chunks}>"
+        try:
+            spec = self._spec
+        except MissingObjectError:
+            return f"<chunkwright.Array {self._label} (gone)>"
+        return f"<chunkwright.Array {self._label}: {spec.shape} {spec.dtype}, chunks {spec.chunks}>"
 
     def iter_blocks(self) -> Iterator[tuple[tuple[slice, ...], Values]]:
         """Each chunk's region and values, in row-major order. Later chunks are decoded ahead."""
@@ -153,6 +173,23 @@ class Array(Node):
 
         append(self, values, axis_of(axis, self.dims, self._label))
 
+    def _names_fields(self, key: str | list[Any]) -> bool:
+        names = [key] if isinstance(key, str) else key
+        return bool(names) and all(
+            isinstance(name, str) and name in (self.dtype.names or ()) for name in names
+        )
+
     @property
     def _spec(self) -> ArraySpec:
         return self._session.reading(self._session.spec, self._name)
+
+
+def _is_values(other: object) -> bool:
+    return isinstance(other, np.ndarray | list | tuple) or bool(np.isscalar(other))
+
+
+def _computed(key: Any) -> Any:
+    """A Dask index may read this file on other threads, so it cannot wait for the lock."""
+    if type(key) is tuple:
+        return tuple(map(_computed, key))
+    return np.asarray(key) if hasattr(key, "compute") else key

@@ -7,100 +7,137 @@ from typing import Any
 import numpy as np
 
 from chunkwright.arrays.array import Array
-from chunkwright.arrays.creation import checked_dtype
+from chunkwright.arrays.session import Session
 from chunkwright.arrays.streams import Stream
-from chunkwright.arrays.views import SelectionTarget, SlicedSource, cast
+from chunkwright.arrays.values import cast, check_not_iterator, described, is_sliceable, shared_map
+from chunkwright.arrays.views import SelectionTarget, SlicedSource
 from chunkwright.engine.access import open_access
 from chunkwright.engine.transfer import Transfer, item_nbytes
 from chunkwright.errors import BudgetError, DataError
 from chunkwright.formats.backing import Backing
 from chunkwright.geometry.selection import Selection, select
-from chunkwright.geometry.types import Values
+from chunkwright.geometry.types import Shape, Values
+from chunkwright.planning.strategy import choose_strategy
 from chunkwright.units import format_size
 
 _SMALL_NBYTES = 4 * 2**20
 """Values up to this size are simply read and cast in one piece."""
 
 
-def described(data: Any, dtype: Any, label: str) -> Any:
-    """`data` as something with a shape and a dtype."""
-    if _is_sliceable(data):
-        return data
-    wanted = None if dtype is None else checked_dtype(dtype, label)
-    try:
-        return np.asarray(data, wanted)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise DataError(f"cannot make an array of the values for {label}: {error}") from None
-
-
 def assign(array: Array, key: Any, values: Any, *, blank: bool = False) -> None:
     """`blank` says that the array is new, and will be deleted if this fails."""
     session = array._session
-    with session.writing():
-        access = session.access(array.name)
-        layout, label = access.layout, access.label
-        if _is_at_hand(values, layout.dtype):
-            one_cell = layout.dtype == object and select(key, layout.shape, label).scalar
-            access.write(
-                key, _in_cell(values, layout.dtype) if one_cell else cast(values, layout, label)
-            )
-            return
-        selection = select(key, layout.shape, label)
-        # A view of no memory checks the shapes as NumPy would, before anything is read or written.
-        selection.gather(np.broadcast_to(np.False_, values.shape), label)
-    # The lock is free from here on: the values may come from this same file, on other threads.
-    if _must_load(array, selection, values):
-        assign(array, key, _loaded(values, array))
+    if isinstance(values, np.ndarray):
+        values = _unmasked(values, array)
+        at_hand = values.nbytes <= _SMALL_NBYTES or (
+            values.dtype == array.dtype and shared_map(values) is None
+        )
+    else:
+        check_not_iterator(values, array._label)
+        at_hand = not is_sliceable(values) or isinstance(values, np.generic)
+    if at_hand:
+        _write(array, key, values)
         return
-    target = SelectionTarget(array, layout, selection)
+    with session.pending.steps():
+        with session.writing():
+            layout, label = session.access(array.name).layout, array._label
+            selection = select(key, layout.shape, label)
+            # A view of no memory checks the shapes as NumPy would, before anything is written.
+            selection.gather(np.broadcast_to(np.False_, values.shape), label)
+        # The lock is free from here on: the values may come from this file, on other threads.
+        if _must_load(array, selection, values):
+            _write(array, key, _loaded(values, array))
+        else:
+            _copy(values, SelectionTarget(array, layout, selection), array, blank=blank)
+
+
+def append(array: Array, values: Any, axis: int) -> None:
+    session, name = array._session, array.name
+    values = described(values, array.dtype, array._label)
+    with session.pending.steps():
+        with session.writing() as tree:
+            shape, before = array.shape, tree.own_shape(name)
+            count, start = _appended(array, tuple(values.shape), axis), before[axis]
+            if _is_same(array, values):
+                values = _loaded(values, array)
+            stop = start + (1 if count is None else count)
+            after = (*shape[:axis], stop, *shape[axis + 1 :])
+            session.resize(tree, name, after)
+
+        def undo() -> bool:
+            with session.writing() as tree:
+                # Another thread may have appended behind this one.
+                if last := tree.own_shape(name) == after:
+                    session.resize(tree, name, before)
+            return last
+
+        with session.pending.undoable(undo):
+            place = start if count is None else slice(start, stop)
+            assign(array, (*[slice(None)] * axis, place), values)
+
+
+def _appended(array: Array, shape: Shape, axis: int) -> int | None:
+    """How many steps values of that shape add, or None if they are one step without the axis."""
+    own = array.shape
+    others = (*own[:axis], *own[axis + 1 :])
+    if shape == others:
+        return None
+    if len(shape) != len(own) or (*shape[:axis], *shape[axis + 1 :]) != others:
+        raise DataError(
+            f"cannot append values of shape {shape} to {array._label}, of shape {own}, along "
+            f"axis {axis}. All other axes must match."
+        )
+    return shape[axis]
+
+
+def _write(array: Array, key: Any, values: Any) -> None:
+    with array._session.writing():
+        access = array._session.access(array.name)
+        layout, label = access.layout, access.label
+        if layout.dtype == object and select(key, layout.shape, label).scalar:
+            values = _in_cell(values, layout.dtype)
+        access.write(key, cast(values, layout, label))
+
+
+def _copy(values: Any, target: SelectionTarget, array: Array, *, blank: bool) -> None:
+    session = array._session
     try:
         with ExitStack() as stack:
             source: Backing
             if isinstance(values, Stream):
                 source = stack.enter_context(values._backing(target, session, in_order=blank))
             else:
-                source = SlicedSource(values, target.layout)
+                source = SlicedSource(values, target)
             ends = open_access(source, session.workers), open_access(target, session.workers)
-            Transfer(*ends, blank=blank).run_within(session.spare_memory, session.scratch)
+            run_transfer(Transfer(*ends, blank=blank), session)
     except BaseException:
         if target.written:
-            session.fail()
+            session.pending.fail()
         raise
 
 
-def append(array: Array, values: Any, axis: int) -> None:
-    session = array._session
-    with session.writing() as tree:
-        old, values = array.shape, described(values, array.dtype, array._label)
-        shape = tuple(values.shape)
-        others = (*old[:axis], *old[axis + 1 :])
-        if shape != others and (len(shape), *shape[:axis], *shape[axis + 1 :]) != (
-            len(old),
-            *others,
-        ):
-            raise DataError(
-                f"cannot append values of shape {shape} to {array._label}, of shape {old}, along "
-                f"axis {axis}. All other axes must match."
-            )
-        start = tree.own_shape(array.name)[axis]
-        stop = start + (1 if shape == others else shape[axis])
-        if _is_same(array, values):
-            values = _loaded(values, array)
-        session.resize(tree, array.name, (*old[:axis], max(stop, old[axis]), *old[axis + 1 :]))
-    with session.undoable(lambda: array.resize(old)):
-        assign(
-            array, (*[slice(None)] * axis, start if shape == others else slice(start, stop)), values
-        )
+def run_transfer(transfer: Transfer, session: Session) -> None:
+    """A copy that does not fit beside the write buffer empties it, and takes the whole budget."""
+    if transfer.idle:
+        return
+    job, cores = transfer.job(spillable=session.scratch is not None), session.workers.threads
+    try:
+        strategy = choose_strategy(job, session.spare_memory, cores)
+    except BudgetError:
+        strategy = choose_strategy(job, session.memory, cores)
+        with session.writing():
+            session.flush()
+    transfer.run(strategy, session.scratch)
 
 
-def _is_sliceable(values: Any) -> bool:
-    return hasattr(values, "shape") and isinstance(getattr(values, "dtype", None), np.dtype)
-
-
-def _is_at_hand(values: Any, dtype: np.dtype[Any]) -> bool:
-    if isinstance(values, np.ndarray):
-        return values.dtype == dtype or values.nbytes <= _SMALL_NBYTES
-    return not _is_sliceable(values) or isinstance(values, np.generic)
+def _unmasked(values: Any, array: Array) -> Any:
+    """Masked cells become missing ones in netCDF. Other formats have no such thing."""
+    if not hasattr(values, "filled") or array._session.tree.format != "netcdf4":
+        return values
+    fill = np.asarray(array.attrs.get("_FillValue", array.fill_value), array.dtype).reshape(())
+    cells = np.full(values.shape, fill)
+    np.copyto(cells, values.data, casting="unsafe", where=~np.ma.array(values).recordmask)
+    return cells
 
 
 def _in_cell(value: Any, dtype: np.dtype[Any]) -> Values:
@@ -120,11 +157,14 @@ def _must_load(array: Array, selection: Selection, values: Any) -> bool:
 def _is_same(array: Array, values: Any) -> bool:
     if not isinstance(values, Array) or values._session is not array._session:
         return False
-    tree = array._session.tree
-    return bool(tree.identity(values.name) == tree.identity(array.name))
+    session = array._session
+    identity = session.tree.identity
+    return session.reading(lambda: bool(identity(values.name) == identity(array.name)))
 
 
 def _loaded(values: Any, array: Array) -> Values:
+    if isinstance(values, np.ndarray) and values.dtype == array.dtype:
+        return values
     nbytes = math.prod(values.shape) * (values.dtype.itemsize + array.dtype.itemsize)
     if nbytes > max(array._session.spare_memory, 4 * _SMALL_NBYTES):
         raise BudgetError(
@@ -132,5 +172,4 @@ def _loaded(values: Any, array: Array) -> Values:
             "values that go through index arrays, or come from the array itself, are read whole. "
             "Assign them in parts, or open the file with more memory."
         )
-    layout = array._session.reading(lambda: array._session.access(array.name).layout)
-    return layout.shown(cast(np.asarray(values), layout, array._label))  # type: ignore[no-any-return]
+    return np.asarray(values)

@@ -1,6 +1,5 @@
 """An array, a chunk at a time."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from chunkwright.arrays.array import Array
 
 _AHEAD_NBYTES = 16 * 2**20
+_SLAB_NBYTES = 4 * 2**20
 
 
 class Blocks:
@@ -54,14 +54,14 @@ class Blocks:
 def iter_blocks(array: "Array") -> Iterator[tuple[tuple[slice, ...], Values]]:
     grid, session = _grid(array), array._session
     cells = min(_AHEAD_NBYTES, session.memory // 8) // max(array.dtype.itemsize, 1)
-    first, second = itertools.tee(Grid(grid.shape, slab(grid.shape, cells, grid.chunks)).pieces())
+    coarse = Grid(grid.shape, slab(grid.shape, cells, grid.chunks))
 
     def read(box: Box) -> Any:
         return array[(*box.slices, ...)]
 
     # A writer may change later blocks as it goes, and must then read its own writes.
-    slabs = iter(()) if session.writable else read_ahead(read, first)
-    for box in second:
+    slabs = iter(()) if session.writable else read_ahead(read, coarse.pieces())
+    for box in coarse.pieces():
         values, seen = (read(box) if session.writable else next(slabs)), session.changes
         for piece in grid.pieces(box):
             if session.changes == seen:
@@ -71,6 +71,7 @@ def iter_blocks(array: "Array") -> Iterator[tuple[tuple[slice, ...], Values]]:
 
 
 def merge(array: "Array", delta: "Array") -> None:
+    from chunkwright.arrays.assignment import run_transfer
     from chunkwright.engine.transfer import Transfer
 
     with array._session.writing():
@@ -88,11 +89,15 @@ def merge(array: "Array", delta: "Array") -> None:
 
         def take() -> None:
             source, target = delta._session.access(delta.name), array._session.access(array.name)
-            Transfer(source, target, only_stored=True).run_within(array._session.spare_memory)
+            run_transfer(Transfer(source, target, only_stored=True), array._session)
 
-        delta._session.reading(take)
+        # A second attempt would not take back the chunks of the first, so ask that none be needed.
+        with delta._session.tree.steady():
+            delta._session.reading(take)
 
 
 def _grid(array: "Array") -> Grid:
-    """An array without chunks is one block."""
-    return Grid(array.shape, array.chunks or tuple(max(length, 1) for length in array.shape))
+    """An array without chunks is cut into slabs, so that it too need not fit in memory."""
+    spec = array._spec
+    whole = tuple(max(length, 1) for length in spec.shape)
+    return Grid(spec.shape, spec.chunks or slab(whole, _SLAB_NBYTES // max(spec.dtype.itemsize, 1)))

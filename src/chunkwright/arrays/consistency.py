@@ -7,8 +7,8 @@ runs again; only a read that keeps losing asks the writer to wait.
 import errno
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from threading import get_ident
 from time import monotonic
 from typing import Any, TypeVar
@@ -29,7 +29,7 @@ class Readers:
     def __init__(self) -> None:
         self._inside: dict[int, None] = {}
         self._moving = False
-        self._move_lock = threading.Lock()
+        self._move_lock = threading.RLock()
         self._fresh_until = 0.0
 
     def attempt(
@@ -70,7 +70,7 @@ class Readers:
                 tree = current()
                 if count == 1:
                     stack.enter_context(tree.steady())
-                self._move_on(tree, forget)
+                self._move_on(current, forget)
                 if found := self.attempt(tree, read, arguments):
                     return found[0]
         raise BusyError(
@@ -79,15 +79,21 @@ class Readers:
             "a smaller part at a time, or wait for its writer to end.",
         )
 
-    def _move_on(self, tree: Tree, forget: Callable[[], None]) -> None:
+    def _move_on(self, current: Callable[[], Tree], forget: Callable[[], None]) -> None:
         with self._move_lock:
-            if not tree.stale():
-                return
+            if (tree := current()).stale():
+                with self.excluded():
+                    forget()
+                    tree.refresh()
+
+    @contextmanager
+    def excluded(self) -> Iterator[None]:
+        """Wait for other threads' reads to end, and let none begin."""
+        with self._move_lock:
             try:
                 self._moving, self._fresh_until = True, 0.0
-                while self._inside:
+                while self._inside.copy().keys() - {get_ident()}:
                     time.sleep(1e-4)
-                forget()
-                tree.refresh()
+                yield
             finally:
                 self._moving = False

@@ -35,7 +35,7 @@ def new_spec(
     if shape is None and data is None:
         raise OptionError(f"cannot create {label}: give its data, or a shape")
     shape = lengths(data.shape if shape is None else shape, "shape", label)
-    dtype = checked_dtype(getattr(data, "dtype", "f8") if dtype is None else dtype, label)
+    dtype = checked_dtype("f8" if dtype is None else dtype, label)
     names = _dims(dims, data, len(shape), label)
     limits = shape if maxshape is None else _limits(maxshape, shape, label)
     zarr = format.startswith("zarr")
@@ -49,7 +49,7 @@ def new_spec(
                 f"{label} needs chunks to be compressed or to grow: drop chunks=False"
             )
         cut = None
-    elif chunks is None or isinstance(chunks, bool):
+    elif chunks is None or isinstance(chunks, bool) or (type(chunks) is str and chunks == "auto"):
         growing = [axis for axis, limit in enumerate(limits) if limit is None or not shape[axis]]
         cut = default_chunks(shape, max(dtype.itemsize, 1), unlimited=growing, format=format)
     else:
@@ -111,6 +111,8 @@ def _per_axis(value: Any, option: str, shape: Shape, dims: Dims, label: str) -> 
     if isinstance(value, Mapping):
         by_axis = {axis_of(dim, dims, label): length for dim, length in value.items()}
         value = [by_axis.get(axis, -1) for axis in range(len(shape))]
+    if isinstance(value, tuple | list):
+        value = tuple(-1 if length is None else length for length in value)
     given = lengths(value, option, label, least=-1)
     if not hasattr(value, "__len__"):
         given *= len(shape)

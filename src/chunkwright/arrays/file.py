@@ -40,10 +40,22 @@ def open(
     if missing not in ("error", "fill"):
         raise OptionError(f"missing={missing!r} is not understood. Choose 'error' or 'fill'.")
     nbytes = None if memory is None else parse_size(memory, option="memory")
-    options = Options(
-        location_of(path), mode, threads, nbytes, zarr_format, durable, missing == "fill"
-    )
+    location = location_of(path)
+    if mode == "a" and _is_empty(location):
+        mode = "w"
+    options = Options(location, mode, threads, nbytes, zarr_format, durable, missing == "fill")
     return File(Session(options), "/")
+
+
+def _is_empty(location: str) -> bool:
+    """`tempfile` hands out empty files and folders, which hold nothing to update."""
+    try:
+        if os.path.isdir(location):
+            with os.scandir(location) as entries:
+                return next(entries, None) is None
+        return os.path.isfile(location) and not os.path.getsize(location)
+    except OSError:
+        return False
 
 
 class File(Group):

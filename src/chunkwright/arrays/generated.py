@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from chunkwright.arrays.shapes import lengths
-from chunkwright.errors import DataError, OptionError
+from chunkwright.errors import DataError, OptionError, WrongTypeError
 from chunkwright.geometry.grid import Grid, slab
 from chunkwright.geometry.selection import select
 from chunkwright.geometry.types import Shape, Values
@@ -40,10 +40,23 @@ class Generated:
     def ndim(self) -> int:
         return len(self._shape)
 
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self._dtype.itemsize
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise WrongTypeError("a source of one value has no length. Read it with [()].")
+        return self._shape[0]
+
     def reshape(self, *shape: int | Sequence[int]) -> "Generated":
         """The same values in row-major order. One length may be -1."""
         new = list(lengths(shape[0] if len(shape) == 1 else shape, "shape", "a source", least=-1))
-        size = math.prod(self._shape)
+        size = self.size
         if new.count(-1) == 1 and (rest := -math.prod(new)):
             new[new.index(-1)] = size // rest
         if -1 in new or math.prod(new) != size:

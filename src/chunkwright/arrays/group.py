@@ -1,6 +1,7 @@
 """Groups: mappings from names to arrays and other groups."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -9,7 +10,7 @@ from chunkwright.arrays.array import Array
 from chunkwright.arrays.node import Node, check_name
 from chunkwright.errors import ExistsError, MissingObjectError, OptionError, WrongTypeError
 from chunkwright.formats.tree import Tree, join, split
-from chunkwright.messages import suggestion
+from chunkwright.messages import suggestion, warn
 
 
 class Group(Node, Mapping[str, Any]):
@@ -17,10 +18,6 @@ class Group(Node, Mapping[str, Any]):
 
     Iterating gives the arrays and groups; named types and links that lead nowhere are left out.
     """
-
-    # A mapping's equality would compare all that the group holds.
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
 
     def __getitem__(self, name: str) -> Any:
         path = self._path(name)
@@ -48,6 +45,10 @@ class Group(Node, Mapping[str, Any]):
     def __bool__(self) -> bool:
         return not self._session.closed
 
+    def __setitem__(self, name: str, data: Any) -> None:
+        """Create an array from a copy of `data`. The name must be free."""
+        self.create_array(name, data=[*data] if isinstance(data, tuple) else data)
+
     def __delitem__(self, name: str) -> None:
         path = self._path(name)
         with self._session.writing() as tree:
@@ -69,15 +70,15 @@ class Group(Node, Mapping[str, Any]):
     def create_group(self, name: str) -> "Group":
         """Create a group, and any groups that its path passes through."""
         path = self._path(name)
-        with self._session.writing() as tree:
-            self._make_way(tree, path)
+        with self._session.writing() as tree, self._creating(tree, path):
             tree.create_group(path)
         return Group(self._session, path)
 
     def require_group(self, name: str) -> "Group":
         """The group of that name, created if it is not there."""
-        found = self.get(name)
-        return found if isinstance(found, Group) else self.create_group(name)
+        with self._session.pending.lock if self._session.writable else nullcontext():
+            found = self.get(name)
+            return found if isinstance(found, Group) else self.create_group(name)
 
     def create_array(
         self,
@@ -90,7 +91,7 @@ class Group(Node, Mapping[str, Any]):
         compression: str | int | None = "default",
         fill_value: Any = None,
         dims: str | Sequence[str | None] | None = None,
-        maxshape: Sequence[int | None] | None = None,
+        maxshape: int | Sequence[int | None] | None = None,
         shards: Any = None,
         attrs: Mapping[str, Any] | None = None,
     ) -> Array:
@@ -107,37 +108,34 @@ class Group(Node, Mapping[str, Any]):
                 can grow in HDF5 and Zarr, and only along its unlimited dimensions in netCDF.
             shards: In Zarr format 3, the shape stored in one file: a multiple of `chunks`.
         """
-        from chunkwright.arrays.assignment import assign, described
+        from chunkwright.arrays.assignment import assign
         from chunkwright.arrays.creation import new_spec
+        from chunkwright.arrays.values import described, sliced_dtype
 
         path, session = self._path(name), self._session
         label = f"{path!r} in {session.options.location!r}"
-        with session.writing() as tree:
-            data = None if data is None else described(data, dtype, label)
-            spec = new_spec(
-                label,
-                tree.format,
-                data,
-                shape=shape,
-                dtype=dtype,
-                chunks=chunks,
-                compression=compression,
-                fill_value=fill_value,
-                dims=dims,
-                maxshape=maxshape,
-                shards=shards,
-            )
-            top = self._make_way(tree, path)
-
-        def undo() -> None:
-            with session.writing() as tree:
-                session.forget()
-                if tree.kind(top) is not None:
-                    tree.delete(top)
-
+        if shape is None and type(data) is tuple and data and {*map(type, data)} == {int}:
+            warn(f"{label} gets the values {data}. For an array of that shape, give shape={data}.")
+        if data is not None:
+            data = described(data, dtype, label)
+            dtype = sliced_dtype(data) if dtype is None else dtype
+        spec = new_spec(
+            label,
+            session.tree.format,
+            data,
+            shape=shape,
+            dtype=dtype,
+            chunks=chunks,
+            compression=compression,
+            fill_value=fill_value,
+            dims=dims,
+            maxshape=maxshape,
+            shards=shards,
+        )
         array = Array(session, path)
-        with session.undoable(undo):
+        with session.pending.steps(), ExitStack() as stack:
             with session.writing() as tree:
+                stack.enter_context(self._creating(tree, path))
                 if tree.format == "netcdf4":
                     session.forget()
                 tree.create_array(path, spec)
@@ -155,20 +153,39 @@ class Group(Node, Mapping[str, Any]):
     def _holds(self, path: str) -> bool:
         return self._session.tree.kind(path) in ("array", "group")
 
-    def _make_way(self, tree: Tree, path: str) -> str:
-        """Create the groups above `path`, and give the highest path that was not there before."""
-        if path == "/" and tree.format.startswith("zarr") and not len(self):
-            return path
+    @contextmanager
+    def _creating(self, tree: Tree, path: str) -> Iterator[None]:
+        """Create the groups above `path`. If the block fails, remove them and whatever it made."""
+        session, new = self._session, self._absent(tree, path)
+        home = split(new[0])[0]
+        dimensions = set(tree.dimensions(home))
+
+        def undo() -> None:
+            with session.writing():
+                session.forget()
+                for each in reversed(new):
+                    # Another thread may have put something into a new group by now.
+                    kind = tree.kind(each)
+                    if kind == "array" or (kind and each != "/" and not tree.children(each)):
+                        tree.delete(each)
+                _drop_unused(tree, home, tree.dimensions(home).keys() - dimensions)
+
+        with session.pending.undoable(undo):
+            for parent in new[:-1]:
+                tree.create_group(parent)
+            yield
+
+    def _absent(self, tree: Tree, path: str) -> list[str]:
+        """The groups that `path` lacks, from the top down, and then `path` itself."""
+        bare = path == "/" and tree.format.startswith("zarr") and tree.kind(path) == "group"
+        if bare and not tree.children(path):
+            return [path]
         if path == "/" or _is_taken(tree, path):
             raise ExistsError(
                 f"{path!r} is in {tree.location!r} already. Delete it, or choose another name."
             )
         parent = split(path)[0]
-        if tree.kind(parent) == "group":
-            return path
-        top = self._make_way(tree, parent)
-        tree.create_group(parent)
-        return top
+        return [path] if tree.kind(parent) == "group" else [*self._absent(tree, parent), path]
 
     def _missing(self, path: str) -> MissingObjectError:
         tree = self._session.tree
@@ -184,6 +201,14 @@ class Group(Node, Mapping[str, Any]):
         else:
             hint = f"{name!r} is a link that leads nowhere; `chunkwright inspect` shows its target."
         return MissingObjectError(f"there is no {path!r} in {tree.location!r}. {hint}")
+
+
+def _drop_unused(tree: Tree, group: str, dimensions: set[str]) -> None:
+    """netCDF keeps a dimension, and so its length, when its last variable is deleted."""
+    if dimensions:
+        arrays = [entry.path for entry in tree.walk(group) if entry.kind == "array"]
+        for name in dimensions.difference(*(tree.spec(path).dims for path in arrays)):
+            tree.delete(join(group, name))
 
 
 def _is_taken(tree: Tree, path: str) -> bool:

@@ -7,6 +7,9 @@ from chunkwright.arrays.session import Session
 from chunkwright.errors import MissingObjectError, OptionError
 from chunkwright.messages import suggestion
 
+_DESCRIBING = ("_FillValue", "_ARRAY_DIMENSIONS", "DIMENSION_LABELS")
+"""These attributes can change an array's fill value, or the names of its axes."""
+
 
 class Node:
     def __init__(self, session: Session, name: str) -> None:
@@ -25,6 +28,15 @@ class Node:
     @property
     def _label(self) -> str:
         return f"{self._name!r} in {self._session.options.location!r}"
+
+    def __eq__(self, other: object) -> Any:
+        """Two handles are equal if they have the same path in the same open file."""
+        if not isinstance(other, Node):
+            return NotImplemented
+        return self._session is other._session and self._name == other._name
+
+    def __hash__(self) -> int:
+        return hash((self._session, self._name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._session, self._name)
@@ -48,8 +60,7 @@ class Attributes(MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         check_name(name, "an attribute")
         with self._session.writing() as tree:
-            # In netCDF, an attribute can change an array's fill value.
-            if name == "_FillValue":
+            if name in _DESCRIBING:
                 self._session.forget()
             tree.set_attr(self._path, name, value)
 

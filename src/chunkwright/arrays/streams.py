@@ -17,6 +17,7 @@ from chunkwright.formats.backing import Backing, FlatStore, RegionStore
 from chunkwright.geometry.grid import Box, slab
 from chunkwright.geometry.layout import Layout
 from chunkwright.geometry.types import Shape, Values
+from chunkwright.messages import file_error
 from chunkwright.stores.positional import PositionalFile
 from chunkwright.stores.scratch import ScratchFile
 
@@ -58,7 +59,7 @@ class Stream:
         chunks = slab(shape, 2**16 // itemsize)
         layout = Layout(shape, self._dtype, chunks, np.zeros((), self._dtype))
         row = (min(target.layout.write_unit[0], shape[0]), *shape[1:])
-        if isinstance(self._origin, str | os.PathLike):
+        if isinstance(self._origin, str | os.PathLike) and os.path.isfile(self._origin):
             with closing(self._file()) as file:
                 yield FlatStore("the stream", layout, file, 0)
         elif (
@@ -99,9 +100,11 @@ class Stream:
     def _raw_pieces(self) -> Iterator[Any]:
         origin = self._origin
         if isinstance(origin, str | os.PathLike):
-            with closing(self._file()) as file:
-                for at in range(0, self._nbytes, _PIECE_NBYTES):
-                    yield file.read(at, min(_PIECE_NBYTES, self._nbytes - at))
+            try:
+                with open(origin, "rb") as file:  # It may be a pipe, which has no length.
+                    yield from iter(partial(file.read, _PIECE_NBYTES), b"")
+            except OSError as error:
+                raise file_error(error, f"read {os.fspath(origin)!r}") from None
         elif hasattr(origin, "read"):
             yield from iter(partial(origin.read, _PIECE_NBYTES), b"")
         elif isinstance(origin, bytes | bytearray | memoryview | np.ndarray):
@@ -111,7 +114,8 @@ class Stream:
 
     def _as_bytes(self, piece: Any) -> memoryview:
         if isinstance(piece, bytes | bytearray | memoryview):
-            return memoryview(piece).cast("B")
+            view = memoryview(piece)
+            return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(bytes(view))
         try:
             if isinstance(piece, str) or piece is None:
                 raise TypeError("open the file in binary mode")

@@ -1,48 +1,37 @@
 """Foreign arrays and parts of our own, dressed as the engine's backings."""
 
 import math
+import mmap
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from chunkwright.arrays.array import Array
 from chunkwright.arrays.generated import Generated
-from chunkwright.errors import DataError, ReadOnlyError
+from chunkwright.arrays.values import cast, shared_map
+from chunkwright.errors import ReadOnlyError
 from chunkwright.formats.backing import RegionStore
 from chunkwright.geometry.grid import Box, slab
-from chunkwright.geometry.layout import Layout, is_wrapped
+from chunkwright.geometry.layout import Layout
 from chunkwright.geometry.selection import Selection
 from chunkwright.geometry.types import Coords, Shape, Values
 
 
-def cast(values: Any, layout: Layout, label: str) -> Values:
-    """`values` in the array's type, converted as NumPy's own assignment converts them."""
-    try:
-        if not is_wrapped(layout.dtype):
-            return np.asarray(values, layout.dtype)
-        base, inner = layout.shown_dtype.base, layout.shown_dtype.shape
-        values = np.asarray(values, base)
-        cells = np.empty(values.shape[: max(values.ndim - len(inner), 0)], layout.dtype)
-        layout.shown(cells)[...] = values
-    except (TypeError, ValueError, OverflowError) as error:
-        raise DataError(
-            f"cannot write those values to {label}, of type {layout.shown_dtype}: {error}"
-        ) from None
-    return cells
-
-
 class SlicedSource(RegionStore):
-    """Anything with a shape, a dtype and slicing, broadcast and cast to fit `target`."""
+    """Anything with a shape, a dtype and slicing, broadcast and cast to fit `into`."""
 
-    def __init__(self, values: Any, target: Layout) -> None:
-        self._values = values
-        self.label = f"the values of shape {tuple(values.shape)}"
+    def __init__(self, values: Any, into: RegionStore) -> None:
+        self._values, self._map = values, shared_map(values)
+        target, self._target_label = into.layout, into.label
+        self.label = f"the values of shape {tuple(values.shape)} to {into.label}"
         shape, chunks = target.shape, _chunks_of(values)
         self._as_it_is = isinstance(values, Array) and values.shape == shape
-        if isinstance(values, Generated):
+        if isinstance(values, Generated | np.ndarray) and self._map is None:
             chunks = target.chunks
         elif chunks is None or tuple(values.shape) != shape:
-            chunks = slab(shape, 2**16 // max(target.dtype.itemsize, 1))
+            order = -1 if self._map is not None and np.isfortran(values) else 1
+            chunks = slab(shape[::order], 2**16 // max(target.dtype.itemsize, 1))[::order]
         self.layout = Layout(shape, target.dtype, chunks, target.fill)
         self.concurrent_reads = isinstance(values, Generated | np.ndarray)
         # Ours and Dask's read a large box on all cores.
@@ -54,7 +43,11 @@ class SlicedSource(RegionStore):
         key = [
             slice(None) if n == 1 else span for n, span in zip(own[::-1], spans[::-1], strict=False)
         ]
-        out[...] = cast(self._values[tuple(key[::-1])], self.layout, "the array")
+        out[...] = cast(self._values[tuple(key[::-1])], self.layout, self._target_label)
+        if self._map is not None:
+            # Pages that were read count as this process's memory until they are given back.
+            with suppress(OSError):
+                self._map.madvise(mmap.MADV_DONTNEED)
 
     def write(self, box: Box, values: Values) -> None:
         raise ReadOnlyError(f"{self.label} cannot be written")

@@ -1,0 +1,93 @@
+"""What callers give as values, sorted into the kinds that need different handling."""
+
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from chunkwright.arrays.creation import checked_dtype
+from chunkwright.errors import DataError, WrongTypeError
+from chunkwright.geometry.layout import Layout, is_wrapped
+from chunkwright.geometry.types import Values
+
+
+def is_sliceable(values: Any) -> bool:
+    return hasattr(values, "shape") and isinstance(getattr(values, "dtype", None), np.dtype)
+
+
+def described(data: Any, dtype: Any, label: str) -> Any:
+    """`data` as something with a shape and a dtype."""
+    if is_sliceable(data):
+        return data
+    check_not_iterator(data, label)
+    wanted = None if dtype is None else checked_dtype(dtype, label)
+    try:
+        values = np.asarray(data, wanted)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"cannot make an array of the values for {label}: {error}") from None
+    if wanted is None and values.dtype == object:
+        _check_text(values, label)
+    # The longest of Python's strings says nothing about those to come.
+    free_text = wanted is None and values.dtype.kind == "U"
+    return values.astype(np.dtypes.StringDType()) if free_text else values
+
+
+def check_not_iterator(values: Any, label: str) -> None:
+    if isinstance(values, Iterator):
+        raise WrongTypeError(
+            f"cannot tell the shape of {values!r:.60}, for {label}. Wrap it in "
+            "chunkwright.sources.stream(pieces, shape, dtype)."
+        )
+
+
+def sliced_dtype(data: Any) -> Any:
+    """netCDF4 unpacks scaled integers as it reads them, though its dtype names the packed type."""
+    if hasattr(type(data), "set_auto_scale") and data.size:
+        return np.asarray(data[(slice(0, 1),) * data.ndim]).dtype
+    return data.dtype
+
+
+def cast(values: Any, layout: Layout, label: str) -> Values:
+    """`values` in the array's type, converted as NumPy's own assignment converts them."""
+    try:
+        if is_wrapped(layout.dtype):
+            base, inner = layout.shown_dtype.base, layout.shown_dtype.shape
+            values = np.asarray(values, base)
+            cells = np.empty(values.shape[: max(values.ndim - len(inner), 0)], layout.dtype)
+            layout.shown(cells)[...] = values
+        else:
+            cells = np.asarray(values, layout.dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DataError(
+            f"cannot write those values to {label}, of type {layout.shown_dtype}: {error}"
+        ) from None
+    # libhdf5 would find out only when some of them are written.
+    marks: Any = layout.dtype.metadata
+    if marks and marks.get("vlen") in (str, bytes):
+        _check_text(cells, label)
+    return cells
+
+
+def with_fields(records: Values, names: Any, values: Any, label: str) -> Values:
+    try:
+        records[names] = values
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"cannot write those values to {names!r} of {label}: {error}") from None
+    return records
+
+
+def shared_map(values: Any) -> mmap.mmap | None:
+    """The map behind an array, if its pages can be given back without losing anything."""
+    while isinstance(values, np.ndarray):
+        if isinstance(values, np.memmap) and isinstance(values.base, mmap.mmap):
+            return None if values.mode == "c" else values.base
+        values = values.base
+    return None
+
+
+def _check_text(values: Values, label: str) -> None:
+    for value in values.flat:
+        nul: Any = "\0" if isinstance(value, str) else b"\0"
+        if not isinstance(value, str | bytes) or nul in value:
+            raise DataError(f"{label} takes only text without NUL, and not {value!r:.60}.")
