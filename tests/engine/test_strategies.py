@@ -100,3 +100,9 @@ def test_the_budget_that_the_error_asks_for_is_enough():
     assert (
         choose_strategy(job, asked, 2, held_nbytes=40 * 10**6).memory_nbytes <= asked - 40 * 10**6
     )
+
+
+def test_large_chunks_need_no_more_memory_on_object_storage_than_on_disk():
+    job = job_for((1460, 720, 1440), (1, 720, 1440), (1460, 130, 130))
+    remote = replace(job, target=replace(job.target, remote=True))
+    assert _working(remote, 1) == _working(job, 1)

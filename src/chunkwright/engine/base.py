@@ -30,7 +30,7 @@ class Access(ABC):
 
     @property
     def workers(self) -> Workers:
-        return Workers(threads_for(self.cores, remote=self._remote))
+        return Workers(threads_for(self.cores, self.layout.chunk_nbytes, remote=self._remote))
 
     @contextmanager
     def using(self, cores: int) -> Iterator[None]:

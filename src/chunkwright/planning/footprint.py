@@ -8,6 +8,7 @@ from chunkwright.geometry.types import Shape
 
 _BATCH_NBYTES = 2**20
 _BATCH_CHUNKS = 512
+_IN_FLIGHT_NBYTES = 8 * 2**20
 _COPY_RATE = 20e9
 _WAKING_SECONDS = 1e-3
 """Less work than this is done before a second thread has made up for waking it."""
@@ -33,9 +34,11 @@ def worth_sharing(count: int, codec_seconds: float, chunk_nbytes: int) -> bool:
     return count * seconds > _WAKING_SECONDS and seconds > _PYTHON_SECONDS
 
 
-def threads_for(cores: int, *, remote: bool) -> int:
-    """Threads that wait on a network leave their core free for others."""
-    return min(cores * 6, 48) if remote else cores
+def threads_for(cores: int, chunk_nbytes: int, *, remote: bool) -> int:
+    """Threads that wait on a network leave their core free for others. Large chunks need fewer."""
+    if not remote:
+        return cores
+    return min(cores * max(min(_IN_FLIGHT_NBYTES // max(chunk_nbytes, 1), 6), min(cores, 2)), 48)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +59,8 @@ class Side:
 
 def working_nbytes(shape: Shape, source: Side, target: Side, stored: int, threads: int) -> int:
     """Codec buffers and queues, if no chunk compresses at all."""
-    readers = threads_for(threads, remote=source.remote)
-    writers = threads_for(threads, remote=target.remote)
+    readers = threads_for(threads, source.chunk_nbytes, remote=source.remote)
+    writers = threads_for(threads, target.chunk_nbytes, remote=target.remote)
     reading = _batch_nbytes(shape, source) * min(readers, max(stored, 1))
     targets = Grid(shape, target.chunks).count
     writing = _batch_nbytes(shape, target) * min(writers, max(targets, 1))
