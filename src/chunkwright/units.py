@@ -57,9 +57,10 @@ def _from_text(value: str, option: str) -> Decimal:
         text = re.sub(r"\D", "", grouped[0]) + text[grouped.end() :]
     if re.match(r"\d+,\d+(?![\d,])", text):
         point, joined = value.replace(",", ".", 1), value.replace(",", "", 1)
+        thousands = f" or {joined!r}" if re.match(r"\d+,\d{3}(?!\d)", text) else ""
         raise OptionError(
             f"{option}={value!r} is ambiguous: the comma could be a decimal point or could "
-            f"separate thousands. Write {point!r} or {joined!r}."
+            f"separate thousands. Write {point!r}{thousands}."
         )
     match = _SIZE.fullmatch(text)
     if match is None:

@@ -132,3 +132,9 @@ def test_every_public_file_can_be_inspected(path):
     assert not inspection.damaged
     listed = json.loads(json.dumps(inspection.to_dict(), allow_nan=False))["arrays"]
     assert len(str(inspection).splitlines()) > len(listed)
+
+
+def test_zarr_axes_are_not_called_unlimited(tmp_path):
+    with cw.open(tmp_path / "a.zarr", "w") as file:
+        file.create_array("a", shape=(3, 4), dtype="f4", dims=("y", "x"))
+    assert "y 3 x x 4 " in str(inspect(tmp_path / "a.zarr"))

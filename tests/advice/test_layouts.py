@@ -184,8 +184,8 @@ def test_shards_asked_for(shards, expected):
 def test_shards_hold_whole_chunks():
     with pytest.raises(OptionError, match="multiple of 20, such as 40"):
         sharded(chunks=(20, 10, 10), shards="time=30")
-    with pytest.warns(ChunkwrightWarning, match="will be 9 long"):
-        assert sharded(reads=["time"], shards="lon=7") == ((1460, 2, 3), (1460, 2, 9))
+    with pytest.warns(ChunkwrightWarning, match="will be 12 long"):
+        assert sharded(reads=["time"], shards="lon=7") == ((1460, 1, 6), (1460, 1, 12))
 
 
 def test_a_file_with_nothing_to_chunk_is_copied_with_a_warning(mixed):

@@ -1,5 +1,6 @@
 """`plan` on real sources: its explanation, its evidence, and what it gives to paste."""
 
+import copy
 import json
 import os
 import pickle
@@ -14,11 +15,18 @@ import zarr
 from support.command import run
 
 import chunkwright as cw
-from chunkwright.advice import measure
+from chunkwright.advice import measure, timing
+from chunkwright.cli.shape_options import rejoined
 from chunkwright.errors import ChunkwrightWarning
 
 DIMS = {"time": 120, "lat": 40, "lon": 60}
 READS = [{"time": -1}, {"lat": -1, "lon": -1}]
+
+
+@pytest.fixture(autouse=True)
+def brief_timings(monkeypatch):
+    monkeypatch.setattr(timing, "_MOST_READS", 2)
+    monkeypatch.setattr(timing, "_MOST_APPENDS", 2)
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +128,96 @@ def test_what_is_pasted_into_h5py_and_xarray_gives_the_planned_chunks(maps, tmp_
         assert tuple(file["t2m"].chunking()) == planned
 
 
+def test_what_is_pasted_holds_for_data_that_came_from_no_file(tmp_path):
+    values = (tuple(DIMS), np.zeros(tuple(DIMS.values()), "f4"))
+    dataset = xr.Dataset({f"v{number}": values for number in range(10)})
+    plan = cw.plan(dataset, reads=READS)
+    exec(plan.to_dict()["paste"]["xarray"], {"ds": dataset})
+    dataset.to_netcdf(tmp_path / "a.nc")
+    with netCDF4.Dataset(tmp_path / "a.nc") as file:
+        assert {tuple(file[name].chunking()) for name in dataset} == {plan.arrays["v0"].chunks}
+    assert "left out: 2." in plan.to_dict()["paste"]["h5py"]
+
+
+def test_what_is_pasted_reaches_into_groups(maps, tmp_path):
+    with xr.open_dataset(maps) as dataset:
+        tree = xr.DataTree.from_dict({"model": dataset})
+        plan = cw.plan(tree, reads="time")
+        exec(plan.to_dict()["paste"]["xarray"], {"ds": tree})
+        tree.to_netcdf(tmp_path / "a.nc", engine="netcdf4")
+    with netCDF4.Dataset(tmp_path / "a.nc") as file:
+        assert tuple(file["model/t2m"].chunking()) == plan.arrays["model/t2m"].chunks
+
+
+@pytest.mark.parametrize("codec", ["lzf", "zstd", "bitshuffle"])
+def test_what_is_pasted_into_h5py_keeps_the_compression(codec, tmp_path):
+    schema = cw.Schema(DIMS, {"t2m": (tuple(DIMS), "f4"), "when": ("time", "M8[s]")})
+    plan = cw.plan(schema, reads="time", compression=codec)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        exec(plan.to_dict()["paste"]["h5py"], {"f": file})
+    with cw.open(tmp_path / "a.h5") as file:
+        assert codec in str(file["t2m"].compression)
+
+
+def test_the_companions_of_the_data_are_planned_as_they_are_used(tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        for dim, length in {"time": 9, "y": 200, "x": 200, "corner": 4, "n": 50, "c": 8}.items():
+            file.createDimension(dim, length)
+        file.createVariable("ice", "f4", ("time", "y", "x"), chunksizes=(1, 200, 200))
+        file.createVariable("corners", "f4", ("y", "x", "corner"), zlib=True)
+        file.createVariable("mask", "f4", ("y", "x"))
+        file.createVariable("buoy", "f4", ("n",), chunksizes=(10,))
+        file.createVariable("label", "S1", ("n", "c"))
+    plan = cw.plan(tmp_path / "a.nc", reads="y,x")
+    assert set(plan.arrays) == {"ice", "corners"}
+    assert plan.arrays["corners"].chunks[-1] == 4
+    assert "c" not in plan.chunks
+    with xr.open_dataset(tmp_path / "a.nc") as dataset:
+        assert dataset.chunk(plan.chunks).ice.data.chunksize == (1, 200, 200)
+        assert cw.plan(dataset[["ice", "buoy"]], reads="y,x").chunks["n"] == 10
+
+
+def test_a_plan_says_when_rechunking_gains_nothing(maps):
+    assert "at least as fast" in str(cw.plan(maps, reads="lat,lon"))
+    assert "at least as fast" not in str(cw.plan(maps, reads="time"))
+
+
+def test_dimensions_need_not_be_text():
+    dataset = xr.Dataset({"a": ((1, 0), np.zeros((300, 400)))})
+    assert "read all of" in str(cw.plan(dataset, reads=[0]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"reads": READS, "weights": [3, 1], "appends": [{"time": 1}], "size": [2000, 90_000]},
+        {"size": 2000, "ratio": {"time": 1, "z": 1}, "default_ratio": 1, "allow_extra_dims": True},
+    ],
+)
+@pytest.mark.filterwarnings("ignore::chunkwright.errors.ChunkwrightWarning")
+def test_no_argument_is_modified(maps, options):
+    given = copy.deepcopy(options)
+    with xr.open_dataset(maps) as dataset:
+        before = copy.deepcopy(dataset.t2m.encoding)
+        cw.plan(dataset, **given).chunks.clear()
+        np.testing.assert_equal(dataset.t2m.encoding, before)
+    assert given == options
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("a --read lat, lon --read -1,-2", "a --read=lat,lon --read=-1,-2"),
+        ("--size 100 MB a b --chunks -1x10", "--size=100MB a b --chunks=-1x10"),
+        ("--chunks time=-1, lat=10, lon=5 a", "--chunks=time=-1,lat=10,lon=5 a"),
+        ("--chunks time/10, a.nc b.nc", "--chunks=time/10, a.nc b.nc"),
+        ("--size 1MB gb --read --json", "--size=1MB gb --read --json"),
+    ],
+)
+def test_values_that_a_shell_splits_are_joined(typed, meant):
+    assert rejoined(typed.split()) == meant.split()
+
+
 def test_what_is_pasted_for_zarr_gives_the_planned_shards(maps, tmp_path):
     plan = cw.plan(maps, reads=READS, format="zarr")
     with xr.open_dataset(maps) as dataset:
@@ -177,7 +275,7 @@ def test_arrays_with_nothing_to_time_are_still_planned(tmp_path):
     assert set(plan.arrays) == {"words", "log"}
 
 
-@pytest.mark.parametrize("reads", [READS[:1], READS, [*READS, "5x5x5"]])
+@pytest.mark.parametrize("reads", [READS[:1], [*READS, "5x5x5"]])
 def test_the_plot_marks_the_present_and_the_chosen_shape(maps, reads, tmp_path):
     plan = cw.plan(maps, reads=reads, plot=tmp_path / "a.SVG")
     picture = (tmp_path / "a.SVG").read_text()

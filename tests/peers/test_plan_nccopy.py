@@ -23,3 +23,18 @@ def test_nccopy_takes_the_printed_command(tmp_path, names):
     with netCDF4.Dataset(tmp_path / "out.nc") as file:
         for name in names:
             assert tuple(file[name].chunking()) == plan.arrays[name].chunks
+
+
+@pytest.mark.parametrize("format", ["NETCDF3_CLASSIC", "NETCDF4"])
+@pytest.mark.parametrize("options", [{"size": "1kB"}, {"appends": "time@0.001"}])
+def test_nccopy_takes_small_chunks_long_ones_and_classic_files(tmp_path, format, options):
+    with netCDF4.Dataset(tmp_path / "in.nc", "w", format=format) as file:
+        for dim, length in {"time": None, "lat": 40, "lon": 60}.items():
+            file.createDimension(dim, length)
+        file.createVariable("t2m", "f4", tuple(file.dimensions))[:50] = 1
+        file.createVariable("flag", "i1", tuple(file.dimensions))[:50] = 1
+    plan = cw.plan(tmp_path / "in.nc", reads=["time"], **options)
+    subprocess.run(plan.to_dict()["paste"]["nccopy"], shell=True, check=True, cwd=tmp_path)
+    with netCDF4.Dataset(tmp_path / "out.nc") as file:
+        for name, array in plan.arrays.items():
+            assert file[name].chunking() == list(map(min, array.chunks, (50, 40, 60)))

@@ -43,7 +43,7 @@ def test_sizes(value, nbytes):
 @pytest.mark.parametrize(
     ("value", "cause"),
     [
-        ("1,5GB", r"comma.*'1\.5GB' or '15GB'"),
+        ("1,5GB", r"comma.*'1.5GB'[.]"),
         ("1,500 MB", "comma"),
         ("10 parsecs", "unknown unit"),
         *[(text, "not a size") for text in ("", "ten", "MB", "-1MB", "1.000.000", "nan")],

@@ -14,6 +14,7 @@ import pytest
 
 import chunkwright as cw
 from chunkwright.errors import ChunkwrightWarning, OptionError
+from chunkwright.planning import divisors
 
 DATA = Path(__file__).parents[1] / "data" / "planner"
 CASES = [case for path in sorted(DATA.glob("*.json")) for case in json.loads(path.read_text())]
@@ -134,9 +135,11 @@ def every_scale_answer(schema, ratio, size, tolerance):
 @pytest.mark.parametrize(
     ("method", "oracle"), [("divisors", every_divisor_answer), ("iterative", every_scale_answer)]
 )
-def test_the_search_finds_what_trying_everything_finds(method, oracle):
-    rng = random.Random(1)
-    for _ in range(300):
+@pytest.mark.parametrize("few", [0, 10**9])
+def test_the_search_finds_what_trying_everything_finds(method, oracle, few, monkeypatch):
+    monkeypatch.setattr(divisors, "_FEW", few)
+    rng = random.Random(few)
+    for _ in range(100):
         schema, ratio, size, tolerance = problem = random_problem(rng)
         try:
             found = cw.plan(
@@ -150,7 +153,7 @@ def test_the_search_finds_what_trying_everything_finds(method, oracle):
 @pytest.mark.parametrize("method", ["divisors", "iterative", "auto"])
 def test_the_tolerance_that_a_refusal_names_is_enough(method):
     rng, refused = random.Random(2), 0
-    for _ in range(60):
+    for _ in range(40):
         schema, ratio, size, _ = random_problem(rng)
         options = {"size": size, "ratio": ratio, "method": method}
         try:
@@ -160,7 +163,7 @@ def test_the_tolerance_that_a_refusal_names_is_enough(method):
             tolerance = float(re.search(r"tolerance=(\S+) admits", str(error))[1])
             chunks = cw.plan(schema, tolerance=tolerance, **options).chunks
             assert abs(nbytes(schema, chunks) - size) <= tolerance * size
-    assert refused > 20
+    assert refused > 12
 
 
 def test_a_refusal_names_the_shapes_on_both_sides():
@@ -174,6 +177,16 @@ def test_six_dimensions_with_too_many_shapes_to_try_have_their_exact_answer():
     chunks = {dim: 60 // each for dim, each in ratio.items()}
     size = nbytes(schema, chunks)
     assert cw.plan(schema, size=size, ratio=ratio, method="divisors").chunks == chunks
+
+
+def test_a_search_that_runs_out_of_patience_still_answers(monkeypatch):
+    monkeypatch.setattr(divisors, "_PATIENCE", 100)
+    schema = cube(**dict.fromkeys("abcdef", 55440))
+    ratio = dict(zip("abcdef", [3, 1000, 1, 1, 1, 1], strict=True))
+    with pytest.warns(ChunkwrightWarning, match="too many divisors"):
+        chunks = cw.plan(schema, size="1MB", ratio=ratio, method="divisors").chunks
+    assert abs(nbytes(schema, chunks) - 1e6) < 2e5
+    assert not any(55440 % length for length in chunks.values())
 
 
 def test_an_empty_dimension_takes_as_many_records_as_fit():

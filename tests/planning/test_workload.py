@@ -13,7 +13,7 @@ from chunkwright.geometry.grid import Box, Grid
 from chunkwright.planning.costs import CostModel, SizeRange, codec_named, storage_named
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.expected import chunks_appended, chunks_read
-from chunkwright.planning.fitting import Timing, fitted
+from chunkwright.planning.fitting import Timing, fitted_to_appends, fitted_to_reads
 from chunkwright.planning.planner import plan_array
 from chunkwright.planning.search import best_chunks
 from chunkwright.planning.workload import Query, Workload
@@ -82,14 +82,50 @@ def test_a_fit_recovers_the_times_of_another_machine():
     theirs = replace(ours, model=replace(MODEL, codec=codec, call_seconds=2e-4, speedup=1))
     boxes = [(1, 1, 1), (400, 1, 1), (1, 300, 200), (50, 50, 50)]
     timings = [
-        Timing(chunks, box, theirs.estimate(Query(box), chunks).seconds)
+        Timing(chunks, Query(box), theirs.estimate(Query(box), chunks).seconds)
         for chunks in [(20, 20, 20), (50, 50, 50)]
         for box in boxes
     ]
-    fit = replace(ours, model=replace(fitted(ours, timings), speedup=1))
+    fit = replace(ours, model=replace(fitted_to_reads(ours, timings), speedup=1))
     for chunks, box in itertools.product([(400, 4, 5), (1, 300, 200)], boxes):
         expected = theirs.estimate(Query(box), chunks).seconds
         assert fit.estimate(Query(box), chunks).seconds == pytest.approx(expected, rel=0.1)
+
+
+def test_a_fit_recovers_the_appends_of_another_machine():
+    ours = Workload((400, 300, 200), 4, (), MODEL)
+    codec = MODEL.codec._replace(encode_rate=6e7)
+    theirs = replace(ours, model=replace(MODEL, codec=codec, write_chunk_seconds=3e-4))
+    record = Query((1, 300, 200), append_axis=0)
+    shapes = [(20, 20, 20), (50, 50, 50), (1, 300, 200), (8, 30, 200)]
+    timings = [Timing(each, record, theirs.estimate(record, each).seconds) for each in shapes]
+    fit = replace(ours, model=fitted_to_appends(ours, timings[:-1]))
+    assert fit.estimate(record, shapes[-1]).seconds == pytest.approx(timings[-1].seconds, rel=0.1)
+
+
+def test_axes_that_are_read_alike_are_cut_alike():
+    chunks = cw.plan(era5(), reads=["time", "lat,lon"]).chunks
+    assert 1 / 3 < chunks["lat"] / chunks["lon"] < 3
+
+
+@pytest.mark.parametrize("read", ["24,50,50", "(24, 50, 50)", "24x50x50"])
+def test_lengths_that_cannot_be_axis_numbers_are_a_box(read):
+    assert cw.plan(era5(), reads=read).chunks == cw.plan(era5(), reads=[(24, 50, 50)]).chunks
+
+
+@pytest.mark.parametrize("read", ["time=:", {"time": slice(None)}, "-1,1,1"])
+def test_the_whole_of_an_axis_in_other_spellings(read):
+    assert cw.plan(era5(), reads=read).chunks == cw.plan(era5(), reads="time").chunks
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("latitude", "lat"), ("lat lon", "lat,lon")])
+def test_a_near_miss_gets_a_suggestion(typed, meant):
+    with pytest.raises(cw.Error, match=f"Did you mean '{meant}'"):
+        cw.plan(era5(), reads=typed)
+
+
+def test_refusing_shards_does_not_ask_for_zarr():
+    assert cw.plan(era5(), reads="time", shards="none").to_dict()["format"] == "netcdf4"
 
 
 def test_one_read_gets_its_own_shape():

@@ -4,6 +4,7 @@ The costs of new chunks come from a sample, written in a few shapes and read in 
 of the storage, and of the chunks that the array has now, come from reading the array itself.
 """
 
+import math
 import statistics
 import time
 from dataclasses import replace
@@ -20,13 +21,14 @@ from chunkwright.geometry.grid import Grid, slab
 from chunkwright.geometry.types import Shape
 from chunkwright.planning.costs import WAKE_SECONDS, Calibration, CostModel, Storage
 from chunkwright.planning.default import cube_chunks
-from chunkwright.planning.fitting import Timing, fitted
+from chunkwright.planning.fitting import Timing, fitted_to_appends, fitted_to_reads
 from chunkwright.planning.proposal import ArrayPlan
 from chunkwright.planning.request import Request
 from chunkwright.planning.workload import Query, Workload
 from chunkwright.units import KiB, MiB
 
 _SAMPLE_NBYTES = 32 * MiB
+_SHARED_NBYTES = 16 * MiB
 _FETCHES = 16
 _OWN_CHUNKS = 2000
 _CACHED_SECONDS = 150e-6
@@ -49,27 +51,30 @@ def calibration(source: Source, array: ArrayPlan, request: Request) -> Calibrati
 
 def _from_sample(sample: Sample, planned: Shape, request: Request) -> CostModel:
     workload, shape = sample.workload, sample.values.shape
-    cubes = [cube_chunks(shape, workload.itemsize, nbytes) for nbytes in (32 * KiB, 512 * KiB)]
-    shapes = list(dict.fromkeys([sample.fit(planned), *cubes]))
-    scan, large = (slab(shape, max(n * MiB // workload.itemsize, 1)) for n in (4, 16))
-    record = Query((1, *shape[1:]), append_axis=0)
-    boxes = list(dict.fromkeys([*_boxes(workload), record.extents, scan]))
-    sample = replace(sample, workload=replace(workload, queries=(record,)))
+    # Even a small array must be tried in several chunks, or nothing is learnt of their cost.
+    sizes = (min(32 * KiB, sample.values.nbytes // 8), 512 * KiB)
+    cubes = [cube_chunks(shape, workload.itemsize, nbytes) for nbytes in sizes]
+    # The array itself is never written to, so appends to its chunks are timed here too.
+    own, appended = sample.subject.chunks, any(q.append_axis is not None for q in workload.queries)
+    present = [own] if own and appended and sample.subject.nbytes_of(own) >= 8 * KiB else []
+    shapes = list(dict.fromkeys(map(sample.fit, [planned, *cubes, *present])))
+    scan = slab(shape, max(4 * MiB // workload.itemsize, 1))
+    boxes = [*_boxes(workload), (1, *shape[1:]), scan]
     with written(sample, shapes, request) as copies:
         tree, paths = copies.tree, copies.paths
         alone = [open_access(tree.backing(path), Workers(1)) for path in paths]
-        timings = _timed([(access, box) for access in alone for box in boxes])
-        speedup = _speedup(alone[0], open_access(tree.backing(paths[0])), large)
+        timings = _timed([(access, box) for access in alone for box in _with_pair(access, boxes)])
+        speedup = _speedup(alone[0], workload.model.speedup)
         padded_nbytes = alone[0].grid.count * alone[0].layout.chunk_nbytes
         share = tree.describe(paths[0]).stored_nbytes / padded_nbytes
     codec = workload.model.codec._replace(stored_share=share)
-    model = replace(workload.model, codec=codec, speedup=speedup)
-    workload = replace(workload, model=fitted(replace(workload, model=model), timings))
-    slower = (
-        copies.append_seconds[paths[-1], record] / workload.estimate(record, shapes[-1]).seconds
-    )
-    codec = workload.model.codec._replace(encode_rate=codec.encode_rate / slower)
-    return replace(workload.model, codec=codec)
+    workload = replace(workload, model=replace(workload.model, codec=codec, speedup=speedup))
+    workload = replace(workload, model=fitted_to_reads(workload, timings))
+    appends = [
+        Timing(shapes[paths.index(path)], query, seconds)
+        for (path, query), seconds in copies.append_seconds.items()
+    ]
+    return fitted_to_appends(workload, appends) if appends else workload.model
 
 
 def _from_own_chunks(access: Access, workload: Workload) -> CostModel:
@@ -81,10 +86,20 @@ def _from_own_chunks(access: Access, workload: Workload) -> CostModel:
         # Reads would mostly time the holes, which no shape pays for.
         return workload.model
     most = max(min(_SAMPLE_NBYTES // layout.chunk_nbytes, _OWN_CHUNKS), 1)
-    boxes = dict.fromkeys(_within(access.grid, box, most) for box in _boxes(workload))
-    model = workload.model if isinstance(store, ChunkStore) else replace(workload.model, speedup=1)
-    timings = _timed([(access, box) for box in boxes])
-    return fitted(replace(workload, shape=layout.shape, model=model), timings)
+    boxes = [_within(access.grid, box, most) for box in _boxes(workload)]
+    speedup = _speedup(access, workload.model.speedup) if isinstance(store, ChunkStore) else 1
+    timings = _timed([(access, box) for box in _with_pair(access, boxes)])
+    model = replace(workload.model, speedup=speedup)
+    return fitted_to_reads(replace(workload, shape=layout.shape, model=model), timings)
+
+
+def _with_pair(access: Access, boxes: list[Shape]) -> list[Shape]:
+    """With a line through two chunks, which tells the cost of a batch from that of its chunks."""
+    grid = access.grid
+    axis = grid.counts.index(max(grid.counts))
+    pair = [1] * len(grid.shape)
+    pair[axis] = min(grid.chunks[axis] + 1, grid.shape[axis])
+    return list(dict.fromkeys([*boxes, tuple(pair)]))
 
 
 def _boxes(workload: Workload) -> list[Shape]:
@@ -106,12 +121,19 @@ def _within(grid: Grid, box: Shape, most: int) -> Shape:
 def _timed(cases: list[tuple[Access, Shape]]) -> list[Timing]:
     seconds = time_reads(cases, rounds=3, round_seconds=0.003)
     pairs = zip(cases, seconds, strict=True)
-    return [Timing(access.layout.chunks, box, took) for (access, box), took in pairs]
+    return [Timing(access.layout.chunks, Query(box), took) for (access, box), took in pairs]
 
 
-def _speedup(alone: Access, shared: Access, box: Shape) -> float:
-    one, many = time_reads([(alone, box), (shared, box)], rounds=5, round_seconds=0.01)
-    return min(max(one / max(many - WAKE_SECONDS, many / 2), 1.0), shared.cores)
+def _speedup(alone: Access, preset: float) -> float:
+    """What threads gain on these chunks. Small ones gain least, as they keep Python busy."""
+    shared, grid = open_access(alone.backing), alone.grid
+    counts = slab(grid.counts, min(max(_SHARED_NBYTES // alone.layout.chunk_nbytes, 1), 512))
+    if math.prod(counts) > 1:
+        box = tuple(min(k * c, n) for k, c, n in zip(counts, grid.chunks, grid.shape, strict=True))
+        one, many = time_reads([(alone, box), (shared, box)], rounds=5, round_seconds=0.005)
+        if one > 3 * WAKE_SECONDS:
+            return min(max(one / max(many - WAKE_SECONDS, many / 2), 1.0), shared.cores)
+    return min(preset, shared.cores)
 
 
 def _slowness(access: Access, preset: Storage) -> float:

@@ -87,7 +87,7 @@ class Inspection:
         if entry.path in self.damaged:
             return [name, f"damaged: {self.damaged[entry.path]}"]
         if entry.kind == "array":
-            return [name, *_array_cells(self.arrays[entry.path])]
+            return [name, *_array_cells(self.arrays[entry.path], self.format)]
         return [f"{name}/"] if entry.kind == "group" else [name, "named type"]
 
     def _flag_lines(self) -> Iterator[str]:
@@ -160,9 +160,11 @@ def _target(tree: Tree, number: int) -> str:
     return f"{stem}-rechunked{number + 1 if number else ''}{suffix}"
 
 
-def _array_cells(array: _Array) -> list[str]:
+def _array_cells(array: _Array, format: Format) -> list[str]:
     spec, description = array.spec, array.description
-    shape = "null" if spec.null else shape_text(spec.shape, spec.dims, spec.maxshape)
+    # Every axis of a Zarr array can grow, so saying so tells nothing.
+    limits = () if format.startswith("zarr") else spec.maxshape
+    shape = "null" if spec.null else shape_text(spec.shape, spec.dims, limits)
     chunks = description.storage
     if spec.chunks:
         nbytes = math.prod(spec.chunks) * spec.dtype.itemsize

@@ -11,6 +11,8 @@ from chunkwright.formats.detect import is_remote
 from chunkwright.planning.plan import Plan
 from chunkwright.planning.planner import make_plan
 from chunkwright.planning.request import read_request
+from chunkwright.planning.shards import parse_shards
+from chunkwright.planning.snippets import Origin
 
 
 def plan(
@@ -70,6 +72,7 @@ def plan(
     with open_source(source, arrays, coordinates=by_ratio, follow_links=follow_links) as opened:
         tree = opened.tree
         remote = tree is not None and is_remote(tree.location)
+        sharded = parse_shards(shards) not in (None, "none")
         request = read_request(
             {
                 "reads": reads,
@@ -82,7 +85,7 @@ def plan(
                 "default_ratio": default_ratio,
                 "allow_extra_dims": allow_extra_dims,
                 "storage": storage or ("object" if remote else None),
-                "format": format or ("zarr3" if shards else tree and tree.format),
+                "format": format or ("zarr3" if sharded else tree and tree.format),
                 "shards": shards,
             }
         )
@@ -93,4 +96,4 @@ def plan(
             from chunkwright.advice.evidence import with_evidence
 
             found = with_evidence(found, opened, calibrate=calibrate, measure=measure, plot=plot)
-        return replace(found, _location=tree.location if tree else None)
+        return replace(found, _origin=Origin(tree.location, tree.format) if tree else None)

@@ -1,6 +1,8 @@
 """The options by which `plan` and `rechunk` are told how to choose chunks."""
 
 import argparse
+import re
+from collections.abc import Sequence
 from typing import Any
 
 _KEYWORDS = (
@@ -15,6 +17,30 @@ _KEYWORDS = (
     "allow_extra_dims",
     "arrays",
 )
+
+_SHAPES = ("--read", "--append", "--ratio", "--chunks", "--shards")
+_SIZES = ("--size", "--memory", "--shards")
+_MORE_DIMS = re.compile(r"(?!--)[\w-]+(?:[=/:][-\w]*)?(?:,\S*|@\S+)?")
+_UNIT = re.compile(r"[kmgt]i?b", re.IGNORECASE)
+
+
+def rejoined(words: Sequence[str]) -> list[str]:
+    """With the values that a shell or argparse would take apart put together again.
+
+    Those are `--read lat, lon`, `--size 100 MB`, and `--chunks -1x10`, which looks like an option.
+    """
+    joined: list[str] = []
+    for word in words:
+        option, _, value = joined[-1].partition("=") if joined else ("", "", "")
+        if joined and joined[-1] in _SHAPES + _SIZES and not word.startswith("--"):
+            joined[-1] += f"={word}"
+        elif (option in _SHAPES and value.endswith(",") and _MORE_DIMS.fullmatch(word)) or (
+            option in _SIZES and value[-1:].isdigit() and _UNIT.fullmatch(word)
+        ):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    return joined
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -15,12 +15,6 @@ Amount: TypeAlias = Any
 WAKE_SECONDS = 800e-6
 """What sharing one read among threads costs."""
 
-_BATCH_CALLS = 2
-"""Setting up a read of several chunks costs as much as this many reads of one."""
-
-_INDEXING_SECONDS = 30e-6
-"""Finding room for a chunk that is written, and recording where it lies."""
-
 
 class SizeRange(NamedTuple):
     """The least and the most bytes in a chunk, before compression."""
@@ -88,8 +82,13 @@ _OTHER_CODEC = Codec("other", 15e-6, 400e6, 100e6, 0.4)
 class CostModel:
     storage: Storage
     codec: Codec
-    call_seconds: float = 60e-6
+    call_seconds: float = 35e-6
     """What any read costs, however small."""
+    batch_seconds: float = 120e-6
+    """What a read of several chunks costs to set up, beyond that."""
+    write_call_seconds: float = 200e-6
+    write_chunk_seconds: float = 60e-6
+    """Gathering a chunk, finding room for it, and recording where it lies."""
     place_rate: float = 6e9
     """Wanted bytes a second, from a decoded chunk to their place in the result."""
     run_seconds: float = 4e-9
@@ -101,11 +100,13 @@ class CostModel:
     def read_seconds(self, count: Amount, nbytes: Amount, wanted: float, runs: Amount) -> Amount:
         """To read `wanted` bytes, in `runs` runs, out of `count` chunks of `nbytes` each."""
         placing = wanted / self.place_rate + runs * self.run_seconds
-        return self._seconds(count, nbytes, self.codec.decode_rate, placing)
+        setup = self.call_seconds + self.batch_seconds * np.minimum(count - 1, 1)
+        return setup + self._seconds(count, nbytes, self.codec.decode_rate, placing)
 
     def write_seconds(self, count: Amount, nbytes: Amount) -> Amount:
         """To encode and store `count` whole chunks."""
-        return self._seconds(count, nbytes, self.codec.encode_rate, count * _INDEXING_SECONDS)
+        setup = self.write_call_seconds + count * self.write_chunk_seconds
+        return setup + self._seconds(count, nbytes, self.codec.encode_rate, 0)
 
     def flat_seconds(self, runs: float, nbytes: float) -> float:
         """To read `runs` separate stretches of a contiguous array."""
@@ -116,8 +117,7 @@ class CostModel:
         work = count * (self.codec.chunk_seconds + nbytes / rate) + other
         work = np.minimum(work, work / np.minimum(count, self.speedup) + WAKE_SECONDS)
         transfer = count * nbytes * (self.codec.stored_share / self.storage.fetch_rate)
-        calls = 1 + _BATCH_CALLS * np.minimum(count - 1, 1)
-        return calls * self.call_seconds + self._waits(count) + transfer + work
+        return self._waits(count) + transfer + work
 
     def _waits(self, count: Amount) -> Amount:
         return np.maximum(count / self.storage.requests, 1) * self.storage.latency_seconds

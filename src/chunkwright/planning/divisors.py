@@ -24,7 +24,9 @@ _Rows: TypeAlias = NDArray[np.intp]
 _TIE = 1e-14
 _IRRELEVANT = 1e-200
 _BLOCK = 100_000
-_PATIENCE = 10_000_000
+_BEAM = 5_000
+_FEW = 5_000
+_PATIENCE = 3_000_000
 """Partial shapes to look at before settling. Only a ratio far out of reach needs so many."""
 
 
@@ -104,7 +106,8 @@ class _Search:
         zero = np.zeros(1)
         start = _Partial(np.empty((1, 0), np.int64), zero, zero, zero, self._base[None])
         # A tight bound prunes nearly everything, so try those first.
-        for self._bound in 4.0 ** np.arange(-8, 1):
+        tightest = 0 if math.prod(map(len, self._options)) <= _FEW else -8
+        for self._bound in 4.0 ** np.arange(tightest, 1):
             self._extend(start)
             if self._best is not None:
                 break
@@ -134,9 +137,11 @@ class _Search:
         if partial.level == len(self._dims):
             self._record(partial.chunks, partial.misfit)
             return
-        step = max(_BLOCK // len(self._options[partial.level]), 1)
+        # Out of patience, follow only the most promising few: there must still be an answer.
+        rows = _BEAM if self._seen > _PATIENCE else _BLOCK
+        step = max(rows // len(self._options[partial.level]), 1)
         for first in range(0, len(partial.misfit), step):
-            if partial.misfit[first] > self._bound + _TIE or self._seen > _PATIENCE:
+            if partial.misfit[first] > self._bound + _TIE or (first and self._seen > _PATIENCE):
                 break
             self._extend(partial.take(slice(first, first + step)))
 

@@ -1,6 +1,6 @@
-"""Fit the costs of a model to some timed reads."""
+"""Fit the costs of a model to some timed reads and appends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ from chunkwright.geometry.types import Shape, Values
 from chunkwright.planning.costs import CostModel
 from chunkwright.planning.workload import Query, Workload
 
-_COSTS = 5
 _PULL = 0.03
 """How hard a cost is held to where it was, if the timings say little about it."""
 _LEAST = 0.05
@@ -18,30 +17,46 @@ _LEAST = 0.05
 
 
 class Timing(NamedTuple):
-    """The mean time to read a box on one thread, from the page cache."""
+    """The mean time of a query on a file in the page cache."""
 
     chunks: Shape
-    extents: Shape
+    query: Query
     seconds: float
 
 
-def fitted(workload: Workload, timings: Sequence[Timing]) -> CostModel:
-    """The workload's model, with each cost scaled so that relative errors are least.
+def fitted_to_reads(workload: Workload, timings: Sequence[Timing]) -> CostModel:
+    """The workload's model, after reads that were timed on one thread.
 
-    On one thread, time is linear in the costs of a call, a chunk, a byte decoded, a byte placed
+    There, time is linear in the costs of a call, a batch, a chunk, a byte decoded, a byte placed
     and a run.
     """
-    alone = replace(workload.model, speedup=1.0)
+    alone = replace(workload, model=replace(workload.model, speedup=1.0))
+    return replace(_fitted(alone, timings, _reads_scaled, 6), speedup=workload.model.speedup)
+
+
+def fitted_to_appends(workload: Workload, timings: Sequence[Timing]) -> CostModel:
+    """Threads make the time of an append only piecewise linear, so it is fitted twice."""
+    once = replace(workload, model=_fitted(workload, timings, _writes_scaled, 3))
+    return _fitted(once, timings, _writes_scaled, 3)
+
+
+def _fitted(
+    workload: Workload,
+    timings: Sequence[Timing],
+    scaled: Callable[[CostModel, Values], CostModel],
+    count: int,
+) -> CostModel:
+    """With each of `count` costs scaled so that relative errors are least."""
 
     def shares(factors: Values) -> Values:
-        trial = replace(workload, model=_scaled(alone, factors))
-        return np.array([trial.estimate(Query(e), c).seconds / took for c, e, took in timings])
+        trial = replace(workload, model=scaled(workload.model, factors))
+        return np.array([trial.estimate(query, c).seconds / took for c, query, took in timings])
 
-    before = shares(np.ones(_COSTS))
-    slopes = np.column_stack([shares(row) - before for row in 1 + np.eye(_COSTS)])
-    system = np.vstack([slopes, _PULL * np.eye(_COSTS)])
-    misses = np.concatenate([1 - before, np.zeros(_COSTS)])
-    changes, free = np.zeros(_COSTS), np.ones(_COSTS, np.bool_)
+    before = shares(np.ones(count))
+    slopes = np.column_stack([shares(row) - before for row in 1 + np.eye(count)])
+    system = np.vstack([slopes, _PULL * np.eye(count)])
+    misses = np.concatenate([1 - before, np.zeros(count)])
+    changes, free = np.zeros(count), np.ones(count, np.bool_)
     while free.any():
         left = misses - system[:, ~free] @ changes[~free]
         changes[free] = np.linalg.lstsq(system[:, free], left)[0]
@@ -49,15 +64,26 @@ def fitted(workload: Workload, timings: Sequence[Timing]) -> CostModel:
         if 1 + changes[lowest] >= _LEAST:
             break
         changes[lowest], free[lowest] = _LEAST - 1, False
-    return _scaled(workload.model, 1 + changes)
+    return scaled(workload.model, 1 + changes)
 
 
-def _scaled(model: CostModel, factors: Values) -> CostModel:
-    call, chunk, byte, place, run = factors.tolist()
+def _writes_scaled(model: CostModel, factors: Values) -> CostModel:
+    call, chunk, byte = factors.tolist()
+    return replace(
+        model,
+        write_call_seconds=model.write_call_seconds * call,
+        write_chunk_seconds=model.write_chunk_seconds * chunk,
+        codec=model.codec._replace(encode_rate=model.codec.encode_rate / byte),
+    )
+
+
+def _reads_scaled(model: CostModel, factors: Values) -> CostModel:
+    call, batch, chunk, byte, place, run = factors.tolist()
     codec, storage = model.codec, model.storage
     return replace(
         model,
         call_seconds=model.call_seconds * call,
+        batch_seconds=model.batch_seconds * batch,
         codec=codec._replace(
             chunk_seconds=codec.chunk_seconds * chunk, decode_rate=codec.decode_rate / byte
         ),

@@ -12,7 +12,7 @@ from chunkwright.planning.lengths import Key, Lengths
 from chunkwright.units import parse_size
 
 _MINUS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
-_WHOLE = ("-1", "all", "full", "none")
+_WHOLE = ("-1", "all", "full", "none", ":")
 _LONGEST = 2**62
 _NUMBER = r"[-+]?[0-9][0-9_]*"
 _CROSS = r"\s*[x*\N{MULTIPLICATION SIGN}]\s*"
@@ -101,7 +101,8 @@ def parse_sizes(value: Any) -> tuple[int, int]:
 
 def parse_length(value: Any, what: str) -> int:
     """A whole number of at least 1, or -1. None is -1, as it is to xarray and dask."""
-    number = _from_text(value) if isinstance(value, str) else -1 if value is None else value
+    whole = value is None or (isinstance(value, slice) and value == slice(None))
+    number = _from_text(value) if isinstance(value, str) else -1 if whole else value
     if isinstance(number, numbers.Real) and not isinstance(number, bool):
         length: Any = number
         if length == -1 or (1 <= length <= _LONGEST and length == int(length)):
@@ -129,7 +130,7 @@ def _pattern(value: Any, option: str, alone: int) -> Pattern:
     if isinstance(value, str):
         text, at, weight = value.rpartition("@") if "@" in value else (value, "", "")
         text = _bare(text)
-        if _BOX.fullmatch(text):
+        if _BOX.fullmatch(text) or _lists_lengths(text):
             lengths = parse_shape(text, option)
         else:
             lengths = _named(_items(text, option, alone=alone), option)
@@ -139,6 +140,13 @@ def _pattern(value: Any, option: str, alone: int) -> Pattern:
     if isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
         return Pattern(_named([(name, alone) for name in value], option))
     return Pattern(parse_shape(value, option))
+
+
+def _lists_lengths(text: str) -> bool:
+    """Such as "24,50,50", which cannot be axis numbers: no array has so many, or one twice."""
+    numbers = re.findall(_NUMBER, text) if _LIST.fullmatch(text) else []
+    large = any(len(number.lstrip("+-")) > 1 for number in numbers)
+    return len(numbers) > 1 and (large or len(set(numbers)) < len(numbers))
 
 
 def _bare(text: str) -> str:

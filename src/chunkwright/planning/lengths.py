@@ -59,7 +59,7 @@ class Lengths:
             if isinstance(key, int) or AXIS_NUMBER.fullmatch(key):
                 raise OptionError(
                     f"{self.option} names axis {key}, which no array has. "
-                    f"{_ranks(ranks)} Axes are counted from 0."
+                    f"{_ranks(ranks)} Axes are counted from 0; a shape is written like 24x50x50."
                 )
             raise OptionError(
                 f"{self.option} names the unknown dimension {key!r}. {_hint(key, subjects)}"
@@ -83,10 +83,14 @@ def _hint(key: str, subjects: Sequence[Subject]) -> str:
     names = list(dict.fromkeys(_names(subjects)))
     if not names:
         return "The arrays have no dimension names: use axis numbers, counted from 0."
-    # "lat" for "latitude" is the commonest slip, and too short for a measure of likeness.
     folded = key.casefold()
-    longer = [name for name in names if folded and name.casefold().startswith(folded)]
-    return f"Did you mean {longer[0]!r}?" if longer else suggestion(key, names, "dimensions")
+    if len(words := key.split()) > 1 and set(words) <= set(names):
+        return f"Did you mean {','.join(words)!r}?"
+    # "lat" for "latitude", or the reverse, is the commonest slip, and too unlike for difflib.
+    near = [name for name in names if folded and name.casefold().startswith(folded)]
+    near += [name for name in names if len(name) > 2 and folded.startswith(name.casefold())]
+    near += [name for name in names if folded in name.casefold().split("_")]
+    return f"Did you mean {near[0]!r}?" if near else suggestion(key, names, "dimensions")
 
 
 def _names(subjects: Sequence[Subject]) -> Iterator[str]:

@@ -68,6 +68,10 @@ def _caveats(lead: ArrayPlan, request: Request) -> Iterator[str]:
         yield f"{subject.name} is smaller than that, so it is one chunk."
     elif not low <= subject.nbytes_of(lead.chunks) <= high:
         yield f"No shape of {subject.name} has such a size, so this is the nearest."
+    if subject.stored and subject.chunks != lead.chunks and request.reads and not request.appends:
+        present = workload.as_stored.mean_seconds(subject.chunks)
+        if present <= workload.mean_seconds(lead.chunks):
+            yield f"As it is stored now, {subject.name} is predicted to read at least as fast."
     for key, length, planned in zip(subject.keys, subject.whole, workload.shape, strict=True):
         if planned != length:
             yield f"Dimension {key} is unlimited, and is planned as if it were {planned:,} long."

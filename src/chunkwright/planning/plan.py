@@ -8,7 +8,7 @@ from chunkwright.planning.lengths import Key
 from chunkwright.planning.notes import notes
 from chunkwright.planning.proposal import ArrayPlan, Measurement
 from chunkwright.planning.request import Request
-from chunkwright.planning.snippets import snippets
+from chunkwright.planning.snippets import Origin, snippets
 from chunkwright.planning.subject import Subject
 
 
@@ -31,7 +31,7 @@ class Plan:
     method: str
     _request: Request
     _subjects: tuple[Subject, ...]
-    _location: str | None = None
+    _origin: Origin | None = None
     _measurement: Measurement | None = None
 
     @property
@@ -80,4 +80,4 @@ class Plan:
         return notes(arrays, self.method, self._request, kept, self._measurement)
 
     def _snippets(self) -> dict[str, str]:
-        return snippets(list(self.arrays.values()), self._request.format, self._location)
+        return snippets(list(self.arrays.values()), self._request.format, self._origin)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from chunkwright.errors import NoMatchingChunks
 from chunkwright.geometry.types import Shape
 from chunkwright.messages import warn
 from chunkwright.planning import ratio
@@ -62,12 +61,28 @@ def make_plan(
     else:
         method = planner.by_default()
     planner.gather_indexes()
+    lengths = _unplanned(planner.subjects, dims) | planner.lengths
+    letters = _letters(planner.subjects)
+    lengths = {key: length for key, length in lengths.items() if key not in letters}
+    return Plan(lengths, planner.arrays, method, request, tuple(planner.subjects))
+
+
+def _unplanned(subjects: Sequence[Subject], dims: Mapping[str, int]) -> dict[Key, int]:
+    """A dimension that no plan concerns stays as its largest array has it."""
     lengths: dict[Key, int] = {name: max(length, 1) for name, length in dims.items()}
-    for subject in planner.subjects:
-        for key, length in zip(subject.keys, subject.whole, strict=True):
-            if isinstance(key, str):
-                lengths.setdefault(key, length)
-    return Plan(lengths | planner.lengths, planner.arrays, method, request, tuple(planner.subjects))
+    lengths |= {dim: 1 for each in subjects for dim in each.dims if dim is not None}
+    for subject in sorted(subjects, key=lambda each: (not each.index, each.nbytes)):
+        kept = subject.whole if subject.index else subject.chunks or subject.whole
+        lengths |= {d: n for d, n in zip(subject.dims, kept, strict=True) if d is not None}
+    return lengths
+
+
+def _letters(subjects: Sequence[Subject]) -> set[str | None]:
+    """The dimensions that only spell out netCDF's strings, and that xarray therefore hides."""
+    spelling = [each.stored and each.dtype == "S1" for each in subjects]
+    pairs = list(zip(subjects, spelling, strict=True))
+    others = {dim for each, spells in pairs for dim in (each.dims[:-1] if spells else each.dims)}
+    return {each.dims[-1] for each, spells in pairs if spells} - others
 
 
 class _Planner:
@@ -96,13 +111,23 @@ class _Planner:
         for subject in self._data:
             preset = CostModel(request.storage, codec_named(subject.codec))
             model, present = self._models.get(subject.codec, (preset, None))
-            if workload := workload_of(subject, request, model):
+            lead = next((each._subject for each in self.arrays.values()), subject)
+            workload = workload_of(subject, request, model, lead)
+            if workload and not self._flat_suits(subject, lead, workload):
                 workload = replace(workload, present_model=present)
                 key = (workload, self._preferred(subject, workload.shape))
                 if key not in found:
                     found[key] = best_chunks(workload, request.sizes, key[1])
                 self._add(subject, found[key], workload)
         return "workload"
+
+    def _flat_suits(self, subject: Subject, lead: Subject, workload: Workload) -> bool:
+        """No chunks beat a contiguous array that is only ever read whole, such as a mask."""
+        flat = subject.stored and not subject.chunks and subject.codec == "none"
+        stays = not subject.unlimited and not self._request.format.startswith("zarr")
+        lesser = None not in subject.dims and set(subject.dims) < set(lead.dims)
+        whole = all(query.extents == subject.shape for query in workload.queries)
+        return flat and stays and lesser and whole
 
     def _preferred(self, subject: Subject, shape: Shape) -> tuple[Shape, ...]:
         """Chunks that line up with those of larger arrays suit dask; kept ones copy fastest."""
@@ -137,17 +162,10 @@ class _Planner:
         """The size was chosen with the largest arrays in mind; others must not spoil the plan."""
         missed = []
         for family, given in named:
-            try:
-                chunks = ratio.solve(family, given, self._request).chunks
-            except NoMatchingChunks:
-                try:
-                    chunks = ratio.solve(
-                        family, given, replace(self._request, method="auto")
-                    ).chunks
-                except NoMatchingChunks:
-                    chunks = ratio.nearest(family, given, self._request)
-                    missed.append(family.data[0].name)
-            self._add_family(family, chunks)
+            answer = ratio.settle(family, given, self._request)
+            if answer.method == "nearest":
+                missed.append(family.data[0].name)
+            self._add_family(family, answer.chunks)
         if missed:
             more = f" and {len(missed) - 1} more" if len(missed) > 1 else ""
             warn(f"no shape for {missed[0]!r}{more} is within tolerance, so the nearest is used.")

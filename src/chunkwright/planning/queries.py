@@ -12,15 +12,22 @@ from chunkwright.planning.workload import Query, Workload
 _GROWN = 1024
 """How long a dimension is taken to become, when its present length says nothing."""
 
+_MOST_BOUNDS = 4
+"""The ends of an interval, or the corners of a cell."""
 
-def workload_of(subject: Subject, request: Request, model: CostModel) -> Workload | None:
-    """None if no read or append concerns the array.
+
+def workload_of(
+    subject: Subject, request: Request, model: CostModel, lead: Subject
+) -> Workload | None:
+    """None if no read or append concerns the array. `lead` is the largest that one does.
 
     With a size but no reads, the workload is a line along each axis, which favours none.
     """
     shape = _planned_shape(subject, request)
     if request.reads or request.appends:
-        queries = [query for each in request.reads if (query := _read(each, subject, shape))]
+        bounds = _bounds(subject, lead)
+        reads = (_read(each, subject, shape, bounds) for each in request.reads)
+        queries = [query for query in reads if query]
         queries += [query for each in request.appends if (query := _append(each, subject, shape))]
     else:
         queries = [_box(subject, shape, {axis: -1}, 1.0) for axis in range(len(shape))]
@@ -40,11 +47,18 @@ def _planned_shape(subject: Subject, request: Request) -> Shape:
     return tuple(shape)
 
 
-def _read(pattern: Pattern, subject: Subject, shape: Shape) -> Query | None:
+def _bounds(subject: Subject, lead: Subject) -> dict[int, int]:
+    """A short last axis that the data lacks holds bounds, which are read together."""
+    last, dim = len(subject.shape) - 1, subject.dims[-1]
+    own = dim is not None and dim not in lead.dims
+    return {last: -1} if own and last and subject.shape[last] <= _MOST_BOUNDS else {}
+
+
+def _read(pattern: Pattern, subject: Subject, shape: Shape, bounds: dict[int, int]) -> Query | None:
     named = pattern.lengths.on(subject)
     if pattern.lengths.items and not named:
         return None
-    return _box(subject, shape, named, pattern.weight)
+    return _box(subject, shape, bounds | named, pattern.weight)
 
 
 def _box(subject: Subject, shape: Shape, named: dict[int, int], weight: float) -> Query:
@@ -58,7 +72,7 @@ def _box(subject: Subject, shape: Shape, named: dict[int, int], weight: float) -
 
 
 def _spoken(subject: Subject, axis: int) -> str:
-    return subject.dims[axis] or f"axis {axis}"
+    return f"axis {axis}" if subject.dims[axis] is None else str(subject.dims[axis])
 
 
 def _append(pattern: Pattern, subject: Subject, shape: Shape) -> Query | None:

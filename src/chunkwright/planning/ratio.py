@@ -16,16 +16,14 @@ from chunkwright.planning.sizing import Member, RatioProblem
 from chunkwright.planning.subject import Subject
 from chunkwright.units import format_size
 
-_SOLVERS = {
-    "divisors": (divisor_chunks, divisor_nearest),
-    "iterative": (iterative_chunks, iterative_nearest),
-}
+_METHODS = ("whole", "divisors", "iterative")
+_SOLVERS = {"divisors": divisor_chunks, "iterative": iterative_chunks}
+_NEAREST = {"divisors": divisor_nearest, "iterative": iterative_nearest}
 
 
 class RatioAnswer(NamedTuple):
     chunks: dict[Key, int]
     method: str
-    """One of "divisors", "iterative" and "whole"."""
 
 
 @dataclass(slots=True)
@@ -78,7 +76,9 @@ def checked_ratio(request: Request, subjects: Sequence[Subject], spare: Sequence
     try:
         ratio.check(subjects)
     except OptionError as error:
-        raise OptionError(f"{error} To ignore it, set allow_extra_dims.") from None
+        raise OptionError(
+            f"{error} To ignore it, set allow_extra_dims (--allow-extra-dims)."
+        ) from None
     return ratio
 
 
@@ -99,23 +99,25 @@ def warn_of_defaults(family: Family, given: dict[Key, int], default: int) -> Non
 
 def solve(family: Family, given: dict[Key, int], request: Request) -> RatioAnswer:
     keys, problem = list(family.lengths), _problem(family, given, request)
-    if request.method == "auto":
-        chunks, method = _auto(problem, keys)
-    elif empty := [key for key in keys if family.lengths[key] == 0]:
+    if request.method != "auto" and (empty := [key for key in keys if family.lengths[key] == 0]):
         raise NoMatchingChunks(
             f"method={request.method!r} cannot cut {_listed(empty)}, of length 0. "
             "Use method='auto', or plan from a Schema with the length that you expect."
         )
-    else:
-        chunks, method = _first_match(problem, keys, [request.method])
-    return RatioAnswer(dict(zip(keys, chunks, strict=True)), method)
+    methods = list(_METHODS) if request.method == "auto" else [request.method]
+    if (answer := _first_match(problem, keys, methods)) is None:
+        raise _refusal(_filled(problem), keys, [each for each in methods if each in _NEAREST])
+    return answer
 
 
-def nearest(family: Family, given: dict[Key, int], request: Request) -> dict[Key, int]:
-    """The shape that comes nearest in size, however far off."""
-    problem = _problem(family, given, request)
-    problem = replace(problem, lengths=tuple(max(length, 1) for length in problem.lengths))
-    return dict(zip(family.lengths, iterative_nearest(problem)[0], strict=True))
+def settle(family: Family, given: dict[Key, int], request: Request) -> RatioAnswer:
+    """By the method asked for, or else by any, or else the "nearest" in size, however far off."""
+    keys, problem = list(family.lengths), _problem(family, given, request)
+    methods = sorted(_METHODS, key=lambda each: each != request.method or 0 in problem.lengths)
+    if answer := _first_match(problem, keys, methods):
+        return answer
+    chunks = iterative_nearest(_filled(problem))[0]
+    return RatioAnswer(dict(zip(keys, chunks, strict=True)), "nearest")
 
 
 def _problem(family: Family, given: dict[Key, int], request: Request) -> RatioProblem:
@@ -127,26 +129,35 @@ def _problem(family: Family, given: dict[Key, int], request: Request) -> RatioPr
     return RatioProblem(lengths, ratios, tuple(members), request.size[0], request.tolerance)
 
 
-def _auto(problem: RatioProblem, keys: list[Key]) -> tuple[Shape, str]:
-    """An empty dimension counts as one record long, and takes more if they fit."""
+def _filled(problem: RatioProblem) -> RatioProblem:
+    """An empty dimension counts as one record long."""
+    return replace(problem, lengths=tuple(max(length, 1) for length in problem.lengths))
+
+
+def _whole(problem: RatioProblem) -> Shape | None:
+    """One chunk, if that is below the target. An empty dimension takes the records that fit."""
+    chunks = list(_filled(problem).lengths)
+    if problem.nbytes(chunks) >= problem.target:
+        return None
     empty = [dim for dim, length in enumerate(problem.lengths) if length == 0]
-    problem = replace(problem, lengths=tuple(max(length, 1) for length in problem.lengths))
-    if problem.nbytes(problem.lengths) >= problem.target:
-        return _first_match(problem, keys, list(_SOLVERS))
-    chunks = list(problem.lengths)
     if empty and (growing := tuple(m for m in problem.members if empty[0] in m.dims)):
         records = problem.target / replace(problem, members=growing).nbytes(chunks)
         chunks[empty[0]] = int(records ** (1 / max(m.dims.count(empty[0]) for m in growing)))
-    return tuple(chunks), "whole"
+    return tuple(chunks)
 
 
-def _first_match(problem: RatioProblem, keys: list[Key], methods: list[str]) -> tuple[Shape, str]:
+def _first_match(problem: RatioProblem, keys: list[Key], methods: list[str]) -> RatioAnswer | None:
     for method in methods:
-        if (chunks := _SOLVERS[method][0](problem)) is not None:
-            return chunks, method
-    shapes = dict.fromkeys(shape for method in methods for shape in _SOLVERS[method][1](problem))
+        chunks = _whole(problem) if method == "whole" else _SOLVERS[method](_filled(problem))
+        if chunks is not None:
+            return RatioAnswer(dict(zip(keys, chunks, strict=True)), method)
+    return None
+
+
+def _refusal(problem: RatioProblem, keys: list[Key], methods: list[str]) -> NoMatchingChunks:
+    shapes = dict.fromkeys(shape for method in methods for shape in _NEAREST[method](problem))
     near = sorted(shapes, key=lambda chunks: abs(problem.nbytes(chunks) - problem.target))[:2]
-    raise NoMatchingChunks(
+    return NoMatchingChunks(
         f"no chunk shape is within tolerance={problem.tolerance:g} of "
         f"{format_size(problem.target)} by the {' or the '.join(methods)} method. "
         f"Nearest: {'; '.join(_describe(problem, keys, chunks) for chunks in near)}. "

@@ -27,8 +27,9 @@ _STEPS_PER_DOUBLING = 10
 _SWEEPS = 6
 _OUT_OF_RANGE = 1000.0
 """Added to a score, which is a logarithm, so that any shape in range beats all that are not."""
-_TIE_WEIGHT = 0.0005
-_NEIGHBOURS = 8
+_TIE_WEIGHT = 0.02
+"""A shape may be 1.4% slower if that halves the time of a scan or of a wider read."""
+_NEIGHBOURS = 32
 _AS_GOOD = 1.05
 
 
@@ -73,9 +74,11 @@ class _Search:
         }
 
     def _tie_breakers(self) -> tuple[Query, Query]:
-        """Among equals, take the shape that is best for a full scan and for a small box."""
-        shape = self._workload.shape
-        return Query(shape), Query(tuple(min(length, _NEIGHBOURS) for length in shape))
+        """Among near equals, take the shape that is best for a scan and for a wider read."""
+        shape, queries = self._workload.shape, self._workload.queries
+        least = map(min, zip(*(query.extents for query in queries), strict=True))
+        box = (min(n, max(extent, _NEIGHBOURS)) for n, extent in zip(shape, least, strict=True))
+        return Query(shape), Query(tuple(box))
 
     def shape(self, point: Sequence[int]) -> Shape:
         return tuple(lengths[index] for lengths, index in zip(self._lengths, point, strict=True))

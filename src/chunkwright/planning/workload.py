@@ -68,9 +68,9 @@ class Workload:
                 (n - 1) * math.prod(self.shape[a + 1 :]) for a, n in enumerate(query.extents)
             )
             ways = ((runs, wanted), (1, span))
-            return Estimate(
-                runs, 1.0, min(self.model.flat_seconds(n, c * self.itemsize) for n, c in ways)
-            )
+            seconds = min(self.model.flat_seconds(n, c * self.itemsize) for n, c in ways)
+            writing = 0 if query.append_axis is None else self.model.write_call_seconds / 2
+            return Estimate(runs, 1.0, seconds + writing)
         touched = [self.touched(query, axis, chunk) for axis, chunk in enumerate(chunks)]
         count, cells = math.prod(touched), float(math.prod(chunks))
         seconds = float(self.seconds(query, count, touched[-1], cells))
