@@ -72,13 +72,15 @@ clean:
 
 .peers/hoomd/.ready: pyproject.toml
 	$(CONDA) --prefix $(CURDIR)/$(@D) 'hoomd=*=cpu*' python=3.12 h5py pip
-	$(@D)/bin/python $(PIP) --editable . $(TESTERS)
+	$(@D)/bin/python $(PIP) --editable . $(TESTERS) netCDF4
 	touch $@
 
+# Without the bound on opentelemetry, pip finds no solution that has this Tiled.
 .peers/bluesky/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[bluesky]' $(TESTERS) \
-		bluesky bluesky-tiled-plugins 'tiled[client,server]'
+		bluesky 'bluesky-tiled-plugins>=2.0.16' 'tiled[client,server]>=0.2.23' \
+		'opentelemetry-exporter-otlp-proto-http<1.46'
 	touch $@
 
 # torch goes first, so that nothing else asks for a newer one.
