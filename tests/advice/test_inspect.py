@@ -13,6 +13,7 @@ import zarr
 from support.command import run
 from support.corpus import corpus_files
 
+import chunkwright as cw
 from chunkwright.advice.flags import flags, mended_chunks
 from chunkwright.advice.inspection import inspect
 from chunkwright.planning.subject import Subject
