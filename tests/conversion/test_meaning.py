@@ -1,6 +1,8 @@
 """Masks are neither invented nor lost, and what cannot be carried is named."""
 
 import json
+import os
+from contextlib import nullcontext
 
 import h5py
 import netCDF4
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from support.netcdf import open_undecoded, write_awkward
+from support.netcdf import assert_same_netcdf, open_undecoded, write_awkward
 
 import chunkwright as cw
 from chunkwright.errors import ChunkwrightWarning
@@ -77,12 +79,90 @@ def test_nan_and_infinity_are_named_and_come_back(tmp_path, zarr_format):
         nc.createDimension("x", 2)
         nc.createVariable("v", "f4", ("x",))[:] = [1, np.nan]
         nc["v"].setncatts(attrs)
-    with pytest.warns(ChunkwrightWarning, match="'/v@missing_value', '/v@valid_range'$"):
+    with pytest.warns(ChunkwrightWarning, match=": '/v@valid_range'$"):
         cw.rechunk(tmp_path / "a.nc", tmp_path / "a.zarr", zarr_format=zarr_format, verify=True)
     np.testing.assert_array_equal(xarray_values(tmp_path / "a.zarr", "v"), [1, np.nan])
     cw.rechunk(tmp_path / "a.zarr", tmp_path / "b.nc")
     with netCDF4.Dataset(tmp_path / "b.nc") as nc:
         assert repr(vars(nc["v"])) == repr(attrs)
+
+
+@pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("values", "fill", "missing"),
+    [
+        (np.float32([1, np.nan]), np.nan, np.float32("nan")),
+        (np.int16([1, 2]), None, np.float32("nan")),
+        (np.float32([1, -9]), None, np.float32([np.nan, -9])),
+        (np.float64([1, np.inf]), None, np.inf),
+        (np.array(["a", "NA"], object), "NA", None),
+        (np.array(["a", ""], object), "", None),
+    ],
+)
+def test_xarray_masks_the_same_cells(tmp_path, zarr_format, values, fill, missing):
+    with open_undecoded(tmp_path / "a.nc", "w") as nc:
+        nc.createDimension("x", 2)
+        dtype = str if values.dtype.hasobject else values.dtype
+        nc.createVariable("v", dtype, ("x",), fill_value=fill)[:] = values
+        nc["v"].setncatts({} if missing is None else {"missing_value": missing})
+    with pytest.warns(match="TensorStore") if missing is np.inf else nullcontext():
+        cw.rechunk(tmp_path / "a.nc", tmp_path / "a.zarr", zarr_format=zarr_format, verify=True)
+    found = xr.load_dataset(tmp_path / "a.zarr", engine="zarr")
+    expected = xr.load_dataset(tmp_path / "a.nc")
+    xr.testing.assert_identical(found, expected)
+    assert found.v.dtype == expected.v.dtype
+    found.to_netcdf(tmp_path / "saved.nc")
+    cw.rechunk(tmp_path / "a.zarr", tmp_path / "b.nc")
+    assert_same_netcdf(tmp_path / "b.nc", tmp_path / "a.nc")
+
+
+def test_nan_that_zarr_python_wrote_stays_a_number(tmp_path):
+    store = make_store(tmp_path / "a.zarr", 2, {}, span=[0, float("inf")])
+    with pytest.warns(ChunkwrightWarning, match="TensorStore.*'/@span'"):
+        cw.rechunk(store, tmp_path / "b.zarr", verify=True)
+    assert dict(zarr.open_group(tmp_path / "b.zarr").attrs) == {"span": [0, np.inf]}
+
+
+def test_the_old_default_fill_of_text_is_no_mask(tmp_path):
+    arrays = {"v": (["x"], np.array(["0", "1"], "T"), {"fill_value": "0"})}
+    cw.rechunk(make_store(tmp_path / "a.zarr", 2, arrays), tmp_path / "b.zarr")
+    assert xarray_values(tmp_path / "b.zarr", "v").tolist() == ["0", "1"]
+
+
+@pytest.fixture
+def ome(tmp_path):
+    nested = {"chunks": (1, 2), "chunk_key_encoding": {"name": "v2", "separator": "/"}}
+    arrays = {"0": (None, np.ones((2, 2)), nested)}
+    store = make_store(tmp_path / "a.zarr", 2, arrays, multiscales=[{"version": "0.4"}])
+    zarr.create_group(store / "OME", zarr_format=2)
+    (store / "OME/METADATA.ome.xml").write_text("<OME/>")
+    (store / "tables/cells").mkdir(parents=True)
+    (store / "tables/cells/part.csv").write_text("1,2")
+    return store
+
+
+def test_a_store_keeps_its_other_files_and_its_nesting(ome):
+    cw.rechunk(ome, ome, zarr_format=2, compression="gzip", overwrite=True)
+    assert (ome / "OME/METADATA.ome.xml").read_text() == "<OME/>"
+    assert (ome / "tables/cells/part.csv").read_text() == "1,2"
+    assert (ome / "0/1/0").is_file()
+
+
+def test_a_format_that_ome_readers_would_not_take_is_named(ome, tmp_path):
+    with pytest.warns(ChunkwrightWarning, match="OME.*--zarr-format 2"):
+        cw.rechunk(ome, tmp_path / "b.zarr")
+
+
+def test_other_files_that_cannot_be_carried_are_named_and_never_replaced(ome, tmp_path):
+    with pytest.warns(ChunkwrightWarning) as caught:
+        cw.rechunk(ome, tmp_path / "a.h5")
+    assert "'/tables', '/OME/METADATA.ome.xml'" in str([each.message for each in caught])
+    os.truncate(ome / "tables/cells/part.csv", 2**25)
+    with pytest.warns(ChunkwrightWarning, match="no part of Zarr.*: '/tables'$"):
+        cw.rechunk(ome, tmp_path / "b.zarr", zarr_format=2)
+    with pytest.raises(cw.Error, match="would lack '/tables'"):
+        cw.rechunk(ome, ome, zarr_format=2, overwrite=True)
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])

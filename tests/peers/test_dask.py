@@ -147,3 +147,12 @@ def test_a_workers_error_is_ours_and_leaves_nothing(client, source, tmp_path):
             executor=client,
         )
     assert [each.name for each in tmp_path.iterdir()] == ["damaged.h5"]
+
+
+def test_an_adaptive_cluster_starts_from_no_workers_and_writes_to_s3(s3, source, values):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "1GB"}
+    with LocalCluster(n_workers=0, **options) as cluster, Client(cluster) as client:
+        cluster.adapt(minimum=0, maximum=1, wait_count=100)
+        cw.rechunk(source, s3.url, chunks=(800, 50, 50), arrays=["a"], executor=client)
+    store = zarr.storage.ObjectStore(s3.client(), read_only=True)
+    np.testing.assert_array_equal(zarr.open_group(store, mode="r")["a"][...], values)

@@ -278,3 +278,20 @@ def test_retries_are_bounded(s3, monkeypatch):
         finally:
             server.shutdown()
     assert len(asked) == 3
+
+
+def test_files_that_are_no_part_of_zarr_go_up_and_come_back(s3, tmp_path):
+    with opened(tmp_path / "a.zarr", "x") as tree:
+        add(tree, "/a", VALUES, (1, 8))
+    (tmp_path / "a.zarr/README").write_text("hello")
+    run("rechunk", tmp_path / "a.zarr", s3.url)
+    run("rechunk", s3.url, tmp_path / "b.zarr")
+    assert (tmp_path / "b.zarr/README").read_text() == "hello"
+
+
+def test_a_netcdf_name_is_not_given_to_a_store(s3, tmp_path):
+    with opened(tmp_path / "a.zarr", "x") as tree:
+        add(tree, "/a", VALUES, (1, 8))
+    assert "only Zarr" in run("rechunk", tmp_path / "a.zarr", f"{s3.url}/a.nc", expect=1).stderr
+    assert "only Zarr" in run("inspect", f"{s3.url}/a.nc", expect=1).stderr
+    assert not s3.listing()

@@ -1,8 +1,13 @@
 """TensorStore, which shares no code with zarr-python, reads our output, and we read its."""
 
+import netCDF4
 import numpy as np
 import pytest
+from support.corpus import corpus_files
+from support.netcdf import groups_of
 from support.zarr_trees import add, assert_same, opened, read, write
+
+import chunkwright as cw
 
 ts = pytest.importorskip("tensorstore")
 
@@ -52,3 +57,17 @@ def test_we_read_what_it_wrote(tmp_path, zarr_format):
     with opened(tmp_path) as tree:
         assert tree.describe("/").route == "fast"
         assert_same(read(tree, "/"), array.read().result())
+
+
+@pytest.mark.filterwarnings("ignore::chunkwright.errors.ChunkwrightWarning")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("path", corpus_files("netcdf"))
+def test_it_reads_the_numbers_of_public_netcdf_files_that_we_converted(tmp_path, path, zarr_format):
+    cw.rechunk(path, tmp_path / "a.zarr", zarr_format=zarr_format)
+    with netCDF4.Dataset(path) as nc:
+        nc.set_auto_maskandscale(False)
+        for group in groups_of(nc):
+            for name, variable in group.variables.items():
+                if np.dtype(variable.dtype).kind in "iuf":
+                    found = peer(tmp_path / f"a.zarr{group.path}" / name, zarr_format)
+                    np.testing.assert_array_equal(found.read().result(), variable[...], name)

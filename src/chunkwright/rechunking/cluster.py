@@ -21,6 +21,7 @@ from chunkwright.formats.backing import ChunkStore, FlatStore
 from chunkwright.formats.detect import absolute
 from chunkwright.formats.tree import Tree
 from chunkwright.geometry.grid import Grid
+from chunkwright.messages import warn
 from chunkwright.planning.strategy import Strategy
 from chunkwright.rechunking.forecast import Resources
 from chunkwright.rechunking.tasks import Assignment, Outbox, SourceRecipe, move_block, spill_block
@@ -31,6 +32,8 @@ _SMALL_NBYTES = 2**20
 
 _TASKS_PER_WORKER = 3
 """How many tasks the scheduler holds at a time, whatever the size of the job."""
+
+_PATIENCE_SECONDS = 10
 
 
 @contextmanager
@@ -63,12 +66,24 @@ def connected(executor: Any) -> Iterator[Any]:
 def worker_resources(
     client: Any, memory_nbytes: int | None, threads: int | None, scratch: str | None
 ) -> Resources:
-    client.wait_for_workers(1)
+    _await_worker(client)
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     # Dask starts to pause a worker at 80% of its limit, and the worker itself needs room.
     limits = [worker["memory_limit"] // 2 or default_budget() // len(workers) for worker in workers]
     threads = threads or min(worker["nthreads"] for worker in workers)
     return Resources(memory_nbytes or min(limits), 0, threads, scratch and os.path.abspath(scratch))
+
+
+def _await_worker(client: Any) -> None:
+    if client.nthreads():
+        return
+    # An adaptive cluster starts its first worker only once a task is waiting.
+    probe = client.submit(int, pure=False)
+    try:
+        probe.result(timeout=_PATIENCE_SECONDS)
+    except TimeoutError:
+        warn("the Dask cluster has no workers yet. Waiting for the first.")
+        probe.result()
 
 
 class Cluster:

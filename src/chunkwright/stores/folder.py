@@ -60,11 +60,11 @@ class Folder(KeyStore):
             for entry in self._entries(folder):
                 if entry.is_dir():
                     pending.append(under(folder, entry.name))
-                    continue
-                nbytes = 0  # A link to nothing is listed, so that reading it can say so.
-                with suppress(OSError):
-                    nbytes = entry.stat().st_size
-                yield under(folder, entry.name), nbytes
+                else:
+                    yield under(folder, entry.name), _size(entry)
+
+    def files(self, folder: str) -> dict[str, int]:
+        return {entry.name: _size(entry) for entry in self._entries(folder) if not entry.is_dir()}
 
     def folders(self, folder: str) -> list[str]:
         return [entry.name for entry in self._entries(folder) if entry.is_dir()]
@@ -194,3 +194,10 @@ def _read_range(descriptor: int, offset: int, nbytes: int) -> Buffer:
             break
         data += more
     return data
+
+
+def _size(entry: os.DirEntry[str]) -> int:
+    try:
+        return entry.stat().st_size
+    except OSError:
+        return 0  # A link to nothing is listed, so that reading it can say so.

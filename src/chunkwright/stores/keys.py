@@ -69,6 +69,10 @@ class KeyStore(ABC):
     def folders(self, folder: str) -> list[str]:
         """The names of the folders directly in `folder`."""
 
+    @abstractmethod
+    def files(self, folder: str) -> dict[str, int]:
+        """The names of the values directly in `folder`, with their sizes."""
+
     def is_nested(self, folder: str) -> bool:
         """Whether the numbered keys in `folder` lie in numbered folders. Any one of them tells."""
         names = (key.removeprefix(under(folder)) for key, _ in self.sizes(folder))

@@ -101,6 +101,13 @@ class Bucket(KeyStore):
         return [path.rpartition("/")[2] for path in found]
 
     @relayed
+    def files(self, folder: str) -> dict[str, int]:
+        with self._request("list", folder) as client:
+            found = client.list_with_delimiter(self._folder_path(folder))["objects"]
+        start = len(under(self._prefix)) + len(under(folder))
+        return {name: entry["size"] for entry in found if (name := entry["path"][start:])}
+
+    @relayed
     def put(self, key: str, parts: Parts | None) -> None:
         if parts is None:
             self.delete([key])

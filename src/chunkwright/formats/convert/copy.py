@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.backing import RegionStore
 from chunkwright.formats.convert.dimensions import settle_dimensions
+from chunkwright.formats.convert.extras import note_conventions, other_files
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.masks import xarray_opens
 from chunkwright.formats.convert.specs import (
@@ -22,9 +23,7 @@ from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format
 from chunkwright.formats.netcdf.model import FILL_VALUE, marks
 from chunkwright.formats.netcdf.regions import Decoded
 from chunkwright.formats.tree import ArraySpec, Dimension, Entry, Move, Relayout, Tree, split
-
-if TYPE_CHECKING:
-    from chunkwright.formats.zarr.tree import ZarrTree
+from chunkwright.formats.zarr.tree import ZarrTree
 
 _LINKS = "left out these links, which a copy to another format does not carry"
 _ALIASES = "left out these second names of objects that are copied under their first"
@@ -73,6 +72,11 @@ class _Conversion:
         if target.format == "netcdf4":
             self._settle_dimensions()
         self._attrs = self._translate_attrs()
+        self._files: dict[str, bytes] = {}
+        if isinstance(source, ZarrTree):
+            groups = [entry.path for entry in entries if entry.kind == "group"]
+            note_conventions(source, groups, target, self._losses)
+            self._files = other_files(source, groups, target, self._losses)
 
     def build(self) -> None:
         self._losses.report()
@@ -98,6 +102,8 @@ class _Conversion:
                 move(path, values, self._target.backing(self._paths[path]))
         for path in self._carried:
             cast("ZarrTree", self._target).carry(path, self._source)
+        for path, content in self._files.items():
+            cast("ZarrTree", self._target).attach(path, content)
 
     def _admit(self, entry: Entry, relayouts: Mapping[str, Relayout]) -> None:
         path = entry.path

@@ -15,6 +15,7 @@ from chunkwright.formats.netcdf.model import FILL_VALUE, as_cell
 from chunkwright.formats.tree import ArraySpec
 
 NO_CELL = "left out these attributes, as no cell of their array can have that value"
+MISSING_VALUE = "missing_value"
 _FLOAT_WORDS = ("NaN", "Infinity", "-Infinity")
 
 
@@ -32,7 +33,19 @@ def v2_fill_is_mask(spec: ArraySpec, attrs: Mapping[str, Any]) -> bool:
     """Zero is every writer's default, so it counts only on data that are packed in CF's way."""
     if spec.fill_value is None or not xarray_opens(spec) or spec.dtype.kind not in "iufSUTO":
         return False
+    if spec.dtype.kind in "UT" and spec.fill_value == "0":
+        return False  # zarr-python 2 gave text its default too.
     return bool(spec.fill_value) or "scale_factor" in attrs or "add_offset" in attrs
+
+
+def without_nan(spelled: Any) -> Any:
+    """A `missing_value` in JSON as numbers that mask the same cells, or None if none is needed.
+
+    NaN is missing anyway. Beside text, even the other numbers of a list would mask nothing.
+    """
+    items = spelled if isinstance(spelled, list) else [spelled]
+    kept = [float(each) if each in _FLOAT_WORDS else each for each in items if each != "NaN"]
+    return kept if len(kept) > 1 else next(iter(kept), None)
 
 
 def mask_to_json(mask: Any, dtype: np.dtype[Any]) -> Any:

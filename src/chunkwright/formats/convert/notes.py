@@ -19,12 +19,15 @@ class NodeNotes:
     """All names in order, each with its NumPy type where JSON would suggest another."""
     text_fill: str | None = None
     """A `_FillValue` of text, which would keep xarray from opening a store of format 3."""
+    missing_value: Any = None
+    """The whole of a `missing_value` that has a NaN, which the attribute itself leaves out."""
     enum: dict[str, int] | None = None
     enum_name: str | None = None
 
     @property
     def needed(self) -> bool:
-        return any(self.attributes.values()) or self.text_fill is not None or bool(self.enum)
+        masks = self.text_fill is not None or self.missing_value is not None
+        return any(self.attributes.values()) or masks or bool(self.enum)
 
 
 @dataclass(slots=True)

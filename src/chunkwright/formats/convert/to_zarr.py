@@ -7,13 +7,24 @@ import numpy as np
 
 from chunkwright.formats.convert.json_values import NotJson, is_finite, to_json, type_to_note
 from chunkwright.formats.convert.losses import Losses
-from chunkwright.formats.convert.masks import NO_CELL, declared_mask, mask_to_json, v2_fill_is_mask
+from chunkwright.formats.convert.masks import (
+    MISSING_VALUE,
+    NO_CELL,
+    declared_mask,
+    mask_to_json,
+    v2_fill_is_mask,
+    without_nan,
+)
 from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes
 from chunkwright.formats.netcdf.model import FILL_VALUE, is_text, marks
 from chunkwright.formats.tree import ArraySpec, Format, Tree, split
 
 _NOT_JSON = "left out these attributes, as JSON has no type for them"
 _NOT_FINITE = 'wrote text such as "NaN" in these attributes, as JSON has only finite numbers'
+_BARE = (
+    "wrote NaN or Infinity in these attributes as zarr-python does, which is not JSON, so "
+    "strict readers such as TensorStore may refuse them"
+)
 _TEXT_MASK = (
     f"kept these attributes only in {NOTES!r}, as xarray would not open the store with them"
 )
@@ -26,7 +37,7 @@ def zarr_attrs(
     """The attributes of each of `nodes`: groups (None) and the target's arrays, parents first."""
     attrs: dict[str, dict[str, Any]] = {}
     groups: dict[str, GroupNotes] = {}
-    is_netcdf = source.format.startswith("netcdf")
+    is_netcdf, is_zarr = source.format.startswith("netcdf"), source.format.startswith("zarr")
     for path, spec in nodes.items():
         original, notes = source.attrs(path), NodeNotes()
         attrs[path] = {}
@@ -34,6 +45,12 @@ def zarr_attrs(
             notes.attributes[name] = None
             if name == FILL_VALUE and spec is not None:
                 attrs[path] |= _mask(path, original, spec, target_format, notes, losses)
+            elif name == MISSING_VALUE and spec is not None and not is_finite(value):
+                attrs[path] |= _missing_value(path, value, notes, losses)
+            elif is_zarr and type(value) in (float, list, dict) and not is_finite(value):
+                # Those who read the source take it so, and would not take text.
+                attrs[path][name] = value
+                losses.add(_BARE, path, name)
             else:
                 attrs[path] |= _plain(path, name, value, notes, losses)
 
@@ -63,6 +80,16 @@ def _plain(path: str, name: str, value: Any, notes: NodeNotes, losses: Losses) -
     return {name: translated}
 
 
+def _missing_value(path: str, value: Any, notes: NodeNotes, losses: Losses) -> dict[str, Any]:
+    notes.missing_value = to_json(value)
+    notes.attributes[MISSING_VALUE] = type_to_note(value) or "f8"
+    if (numbers := without_nan(notes.missing_value)) is None:
+        return {}
+    if not is_finite(numbers):
+        losses.add(_BARE, path, MISSING_VALUE)
+    return {MISSING_VALUE: numbers}
+
+
 def _mask(
     path: str,
     attrs: Mapping[str, Any],
@@ -79,6 +106,8 @@ def _mask(
         return {} if v2_fill_is_mask(spec, attrs) else _plain(path, FILL_VALUE, mask, notes, losses)
     elif is_text(spec.dtype):
         notes.text_fill = mask.decode("latin-1") if isinstance(mask, bytes) else mask
+        if spec.dtype.kind != "S" and MISSING_VALUE not in attrs:
+            return {MISSING_VALUE: mask}  # xarray masks by this name too, and takes text there.
         losses.add(_TEXT_MASK, path, FILL_VALUE)
     elif (spelled := mask_to_json(mask, spec.dtype)) is not None:
         return {FILL_VALUE: spelled}

@@ -9,7 +9,12 @@ import numpy as np
 
 from chunkwright.formats.backing import Backing
 from chunkwright.formats.convert.json_values import with_type
-from chunkwright.formats.convert.masks import mask_from_json, v2_fill_is_mask
+from chunkwright.formats.convert.masks import (
+    MISSING_VALUE,
+    mask_from_json,
+    v2_fill_is_mask,
+    without_nan,
+)
 from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes, read_notes
 from chunkwright.formats.netcdf.model import FILL_VALUE, as_cell, default_fill, enum_dtype
 from chunkwright.formats.readonly import ReadOnlyTree
@@ -64,6 +69,10 @@ class _ZarrView(CfTree):
         notes = self._node_notes(path)
         attrs = {name: value for name, value in self._tree.attrs(path).items() if name != NOTES}
         mask = self._mask(path, attrs, notes) if self.kind(path) == "array" else None
+        if (listed := notes.missing_value) and attrs.get(MISSING_VALUE) == without_nan(listed):
+            attrs[MISSING_VALUE] = listed
+        elif MISSING_VALUE not in notes.attributes and attrs.get(MISSING_VALUE) == notes.text_fill:
+            attrs.pop(MISSING_VALUE, None)
         for name, dtype in notes.attributes.items():
             if dtype and name in attrs:
                 attrs[name] = with_type(attrs[name], dtype)

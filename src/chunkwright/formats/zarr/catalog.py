@@ -1,13 +1,13 @@
 """The groups and arrays of a store, with the changes to them that await a commit."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from chunkwright.formats.zarr.documents import Node, read_nodes, serialise
 from chunkwright.formats.zarr.metadata import Json
-from chunkwright.formats.zarr.names import name_fault
+from chunkwright.formats.zarr.names import is_metadata, name_fault
 from chunkwright.limits import MAX_DEPTH, check_limit
-from chunkwright.stores.keys import KeyStore, ancestors, is_key, under
+from chunkwright.stores.keys import WORK, KeyStore, ancestors, is_key, under
 
 _INLINE = {"kind": "inline", "must_understand": False}
 
@@ -19,6 +19,8 @@ class Catalog:
         self.store, self.zarr_format, self.new = store, zarr_format, new
         self.consolidate_new = True
         """Whether a new store gets consolidated metadata."""
+        self.attached: dict[str, bytes] = {}
+        """Files that are no part of Zarr, by key. They are written with the metadata."""
         self._nodes: dict[str, Node | None] = {}
         self._added: dict[str, set[str]] = defaultdict(set)
         self._changed: set[str] = set()
@@ -38,6 +40,14 @@ class Catalog:
         names = sorted(n for n in {*stored, *self._added[folder]} if name_fault(n) is None)
         self._load([each for name in names if (each := under(folder, name)) not in self._nodes])
         return [name for name in names if self._nodes[under(folder, name)] is not None]
+
+    def strays(self, folder: str) -> Iterator[tuple[str, Iterable[tuple[str, int]]]]:
+        """Each file or folder in a group that is no part of Zarr, with its keys and their sizes."""
+        for name, nbytes in sorted(self.store.files(folder).items()):
+            if not is_metadata(name):
+                yield name, [(under(folder, name), nbytes)]
+        for name in sorted({*self.store.folders(folder)} - {*self.children(folder), WORK}):
+            yield name, self.store.sizes(under(folder, name))
 
     def put(self, folder: str, node: Node) -> None:
         """Add a node, or note that it has changed."""
@@ -63,10 +73,11 @@ class Catalog:
                 if node.kind == "group" and self._is_consolidated(folder, node):
                     own |= self._consolidated(folder, node)
                 documents |= {under(folder, name): each for name, each in own.items()}
-        return {key: serialise(document) for key, document in documents.items()}
+        return self.attached | {key: serialise(document) for key, document in documents.items()}
 
     def mark_committed(self) -> None:
         self._changed.clear()
+        self.attached.clear()
 
     def _load(self, folders: list[str]) -> None:
         nodes = read_nodes(self.store, folders, self.zarr_format)

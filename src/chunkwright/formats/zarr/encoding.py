@@ -33,6 +33,11 @@ def array_document(spec: ArraySpec, zarr_format: int, label: str) -> Json:
     if zarr_format == 2:
         document |= {"chunks": _plain(chunks), "dtype": dtypes.to_v2(dtype)}
         document["fill_value"] = None if spec.fill_value is None else fill_to_json(fill)
+        # OME readers rely on nested keys, so those outlast a change of codec or of format.
+        source = spec.encoding
+        document["dimension_separator"] = (
+            source.keys.separator if isinstance(source, ArrayMeta) else "."
+        )
         return document | copy.deepcopy(codecs or _v2_codecs(spec.compression, dtype, label))
     document |= {
         "node_type": "array",
@@ -92,7 +97,6 @@ def _v2_codecs(compression: Compression | None, dtype: dtypes.DType, label: str)
         "order": "C",
         "filters": [{"id": name} for name in filters if name] or None,
         "compressor": compressor and {"id": compressor[0], **compressor[1]},
-        "dimension_separator": ".",
     }
 
 

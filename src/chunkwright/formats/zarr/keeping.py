@@ -38,8 +38,7 @@ def kept_codecs(spec: ArraySpec, zarr_format: int, label: str) -> Json | None:
             warn(f"{label} is stored without the codec {step.name!r}, which could change values.")
             return None
     if zarr_format == 2:
-        fields = {name: source.document.get(name) for name in ("order", "filters", "compressor")}
-        return fields | {"dimension_separator": source.keys.separator}
+        return {name: source.document.get(name) for name in ("order", "filters", "compressor")}
     return {
         "chunk_key_encoding": source.document["chunk_key_encoding"],
         "codecs": [step.document for step in source.steps],

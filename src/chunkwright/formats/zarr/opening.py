@@ -19,6 +19,8 @@ from chunkwright.stores.keys import KeyStore
 from chunkwright.stores.s3 import Bucket, in_place, is_s3
 from chunkwright.stores.zipped import Zipped
 
+_FILE_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".h5", ".hdf5", ".he5", ".nxs", ".zip")
+
 
 def is_zarr(location: str) -> bool:
     """Whether a Zarr group or array is there."""
@@ -68,6 +70,11 @@ def no_store(store: KeyStore) -> OSError:
 def _begin_remote(bucket: Bucket, mode: Mode, *, resumable: bool) -> Transaction:
     from chunkwright.formats.zarr import uploads
 
+    if bucket.location.lower().endswith(_FILE_SUFFIXES) and format_at(bucket) is None:
+        raise UnsupportedError(
+            f"cannot open {bucket.location!r}: only Zarr stores are read and written on S3. "
+            "Work on a local copy of the file, or end the name in .zarr."
+        )
     if mode == "r":
         return uploads.BucketReading(bucket.location)
     if mode == "r+" or (mode == "a" and format_at(bucket) is not None):

@@ -2,7 +2,7 @@
 
 import copy
 import errno
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -14,13 +14,13 @@ from chunkwright.errors import (
     UnsupportedError,
 )
 from chunkwright.formats.backing import Backing
-from chunkwright.formats.tree import ArraySpec, Description, Kind, Mode, Tree, split
+from chunkwright.formats.tree import ArraySpec, Description, Kind, Mode, Tree, join, split
 from chunkwright.formats.zarr import routes
 from chunkwright.formats.zarr.catalog import Catalog
 from chunkwright.formats.zarr.documents import Node, format_at, json_value
 from chunkwright.formats.zarr.encoding import array_document
 from chunkwright.formats.zarr.metadata import ArrayMeta, parse_array
-from chunkwright.formats.zarr.names import check_distinct, check_names, is_metadata
+from chunkwright.formats.zarr.names import check_distinct, check_names, is_metadata, name_fault
 from chunkwright.formats.zarr.opening import begin, is_zarr, no_store
 from chunkwright.formats.zarr.resizing import blank_margin
 from chunkwright.formats.zarr.steps import compression_of
@@ -32,6 +32,8 @@ from chunkwright.stores.keys import WORK, KeyStore, under
 __all__ = ["ZarrTree", "is_zarr", "open_zarr"]
 
 _DIMS = "_ARRAY_DIMENSIONS"
+_LEAST_FILE_NBYTES = 1024
+"""What a file costs to hold, however empty."""
 
 
 def open_zarr(
@@ -158,6 +160,31 @@ class ZarrTree(Tree):
             if not is_metadata(key) and (value := store.get(key, MAX_CHUNK_NBYTES)) is not None:
                 name = key.removeprefix(under(folder))
                 catalog.store.put(under(self._folder(path), name), [value])
+
+    def other_files(self, path: str, limit: int) -> Iterator[tuple[str, dict[str, bytes] | None]]:
+        """Each file or folder in a group that is no part of Zarr, such as OME's XML.
+
+        With it come its files by their paths, or None if they would take the total past `limit`.
+        """
+        catalog, top = self._open(), under(self._folder("/"))
+        for name, listing in catalog.strays(self._folder(path)):
+            sizes, room = {}, limit
+            for key, nbytes in listing:
+                sizes[key], room = nbytes, room - max(nbytes, _LEAST_FILE_NBYTES)
+                if room < 0:
+                    break
+            files = None
+            if room >= 0 and name_fault(name) is None:
+                with suppress(OSError):
+                    values = zip(sizes, catalog.store.get_many(list(sizes), limit), strict=True)
+                    files = {"/" + k.removeprefix(top): bytes(v or b"") for k, v in values}
+                    limit = room
+            if sizes:
+                yield join(path, name), files
+
+    def attach(self, path: str, content: bytes) -> None:
+        """Add a file that is no part of Zarr."""
+        self._changing().attached[self._folder(path)] = content
 
     def resize(self, path: str, shape: Shape) -> None:
         catalog, node, meta = self._changing(), self._node(path), self._meta(path)

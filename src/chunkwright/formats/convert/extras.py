@@ -1,0 +1,53 @@
+"""What a Zarr store holds beside its arrays and attributes, and what binds it to its format."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from chunkwright.errors import UnsupportedError
+from chunkwright.formats.convert.losses import Losses
+from chunkwright.formats.tree import Tree
+from chunkwright.formats.zarr.tree import ZarrTree
+from chunkwright.units import MiB
+
+_CARRIED_NBYTES = 16 * MiB
+"""They are held in memory until the metadata is written."""
+
+_LEFT = "left out these files and folders, which are no part of Zarr; copy them yourself"
+_OME = (
+    "these groups follow a version of OME-Zarr that is defined for Zarr format {0} alone, so OME "
+    "readers may refuse the copy. To keep the format, use zarr_format={0} (--zarr-format {0})"
+)
+
+
+def other_files(
+    source: ZarrTree, groups: Iterable[str], target: Tree, losses: Losses
+) -> dict[str, bytes]:
+    """The files to put in `target`, by path. Those that it cannot take are named."""
+    carried: dict[str, bytes] = {}
+    room = _CARRIED_NBYTES if isinstance(target, ZarrTree) else 0
+    for group in groups:
+        for path, files in source.other_files(group, room):
+            if files is not None:
+                carried |= files
+                room -= sum(map(len, files.values()))
+            elif os.path.realpath(source.location) == os.path.realpath(target.location):
+                raise UnsupportedError(
+                    f"cannot replace {source.location!r} with its copy, which would lack {path!r}: "
+                    "that is no part of Zarr. Move it out first, or write to another name."
+                )
+            else:
+                losses.add(_LEFT, path)
+    return carried
+
+
+def note_conventions(source: ZarrTree, groups: Iterable[str], target: Tree, losses: Losses) -> None:
+    if isinstance(target, ZarrTree) and source.format != target.format:
+        for group in groups:
+            if _ome_format(source.attrs(group)) == source.format:
+                losses.add(_OME.format(source.format[-1]), group)
+
+
+def _ome_format(attrs: Mapping[str, Any]) -> str | None:
+    """From version 0.5 on, which needs format 3, all of OME's attributes lie under one name."""
+    return "zarr3" if "ome" in attrs else "zarr2" if "multiscales" in attrs else None
