@@ -53,9 +53,13 @@ def test_a_type_widens_without_loss(path, cells, dtype, memory):
         ({"v": [1]}, {"v": [0.5, 2**53 + 1]}, "rounded"),
         ({"v": [1]}, {"v": [1, "a"]}, "mixes"),
         ({"v": ["a"]}, {"v": ["a", 1]}, "mixes"),
-        ({"v": [[1]]}, {"v": [[1], [2, 3]]}, "differ in length"),
+        ({"v": [[1]]}, {"v": [[1], 2]}, "differ in rank"),
+        ({"v": [[1]]}, {"v": [[1], ["a", "b"]]}, "mixes"),
+        ({"v": [[1]]}, {"v": [[0.5], [1, 2**53 + 1]]}, "rounded"),
+        ({"v": [1]}, {"v": [[1], [2, 3]]}, "rank"),
         ({"v": "a"}, {"v": b"a"}, "held text"),
-        ({"v": 1}, {"v": None}, "None"),
+        ({"v": 1}, {"v": [None]}, "rank"),
+        ({"v": 1}, {"v": {"w": 1}}, "pre_transform"),
         ({"v": 1}, {"v": np.datetime64("2020")}, "int64"),
         ({"v": [1]}, {"v": np.ma.masked_equal([1], 1)}, "masked"),
     ],
@@ -67,7 +71,14 @@ def test_a_bad_cell_is_named_and_leaves_nothing(path, first, later, cause, memor
 
 
 @pytest.mark.parametrize(
-    ("item", "cause"), [({"v": b"a\0"}, "NUL"), ({"v": "\ud800"}, "Unicode"), ({"a/b": 1}, "name")]
+    ("item", "cause"),
+    [
+        ({"v": b"a\0"}, "NUL"),
+        ({"v": "\ud800"}, "Unicode"),
+        ({"a/b": 1}, "name"),
+        ({"v": None}, "None"),
+        ({"v": [[1], [2, 3]]}, "differ in length"),
+    ],
 )
 def test_the_padded_layout_refuses_what_it_would_lose(path, item, cause):
     with pytest.raises(ValueError, match=f"row 0, column .*{cause}.*ragged='flat'"):
@@ -107,6 +118,16 @@ def test_an_old_pack_stays_until_the_new_one_is_whole(path):
     assert cw.pack(old, path, overwrite=True, pre_transform=lambda item: (item[0] + 1,))[0] == (2,)
     assert old[0] == (1,)
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_an_interrupt_leaves_nothing(path):
+    def items():
+        yield from samples(50)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cw.pack(items(), path, memory=4000)
+    assert not os.listdir(path.parent)
 
 
 def test_a_map_style_source_is_read_once_and_may_reuse_its_buffer(path):

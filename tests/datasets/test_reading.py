@@ -235,3 +235,30 @@ def test_a_torch_cast_without_torch_says_what_to_install(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match=r"chunkwright\[torch\]"):
         cw.Dataset(path, cast="to_torch_src")
+
+
+def test_a_batch_may_hold_any_kind_of_index(path):
+    dataset = cw.Dataset(path)
+    for indices in ([[0, 1], [2, 3]], [[0], [1, 2]], [(0, "text"), (1, "x")], [slice(2), 3], []):
+        assert plain(dataset.__getitems__(indices)) == plain([dataset[each] for each in indices])
+
+
+def test_columns_may_be_named_by_a_set_or_the_keys_of_a_dict(path):
+    dataset = cw.Dataset(path)
+    assert dataset[3, {"label"}] == dataset[3, {"label": 0}.keys()] == {"label": 3}
+    assert dataset[{"label"}]["label"].tolist() == list(range(12))
+    with pytest.raises(ValueError, match="no column 1"):
+        dataset.get_item(0, 1)
+
+
+def test_code_written_for_hdfdataset_runs(path):
+    dataset = cw.Dataset[dict, dict](path, file_kwds={"rdcc_nbytes": 2**20, "driver": "core"})
+    assert pickle.loads(pickle.dumps(dataset)).at(3, "label") == 3
+    with pytest.raises(cw.errors.OptionError, match="family"):
+        cw.Dataset(path, file_kwds={"driver": "family"})
+
+
+def test_as_builtin_reaches_into_records(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["record"] = np.array([(1, (2, 3))], [("a", ">i4"), ("b", ">f8", 2)])
+    assert repr(cw.Dataset(tmp_path / "a.h5", cast="as_builtin")[0, "record"]) == "(1, [2.0, 3.0])"

@@ -9,9 +9,10 @@ import pytest
 import torch
 from support.items import plain, samples
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
 import chunkwright as cw
+from chunkwright.engine.coder import ChunkCoder
 from chunkwright.integrations.torch import ChunkSampler, collate
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -121,3 +122,47 @@ def test_tensors_index_rows(path):
 def test_the_example_learns():
     example = Path(__file__).parents[2] / "examples" / "train_classifier.py"
     assert float(subprocess.check_output([sys.executable, example]).split()[-1]) > 0.95
+
+
+def test_the_sampler_sees_through_splits_and_concatenations(path, monkeypatch):
+    decoded, load = [], ChunkCoder.load
+
+    def counting(coder, coords):
+        decoded.append(len(coords))
+        return load(coder, coords)
+
+    def decodes(dataset, **options):
+        decoded.clear()
+        batches = DataLoader(dataset, batch_size=50, collate_fn=collate, **options)
+        return sorted(torch.cat([batch["label"] for batch in batches]).tolist()), sum(decoded)
+
+    monkeypatch.setattr(ChunkCoder, "load", counting)
+    parts = [cw.Dataset(path, memory="250kB") for _ in range(2)]
+    whole = ConcatDataset([parts[0], Subset(parts[1], [-1, *range(2000), 5])])
+    train, _ = random_split(whole, [0.8, 0.2], torch.Generator().manual_seed(0))
+    labels, shuffled = decodes(train, shuffle=True)
+    same, sampled = decodes(train, sampler=ChunkSampler(train))
+    assert same == labels
+    assert sampled < shuffled / 4
+
+    samplers = [ChunkSampler(train, rank=rank, num_replicas=3) for rank in range(3)]
+    assert sorted(row for sampler in samplers for row in sampler) == list(range(len(train)))
+    assert list(ChunkSampler(Subset(parts[0], []))) == []
+    other = Subset(whole, train.indices[::-1])
+    with pytest.raises(ValueError, match="cannot resume"):
+        ChunkSampler(other).load_state_dict(ChunkSampler(train).state_dict())
+
+
+@pytest.mark.parametrize("cast", ["none", "as_builtin", *TORCH_CASTS])
+def test_collate_lists_irregular_text_and_refuses_irregular_numbers(tmp_path, cast):
+    texts = {"note": [None, "a"], "words": [[["a"]], [["b"], ["c", "d"]]]}
+    numbers = {"n": [1, None], "ids": [[[1]], [[2], [3, 4]]], "holes": [[1, 2], [None, 2]]}
+    cw.pack(texts | numbers, tmp_path / "a.h5")
+    dataset = cw.Dataset(tmp_path / "a.h5", cast=cast)
+    assert plain(dataset.to_dict()) == plain(texts | numbers)
+    assert collate([dataset[row, list(texts)] for row in (0, 1)]) == texts
+    for name in numbers:
+        with pytest.raises(ValueError, match="keep_padding"):
+            collate([dataset[row, [name]] for row in (0, 1)])
+    dataset.keep_padding = list(numbers)
+    assert collate(list(dataset))["n"].tolist() == [1, 0]

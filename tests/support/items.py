@@ -51,7 +51,15 @@ def cell_strategies(draw, padded):
         binary = binary.map(lambda each: each.rstrip(b"\0"))
     whole = st.integers(-(2**63), 2**63 - 1)
     leaf = draw(st.sampled_from([text, binary, whole, st.floats(), st.booleans()]))
-    form = draw(st.sampled_from(["scalar", "list", "pairs", "array", "array"]))
+    forms = ["scalar", "list", "pairs", "array", "array"]
+    form = draw(st.sampled_from(forms if padded else [*forms, "uneven", "uneven"]))
+    if form == "uneven":
+        cells = st.none() | leaf
+        for _ in range(draw(st.integers(0, 3))):
+            cells = (
+                st.lists(cells, max_size=3) | st.lists(cells, min_size=1, max_size=2) | st.none()
+            )
+        return cells
     if form == "scalar":
         return leaf
     if form != "array":

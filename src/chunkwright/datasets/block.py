@@ -16,6 +16,8 @@ class Block:
     """A row for each cell, with its length along each axis."""
     values: Values
     """All cells, flat and one after another. Text and bytes are `bytes` objects."""
+    outlines: "Block | None" = None
+    """Each cell's outline, which is empty for a regular array. None if all are."""
 
     @property
     def sizes(self) -> Values:
@@ -30,13 +32,16 @@ class Block:
             values = np.concatenate(
                 split(self.values, sizes[order], (sizes.cumsum() - sizes)[order])
             )
-        return Block(self.shapes[order], values)
+        return Block(self.shapes[order], values, self.outlines and self.outlines.reordered(order))
 
     @classmethod
     def joined(cls, blocks: Sequence["Block"]) -> "Block":
+        """Either all blocks have outlines, or none has."""
+        outlines = [block.outlines for block in blocks if block.outlines]
         return cls(
             np.concatenate([block.shapes for block in blocks]),
             np.concatenate([block.values for block in blocks]),
+            cls.joined(outlines) if outlines else None,
         )
 
 

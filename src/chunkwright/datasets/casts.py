@@ -33,18 +33,25 @@ def import_torch(purpose: str) -> Any:
 
 
 def apply_cast(cast: Cast, batch: Batch, column: Column) -> Any:
-    if cast == "none":
-        return batch
-    convert = _CASTS[cast]
-    if isinstance(batch, list):
-        return [convert(cell, column) if isinstance(cell, np.ndarray) else cell for cell in batch]
-    return convert(batch, column)
+    return batch if cast == "none" else _converted(batch, _CASTS[cast], column)
 
 
-def _builtin(values: Values, column: Column) -> Any:
-    if values.dtype == object and values.size and isinstance(values.flat[0], np.ndarray):
-        return [_builtin(each, column) for each in values]
-    return values.tolist()
+def _converted(value: Any, convert: Callable[[Values, Column], Any], column: Column) -> Any:
+    if isinstance(value, np.ndarray):
+        return convert(value, column)
+    if isinstance(value, list):
+        return [_converted(each, convert, column) for each in value]
+    return convert(np.array([value]), column)[0] if isinstance(value, np.generic) else value
+
+
+def builtin(value: Any) -> Any:
+    """With no NumPy value left in it. Records and variable-length values may hold arrays."""
+    if isinstance(value, np.ndarray | np.generic):
+        plain = value.tolist()
+        return builtin(plain) if value.dtype.kind in "OV" else plain
+    if type(value) in (list, tuple):
+        return type(value)(map(builtin, value))
+    return value
 
 
 def _numpy_source(values: Values, column: Column) -> Values:
@@ -55,10 +62,10 @@ def _numpy_source(values: Values, column: Column) -> Values:
     return values.astype(source.newbyteorder("="), copy=False)
 
 
-def _tensor_or(otherwise: Callable[[Values, Column], Any]) -> Callable[[Values, Column], Any]:
+def _tensor_or(otherwise: Callable[[Values], Any]) -> Callable[[Values, Column], Any]:
     def convert(values: Values, column: Column) -> Any:
         if not fits_tensor(values.dtype):
-            return otherwise(values, column)
+            return otherwise(values)
         return import_torch("this cast").from_numpy(np.ascontiguousarray(values))
 
     return convert
@@ -76,9 +83,9 @@ def fits_tensor(dtype: np.dtype[Any]) -> bool:
 
 
 _CASTS: dict[str, Callable[[Values, Column], Any]] = {
-    "as_builtin": _builtin,
+    "as_builtin": lambda values, column: builtin(values),
     "to_numpy_src": _numpy_source,
-    "to_torch_or_builtin": _tensor_or(_builtin),
-    "to_torch_or_numpy": _tensor_or(lambda values, column: values),
+    "to_torch_or_builtin": _tensor_or(builtin),
+    "to_torch_or_numpy": _tensor_or(lambda values: values),
     "to_torch_src": _torch_source,
 }

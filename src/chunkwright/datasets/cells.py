@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from chunkwright.datasets import outlines
+from chunkwright.datasets.block import objects
 from chunkwright.errors import DataError, WrongTypeError
 from chunkwright.geometry.types import Shape, Values
 
@@ -22,6 +24,12 @@ class Cell(NamedTuple):
     """An array of numbers, or a flat list of str or bytes."""
     torch_dtype: str | None = None
     """The type of a tensor that NumPy lacks, and that float32 holds exactly."""
+    outline: list[int] | None = None
+    """Only if the cell is no regular array."""
+
+
+ABSENT = Cell(None, (0,), [], outline=[outlines.NONE])
+"""None. Unlike `[]`, it also fits a column of scalars."""
 
 
 def read_cell(value: Any) -> Cell:
@@ -34,6 +42,8 @@ def read_cell(value: Any) -> Cell:
         return Cell("bytes", (), [bytes(value)])
     if isinstance(value, list | tuple | range):
         return _from_list(value)
+    if value is None:
+        return ABSENT
     if _is_tensor(value):
         return _from_tensor(value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
@@ -58,14 +68,51 @@ def _from_array(array: Values) -> Cell:
         return Cell("bytes", array.shape, list(map(bytes, leaves)))
     if all(isinstance(leaf, int | float | complex | np.number | np.bool_) for leaf in leaves):
         return Cell("number", array.shape, _exact_numbers(leaves).reshape(array.shape))
+    if any(_is_nested(leaf) or leaf is None for leaf in leaves):
+        return _from_uneven(array.tolist()) if array.ndim else read_cell(leaves[0])
     raise _refusal(leaves)
 
 
-def _refusal(leaves: list[Any]) -> Exception:
-    if any(isinstance(leaf, list | tuple | np.ndarray) for leaf in leaves):
-        return DataError(
-            "its lists differ in length. Join them into one, and keep their lengths as a column."
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, list | tuple | range | np.ndarray) or _is_tensor(value)
+
+
+def _from_uneven(members: Any) -> Cell:
+    parts = [read_cell(member) for member in members]
+    outline = [len(parts)]
+    for part in parts:
+        empty = part.kind is None
+        outline += part.outline or (
+            outlines.of_empty_lists(part.shape) if empty else [outlines.ARRAY, *part.shape]
         )
+    typed = {place: part for place, part in enumerate(parts) if part.kind is not None}
+    if not typed:
+        return Cell(None, (0,), [], outline=outline)
+    if len({len(part.shape) for part in typed.values()}) > 1:
+        raise DataError("its members differ in rank. Give them all the same number of axes.")
+    shape = (len(parts), *map(max, zip(*(part.shape for part in typed.values()), strict=True)))
+    filled = {place: part for place, part in typed.items() if 0 not in part.shape}
+    return _enclosing(filled or dict([typed.popitem()]), shape)._replace(outline=outline)
+
+
+def _enclosing(parts: dict[int, Cell], shape: Shape) -> Cell:
+    """One cell of `shape`, with each part at the origin of its place along the first axis."""
+    kind, *others = {part.kind for part in parts.values()}
+    if others:
+        raise _refusal([])
+    dtypes = {part.values.dtype if kind == "number" else object for part in parts.values()}
+    blank = False if kind == "number" else "" if kind == "text" else b""
+    array = np.full(shape, blank, dtypes.pop() if len(dtypes) == 1 else object)
+    for place, part in parts.items():
+        values = part.values if kind == "number" else objects(part.values).reshape(part.shape)
+        origin: Any = (place, *map(slice, part.shape), ...)
+        array[origin] = values
+    cell = _from_array(array) if kind == "number" else Cell(kind, shape, array.ravel().tolist())
+    sources = {part.torch_dtype for part in parts.values()}
+    return cell._replace(torch_dtype=sources.pop()) if len(sources) == 1 else cell
+
+
+def _refusal(leaves: list[Any]) -> Exception:
     for leaf in leaves:
         if not isinstance(leaf, str | bytes | int | float | complex | np.generic):
             return WrongTypeError(
@@ -81,13 +128,14 @@ def _from_list(value: Any) -> Cell:
         first = first[0]
     if first is value:
         return Cell(None, (0,), [])
+    given = value
     if _is_tensor(first) or isinstance(first, bytearray | memoryview):
         value = _with_plain_leaves(value)
     strings = isinstance(first, str | bytes | bytearray | memoryview)
     try:
         array = np.asarray(value, object if strings else None)
     except ValueError:
-        raise _refusal([value]) from None
+        return _from_uneven(given)
     if not array.size and isinstance(first, list | tuple | range):
         return Cell(None, array.shape, [])
     # NumPy turns numbers into text, and rounds large integers, to give a list one type.

@@ -9,13 +9,14 @@ import numpy as np
 
 from chunkwright.datasets.block import padded, split
 from chunkwright.datasets.layout import ColumnSpec
+from chunkwright.datasets.outlines import rebuilt
 from chunkwright.datasets.strings import bytes_array, text_array
 from chunkwright.engine.rows import Rows
 from chunkwright.errors import CorruptError
 from chunkwright.geometry.types import Shape, Values
 
 Batch: TypeAlias = Values | list[Any]
-"""Rows of a column: stacked if its cells all have one shape, or else a list."""
+"""Rows of a column: stacked if its cells are all arrays of one shape, or else a list."""
 
 
 class Column(ABC):
@@ -42,9 +43,21 @@ class FlatColumn(Column):
         self._ends = {
             "offsets": spec.size // max(self._tail_size, 1),
             "byte_offsets": spec.text_nbytes,
+            "outline_offsets": spec.outline_size,
         }
 
     def read(self, rows: Values) -> Batch:
+        if not self._spec.outline_size:
+            return self._regular(rows)
+        starts, stops = self._spans("outline_offsets", rows)
+        outlines = split(self._arrays["outlines"].runs(starts, stops).tolist(), stops - starts)
+        cells = zip(outlines, self._regular(rows), strict=True)
+        try:
+            return [rebuilt(outline, cell) if outline else cell for outline, cell in cells]
+        except ValueError:
+            raise damaged(self._label, "an outline does not fit its cell") from None
+
+    def _regular(self, rows: Values) -> Batch:
         if not self._spec.varying:
             return self.padded(rows, raw=False)
         starts, stops = self._spans("offsets", rows)

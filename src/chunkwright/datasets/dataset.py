@@ -3,8 +3,10 @@
 import copy
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import GenericAlias
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -12,9 +14,9 @@ import numpy as np
 from chunkwright.arrays.session import Options
 from chunkwright.datasets.casts import Cast, apply_cast, check_cast
 from chunkwright.datasets.columns import Column
-from chunkwright.datasets.indexing import select_rows, split_key
+from chunkwright.datasets.indexing import row_numbers, select_rows, split_key
 from chunkwright.datasets.table import Table, TableSession
-from chunkwright.errors import ClosedError, MissingObjectError
+from chunkwright.errors import ClosedError, MissingObjectError, OptionError
 from chunkwright.formats.detect import is_remote, location_of
 from chunkwright.geometry.types import Shape, Values
 from chunkwright.messages import file_error, suggestion
@@ -24,6 +26,11 @@ T = TypeVar("T")
 
 _ITERATED_ROWS = 256
 _ITERATED_NBYTES = 4 * MiB
+
+_H5PY_TUNING = re.compile(
+    r"rdcc_\w+|min_\w+_keep|page_buf_size|libver|locking|swmr|backing_store|block_size"
+)
+_PLAIN_DRIVERS = (None, "sec2", "stdio", "core")
 
 
 class MissingColumnError(MissingObjectError, ValueError):
@@ -47,9 +54,13 @@ class Dataset:
         open_hdf: If false, the file stays closed until `open()`.
         cast: "none", "as_builtin", "to_numpy_src", "to_torch_or_builtin", "to_torch_or_numpy"
             or "to_torch_src".
+        file_kwds: As for HDFDataset. Options that only tune h5py are taken, and have no effect.
         memory: The bound on decoded chunks that are kept, in each process.
         threads: How many cores decode. The default is all that are allowed.
     """
+
+    def __class_getitem__(cls, types: Any) -> GenericAlias:
+        return GenericAlias(cls, types)
 
     def __init__(
         self,
@@ -60,10 +71,12 @@ class Dataset:
         return_added_columns: bool = False,
         open_hdf: bool = True,
         cast: Cast = "none",
+        file_kwds: Mapping[str, Any] | None = None,
         memory: int | str = "256MiB",
         threads: int | None = None,
     ) -> None:
         check_cast(cast)
+        _check_file_kwds(file_kwds or {})
         location = location_of(path)
         location = location if is_remote(location) else os.path.realpath(location)
         self._options = Options(location, "r", threads, parse_size(memory, option="memory"))
@@ -86,7 +99,8 @@ class Dataset:
         """
         # An iterator could not be gone through again, as a read that meets a commit is.
         index = list(index) if isinstance(index, Iterator) else index
-        names = column if column is None else [column] if isinstance(column, str) else list(column)
+        several = isinstance(column, Iterable) and not isinstance(column, str)
+        names: Any = None if column is None else list(column) if several else [column]
         batch, single, as_tuple, whole = self._reading(self._read, index, names, raw)
         if single:
             batch = {name: values[0] for name, values in batch.items()}
@@ -96,11 +110,18 @@ class Dataset:
         transformed = single and whole and not raw
         return self.transform(item) if transformed and self.transform is not None else item
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    def at(self, index: Any, column: str | Iterable[str] | None = None, raw: bool = False) -> Any:
+        """HDFDataset's older name for `get_item`."""
+        return self.get_item(index, column, raw)
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         """`[dataset[i] for i in indices]`, in one read. PyTorch's DataLoader calls this."""
-        if (type(self).__getitem__, type(self).get_item) != (Dataset.__getitem__, Dataset.get_item):
-            return [self[index] for index in indices]  # A subclass has its own idea of an item.
-        return self._items(indices)
+        # A subclass may have its own idea of an item, and a sampler may give any kind of index.
+        methods = type(self).__getitem__, type(self).get_item
+        own = methods == (Dataset.__getitem__, Dataset.get_item)
+        if own and (rows := row_numbers(indices)) is not None:
+            return self._items(rows)
+        return [self[index] for index in indices]
 
     def __iter__(self) -> Iterator[Any]:
         nbytes = self._reading(lambda table: sum(each.layout.nbytes for each in table.arrays))
@@ -278,7 +299,7 @@ class Dataset:
         }
         return batch, single, _has_tuples(table), names is None or set(names) == set(shown)
 
-    def _items(self, indices: Sequence[int]) -> list[Any]:
+    def _items(self, indices: Values) -> list[Any]:
         batch, _, as_tuple, _ = self._reading(self._read, indices, None, False)
         rows = zip(*batch.values(), strict=True) if batch else [()] * len(indices)
         names = tuple(batch)
@@ -302,6 +323,15 @@ class Dataset:
                 f"{suggestion(name, table.columns, 'columns')}"
             )
         return table.columns[name]
+
+
+def _check_file_kwds(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if not (value in _PLAIN_DRIVERS if name == "driver" else _H5PY_TUNING.fullmatch(name)):
+            raise OptionError(
+                f"file_kwds cannot have {name}={value!r:.40}: a dataset reads its file directly. "
+                "Leave it out; memory= sets the size of the cache."
+            )
 
 
 def _length(table: Table) -> int:

@@ -1,7 +1,7 @@
 """From what a user indexes a dataset with, to row numbers and column names."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,15 @@ def select_rows(index: Any, length: int, location: str) -> tuple[Values, bool]:
     return numbers, rows.ndim == 0
 
 
+def row_numbers(indices: Any) -> Values | None:
+    """`indices` as an array, if each of them is a plain row number."""
+    try:
+        rows = _as_array(indices)
+    except (TypeError, ValueError):
+        return None
+    return rows if rows.ndim == 1 and rows.dtype.kind in "iu" else None
+
+
 def whole_number(option: str, value: Any, least: int = 0) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise OptionError(f"{option}={value!r} makes no sense. Give a whole number from {least}.")
@@ -86,7 +95,7 @@ def _as_array(index: Any) -> Values:
 
 
 def _are_names(key: Any) -> bool:
-    listed = isinstance(key, list | tuple) or (isinstance(key, np.ndarray) and key.ndim == 1)
+    listed = isinstance(key, list | tuple | Set) or (isinstance(key, np.ndarray) and key.ndim == 1)
     return listed and len(key) > 0 and all(isinstance(name, str) for name in key)
 
 

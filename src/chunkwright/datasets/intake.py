@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from chunkwright.datasets.block import Block, objects
-from chunkwright.datasets.cells import EXACT_INTEGERS, Cell, Kind, read_cell
+from chunkwright.datasets.cells import ABSENT, EXACT_INTEGERS, Cell, Kind, read_cell
 from chunkwright.datasets.layout import ColumnSpec
+from chunkwright.datasets.outlines import of_empty_lists
 from chunkwright.errors import DataError, WrongTypeError
 from chunkwright.geometry.types import Shape, Values
 
 _CELL_NBYTES = 200
 _STRING_NBYTES = 64
-"""What Python spends on a cell, and on a string, besides their content."""
+_CODE_NBYTES = 16
+"""What Python spends on a cell and a string besides their content, and on a code of an outline."""
 
 _UNKNOWN = -1
 """The length of an axis that `[]` says nothing about."""
@@ -36,6 +38,9 @@ class Intake:
         self._least: Values | None = None
         self._most: Values | None = None
         self._size = self._text_nbytes = self._most_nbytes = self._most_characters = 0
+        self._count = self._outline_size = 0
+        self._has_none = False
+        self._outlines: dict[int, list[int]] = {}
         self._shapes: list[Shape] = []
         self._strings: list[bytes] = []
         self._numeric: list[tuple[np.dtype[Any], int, bytes]] = []
@@ -46,7 +51,27 @@ class Intake:
             cell = read_cell(value)
         except (DataError, WrongTypeError) as error:
             raise self._error(row, str(error), type(error)) from None
-        kind, shape, values, torch_dtype = cell
+        if cell.kind is None and self._may_lack_axes(cell):
+            cell = Cell(None, (0,), [], outline=of_empty_lists(cell.shape))
+        if cell.outline is None:
+            return self._add_cell(row, cell)
+        if self._padded:
+            cause = "it is None" if cell is ABSENT else "its lists differ in length or hold None"
+            raise self._error(row, f"{cause}, which padding would hide. Use ragged='flat'.")
+        self._outlines[len(self._shapes)] = cell.outline
+        if cell is not ABSENT:
+            return self._add_cell(row, cell) + _CELL_NBYTES + _CODE_NBYTES * len(cell.outline)
+        self._has_none = True
+        self._shapes.append((_UNKNOWN,))
+        return _CELL_NBYTES
+
+    def _may_lack_axes(self, cell: Cell) -> bool:
+        """`[[]]` could be one list of no numbers, or one of no pairs. An outline need not say."""
+        rank = len(cell.shape)
+        return rank > 1 and not self._padded and (self._rank is None or rank < self._rank)
+
+    def _add_cell(self, row: int, cell: Cell) -> int:
+        kind, shape, values, torch_dtype, _ = cell
         if len(shape) != self._rank or kind is None:
             self._check_rank(row, cell)
         self._shapes.append(shape if kind is not None or shape != (0,) else (_UNKNOWN,))
@@ -65,7 +90,7 @@ class Intake:
     def drain(self) -> Block:
         """The cells since the last call, in the type and rank that the column has so far."""
         rank = 1 if self._rank is None else self._rank
-        blank = (0, *[_UNKNOWN] * (rank - 1))
+        blank = (0, *[_UNKNOWN] * (rank - 1))[:rank]
         shapes = np.array([blank if s == (_UNKNOWN,) else s for s in self._shapes], np.int64)
         if self._rank is not None:
             known = shapes[(shapes != _UNKNOWN).all(axis=1)]
@@ -73,9 +98,12 @@ class Intake:
                 known = np.vstack([known, self._least, self._most])  # type: ignore[list-item]
             self._least, self._most = known.min(axis=0), known.max(axis=0)
         values = self._drain_numbers() if self._numeric else objects(self._strings)
-        self._size += len(values)
-        self._shapes, self._strings, self._numeric = [], [], []
-        return Block(shapes, values)
+        if rank == 0 and self._outlines:
+            values = self._with_blanks(values)
+        self._count, self._size = self._count + len(shapes), self._size + len(values)
+        outlines = self._drain_outlines() if self._outlines else None
+        self._shapes, self._strings, self._numeric, self._outlines = [], [], [], {}
+        return Block(shapes, values, outlines)
 
     def spec(self) -> ColumnSpec:
         """The column as a whole, once the last cells are drained."""
@@ -87,7 +115,7 @@ class Intake:
         least, most = [0], [0]
         if self._least is not None and self._most is not None:
             least, most = self._least.tolist(), self._most.tolist()
-        if self._first_blank is not None:
+        if least and (self._first_blank is not None or self._has_none):
             least[0] = 0
         return ColumnSpec(
             self.name,
@@ -95,11 +123,26 @@ class Intake:
             np.dtype(float) if dtype is None else dtype,
             largest=tuple(most),
             varying=tuple(axis for axis in range(len(most)) if least[axis] != most[axis]),
-            size=self._size,
+            size=self._size if most else self._count,
             text_nbytes=self._text_nbytes,
             most_characters=self._most_characters,
             torch_dtype=next(iter(self._torch_dtypes)) if len(self._torch_dtypes) == 1 else None,
+            outline_size=self._outline_size,
         )
+
+    def _with_blanks(self, scalars: Values) -> Values:
+        """A scalar for each cell, also for those that are None."""
+        count, dtype = len(self._shapes), self._numbers.dtype
+        values = np.full(count, b"", object) if dtype is None else np.zeros(count, dtype)
+        values[np.delete(np.arange(count), list(self._outlines))] = scalars
+        return values
+
+    def _drain_outlines(self) -> Block:
+        lengths = np.zeros((len(self._shapes), 1), np.int64)
+        lengths[list(self._outlines), 0] = list(map(len, self._outlines.values()))
+        codes = np.fromiter(itertools.chain.from_iterable(self._outlines.values()), np.int64)
+        self._outline_size += len(codes)
+        return Block(lengths, codes)
 
     def _add_strings(self, row: int, strings: list[Any]) -> int:
         if self._kind == "text":

@@ -36,6 +36,8 @@ class ColumnSpec:
     text_nbytes: int = 0
     most_characters: int = 0
     torch_dtype: str | None = None
+    outline_size: int = 0
+    """The codes in the outlines of all cells that are no regular arrays."""
 
     @property
     def path(self) -> str:
@@ -76,10 +78,13 @@ class ColumnSpec:
             arrays["offsets"] = (length + 1,), index
         if self.stores_shapes:
             arrays["shapes"] = (length, len(self.largest)), index
+        if self.outline_size:
+            arrays["outlines"] = (self.outline_size,), index
+            arrays["outline_offsets"] = (length + 1,), index
         return arrays
 
     def path_of(self, role: str) -> str:
-        plain = self.kind == "number" and not self.varying
+        plain = self.kind == "number" and not self.varying and not self.outline_size
         return f"/{self.path}" if plain else f"/{self.path}/{role}"
 
     def to_json(self) -> dict[str, Any]:
@@ -94,7 +99,8 @@ class ColumnSpec:
         }
         if self.kind != "number":
             described |= {"text_nbytes": self.text_nbytes, "most_characters": self.most_characters}
-        return described | ({"torch_dtype": self.torch_dtype} if self.torch_dtype else {})
+        rare = {"torch_dtype": self.torch_dtype, "outline_size": self.outline_size}
+        return described | {key: value for key, value in rare.items() if value}
 
     @classmethod
     def from_json(cls, described: Mapping[str, Any]) -> "ColumnSpec":
@@ -108,6 +114,7 @@ class ColumnSpec:
             int(described.get("text_nbytes", 0)),
             int(described.get("most_characters", 0)),
             described.get("torch_dtype"),
+            int(described.get("outline_size", 0)),
         )
         kinds = "biufc" if spec.kind == "number" else "S"
         axes_fit = set(spec.varying) <= set(range(len(spec.largest)))

@@ -6,6 +6,7 @@ time, with the rows of each window shuffled.
 """
 
 import itertools
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,26 @@ _LEAST_WINDOW_ROWS = 2**16
 
 
 @dataclass(frozen=True, slots=True)
+class Grouping:
+    """Blocks that are not even stretches of rows, as in part of a dataset or in several."""
+
+    rows: Values
+    """All rows, block after block."""
+    bounds: Values
+    """Where each block starts in `rows`, and where the last ends."""
+
+    @classmethod
+    def of(cls, labels: Values) -> "Grouping":
+        """`labels` has a number for each row, which is the same for the rows of one block."""
+        rows = np.argsort(labels, kind="stable")
+        return cls(rows, np.append(np.unique(labels[rows], return_index=True)[1], len(rows)))
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(np.append(self.rows, self.bounds).astype("<i8").data)
+
+
+@dataclass(frozen=True, slots=True)
 class EpochOrder:
     length: int
     block_rows: int
@@ -36,6 +57,7 @@ class EpochOrder:
     batch_size: int = 1
     """Workers are dealt this many rows in turn."""
     drop_last: bool = False
+    grouping: Grouping | None = None
 
     @property
     def share(self) -> range:
@@ -45,11 +67,10 @@ class EpochOrder:
 
     def rows(self, start: int = 0) -> Iterator[int]:
         """This rank's rows, after the first `start`, which cost nothing to skip."""
-        blocks = _permutation(-(-self.length // self.block_rows), self.seed, self.epoch)
-        stops = np.cumsum(np.minimum(self.block_rows, self.length - blocks * self.block_rows))
+        ends, stops = self._line()
         streams, first = [], self.share.start
         for count, done in zip(self._dealt(len(self.share)), self._dealt(start), strict=True):
-            windows = self._windows(blocks, stops, range(first, first + count), first + done)
+            windows = self._windows(ends, stops, range(first, first + count), first + done)
             streams.append(itertools.chain.from_iterable(windows))
             first += count
         place = start
@@ -59,6 +80,16 @@ class EpochOrder:
             yield from itertools.islice(streams[batch % self.workers], count)
             place += count
 
+    def _line(self) -> tuple[Values, Values]:
+        """For each block in this epoch's order, where it ends among the rows and in the line."""
+        if self.grouping is None:
+            bounds = np.append(np.arange(0, self.length, self.block_rows), self.length)
+        else:
+            bounds = self.grouping.bounds
+        blocks = _permutation(len(bounds) - 1, self.seed, self.epoch)
+        ends = bounds[blocks + 1]
+        return ends, np.cumsum(ends - bounds[blocks])
+
     def _dealt(self, count: int) -> list[int]:
         """How many of the first `count` rows go to each worker."""
         size = self.batch_size
@@ -66,7 +97,7 @@ class EpochOrder:
         return [rounds * size + min(max(rest - w * size, 0), size) for w in range(self.workers)]
 
     def _windows(
-        self, blocks: Values, stops: Values, stretch: range, resume: int
+        self, ends: Values, stops: Values, stretch: range, resume: int
     ) -> Iterator[list[int]]:
         if not stretch:
             return
@@ -79,8 +110,8 @@ class EpochOrder:
             if stop > resume:
                 places = np.arange(first, stop)
                 at = stops.searchsorted(places, "right")
-                ends = np.minimum((blocks[at] + 1) * self.block_rows, self.length)
-                rows = ends - (stops[at] - places)
+                rows = ends[at] - (stops[at] - places)
+                rows = rows if self.grouping is None else self.grouping.rows[rows]
                 order = _permutation(len(rows), self.seed, self.epoch, first + 1)
                 yield rows[order[max(resume - first, 0) :]].tolist()
 

@@ -43,9 +43,29 @@ class _StoredBlock:
     values: _Tape
     widths: _Tape | None
     """The length of each string, if `values` are the bytes of strings."""
+    outlines: "_StoredBlock | None"
 
     def read(self, count: int, spec: ColumnSpec) -> Block:
         """The next cells, in the column's final type and rank."""
+        block = self._next(count)
+        shapes, values = np.full((count, len(spec.largest)), -1, np.int64), block.values
+        if self.rank > len(spec.largest):
+            # All were None, and it was not yet known that they stand for scalars.
+            values = np.zeros(count) if spec.kind == "number" else objects([b""] * count)
+        else:
+            shapes[:, : self.rank] = block.shapes
+        outlines = self.outlines._next(count) if self.outlines else None
+        if outlines is None and spec.outline_size:
+            outlines = Block(np.zeros((count, 1), np.int64), np.empty(0, np.int64))
+        # `[]` takes the length that all other cells have along an axis, if they agree.
+        agreed = [0 if axis in spec.varying else n for axis, n in enumerate(spec.largest)]
+        return Block(
+            np.where(shapes < 0, np.array(agreed, np.int64), shapes),
+            values.astype(spec.dtype, copy=False) if spec.kind == "number" else values,
+            outlines,
+        )
+
+    def _next(self, count: int) -> Block:
         stored = self.shapes.read(count * self.rank).reshape(count, self.rank)
         size = int(stored.prod(axis=1).sum())
         if self.widths is None:
@@ -53,14 +73,7 @@ class _StoredBlock:
         else:
             lengths = self.widths.read(size)
             values = objects(split(self.values.read(int(lengths.sum())).tobytes(), lengths))
-        shapes = np.full((count, len(spec.largest)), -1, np.int64)
-        shapes[:, : self.rank] = stored
-        # `[]` takes the length that all other cells have along an axis, if they agree.
-        agreed = [0 if axis in spec.varying else n for axis, n in enumerate(spec.largest)]
-        return Block(
-            np.where(shapes < 0, np.array(agreed, np.int64), shapes),
-            values.astype(spec.dtype, copy=False) if spec.kind == "number" else values,
-        )
+        return Block(stored, values)
 
 
 @dataclass(slots=True)
@@ -123,7 +136,8 @@ class Spool:
             lengths = self._write(widths(values))
             values = np.frombuffer(b"".join(values), np.uint8)
         rank = block.shapes.shape[1]
-        return _StoredBlock(rank, self._write(block.shapes), self._write(values), lengths)
+        outlines = self._store(block.outlines) if block.outlines else None
+        return _StoredBlock(rank, self._write(block.shapes), self._write(values), lengths, outlines)
 
     def _write(self, values: Values) -> _Tape:
         tape = _Tape(self._file, self._end, values.dtype)

@@ -78,6 +78,9 @@ class FlatWriter:
             yield self._offsets(spec.path_of("offsets"), counts)
         if spec.stores_shapes:
             yield spec.path_of("shapes"), block.shapes
+        if block.outlines:
+            yield spec.path_of("outlines"), block.outlines.values
+            yield self._offsets(spec.path_of("outline_offsets"), block.outlines.sizes)
 
     def _offsets(self, path: str, counts: Values) -> tuple[str, Values]:
         begun = path in self._ends

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.datasets.block import cell_mask
-from chunkwright.datasets.casts import fits_tensor, import_torch
+from chunkwright.datasets.casts import builtin, fits_tensor, import_torch
 from chunkwright.errors import DataError, OptionError
 from chunkwright.geometry.types import Values
 from chunkwright.messages import suggestion
@@ -60,16 +60,22 @@ def collate(
 def _column(name: object, cells: list[Any], fill: float) -> tuple[Any, Values | None]:
     """The cells as one value, and their shapes if they are arrays."""
     torch = import_torch("collate")
-    if not isinstance(cells[0], torch.Tensor):
-        if isinstance(cells[0], str | bytes):
-            return [cell.item() if isinstance(cell, np.generic) else cell for cell in cells], None
+    if isinstance(cells[0], str | bytes):
+        return [cell.item() if isinstance(cell, np.generic) else cell for cell in cells], None
+    types = set(map(type, cells))
+    if type(None) in types:
+        return _listed(name, cells), None
+    if not all(issubclass(each, torch.Tensor) for each in types):
         if isinstance(cells[0], int | float | complex | np.number | np.bool_):
             return torch.from_numpy(np.array(cells)), None
-        arrays = [np.asarray(cell) for cell in cells]
+        try:
+            arrays = [np.asarray(cell) for cell in cells]
+        except ValueError:
+            return _listed(name, cells), None
         # An empty list has no type of its own.
         dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
         if not all(map(fits_tensor, dtypes)):
-            return [c.tolist() if isinstance(c, np.ndarray) else c for c in cells], None
+            return _listed(name, cells), None
         cells = arrays
     shapes = _shapes(name, cells)
     largest = shapes.max(axis=0).tolist()
@@ -81,6 +87,24 @@ def _column(name: object, cells: list[Any], fill: float) -> tuple[Any, Values | 
     if values.numel() == len(cells) * np.prod(largest):
         return values.reshape(len(cells), *largest), shapes if largest else None
     return _padded(name, values, cell_mask(shapes, largest), fill), shapes
+
+
+def _listed(name: object, cells: list[Any]) -> Any:
+    """Numbers are refused: they would be a list in this batch, and a tensor in the next."""
+    if _holds_numbers(cells):
+        raise DataError(
+            f"cannot collate {name!r}: no tensor holds None, or lists of uneven length within a "
+            "cell. Fill them in with the dataset's transform=, or with zeros by its keep_padding=."
+        )
+    return builtin(cells)
+
+
+def _holds_numbers(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_numbers, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return fits_tensor(value.dtype)
+    return isinstance(value, int | float | complex | import_torch("collate").Tensor)
 
 
 def _shapes(name: object, cells: list[Any]) -> Values:

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
+from typing import Any
 
-from chunkwright.datasets.dataset import Dataset
 from chunkwright.datasets.indexing import whole_number
-from chunkwright.datasets.order import EpochOrder, blocks_of
-from chunkwright.errors import OptionError, WrongTypeError
+from chunkwright.datasets.order import EpochOrder
+from chunkwright.errors import OptionError
+from chunkwright.integrations.torch.blocks import blocks_in
 from chunkwright.messages import warn
 
 _DEFAULT_WINDOW = 1024
@@ -20,6 +21,7 @@ class ChunkSampler:
     uncompressed pack it is a full shuffle. Give it to a DataLoader as `sampler=`.
 
     Args:
+        dataset: A chunkwright.Dataset, or any Subset or ConcatDataset made of those.
         window: How many chunks of rows are mixed at a time. The default is 1024, or as many as
             the dataset's `memory` holds with room to spare.
         batch_size: The DataLoader's. It matters only with two workers or more.
@@ -30,7 +32,7 @@ class ChunkSampler:
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: Any,
         *,
         seed: int = 0,
         window: int | None = None,
@@ -40,15 +42,10 @@ class ChunkSampler:
         num_replicas: int | None = None,
         drop_last: bool = False,
     ) -> None:
-        if not isinstance(dataset, Dataset):
-            raise WrongTypeError(
-                f"ChunkSampler needs a chunkwright.Dataset, not {dataset!r:.60}. Give it the one "
-                "that yours wraps, if both have the same rows."
-            )
         workers = max(whole_number("num_workers", num_workers), 1)
         if workers > 1 and batch_size is None:
             raise OptionError("to split chunks among workers, give the DataLoader's batch_size too")
-        block_rows, held = dataset._reading(lambda table: blocks_of(table.arrays, table.length))
+        block_rows, held, grouping = blocks_in(dataset)
         self._order = EpochOrder(
             len(dataset),
             block_rows,
@@ -58,8 +55,10 @@ class ChunkSampler:
             *_place(rank, num_replicas),
             workers,
             whole_number("batch_size", 1 if batch_size is None else batch_size, 1),
-            drop_last,
+            bool(drop_last),
+            grouping,
         )
+        self._checksum = grouping.checksum if grouping else 0
         self._start = self._given = 0
 
     @property
@@ -83,16 +82,20 @@ class ChunkSampler:
 
     def state_dict(self) -> dict[str, int]:
         """The place after the rows given so far. A DataLoader with workers takes some ahead."""
-        return asdict(self._order) | {"start": self._given}
+        return self._settings() | {"start": self._given}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        for name, value in asdict(self._order).items():
+        for name, value in self._settings().items():
             if name != "epoch" and state.get(name) != value:
                 raise OptionError(
                     f"cannot resume: the state has {name}={state.get(name)}, and this sampler "
                     f"{value}, which gives another order. Use the same file and arguments."
                 )
         self.set_epoch(state["epoch"], start=state["start"])
+
+    def _settings(self) -> dict[str, int]:
+        settings = {field.name: getattr(self._order, field.name) for field in fields(self._order)}
+        return settings | {"grouping": self._checksum}
 
     def __len__(self) -> int:
         return len(self._order.share) - self._start
