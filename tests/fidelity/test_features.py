@@ -16,7 +16,7 @@ from support.hdf5_oracle import assert_same_hdf5
 from support.made_up import FEATURES, LIBRARY, field, hid
 
 import chunkwright as cw
-from chunkwright.errors import ChunkwrightWarning
+from chunkwright.errors import ChunkwrightWarning, UnsupportedError
 
 _ALL_MESSAGES = 0x182A
 
@@ -96,6 +96,13 @@ def test_groups_may_nest_deeper_than_python_recurses(paths):
     cw.rechunk(*paths, chunks=(3, 5), verify=True)
     with h5py.File(paths[1]) as file:
         np.testing.assert_array_equal(file[path], field())
+
+
+def test_an_attribute_that_numpy_cannot_hold_is_not_called_damage(paths):
+    with h5py.File(paths[0], "w") as file:
+        h5py.h5a.create(file.id, b"when", h5t.UNIX_D32LE, h5s.create(h5s.SCALAR))
+    with cw.open(paths[0]) as file, pytest.raises(UnsupportedError, match="NumPy has nothing"):
+        file.attrs["when"]
 
 
 def test_user_block_and_comments_are_kept(paths):

@@ -172,6 +172,17 @@ def large_items_and_unwritten_text(file):
     file.create_dataset("text", (9, 4), h5py.string_dtype(), fillvalue="none")
 
 
+@feature(userblock_size=512)
+def matlab_cells(file):
+    file.create_group("padding").attrs["so that addresses differ"] = np.arange(500)
+    empty = file.create_dataset("#refs#/a", data=[0, 0])
+    address = np.array(h5o.get_info(empty.id).addr, "u8")
+    dcpl = h5p.create(h5p.DATASET_CREATE)
+    LIBRARY.H5Pset_fill_value(hid(dcpl), hid(h5t.STD_REF_OBJ), ctypes.c_void_p(address.ctypes.data))
+    h5d.create(file.id, b"cells", h5t.STD_REF_OBJ, h5s.create_simple((4, 3)), dcpl)
+    file["cells"][1, 1] = file.ref
+
+
 @feature()
 def links(file):
     file["b/c/array"] = field()

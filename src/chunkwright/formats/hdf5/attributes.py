@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 
 from chunkwright.errors import MissingObjectError, WrongTypeError
+from chunkwright.formats.hdf5.backing import numpy_dtype
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.file import Hdf5File
 
@@ -30,7 +31,12 @@ class Attributes(Mapping[str, Any]):
         if name not in self._names:
             raise MissingObjectError(f"{self._label} has no attribute {name!r}")
         with self._file.guard(), translated(f"read the attribute {name!r} of", self._label):
-            return self._attrs[self._names[name]]
+            try:
+                return self._attrs[self._names[name]]
+            except (TypeError, ValueError):
+                type_id = self._attrs.get_id(self._names[name]).get_type()
+                numpy_dtype(type_id, f"the attribute {name!r} of {self._label}")
+                raise
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

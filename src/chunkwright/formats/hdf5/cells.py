@@ -132,8 +132,11 @@ def copy_fill(source: h5p.PropDCID, target: h5p.PropDCID, type_id: h5t.TypeID) -
     defined = source.fill_value_defined()
     if defined != h5d.FILL_VALUE_DEFAULT:
         with fill_cells(source, type_id) as cells:
-            value = None if defined == h5d.FILL_VALUE_UNDEFINED else pointer(cells)
-            call("H5Pset_fill_value", target, type_id, value)
+            write_fill(target, type_id, None if defined == h5d.FILL_VALUE_UNDEFINED else cells)
+
+
+def write_fill(dcpl: h5p.PropDCID, type_id: h5t.TypeID, cells: Cells | None) -> None:
+    call("H5Pset_fill_value", dcpl, type_id, None if cells is None else pointer(cells))
 
 
 @contextmanager

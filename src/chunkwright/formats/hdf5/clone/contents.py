@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from h5py import h5a, h5d, h5g, h5t
+from h5py import h5a, h5d, h5g, h5p, h5t
 from h5py._objects import ObjectID
 
 from chunkwright.formats.hdf5 import cells, references
@@ -47,6 +47,21 @@ class Contents:
         else:
             with cells.attribute_cells(old, type_id) as values:
                 cells.write_attribute(new, type_id, values)
+
+    def fill(self, old: Original, dcpl: h5p.PropDCID) -> None:
+        """MATLAB fills cell arrays with a reference. It cannot wait: a fill is set once."""
+        chosen = old.dcpl.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+        if not (chosen and cells.has_references(old.type)):
+            return
+        self._lost = 0
+        with cells.fill_cells(old.dcpl, old.type) as value:
+            self._repoint(old.id, old.type, value[None])
+            cells.write_fill(dcpl, old.type, value)
+        if self._lost:
+            warn(
+                f"the fill value of {old.label} became a null reference: what it pointed at was "
+                "deleted, or comes later in the file."
+            )
 
     def array(self, old: Original, new: h5d.DatasetID) -> None:
         count = old.space.get_simple_extent_npoints()

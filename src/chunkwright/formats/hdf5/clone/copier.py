@@ -173,6 +173,7 @@ class _Copier:
             if carry is Carry.BYTES:
                 new = copy_as_stored(old, self._target.location, parent, step.name, lcpl)
             else:
+                self._contents.fill(old, new_dcpl)
                 type_id = self._stored_type(path, type_id)
                 new = create_array(
                     parent, step.name, type_id, unshared_space(old.space), new_dcpl, lcpl
