@@ -59,13 +59,13 @@ _STORAGE_ALIASES = {
     **dict.fromkeys(["s3", "cloud", "object-storage", "object-store"], "object"),
 }
 
-# Measured on a shuffled float32 field for the first three, and rough for the rest.
+# The first three are measured, and the rest rough. Real data inflates at 0.6 to 2.4 GB/s.
 # Calibration replaces them with a file's own.
 _CODECS = {
     codec.name: codec
     for codec in (
         Codec("none", 3e-6, 40e9, 20e9, 1.0),
-        Codec("gzip", 22e-6, 2.4e9, 170e6, 0.35),
+        Codec("gzip", 22e-6, 1.5e9, 170e6, 0.35),
         Codec("zstd", 6e-6, 2.4e9, 500e6, 0.35),
         Codec("blosc", 8e-6, 3e9, 800e6, 0.45),
         Codec("lz4", 5e-6, 4e9, 700e6, 0.55),
