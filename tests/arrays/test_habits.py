@@ -229,3 +229,20 @@ def test_changes_to_a_private_memory_map_are_kept(tmp_path):
     mapped[:] = 1
     with cw.open(tmp_path / "f.h5", "w", durable=False) as f:
         assert f.create_array("a", data=mapped, dtype="f4")[...].all() and mapped.all()
+
+
+def test_attributes_follow_changes_commits_and_rollbacks(place):
+    with place.create() as f:
+        f.attrs["names"] = ["a", "b"]
+        f.commit()
+        with cw.open(place.path) as reader:
+            f.attrs["names"][0] = reader.attrs["names"][0] = "only a copy"
+            assert list(f.attrs["names"]) == list(reader.attrs["names"]) == ["a", "b"]
+            del f.attrs["names"]
+            assert not f.attrs
+            f.rollback()
+            assert list(f.attrs) == ["names"]
+            f.attrs["step"] = 1
+            assert (f.attrs["step"], reader.attrs.get("step")) == (1, None)
+            f.commit()
+            assert reader.attrs["step"] == 1

@@ -54,7 +54,7 @@ def assign(array: Array, key: Any, values: Any, *, blank: bool = False) -> None:
 def append(array: Array, values: Any, axis: int) -> None:
     session, name = array._session, array.name
     values = described(values, array.dtype, array._label)
-    with session.pending.steps():
+    with session.pending.steps(), ExitStack() as stack:
         with session.writing() as tree:
             shape, before = array.shape, tree.own_shape(name)
             count, start = _appended(array, tuple(values.shape), axis), before[axis]
@@ -62,18 +62,19 @@ def append(array: Array, values: Any, axis: int) -> None:
                 values = _loaded(values, array)
             stop = start + (1 if count is None else count)
             after = (*shape[:axis], stop, *shape[axis + 1 :])
+            stack.enter_context(session.pending.undoable(lambda: _shrink(array, after, before)))
             session.resize(tree, name, after)
+        place = start if count is None else slice(start, stop)
+        assign(array, (*[slice(None)] * axis, place), values)
 
-        def undo() -> bool:
-            with session.writing() as tree:
-                # Another thread may have appended behind this one.
-                if last := tree.own_shape(name) == after:
-                    session.resize(tree, name, before)
-            return last
 
-        with session.pending.undoable(undo):
-            place = start if count is None else slice(start, stop)
-            assign(array, (*[slice(None)] * axis, place), values)
+def _shrink(array: Array, grown: Shape, before: Shape) -> bool:
+    """Take back an append. False if another thread has appended behind it."""
+    with array._session.writing() as tree:
+        now = tree.own_shape(array.name)
+        if now == grown:
+            array._session.resize(tree, array.name, before)
+    return now in (grown, before)
 
 
 def _appended(array: Array, shape: Shape, axis: int) -> int | None:

@@ -1,5 +1,6 @@
 """What groups and arrays have in common: a path in a session, and attributes."""
 
+import copy
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
@@ -50,10 +51,11 @@ class Attributes(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         def read() -> Any:
-            attrs = self._session.tree.attrs(self._path)
+            attrs = self._session.attrs(self._path)
             if name not in attrs:
                 raise self._missing(name)
-            return attrs[name]
+            value = attrs[name]
+            return copy.deepcopy(value) if isinstance(value, list | dict) else value
 
         return self._session.reading(read)
 
@@ -66,7 +68,7 @@ class Attributes(MutableMapping[str, Any]):
 
     def __delitem__(self, name: str) -> None:
         with self._session.writing() as tree:
-            if name not in self:
+            if name not in tree.attrs(self._path):
                 raise self._missing(name)
             tree.delete_attr(self._path, name)
 
@@ -83,7 +85,7 @@ class Attributes(MutableMapping[str, Any]):
         return repr(dict(self))
 
     def _names(self) -> list[str]:
-        return self._session.reading(lambda: list(self._session.tree.attrs(self._path)))
+        return self._session.reading(lambda: list(self._session.attrs(self._path)))
 
     def _missing(self, name: str) -> MissingObjectError:
         hint = suggestion(name, self._names(), "attributes")

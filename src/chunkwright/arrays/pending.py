@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from threading import get_ident
 
 from chunkwright import errors
@@ -74,7 +74,7 @@ class Pending:
 
     @contextmanager
     def undoable(self, undo: Callable[[], object]) -> Iterator[None]:
-        """Around steps that `undo` takes back whole, so that their failure spoils nothing."""
+        """Around steps whose failure spoils nothing, unless `undo` fails too or returns False."""
         failed_before = get_ident() in self._failed
         try:
             yield
@@ -82,11 +82,9 @@ class Pending:
             raise
         except BaseException:
             self.fail()  # Unless it is undone to the end.
-            try:
+            with suppress(Exception):  # The first failure is the one to report.
                 if undo() is not False and not failed_before:
                     self._failed.discard(get_ident())
-            except (errors.Error, OSError):
-                pass
             raise
 
     def fail(self) -> None:

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -59,6 +59,7 @@ class Session:
         self.pending = Pending(location, new_file=new)
         self._readers = Readers()
         self._arrays = self._no_arrays()
+        self._latest_attrs: tuple[str, Mapping[str, Any]] | None = None
         self._tree: Tree | None = tree
         if self.writable:
             self._unclosed = weakref.finalize(self, abandon, tree, self.pending, os.getpid())
@@ -108,6 +109,12 @@ class Session:
     def spec(self, path: str) -> ArraySpec:
         return self._arrays.spec(self.tree, path)
 
+    def attrs(self, path: str) -> Mapping[str, Any]:
+        """The last object's are kept, or reading each in turn would list them all each time."""
+        if (latest := self._latest_attrs) is None or latest[0] != path:
+            latest = self._latest_attrs = path, self.tree.attrs(path)
+        return latest[1]
+
     def reading(self, read: Callable[..., T], *arguments: Any) -> T:
         """Run `read` against one state of the file. It may be run more than once."""
         if self.writable:
@@ -127,6 +134,7 @@ class Session:
             )
         with self.pending.step():
             self.changes += 1
+            self._latest_attrs = None
             yield self.tree  # Another thread may have closed it while this one waited.
 
     def flush(self) -> None:
@@ -134,6 +142,7 @@ class Session:
 
     def forget(self) -> None:
         """Drop what is known of arrays, before their shapes or names change."""
+        self._latest_attrs = None
         self._arrays.forget(self._tree)
 
     def resize(self, tree: Tree, path: str, shape: Shape) -> None:
@@ -213,8 +222,8 @@ class Session:
 
     def _leave_parent(self) -> None:
         """In a forked child, whose inherited locks and handles are not its own to use."""
-        _inherited.append((self._tree, self._arrays))
-        self._tree, self.writable = None, False
+        _inherited.append((self._tree, self._arrays, self._latest_attrs))
+        self._tree, self._latest_attrs, self.writable = None, None, False
         self.pending.leave_parent()
         self._readers = Readers()
         self._arrays = self._no_arrays()
