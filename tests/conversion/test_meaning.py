@@ -211,6 +211,35 @@ def test_one_name_with_two_lengths_becomes_two_dimensions(tmp_path):
         assert (nc["x"].dimensions, nc["a"].dimensions) == (("x",), ("x_3",))
 
 
+def test_awkward_names_become_ones_that_netcdf4_finds(tmp_path):
+    arrays = {"v": (["x", ""], [[1, 2]], {}), "x/w": (["y"], [1], {})}
+    store = make_store(tmp_path / "a.zarr", 3, arrays, **{"e\u0301": 1, "": 2})
+    with pytest.warns(ChunkwrightWarning, match="renamed"):
+        cw.rechunk(store, tmp_path / "a.nc")
+    with open_undecoded(tmp_path / "a.nc") as nc:
+        assert (nc["v"].dimensions[0], vars(nc)) == ("x_1", {"_": 2, "\xe9": 1})
+    with pytest.warns(ChunkwrightWarning, match="renamed"):
+        cw.rechunk(store, tmp_path / "a.h5", verify=True)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("values", "attrs", "masked"),
+    [
+        (np.float32([1, -9999.9]), {"_FillValue": np.float64(-9999.9)}, True),
+        (np.int8([1, -1]), {"_FillValue": np.uint8(255), "_Unsigned": "true"}, True),
+        (np.int8([1, -15]), {"_FillValue": np.int16(-9999)}, False),
+    ],
+)
+def test_a_fill_value_of_another_type(tmp_path, zarr_format, values, attrs, masked):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=values).attrs.update(attrs)
+        file["v"].dims[0].label = "x"
+    with nullcontext() if masked else pytest.warns(ChunkwrightWarning, match="no cell"):
+        cw.rechunk(tmp_path / "a.h5", tmp_path / "a.zarr", zarr_format=zarr_format, verify=True)
+    assert np.isnan(xarray_values(tmp_path / "a.zarr", "v")).tolist() == [False, masked]
+
+
 def test_what_zarr_cannot_hold_is_named(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["v"], file["text"] = np.arange(3), ["é", "b"]

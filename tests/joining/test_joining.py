@@ -251,3 +251,28 @@ def test_a_file_that_changes_during_the_join_is_noticed(write):
         assert joined.stale()
         with pytest.raises(DataError, match=r"1\.nc.*when the join began"):
             open_access(joined.backing("/v")).read(...)
+
+
+def test_numbered_files_that_a_pattern_puts_out_of_order_are_named(tmp_path):
+    for number in (1, 2, 10):
+        with h5py.File(tmp_path / f"scan_{number}.h5", "w") as file:
+            file["frames"] = [number]
+    with pytest.warns(ChunkwrightWarning, match=r"scan_10\.h5' before .*scan_2\.h5"):
+        cw.rechunk(tmp_path / "scan_*.h5", tmp_path / "all.zarr", concat=0)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [np.array(["NaT", "NaT"], "M8[ns]"), np.array(["2001-01-01T06", "NaT"], "M8[ns]")],
+        [
+            np.array([1, 2], "m8[D]").astype("m8[ns]"),
+            np.array([1, "NaT"], "m8[h]").astype("m8[ns]"),
+        ],
+    ],
+)
+def test_xarrays_durations_and_absent_times_are_converted(tmp_path, columns):
+    paths = [tmp_path / "a.nc", tmp_path / "b.nc"]
+    for start, (path, column) in enumerate(zip(paths, columns, strict=True)):
+        xr.Dataset({"v": ("time", column)}, {"time": [start, start + 0.5]}).to_netcdf(path)
+    assert_joins(paths, tmp_path / "all.zarr")

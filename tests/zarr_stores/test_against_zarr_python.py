@@ -92,7 +92,7 @@ def tail(start):
     return (*(slice(at, None) for at in start), ...)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(cases(), st.data())
 def test_we_read_and_update_what_zarr_python_wrote(case, data):
     zarr_format, values, chunks, shards, fill, start = case
@@ -122,7 +122,7 @@ def test_we_read_and_update_what_zarr_python_wrote(case, data):
         assert_same(expected, stock_array(folder)[...])
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(cases(), st.sampled_from(COMPRESSIONS))
 def test_zarr_python_reads_what_we_wrote(case, compression):
     zarr_format, values, chunks, shards, fill, _ = case

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from chunkwright.formats.convert.json_values import NotJson, to_json
+from chunkwright.formats.convert.masks import declared_mask
 from chunkwright.formats.convert.specs import type_attrs
 from chunkwright.formats.convert.to_hdf5 import attribute_name
 from chunkwright.formats.convert.view import cf_view
@@ -37,8 +38,12 @@ def _meanings(tree: Tree, path: str, other: Tree, other_path: str) -> dict[str, 
     arrays = tree.kind(path) == other.kind(other_path) == "array"
     if arrays and other.spec(other_path).dtype.kind == "i":
         attrs |= type_attrs(tree.spec(path).dtype, other.format)
-    # NaN is missing whether or not an attribute says so.
-    if FILL_VALUE in attrs and same_value(attrs[FILL_VALUE], float("nan")):
+    if arrays and FILL_VALUE in attrs and tree.spec(path).dtype.kind in "iuf":
+        attrs[FILL_VALUE] = declared_mask(attrs, tree.spec(path).dtype)
+    # NaN is missing whether or not an attribute says so, and what no cell can equal marks nothing.
+    if FILL_VALUE in attrs and (
+        attrs[FILL_VALUE] is None or same_value(attrs[FILL_VALUE], float("nan"))
+    ):
         del attrs[FILL_VALUE]
     return {attribute_name(name, other.format): value for name, value in attrs.items()}
 

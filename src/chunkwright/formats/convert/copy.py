@@ -149,14 +149,21 @@ class _Conversion:
 
     def _settle_dimensions(self) -> None:
         members: dict[str, dict[str, ArraySpec]] = defaultdict(dict)
+        subgroups: dict[str, set[str]] = defaultdict(set)
         for path, spec in self._nodes.items():
             if spec is not None:
                 members[split(path)[0]][path] = spec
+            elif path != "/":
+                subgroups[split(path)[0]].add(split(self._paths[path])[1])
         visible: dict[str, dict[str, Dimension]] = {}
         for group in [path for path, spec in self._nodes.items() if spec is None]:
             inherited = visible.get(split(group)[0], {})
             own, arrays = settle_dimensions(
-                self._view.dimensions(group), inherited, members[group], self._losses
+                self._view.dimensions(group),
+                inherited,
+                members[group],
+                subgroups[group],
+                self._losses,
             )
             self._dimensions[group], visible[group] = own, inherited | own
             self._nodes.update(arrays)

@@ -1,19 +1,26 @@
 """netCDF's dimensions for arrays whose own format lets each name its axes as it likes."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.netcdf.model import legal_name
 from chunkwright.formats.tree import ArraySpec, Dimension, split
 
-_RENAMED = "renamed dimensions of these arrays, as in netCDF a name is legal and has one length"
+_RENAMED = "renamed dimensions of these arrays, as a netCDF name is legal and stands for one thing"
+
+
+def is_renamed(name: str, new_name: str, length: int) -> bool:
+    """Whether `new_name` is what a dimension may be called once it is settled."""
+    return re.fullmatch(f"{re.escape(legal_name(name))}(_{length})*", new_name) is not None
 
 
 def settle_dimensions(
     declared: Mapping[str, Dimension],
     inherited: Mapping[str, Dimension],
     arrays: Mapping[str, ArraySpec],
+    subgroups: Container[str],
     losses: Losses,
 ) -> tuple[dict[str, Dimension], dict[str, ArraySpec]]:
     """The dimensions to create in one group, and its arrays with names that refer to them."""
@@ -27,7 +34,7 @@ def settle_dimensions(
             if not name:
                 continue
             name = legal_name(name)
-            while name in used and used[name].length != length:
+            while _is_taken(name, length, used, inherited, subgroups):
                 name = f"{name}_{length}"
             if name not in used:
                 outer = inherited.get(name)
@@ -42,3 +49,16 @@ def settle_dimensions(
         maxshape = tuple((None if used[d].unlimited else n) if d else m for d, n, m in limits)
         settled[path] = replace(spec, dims=tuple(dims), maxshape=maxshape)
     return own, settled
+
+
+def _is_taken(
+    name: str,
+    length: int,
+    used: Mapping[str, Dimension],
+    inherited: Mapping[str, Dimension],
+    subgroups: Container[str],
+) -> bool:
+    if name in used:
+        return used[name].length != length
+    # A group cannot declare a dimension beside a subgroup of that name, but may inherit one.
+    return name in subgroups and not (name in inherited and inherited[name].length == length)

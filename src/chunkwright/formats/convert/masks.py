@@ -21,7 +21,16 @@ _FLOAT_WORDS = ("NaN", "Infinity", "-Infinity")
 
 def declared_mask(attrs: Mapping[str, Any], dtype: np.dtype[Any]) -> Any:
     """The `_FillValue` as a cell of the array, or None if there is none that a cell could be."""
-    return as_cell(attrs[FILL_VALUE], dtype) if FILL_VALUE in attrs else None
+    if FILL_VALUE not in attrs:
+        return None
+    values = np.ravel(np.asarray(attrs[FILL_VALUE], object))
+    if values.size == 1 and isinstance(values[0], float):
+        return as_cell(float(values[0]), dtype)  # A double beside float32 means the nearest one.
+    cell = as_cell(attrs[FILL_VALUE], dtype)
+    if cell is None and dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true":
+        unsigned = as_cell(attrs[FILL_VALUE], np.dtype(f"u{dtype.itemsize}"))
+        return None if unsigned is None else unsigned.view(f"i{dtype.itemsize}")
+    return cell
 
 
 def xarray_opens(spec: ArraySpec) -> bool:

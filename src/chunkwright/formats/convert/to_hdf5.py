@@ -25,7 +25,7 @@ _RENAMED = "renamed these attributes with underscores, as netCDF does not allow 
 
 def attribute_name(name: str, target_format: Format) -> str:
     if target_format != "netcdf4":
-        return name
+        return name or ("_" if target_format == "hdf5" else "")
     return f"{name}_" if name in RESERVED_ATTRS else legal_name(name)
 
 

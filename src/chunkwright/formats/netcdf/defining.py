@@ -207,7 +207,8 @@ def check_name(name: str, label: str) -> None:
     if legal_name(name) != name or name.startswith(NON_COORDINATE):
         raise OptionError(
             f"cannot use the name {name!r} for {label}. A netCDF name starts with a letter, a "
-            "digit or an underscore, has no slash or control character, and ends in no space."
+            "digit or an underscore, has no slash or control character, ends in no space, and has "
+            "its accents composed (Unicode's NFC)."
         )
 
 

@@ -1,6 +1,7 @@
 """What netCDF's data model fixes, whichever format stores it: types, fills, names and text."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -123,7 +124,8 @@ def default_fill(dtype: np.dtype[Any]) -> Values:
 
 def legal_name(name: str) -> str:
     """The name itself if netCDF allows it, or else the nearest that it does."""
-    legal = _ILLEGAL_IN_NAME.sub("_", name) or "_"
+    # The library composes accents before it looks a name up, and so finds no other spelling.
+    legal = _ILLEGAL_IN_NAME.sub("_", unicodedata.normalize("NFC", name)) or "_"
     return legal.encode()[:MAX_NAME_NBYTES].decode(errors="ignore")
 
 

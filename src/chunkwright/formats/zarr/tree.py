@@ -303,4 +303,6 @@ def _listed_dims(node: Node, names: Any) -> tuple[str | None, ...] | None:
     shape = node.document.get("shape")
     if not (isinstance(names, list) and isinstance(shape, list) and len(names) == len(shape)):
         return None
-    return tuple(names) if all(name is None or isinstance(name, str) for name in names) else None
+    if not all(name is None or isinstance(name, str) for name in names):
+        return None
+    return tuple(name or None for name in names)

@@ -83,8 +83,9 @@ class Clock:
 
     def and_finer(self) -> list["Clock"]:
         """This clock, then the same epoch in ever smaller units."""
+        since = self.reference and f" since {self.reference}"
         finer = [
-            replace(self, unit_ns=unit_ns, units=f"{name} since {self.reference}")
+            replace(self, unit_ns=unit_ns, units=name + since)
             for name, unit_ns in _UNITS.items()
             if unit_ns < self.unit_ns
         ]
@@ -129,6 +130,8 @@ def calendar_name(calendar: object) -> str:
 
 def parse_clock(units: object, calendar: object) -> Clock | None:
     """None if the units are not of time, or have no exact meaning, as months mostly have not."""
+    if isinstance(units, str) and units in _UNITS:
+        return Clock(_UNITS[units], 0, "none, being a duration", "", units)
     match = _PATTERN.fullmatch(units) if isinstance(units, str) else None
     if match is None:
         return None

@@ -45,6 +45,8 @@ class Coding:
         absent = values != values
         for value in self.missing:
             absent = absent | (values == value)
+        if self.clock is not None and self.held == "i8":
+            absent = absent | (values == np.iinfo("i8").min)  # xarray writes NaT so, undeclared.
         if self.packed:
             values = values.astype(self.unpacked)
             with np.errstate(over="ignore"):  # Only a missing value can be that large.

@@ -1,6 +1,7 @@
 """Files in the order of their coordinate, and the refusal of those that overlap."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from chunkwright.errors import DataError
 from chunkwright.geometry.types import Values
+from chunkwright.messages import warn
 from chunkwright.rechunking.join.coding import Coding
 
 
@@ -50,6 +52,23 @@ def ordering(extents: Sequence[Extent | None]) -> list[int]:
     falls = any(extent.direction < 0 for extent in known.values())
     ranked = sorted(known, key=lambda index: known[index].low, reverse=falls)
     return ranked + [index for index in range(len(extents)) if index not in known]
+
+
+def check_numbering(locations: Sequence[str]) -> None:
+    """For files that nothing orders but their names, which a pattern sorts as text."""
+    if list(locations) != sorted(locations):
+        return
+    for a, b in itertools.pairwise(locations):
+        if _numbered(a) > _numbered(b):
+            warn(
+                f"the files have no coordinate to order them, so they are joined as given, with "
+                f"{a!r} before {b!r}. If their numbers should decide, list them in that order."
+            )
+            return
+
+
+def _numbered(name: str) -> list[Any]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def check_apart(extents: Sequence[Extent | None], path: str) -> None:

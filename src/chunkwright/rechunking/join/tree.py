@@ -18,7 +18,7 @@ from chunkwright.formats.tree import ArraySpec, Description, Dimension, Entry, K
 from chunkwright.geometry.layout import Layout
 from chunkwright.geometry.types import Values
 from chunkwright.rechunking.join.coding import MISSING_ATTRS, PACKING_ATTRS, TIME_ATTRS, Coding
-from chunkwright.rechunking.join.order import check_apart, ordering
+from chunkwright.rechunking.join.order import check_apart, check_numbering, ordering
 from chunkwright.rechunking.join.pool import FilePool
 from chunkwright.rechunking.join.recoding import Recoding, reconcile
 from chunkwright.rechunking.join.store import JoinedStore, with_length
@@ -78,6 +78,8 @@ class JoinedTree(CfTree):
                 self._share_unit(pair)
             if survey.coordinate is not None:
                 check_apart([member.extent for member in members], survey.coordinate)
+            if not any(member.extent for member in members):
+                check_numbering(self.locations)
             self.format = self._first.format
             self._report(survey.differing_attrs)
         except BaseException:
