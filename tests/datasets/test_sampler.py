@@ -1,5 +1,6 @@
 import itertools
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -84,6 +85,14 @@ def test_a_state_resumes_one_epoch(path):
 def test_a_window_beyond_the_cache_is_warned_of(path):
     with pytest.warns(cw.errors.ChunkwrightWarning, match="memory"):
         ChunkSampler(cw.Dataset(path, memory="1MB"), window=50)
+
+
+def test_chunks_too_long_to_mix_are_warned_of(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (8000, 1000), "u1", chunks=(1000, 10), compression="gzip")
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="poorly mixed"):
+        sampler = ChunkSampler(cw.Dataset(tmp_path / "a.h5", memory="2MB"))
+    assert sorted(sampler) == list(range(8000))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -97,6 +98,12 @@ def test_a_torch_dataset_is_a_source(tmp_path):
     assert plain(list(cw.pack(source, tmp_path / "a.h5"))) == plain(list(source))
 
 
+def test_workers_can_load_the_items_of_a_pack(tmp_path):
+    loader = DataLoader(ITEMS[:100], batch_size=32, num_workers=2, collate_fn=list)
+    packed = cw.pack(itertools.chain.from_iterable(loader), tmp_path / "a.h5")
+    assert plain(list(packed)) == plain(ITEMS[:100])
+
+
 def test_a_hugging_face_dataset_is_a_source(tmp_path):
     source = datasets.Dataset.from_dict({"ids": [[1, 2], [], [3]], "text": ["a", "", "é"]})
     assert plain(list(cw.pack(source, tmp_path / "a.h5"))) == plain(list(source))
@@ -124,6 +131,7 @@ def test_the_example_learns():
     assert float(subprocess.check_output([sys.executable, example]).split()[-1]) > 0.95
 
 
+@pytest.mark.filterwarnings("ignore:.*poorly mixed")
 def test_the_sampler_sees_through_splits_and_concatenations(path, monkeypatch):
     decoded, load = [], ChunkCoder.load
 

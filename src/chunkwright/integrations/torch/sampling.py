@@ -12,6 +12,8 @@ from chunkwright.integrations.torch.blocks import blocks_in
 from chunkwright.messages import warn
 
 _DEFAULT_WINDOW = 1024
+_FEWEST_HELD = 4
+"""With fewer chunks of rows than this in memory, the order is hardly a shuffle."""
 
 
 class ChunkSampler:
@@ -49,7 +51,7 @@ class ChunkSampler:
         self._order = EpochOrder(
             len(dataset),
             block_rows,
-            _window(window, held),
+            _window(window, held, block_rows),
             whole_number("seed", seed),
             0,
             *_place(rank, num_replicas),
@@ -109,8 +111,14 @@ class ChunkSampler:
             self._start = 0
 
 
-def _window(window: int | None, held: int | None) -> int:
+def _window(window: int | None, held: int | None, block_rows: int) -> int:
     if window is None:
+        if held is not None and held < _FEWEST_HELD:
+            warn(
+                f"{block_rows:,} rows share their chunks, and the dataset's memory holds {held} "
+                "such sets, so batches will be poorly mixed or slow. Raise memory=, or rewrite "
+                "the file with chunkwright.pack(dataset, path, shuffle=True)."
+            )
         return _DEFAULT_WINDOW if held is None else min(max(held * 3 // 4, 1), _DEFAULT_WINDOW)
     window = whole_number("window", window, 1)
     if held is not None and window > held:
