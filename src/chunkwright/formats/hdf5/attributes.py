@@ -50,15 +50,17 @@ class Attributes(Mapping[str, Any]):
 
 def storable(value: Any, name: str, label: str) -> Any:
     """`value` in a form that h5py takes. It is checked first, so that a failure changes nothing."""
-    if isinstance(value, h5py.Empty | h5py.Reference | bytes):
+    if isinstance(value, h5py.Empty | h5py.Reference | np.bytes_):
+        return value
+    if isinstance(value, bytes) and b"\0" not in value:
         return value
     try:
-        array = np.asarray(value)
+        array = np.asarray(value, object if isinstance(value, bytes) else None)
         if array.dtype.kind in "UT" or (array.dtype == object and not array.dtype.metadata):
             texts = array.ravel().tolist() if array.ndim else [value]
             if not all(isinstance(text, str | bytes) for text in texts):
                 raise TypeError
-            if any(isinstance(text, str) and b"\0" in text.encode() for text in texts):
+            if any(b"\0" in (text.encode() if isinstance(text, str) else text) for text in texts):
                 raise TypeError
             return np.array(texts, h5py.string_dtype()).reshape(array.shape)
         h5py.h5t.py_create(array.dtype, logical=True)

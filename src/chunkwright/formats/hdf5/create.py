@@ -1,14 +1,18 @@
 """New HDF5 arrays."""
 
+import math
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5p, h5t
+from h5py import h5d, h5p, h5t
 
 from chunkwright.errors import OptionError, UnsupportedError
 from chunkwright.formats.hdf5.filters import set_compression
 from chunkwright.formats.tree import ArraySpec
+
+_MOST_FILLED_TEXTS = 2**24
+"""A larger array of text is surely meant to be sparse."""
 
 
 def create_dataset(
@@ -26,6 +30,10 @@ def create_dataset(
         # HDF5 wants a chunk to fit inside a fixed axis, so an empty axis must be able to grow.
         limits = tuple(limit or None for limit in spec.maxshape)
         chunks = tuple(min(c, limit or c) for c, limit in zip(spec.chunks, limits, strict=True))
+        filled = dtype.hasobject and isinstance(spec.fill_value, str | bytes) and spec.fill_value
+        if filled and math.prod(spec.shape) <= _MOST_FILLED_TEXTS:
+            # In a file open for reading, libhdf5 fails on an unstored chunk of text with a fill.
+            dcpl.set_alloc_time(h5d.ALLOC_TIME_EARLY)
         layout = {"chunks": chunks, "maxshape": limits}
     return parent.create_dataset(
         name, spec.shape, dtype, fillvalue=spec.fill_value, dcpl=dcpl, track_order=True, **layout
