@@ -11,6 +11,7 @@ import h5py
 import netCDF4
 import numpy as np
 import pytest
+import zarr
 from support.command import COMMAND, run
 from support.corpus import corpus_file
 from support.strategies import numbered
@@ -139,6 +140,13 @@ def test_a_report_shows_no_shards_that_the_format_lacks(maps, tmp_path):
     assert [array.shards for array in report.arrays] == [None] * 4
 
 
+def test_a_zarr_store_of_any_name_is_replaced_by_one(tmp_path):
+    zarr.create_array(tmp_path / "store", shape=(9,), dtype="i4", chunks=(1,))[:] = 7
+    cw.rechunk(tmp_path / "store", tmp_path / "store", chunks=(3,), overwrite=True)
+    array = zarr.open_array(tmp_path / "store")
+    assert (array.chunks, array[:].tolist()) == ((3,), [7] * 9)
+
+
 def damage_a_chunk(path):
     with h5py.File(path) as file:
         offset = file["t2m"].id.get_chunk_info_by_coord((150, 0, 0)).byte_offset
@@ -224,6 +232,15 @@ def test_long_work_shows_its_rate_and_the_time_left(capsys, monkeypatch):
         ).replace("01:21", "01:20")
 
 
+def test_progress_counts_arrays_of_every_kind(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["small"], file["text"], file["large"] = np.ones(9), ["a"] * 99, np.ones(99_999)
+    amounts = []
+    monkeypatch.setattr(progress.Progress, "advance", lambda _, amount: amounts.append(amount))
+    report = cw.rechunk(tmp_path / "a.h5", tmp_path / "b.h5")
+    assert sum(amounts) == pytest.approx(report.nbytes)
+
+
 def test_the_demo_says_that_its_field_is_synthetic():
     text = run("demo").stdout
     assert all(word in text for word in ("synthetic", "verified", "Before", "After"))
@@ -236,7 +253,7 @@ def test_the_demo_runs_on_a_users_file(name):
 
 
 def test_a_100_tb_job_is_planned_from_a_schema(tmp_path):
-    dims = {"time": 6100_000, "level": 37, "lat": 721, "lon": 1440}
+    dims = {"time": 650_000, "level": 37, "lat": 721, "lon": 1440}
     schema = cw.Schema(
         dims=dims, variables={"t": (tuple(dims), "f4")}, chunks={"time": 1, "level": 1}
     )

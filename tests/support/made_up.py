@@ -183,6 +183,19 @@ def matlab_cells(file):
     file["cells"][1, 1] = file.ref
 
 
+@feature(libver="latest")
+def small_and_growing_on_a_later_axis(file):
+    for index, limits in enumerate([(4, None, 6), (4, 6, None), (9, None, 9)]):
+        for compression in None, "gzip":
+            file.create_dataset(
+                f"a{index}{compression}",
+                data=field((4, 6, 6)),
+                chunks=(2, 2, 2),
+                maxshape=limits,
+                compression=compression,
+            )
+
+
 @feature()
 def links(file):
     file["b/c/array"] = field()

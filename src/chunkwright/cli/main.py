@@ -6,7 +6,6 @@ library inside `run`, so that `--help` answers at once.
 
 import argparse
 import os
-import re
 import signal
 import sys
 import warnings
@@ -16,6 +15,7 @@ from types import FrameType
 
 import chunkwright
 from chunkwright.cli.output import tell
+from chunkwright.cli.shape_options import rejoined
 from chunkwright.errors import ChunkwrightWarning, Error, OptionError
 
 _COMMANDS = {
@@ -31,24 +31,13 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     # We do no linear algebra, and starting its threads is a good part of importing NumPy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    words = _with_values_attached(sys.argv[1:] if argv is None else argv)
+    words = rejoined(sys.argv[1:] if argv is None else argv)
     arguments = _parser(words).parse_args(words)
     signal.signal(signal.SIGTERM, _interrupt)
     with warnings.catch_warnings():
         warnings.simplefilter("always", ChunkwrightWarning)
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
         return _run(arguments)
-
-
-def _with_values_attached(words: Sequence[str]) -> list[str]:
-    """argparse would take the value in `--chunks -1x10` for an option."""
-    joined: list[str] = []
-    for word in words:
-        if joined and re.fullmatch(r"--[a-z-]+", joined[-1]) and re.match(r"-\d", word):
-            joined[-1] += f"={word}"
-        else:
-            joined.append(word)
-    return joined
 
 
 def _run(arguments: argparse.Namespace) -> int:

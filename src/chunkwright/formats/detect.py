@@ -33,9 +33,9 @@ def absolute(location: str) -> str:
 
 
 def format_for(location: str, *, zarr_format: int = 3) -> Format:
-    """The format of a new output."""
+    """The format of a new output. A Zarr store that is replaced stays one, whatever its name."""
     name = location.rstrip("/").casefold()
-    if is_remote(location) or name.endswith(".zarr"):
+    if is_remote(location) or name.endswith(".zarr") or _is_zarr_folder(location):
         if zarr_format not in (2, 3):
             raise OptionError(f"there is no Zarr format {zarr_format!r}. Choose 2 or 3.")
         return "zarr2" if zarr_format == 2 else "zarr3"
@@ -44,6 +44,14 @@ def format_for(location: str, *, zarr_format: int = 3) -> Format:
     if name != location.casefold():
         raise OptionError(f"cannot write {location!r}: that names a folder. Name a file in it.")
     return "netcdf4" if has_netcdf_suffix(location) else "hdf5"
+
+
+def _is_zarr_folder(location: str) -> bool:
+    if not os.path.isdir(location):
+        return False
+    from chunkwright.formats.zarr.opening import is_zarr
+
+    return is_zarr(location)
 
 
 def has_netcdf_suffix(location: str) -> bool:

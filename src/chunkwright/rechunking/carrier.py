@@ -26,8 +26,15 @@ class Carrier:
         self.reports = reports
         """What was expected of each array; once it is carried, what was done."""
         self.resumption: Resumption | None = None
-        self._resources, self._progress, self._cluster = resources, progress, cluster
+        self.progress = progress
+        self._resources, self._cluster = resources, cluster
         self._workers = Workers(resources.threads)
+        self._carried: set[str] = set()
+
+    def done(self, path: str) -> None:
+        """Count an array that the format may have copied by itself."""
+        if path not in self._carried and path in self.reports:
+            self.progress.advance(self.reports[path].nbytes)
 
     def __call__(self, path: str, source: Backing, target: Backing) -> None:
         assert not isinstance(target, FlatStore)
@@ -37,9 +44,10 @@ class Carrier:
         dense = target.layout.dtype.hasobject and not target.concurrent_stores
         transfer = Transfer(*ends, blank=not dense, finished=finished)
         report = self.reports.get(path)
+        self._carried.add(path)
 
         def advance(fraction: float) -> None:
-            self._progress.advance(fraction * (report.nbytes if report else 0))
+            self.progress.advance(fraction * (report.nbytes if report else 0))
 
         if transfer.idle:
             advance(1.0)

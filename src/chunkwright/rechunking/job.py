@@ -156,6 +156,7 @@ def _copy(
 ) -> None:
     def check(copy: Tree) -> None:
         if order.verify:
+            carrier.progress.close()  # The comparison has a bar of its own.
             _verify(source, copy, resources, order.progress)
         if source.stale():
             raise BusyError(f"{source.location!r} was changed while it was copied. Try again.")
@@ -172,6 +173,7 @@ def _copy(
             carrier,
             overwrite=order.overwrite,
             follow_links=order.follow_links,
+            done=carrier.done,
             check=check if order.verify else None,
         )
         return

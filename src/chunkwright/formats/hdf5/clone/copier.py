@@ -45,10 +45,12 @@ def clone(
     *,
     overwrite: bool,
     follow_links: bool,
+    done: Callable[[str], None],
     check: Callable[[Tree], None] | None = None,
 ) -> None:
     """Copy a file, storing the arrays named in `relayouts` anew. It appears whole or not at all.
 
+    `done` hears of each array, as `move` is spared those that are small or not plain bytes.
     `check` sees the finished copy, and can stop it from appearing by raising.
     """
     root = open_root(source.file)
@@ -59,7 +61,7 @@ def clone(
     output = create_file(target, overwrite=overwrite, fcpl=fcpl, libver=libver)
     try:
         copier = _Copier(source, output, identify, relayouts, move, follow_links)
-        copier.run(root)
+        copier.run(root, done)
         output.write_user_block(user_block(source.file))
         if check is not None:
             output.stock().close()  # This puts all its bytes on disk.
@@ -101,7 +103,7 @@ class _Copier:
         self._path = "/"
         self._oldest_format = target.h5.libver[0] == "earliest"
 
-    def run(self, root: h5g.GroupID) -> None:
+    def run(self, root: h5g.GroupID, done: Callable[[str], None]) -> None:
         try:
             with self._target.guard():
                 hold_little_metadata(self._file)
@@ -110,6 +112,8 @@ class _Copier:
             for step in steps(root, self._identify, follow_links=self._follow_links):
                 self._path = step.path
                 self._take(step)
+                if step.first and isinstance(step.node, h5d.DatasetID):
+                    done(step.path)
             self._contents.finish()
         except Error:
             raise
