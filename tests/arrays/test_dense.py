@@ -175,3 +175,18 @@ def test_records_written_one_at_a_time_are_encoded_once(place, monkeypatch):
             array.append(record)
     assert sum(encoded) == 4
     np.testing.assert_array_equal(place.stock("a"), numbered((50, 6)))
+
+
+def test_a_source_that_makes_its_own_copy_is_asked_for_a_part_of_each_block(tmp_path):
+    class Lazy:
+        shape, dtype, chunks, dask = (2048, 2048), np.dtype("f8"), (2048, 16), None
+        largest = 0
+
+        def __getitem__(self, key):
+            values = np.broadcast_to(1.0, self.shape)[key]
+            self.largest = max(self.largest, values.nbytes)
+            return values
+
+    with cw.open(tmp_path / "f.h5", "w", memory="200MB", durable=False) as f:
+        assert f.create_array("a", data=(source := Lazy()), chunks=(16, 2048))[...].all()
+    assert source.largest <= 4 * 2**20

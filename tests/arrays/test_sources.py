@@ -126,3 +126,13 @@ def test_a_stream_of_the_wrong_length_leaves_nothing_behind(place, count, words)
                 use(stream())
         assert list(file) == ["a"]
     np.testing.assert_array_equal(place.stock("a"), numbered((10, 10)))
+
+
+@pytest.mark.parametrize("width", [1000, 1400, 2500])
+def test_a_stream_is_read_in_order_however_tightly_its_rows_fit(tmp_path, width):
+    values = np.arange(512 * width * 2, dtype="f4").reshape(1024, width)
+    with cw.open(tmp_path / "f.h5", "w", memory="60MB", threads=2, durable=False) as f:
+        a = f.create_array(
+            "a", data=cw.sources.stream(iter(values), values.shape, "f4"), chunks=(400, 64)
+        )
+        assert np.array_equal(a[...], values)

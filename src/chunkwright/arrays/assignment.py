@@ -7,17 +7,14 @@ from typing import Any
 import numpy as np
 
 from chunkwright.arrays.array import Array
-from chunkwright.arrays.session import Session
+from chunkwright.arrays.copying import copy_into
 from chunkwright.arrays.streams import Stream
 from chunkwright.arrays.values import cast, check_not_iterator, described, is_sliceable, shared_map
-from chunkwright.arrays.views import SelectionTarget, SlicedSource
-from chunkwright.engine.access import open_access
-from chunkwright.engine.transfer import Transfer, item_nbytes
+from chunkwright.arrays.views import SelectionTarget
+from chunkwright.engine.transfer import item_nbytes
 from chunkwright.errors import BudgetError, DataError
-from chunkwright.formats.backing import Backing
 from chunkwright.geometry.selection import Selection, select
 from chunkwright.geometry.types import Shape, Values
-from chunkwright.planning.strategy import choose_strategy
 from chunkwright.units import format_size
 
 _SMALL_NBYTES = 4 * 2**20
@@ -48,7 +45,7 @@ def assign(array: Array, key: Any, values: Any, *, blank: bool = False) -> None:
         if _must_load(array, selection, values):
             _write(array, key, _loaded(values, array))
         else:
-            _copy(values, SelectionTarget(array, layout, selection), array, blank=blank)
+            copy_into(SelectionTarget(array, layout, selection), values, session, blank=blank)
 
 
 def append(array: Array, values: Any, axis: int) -> None:
@@ -98,37 +95,6 @@ def _write(array: Array, key: Any, values: Any) -> None:
         if layout.dtype == object and select(key, layout.shape, label).scalar:
             values = _in_cell(values, layout.dtype)
         access.write(key, cast(values, layout, label))
-
-
-def _copy(values: Any, target: SelectionTarget, array: Array, *, blank: bool) -> None:
-    session = array._session
-    try:
-        with ExitStack() as stack:
-            source: Backing
-            if isinstance(values, Stream):
-                source = stack.enter_context(values._backing(target, session, in_order=blank))
-            else:
-                source = SlicedSource(values, target)
-            ends = open_access(source, session.workers), open_access(target, session.workers)
-            run_transfer(Transfer(*ends, blank=blank), session)
-    except BaseException:
-        if target.written:
-            session.pending.fail()
-        raise
-
-
-def run_transfer(transfer: Transfer, session: Session) -> None:
-    """A copy that does not fit beside the write buffer empties it, and takes the whole budget."""
-    if transfer.idle:
-        return
-    job, cores = transfer.job(spillable=session.scratch is not None), session.workers.threads
-    try:
-        strategy = choose_strategy(job, session.spare_memory, cores)
-    except BudgetError:
-        strategy = choose_strategy(job, session.memory, cores)
-        with session.writing():
-            session.flush()
-    transfer.run(strategy, session.scratch)
 
 
 def _unmasked(values: Any, array: Array) -> Any:

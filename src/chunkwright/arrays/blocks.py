@@ -71,7 +71,7 @@ def iter_blocks(array: "Array") -> Iterator[tuple[tuple[slice, ...], Values]]:
 
 
 def merge(array: "Array", delta: "Array") -> None:
-    from chunkwright.arrays.assignment import run_transfer
+    from chunkwright.arrays.copying import run_transfer
     from chunkwright.engine.transfer import Transfer
 
     with array._session.writing():

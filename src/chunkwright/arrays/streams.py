@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from chunkwright.arrays.session import Session
 from chunkwright.errors import DataError, ReadOnlyError, WrongTypeError
 from chunkwright.formats.backing import Backing, FlatStore, RegionStore
 from chunkwright.geometry.grid import Box, slab
@@ -52,9 +51,12 @@ class Stream:
 
     @contextmanager
     def _backing(
-        self, target: RegionStore, session: Session, *, in_order: bool
+        self, target: RegionStore, folder: str, in_order: Callable[[Backing], bool]
     ) -> Iterator[Backing]:
-        """With `in_order`, a wrong length may be found only once values have been written."""
+        """`in_order` says whether a source may be read as it arrives, with no scratch file.
+
+        A wrong length is then found only once values have been written.
+        """
         shape, itemsize = target.layout.shape, self._dtype.itemsize
         chunks = slab(shape, 2**16 // itemsize)
         layout = Layout(shape, self._dtype, chunks, np.zeros((), self._dtype))
@@ -62,16 +64,11 @@ class Stream:
         if isinstance(self._origin, str | os.PathLike) and os.path.isfile(self._origin):
             with closing(self._file()) as file:
                 yield FlatStore("the stream", layout, file, 0)
-        elif (
-            in_order
-            and math.prod(row) * max(itemsize, target.layout.dtype.itemsize) * 8
-            <= session.spare_memory
-        ):
-            reader = _Reader(self)
-            yield _InOrder(replace(layout, chunks=row), reader)
+        elif in_order(rows := _InOrder(replace(layout, chunks=row), reader := _Reader(self))):
+            yield rows
             reader.finish()
         else:
-            with closing(ScratchFile.create(session.scratch or ".", self._nbytes)) as scratch:
+            with closing(ScratchFile.create(folder, self._nbytes)) as scratch:
                 offset = 0
                 for piece in self._pieces():
                     scratch.write(offset, piece)

@@ -17,6 +17,8 @@ from chunkwright.geometry.layout import Layout
 from chunkwright.geometry.selection import Selection
 from chunkwright.geometry.types import Coords, Shape, Values
 
+_PIECE_NBYTES = 4 * 2**20
+
 
 class SlicedSource(RegionStore):
     """Anything with a shape, a dtype and slicing, broadcast and cast to fit `into`."""
@@ -38,6 +40,12 @@ class SlicedSource(RegionStore):
         self.whole_boxes = isinstance(values, Array) or hasattr(values, "dask")
 
     def read(self, box: Box, out: Values) -> None:
+        # The source makes a copy or two of what it is asked for, which the budget does not count.
+        cells = max(box.size // 8, _PIECE_NBYTES // max(out.itemsize, 1))
+        for piece in self.layout.grid.within(box, cells):
+            self._read_piece(piece, piece.of(out, box.start))
+
+    def _read_piece(self, box: Box, out: Values) -> None:
         own = tuple(self._values.shape)
         spans = [slice(None)] * (len(own) - len(box.start)) + list(box.slices)
         key = [
