@@ -16,6 +16,8 @@ from support.netcdf import assert_same_netcdf, groups_of, open_undecoded, write_
 import chunkwright as cw
 
 ENUM_FILES = ("enums_from_netcdf.nc", "h5netcdf_test.nc")
+TINY_CHUNK_FILES = ("cmip6_ozone_tiny_chunks.nc", "radar_meteoswiss_ppi.nc")
+"""Their own chunks would make thousands of files, which take zarr-python seconds to read."""
 UNREADABLE = ["1d.contiguous.json2.O", ".zmetadata"]
 
 pytestmark = [
@@ -72,8 +74,8 @@ def assert_strict_json(store):
             json.loads(path.read_text(), parse_constant=pytest.fail)
 
 
-def assert_round_trip(original, folder, zarr_format):
-    named = convert(original, folder / "a.zarr", zarr_format=zarr_format)
+def assert_round_trip(original, folder, zarr_format, **options):
+    named = convert(original, folder / "a.zarr", zarr_format=zarr_format, **options)
     assert_strict_json(folder / "a.zarr")
     assert_xarray_sees_the_same(folder / "a.zarr", original, named)
     assert not convert(folder / "a.zarr", folder / "back.nc")
@@ -84,7 +86,8 @@ def assert_round_trip(original, folder, zarr_format):
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("path", corpus_files("netcdf"))
 def test_public_netcdf_goes_to_zarr_and_back(path, zarr_format, tmp_path):
-    named = assert_round_trip(path, tmp_path, zarr_format)
+    options = {"chunks": {"time": -1}} if path.name in TINY_CHUNK_FILES else {}
+    named = assert_round_trip(path, tmp_path, zarr_format, **options)
     assert ("enum_var" in named) if path.name in ENUM_FILES else not named
 
 

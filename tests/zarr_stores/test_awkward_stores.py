@@ -14,6 +14,7 @@ import xarray as xr
 import zarr
 from support.zarr_trees import add, files_in, opened, read, spec_for, stock_array, write
 
+import chunkwright as cw
 from chunkwright.errors import (
     ChunkwrightWarning,
     CorruptError,
@@ -268,3 +269,9 @@ def test_a_truncated_shard_is_named(tmp_path):
     os.truncate(tmp_path / "c/0/0", 300)
     with opened(tmp_path) as tree, pytest.raises(CorruptError, match="shard 'c/0/0'"):
         read(tree, "/")
+
+
+@pytest.mark.parametrize("mode", ["r", "w"])
+def test_a_url_of_another_kind_is_not_taken_for_a_folder(mode):
+    with pytest.raises(cw.errors.UnsupportedError, match="s3://"):
+        cw.open("gs://bucket/a.zarr", mode)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import zipfile
 
 from chunkwright.errors import FormatError, MissingFileError, UnsupportedError
@@ -40,6 +41,11 @@ def is_zarr(location: str) -> bool:
 def begin(location: str, mode: Mode, *, durable: bool, resumable: bool) -> Transaction:
     if is_s3(location):
         return _begin_remote(Bucket(location), mode, resumable=resumable)
+    if re.match(r"[A-Za-z][\w+.-]*://", location):
+        raise UnsupportedError(
+            f"cannot open {location!r}: the only URLs that work start with s3://. Give a local "
+            "path, or for a service that speaks S3, use s3:// and set AWS_ENDPOINT_URL."
+        )
     present = os.path.exists(location)
     if mode in ("w", "x") or (mode == "a" and (not present or is_empty_folder(location))):
         if location.lower().endswith(".zip"):
