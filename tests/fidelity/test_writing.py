@@ -22,3 +22,14 @@ def test_an_attribute_with_a_nul_is_refused_and_spoils_nothing(tmp_path, value):
             file.attrs["refused"] = value
     with h5py.File(tmp_path / "a.h5") as file:
         assert dict(file.attrs) == {"kept": 1}
+
+
+def test_terminated_text_that_fills_its_width_is_not_cut(tmp_path):
+    type_id = h5py.h5t.C_S1.copy()
+    type_id.set_size(4)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        h5py.h5d.create(file.id, b"a", type_id, h5py.h5s.create_simple((2,)))
+    with cw.open(tmp_path / "a.h5", "r+") as file:
+        file["a"][:] = [b"full", b"a"]
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert file["a"][:].tolist() == [b"full", b"a"]

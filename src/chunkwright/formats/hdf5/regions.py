@@ -5,7 +5,7 @@ from functools import cached_property
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5s
+from h5py import h5d, h5f, h5s, h5t
 
 from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import MissingFileError, UnsupportedError
@@ -64,9 +64,12 @@ class Hdf5Regions(RegionStore):
                 "not cover. Open that file instead."
             )
         with self._file.guard(), translated("write", self.label):
-            self._dataset.write(
-                *self._spaces(box), np.ascontiguousarray(values), self._memory_type()
-            )
+            stored = self._dataset.get_type()
+            fixed_text = isinstance(stored, h5t.TypeStringID) and not stored.is_variable_str()
+            # To make room for the terminator, libhdf5 would cut text that fills its width.
+            as_it_is = fixed_text and stored.get_strpad() == h5t.STR_NULLTERM
+            type_id = stored if as_it_is else self._memory_type()
+            self._dataset.write(*self._spaces(box), np.ascontiguousarray(values), type_id)
 
     def stored(self) -> Coords | None:
         storage = self._dcpl.get_layout()
@@ -93,10 +96,10 @@ class Hdf5Regions(RegionStore):
         outside = self._dcpl.get_layout() == h5d.VIRTUAL or self._dcpl.get_external_count() > 0
         return outside or not is_home(self._dataset, self._file)
 
-    def _memory_type(self) -> h5py.h5t.TypeID:
+    def _memory_type(self) -> h5t.TypeID:
         if self._raw:
             return self._dataset.get_type()
-        return h5py.h5t.py_create(self._dataset.dtype)
+        return h5t.py_create(self._dataset.dtype)
 
     def _spaces(self, box: Box) -> tuple[h5s.SpaceID, h5s.SpaceID]:
         if not box.start:
