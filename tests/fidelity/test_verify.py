@@ -245,6 +245,17 @@ def test_damage_in_zarr_is_named(tmp_path, shards):
     assert [each.chunk for each in cw.verify(store).differences] == [(2, 0) if shards else (1, 0)]
 
 
+@pytest.mark.filterwarnings("ignore::chunkwright.errors.ChunkwrightWarning")
+def test_a_dimension_that_netcdf_had_to_rename_is_no_difference(tmp_path):
+    with cw.open(tmp_path / "a.zarr", "w") as file:
+        for name, length in {"fine": 8, "coarse": 4}.items():
+            file.create_array(name, np.ones(length), dims=("x",))
+    cw.rechunk(tmp_path / "a.zarr", tmp_path / "a.nc", verify=True)
+    with netCDF4.Dataset(tmp_path / "a.nc") as file:
+        assert len(file.dimensions) == 2
+    assert cw.verify(tmp_path / "a.nc", tmp_path / "a.zarr")
+
+
 def test_the_command_exits_with_1_on_a_difference(paths):
     a, b = write(paths[0], [1, 2, 3]), write(paths[1], [1, 2, 4])
     assert "are equal" in command.run("verify", a, a).stdout

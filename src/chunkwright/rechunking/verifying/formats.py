@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.formats.convert import differing_attrs, target_dtype, target_path
+from chunkwright.formats.convert import differing_attrs, is_renamed, target_dtype, target_path
 from chunkwright.formats.convert.json_values import NotJson, to_json
 from chunkwright.formats.convert.view import cf_view
 from chunkwright.formats.findings import Difference, Note, Pair, Readable, contrast, only_in
@@ -114,7 +114,8 @@ def _arrays(a: Tree, path: str, b: Tree, b_path: str) -> Iterator[Difference | N
     if x.shape != y.shape:
         yield contrast(path, "shape", "its shape", x.shape, y.shape)
         return
-    if not all(map(_same_dimension, x.dims, y.dims)):
+    axes = zip(x.dims, y.dims, x.shape, strict=True)
+    if not all(_same_dimension(*axis, converted=a.format != b.format) for axis in axes):
         yield contrast(path, "shape", "the naming of its axes", x.dims, y.dims)
     forms = _form(x.dtype), _form(y.dtype)
     converted = _form(target_dtype(x.dtype, b.format)), _form(target_dtype(y.dtype, a.format))
@@ -154,9 +155,12 @@ def obstacle(tree: Tree, path: str) -> str:
     return description.reason if description.route == "unreadable" else ""
 
 
-def _same_dimension(first: str | None, second: str | None) -> bool:
-    return first == second or any(
-        name is None or name.startswith("phony_dim_") for name in (first, second)
+def _same_dimension(first: str | None, second: str | None, length: int, *, converted: bool) -> bool:
+    if first is None or second is None or first == second:
+        return True
+    return any(
+        name.startswith("phony_dim_") or (converted and is_renamed(name, other, length))
+        for name, other in ((first, second), (second, first))
     )
 
 
