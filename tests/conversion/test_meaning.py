@@ -206,7 +206,7 @@ def test_types_that_netcdf_lacks_are_widened(tmp_path):
 def test_one_name_with_two_lengths_becomes_two_dimensions(tmp_path):
     arrays = {"a": (["x"], [1, 2, 3], {}), "x": (["x"], [1, 2], {})}
     with pytest.warns(ChunkwrightWarning, match="renamed dimensions.*'/a'"):
-        cw.rechunk(make_store(tmp_path / "a.zarr", 3, arrays), tmp_path / "a.nc")
+        cw.rechunk(make_store(tmp_path / "a.zarr", 3, arrays), tmp_path / "a.nc", verify=True)
     with open_undecoded(tmp_path / "a.nc") as nc:
         assert (nc["x"].dimensions, nc["a"].dimensions) == (("x",), ("x_3",))
 
@@ -215,7 +215,7 @@ def test_awkward_names_become_ones_that_netcdf4_finds(tmp_path):
     arrays = {"v": (["x", ""], [[1, 2]], {}), "x/w": (["y"], [1], {})}
     store = make_store(tmp_path / "a.zarr", 3, arrays, **{"e\u0301": 1, "": 2})
     with pytest.warns(ChunkwrightWarning, match="renamed"):
-        cw.rechunk(store, tmp_path / "a.nc")
+        cw.rechunk(store, tmp_path / "a.nc", verify=True)
     with open_undecoded(tmp_path / "a.nc") as nc:
         assert (nc["v"].dimensions[0], vars(nc)) == ("x_1", {"_": 2, "\xe9": 1})
     with pytest.warns(ChunkwrightWarning, match="renamed"):

@@ -208,5 +208,5 @@ def test_a_rollback_forgets_dimensions_and_stays_netcdf(path):
 def test_netcdf4_reads_unwritten_text_that_has_a_fill(tmp_path):
     with cw.open(tmp_path / "a.nc", "w") as file:
         file.create_array("v", shape=(3,), chunks=(1,), dtype=str, fill_value="NA")[0] = "a"
-    with netCDF4.Dataset(tmp_path / "a.nc") as nc:
+    with open_undecoded(tmp_path / "a.nc") as nc:
         assert nc["v"][:].tolist() == ["a", "NA", "NA"]
