@@ -80,6 +80,10 @@ class Zipped(KeyStore):
             yield from ((key, self._members[key].file_size) for key in self._keys.get(folder, ()))
             pending += (under(folder, name) for name in self.folders(folder))
 
+    def files(self, folder: str) -> dict[str, int]:
+        keys = self._keys.get(folder, ())
+        return {key.rpartition("/")[2]: self._members[key].file_size for key in keys}
+
     def folders(self, folder: str) -> list[str]:
         return list(self._folders.get(folder, ()))
 
