@@ -86,7 +86,7 @@ class Selection:
         steps = [1 if span.step > 0 else -1 for span in self.ranges.values()]
         if -1 in steps:
             gathered = np.flip(
-                gathered, [at - len(steps) for at, step in enumerate(steps) if step < 0]
+                gathered, tuple(at - len(steps) for at, step in enumerate(steps) if step < 0)
             )
         return gathered
 

@@ -50,7 +50,7 @@ def list_chunks(dataset: h5d.DatasetID, grid: Grid) -> tuple[Coords, Values]:
     """The coords that libhdf5 reports, and an entry for each."""
     rank, noter = len(grid.shape), chunk_noter()
     table = _list_in_python(dataset, rank) if noter is None else _list_in_c(dataset, rank, noter)
-    return table[:, :rank] // grid.chunks, table[:, rank:]
+    return table[:, :rank] // np.array(grid.chunks, np.int64), table[:, rank:]
 
 
 def _list_in_c(dataset: h5d.DatasetID, rank: int, noter: c_void_p) -> Values:

@@ -150,7 +150,7 @@ def _lookup3(data: bytes) -> int:
             state = [a, b, c]
     for bits in (14, 11, 25, 16, 4, 14, 24):
         a, b, c = b, ((c ^ b) - _rotated(b, bits)) & _MASK, a
-    return b
+    return int(b)
 
 
 def _rotated(word: int, bits: int) -> int:
