@@ -98,6 +98,7 @@ def test_attributes_and_refusals(tmp_path):
     assert (writer.filename, writer.logger, writer.mode) == (tmp_path / "a", logger, "w-")
     assert writer.trigger == hoomd.trigger.Periodic(5)
     assert isinstance(writer, hoomd.operation.Writer)
+    assert not any(hasattr(writer, name) for name in ("action", "attach", "detach"))
     writer.flush()
     with pytest.raises(ValueError, match="read-only"):
         writer.filename = "b"
@@ -117,7 +118,7 @@ def test_pickling_attached_or_not(tmp_path):
     simulation.run(2)
     twin = pickle.loads(pickle.dumps(writer))
     for each in (*copies, twin):
-        for name in ("trigger", "filename", "logger", "mode", "action"):
+        for name in ("trigger", "filename", "logger", "mode", "_action"):
             assert getattr(each, name) == getattr(writer, name)
     simulation.operations.writers.clear()
     run(simulation, 3, twin)
@@ -128,7 +129,7 @@ def test_other_ranks_gather_values_but_touch_no_file(tmp_path):
     """The CPU build has no MPI, so the rank is made up."""
     calls, logger = [], hoomd.logging.Logger(["scalar"])
     logger["calls"] = (lambda: calls.append(1), "scalar")
-    action = HDF5Log(1, tmp_path / "a", logger).action
+    action = HDF5Log(1, tmp_path / "a", logger)._action
     action.attach(SimpleNamespace(device=SimpleNamespace(communicator=SimpleNamespace(rank=1))))
     action.act(0)
     action.flush()
@@ -158,10 +159,33 @@ def test_a_killed_simulation_can_be_read_and_carried_on(tmp_path):
             steps = found["Simulation/timestep"][count:].tolist()
         assert steps == list(range(1, max(len(steps), flushed) + 1))
         count += len(steps)
+        cw.Log(path, group="hoomd-data").close()  # The kill may have struck within a commit.
         assert {len(each) for each in stock(path, "hoomd-data")[1].values()} == {count}
     simulation, logger = molecular_dynamics()
     run(simulation, 2, THEIRS(1, path, logger))
     assert cw.read_log(path).frames == count + 2
+
+
+@pytest.mark.parametrize(
+    ("trigger", "committed"),
+    [
+        (hoomd.trigger.Before(10), 9),
+        (hoomd.trigger.On(7), 1),
+        (hoomd.trigger.And([hoomd.trigger.Periodic(20), hoomd.trigger.Before(70)]), 3),
+        (hoomd.trigger.Periodic(20), 1),
+        (hoomd.trigger.Or([hoomd.trigger.Periodic(2), hoomd.trigger.Periodic(3)]), 1),
+    ],
+)
+def test_it_commits_before_a_pause_and_not_while_frames_keep_coming(tmp_path, trigger, committed):
+    """No timer could: a run does not let go of the interpreter's lock."""
+    simulation, logger = molecular_dynamics()
+    writer = HDF5Log(1, tmp_path / "a", logger, commit_seconds=3600)
+    simulation.operations.writers.append(writer)
+    simulation.run(0)
+    writer.trigger = trigger
+    simulation.run(100)
+    assert cw.read_log(tmp_path / "a").frames == committed
+    simulation.operations.writers.clear()
 
 
 def test_the_example(tmp_path):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from chunkwright.errors import (
     ClosedError,
@@ -20,6 +20,7 @@ from chunkwright.logs.settings import Settings
 try:
     from hoomd.custom import Action
     from hoomd.logging import Logger, LoggerCategories
+    from hoomd.trigger import After, And, Before, Not, On, Or, Periodic
     from hoomd.write import CustomWriter
 except ImportError as error:
     raise MissingDependencyError(
@@ -30,6 +31,7 @@ __all__ = ["HDF5Log"]
 
 _MODES = {"a": "a", "r+": "a", "w": "w", "x": "x", "w-": "x"}
 _REFUSED = ("string", "strings", "object")
+_NEAR_STEPS = 16
 
 
 class _UnfitFrameError(DataError, RuntimeError):
@@ -47,6 +49,17 @@ class _Logging(Action):  # type: ignore[misc]
         self._given = given
         self._settings = settings
         self._log: Log | None = None
+        self._trigger: Any = None
+        self._previous_step: int | None = None
+
+    def expect(self, trigger: Any) -> None:
+        """A run keeps the interpreter's lock, and so stops the log's timer, until it calls Python.
+
+        A trigger written in Python is called at each step. With any other we must look ahead.
+        """
+        timed = self._settings.commit_seconds is not None
+        self._trigger = trigger if timed and _is_built_in(trigger) else None
+        self._previous_step = None
 
     def attach(self, simulation: Any) -> None:
         filename, _, mode = self._given
@@ -73,13 +86,24 @@ class _Logging(Action):  # type: ignore[misc]
             self._log.append(_values(logged))
         except DataError as error:
             raise _UnfitFrameError(f"at timestep {timestep}, {error}") from None
+        if self._trigger is not None and self._pause_follows(timestep):
+            self._log.commit()
+        self._previous_step = timestep
+
+    def _pause_follows(self, timestep: int) -> bool:
+        if self._previous_step is None:
+            return True
+        fires, stride = self._trigger.compute, timestep - self._previous_step
+        if stride > 0 and fires(timestep + stride):
+            return False
+        return not any(fires(timestep + ahead) for ahead in range(1, _NEAR_STEPS))
 
     def flush(self) -> None:
         if self._log is not None:
             self._log.commit()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_log": None}
+        return self.__dict__ | {"_log": None, "_trigger": None}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Logging) and self._given == other._given
@@ -164,6 +188,31 @@ class HDF5Log(CustomWriter):  # type: ignore[misc]
         if name in ("filename", "logger", "mode"):
             raise OptionError(f"{name} is read-only. Make a new HDF5Log.")
         super().__setattr__(name, value)
+        if name == "trigger" and self._attached:
+            self._action.expect(self.trigger)
+
+    @property
+    def action(self) -> NoReturn:
+        """Like HOOMD's own, this writer keeps its action to itself."""
+        raise AttributeError("action")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("attach", "detach", "expect"):
+            raise AttributeError(f"HDF5Log has no attribute {name!r}")
+        return super().__getattr__(name)
+
+    def _attach_hook(self) -> None:
+        self._action.expect(self.trigger)
+        super()._attach_hook()
+
+
+def _is_built_in(trigger: Any) -> bool:
+    """Such a trigger has no state, so it may be asked about any step."""
+    if type(trigger) in (And, Or):
+        return all(map(_is_built_in, trigger.triggers))
+    if type(trigger) is Not:
+        return _is_built_in(trigger.trigger)
+    return type(trigger) in (Periodic, Before, On, After)
 
 
 def _values(logged: Mapping[str, Any]) -> dict[str, Any]:
