@@ -284,3 +284,11 @@ def test_the_quick_way_into_the_buffer_takes_only_what_a_cast_would(dtype, decla
                 expected = cast(np.asarray(value), dtype, rounding=declared)
                 assert expected is not None
                 np.testing.assert_array_equal(stored, expected)
+
+
+def test_a_type_declared_on_reopening_lasts(path):
+    for value, dtypes in ((np.float32(1), None), (0.1, {"v": "f4"}), (0.2, None)):
+        with cw.Log(path, dtypes=dtypes) as log:
+            log.append({"v": value})
+    expected = np.array([1, 0.1, 0.2], "f4")
+    np.testing.assert_array_equal(cw.read_log(path)["v"][:], expected, strict=True)

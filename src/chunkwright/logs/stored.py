@@ -73,6 +73,13 @@ class StoredColumn:
             self.type = replace(self.type, unseen=True)
         self._pad(frames)
 
+    def declare(self) -> None:
+        """Keep its present type for good."""
+        if not self.type.declared:
+            self._growth.disturb()
+            self._tree.set_attr(self.path, layout.DECLARED_KEY, 1)
+            self.type = replace(self.type, declared=True)
+
     def append(self, block: Block) -> None:
         values, missing = block
         if self._mask is None and missing is not None and missing.any():

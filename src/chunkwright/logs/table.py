@@ -100,7 +100,7 @@ class Table:
                 f"the column {name!r} of {self.settings.label} is {type_name(column.type.dtype)}, "
                 f"and cannot be declared {type_name(dtype)}. Leave it out, or start a new log."
             )
-        column.type = replace(column.type, declared=True)
+        column.declare()
 
     def _check_declared(self, names: list[str]) -> None:
         for name in self.settings.dtypes:
