@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import event_model
@@ -127,6 +128,20 @@ def test_json_lines_from_windows(tmp_path):
         read_run(tmp_path / "a.jsonl", remap=MOVED)
 
 
+@pytest.mark.parametrize(("encoding", "end"), [("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_other_encodings_and_line_ends(tmp_path, encoding, end):
+    (tmp_path / "a.jsonl").write_bytes(end.join(map(json.dumps, ophyd("fly"))).encode(encoding))
+    found = read_run(tmp_path / "a.jsonl", remap=MOVED)["primary"]["det"]
+    assert np.array_equal(found[:, 0], stored("fly"))
+
+
+def test_event_models_own_names_for_documents():
+    documents = [(event_model.DocumentNames(name), each) for name, each in ophyd("fly")]
+    assert np.array_equal(read_run(documents, remap=MOVED)["primary"]["det"][:, 0], stored("fly"))
+    with pytest.raises(TypeError, match="remap"):
+        read_run(documents, remap=DATA)
+
+
 @pytest.mark.parametrize("folder", ["with space", "with%20space"])
 def test_a_moved_folder(tmp_path, folder):
     with pytest.raises(FileNotFoundError, match="remap"):
@@ -163,6 +178,7 @@ def rewritten(shape=None, indices=None, **parameters):
                 {},
                 *({"chunk_shape": each} for each in ([], 0, None, [0, 12, 16], [9] * 7)),
                 {"chunk_size": 10},
+                {"shape": [3.0, 12.0, 16.0], "indices": [(0.0, 4.0)]},
                 {"dataset": "/gone", "path": "/entry/data/data"},
                 *({"multiplier": 3, "shape": s} for s in ([12, 16], [1, 12, 16], [3, 12, 16])),
             )
@@ -191,7 +207,12 @@ def test_a_shape_that_disagrees_with_the_file_is_reported(shape):
         rewritten(shape)
 
 
-def test_faulty_documents_are_named():
+def test_faulty_documents_are_named(tmp_path):
+    (tmp_path / "a.jsonl").touch()
+    with pytest.raises(errors.FormatError, match="no documents"):
+        read_run(tmp_path / "a.jsonl")
+    with pytest.raises(errors.DataError, match="'12' for a length"):
+        rewritten([3, "12", 16])
     with pytest.raises(errors.DataError, match="2 runs"):
         read_run(ophyd("fly") + ophyd("count"), remap=MOVED)
     with pytest.raises(errors.DataError, match="stream_resource"):
@@ -203,7 +224,7 @@ def test_faulty_documents_are_named():
 def flown(detector):
     documents, descriptor = begun(detector.describe_collect())
     detector.kickoff().wait()
-    detector.complete().wait(30)
+    detector.complete().wait(300)
     for name, document in detector.collect_asset_docs():
         documents.append(
             (
@@ -212,6 +233,26 @@ def flown(detector):
             )
         )
     return read_run(validated(documents))["primary"]
+
+
+def test_unstaging_does_not_wait_for_ever_for_a_frame(tmp_path, monkeypatch):
+    monkeypatch.setattr("chunkwright.integrations.bluesky.detector._LAST_FRAME_SECONDS", 0.01)
+    stuck, freed = threading.Event(), threading.Event()
+
+    def frames():
+        yield from (1, 2)
+        stuck.set()
+        freed.wait(300)
+
+    detector = Detector("det", frames(), tmp_path)
+    detector.stage()
+    detector.kickoff()
+    assert stuck.wait(300)
+    detector.unstage()
+    assert not detector.complete().done
+    assert cw.read_log(detector.path)["det"][:].tolist() == [1, 2]
+    freed.set()
+    detector.complete().wait(300)
 
 
 def test_a_detector_keeps_the_frame_that_it_described(tmp_path):

@@ -4,6 +4,7 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from chunkwright.logs.log import Log, absolute_location
 from chunkwright.messages import file_error
 
 _SUFFIXES = {"hdf5": "h5", "zarr": "zarr"}
+_LAST_FRAME_SECONDS = 10.0
 
 
 class Detector:
@@ -85,7 +87,8 @@ class Detector:
 
     def unstage(self) -> list[object]:
         self._halt.set()
-        self._taking.exception(timeout=None)
+        with suppress(TimeoutError):  # A source that waits for ever must not hang an abort.
+            self._taking.exception(timeout=_LAST_FRAME_SECONDS)
         self._staged = False
         if self._log is not None:
             self._log.close()

@@ -1,10 +1,11 @@
 """What the writers and the reader of documents agree on."""
 
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from chunkwright.errors import UnsupportedError
+from chunkwright.errors import DataError, UnsupportedError
 from chunkwright.geometry.types import Shape
 
 Document: TypeAlias = dict[str, Any]
@@ -12,6 +13,15 @@ Document: TypeAlias = dict[str, Any]
 HDF5, ZARR = "application/x-hdf5", "application/x-zarr"
 
 _JSON_TYPES = {"b": "boolean", "i": "integer", "u": "integer", "f": "number", "c": "number"}
+
+
+def whole(number: Any, label: str) -> int:
+    """A length or an index. In JSON, 3.0 is an integer too."""
+    if not (isinstance(number, Real) and float(number) >= 0 and float(number).is_integer()):
+        raise DataError(
+            f"{label} has {number!r:.60} for a length or an index. Give a whole number."
+        )
+    return int(float(number))
 
 
 def file_uri(path: str) -> str:

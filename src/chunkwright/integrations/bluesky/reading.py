@@ -9,7 +9,7 @@ import numpy as np
 from chunkwright.errors import DataError, Error
 from chunkwright.geometry.types import Values
 from chunkwright.integrations.bluesky.array import Piece, StreamArray
-from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document
+from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document, whole
 from chunkwright.integrations.bluesky.resources import Events, Files, event_shape
 from chunkwright.integrations.bluesky.run import Run, Stream
 from chunkwright.messages import warn
@@ -84,8 +84,8 @@ def _external(
 
 
 def _piece(label: str, datum: Document, events: Events) -> Piece:
-    start, stop = datum["indices"]["start"], datum["indices"]["stop"]
-    if not 0 <= start <= stop <= events.count:
+    start, stop = (whole(datum["indices"][end], label) for end in ("start", "stop"))
+    if not start <= stop <= events.count:
         raise DataError(
             f"{label} has the events {start}:{stop}, each declared with the shape "
             f"{list(events.shape)}, but {events.array._label}, of shape {events.array.shape}, "

@@ -6,20 +6,20 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-import numpy as np
-
 from chunkwright.arrays.array import Array
 from chunkwright.arrays.file import File, open
-from chunkwright.errors import DataError, MissingFileError, UnsupportedError
+from chunkwright.errors import DataError, MissingFileError, UnsupportedError, WrongTypeError
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.types import Shape, Values
-from chunkwright.integrations.bluesky.documents import ZARR, Document
+from chunkwright.integrations.bluesky.documents import ZARR, Document, whole
 
 
 class Files:
     """Each file is opened once, wherever its folder has moved to."""
 
     def __init__(self, remap: Mapping[Any, Any]) -> None:
+        if not isinstance(remap, Mapping):
+            raise WrongTypeError(f"remap={remap!r:.60} is no mapping. Give {{OLD: NEW_FOLDER}}.")
         moves = [(_path(old).rstrip("/"), _path(new).rstrip("/")) for old, new in remap.items()]
         self._moves = sorted(moves, key=lambda move: -len(move[0]))
         self._open: dict[str, File] = {}
@@ -102,12 +102,12 @@ class Events:
 def event_shape(data_key: Document, parameters: Document, label: str) -> Shape:
     """As Tiled has it."""
     shape = list(data_key.get("shape") or ())
-    if not all(isinstance(length, int | np.integer) and length >= 0 for length in shape):
+    if None in shape or -1 in shape:
         raise UnsupportedError(f"{label} has the open shape {shape}. Give every length.")
     frames = parameters.get("multiplier") or parameters.get("frame_per_point")
     if frames and shape[:1] != [frames]:
         shape = [frames, *shape[shape[:1] == [1] :]]
-    return () if shape == [1] else tuple(map(int, shape))
+    return () if shape == [1] else tuple(whole(length, label) for length in shape)
 
 
 def _picks(text: str | None, shape: Shape, label: str) -> list[range | int]:

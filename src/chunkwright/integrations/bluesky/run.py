@@ -1,10 +1,13 @@
 """A run's documents, sorted by stream and data key."""
 
+import codecs
+import io
 import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 from chunkwright.errors import DataError, FormatError, WrongTypeError
@@ -29,6 +32,8 @@ class Run:
         named: dict[str, list[Document]] = defaultdict(list)
         for name, document in _pairs(documents):
             named[name].append(document)
+        if not named and isinstance(documents, str | bytes | os.PathLike):
+            raise FormatError(f"{location_of(documents)!r} holds no documents. Export them again.")
         if len(runs := {each.get("uid") for each in named["start"]}) > 1:
             raise DataError(f"the documents belong to {len(runs)} runs. Give those of one.")
         self.streams: dict[str, Stream] = {}
@@ -69,14 +74,20 @@ def _pairs(documents: Any) -> Iterator[tuple[str, Document]]:
         match entry:
             case [str(name), dict(document)] | {"name": str(name), "doc": dict(document)}:
                 yield name, document
+            case [Enum(value=str(name)), dict(document)]:  # event-model's DocumentNames
+                yield name, document
             case _:
                 raise DataError(f"entry {number} is no (name, document) pair, but {entry!r:.60}")
 
 
-def _lines(path: str) -> Iterator[bytes]:
+def _lines(path: str) -> Iterator[str]:
     try:
         with open(path, "rb") as file:
-            yield from file
+            # Windows PowerShell redirects output as UTF-16.
+            wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            encoding, errors = ("utf-16", "replace") if wide else ("utf-8", "surrogateescape")
+            with io.TextIOWrapper(file, encoding, errors) as lines:
+                yield from lines
     except OSError as error:
         raise file_error(error, f"read {path!r}") from None
 
