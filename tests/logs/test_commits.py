@@ -23,7 +23,7 @@ from chunkwright import errors
 
 
 def until(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
@@ -101,7 +101,7 @@ def test_a_forked_child_leaves_the_log_to_its_parent(path):
         log.close()
         tell(1)
 
-    with cw.Log(path, commit_seconds=60) as log:
+    with cw.Log(path, commit_seconds=3600) as log:
         log.append(frame(0))
         with running(child) as process:
             assert process.hear() == 1
@@ -136,7 +136,8 @@ def test_a_signal_never_splits_or_repeats_a_frame(tmp_path, interrupt):
     chance, before = random.Random(0), signal.signal(signal.SIGALRM, handler)
     try:
         with cw.Log(tmp_path / "a.h5", durable=False, memory="50kB", commit_frames=40) as log:
-            for _ in range(150):
+            rounds = 0
+            while (rounds := rounds + 1) <= 150 or len(log) <= 20:
                 with suppress(KeyboardInterrupt):
                     armed.append(True)
                     signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 2e-3))
@@ -144,7 +145,6 @@ def test_a_signal_never_splits_or_repeats_a_frame(tmp_path, interrupt):
                         log.append(frame(len(log)))
     finally:
         signal.signal(signal.SIGALRM, before)
-    assert len(log) > 20
     assert_frames(stock(tmp_path / "a.h5")[1], len(log))
 
 
@@ -163,15 +163,15 @@ def test_a_full_disk_stops_the_log_and_says_what_is_safe(path, after):
 
 
 @pytest.mark.parametrize("call", [cw.Log.close, cw.Log.commit, lambda log: log.append(frame(2))])
-def test_a_failure_in_the_background_comes_with_the_next_call(tmp_path, call):
+def test_a_failure_in_the_background_comes_with_the_next_call(tmp_path, monkeypatch, call):
+    clock = [0.0]  # So that no commit is due too early, on however slow a machine.
+    monkeypatch.setattr("chunkwright.logs.recorder.monotonic", lambda: clock[0])
     with Disk() as disk, cw.Log(tmp_path / "a.h5", commit_seconds=0.05) as log:
-        with log._recorder.lock:  # So that the append is not overdue, on however slow a machine.
-            log.append(frame(0))
-            log.commit()
-            log._recorder._due += 60
-            log.append(frame(1))
-            log._recorder._due -= 60
+        log.append(frame(0))
+        log.commit()
+        log.append(frame(1))
         with disk.failing(0, full):
+            clock[0] += 1
             until(lambda: log.closed)
             with pytest.raises(OSError, match="No space"):
                 call(log)

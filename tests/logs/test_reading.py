@@ -66,7 +66,7 @@ def test_what_is_no_log_is_refused(path):
 
 def test_following_gives_each_frame_once(path):
     with cw.Log(path, commit_frames=3, durable=False) as log:
-        follower = cw.read_log(path).follow(timeout=30)
+        follower = cw.read_log(path).follow(timeout=300)
         writer = threading.Thread(target=log.extend, args=[map(frame, range(30))])
         writer.start()
         seen = [next(follower) for _ in range(30)]

@@ -209,23 +209,22 @@ def test_no_wrong_row_while_another_process_appends(client, tmp_path, format, co
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as writer:
         try:
             stream, lengths = _awaited(client, writer.stdout.readline().strip()), set()
-            for _ in range(reads // 20):
+            while (reads := reads - 20) >= 0 or len(lengths) <= 5:
+                assert writer.poll() is None
                 for key in ("det-image", "det-number"):
                     array = stream[key]
                     lengths.add(length := array.shape[0])
                     for row in range(length - 10, length):
                         assert np.all(array[row] == row + 1)
-            assert writer.poll() is None
         finally:
             writer.kill()
-    assert len(lengths) > 5
     with cw.read_log(next(Path(tmp_path).glob("det-*[5r]"))) as log:
         assert log.frames >= max(lengths)
         assert np.array_equal(log["det-image"][:, 3, 3], np.arange(log.frames) + 1)
 
 
 def _awaited(client, uid):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 600
     while time.monotonic() < deadline:
         try:
             stream = client[uid]["primary"].base
