@@ -10,7 +10,6 @@ from chunkwright.errors import OptionError, WrongTypeError
 
 KiB = 2**10
 MiB = 2**20
-GiB = 2**30
 
 _PREFIXES = [
     ("k", "kilo", "kibi"),

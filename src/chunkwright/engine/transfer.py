@@ -15,7 +15,7 @@ from chunkwright.geometry.coords import group_rows, overlapped, without
 from chunkwright.geometry.grid import Box, Grid
 from chunkwright.geometry.types import Coords, Shape, Values
 from chunkwright.planning.footprint import Side
-from chunkwright.planning.strategy import Job, Strategy, choose_strategy
+from chunkwright.planning.strategy import Job, Strategy
 from chunkwright.stores.scratch import ScratchFile
 
 Advance = Callable[[float], object]
@@ -144,15 +144,6 @@ class Transfer:
             spillable=spillable and not self.source.layout.dtype.hasobject,
             indexed=isinstance(self.source.backing, ChunkStore),
         )
-
-    def run_within(
-        self, memory: int, scratch: str | None = None, advance: Advance = _unheard
-    ) -> None:
-        """Run the best strategy that fits. With no `scratch` folder, there is only one pass."""
-        if not self.idle:
-            cores = min(self.source.cores, self.target.cores)
-            job = self.job(spillable=scratch is not None)
-            self.run(choose_strategy(job, memory, cores), scratch, advance)
 
     def run(self, strategy: Strategy, scratch: str | None, advance: Advance = _unheard) -> None:
         mover = Mover(self.source, self.target, strategy)

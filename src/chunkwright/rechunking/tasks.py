@@ -14,6 +14,7 @@ from chunkwright.engine.workers import Workers
 from chunkwright.errors import FileError
 from chunkwright.formats.backing import Backing, ChunkStore, Encoded
 from chunkwright.formats.detect import open_tree
+from chunkwright.formats.hdf5.tree import Hdf5Tree
 from chunkwright.formats.tree import Tree
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.layout import Layout
@@ -36,13 +37,13 @@ class SourceRecipe:
 
     def backing_in(self, tree: Tree) -> Backing | None:
         """The array in the layout that the copy expects: as its values, or as its stored bytes."""
-        for name in ("raw_backing", "backing"):
-            if (
-                hasattr(tree, name)
-                and (found := getattr(tree, name)(self.path)).layout == self.layout
-            ):
-                return found  # type: ignore[no-any-return]
-        return None
+        if (
+            isinstance(tree, Hdf5Tree)
+            and (raw := tree.raw_backing(self.path)).layout == self.layout
+        ):
+            return raw
+        backing = tree.backing(self.path)
+        return backing if backing.layout == self.layout else None
 
 
 @dataclass(eq=False)
