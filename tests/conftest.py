@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests and their children send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tests that need a heavy peer or a server run only when their folder is named: `make test-peers`.
 collect_ignore = ["peers"]
