@@ -133,16 +133,20 @@ def test_a_signal_never_splits_or_repeats_a_frame(tmp_path, interrupt):
                 raise KeyboardInterrupt
             log.commit()
 
+    # Python 3.13.0 lets an exception at a loop's backward jump escape a `with` in that function.
+    def append_until_signalled():
+        armed.append(True)
+        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 2e-3))
+        while armed:
+            log.append(frame(len(log)))
+
     chance, before = random.Random(0), signal.signal(signal.SIGALRM, handler)
     try:
         with cw.Log(tmp_path / "a.h5", durable=False, memory="50kB", commit_frames=40) as log:
             rounds = 0
             while (rounds := rounds + 1) <= 150 or len(log) <= 20:
                 with suppress(KeyboardInterrupt):
-                    armed.append(True)
-                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 2e-3))
-                    while armed:
-                        log.append(frame(len(log)))
+                    append_until_signalled()
     finally:
         signal.signal(signal.SIGALRM, before)
     assert_frames(stock(tmp_path / "a.h5")[1], len(log))

@@ -7,8 +7,7 @@ owner of the truth, so there every chunk comes from libhdf5.
 
 import operator
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_uint64
 
 import numpy as np
@@ -59,7 +58,7 @@ class Hdf5Chunks(ChunkStore):
         self._index: ChunkIndex | None = None
         self._asked = 0
         self._listing = threading.Lock()
-        self._has_chunks: bool | None = None
+        self._has_index: bool | None = None
         self._latest: tuple[Cell, int] | None = None
         """The corner and the mask of the chunk that was written last."""
 
@@ -96,7 +95,7 @@ class Hdf5Chunks(ChunkStore):
                 if mask or len(payload) in unfiltered:
                     self._make_way(corner, len(payload), mask)
                 write(corner, payload, mask)
-                self._has_chunks, self._latest = True, (tuple(corner), mask)
+                self._has_index, self._latest = True, (tuple(corner), mask)
             if self._latest is not None and self.pipeline.stages:
                 self._look_elsewhere(self._latest[0])
 
@@ -112,9 +111,16 @@ class Hdf5Chunks(ChunkStore):
         if (axis := next((a for a, count in enumerate(counts) if count > 1), None)) is not None:
             other = list(corner)
             other[axis] = 0 if corner[axis] else self.layout.chunks[axis]
-            with suppress(OSError):
-                where = (c_uint64 * len(other))(*other)
-                call("H5Dget_chunk_storage_size", self._dataset, where, byref(c_uint64()))
+            self._stored_nbytes(other)
+
+    def _stored_nbytes(self, corner: Sequence[int]) -> int | None:
+        """0 if the array has no index yet, and None if the index gives no such chunk."""
+        where, nbytes = (c_uint64 * len(corner))(*corner), c_uint64()
+        try:
+            call("H5Dget_chunk_storage_size", self._dataset, where, byref(nbytes))
+        except OSError:
+            return None
+        return nbytes.value
 
     def stored(self) -> Coords:
         self._load_index()
@@ -128,22 +134,21 @@ class Hdf5Chunks(ChunkStore):
         return coords[inside(coords, grid)]
 
     def _ask(self, coord: Coord) -> tuple[Buffer | None, int]:
-        if self._has_chunks is False:
+        corner = tuple(map(operator.mul, coord, self.layout.chunks))
+        # With no index at all, libhdf5 leaves the size unset, and h5py allocates what lies there.
+        if self._has_index is None:
+            sized = self._stored_nbytes(corner) != 0
+            with translated("read", self.label):
+                self._has_index = sized or self._dataset.get_num_chunks() > 0
+        if not self._has_index:
             return None, 0
         try:
-            corner = tuple(map(operator.mul, coord, self.layout.chunks))
             if self.pipeline.stages:
                 mask, payload = self._dataset.read_direct_chunk(corner)
             else:
                 mask, payload = read_chunk(self._dataset, corner, self.layout.chunk_nbytes)
         except (*LIBRARY_ERRORS, MemoryError) as error:
             if any(words in str(error) for words in _UNSTORED):
-                return None, 0
-            # With no index at all, libhdf5 reports no size, and h5py fails in one of several ways.
-            with translated("read", self.label):
-                if self._has_chunks is None:
-                    self._has_chunks = self._dataset.get_num_chunks() > 0
-            if not self._has_chunks:
                 return None, 0
             raise damaged(f"read chunk {tuple(coord)} of", self.label, error) from None
         return payload, self._latest[1] if self._latest and self._latest[0] == corner else mask
