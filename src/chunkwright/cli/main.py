@@ -5,6 +5,7 @@ library inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -31,6 +32,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     # We do no linear algebra, and starting its threads is a good part of importing NumPy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make many objects and little garbage, so frequent collections only slow the start.
+    gc.set_threshold(50_000)
     words = rejoined(sys.argv[1:] if argv is None else argv)
     arguments = _parser(words).parse_args(words)
     signal.signal(signal.SIGTERM, _interrupt)
