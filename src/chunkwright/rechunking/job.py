@@ -26,6 +26,9 @@ from chunkwright.rechunking.sources import open_source
 if TYPE_CHECKING:
     from chunkwright.rechunking.cluster import Cluster
 
+_VERIFY_NBYTES = 16 * 2**20
+"""What a copy leaves resident while it is verified. It is set aside first, to refuse in time."""
+
 _LISTED_CHUNKS = 2**20
 """An array of more chunks than this may well be sparse, and its plan must know."""
 
@@ -47,6 +50,7 @@ def run(order: Order) -> RechunkReport:
             source = stack.enter_context(closing(open_source(order.sources, order.concat)))
             outline = _outline(order, source)
         held_nbytes = max(resident_nbytes() - (0 if order.whole_process else before_nbytes), 0)
+        held_nbytes += _VERIFY_NBYTES * order.verify
         memory_nbytes = order.memory_nbytes or held_nbytes + default_budget()
         local = Resources(
             memory_nbytes, held_nbytes, Workers(order.threads).threads, order.scratch_folder
