@@ -35,7 +35,7 @@ _LISTED_CHUNKS = 2**20
 
 def run(order: Order) -> RechunkReport:
     began, before_nbytes = time.perf_counter(), resident_nbytes()
-    Workers(order.threads)
+    threads = Workers(order.threads).threads
     with ExitStack() as stack:
         source = None
         if isinstance(order.sources, Schema):
@@ -52,9 +52,7 @@ def run(order: Order) -> RechunkReport:
         held_nbytes = max(resident_nbytes() - (0 if order.whole_process else before_nbytes), 0)
         held_nbytes += _VERIFY_NBYTES * order.verify
         memory_nbytes = order.memory_nbytes or held_nbytes + default_budget()
-        local = Resources(
-            memory_nbytes, held_nbytes, Workers(order.threads).threads, order.scratch_folder
-        )
+        local = Resources(memory_nbytes, held_nbytes, threads, order.scratch_folder)
         resources, cluster = _cluster(order, source, stack) or (local, None)
         reports = _forecast(order, source, outline, resources)
         if source is not None and not order.dry_run:

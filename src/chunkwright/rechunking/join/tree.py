@@ -12,7 +12,7 @@ from chunkwright.errors import OptionError
 from chunkwright.formats.backing import Backing
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.view import CfTree, cf_view
-from chunkwright.formats.detect import open_tree
+from chunkwright.formats.detect import absolute, open_tree
 from chunkwright.formats.netcdf.model import default_fill
 from chunkwright.formats.tree import ArraySpec, Description, Dimension, Entry, Kind, Tree
 from chunkwright.geometry.layout import Layout
@@ -36,9 +36,9 @@ def open_joined(locations: Sequence[str], dim: str | int) -> "JoinedTree":
     survey, states = None, {}
     for location in locations:
         # A worker on a cluster may have another working directory.
-        absolute = location if "://" in location else os.path.abspath(location)
-        states[absolute] = _state(absolute)
-        with closing(cf_view(open_tree(absolute))) as tree:
+        place = absolute(location)
+        states[place] = _state(place)
+        with closing(cf_view(open_tree(place))) as tree:
             survey = survey or Survey(tree, dim)
             survey.add(tree)
     if survey is None:
