@@ -105,3 +105,14 @@ def test_frames_counts_rather_than_the_length_of_a_column(tmp_path):
     for name, column in cw.read_log(path).items():
         np.testing.assert_array_equal(np.asarray(column), before[name][[0, 1, 2, 3, 0]])
     assert {len(values) for values in stock(path, "hoomd-data")[1].values()} == {5}
+
+
+def test_a_column_compares_cell_by_cell(path):
+    with cw.Log(path, durable=False) as log:
+        log.extend({"step": [5, 6, 7], "count": [1, None, 0]})
+    with cw.read_log(path) as found:
+        step, count = found["step"], found["count"]
+        assert step[step != 6].tolist() == [5, 7]
+        assert step[count == 0].tolist() == [7]
+        assert (count != 0).tolist() == [True, True, False]
+        assert len({step, count, step}) == 2

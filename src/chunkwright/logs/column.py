@@ -1,15 +1,17 @@
 """One column of a log, as its readers see it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from chunkwright.arrays.indexable import Indexable
 from chunkwright.arrays.session import Session
 from chunkwright.formats.tree import join
 from chunkwright.geometry.grid import Box, slab
 from chunkwright.geometry.types import Shape, Values
+from chunkwright.logs.assembled import Assembled
 from chunkwright.logs.layout import mask_path
-from chunkwright.logs.lazy import LazyArray
 from chunkwright.logs.types import TEXT, blank, column_dtype, has_nan
 
 
@@ -20,7 +22,7 @@ class Snapshot:
         self.session, self.group, self.frames = session, group, 0
 
 
-class Column(LazyArray):
+class Column(Indexable):
     """A lazy array with the frames along its first axis.
 
     None reads as NaN in a column of floats or complex numbers. Any other column that holds a
@@ -30,7 +32,6 @@ class Column(LazyArray):
     def __init__(self, snapshot: Snapshot, name: str) -> None:
         self._snapshot, self._session, self._name = snapshot, snapshot.session, name
         self._path, self._mask_path = join(snapshot.group, name), mask_path(snapshot.group, name)
-        self._label = f"column {name!r} of the log in {self._session.options.location!r}"
         self._masked: tuple[object, bool] = None, False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,6 +58,21 @@ class Column(LazyArray):
     def __getitem__(self, key: Any) -> Any:
         return self._session.reading(self._read, key)
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(unmasked, super().__iter__())
+
+    def __repr__(self) -> str:
+        return f"<{self._label}: {self.shape} {self.dtype}>"
+
+    @property
+    def _label(self) -> str:
+        return f"column {self._name!r} of the log in {self._session.options.location!r}"
+
+    def _whole(self) -> Any:
+        """Dropping the mask would pass blanks off as values."""
+        values = self[...]
+        return np.array(values.tolist(), object) if np.ma.is_masked(values) else np.asarray(values)
+
     def _read(self, key: Any) -> Any:
         shape, dtype = self.shape, self.dtype
         length = self._length(self._path)
@@ -67,10 +83,10 @@ class Column(LazyArray):
             if length == shape[0]:
                 return access.read(key)
         chunks = self.chunks or slab(shape, 2**16 // dtype.itemsize)
-        values = self._select(key, dtype, chunks, self._read_values)
+        values = Assembled(self._label, shape, dtype, chunks, self._read_values)[key]
         if complete or has_nan(dtype):
             return values
-        missing = self._select(key, np.dtype(bool), chunks, self._read_missing)
+        missing = Assembled(self._label, shape, np.dtype(bool), chunks, self._read_missing)[key]
         if not isinstance(values, np.ndarray):
             return None if missing else values
         return np.ma.MaskedArray(values, missing)
@@ -111,6 +127,13 @@ class Column(LazyArray):
         """The part of `box` that an array has, which may be short."""
         stop = max(min(box.stop[0], self._length(path)), box.start[0])
         return Box(box.start, (stop, *box.stop[1:]))
+
+
+def unmasked(row: Any) -> Any:
+    """One frame of a masked array as it was appended: None, or a plain value."""
+    if not isinstance(row, np.ma.MaskedArray):
+        return row
+    return None if np.ma.is_masked(row) else row.data
 
 
 def _decoded(text: str | bytes) -> str:

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+from chunkwright.arrays.indexable import ROWS_NBYTES
 from chunkwright.arrays.session import Options, Session
 from chunkwright.errors import DataError, MissingObjectError
 from chunkwright.formats.detect import location_of
 from chunkwright.logs import layout
-from chunkwright.logs.column import Column, Snapshot
-from chunkwright.logs.lazy import spans, unmasked
+from chunkwright.logs.column import Column, Snapshot, unmasked
 from chunkwright.messages import suggestion
 
 _POLL_SECONDS = 0.05
@@ -115,6 +115,8 @@ class LogReader(Mapping[str, Column]):
     def _frames(self, start: int, stop: int) -> Iterator[dict[str, Any]]:
         columns = self._columns
         frame_nbytes = sum(column.nbytes for column in columns.values()) // stop
-        for span in spans(start, stop, frame_nbytes):
+        step = max(ROWS_NBYTES // max(frame_nbytes, 1), 1)
+        for first in range(start, stop, step):
+            span = slice(first, min(first + step, stop))
             for row in zip(*[column[span] for column in columns.values()], strict=True):
                 yield dict(zip(columns, map(unmasked, row), strict=True))

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkwright.arrays.indexable import Indexable
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.types import Shape, Values
 from chunkwright.integrations.bluesky.resources import Events
-from chunkwright.logs.lazy import LazyArray
+from chunkwright.logs.assembled import Assembled
 
 
 class Piece(NamedTuple):
@@ -20,13 +21,13 @@ class Piece(NamedTuple):
     stop: int
 
 
-class StreamArray(LazyArray):
+class StreamArray(Indexable):
     """Events along the first axis or, with `concat`, their frames."""
 
     def __init__(
         self, label: str, event: Shape, dtype: np.dtype[Any], pieces: list[Piece], *, concat: bool
     ) -> None:
-        self._label, self._event, self._dtype, self._pieces = label, event, dtype, pieces
+        self._described, self._event, self._dtype, self._pieces = label, event, dtype, pieces
         self._concat = concat and bool(event)
         self._starts = [0, *itertools.accumulate(each.stop - each.start for each in pieces)]
 
@@ -44,7 +45,14 @@ class StreamArray(LazyArray):
         step = self._pieces[0].events.chunk_events if self._pieces else 1
         chunks = (step, *[max(length, 1) for length in self.shape[1:]])
         read = self._read_frames if self._concat else self._read_events
-        return self._select(key, self._dtype, chunks, read)
+        return Assembled(self._label, self.shape, self._dtype, chunks, read)[key]
+
+    def __repr__(self) -> str:
+        return f"<{self._label}: {self.shape} {self.dtype}>"
+
+    @property
+    def _label(self) -> str:
+        return self._described
 
     def _read_events(self, box: Box, out: Values) -> None:
         first = done = box.start[0]
