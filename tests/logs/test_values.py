@@ -292,3 +292,28 @@ def test_a_type_declared_on_reopening_lasts(path):
             log.append({"v": value})
     expected = np.array([1, 0.1, 0.2], "f4")
     np.testing.assert_array_equal(cw.read_log(path)["v"][:], expected, strict=True)
+
+
+@pytest.mark.parametrize("before", [[], [None]], ids=["first", "after None"])
+def test_too_many_axes_are_refused_and_the_log_goes_on(path, before):
+    most = np.ones((1,) * 31)
+    with cw.Log(path, durable=False) as log:
+        log.extend({"v": value} for value in before)
+        for value in (most[None], np.ones((1,) * 64)):
+            with pytest.raises(DataError, match=r"'v' has \d+ axes"):
+                log.append({"v": value})
+        for values in ([most[None]], most[None, None]):
+            with pytest.raises(DataError, match="'v' has 32 axes"):
+                log.extend({"v": values})
+        log.append({"v": most})
+    assert stock(path)[1]["v"].shape == (len(before) + 1, *most.shape)
+
+
+@pytest.mark.parametrize("first", [None, 0.5])
+def test_a_type_that_zarr_lacks_is_refused_and_the_log_goes_on(tmp_path, first):
+    with cw.Log(tmp_path / "a.zarr", durable=False) as log:
+        log.append({"v": first})
+        with pytest.raises(cw.errors.UnsupportedError, match=r"'v'.*Zarr has no type"):
+            log.append({"v": np.longdouble(1) / 3})
+        log.append({"v": 2.0})
+    assert stock(tmp_path / "a.zarr")[1]["v"][1:].tolist() == [2]

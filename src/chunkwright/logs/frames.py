@@ -7,6 +7,7 @@ import numpy as np
 
 from chunkwright.errors import DataError, WrongTypeError
 from chunkwright.geometry.types import Values
+from chunkwright.limits import MAX_RANK
 from chunkwright.logs.layout import MASKS
 from chunkwright.logs.types import BYTES, NUMBERS, TEXT, DType, blank, has_nan
 
@@ -64,8 +65,8 @@ def check_names(names: Collection[str]) -> None:
         parts = name.split("/")
         if {"", ".", ".."} & set(parts) or not _is_storable(name) or parts[0] == MASKS:
             raise DataError(
-                f"{name!r} cannot name a column: no part may be empty, '.' or '..' or hold NUL, "
-                f"and {MASKS!r} is reserved. Choose another name."
+                f"{name!r} cannot name a column: no part may be empty, '.' or '..', or hold NUL "
+                f"or a lone surrogate, and {MASKS!r} is reserved. Choose another name."
             )
         for depth in range(1, len(parts)):
             if (parent := "/".join(parts[:depth])) in names:
@@ -122,7 +123,7 @@ def as_array(name: str, value: Any) -> Values:
 def _one(name: str, value: Any) -> Rows:
     if _is_none(value):
         return Rows(None, np.ones(1, bool))
-    return Rows(as_array(name, value)[None])
+    return Rows(_within_rank(name, as_array(name, value), frame_axes=0)[None])
 
 
 def _many(name: str, values: Any) -> Rows:
@@ -134,12 +135,22 @@ def _many(name: str, values: Any) -> Rows:
                 "To add one frame, use append."
             )
         if values.dtype.kind != "O" and not np.ma.is_masked(values):
-            return Rows(as_array(name, values))
+            return Rows(_within_rank(name, as_array(name, values), frame_axes=1))
     missing = np.fromiter(map(_is_none, values), bool, len(values))
     present = [value for value, absent in zip(values, missing, strict=True) if not absent]
     if any(map(np.ma.is_masked, present)):
         raise _partly_missing(name)
-    return Rows(as_array(name, present) if present else None, missing if missing.any() else None)
+    array = _within_rank(name, as_array(name, present), frame_axes=1) if present else None
+    return Rows(array, missing if missing.any() else None)
+
+
+def _within_rank(name: str, values: Values, *, frame_axes: int) -> Values:
+    if (rank := values.ndim - frame_axes) >= MAX_RANK:
+        raise DataError(
+            f"a value for the column {name!r} has {rank} axes, and a log takes {MAX_RANK - 1}. "
+            "Reshape it to fewer."
+        )
+    return values
 
 
 def _is_none(value: Any) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from chunkwright.errors import DataError, OptionError, UnsupportedError
 from chunkwright.formats.tree import join
+from chunkwright.formats.zarr.dtypes import dtype_fault
 from chunkwright.geometry.types import Values
 from chunkwright.logs import layout
 from chunkwright.logs.frames import Batch, Block, Rows, check_names, filled
@@ -60,6 +61,7 @@ class Table:
             if values is not None:
                 column, values = self._fit(name, values)
             if column != self.columns[name].type:
+                self._check_storable(name, column.dtype)
                 changes[name] = column
             blocks[name] = filled(rows, values, column.dtype, column.shape)
         return blocks, changes
@@ -109,6 +111,14 @@ class Table:
                     f"a type is declared for {name!r}, which is no column of "
                     f"{self.settings.label}. {suggestion(name, names, 'columns')}"
                 )
+
+    def _check_storable(self, name: str, dtype: DType) -> None:
+        """Once the change is under way, a refusal would close the log."""
+        if self.tree.format.startswith("zarr") and (fault := dtype_fault(dtype)):
+            raise UnsupportedError(
+                f"the column {name!r} of {self.settings.label} cannot hold this value: {fault}. "
+                "Convert it, or log to HDF5."
+            )
 
     def _first_type(self, name: str, rows: Rows) -> ColumnType:
         declared = self.settings.dtypes.get(name)
