@@ -1,10 +1,12 @@
-"""Sizes and times, as people type and read them."""
+"""Sizes, counts and times, as people type and read them."""
 
 import math
 import numbers
+import operator
 import re
 import unicodedata
 from decimal import Decimal
+from typing import Any
 
 from chunkwright.errors import OptionError, WrongTypeError
 
@@ -73,6 +75,19 @@ def _from_text(value: str, option: str) -> Decimal:
             "or KiB, MiB, GiB or TiB (powers of 1024)."
         )
     return Decimal(match["number"]) * _FACTORS[match["prefix"]]
+
+
+def whole_number(option: str, value: Any, least: int = 0) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise OptionError(
+            f"{option}={value!r:.60} makes no sense. Give a whole number from {least}."
+        )
+    return operator.index(value)
+
+
+def format_count(count: int, noun: str) -> str:
+    """Such as "1 array" or "1,200 arrays"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def format_size(nbytes: float) -> str:
