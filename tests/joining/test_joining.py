@@ -249,8 +249,12 @@ def test_a_file_that_changes_during_the_join_is_noticed(write):
         assert not joined.stale()
         write("1.nc", [1, 2])
         assert joined.stale()
-        with pytest.raises(DataError, match=r"1\.nc.*when the join began"):
-            open_access(joined.backing("/v")).read(...)
+        pickled = pickle.dumps(joined)
+    with (
+        contextlib.closing(pickle.loads(pickled)) as joined,
+        pytest.raises(DataError, match=r"1\.nc.*when the join began"),
+    ):
+        open_access(joined.backing("/v")).read(...)
 
 
 def test_numbered_files_that_a_pattern_puts_out_of_order_are_named(tmp_path):

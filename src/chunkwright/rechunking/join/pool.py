@@ -10,12 +10,20 @@ from typing import Any
 
 from chunkwright.engine.access import open_access
 from chunkwright.engine.base import Access
+from chunkwright.formats.backing import Backing
 from chunkwright.formats.convert.view import cf_view
 from chunkwright.formats.detect import open_tree
+from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.formats.netcdf.tree import NetcdfTree
 from chunkwright.formats.tree import Tree
+from chunkwright.geometry.types import Shape
 
 _MOST_IDLE = 16
 """An open HDF5 file holds a descriptor or two and about a megabyte of caches."""
+
+
+def open_member(location: str) -> Tree:
+    return cf_view(open_tree(location))
 
 
 @dataclass(slots=True)
@@ -24,12 +32,21 @@ class OpenFile:
     users: int = 0
     _accesses: dict[str, Access] = field(default_factory=dict)
 
-    def access(self, path: str) -> Access:
+    def access(self, path: str, shape: Shape) -> Access:
+        """`shape` is the one that the array had when the file was surveyed."""
         if (access := self._accesses.get(path)) is None:
-            access = open_access(self.tree.backing(path))
+            access = open_access(self._backing(path, shape))
             # Arrays are copied one after another, so only the last is worth its chunk index.
             self._accesses = {path: access}
         return access
+
+    def _backing(self, path: str, shape: Shape) -> Backing:
+        if isinstance(self.tree, NetcdfTree):
+            # netCDF would open every variable of the file, to learn if this one needs padding.
+            stored = Hdf5Tree.backing(self.tree, path)
+            if stored.layout.shape == shape and not stored.layout.dtype.hasobject:
+                return stored
+        return self.tree.backing(path)
 
 
 class FilePool:
@@ -47,7 +64,7 @@ class FilePool:
             self._start()
         with self._lock:
             if (file := self._files.get(location)) is None:
-                file = self._files[location] = OpenFile(cf_view(open_tree(location)))
+                file = self._files[location] = OpenFile(open_member(location))
             self._files.move_to_end(location)
             file.users += 1
         try:

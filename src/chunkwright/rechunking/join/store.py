@@ -19,12 +19,18 @@ class Piece(NamedTuple):
     location: str
     length: int
     coding: Coding
-    values: Values | None = None
+    values: Values | None
     """All that the file stores of the array, where that is little."""
+    step: bool
+    """The file holds one step, and its array lacks the joined axis."""
 
 
 def with_length(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _without(shape: Shape, axis: int) -> Shape:
+    return (*shape[:axis], *shape[axis + 1 :])
 
 
 class JoinedStore(RegionStore):
@@ -67,8 +73,12 @@ class JoinedStore(RegionStore):
         if piece.values is not None:
             out[...] = self._recoded(piece, piece.values[box.slices])
             return
+        if piece.step:
+            axis = self._axis
+            box = Box(_without(box.start, axis), _without(box.stop, axis))
+            shape, out = _without(shape, axis), out.squeeze(axis)
         with self._pool.borrow(piece.location) as file:
-            access = file.access(self._path)
+            access = file.access(self._path, shape)
             if access.layout.shape != shape:
                 raise DataError(
                     f"{access.label} had the shape {shape} when the join began, and now has "

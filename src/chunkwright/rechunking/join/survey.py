@@ -3,7 +3,8 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -11,20 +12,30 @@ import numpy as np
 
 from chunkwright.engine.access import open_access
 from chunkwright.errors import DataError, OptionError
-from chunkwright.formats.tree import ArraySpec, Tree, join, split
+from chunkwright.formats.tree import ArraySpec, Tree
 from chunkwright.geometry.grid import Box, Grid, slab
 from chunkwright.geometry.types import Values
 from chunkwright.messages import suggestion
 from chunkwright.rechunking.join.coding import TIME_ATTRS, Coding, read_coding, spell
 from chunkwright.rechunking.join.order import Extent, extent_of
+from chunkwright.rechunking.join.pool import open_member
 from chunkwright.rechunking.join.ranges import Ranges
 from chunkwright.rechunking.join.recoding import check_meanings
+from chunkwright.rechunking.join.steps import (
+    BOUNDS_ATTRS,
+    Attrs,
+    is_index,
+    is_step,
+    named_by,
+    stacked_paths,
+    with_axis,
+)
 from chunkwright.rechunking.join.store import Piece, with_length
 from chunkwright.units import KiB, MiB
 
-_KEPT_NBYTES = 4 * KiB
-_ALL_KEPT_NBYTES = 16 * MiB
-"""Opening a file again costs more than keeping its few times and bounds, up to these sizes."""
+_KEPT_NBYTES = 64 * KiB
+_ALL_KEPT_NBYTES = 24 * MiB
+"""Keeping small arrays saves opening a file again for each. These bound one file, and all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +48,45 @@ class Member:
     extent: Extent | None
 
 
+class _Misjudged(Exception):
+    """Files of one step do not say which arrays lie along the dimension. A later file has."""
+
+    def __init__(self, model: str, varying: Set[str]) -> None:
+        self.model, self.varying = model, varying
+
+
+def survey_files(locations: Sequence[str], dim: str | int) -> "Survey":
+    model = locations[0]
+    varying: Set[str] = set()
+    while True:
+        with closing(open_member(model)) as tree:
+            survey = Survey(tree, dim, len(locations), varying)
+        try:
+            for location in locations:
+                with closing(open_member(location)) as tree:
+                    survey.add(tree)
+        except _Misjudged as correction:
+            model, varying = correction.model, correction.varying
+        else:
+            return survey
+
+
 class Survey:
-    def __init__(self, first: Tree, dim: str | int) -> None:
-        self._first = first.location
-        self._nodes, self._specs = _contents(first)
-        self.dim, self.axes = _find_axes(self._specs, dim, first.location)
+    def __init__(self, model: Tree, dim: str | int, file_count: int, varying: Set[str]) -> None:
+        """`varying` has the labels that are known to differ between files of one step."""
+        self._model, self._varying = model.location, varying
+        self._nodes, self._specs, attrs = _contents(model)
+        self.dim: str | int
+        self.axes: dict[str, int]
         """The joined arrays, each with the axis along which it is joined."""
-        named = [path for path in self.axes if self._specs[path].dims == (split(path)[1],)]
+        self._stacks = is_step(self._specs, dim)
+        if self._stacks:
+            paths = stacked_paths(self._specs, attrs, str(dim), varying)
+            self.dim, self.axes = dim, dict.fromkeys(paths, 0)
+            self._specs = self._with_axes(self._specs)
+        else:
+            self.dim, self.axes = _find_axes(self._specs, dim, model.location)
+        named = [path for path in self.axes if is_index(path, self._specs[path])]
         self.coordinate = min(named, key=lambda path: path.count("/"), default=None)
         self.members: list[Member] = []
         self.ranges = Ranges()
@@ -51,26 +94,29 @@ class Survey:
         """The path of each array of cell bounds, with that of its coordinate."""
         self.differing_attrs: dict[str, set[str]] = defaultdict(set)
         self._attrs: dict[str, dict[str, str]] = {}
-        self._static: dict[str, tuple[Coding, bytes]] = {}
-        self._kept_nbytes = 0
+        self._static: dict[str, tuple[str, Coding, bytes]] = {}
+        self._room_nbytes = min(_KEPT_NBYTES, _ALL_KEPT_NBYTES // file_count)
 
     def add(self, tree: Tree) -> None:
-        nodes, specs = _contents(tree) if self.members else (self._nodes, self._specs)
+        nodes, specs, attrs = _contents(tree)
         self._check_names(nodes, tree.location)
-        attrs = {path: dict(tree.attrs(path)) for path in nodes}
-        self.bounds |= _bounds(attrs)
+        if step := is_step(specs, self.dim):
+            specs = self._with_axes(specs)
+        elif self._stacks:
+            raise _Misjudged(tree.location, set())
+        self.bounds |= named_by(attrs, BOUNDS_ATTRS)
         for path, each in attrs.items():
             self._compare_attrs(path, each)
-        pieces = {}
+        pieces, kept = {}, self._keep(tree, specs)
         for path, spec in specs.items():
             self._check_shape(path, spec, tree.location)
             # Cell bounds are in the units of their coordinate, and need not say so.
             bounded = attrs[self.bounds.get(path, path)]
             inherited = {name: bounded[name] for name in TIME_ATTRS if name in bounded}
-            coding = read_coding(spec.dtype, inherited | attrs[path])
+            coding = read_coding(spec.dtype, {**inherited, **attrs[path]})
             if path in self.axes:
-                length, kept = spec.shape[self.axes[path]], self._keep(tree, path, spec)
-                pieces[path] = Piece(tree.location, length, coding, kept)
+                length = spec.shape[self.axes[path]]
+                pieces[path] = Piece(tree.location, length, coding, kept.get(path), step)
                 self.ranges.add(path, coding, attrs[path])
             else:
                 self._check_static(tree, path, coding)
@@ -79,19 +125,28 @@ class Survey:
         ordered = tuple(pieces[path] for path in self.axes)
         self.members.append(Member(tree.location, ordered, self._extent(tree, pieces)))
 
-    def _keep(self, tree: Tree, path: str, spec: ArraySpec) -> Values | None:
-        nbytes = math.prod(spec.shape) * spec.dtype.itemsize
-        is_label = (len(spec.shape) == 1 or path in self.bounds) and not spec.dtype.hasobject
-        if not is_label or nbytes > min(_KEPT_NBYTES, _ALL_KEPT_NBYTES - self._kept_nbytes):
-            return None
-        self._kept_nbytes += nbytes
-        return _whole(tree, path)
+    def _with_axes(self, specs: dict[str, ArraySpec]) -> dict[str, ArraySpec]:
+        dim = str(self.dim)
+        return specs | {path: with_axis(specs[path], axis, dim) for path, axis in self.axes.items()}
+
+    def _keep(self, tree: Tree, specs: Mapping[str, ArraySpec]) -> dict[str, Values]:
+        """The values of the smallest joined arrays, as many as there is room for."""
+        sizes = {
+            path: math.prod(spec.shape) * spec.dtype.itemsize
+            for path, spec in specs.items()
+            if path in self.axes and not spec.dtype.hasobject
+        }
+        kept, room = {}, self._room_nbytes
+        for path in sorted(sizes, key=sizes.__getitem__):
+            if (room := room - sizes[path]) >= 0:
+                kept[path] = _whole(tree, path).reshape(specs[path].shape)
+        return kept
 
     def _extent(self, tree: Tree, pieces: Mapping[str, Piece]) -> Extent | None:
         if (path := self.coordinate) is None:
             return None
         kept = pieces[path].values
-        values = _whole(tree, path) if kept is None else kept
+        values = _whole(tree, path).ravel() if kept is None else kept
         return extent_of(values, pieces[path].coding, path, tree.location)
 
     def _check_lengths(self, pieces: Mapping[str, Piece], location: str) -> None:
@@ -106,7 +161,7 @@ class Survey:
     def _check_names(self, nodes: Mapping[str, str], location: str) -> None:
         for path in self._nodes | dict(nodes):
             if self._nodes.get(path) != nodes.get(path):
-                has, lacks = (location, self._first) if path in nodes else (self._first, location)
+                has, lacks = (location, self._model) if path in nodes else (self._model, location)
                 kind = nodes.get(path) or self._nodes[path]
                 raise DataError(
                     f"cannot join: {has!r} has the {kind} {path!r}, but {lacks!r} does not. "
@@ -114,24 +169,29 @@ class Survey:
                 )
 
     def _check_shape(self, path: str, spec: ArraySpec, location: str) -> None:
-        first, axis = self._specs[path], self.axes.get(path)
-        if spec.dims != first.dims:
-            self._mismatch(path, f"dimensions {first.dims}", f"{spec.dims}", location)
-        shape = spec.shape if axis is None else with_length(spec.shape, axis, first.shape[axis])
-        if shape != first.shape:
-            self._mismatch(path, f"the shape {first.shape}", f"{spec.shape}", location)
+        model, axis = self._specs[path], self.axes.get(path)
+        places = self._model, location
+        if spec.dims != model.dims:
+            self._mismatch(path, f"dimensions {model.dims}", f"{spec.dims}", *places)
+        shape = spec.shape if axis is None else with_length(spec.shape, axis, model.shape[axis])
+        if shape != model.shape:
+            self._mismatch(path, f"the shape {model.shape}", f"{spec.shape}", *places)
 
     def _check_static(self, tree: Tree, path: str, coding: Coding) -> None:
         digest = _digest(tree, path, coding)
-        first_coding, first_digest = self._static.setdefault(path, (coding, digest))
+        known = self._static.setdefault(path, (tree.location, coding, digest))
+        first, first_coding, first_digest = known
         if coding != first_coding:
-            check_meanings(path, {first_coding: self._first, coding: tree.location})
-        if digest != first_digest:
-            self._mismatch(path, "one set of values", "another", tree.location)
+            check_meanings(path, {first_coding: first, coding: tree.location})
+        if digest == first_digest:
+            return
+        if self._stacks and path not in self._varying and not is_index(path, self._specs[path]):
+            raise _Misjudged(self._model, {*self._varying, path})
+        self._mismatch(path, "one set of values", "another", first, tree.location)
 
-    def _mismatch(self, path: str, first: str, other: str, location: str) -> NoReturn:
+    def _mismatch(self, path: str, one: str, other: str, first: str, location: str) -> NoReturn:
         raise DataError(
-            f"cannot join along {self.dim!r}: {path!r} has {first} in {self._first!r}, but {other} "
+            f"cannot join along {self.dim!r}: {path!r} has {one} in {first!r}, but {other} "
             f"in {location!r}. The files must share one grid, and all that does not lie along "
             f"{self.dim!r}."
         )
@@ -155,9 +215,10 @@ def _whole(tree: Tree, path: str) -> Values:
     return access.read_box(Box.whole(access.layout.shape))
 
 
-def _contents(tree: Tree) -> tuple[dict[str, str], dict[str, ArraySpec]]:
+def _contents(tree: Tree) -> tuple[dict[str, str], dict[str, ArraySpec], Attrs]:
     nodes: dict[str, str] = {e.path: e.kind for e in tree.walk() if e.kind in ("group", "array")}
-    return nodes, {path: tree.spec(path) for path, kind in nodes.items() if kind == "array"}
+    specs = {path: tree.spec(path) for path, kind in nodes.items() if kind == "array"}
+    return nodes, specs, {path: dict(tree.attrs(path)) for path in nodes}
 
 
 def _find_axes(
@@ -177,22 +238,13 @@ def _find_axes(
     if not axes:
         known = dict.fromkeys(name for spec in specs.values() for name in spec.dims if name)
         raise OptionError(
-            f"cannot join along {dim!r}: no array in {location!r} has that dimension. "
-            + suggestion(dim, known, "dimensions")
+            f"cannot join along {dim!r}: no array in {location!r} has that dimension, and no "
+            "scalar has that name. " + suggestion(dim, known, "dimensions")
         )
     for path in axes:
         if specs[path].dims.count(dim) > 1:
             raise DataError(f"cannot join {path!r} in {location!r}: it has {dim!r} on two axes.")
     return dim, axes
-
-
-def _bounds(attrs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    return {
-        join(split(path)[0], name): path
-        for path, each in attrs.items()
-        for name in (each.get("bounds"), each.get("climatology"))
-        if isinstance(name, str)
-    }
 
 
 def _digest(tree: Tree, path: str, coding: Coding) -> bytes:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +10,19 @@ import numpy as np
 from chunkwright.errors import OptionError
 from chunkwright.formats.backing import Backing
 from chunkwright.formats.convert.losses import Losses
-from chunkwright.formats.convert.view import CfTree, cf_view
-from chunkwright.formats.detect import absolute, open_tree
+from chunkwright.formats.convert.view import CfTree
+from chunkwright.formats.detect import absolute
 from chunkwright.formats.netcdf.model import default_fill
 from chunkwright.formats.tree import ArraySpec, Description, Dimension, Entry, Kind, Tree
 from chunkwright.geometry.layout import Layout
 from chunkwright.geometry.types import Values
 from chunkwright.rechunking.join.coding import MISSING_ATTRS, PACKING_ATTRS, TIME_ATTRS, Coding
 from chunkwright.rechunking.join.order import check_apart, check_numbering, ordering
-from chunkwright.rechunking.join.pool import FilePool
+from chunkwright.rechunking.join.pool import FilePool, open_member
 from chunkwright.rechunking.join.recoding import Recoding, reconcile
+from chunkwright.rechunking.join.steps import inserted, with_axis
 from chunkwright.rechunking.join.store import JoinedStore, with_length
-from chunkwright.rechunking.join.survey import Survey, slabs
+from chunkwright.rechunking.join.survey import Survey, slabs, survey_files
 
 _RECONCILED_ATTRS = {*MISSING_ATTRS, *PACKING_ATTRS, *TIME_ATTRS, "actual_range"}
 _DIFFERING = (
@@ -33,17 +33,12 @@ _RECODED = "the files differ in type, packing or missing values, so these hold p
 
 def open_joined(locations: Sequence[str], dim: str | int) -> "JoinedTree":
     """Look at every file, and refuse now if they cannot be joined without loss."""
-    survey, states = None, {}
-    for location in locations:
-        # A worker on a cluster may have another working directory.
-        place = absolute(location)
-        states[place] = _state(place)
-        with closing(cf_view(open_tree(place))) as tree:
-            survey = survey or Survey(tree, dim)
-            survey.add(tree)
-    if survey is None:
+    if not locations:
         raise OptionError("there are no files to join.")
-    return JoinedTree(survey, states)
+    # A worker on a cluster may have another working directory.
+    places = [absolute(location) for location in locations]
+    states = {place: _state(place) for place in places}
+    return JoinedTree(survey_files(places, dim), states)
 
 
 def _state(location: str) -> tuple[int, int, int] | None:
@@ -87,7 +82,12 @@ class JoinedTree(CfTree):
             raise
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": None}
+        # Kept values would swell every message to a cluster, and a worker can read them itself.
+        pieces = {
+            path: [piece._replace(values=None) for piece in each]
+            for path, each in self._pieces.items()
+        }
+        return vars(self) | {"_opened": None, "_pieces": pieces}
 
     def kind(self, path: str) -> Kind | None:
         return self._first.kind(path)
@@ -102,9 +102,13 @@ class JoinedTree(CfTree):
     def dimensions(self, path: str) -> Mapping[str, Dimension]:
         dimensions = dict(self._first.dimensions(path))
         users = [each for each in self._axes if each.startswith(path.rstrip("/") + "/")]
-        if isinstance(self._dim, str) and self._dim in dimensions and users:
-            nearest = min(users, key=lambda each: each.count("/"))
-            dimensions[self._dim] = dimensions[self._dim]._replace(length=self._length(nearest))
+        if not isinstance(dim := self._dim, str) or not users:
+            return dimensions
+        length = self._length(min(users, key=lambda each: each.count("/")))
+        if dim in dimensions:
+            dimensions[dim] = dimensions[dim]._replace(length=length)
+        elif path == "/" and dimensions and self._pieces[users[0]][0].step:
+            dimensions = {dim: Dimension(length, unlimited=False)} | dimensions
         return dimensions
 
     def attrs(self, path: str) -> Mapping[str, Any]:
@@ -120,6 +124,8 @@ class JoinedTree(CfTree):
         if path not in self._axes:
             return spec
         axis = self._axes[path]
+        if self._pieces[path][0].step:
+            spec = with_axis(spec, axis, str(self._dim))
         shape = with_length(spec.shape, axis, self._length(path))
         maxshape = list(spec.maxshape)
         maxshape[axis] = None if maxshape[axis] is None else shape[axis]
@@ -143,10 +149,11 @@ class JoinedTree(CfTree):
             return first
         spec, axis, pieces = self.spec(path), self._axes[path], self._pieces[path]
         recoding = self._recodings[path]
+        chunks = inserted(first.layout.chunks, axis, 1) if pieces[0].step else first.layout.chunks
         # No chunk of any file is longer than that file, whatever its metadata say.
-        length = max(min(first.layout.chunks[axis], max(piece.length for piece in pieces)), 1)
+        length = max(min(chunks[axis], max(piece.length for piece in pieces)), 1)
         fill = first.layout.fill if recoding is None else np.array(spec.fill_value)
-        chunks = with_length(first.layout.chunks, axis, length)
+        chunks = with_length(chunks, axis, length)
         layout = Layout(spec.shape, spec.dtype, chunks, fill.astype(spec.dtype))
         return JoinedStore(path, layout, axis, pieces, recoding, self._pool)
 
@@ -162,7 +169,7 @@ class JoinedTree(CfTree):
     @property
     def _first(self) -> Tree:
         if self._opened is None or self._opened[0] != os.getpid():
-            self._opened = os.getpid(), cf_view(open_tree(self.locations[0]))
+            self._opened = os.getpid(), open_member(self.locations[0])
         return self._opened[1]
 
     def _length(self, path: str) -> int:
@@ -170,7 +177,7 @@ class JoinedTree(CfTree):
 
     def _reconcile(self, path: str, unit_ns: int | None = None) -> Recoding | None:
         def read_all() -> Iterator[tuple[str, Coding, Values]]:
-            for location, _, coding, kept in self._pieces[path]:
+            for location, _, coding, kept, _ in self._pieces[path]:
                 if kept is not None:
                     yield location, coding, kept
                     continue
