@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.errors import OptionError, SelectionError, WrongTypeError
+from chunkwright.errors import SelectionError, WrongTypeError
 from chunkwright.geometry.types import Values
 
 
@@ -76,12 +76,6 @@ def row_numbers(indices: Any) -> Values | None:
     except (TypeError, ValueError):
         return None
     return rows if rows.ndim == 1 and rows.dtype.kind in "iu" else None
-
-
-def whole_number(option: str, value: Any, least: int = 0) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        raise OptionError(f"{option}={value!r} makes no sense. Give a whole number from {least}.")
-    return operator.index(value)
 
 
 def _as_array(index: Any) -> Values:

@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 from chunkwright.arrays.file import open as open_file
 from chunkwright.codecs.compression import parse_compression
 from chunkwright.datasets.dataset import Dataset
-from chunkwright.datasets.indexing import whole_number
 from chunkwright.datasets.intake import Intake
 from chunkwright.datasets.items import Fields, ItemType, items_of
 from chunkwright.datasets.layout import VERSION, VERSION_ATTR, ColumnSpec, to_json_text
@@ -17,7 +16,7 @@ from chunkwright.datasets.writing import FlatWriter, Output, PaddedWriter, Write
 from chunkwright.engine.progress import Progress
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.formats.detect import format_for, location_of
-from chunkwright.units import MiB, parse_size
+from chunkwright.units import MiB, parse_size, whole_number
 
 _RUN_COPIES = 8
 """A run of rows is in memory several times over while it is joined, sorted and written."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import lru_cache
-from numbers import Integral, Real
+from numbers import Real
 
 from chunkwright.codecs.compression import Compression
 from chunkwright.errors import OptionError
@@ -12,7 +12,7 @@ from chunkwright.geometry.types import Shape
 from chunkwright.logs.layout import DEFAULT_GROUP
 from chunkwright.logs.types import NUMBERS, ColumnType, DType
 from chunkwright.planning.planner import plan_array
-from chunkwright.units import MiB
+from chunkwright.units import MiB, whole_number
 
 BUFFER_NBYTES = 16 * MiB
 
@@ -49,11 +49,8 @@ class Settings:
         seconds: object = self.commit_seconds
         if seconds is not None and not (isinstance(seconds, Real) and float(seconds) >= 0):
             raise OptionError(f"commit_seconds={seconds!r} makes no sense. Give a number or None.")
-        frames: object = self.commit_frames
-        if frames is not None and not (isinstance(frames, Integral) and int(frames) >= 1):
-            raise OptionError(
-                f"commit_frames={frames!r} makes no sense. Give a whole number from 1, or None."
-            )
+        if self.commit_frames is not None:
+            whole_number("commit_frames", self.commit_frames, 1)
 
     @property
     def label(self) -> str:

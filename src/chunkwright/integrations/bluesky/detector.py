@@ -5,7 +5,6 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from numbers import Integral
 from typing import Any, Literal
 
 from chunkwright.codecs.compression import parse_compression
@@ -16,6 +15,7 @@ from chunkwright.integrations.bluesky.status import Status
 from chunkwright.integrations.bluesky.stream import LogStream
 from chunkwright.logs.log import Log, absolute_location
 from chunkwright.messages import file_error
+from chunkwright.units import whole_number
 
 _SUFFIXES = {"hdf5": "h5", "zarr": "zarr"}
 _LAST_FRAME_SECONDS = 10.0
@@ -62,8 +62,8 @@ class Detector:
         self.name = name
         self._source = FrameSource(name, frames, dtypes, example)
         self._folder, self._suffix = absolute_location(folder), _SUFFIXES[format]
-        self._per_event = _counted(frames_per_event, "frames_per_event")
-        self._events = None if events is None else _counted(events, "events")
+        self._per_event = whole_number("frames_per_event", frames_per_event, 1)
+        self._events = None if events is None else whole_number("events", events, 1)
         self._options: dict[str, Any] = {
             "compression": compression,
             "commit_seconds": commit_seconds,
@@ -96,7 +96,7 @@ class Detector:
 
     def prepare(self, value: int) -> Status:
         """Set how many events each fly scan takes from now on."""
-        self._events = _counted(value, "events")
+        self._events = whole_number("events", value, 1)
         return Status()
 
     def describe(self) -> dict[str, Document]:
@@ -185,9 +185,3 @@ class Detector:
                 log.close()
             else:
                 log.commit()
-
-
-def _counted(value: object, option: str) -> int:
-    if not isinstance(value, Integral) or int(value) < 1:
-        raise OptionError(f"{option}={value!r:.60} makes no sense. Give a whole number from 1.")
-    return int(value)

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from chunkwright.datasets.indexing import whole_number
 from chunkwright.datasets.order import EpochOrder
 from chunkwright.errors import OptionError
 from chunkwright.integrations.torch.blocks import blocks_in
 from chunkwright.messages import warn
+from chunkwright.units import whole_number
 
 _DEFAULT_WINDOW = 1024
 _FEWEST_HELD = 4
