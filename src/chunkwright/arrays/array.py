@@ -1,29 +1,27 @@
 """Arrays: NumPy indexing on stored values."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from chunkwright.arrays.blocks import Blocks, iter_blocks, merge
+from chunkwright.arrays.indexable import Indexable
 from chunkwright.arrays.node import Node
 from chunkwright.arrays.shapes import axis_of, lengths
-from chunkwright.errors import DataError, MissingObjectError, OptionError, WrongTypeError
+from chunkwright.errors import MissingObjectError, OptionError, WrongTypeError
 from chunkwright.formats.tree import ArraySpec
-from chunkwright.geometry.grid import slab
 from chunkwright.geometry.types import Shape, Values
 
-_ROWS_NBYTES = 16 * 2**20
 
-
-class Array(Node):
+class Array(Indexable, Node):
     """Indexing gives what NumPy would, as stored: nothing is scaled, masked or decoded as time.
 
     Assignment takes scalars, NumPy arrays, `chunkwright.sources`, and anything else with a shape,
     a dtype and slicing, which is copied a block at a time.
     """
+
+    _label = Node._label
 
     @property
     def shape(self) -> Shape:
@@ -63,18 +61,6 @@ class Array(Node):
         return None if compression is None else str(compression)
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @property
     def blocks(self) -> Blocks:
         """The chunks, by their places in the grid: `a.blocks[0, 1]` reads or writes one."""
         return Blocks(self)
@@ -104,34 +90,8 @@ class Array(Node):
         else:
             assign(self, _computed(key), values)
 
-    def __eq__(self, other: object) -> Any:
-        """With values, it compares cell by cell, or `a[a != 0] = 1` would overwrite them all."""
-        return self[...] == other if _is_values(other) else super().__eq__(other)
-
-    def __ne__(self, other: object) -> Any:
-        return self[...] != other if _is_values(other) else super().__ne__(other)
-
-    __hash__ = Node.__hash__
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
-        if copy is False:
-            raise DataError(f"{self._label} is stored in a file, so reading it makes a copy")
-        return np.asarray(self[...], dtype)
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise WrongTypeError(
-                f"{self._label} is a scalar, and has no length. Read it with [()]."
-            )
-        return self.shape[0]
-
     def __bool__(self) -> bool:
         return not self._session.closed
-
-    def __iter__(self) -> Iterator[Any]:
-        length, rows = len(self), _ROWS_NBYTES // max(self.nbytes // max(len(self), 1), 1)
-        (step,) = slab((length,), rows, (min((self.chunks or (1,))[0], max(rows, 1)),))
-        return (row for first in range(0, length, step) for row in self[first : first + step])
 
     def __repr__(self) -> str:
         if self._session.closed:
@@ -182,10 +142,6 @@ class Array(Node):
     @property
     def _spec(self) -> ArraySpec:
         return self._session.reading(self._session.spec, self._name)
-
-
-def _is_values(other: object) -> bool:
-    return isinstance(other, np.ndarray | list | tuple) or bool(np.isscalar(other))
 
 
 def _computed(key: Any) -> Any:

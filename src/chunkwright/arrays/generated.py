@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from chunkwright.arrays.indexable import Indexable
 from chunkwright.arrays.shapes import lengths
-from chunkwright.errors import DataError, OptionError, WrongTypeError
+from chunkwright.errors import DataError, OptionError
 from chunkwright.geometry.grid import Grid, slab
 from chunkwright.geometry.selection import select
 from chunkwright.geometry.types import Shape, Values
@@ -20,7 +20,7 @@ _STEP_CELLS = 2**15
 """A formula's temporaries stay in a core's cache."""
 
 
-class Generated:
+class Generated(Indexable):
     """A lazy array. Pass it as `data=`, assign it, or index it as you would a NumPy array."""
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], formula: Formula) -> None:
@@ -37,21 +37,8 @@ class Generated:
         return self._dtype
 
     @property
-    def ndim(self) -> int:
-        return len(self._shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self._shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self._dtype.itemsize
-
-    def __len__(self) -> int:
-        if not self._shape:
-            raise WrongTypeError("a source of one value has no length. Read it with [()].")
-        return self._shape[0]
+    def _label(self) -> str:
+        return "a source"
 
     def reshape(self, *shape: int | Sequence[int]) -> "Generated":
         """The same values in row-major order. One length may be -1."""
@@ -64,7 +51,7 @@ class Generated:
         return Generated(tuple(new), self._dtype, self._formula)
 
     def __getitem__(self, key: Any) -> Any:
-        selection = select(key, self._shape, "a source")
+        selection = select(key, self._shape, self._label)
         result, gathered = selection.allocate(self._dtype)
         if result.size:
             strides = [math.prod(self._shape[axis + 1 :]) for axis in range(self.ndim)]
@@ -84,9 +71,6 @@ class Generated:
             for along, part in zip(steps, box.slices, strict=True):
                 places = np.add.outer(places, along[part])
             box.of(out)[...] = self._formula(places.ravel()).reshape(box.shape)
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
-        return np.asarray(self[...], dtype)
 
     def __repr__(self) -> str:
         return f"<chunkwright source: {self._shape} {self._dtype}>"

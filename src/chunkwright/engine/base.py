@@ -1,7 +1,7 @@
 """NumPy indexing on top of reads and writes of boxes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,11 +10,13 @@ import numpy as np
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import ReadOnlyError
 from chunkwright.formats.backing import Backing, ChunkStore
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.parts import Part, axis_order, parts
-from chunkwright.geometry.selection import select
-from chunkwright.geometry.types import Cell, Coord, Coords, Values
+from chunkwright.geometry.grid import Box, Grid
+from chunkwright.geometry.parts import Part, axis_order, merged, narrowed, parts
+from chunkwright.geometry.selection import Selection, select, simple_box
+from chunkwright.geometry.types import Cell, Coords, Shape, Values
 from chunkwright.planning.footprint import threads_for
+
+_GATHER_NBYTES = 2**20
 
 
 class Access(ABC):
@@ -42,19 +44,19 @@ class Access(ABC):
             self.cores = before
 
     def read(self, key: Any) -> Any:
+        if (simple := simple_box(key, self.layout.shape)) is not None:
+            box, lengths, shape = simple
+            out = np.empty(lengths, self.layout.dtype)
+            self._read_box(box, out)
+            return out.reshape(shape) if shape else out.reshape(())[()]
         selection = select(key, self.layout.shape, self.label)
         result, gathered = selection.allocate(self.layout.dtype)
         if not result.size:
             return result
-        if (box := selection.box) is not None:
-            self._read_box(box, gathered)
+        if (whole := selection.box) is not None:
+            self._read_box(whole, gathered)
             return result[()] if selection.scalar else result
-        order = axis_order(selection)
-
-        def take(part: Part, chunk: Values) -> None:
-            gathered[part.outer] = chunk.transpose(order)[part.inner]
-
-        self._visit(parts(selection, self.grid), take)
+        self._gather(selection, gathered)
         return result
 
     def write(self, key: Any, values: Values) -> None:
@@ -68,11 +70,7 @@ class Access(ABC):
             return
         order = axis_order(selection)
         for part in parts(selection, self.grid):
-
-            def change(chunk: Values, part: Part = part) -> None:
-                chunk.transpose(order)[part.inner] = gathered[part.outer]
-
-            self._update(part.coord, change)
+            self._update(part, order, gathered[part.outer])
 
     def read_box(self, box: Box, out: Values | None = None) -> Values:
         """`box` lies inside the array. `out` has its shape, the layout's dtype and any strides."""
@@ -98,13 +96,25 @@ class Access(ABC):
     @abstractmethod
     def _read_box(self, box: Box, out: Values) -> None: ...
 
-    def _visit(self, wanted: Iterable[Part], take: Callable[[Part, Values], None]) -> None:
-        """Call `take` with each part and the values of its chunk, from any thread."""
-        for part in wanted:
-            take(part, self.read_box(self.grid.box(part.coord)))
+    def _gather(self, selection: Selection, gathered: Values) -> None:
+        """Read a selection that is not a box."""
+        self._gather_boxes(selection, gathered, self.layout.chunks)
 
-    def _update(self, coord: Coord, change: Callable[[Values], None]) -> None:
-        box = self.grid.box(coord)
-        chunk = self.read_box(box)
-        change(chunk)
-        self.write_box(box.start, chunk)
+    def _gather_boxes(self, selection: Selection, gathered: Values, unit: Shape) -> None:
+        """Read the cells' surroundings, but no `unit` that holds none of them."""
+        most_cells = _GATHER_NBYTES // max(self.layout.dtype.itemsize, 1)
+        grid = Grid(self.layout.shape, merged(unit, selection, most_cells))
+        order = axis_order(selection)
+        for part in parts(selection, grid):
+            box, inner = narrowed(part, order, grid)
+            gathered[part.outer] = self.read_box(box).transpose(order)[inner]
+
+    def _update(self, part: Part, order: Shape, values: Values) -> None:
+        """Write the cells that one chunk has of a selection that is not a box."""
+        self._update_box(part, order, values)
+
+    def _update_box(self, part: Part, order: Shape, values: Values) -> None:
+        box, inner = narrowed(part, order, self.grid)
+        around = self.read_box(box)
+        around.transpose(order)[inner] = values
+        self.write_box(box.start, around)

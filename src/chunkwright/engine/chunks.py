@@ -3,7 +3,6 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +17,9 @@ from chunkwright.engine.workers import Workers, even_slices
 from chunkwright.engine.writer import ChunkWriter
 from chunkwright.formats.backing import ChunkStore
 from chunkwright.geometry.grid import Box
-from chunkwright.geometry.parts import Part
-from chunkwright.geometry.types import Buffer, Cell, Coord, Coords, Values
+from chunkwright.geometry.parts import Part, axis_order, parts
+from chunkwright.geometry.selection import Selection
+from chunkwright.geometry.types import Buffer, Cell, Coord, Coords, Shape, Values
 from chunkwright.planning.footprint import batch_count, worth_sharing
 
 _WHOLE = (slice(None),)
@@ -72,6 +72,8 @@ class ChunkAccess(Access):
         return out.reshape(shape)[()]
 
     def _read_cell(self, coord: Coord, origin: list[int]) -> Any:
+        if (held := self.held.chunks.get(coord)) is not None:
+            return Box.at([-first for first in origin], [1] * held.ndim).of(held).copy().flat[0]
         chunk, dtype = self._load_one(coord, keep=True), self.layout.dtype
         if chunk is None:
             return self.layout.fill.copy()[()]
@@ -88,6 +90,9 @@ class ChunkAccess(Access):
         return [math.prod(chunks[axis + 1 :]) for axis in range(len(chunks))]
 
     def _read_within(self, coord: Coord, origin: list[int], out: Values) -> None:
+        if (held := self.held.chunks.get(coord)) is not None:
+            out[...] = Box.at([-first for first in origin], out.shape).of(held)
+            return
         chunk = self._load_one(coord, keep=out.nbytes * 2 <= self.coder.nbytes)
         if chunk is None:
             out[...] = self.layout.fill
@@ -124,12 +129,12 @@ class ChunkAccess(Access):
             coords = coords[~absent]
         self.coder.scatter(present, coords * self.layout.chunks - box.start, out)
 
-    def _visit(self, wanted: Iterable[Part], take: Callable[[Part, Values], None]) -> None:
-        queue = iter(wanted)
-        while parts := list(itertools.islice(queue, 2**14)):
-            self._visit_some(parts, take)
+    def _gather(self, selection: Selection, gathered: Values) -> None:
+        queue, order = parts(selection, self.grid), axis_order(selection)
+        while some := list(itertools.islice(queue, 2**14)):
+            self._gather_parts(some, order, gathered)
 
-    def _visit_some(self, parts: list[Part], take: Callable[[Part, Values], None]) -> None:
+    def _gather_parts(self, parts: list[Part], order: Shape, gathered: Values) -> None:
         coords = np.array([part.coord for part in parts], np.int64)
         keep = self._cache.holds(len(parts), self.coder.nbytes)
         blank = np.broadcast_to(self.layout.fill, self.layout.chunks)
@@ -137,7 +142,8 @@ class ChunkAccess(Access):
 
         def read(batch: slice) -> None:
             for part, chunk in zip(parts[batch], self._load(coords[batch], keep=keep), strict=True):
-                take(part, blank if chunk is None else self.coder.to_array(chunk))
+                values = blank if chunk is None else self.coder.view(chunk)
+                gathered[part.outer] = values.transpose(order)[part.inner]
 
         workers, most = self._share(len(parts))
         workers.each(read, even_slices(len(parts), most))
@@ -151,7 +157,7 @@ class ChunkAccess(Access):
         return workers, min(batch_count(nbytes), -(-count // workers.threads))
 
     def _load_one(self, coord: Coord, *, keep: bool) -> Buffer | None:
-        if (chunk := self._recall(coord)) is None:
+        if (chunk := self._cache.get((self._edition, coord))) is None:
             chunk = self.coder.load_one(coord)
             if keep and chunk is not None:
                 self._cache.put((self._edition, coord), chunk)
@@ -187,9 +193,12 @@ class ChunkAccess(Access):
         self.writer.write(coords[whole], start, values)
         self.held.patch(coords[~whole], start, values)
 
-    def _update(self, coord: Coord, change: Callable[[Values], None]) -> None:
+    def _update(self, part: Part, order: Shape, values: Values) -> None:
+        def change(chunk: Values) -> None:
+            chunk.transpose(order)[part.inner] = values
+
         self._begin_write()
-        self.held.update(coord, change)
+        self.held.update(part.coord, change)
 
     def _begin_write(self) -> None:
         self._edition = object()

@@ -57,6 +57,8 @@ class ChunkCoder:
         if payload is None:
             return None
         self.check_size()
+        if not self.store.pipeline.stages and len(payload) == self.nbytes:
+            return payload
         try:
             return self.store.pipeline.decode_one(payload, mask, self.nbytes, fused=self.fused)
         except ChunkDamage as damage:
@@ -81,6 +83,12 @@ class ChunkCoder:
         else:
             self.scatter([chunk], np.zeros((1, values.ndim), np.int64), values)
         return values
+
+    def view(self, chunk: Buffer) -> Values:
+        """A whole chunk's values, in the chunk's own memory where its form allows."""
+        if self.fused or self.layout.order is not None:
+            return self.to_array(chunk)
+        return np.ndarray(self.layout.chunks, self.layout.dtype, chunk)
 
     def from_array(self, values: Values, room: memoryview) -> memoryview:
         self.gather(values, np.zeros((1, values.ndim), np.int64), room)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from chunkwright.engine.machine import usable_cores
-from chunkwright.errors import OptionError
+from chunkwright.units import whole_number
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,9 +30,8 @@ class Workers:
     threads: int
 
     def __init__(self, threads: int | None = None) -> None:
-        if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
-            raise OptionError(f"threads={threads!r} makes no sense. Give a whole number from 1.")
-        object.__setattr__(self, "threads", int(threads or usable_cores()))
+        count = usable_cores() if threads is None else whole_number("threads", threads, 1)
+        object.__setattr__(self, "threads", count)
 
     def each(self, task: Callable[[T], object], items: Iterable[T]) -> None:
         """Run `task` on all items, in any order. The caller works too; none outlives the call."""

@@ -73,6 +73,30 @@ class PositionalReader(Protocol):
     def read_into(self, offset: int, buffer: memoryview) -> None: ...
 
 
+class Place(NamedTuple):
+    file: PositionalReader
+    offset: int
+
+
+class PlainStore(ChunkStore):
+    """Large chunks with no codec, in row-major order. A part can be reached without the rest."""
+
+    call_nbytes: float
+    """Each run of `read_part` or `write_part` costs as much as copying this many bytes."""
+
+    @abstractmethod
+    def locate(self, coord: Coord) -> Place | None:
+        """Where a stored chunk starts, if that is known. Any thread may call this."""
+
+    @abstractmethod
+    def read_part(self, box: Box, out: Values) -> bool:
+        """Read a box that lies in one chunk. False means that the chunk must be fetched."""
+
+    @abstractmethod
+    def write_part(self, box: Box, values: Values) -> bool:
+        """Write a box that lies in one chunk. False means that the chunk must be stored."""
+
+
 @dataclass(frozen=True, slots=True)
 class FlatStore:
     """Uncompressed values in row-major order, for reading."""

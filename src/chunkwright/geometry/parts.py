@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkwright.geometry.grid import Grid
+from chunkwright.geometry.grid import Box, Grid
 from chunkwright.geometry.selection import Indices, Selection
-from chunkwright.geometry.types import Coord
+from chunkwright.geometry.types import Coord, Shape
+
+Cut = tuple[int, slice, slice]
+"""Along one axis: a chunk, the selected cells in it, and their places among all selected."""
 
 
 class Part(NamedTuple):
@@ -28,7 +31,7 @@ def axis_order(selection: Selection) -> tuple[int, ...]:
 def parts(selection: Selection, grid: Grid) -> Iterator[Part]:
     """One part for each chunk that holds a selected cell. Repeated points keep their order."""
     places = np.argsort(axis_order(selection)).tolist()
-    cuts = [list(_cut(span, grid.chunks[axis])) for axis, span in selection.ranges.items()]
+    cuts = [list(cut(span, grid.chunks[axis])) for axis, span in selection.ranges.items()]
     for group in _point_groups(selection.points, grid):
         for chosen in itertools.product(*cuts):
             indices, inner, outer = zip(*chosen, strict=True) if chosen else ((), (), ())
@@ -36,7 +39,39 @@ def parts(selection: Selection, grid: Grid) -> Iterator[Part]:
             yield Part(tuple([coord[i] for i in places]), group.inner + inner, group.outer + outer)
 
 
-def _cut(span: range, chunk: int) -> Iterator[tuple[int, slice, slice]]:
+def narrowed(part: Part, order: Shape, grid: Grid) -> tuple[Box, tuple[Any, ...]]:
+    """The smallest box around a part's cells, and the `inner` that finds them in it."""
+    start, stop = [0] * len(order), [0] * len(order)
+    inner: list[Any] = []
+    for axis, term in zip(order, part.inner, strict=True):
+        if isinstance(term, slice):
+            first, end = term.start, term.stop
+            inner.append(slice(None, None, term.step))
+        else:
+            first, end = int(term.min()), int(term.max()) + 1
+            inner.append(term - first)
+        corner = part.coord[axis] * grid.chunks[axis]
+        start[axis], stop[axis] = corner + first, corner + end
+    return Box(tuple(start), tuple(stop)), tuple(inner)
+
+
+def merged(unit: Shape, selection: Selection, most_cells: int) -> Shape:
+    """`unit`, multiplied along the axes where the selection skips no unit.
+
+    The selected cells of a block have at most `most_cells` around them, if those of a unit do.
+    """
+    block, extents = list(unit), list(unit)
+    for axis, span in selection.ranges.items():
+        extents[axis] = min(abs(span[-1] - span[0]) + 1, unit[axis])
+    for axis, span in reversed(selection.ranges.items()):
+        if abs(span.step) <= unit[axis]:
+            room = most_cells // (math.prod(extents) // extents[axis])
+            block[axis] *= max(room // unit[axis], 1)
+            extents[axis] = min(abs(span[-1] - span[0]) + 1, block[axis])
+    return tuple(block)
+
+
+def cut(span: range, chunk: int) -> Iterator[Cut]:
     span = span if span.step > 0 else span[::-1]
     done = 0
     while done < len(span):

@@ -15,10 +15,12 @@ from chunkwright.formats.hdf5.capi import edge_chunks_unfiltered, raw_fill
 from chunkwright.formats.hdf5.chunks import Hdf5Chunks
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.filters import read_pipeline
+from chunkwright.formats.hdf5.plain import LEAST_NBYTES, Hdf5PlainChunks
 from chunkwright.formats.hdf5.regions import Hdf5Regions, is_home
 from chunkwright.geometry.grid import slab
 from chunkwright.geometry.layout import Layout, cell_dtype
 from chunkwright.geometry.types import Shape, Values
+from chunkwright.limits import MAX_CHUNK_NBYTES
 from chunkwright.stores.positional import PositionalFile
 
 _SLAB_NBYTES = 64 * 2**10
@@ -54,7 +56,9 @@ def dataset_backing(
     route = _route(dcpl, type_id, layout) if plain and not library else ""
     if isinstance(route, Pipeline):
         if storage == h5d.CHUNKED:
-            return Hdf5Chunks(node, file, partial(_reader, node, file), label, layout, route)
+            large = not route.stages and LEAST_NBYTES <= layout.chunk_nbytes <= MAX_CHUNK_NBYTES
+            store = Hdf5PlainChunks if large else Hdf5Chunks
+            return store(node, file, partial(_reader, node, file), label, layout, route)
         if 0 < layout.nbytes == node.get_storage_size() and (reader := _reader(node, file)):
             return FlatStore(label, layout, reader, node.get_offset())
     return Hdf5Regions(node, file, label, layout, raw=raw)

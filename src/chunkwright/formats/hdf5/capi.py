@@ -118,6 +118,19 @@ def read_chunk(dataset: h5d.DatasetID, corner: Cell, likely_nbytes: int) -> tupl
             return mask.value, room.data[: nbytes.value]
 
 
+def chunk_nbytes(dataset: h5d.DatasetID, corner: Cell) -> int | None:
+    """The stored size of an unfiltered chunk, without reading it. None if it cannot be found."""
+    where, mask, nbytes = (c_uint64 * len(corner))(*corner), c_uint(), c_uint64()
+    try:
+        if h5py.version.hdf5_version_tuple < (2, 0, 0):
+            call("H5Dget_chunk_storage_size", dataset, where, byref(nbytes))
+        else:
+            call("H5Dread_chunk2", dataset, DEFAULT, where, byref(mask), None, byref(nbytes))
+    except OSError:
+        return None
+    return nbytes.value
+
+
 class Header(NamedTuple):
     file_number: int
     """It changes when the file is closed and opened again, and is never used twice."""

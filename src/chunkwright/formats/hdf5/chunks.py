@@ -135,12 +135,7 @@ class Hdf5Chunks(ChunkStore):
 
     def _ask(self, coord: Coord) -> tuple[Buffer | None, int]:
         corner = tuple(map(operator.mul, coord, self.layout.chunks))
-        # With no index at all, libhdf5 leaves the size unset, and h5py allocates what lies there.
-        if self._has_index is None:
-            sized = self._stored_nbytes(corner) != 0
-            with translated("read", self.label):
-                self._has_index = sized or self._dataset.get_num_chunks() > 0
-        if not self._has_index:
+        if not self._is_indexed(corner):
             return None, 0
         try:
             if self.pipeline.stages:
@@ -152,6 +147,14 @@ class Hdf5Chunks(ChunkStore):
                 return None, 0
             raise damaged(f"read chunk {tuple(coord)} of", self.label, error) from None
         return payload, self._latest[1] if self._latest and self._latest[0] == corner else mask
+
+    def _is_indexed(self, corner: Cell) -> bool:
+        """With no index at all, libhdf5 leaves sizes unset, and h5py allocates what lies there."""
+        if self._has_index is None:
+            sized = self._stored_nbytes(corner) != 0
+            with translated("read", self.label):
+                self._has_index = sized or self._dataset.get_num_chunks() > 0
+        return self._has_index
 
     def _load_index(self) -> None:
         """It is tried once."""

@@ -42,6 +42,17 @@ class ChunkIndex:
         found: Values = self.entries[places] * (self.numbers[places] == wanted)[:, None]
         return found
 
+    def entry(self, coord: Coord) -> list[int]:
+        """As `find`, and quicker for one chunk."""
+        number = 0
+        for index, count in zip(coord, self.counts, strict=True):
+            number = number * count + index
+        place = int(self.numbers.searchsorted(number))
+        if place == len(self.numbers) or self.numbers[place] != number:
+            return [0, 0, 0]
+        found: list[int] = self.entries[place].tolist()
+        return found
+
     def coords(self) -> Coords:
         return np.stack(np.unravel_index(self.numbers, self.counts), axis=1).astype(np.int64)
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5s, h5t
+from h5py import h5d, h5f, h5t
 
 from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import MissingFileError, UnsupportedError
@@ -16,6 +16,7 @@ from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.filters import missing_filters
 from chunkwright.formats.hdf5.outside import listing, missing_sources
+from chunkwright.formats.hdf5.spaces import spaces
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.layout import Layout
 from chunkwright.geometry.types import Coords, Values
@@ -51,10 +52,12 @@ class Hdf5Regions(RegionStore):
                 values = h5py.Dataset(self._dataset)[(*box.slices, ...)]
                 self.layout.shown(out)[...] = values
                 return
-            # libhdf5 leaves alone the cells of an array that it was told never to fill.
-            plain = np.zeros(out.shape, out.dtype)
-            self._dataset.read(*self._spaces(box), plain, self._memory_type())
-        out[...] = plain
+            room = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
+            if self._leaves_gaps:
+                room.reshape(-1).view(np.uint8)[:] = 0
+            self._dataset.read(*spaces(self._dataset, box), room, self._memory_type)
+        if room is not out:
+            out[...] = room
 
     def write(self, box: Box, values: Values) -> None:
         self._check()
@@ -68,8 +71,8 @@ class Hdf5Regions(RegionStore):
             fixed_text = isinstance(stored, h5t.TypeStringID) and not stored.is_variable_str()
             # To make room for the terminator, libhdf5 would cut text that fills its width.
             as_it_is = fixed_text and stored.get_strpad() == h5t.STR_NULLTERM
-            type_id = stored if as_it_is else self._memory_type()
-            self._dataset.write(*self._spaces(box), np.ascontiguousarray(values), type_id)
+            type_id = stored if as_it_is else self._memory_type
+            self._dataset.write(*spaces(self._dataset, box), np.ascontiguousarray(values), type_id)
 
     def stored(self) -> Coords | None:
         storage = self._dcpl.get_layout()
@@ -96,17 +99,19 @@ class Hdf5Regions(RegionStore):
         outside = self._dcpl.get_layout() == h5d.VIRTUAL or self._dcpl.get_external_count() > 0
         return outside or not is_home(self._dataset, self._file)
 
+    @cached_property
+    def _leaves_gaps(self) -> bool:
+        """libhdf5 skips the padding of records, and unwritten cells that have no fill."""
+        dcpl = self._dcpl
+        undefined = dcpl.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED
+        unfilled = undefined or dcpl.get_fill_time() == h5d.FILL_TIME_NEVER
+        return bool(unfilled or self.layout.dtype.kind not in "iuf" or self._elsewhere)
+
+    @cached_property
     def _memory_type(self) -> h5t.TypeID:
         if self._raw:
             return self._dataset.get_type()
         return h5t.py_create(self._dataset.dtype)
-
-    def _spaces(self, box: Box) -> tuple[h5s.SpaceID, h5s.SpaceID]:
-        if not box.start:
-            return h5s.ALL, h5s.ALL
-        in_file = self._dataset.get_space()
-        in_file.select_hyperslab(box.start, (1,) * len(box.start), block=box.shape)
-        return h5s.create_simple(box.shape), in_file
 
     def _check(self) -> None:
         if self._checked:

@@ -1,0 +1,119 @@
+"""The fast route for large chunks with no codec: touch just the bytes that are wanted.
+
+A part of such a chunk can be reached without the rest, but each run of it costs a call. So a
+chunk is read and written in parts until the calls have cost as much as taking it whole would.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from chunkwright.engine.cache import ChunkCache
+from chunkwright.engine.chunks import ChunkAccess
+from chunkwright.engine.held import WriteBuffer
+from chunkwright.engine.strided import LONG_RUN_NBYTES, StridedReader
+from chunkwright.engine.workers import Workers
+from chunkwright.formats.backing import PlainStore
+from chunkwright.geometry.grid import Box, slab
+from chunkwright.geometry.parts import Cut, Part, cut
+from chunkwright.geometry.selection import Selection
+from chunkwright.geometry.types import Cell, Coord, Coords, Shape, Values
+
+_UNIT_NBYTES = 64 * 2**10
+"""What scattered reads take at a time."""
+
+_MOST_COUNTED = 4096
+
+
+class PlainAccess(ChunkAccess):
+    backing: PlainStore
+
+    def __init__(
+        self, store: PlainStore, workers: Workers, cache: ChunkCache, buffer: WriteBuffer
+    ) -> None:
+        super().__init__(store, workers, cache, buffer)
+        self._reader = StridedReader(self.layout.chunks, self.layout.dtype.itemsize)
+        self._wasted: dict[Coord, float] = {}
+        """By chunk, what its parts have cost beyond their own bytes."""
+
+    def _read_cell(self, coord: Coord, origin: list[int]) -> object:
+        if self._in_memory(coord):
+            return super()._read_cell(coord, origin)
+        out = np.empty((1,) * len(coord), self.layout.dtype)
+        self._read_within(coord, origin, out)
+        return out.reshape(())[()]
+
+    def _read_within(self, coord: Coord, origin: list[int], out: Values) -> None:
+        if self._in_memory(coord) or not self._read_part(coord, origin, out):
+            super()._read_within(coord, origin, out)
+
+    def _read_box(self, box: Box, out: Values) -> None:
+        def read(cuts: Sequence[Cut]) -> None:
+            coord, inner, outer = zip(*cuts, strict=True)
+            self._read_within(coord, [-cells.start for cells in inner], out[outer])
+
+        spans = map(range, box.start, box.stop)
+        cuts = [list(cut(*axis)) for axis in zip(spans, self.layout.chunks, strict=True)]
+        count = math.prod(map(len, cuts))
+        self.backing.expect(count)
+        shared = count >= 2 * self.cores and out.nbytes >= count * LONG_RUN_NBYTES
+        (self.workers if shared else Workers(1)).each(read, itertools.product(*cuts))
+
+    def _read_part(self, coord: Coord, origin: list[int], out: Values) -> bool:
+        """`origin` is where the chunk starts, seen from `out`. False leaves it to be read whole."""
+        if (place := self.backing.locate(coord)) is None:
+            corner = map(operator.mul, coord, self.layout.chunks)
+            box = Box.at([*map(operator.sub, corner, origin)], out.shape)
+            return self._library_pays(coord, out) and self.backing.read_part(box, out)
+        if pays := self._pays(coord, self._reader.cost(out.shape), out.nbytes):
+            offset = place.offset - self._reader.offset_of(origin)
+            self._reader.read(place.file, offset, out, self.cores)
+        return pays
+
+    def _gather(self, selection: Selection, gathered: Values) -> None:
+        unit = slab(self.layout.chunks, _UNIT_NBYTES // self.layout.dtype.itemsize)
+        self._gather_boxes(selection, gathered, unit)
+
+    def write_box(self, start: Cell, values: Values, only: Coords | None = None) -> None:
+        self._begin_write()
+        box = Box.at(start, values.shape)
+        coords = self.grid.touched(box) if only is None else only
+        left = [not self._write_part(tuple(coord), box, values) for coord in coords.tolist()]
+        if any(left):
+            super().write_box(start, values, coords[left])
+
+    def _write_part(self, coord: Coord, box: Box, values: Values) -> bool:
+        own = self.grid.box(coord)
+        if (overlap := own & box) == own or coord in self.held.chunks:
+            return False
+        part = overlap.of(values, box.start)
+        return self._library_pays(coord, part) and self.backing.write_part(overlap, part)
+
+    def _update(self, part: Part, order: Shape, values: Values) -> None:
+        if part.coord in self.held.chunks:
+            super()._update(part, order, values)
+        else:
+            self._update_box(part, order, values)
+
+    def _in_memory(self, coord: Coord) -> bool:
+        return coord in self.held.chunks or self._cache.get((self._edition, coord)) is not None
+
+    def _library_pays(self, coord: Coord, part: Values) -> bool:
+        cut = [axis for axis, n in enumerate(part.shape) if n < self.layout.chunks[axis]]
+        runs = math.prod(part.shape[: cut[-1]]) if cut else 1
+        return self._pays(coord, runs * self.backing.call_nbytes + part.nbytes, part.nbytes)
+
+    def _pays(self, coord: Coord, cost: float, nbytes: int) -> bool:
+        """Whether to go on by parts. A whole chunk is copied twice: into memory, and out."""
+        whole = 2 * self.coder.nbytes
+        if not self._cache.holds(1, self.coder.nbytes):
+            return cost <= whole
+        if len(self._wasted) >= _MOST_COUNTED:
+            self._wasted = {}
+        if (wasted := self._wasted.pop(coord, 0) + cost - nbytes) > whole:
+            return False
+        self._wasted[coord] = wasted
+        return True

@@ -1,0 +1,78 @@
+"""Boxes of uncompressed values, read from a file in as few calls as pay."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from chunkwright.engine.workers import Workers, even_slices, staging
+from chunkwright.formats.backing import PositionalReader
+from chunkwright.geometry.types import Shape, Values
+
+LONG_RUN_NBYTES = 128 * 2**10
+"""Shorter runs are all Python, and threads would only queue for its lock."""
+
+_RUN_NBYTES = 2**20
+_CALL_NBYTES = 16 * 2**10
+"""Reading past this many unwanted bytes takes as long as one more call."""
+
+
+class StridedReader:
+    """For values of `shape` in row-major order, with `record_nbytes` from one row to the next."""
+
+    def __init__(self, shape: Shape, itemsize: int, record_nbytes: int | None = None) -> None:
+        strides = [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
+        if record_nbytes is not None:
+            strides[0] = record_nbytes
+        self._itemsize, self._strides = itemsize, tuple(strides)
+
+    def offset_of(self, cell: Sequence[int]) -> int:
+        return sum(map(operator.mul, cell, self._strides))
+
+    def cost(self, shape: Shape) -> float:
+        """Reading a box takes as long as reading this many bytes in one go."""
+        if (span := self._span_nbytes(shape)) <= _CALL_NBYTES:
+            return _CALL_NBYTES + span
+        return min(self._cost(shape, axis) for axis in range(len(shape)))
+
+    def read(self, file: PositionalReader, offset: int, out: Values, cores: int) -> None:
+        """Fill `out` with the box whose first cell lies at `offset`."""
+        if (span := self._span_nbytes(out.shape)) <= _CALL_NBYTES or out.size == 1:
+            self._read_run(file, offset, span, out)
+            return
+        axis = min(range(out.ndim), key=lambda axis: self._cost(out.shape, axis))
+        cuts = list(even_slices(out.shape[axis], max(_RUN_NBYTES // self._strides[axis], 1)))
+        inner = out.shape[axis + 1 :]
+        spans = {cut.start: self._span_nbytes((cut.stop - cut.start, *inner)) for cut in cuts}
+
+        def read(run: Any) -> None:
+            first = run[-1].start
+            self._read_run(
+                file, offset + self.offset_of((*run[:-1], first)), spans[first], out[run]
+            )
+
+        runs = itertools.product(*map(range, out.shape[:axis]), cuts)
+        Workers(cores if spans[0] >= LONG_RUN_NBYTES else 1).each(read, runs)
+
+    def _cost(self, shape: Shape, axis: int) -> float:
+        """Of one read for each index of the axes before `axis`."""
+        if self._span_nbytes(shape[axis + 1 :]) > max(_RUN_NBYTES, self._itemsize):
+            return math.inf
+        return math.prod(shape[:axis]) * (_CALL_NBYTES + self._span_nbytes(shape[axis:]))
+
+    def _span_nbytes(self, shape: Shape) -> int:
+        """From the first byte to the last of a box that covers the trailing axes."""
+        strides = self._strides[len(self._strides) - len(shape) :]
+        return self._itemsize + sum(map(operator.mul, shape, strides)) - sum(strides)
+
+    def _read_run(self, file: PositionalReader, offset: int, nbytes: int, out: Values) -> None:
+        if nbytes == out.nbytes and out.flags.c_contiguous:
+            file.read_into(offset, out.reshape(-1).view(np.uint8).data)
+            return
+        run = staging(nbytes)
+        file.read_into(offset, run)
+        strides = self._strides[len(self._strides) - out.ndim :]
+        out[...] = np.ndarray(out.shape, out.dtype, run, strides=strides)
