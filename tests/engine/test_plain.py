@@ -10,9 +10,9 @@ from support.strategies import assert_same, chunkings, keys, numbered, shapes
 import chunkwright as cw
 from chunkwright.engine import base, plain, strided
 from chunkwright.errors import CorruptError
-from chunkwright.formats.hdf5 import backing
+from chunkwright.formats.hdf5 import backing, hyperslabs
+from chunkwright.formats.hdf5 import plain as hdf5_plain
 from chunkwright.formats.hdf5.chunks import Hdf5Chunks
-from chunkwright.formats.hdf5.plain import Hdf5PlainChunks
 
 
 def scale_down(patch, data):
@@ -20,7 +20,8 @@ def scale_down(patch, data):
     call_nbytes = data.draw(st.sampled_from([0, 8, 200]))
     patch.setattr(backing, "LEAST_NBYTES", 1)
     patch.setattr(backing, "_SLAB_NBYTES", 24)
-    patch.setattr(Hdf5PlainChunks, "call_nbytes", call_nbytes)
+    patch.setattr(hdf5_plain, "VIEW_CALL_NBYTES", call_nbytes)
+    patch.setattr(hyperslabs, "VIEW_CALL_NBYTES", data.draw(st.sampled_from([0, 8, 200])))
     patch.setattr(strided, "_CALL_NBYTES", call_nbytes)
     patch.setattr(strided, "_RUN_NBYTES", 64)
     patch.setattr(plain, "LONG_RUN_NBYTES", 16)

@@ -11,7 +11,7 @@ from chunkwright.engine.workers import Workers
 from chunkwright.errors import ReadOnlyError
 from chunkwright.formats.backing import Backing, ChunkStore
 from chunkwright.geometry.grid import Box, Grid
-from chunkwright.geometry.parts import Part, axis_order, merged, narrowed, parts
+from chunkwright.geometry.parts import axis_order, merged, narrowed, parts
 from chunkwright.geometry.selection import Selection, select, simple_box
 from chunkwright.geometry.types import Cell, Coords, Shape, Values
 from chunkwright.planning.footprint import threads_for
@@ -68,9 +68,7 @@ class Access(ABC):
         if (box := selection.box) is not None:
             self.write_box(box.start, gathered)
             return
-        order = axis_order(selection)
-        for part in parts(selection, self.grid):
-            self._update(part, order, gathered[part.outer])
+        self._scatter(selection, gathered)
 
     def read_box(self, box: Box, out: Values | None = None) -> Values:
         """`box` lies inside the array. `out` has its shape, the layout's dtype and any strides."""
@@ -102,19 +100,26 @@ class Access(ABC):
 
     def _gather_boxes(self, selection: Selection, gathered: Values, unit: Shape) -> None:
         """Read the cells' surroundings, but no `unit` that holds none of them."""
-        most_cells = _GATHER_NBYTES // max(self.layout.dtype.itemsize, 1)
-        grid = Grid(self.layout.shape, merged(unit, selection, most_cells))
-        order = axis_order(selection)
+        grid, order = self._merged(unit, selection), axis_order(selection)
         for part in parts(selection, grid):
             box, inner = narrowed(part, order, grid)
             gathered[part.outer] = self.read_box(box).transpose(order)[inner]
 
-    def _update(self, part: Part, order: Shape, values: Values) -> None:
-        """Write the cells that one chunk has of a selection that is not a box."""
-        self._update_box(part, order, values)
+    def _scatter(self, selection: Selection, gathered: Values) -> None:
+        """Write a selection that is not a box."""
+        self._scatter_boxes(selection, gathered, self._merged(self.layout.chunks, selection))
 
-    def _update_box(self, part: Part, order: Shape, values: Values) -> None:
-        box, inner = narrowed(part, order, self.grid)
-        around = self.read_box(box)
-        around.transpose(order)[inner] = values
-        self.write_box(box.start, around)
+    def _scatter_boxes(self, selection: Selection, gathered: Values, grid: Grid) -> None:
+        order = axis_order(selection)
+        for part in parts(selection, grid):
+            box, inner = narrowed(part, order, grid)
+            values = gathered[part.outer]
+            if selection.points or values.size < box.size:
+                around = self.read_box(box)
+                around.transpose(order)[inner] = values
+                values = around
+            self.write_box(box.start, values)
+
+    def _merged(self, unit: Shape, selection: Selection) -> Grid:
+        most_cells = _GATHER_NBYTES // max(self.layout.dtype.itemsize, 1)
+        return Grid(self.layout.shape, merged(unit, selection, most_cells))

@@ -193,12 +193,15 @@ class ChunkAccess(Access):
         self.writer.write(coords[whole], start, values)
         self.held.patch(coords[~whole], start, values)
 
-    def _update(self, part: Part, order: Shape, values: Values) -> None:
-        def change(chunk: Values) -> None:
-            chunk.transpose(order)[part.inner] = values
-
+    def _scatter(self, selection: Selection, gathered: Values) -> None:
         self._begin_write()
-        self.held.update(part.coord, change)
+        order = axis_order(selection)
+        for part in parts(selection, self.grid):
+
+            def change(chunk: Values, part: Part = part) -> None:
+                chunk.transpose(order)[part.inner] = gathered[part.outer]
+
+            self.held.update(part.coord, change)
 
     def _begin_write(self) -> None:
         self._edition = object()

@@ -18,9 +18,9 @@ from chunkwright.engine.strided import LONG_RUN_NBYTES, StridedReader
 from chunkwright.engine.workers import Workers
 from chunkwright.formats.backing import PlainStore
 from chunkwright.geometry.grid import Box, slab
-from chunkwright.geometry.parts import Cut, Part, cut
+from chunkwright.geometry.parts import Cut, cut
 from chunkwright.geometry.selection import Selection
-from chunkwright.geometry.types import Cell, Coord, Coords, Shape, Values
+from chunkwright.geometry.types import Cell, Coord, Coords, Values
 
 _UNIT_NBYTES = 64 * 2**10
 """What scattered reads take at a time."""
@@ -67,7 +67,8 @@ class PlainAccess(ChunkAccess):
         if (place := self.backing.locate(coord)) is None:
             corner = map(operator.mul, coord, self.layout.chunks)
             box = Box.at([*map(operator.sub, corner, origin)], out.shape)
-            return self._library_pays(coord, out) and self.backing.read_part(box, out)
+            pays = self._pays(coord, self.backing.part_cost(box), out.nbytes)
+            return pays and self.backing.read_part(box, out)
         if pays := self._pays(coord, self._reader.cost(out.shape), out.nbytes):
             offset = place.offset - self._reader.offset_of(origin)
             self._reader.read(place.file, offset, out, self.cores)
@@ -86,25 +87,18 @@ class PlainAccess(ChunkAccess):
             super().write_box(start, values, coords[left])
 
     def _write_part(self, coord: Coord, box: Box, values: Values) -> bool:
-        own = self.grid.box(coord)
-        if (overlap := own & box) == own or coord in self.held.chunks:
+        if coord in self.held.chunks:
             return False
+        overlap = self.grid.box(coord) & box
         part = overlap.of(values, box.start)
-        return self._library_pays(coord, part) and self.backing.write_part(overlap, part)
+        pays = self._pays(coord, self.backing.part_cost(overlap), part.nbytes)
+        return pays and self.backing.write_part(overlap, part)
 
-    def _update(self, part: Part, order: Shape, values: Values) -> None:
-        if part.coord in self.held.chunks:
-            super()._update(part, order, values)
-        else:
-            self._update_box(part, order, values)
+    def _scatter(self, selection: Selection, gathered: Values) -> None:
+        self._scatter_boxes(selection, gathered, self.grid)
 
     def _in_memory(self, coord: Coord) -> bool:
         return coord in self.held.chunks or self._cache.get((self._edition, coord)) is not None
-
-    def _library_pays(self, coord: Coord, part: Values) -> bool:
-        cut = [axis for axis, n in enumerate(part.shape) if n < self.layout.chunks[axis]]
-        runs = math.prod(part.shape[: cut[-1]]) if cut else 1
-        return self._pays(coord, runs * self.backing.call_nbytes + part.nbytes, part.nbytes)
 
     def _pays(self, coord: Coord, cost: float, nbytes: int) -> bool:
         """Whether to go on by parts. A whole chunk is copied twice: into memory, and out."""

@@ -81,12 +81,13 @@ class Place(NamedTuple):
 class PlainStore(ChunkStore):
     """Large chunks with no codec, in row-major order. A part can be reached without the rest."""
 
-    call_nbytes: float
-    """Each run of `read_part` or `write_part` costs as much as copying this many bytes."""
-
     @abstractmethod
     def locate(self, coord: Coord) -> Place | None:
         """Where a stored chunk starts, if that is known. Any thread may call this."""
+
+    @abstractmethod
+    def part_cost(self, box: Box) -> float:
+        """`read_part` or `write_part` takes as long as copying this many bytes."""
 
     @abstractmethod
     def read_part(self, box: Box, out: Values) -> bool:

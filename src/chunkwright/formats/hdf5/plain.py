@@ -5,32 +5,25 @@ import operator
 from functools import cached_property
 
 import numpy as np
-from h5py import h5i
+from h5py import h5i, h5t
 
 from chunkwright.formats.backing import Place, PlainStore
 from chunkwright.formats.hdf5.capi import chunk_nbytes
 from chunkwright.formats.hdf5.chunks import Hdf5Chunks
 from chunkwright.formats.hdf5.failures import translated
-from chunkwright.formats.hdf5.spaces import spaces
+from chunkwright.formats.hdf5.hyperslabs import VIEW_CALL_NBYTES, read_box, widened, write_box
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.types import Coord, Coords, Values
 
 LEAST_NBYTES = 256 * 2**10
 """Smaller chunks are as quickly read whole, in batches."""
 
+_NATIVE_CALL_NBYTES = 4 * 2**10
 _LISTED_NBYTES = 2 * 2**10
 """Listing a chunk takes about as long as reading this many bytes."""
 
 
 class Hdf5PlainChunks(Hdf5Chunks, PlainStore):
-    @cached_property
-    def call_nbytes(self) -> float:  # type: ignore[override]
-        # libhdf5 reads the whole of a chunk that fits its cache, and keeps it there.
-        cache_nbytes = self._dataset.get_access_plist().get_chunk_cache()[1]
-        if self.layout.chunk_nbytes <= cache_nbytes:
-            return math.inf
-        return 4 * 2**10 if self._file.native else 32 * 2**10
-
     def expect(self, count: int) -> None:
         self._asked += count
         if self._asked * self.layout.chunk_nbytes >= self.layout.grid.count * _LISTED_NBYTES:
@@ -44,33 +37,49 @@ class Hdf5PlainChunks(Hdf5Chunks, PlainStore):
         _, offset, nbytes = self._index.entry(coord)
         return Place(self._reader, offset) if nbytes == self.layout.chunk_nbytes else None
 
+    def part_cost(self, box: Box) -> float:
+        if self._is_cached:
+            return math.inf
+        shape, chunks = self._around(box).shape, self.layout.chunks
+        cut = [axis for axis, length in enumerate(shape) if length < chunks[axis]]
+        runs = math.prod(shape[: cut[-1]]) if cut else 1
+        call_nbytes = _NATIVE_CALL_NBYTES if self._file.native else VIEW_CALL_NBYTES
+        return runs * call_nbytes + math.prod(shape) * self.layout.dtype.itemsize
+
     def read_part(self, box: Box, out: Values) -> bool:
         with self._file.guard(), translated("read", self.label):
-            if not self._is_whole(box):
-                return False
-            room = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-            self._dataset.read(*spaces(self._dataset, box), room, self._dataset.get_type())
-        if room is not out:
-            out[...] = room
-        return True
+            if whole := self._is_whole(box):
+                read_box(self._dataset, self._type, box, self._around(box), out, zeroed=False)
+        return whole
 
     def write_part(self, box: Box, values: Values) -> bool:
         with self._file.guard(), translated("write", self.label):
-            if not self._is_whole(box):
-                return False
-            values = np.ascontiguousarray(values)
-            self._dataset.write(*spaces(self._dataset, box), values, self._dataset.get_type())
-        return True
+            if whole := self._is_whole(box):
+                write_box(self._dataset, self._type, box, self._around(box), values)
+        return whole
+
+    @cached_property
+    def _is_cached(self) -> bool:
+        """libhdf5 reads the whole of a chunk that fits its cache, and keeps it there."""
+        cache_nbytes: int = self._dataset.get_access_plist().get_chunk_cache()[1]
+        return self.layout.chunk_nbytes <= cache_nbytes
+
+    @cached_property
+    def _type(self) -> h5t.TypeID:
+        return self._dataset.get_type()
+
+    def _around(self, box: Box) -> Box:
+        if self._file.native or math.prod(box.shape[:-1]) == 1:
+            return box
+        layout = self.layout
+        own = layout.grid.box([*map(operator.floordiv, box.start, layout.chunks)])
+        return widened(box, own, layout.dtype.itemsize)
 
     def _is_whole(self, box: Box) -> bool:
         """Whether the chunk of `box` is stored, at full size. libhdf5 would not notice."""
-        corner = tuple(
-            map(operator.sub, box.start, map(operator.mod, box.start, self.layout.chunks))
-        )
-        return (
-            self._is_indexed(corner)
-            and chunk_nbytes(self._dataset, corner) == self.layout.chunk_nbytes
-        )
+        steps = zip(box.start, self.layout.chunks, strict=True)
+        corner, full = tuple([at - at % step for at, step in steps]), self.layout.chunk_nbytes
+        return self._is_indexed(corner) and chunk_nbytes(self._dataset, corner) == full
 
     def _agrees(self, coords: Coords, entries: Values) -> bool:
         """To compare such chunks costs more than most reads, and only a user block needs it."""

@@ -15,8 +15,8 @@ from chunkwright.formats.hdf5.chunks import Hdf5Chunks
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.filters import missing_filters
+from chunkwright.formats.hdf5.hyperslabs import read_box, widened, write_box
 from chunkwright.formats.hdf5.outside import listing, missing_sources
-from chunkwright.formats.hdf5.spaces import spaces
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.layout import Layout
 from chunkwright.geometry.types import Coords, Values
@@ -52,12 +52,8 @@ class Hdf5Regions(RegionStore):
                 values = h5py.Dataset(self._dataset)[(*box.slices, ...)]
                 self.layout.shown(out)[...] = values
                 return
-            room = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-            if self._leaves_gaps:
-                room.reshape(-1).view(np.uint8)[:] = 0
-            self._dataset.read(*spaces(self._dataset, box), room, self._memory_type)
-        if room is not out:
-            out[...] = room
+            around = self._around(box)
+            read_box(self._dataset, self._memory_type, box, around, out, zeroed=self._leaves_gaps)
 
     def write(self, box: Box, values: Values) -> None:
         self._check()
@@ -72,7 +68,7 @@ class Hdf5Regions(RegionStore):
             # To make room for the terminator, libhdf5 would cut text that fills its width.
             as_it_is = fixed_text and stored.get_strpad() == h5t.STR_NULLTERM
             type_id = stored if as_it_is else self._memory_type
-            self._dataset.write(*spaces(self._dataset, box), np.ascontiguousarray(values), type_id)
+            write_box(self._dataset, type_id, box, self._around(box), values)
 
     def stored(self) -> Coords | None:
         storage = self._dcpl.get_layout()
@@ -82,6 +78,19 @@ class Hdf5Regions(RegionStore):
         if inside and not self._dataset.get_storage_size():
             return np.empty((0, len(self.layout.shape)), np.int64)
         return None
+
+    def _around(self, box: Box) -> Box:
+        if not self._runs_are_slow:
+            return box
+        return widened(box, Box.whole(self.layout.shape), self.layout.dtype.itemsize)
+
+    @cached_property
+    def _runs_are_slow(self) -> bool:
+        """Only of values that lie in one piece, and that are unchanged by a round trip."""
+        flat = self._dcpl.get_layout() == h5d.CONTIGUOUS and not self._elsewhere
+        numbers = self.layout.dtype.kind in "iufc"
+        same = numbers and self._memory_type.equal(self._dataset.get_type())
+        return bool(flat and same and not self._file.native)
 
     @property
     def _chunks(self) -> Hdf5Chunks:
