@@ -64,8 +64,8 @@ class Group(Node, Mapping[str, Any]):
 
     def arrays(self) -> Iterator[Array]:
         """Every array in this group and below it, once each. Links are not followed."""
-        entries = self._session.reading(lambda: list(self._session.tree.walk(self.name)))
-        return (Array(self._session, entry.path) for entry in entries if entry.kind == "array")
+        paths = self._session.reading(lambda: self._session.tree.array_paths(self.name))
+        return (Array(self._session, path) for path in paths)
 
     def create_group(self, name: str) -> "Group":
         """Create a group, and any groups that its path passes through."""
@@ -206,7 +206,7 @@ class Group(Node, Mapping[str, Any]):
 def _drop_unused(tree: Tree, group: str, dimensions: set[str]) -> None:
     """netCDF keeps a dimension, and so its length, when its last variable is deleted."""
     if dimensions:
-        arrays = [entry.path for entry in tree.walk(group) if entry.kind == "array"]
+        arrays = tree.array_paths(group)
         for name in dimensions.difference(*(tree.spec(path).dims for path in arrays)):
             tree.delete(join(group, name))
 

@@ -116,6 +116,10 @@ class Tree(ABC):
             for name in self.children(path):
                 yield from self.walk(join(path, name))
 
+    def array_paths(self, path: str = "/") -> list[str]:
+        """The arrays that `walk` meets."""
+        return [entry.path for entry in self.walk(path) if entry.kind == "array"]
+
     @abstractmethod
     def attrs(self, path: str) -> Mapping[str, Any]:
         """The attributes as the format's own library gives them, without its bookkeeping."""

@@ -93,6 +93,8 @@ class Selection:
 
 def simple_box(key: Any, shape: Shape) -> tuple[Box, list[int], list[int]] | None:
     """The quick way for integers and plain slices: a box, its lengths and the result's shape."""
+    if key is Ellipsis and shape:
+        key = ()
     terms = key if type(key) is tuple else (key,)
     if (spare := len(shape) - len(terms)) < 0:
         return None

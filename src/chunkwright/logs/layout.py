@@ -73,7 +73,7 @@ def frame_count(tree: Tree, group: str) -> int:
 
 def column_names(tree: Tree, group: str) -> list[str]:
     prefix = group.rstrip("/") + "/"
-    paths = [each.path for each in tree.walk(group) if each.kind == "array"]
+    paths = tree.array_paths(group)
     return [
         path.removeprefix(prefix)
         for path in paths

@@ -82,7 +82,7 @@ def _shape_options(order: Order) -> dict[str, object]:
 def _outline(order: Order, source: Tree) -> Outline:
     format = order.format
     if (source.format, format, order.zarr_format) == ("zarr2", "zarr3", None):
-        arrays = [entry.path for entry in source.walk() if entry.kind == "array"]
+        arrays = source.array_paths()
         if stuck := next((p for p in arrays if source.describe(p).route == "unreadable"), None):
             warn(
                 f"{stuck!r} can only be carried over as it is, so the copy stays in Zarr format 2."

@@ -9,6 +9,7 @@ import h5py
 
 from chunkwright.errors import ReadOnlyError, UnsupportedError
 from chunkwright.formats.backing import PositionalReader
+from chunkwright.formats.hdf5.capi import header
 from chunkwright.geometry.types import Buffer
 from chunkwright.messages import file_error
 from chunkwright.stores import signals
@@ -27,6 +28,14 @@ class Hdf5File(ABC):
     native: bool = False
     """Whether `h5` can reach other files, through external links and virtual datasets."""
     _guard: AbstractContextManager[None] = nullcontext()
+    _numbered: tuple[int, int] | None = None
+
+    @property
+    def number(self) -> int:
+        """What libhdf5 gives as the file of each object that lies in this one."""
+        if self._numbered is None or self._numbered[0] != self.h5.id.id:
+            self._numbered = self.h5.id.id, header(self.h5.id).file_number
+        return self._numbered[1]
 
     def guard(self) -> AbstractContextManager[None]:
         """For each batch of HDF5 calls: it raises the failures that HDF5 was not told of.

@@ -151,4 +151,4 @@ def absent_sources(dataset: h5d.DatasetID, file: Hdf5File) -> list[str]:
 
 def is_home(node: h5d.DatasetID, file: Hdf5File) -> bool:
     """Whether an object lies in `file` itself, and not behind a link to another."""
-    return bool(header(node).file_number == header(file.h5.id).file_number)
+    return bool(header(node).file_number == file.number)

@@ -29,7 +29,7 @@ from chunkwright.formats.hdf5.filters import (
 from chunkwright.formats.hdf5.objects import link_names, text
 from chunkwright.formats.hdf5.outside import SAME_FILE, listing, mappings
 from chunkwright.formats.hdf5.regions import absent_sources, is_home
-from chunkwright.formats.hdf5.walk import kind_of, walk
+from chunkwright.formats.hdf5.walk import Meet, kind_of, walk
 from chunkwright.formats.tree import ArraySpec, Description, Entry, Format, Kind, Tree, split
 from chunkwright.geometry.types import Shape
 
@@ -81,17 +81,20 @@ class Hdf5Tree(Tree):
             return [text(name) for name in link_names(self._open(path))]
 
     def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
-        entries = self._walks.get((path, follow_links))
-        if entries is None:
-            meet = None if self.writable else self._meet
-            with self.file.guard(), translated("list", self.label(path)):
-                top, resolve = self._open(path), self._resolve
-                entries = [
-                    *walk(top, path, self.location, resolve, follow_links=follow_links, meet=meet)
-                ]
-            if not self.writable:
-                self._walks[path, follow_links] = entries
-        return iter(entries)
+        if self.writable:
+            return iter(self._entries(path, follow_links, None))
+        if (path, follow_links) not in self._walks:
+            self._walks[path, follow_links] = self._entries(path, follow_links, self._meet)
+        return iter(self._walks[path, follow_links])
+
+    def array_paths(self, path: str = "/") -> list[str]:
+        entries = self._walks.get((path, False)) or self._entries(path, False, None)
+        return [entry.path for entry in entries if entry.kind == "array"]
+
+    def _entries(self, path: str, follow_links: bool, meet: Meet | None) -> list[Entry]:
+        with self.file.guard(), translated("list", self.label(path)):
+            top, resolve = self._open(path), self._resolve
+            return [*walk(top, path, self.location, resolve, follow_links=follow_links, meet=meet)]
 
     def _meet(self, path: str, array: ObjectID) -> None:
         """Whoever walks asks for the specs next, and to open an array again costs as much."""
@@ -237,6 +240,8 @@ class Hdf5Tree(Tree):
             node = self._resolve(self.file.h5.id, _bytes(path))
         if node is None:
             raise MissingObjectError(f"there is no {self.label(path)}")
+        if not self.writable:
+            self._latest = path, node
         return node
 
     def _open_array(self, path: str) -> Any:

@@ -9,6 +9,7 @@ from chunkwright.formats.hdf5.objects import Identities, Identity, child_path, l
 from chunkwright.formats.tree import Entry, Kind, Link
 
 Resolve = Callable[[ObjectID, bytes], ObjectID | None]
+Meet = Callable[[str, ObjectID], None]
 
 
 def kind_of(node: ObjectID) -> Kind:
@@ -24,7 +25,7 @@ def walk(
     resolve: Resolve,
     *,
     follow_links: bool,
-    meet: Callable[[str, ObjectID], None] | None = None,
+    meet: Meet | None = None,
 ) -> Iterator[Entry]:
     """`meet` is shown each array while it is open."""
     identify = Identities(top, location)

@@ -17,7 +17,7 @@ from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.objects import text
 from chunkwright.formats.hdf5.tree import Hdf5Tree
-from chunkwright.formats.hdf5.walk import walk
+from chunkwright.formats.hdf5.walk import Meet, walk
 from chunkwright.formats.netcdf.attributes import NetcdfAttributes, storable
 from chunkwright.formats.netcdf.catalog import (
     NON_COORDINATE,
@@ -57,14 +57,15 @@ class NetcdfTree(Hdf5Tree):
         paths = [join(path, name) for name in super().children(path)]
         return [split(shown_path(each))[1] for each in paths if not self._is_hidden(each)]
 
-    def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
+    def _entries(self, path: str, follow_links: bool, meet: Meet | None) -> list[Entry]:
+        """Nothing is met: stored paths are not those by which variables are asked for."""
         with self.file.guard(), translated("list", self.label(path)):
             top, resolve = self._open(path), super()._resolve
             entries = list(walk(top, path, self.location, resolve, follow_links=follow_links))
         shown = (
             entry for entry in entries if entry.path == path or not self._is_hidden(entry.path)
         )
-        return (entry._replace(path=shown_path(entry.path)) for entry in shown)
+        return [entry._replace(path=shown_path(entry.path)) for entry in shown]
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         return NetcdfAttributes(self._open(path), self.file, self.label(path))
