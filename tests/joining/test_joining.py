@@ -142,6 +142,18 @@ def test_calendars_that_agree_on_the_dates_join(write, tmp_path, calendars):
     assert_joins(paths, tmp_path / "j.zarr")
 
 
+def test_times_in_a_calendar_of_the_files_own_are_not_converted(write, tmp_path):
+    own = {"month_lengths": np.int32([34, 31, 32, 30, 29, 27, 28, 28, 28, 32, 32, 34])}
+    first, second = write("a.nc", [0], TIME=own), write("b.nc", [1], TIME=own)
+    cw.rechunk([first, second], tmp_path / "j.nc", concat="time")
+    with open_undecoded(tmp_path / "j.nc") as nc:
+        assert nc["time"][:].tolist() == [0, 1]
+        assert nc["time"].month_lengths.tolist() == own["month_lengths"].tolist()
+    february = write("c.nc", [0], TIME=own | {"units": "days since 2000-02-01"})
+    with pytest.raises(DataError, match="'/time' without loss: it has units"):
+        cw.rechunk([first, february], tmp_path / "k.nc", concat="time")
+
+
 def packed(scale, offset, **more):
     return {"scale_factor": scale, "add_offset": offset, "_FillValue": -32767, **more}
 
@@ -165,10 +177,11 @@ def test_equal_packing_is_copied_untouched(write, tmp_path):
         ),
         ((np.int16([-1, -2]), {"_FillValue": -1}), (np.int16([-1, -2]), {"_FillValue": -2})),
         ((np.int8([-1, 2]), {"_Unsigned": "true"}), (np.int8([-1, 2]), {"_Unsigned": "false"})),
+        ((np.uint8([255, 2]), {"_Unsigned": "false"}), (np.uint8([255, 2]), {})),
         ((np.float32([9, 1]), {"missing_value": np.float32(9)}), (np.float64([9, 0.1]), {})),
         ((np.int16([-1, 2]), {"_FillValue": -1}), (np.int32([-1, 10**6]), {"_FillValue": -1})),
     ],
-    ids=["offset", "float32 scale", "fill", "unsigned", "missing_value", "width"],
+    ids=["offset", "float32 scale", "fill", "unsigned", "signed", "missing_value", "width"],
 )
 def test_different_codings_are_reconciled_without_loss(write, tmp_path, first, second, target):
     paths = [write(f"{t}.nc", [t], v, **attrs) for t, (v, attrs) in enumerate([first, second])]

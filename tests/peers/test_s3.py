@@ -14,6 +14,7 @@ import zarr
 from support.command import run
 from support.zarr_trees import add, opened, read, spec_for, write
 
+import chunkwright as cw
 from chunkwright.engine.access import open_access
 from chunkwright.errors import (
     BusyError,
@@ -295,3 +296,14 @@ def test_a_netcdf_name_is_not_given_to_a_store(s3, tmp_path):
     assert "only Zarr" in run("rechunk", tmp_path / "a.zarr", f"{s3.url}/a.nc", expect=1).stderr
     assert "only Zarr" in run("inspect", f"{s3.url}/a.nc", expect=1).stderr
     assert not s3.listing()
+
+
+def test_names_are_keys_as_they_are_spelled(s3, tmp_path):
+    names = ["é ü", "50%", "a%20b", "#1", "a[0]", "x*y?", "a+b", "{~}"]
+    with cw.open(tmp_path / "a.zarr", "w") as file:
+        for number, name in enumerate(names):
+            file[f"{name}/{name}"] = VALUES + number
+    cw.rechunk(tmp_path / "a.zarr", s3.url, chunks=(2, 2))
+    assert cw.verify(tmp_path / "a.zarr", s3.url)
+    for number, name in enumerate(names):
+        assert (stock(s3)[f"{name}/{name}"][...] == VALUES + number).all()

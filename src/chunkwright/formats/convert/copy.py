@@ -7,7 +7,7 @@ from typing import Any, cast
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.backing import RegionStore
 from chunkwright.formats.convert.dimensions import settle_dimensions
-from chunkwright.formats.convert.extras import note_conventions, other_files
+from chunkwright.formats.convert.extras import note_conventions, note_extensions, other_files
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.masks import xarray_opens
 from chunkwright.formats.convert.specs import (
@@ -76,6 +76,7 @@ class _Conversion:
         if isinstance(source, ZarrTree):
             groups = [entry.path for entry in entries if entry.kind == "group"]
             note_conventions(source, groups, target, self._losses)
+            note_extensions(source, self._nodes, self._losses)
             self._files = other_files(source, groups, target, self._losses)
 
     def build(self) -> None:

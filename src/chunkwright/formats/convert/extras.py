@@ -14,6 +14,7 @@ _CARRIED_NBYTES = 16 * MiB
 """They are held in memory until the metadata is written."""
 
 _LEFT = "left out these files and folders, which are no part of Zarr; copy them yourself"
+_EXTENSIONS = "left out these extensions of Zarr, which may not hold for the copy"
 _OME = (
     "these groups follow a version of OME-Zarr that is defined for Zarr format {0} alone, so OME "
     "readers may refuse the copy. To keep the format, use zarr_format={0} (--zarr-format {0})"
@@ -46,6 +47,12 @@ def note_conventions(source: ZarrTree, groups: Iterable[str], target: Tree, loss
         for group in groups:
             if _ome_format(source.attrs(group)) == source.format:
                 losses.add(_OME.format(source.format[-1]), group)
+
+
+def note_extensions(source: ZarrTree, paths: Iterable[str], losses: Losses) -> None:
+    for path in paths:
+        for name in source.extensions(path):
+            losses.add(_EXTENSIONS, f"{path}@{name}")
 
 
 def _ome_format(attrs: Mapping[str, Any]) -> str | None:

@@ -39,11 +39,12 @@ def array_document(spec: ArraySpec, zarr_format: int, label: str) -> Json:
             source.keys.separator if isinstance(source, ArrayMeta) else "."
         )
         return document | copy.deepcopy(codecs or _v2_codecs(spec.compression, dtype, label))
+    from_v3 = isinstance(spec.encoding, ArrayMeta) and spec.encoding.zarr_format == 3
     document |= {
         "node_type": "array",
         "data_type": dtypes.to_v3(dtype),
         "chunk_grid": _named("regular", chunk_shape=_plain(shards or chunks)),
-        "fill_value": fill_to_json(fill),
+        "fill_value": fill_to_json(fill, exact=from_v3),
         **copy.deepcopy(codecs or _v3_codecs(spec.compression, dtype, label)),
     }
     if shards is not None:

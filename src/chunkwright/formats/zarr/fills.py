@@ -51,12 +51,17 @@ def fill_from_json(value: Any, dtype: DType) -> Values:
         return np.array(float(value), dtype)
 
 
-def fill_to_json(fill: Values) -> Any:
+def fill_to_json(fill: Values, *, exact: bool = False) -> Any:
+    """`exact` spells an unusual NaN by its bits, which only newer readers of format 3 take."""
     kind = fill.dtype.kind
     if kind in "SVO":
         return base64.b64encode(fill.tobytes() if kind == "V" else fill.item()).decode()
     if kind == "c":
-        return [fill_to_json(fill.real), fill_to_json(fill.imag)]
+        return [fill_to_json(part, exact=exact) for part in (fill.real, fill.imag)]
+    if kind == "f" and exact and math.isnan(fill):
+        big = fill.dtype.newbyteorder(">")
+        if (bits := np.asarray(fill).astype(big).tobytes()) != np.array(np.nan, big).tobytes():
+            return f"0x{bits.hex()}"
     if kind in "mM":
         return fill.astype(np.int64).item()
     if kind == "f" and not math.isfinite(fill):

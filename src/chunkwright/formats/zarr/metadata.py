@@ -26,7 +26,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError
 """What Python raises when a document has a value of the wrong kind."""
 
 _MAX_LENGTH = 2**62
-_V3_FIELDS = {
+V3_FIELDS = {
     *("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"),
     *("fill_value", "codecs", "attributes", "storage_transformers", "dimension_names"),
 }
@@ -134,7 +134,7 @@ def _parse_v3(meta: ArrayMeta) -> None:
         meta.fault = f"its data type, {document.get('data_type')!r:.80}, is not supported"
     for name, value in document.items():
         optional = isinstance(value, dict) and value.get("must_understand") is False
-        if (name not in _V3_FIELDS and not optional) or (name == "storage_transformers" and value):
+        if (name not in V3_FIELDS and not optional) or (name == "storage_transformers" and value):
             meta.fault = f"it needs the extension {name!r}"
     with _field("codecs", meta.label):
         _parse_codecs(meta, list(map(Step.from_v3, document["codecs"])))

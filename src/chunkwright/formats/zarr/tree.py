@@ -19,7 +19,7 @@ from chunkwright.formats.zarr import routes
 from chunkwright.formats.zarr.catalog import Catalog
 from chunkwright.formats.zarr.documents import Node, format_at, json_value
 from chunkwright.formats.zarr.encoding import array_document
-from chunkwright.formats.zarr.metadata import ArrayMeta, parse_array
+from chunkwright.formats.zarr.metadata import V3_FIELDS, ArrayMeta, parse_array
 from chunkwright.formats.zarr.names import check_distinct, check_names, is_metadata, name_fault
 from chunkwright.formats.zarr.opening import begin, is_zarr, no_store
 from chunkwright.formats.zarr.resizing import blank_margin
@@ -142,6 +142,12 @@ class ZarrTree(Tree):
         if zarr_format == 2 and (not spec.shape or any(name is not None for name in spec.dims)):
             node.attrs[_DIMS] = list(spec.dims)
         self._add(path, node)
+
+    def extensions(self, path: str) -> list[str]:
+        """The fields of a node's document that the format does not define."""
+        known = {*V3_FIELDS, "consolidated_metadata"}
+        fields = self._node(path).document if self.format == "zarr3" else ()
+        return [name for name in fields if name not in known]
 
     def carry(self, path: str, source: Tree) -> None:
         """Copy the array at `path` key for key, which needs none of its codecs."""

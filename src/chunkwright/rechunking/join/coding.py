@@ -14,7 +14,9 @@ from chunkwright.rechunking.join.clock import Clock, calendar_name, parse_clock
 
 MISSING_ATTRS = (FILL_VALUE, "missing_value")
 PACKING_ATTRS = ("scale_factor", "add_offset", "_Unsigned")
-TIME_ATTRS = ("units", "calendar")
+_OWN_CALENDAR_ATTRS = ("month_lengths", "leap_year", "leap_month")
+TIME_ATTRS = ("units", "calendar", *_OWN_CALENDAR_ATTRS)
+_SIGNS = {"true": "u", "false": "i"}
 _FLAG_ATTRS = ("flag_values", "flag_masks", "flag_meanings")
 
 
@@ -24,7 +26,7 @@ class Coding:
 
     stored: np.dtype[Any]
     held: np.dtype[Any]
-    """The stored type, or its unsigned twin where `_Unsigned` says so."""
+    """The stored type, or its twin of the other sign where `_Unsigned` says so."""
     scale: Any
     offset: Any
     """Each is a NumPy number, or None if it would change nothing."""
@@ -60,13 +62,15 @@ class Coding:
 def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> Coding:
     stored = TEXT if dtype.kind == "T" else dtype if dtype.isnative else dtype.newbyteorder("=")
     numeric = dtype.kind in "iuf"
-    unsigned = dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true"
-    held = np.dtype(f"u{dtype.itemsize}") if unsigned else stored
+    sign = _SIGNS.get(str(attrs.get("_Unsigned")).lower()) if dtype.kind in "iu" else None
+    held = np.dtype(f"{sign}{dtype.itemsize}") if sign else stored
     scale = _number(attrs.get("scale_factor"), neutral=1) if numeric else None
     offset = _number(attrs.get("add_offset"), neutral=0) if numeric else None
-    clock = parse_clock(attrs.get("units"), attrs.get("calendar")) if numeric else None
+    # A calendar of the file's own has no arithmetic here, so its units must be equal.
+    counted = numeric and "month_lengths" not in attrs
+    clock = parse_clock(attrs.get("units"), attrs.get("calendar")) if counted else None
 
-    meaning = {name: attrs.get(name) for name in _FLAG_ATTRS}
+    meaning = {name: attrs.get(name) for name in (*_FLAG_ATTRS, *_OWN_CALENDAR_ATTRS)}
     meaning["enum"] = sorted(marks(dtype).get("enum", {}).items()) or None
     if clock is None:
         meaning |= {"units": attrs.get("units"), "calendar": calendar_name(attrs.get("calendar"))}
