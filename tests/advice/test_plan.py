@@ -292,3 +292,10 @@ def test_the_command(maps, tmp_path):
     assert "10 x 40 x 60" in result.stdout or "12 x 40 x 60" in result.stdout
     assert "stay whole: 'lon'" in result.stderr
     assert "Did you mean 'time'" in run("plan", maps, "--read", "tiem", expect=2).stderr
+
+
+def test_another_librarys_array_is_planned_by_its_shape_and_type():
+    array = np.broadcast_to(np.float32(0), (5000, 300, 400))
+    schema = cw.Schema({"t": 5000, "y": 300, "x": 400}, {"a": (("t", "y", "x"), "f4")})
+    named = cw.plan(schema, reads=[{"t": -1}]).chunks
+    assert cw.plan(array, reads=[{0: -1}]).chunks == dict(enumerate(named.values()))

@@ -1,5 +1,6 @@
 """What people who come from NumPy, h5py, netCDF4 and zarr-python type without thinking."""
 
+import operator
 import os
 import re
 import sys
@@ -246,3 +247,29 @@ def test_attributes_follow_changes_commits_and_rollbacks(place):
             assert (f.attrs["step"], reader.attrs.get("step")) == (1, None)
             f.commit()
             assert reader.attrs["step"] == 1
+
+
+def test_comparisons_and_membership_are_numpys(tmp_path):
+    values = np.arange(12.0).reshape(3, 4)
+    with cw.open(tmp_path / "a.h5", "w") as file:
+        array = file.create_array("a", values, chunks=(2, 2))
+        for compare in (operator.lt, operator.le, operator.gt, operator.ge):
+            assert (compare(array, 5) == compare(values, 5)).all()
+        assert 3 in array
+        assert 3.5 not in array
+        array[array > 5] = 0
+        assert (array[...] == np.where(values > 5, 0, values)).all()
+
+
+def test_a_group_is_not_taken_for_its_names(tmp_path):
+    with cw.open(tmp_path / "a.h5", "w") as file:
+        text = file.create_array("g/a", ["x"])
+        for store in (file.create_array, file.__setitem__):
+            with pytest.raises(TypeError, match="names, not values"):
+                store("copy", file["g"])
+        with pytest.raises(TypeError, match="names, not values"):
+            text[...] = file["g"]
+        assert list(file) == ["g"]
+        for source in (file, text):
+            with pytest.raises(TypeError, match="Give the path of its file"):
+                cw.rechunk(source, tmp_path / "b.h5")

@@ -45,7 +45,7 @@ def plan(
     A dimension is a name or an axis number, and -1 is its whole length.
 
     Args:
-        source: A path, a `Group`, an `Array`, an xarray object or a `Schema`.
+        source: A path, a `Group`, an array of any library, an xarray object or a `Schema`.
         reads: Boxes that will be read, each one cell long in the dimensions that it leaves out.
         weights: How often each read happens, and then each append, against the others.
         appends: Such as `{"time": 1}`: whole records will be added, so many at a time.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chunkwright.advice.survey import survey_schema, survey_tree
+from chunkwright.advice.survey import survey_array, survey_schema, survey_tree
 from chunkwright.advice.survey_xarray import survey_xarray, variable_at
 from chunkwright.codecs.compression import Compression, parse_compression
 from chunkwright.errors import WrongTypeError
@@ -71,9 +71,12 @@ def open_source(source: Any, arrays: Sequence[str] | None, **survey: bool) -> It
         yield Source(survey_xarray(source, arrays), sizes, read=partial(_read_xarray, source))
     elif _is_from(source, "chunkwright") and hasattr(source, "_session"):
         yield _of_tree(source._session.tree, source.name, arrays, survey)
+    elif hasattr(source, "shape") and isinstance(getattr(source, "dtype", None), np.dtype):
+        subjects = survey_array(source)
+        yield Source(subjects, read=lambda _, box: np.asarray(source[box.slices]))
     else:
         raise WrongTypeError(
-            f"cannot plan for a {type(source).__name__}. Give a path, one of our groups or arrays, "
+            f"cannot plan for a {type(source).__name__}. Give a path, an array, one of our groups, "
             "an xarray object, or a Schema."
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.formats.tree import ArraySpec, Entry, Format, Tree, join, split
@@ -66,6 +67,13 @@ def survey_schema(schema: Schema, arrays: Sequence[str] | None = None) -> list[S
         subject = Subject(join("/", str(name)), shape, dtype, dims, limits, chunks)
         subjects.append(replace(subject, coordinate=name not in schema.variables))
     return selected(subjects, arrays)
+
+
+def survey_array(array: Any) -> list[Subject]:
+    """Another library's array, of which only the shape and the type are certain."""
+    shape = tuple(map(int, array.shape))
+    limits = tuple(length or None for length in shape)
+    return selected([Subject("/array", shape, array.dtype, (None,) * len(shape), limits)], None)
 
 
 def _stored(tree: Tree, path: str, *, follow_links: bool) -> Subject | None:

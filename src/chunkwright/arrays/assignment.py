@@ -9,7 +9,7 @@ import numpy as np
 from chunkwright.arrays.array import Array
 from chunkwright.arrays.copying import copy_into
 from chunkwright.arrays.streams import Stream
-from chunkwright.arrays.values import cast, check_not_iterator, described, is_sliceable, shared_map
+from chunkwright.arrays.values import cast, check_is_values, described, is_sliceable, shared_map
 from chunkwright.arrays.views import SelectionTarget
 from chunkwright.engine.transfer import item_nbytes
 from chunkwright.errors import BudgetError, DataError
@@ -30,7 +30,7 @@ def assign(array: Array, key: Any, values: Any, *, blank: bool = False) -> None:
             values.dtype == array.dtype and shared_map(values) is None
         )
     else:
-        check_not_iterator(values, array._label)
+        check_is_values(values, array._label)
         at_hand = not is_sliceable(values) or isinstance(values, np.generic)
     if at_hand:
         _write(array, key, values)

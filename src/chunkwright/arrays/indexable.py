@@ -72,6 +72,21 @@ class Indexable(ABC):
     def __ne__(self, other: object) -> Any:
         return self._whole() != other if _is_values(other) else super().__ne__(other)
 
+    def __lt__(self, other: Any) -> Any:
+        return self._whole() < other
+
+    def __le__(self, other: Any) -> Any:
+        return self._whole() <= other
+
+    def __gt__(self, other: Any) -> Any:
+        return self._whole() > other
+
+    def __ge__(self, other: Any) -> Any:
+        return self._whole() >= other
+
+    def __contains__(self, value: object) -> bool:
+        return value in self._whole()
+
     def __hash__(self) -> int:
         return super().__hash__()
 

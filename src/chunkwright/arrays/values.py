@@ -1,7 +1,7 @@
 """What callers give as values, sorted into the kinds that need different handling."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ def described(data: Any, dtype: Any, label: str) -> Any:
     """`data` as something with a shape and a dtype."""
     if is_sliceable(data):
         return data
-    check_not_iterator(data, label)
+    check_is_values(data, label)
     wanted = None if dtype is None else checked_dtype(dtype, label)
     try:
         values = np.asarray(data, wanted)
@@ -33,11 +33,17 @@ def described(data: Any, dtype: Any, label: str) -> Any:
     return values.astype(np.dtypes.StringDType()) if free_text else values
 
 
-def check_not_iterator(values: Any, label: str) -> None:
+def check_is_values(values: Any, label: str) -> None:
     if isinstance(values, Iterator):
         raise WrongTypeError(
             f"cannot tell the shape of {values!r:.60}, for {label}. Wrap it in "
             "chunkwright.sources.stream(pieces, shape, dtype)."
+        )
+    # NumPy would take a group for the list of its names.
+    if isinstance(values, Mapping):
+        raise WrongTypeError(
+            f"cannot store {values!r:.60} as {label}: it holds names, not values. Store each of "
+            "its arrays on its own."
         )
 
 

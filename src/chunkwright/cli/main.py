@@ -35,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Imports make many objects and little garbage, so frequent collections only slow the start.
     gc.set_threshold(50_000)
     words = rejoined(sys.argv[1:] if argv is None else argv)
+    if not words:
+        _parser(words).print_help(sys.stderr)
+        return 2
     arguments = _parser(words).parse_args(words)
     signal.signal(signal.SIGTERM, _interrupt)
     with warnings.catch_warnings():

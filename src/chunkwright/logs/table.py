@@ -169,10 +169,15 @@ class Table:
         )
 
     def _other_columns(self, batch: Batch) -> DataError:
-        added = [f"has the new column {name!r}" for name in batch if name not in self.columns]
-        lacking = [f"lacks the column {name!r}" for name in self.columns if name not in batch]
+        added = [name for name in batch if name not in self.columns]
+        lacking = [name for name in self.columns if name not in batch]
+        faults = [
+            f"{verb} column{'s' * (len(names) > 1)} {', '.join(map(repr, names[:4]))}"
+            for verb, names in (("has the new", added), ("lacks the", lacking))
+            if names
+        ]
         return DataError(
-            f"the frame {' and '.join(added[:4] + lacking[:4])}, but every frame of "
+            f"the frame {' and '.join(faults)}, but every frame of "
             f"{self.settings.label} has the same columns. Give None where there is no value, or "
             "start a new log."
         )

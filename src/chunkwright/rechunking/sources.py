@@ -2,16 +2,22 @@
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from chunkwright.errors import MissingFileError, OptionError
+from chunkwright.errors import MissingFileError, OptionError, WrongTypeError
 from chunkwright.formats.detect import is_remote, location_of, open_tree
 from chunkwright.formats.tree import Tree
 
 
 def source_locations(source: Any) -> list[str]:
     """Paths, URLs and patterns, as locations. A name that exists is never taken for a pattern."""
+    # Open files and arrays can be looped over too, but what they give are not paths.
+    if isinstance(source, Mapping) or hasattr(source, "chunks"):
+        raise WrongTypeError(
+            f"cannot copy from a {type(source).__name__}. Give the path of its file, or store "
+            "its values with create_array(name, data=..., chunks=...)."
+        )
     single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
     locations = []
     for location in map(location_of, [source] if single else source):
