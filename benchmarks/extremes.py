@@ -128,6 +128,37 @@ def many_chunks():
         )
 
 
+def uncompressed_chunks():
+    shape = (64, 720, 720)
+
+    def write(path):
+        values = np.random.default_rng(0).random(shape, "f4")
+        with h5py.File(path, "w") as file:
+            file.create_dataset("a", data=values, chunks=(16, 720, 720))
+
+    cells = np.random.default_rng(1).integers(0, shape, (200, 3)).tolist()
+    patterns = {
+        "all": [...],
+        "every second map": [np.s_[::2]],
+        "200 maps": [t for t, _, _ in cells],
+        "200 rows": [(t, y) for t, y, _ in cells],
+        "200 series": [np.s_[:, y, x] for _, y, x in cells],
+    }
+    path = cached("uncompressed.h5", write)
+    for name, keys in patterns.items():
+
+        def read(open_file, keys=keys):
+            with open_file(path) as file:
+                array = file["a"]
+                for key in keys:
+                    values = array[key]
+            return values
+
+        assert np.array_equal(read(cw.open), read(h5py.File))
+        times = race({"chunkwright": lambda: read(cw.open), "h5py": lambda: read(h5py.File)})
+        report(f"Read {name}, uncompressed chunks of 33 MB", times)
+
+
 def cold_cache():
     path = netcdf_maps()
 
@@ -154,7 +185,7 @@ def start_up():
         print(f"{name}: {duration(seconds)}")
 
 
-ROWS = [public_files, many_arrays, many_chunks, cold_cache, start_up]
+ROWS = [public_files, many_arrays, many_chunks, uncompressed_chunks, cold_cache, start_up]
 
 if __name__ == "__main__":
     harness.main(ROWS)

@@ -62,6 +62,15 @@ def test_the_reference_names_everything_public():
     assert [name for name in public if not re.search(rf"\b{name}\b", text)] == []
 
 
+@pytest.mark.parametrize(
+    ("kind", "page"),
+    [(cw.Dataset, "datasets"), (cw.Log, "logs"), (cw.Plan, "choosing-chunks")],
+)
+def test_each_guide_names_the_members_of_its_class(kind, page):
+    words = set(re.findall(r"\w+", (ROOT / "docs" / f"{page}.md").read_text()))
+    assert [name for name in dir(kind) if name[0] != "_" and name not in words] == []
+
+
 @pytest.mark.parametrize("command", _COMMANDS)
 def test_the_reference_names_every_option(command, capsys):
     from chunkwright.cli.main import _parser

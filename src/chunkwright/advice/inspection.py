@@ -15,7 +15,7 @@ from chunkwright.geometry.grid import Grid
 from chunkwright.messages import plain
 from chunkwright.planning.snippets import shell_path, shell_word
 from chunkwright.planning.tables import dtype_text, shape_text, table_lines
-from chunkwright.units import format_size
+from chunkwright.units import format_count, format_size
 
 _FORMAT_NAMES = {
     "hdf5": "HDF5",
@@ -71,7 +71,7 @@ class Inspection:
         nbytes = sum(each.nbytes for each in self.arrays.values())
         stored = sum(each.description.stored_nbytes for each in self.arrays.values())
         count = len(self.arrays) + len(self.damaged)
-        arrays = f"{count:,} array{'s' * (count != 1)}"
+        arrays = format_count(count, "array")
         sizes = f"{format_size(nbytes)} stored in {format_size(stored)}"
         title = f"{plain(self.location)}: {_FORMAT_NAMES[self.format]}, {arrays}, {sizes}"
         rows = [self._row(each) for each in self.entries if each != Entry("/", "group")]

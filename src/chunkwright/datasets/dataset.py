@@ -3,20 +3,23 @@
 import copy
 import os
 import pickle
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from types import GenericAlias
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from chunkwright.arrays.session import Options
+from chunkwright.datasets.aliases import (
+    Aliases,
+    ClosedDatasetError,
+    MissingColumnError,
+    check_file_kwds,
+)
 from chunkwright.datasets.casts import Cast, apply_cast, check_cast
 from chunkwright.datasets.columns import Column
 from chunkwright.datasets.indexing import row_numbers, select_rows, split_key
 from chunkwright.datasets.table import Table, TableSession
-from chunkwright.errors import ClosedError, MissingObjectError, OptionError
 from chunkwright.formats.detect import is_remote, location_of
 from chunkwright.geometry.types import Shape, Values
 from chunkwright.messages import file_error, suggestion
@@ -27,21 +30,8 @@ T = TypeVar("T")
 _ITERATED_ROWS = 256
 _ITERATED_NBYTES = 4 * MiB
 
-_H5PY_TUNING = re.compile(
-    r"rdcc_\w+|min_\w+_keep|page_buf_size|libver|locking|swmr|backing_store|block_size"
-)
-_PLAIN_DRIVERS = (None, "sec2", "stdio", "core")
 
-
-class MissingColumnError(MissingObjectError, ValueError):
-    """torchwrench raises ValueError."""
-
-
-class ClosedDatasetError(ClosedError, RuntimeError):
-    """torchwrench raises RuntimeError."""
-
-
-class Dataset:
+class Dataset(Aliases):
     """A pack in either layout, or any HDF5 file whose root arrays share a length.
 
     An integer gives one item, a dict or a tuple. A slice, list, array, tensor or mask gives a
@@ -76,7 +66,7 @@ class Dataset:
         threads: int | None = None,
     ) -> None:
         check_cast(cast)
-        _check_file_kwds(file_kwds or {})
+        check_file_kwds(file_kwds or {})
         location = location_of(path)
         location = location if is_remote(location) else os.path.realpath(location)
         self._options = Options(location, "r", threads, parse_size(memory, option="memory"))
@@ -109,10 +99,6 @@ class Dataset:
         item = tuple(batch[name] for name in names or batch) if as_tuple else batch
         transformed = single and whole and not raw
         return self.transform(item) if transformed and self.transform is not None else item
-
-    def at(self, index: Any, column: str | Iterable[str] | None = None, raw: bool = False) -> Any:
-        """HDFDataset's older name for `get_item`."""
-        return self.get_item(index, column, raw)
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         """`[dataset[i] for i in indices]`, in one read. PyTorch's DataLoader calls this."""
@@ -165,14 +151,6 @@ class Dataset:
         return self._reading(lambda table: (table.length, len(self._shown(table))))
 
     @property
-    def num_rows(self) -> int:
-        return len(self)
-
-    @property
-    def num_columns(self) -> int:
-        return self.shape[1]
-
-    @property
     def attrs(self) -> dict[str, Any]:
         """A copy of the file's root attributes, with JSON decoded."""
         attrs = self._reading(lambda table: table.attrs)
@@ -193,18 +171,6 @@ class Dataset:
     @property
     def user_attrs(self) -> Any:
         return self.attrs["user_attrs"]
-
-    def keys(self) -> tuple[str, ...]:
-        return self.column_names
-
-    def get_attrs(self) -> dict[str, Any]:
-        return self.attrs
-
-    def get_hdf_fpath(self) -> Path:
-        return Path(self._options.location)
-
-    def get_hdf_keys(self) -> tuple[str, ...]:
-        return tuple(self.all_columns)
 
     def get_column_shape(self, column_name: str) -> Shape:
         """The number of rows, and then the longest that a cell is along each axis."""
@@ -241,9 +207,6 @@ class Dataset:
     def is_open(self) -> bool:
         return self._session is not None
 
-    def is_closed(self) -> bool:
-        return self._session is None
-
     def __enter__(self) -> Self:
         self.open()
         return self
@@ -274,7 +237,7 @@ class Dataset:
         return hash(self._identity)
 
     def __repr__(self) -> str:
-        state = "closed" if self.is_closed() else "{} rows, {} columns".format(*self.shape)
+        state = "{} rows, {} columns".format(*self.shape) if self.is_open() else "closed"
         return f"<chunkwright.Dataset {self._options.location!r} ({state})>"
 
     @property
@@ -323,15 +286,6 @@ class Dataset:
                 f"{suggestion(name, table.columns, 'columns')}"
             )
         return table.columns[name]
-
-
-def _check_file_kwds(options: Mapping[str, Any]) -> None:
-    for name, value in options.items():
-        if not (value in _PLAIN_DRIVERS if name == "driver" else _H5PY_TUNING.fullmatch(name)):
-            raise OptionError(
-                f"file_kwds cannot have {name}={value!r:.40}: a dataset reads its file directly. "
-                "Leave it out; memory= sets the size of the cache."
-            )
 
 
 def _length(table: Table) -> int:

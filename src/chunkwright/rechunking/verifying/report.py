@@ -5,7 +5,7 @@ from typing import Any
 
 from chunkwright.formats.findings import Difference, Note
 from chunkwright.messages import plain
-from chunkwright.units import format_size
+from chunkwright.units import format_count, format_size
 
 _SHOWN_FINDINGS = 50
 
@@ -47,16 +47,12 @@ class Verification:
 
     def _verdict(self) -> str:
         names, count = " and ".join(map(repr, self.files)), len(self.differences)
-        read = f"{_counted(self.array_count, 'array')}, {format_size(self.nbytes)} of values"
+        read = f"{format_count(self.array_count, 'array')}, {format_size(self.nbytes)} of values"
         if len(self.files) > 1:
             return f"{names} differ:" if count else f"{names} are equal: {read}."
         if count:
-            return f"{names} is damaged in {_counted(count, 'place')}:"
+            return f"{names} is damaged in {format_count(count, 'place')}:"
         return f"{names} is intact: {read}."
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _as_json(difference: Difference) -> dict[str, Any]:
