@@ -273,3 +273,13 @@ def test_a_group_is_not_taken_for_its_names(tmp_path):
         for source in (file, text):
             with pytest.raises(TypeError, match="Give the path of its file"):
                 cw.rechunk(source, tmp_path / "b.h5")
+
+
+@pytest.mark.parametrize("base", ["f4", ">i2"])
+def test_an_array_type_takes_a_fill(tmp_path, base):
+    with cw.open(tmp_path / "a.h5", "w") as file:
+        array = file.create_array("a", shape=2, dtype=(base, (3,)), chunks=1, fill_value=[1, 2, 3])
+        array[0] = 7
+        assert array[...].tolist() == [[7, 7, 7], [1, 2, 3]]
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert file["a"][...].tolist() == [[7, 7, 7], [1, 2, 3]]

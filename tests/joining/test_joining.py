@@ -293,3 +293,17 @@ def test_xarrays_durations_and_absent_times_are_converted(tmp_path, columns):
     for start, (path, column) in enumerate(zip(paths, columns, strict=True)):
         xr.Dataset({"v": ("time", column)}, {"time": [start, start + 0.5]}).to_netcdf(path)
     assert_joins(paths, tmp_path / "all.zarr")
+
+
+@pytest.mark.parametrize("kept_nbytes", [0, 2**20])
+def test_values_of_an_array_type_join(tmp_path, monkeypatch, kept_nbytes):
+    monkeypatch.setattr("chunkwright.rechunking.join.survey._KEPT_NBYTES", kept_nbytes)
+    values = np.arange(12, dtype="f4").reshape(4, 3)
+    paths = [tmp_path / "a.h5", tmp_path / "b.h5"]
+    for path, part in zip(paths, np.split(values, 2), strict=True):
+        with h5py.File(path, "w") as file:
+            file.create_dataset("v", (2,), np.dtype(("f4", (3,))))[...] = part
+    cw.rechunk(paths, tmp_path / "j.h5", concat=0, verify=True)
+    with h5py.File(tmp_path / "j.h5") as file:
+        assert file["v"].dtype.shape == (3,)
+        assert file["v"][...].tolist() == values.tolist()

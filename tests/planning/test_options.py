@@ -157,7 +157,7 @@ def test_an_unknown_keyword_or_source_is_refused():
     with pytest.raises(WrongTypeError, match="Did you mean 'reads'"):
         choose_layouts(SCHEMA, target_format="hdf5", read="time")
     with pytest.raises(WrongTypeError, match="Schema"):
-        cw.plan(np.zeros(3), reads=[0])
+        cw.plan([[0.0] * 3] * 3, reads=[0])
 
 
 @pytest.mark.parametrize(

@@ -129,8 +129,9 @@ def _fill(value: Any, dtype: np.dtype[Any], label: str) -> Any:
         return value
     try:
         with np.errstate(all="raise"):
-            fill = np.array(value, dtype).reshape(dtype.shape)
-        if dtype.kind in "biu" and fill != value:
+            fill = np.array(value, dtype.base)
+        fill = np.broadcast_to(fill, dtype.shape) if dtype.shape else fill.reshape(())
+        if dtype.base.kind in "biu" and np.any(fill != value):
             raise ValueError
     except (TypeError, ValueError, ArithmeticError):
         raise DataError(

@@ -25,9 +25,9 @@ from chunkwright.formats.netcdf.regions import Decoded
 from chunkwright.formats.tree import ArraySpec, Dimension, Entry, Move, Relayout, Tree, split
 from chunkwright.formats.zarr.tree import ZarrTree
 
-_LINKS = "left out these links, which a copy to another format does not carry"
+_LINKS = "left out these links, which a conversion or a join does not carry"
 _ALIASES = "left out these second names of objects that are copied under their first"
-_TYPES = "left out these named types, which a copy to another format does not carry"
+_TYPES = "left out these named types, which a conversion or a join does not carry"
 _REFERENCES = "left out these arrays of references, which mean nothing outside their file"
 _NULL = "left out these arrays, which have no shape and no values"
 _RENAMED = "renamed these objects with underscores, as the format does not allow their names"

@@ -160,7 +160,7 @@ def _storage_fill(spec: ArraySpec, dtype: np.dtype[Any], mask: Any, target_forma
         is_bytes = marks(dtype).get("vlen") is bytes
         fill = fill.decode(errors="replace") if isinstance(fill, bytes) and not is_bytes else fill
     else:
-        fill = np.array(spec.fill_value, spec.dtype).astype(dtype)[()]
+        fill = np.array(spec.fill_value, spec.dtype.base).astype(dtype.base)[()]
     masks_nothing = dtype.kind == "f" and np.isnan(fill)
     return None if target_format == "zarr2" and xarray_opens(spec) and not masks_nothing else fill
 

@@ -8,6 +8,7 @@ import numpy as np
 from h5py import h5d, h5p, h5t
 
 from chunkwright.errors import OptionError, UnsupportedError
+from chunkwright.formats.hdf5.cells import write_fill
 from chunkwright.formats.hdf5.filters import set_compression
 from chunkwright.formats.tree import ArraySpec
 
@@ -35,8 +36,15 @@ def create_dataset(
             # In a file open for reading, libhdf5 fails on an unstored chunk of text with a fill.
             dcpl.set_alloc_time(h5d.ALLOC_TIME_EARLY)
         layout = {"chunks": chunks, "maxshape": limits}
+    fill = spec.fill_value
+    if dtype.shape and fill is not None:
+        # h5py would take the items of an array type for several fills.
+        if not dtype.hasobject:
+            cell = np.ascontiguousarray(np.broadcast_to(fill, dtype.shape), dtype.base)
+            write_fill(dcpl, h5t.py_create(dtype, logical=True), cell.reshape(-1).view(np.uint8))
+        fill = None
     return parent.create_dataset(
-        name, spec.shape, dtype, fillvalue=spec.fill_value, dcpl=dcpl, track_order=True, **layout
+        name, spec.shape, dtype, fillvalue=fill, dcpl=dcpl, track_order=True, **layout
     )
 
 

@@ -14,7 +14,7 @@ from chunkwright.formats.convert.view import CfTree
 from chunkwright.formats.detect import absolute
 from chunkwright.formats.netcdf.model import default_fill
 from chunkwright.formats.tree import ArraySpec, Description, Dimension, Entry, Kind, Tree
-from chunkwright.geometry.layout import Layout
+from chunkwright.geometry.layout import Layout, cell_dtype
 from chunkwright.geometry.types import Values
 from chunkwright.rechunking.join.coding import MISSING_ATTRS, PACKING_ATTRS, TIME_ATTRS, Coding
 from chunkwright.rechunking.join.order import check_apart, check_numbering, ordering
@@ -154,7 +154,8 @@ class JoinedTree(CfTree):
         length = max(min(chunks[axis], max(piece.length for piece in pieces)), 1)
         fill = first.layout.fill if recoding is None else np.array(spec.fill_value)
         chunks = with_length(chunks, axis, length)
-        layout = Layout(spec.shape, spec.dtype, chunks, fill.astype(spec.dtype))
+        dtype = cell_dtype(spec.dtype)
+        layout = Layout(spec.shape, dtype, chunks, fill.astype(dtype))
         return JoinedStore(path, layout, axis, pieces, recoding, self._pool)
 
     def stale(self) -> bool:
