@@ -17,12 +17,13 @@ from chunkwright.formats.hdf5.chunks import Hdf5Chunks
 
 def scale_down(patch, data):
     """Let arrays of a few hundred cells take every turn that large ones do."""
-    call_nbytes = data.draw(st.sampled_from([0, 8, 200]))
+    call_nbytes = data.draw(st.sampled_from([0, 8, 16, 200]))
     patch.setattr(backing, "LEAST_NBYTES", 1)
     patch.setattr(backing, "_SLAB_NBYTES", 24)
     patch.setattr(hdf5_plain, "VIEW_CALL_NBYTES", call_nbytes)
     patch.setattr(hyperslabs, "VIEW_CALL_NBYTES", data.draw(st.sampled_from([0, 8, 200])))
     patch.setattr(strided, "_CALL_NBYTES", call_nbytes)
+    patch.setattr(strided, "_MOST_RUNS", 3)
     patch.setattr(strided, "_RUN_NBYTES", 64)
     patch.setattr(plain, "LONG_RUN_NBYTES", 16)
     patch.setattr(plain, "_UNIT_NBYTES", 16)
@@ -115,3 +116,13 @@ def test_a_chunk_that_is_too_short_is_refused(tmp_path, mode):
         assert file["a"][1, 3, 3] == 7
         with pytest.raises(CorruptError, match=r"chunk \(0, 0, 0\)"):
             file["a"][0, 3]
+
+
+@pytest.mark.parametrize("key", [np.s_[:, :, 1:3, 7], np.s_[1:, 2:, 2, 5:9], np.s_[..., 0, 0]])
+def test_many_short_runs_land_in_their_places(tmp_path, key, monkeypatch):
+    monkeypatch.setattr(strided, "_MOST_RUNS", 4)
+    values = numbered((5, 3, 40, 700), ">i4")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["a"] = values
+    with cw.open(tmp_path / "a.h5") as file:
+        assert_same(file["a"][key], values[key])

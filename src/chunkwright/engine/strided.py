@@ -10,12 +10,14 @@ import numpy as np
 
 from chunkwright.engine.workers import Workers, even_slices, staging
 from chunkwright.formats.backing import PositionalReader
+from chunkwright.geometry.grid import Box, Grid, slab
 from chunkwright.geometry.types import Shape, Values
 
 LONG_RUN_NBYTES = 128 * 2**10
 """Shorter runs are all Python, and threads would only queue for its lock."""
 
 _RUN_NBYTES = 2**20
+_MOST_RUNS = 4096
 _CALL_NBYTES = 16 * 2**10
 """Reading past this many unwanted bytes takes as long as one more call."""
 
@@ -44,6 +46,9 @@ class StridedReader:
             self._read_run(file, offset, span, out)
             return
         axis = min(range(out.ndim), key=lambda axis: self._cost(out.shape, axis))
+        if axis and (span := self._span_nbytes(out.shape[axis:])) <= _CALL_NBYTES:
+            self._read_short_runs(file, offset, span, out, axis)
+            return
         cuts = list(even_slices(out.shape[axis], max(_RUN_NBYTES // self._strides[axis], 1)))
         inner = out.shape[axis + 1 :]
         spans = {cut.start: self._span_nbytes((cut.stop - cut.start, *inner)) for cut in cuts}
@@ -56,6 +61,21 @@ class StridedReader:
 
         runs = itertools.product(*map(range, out.shape[:axis]), cuts)
         Workers(cores if spans[0] >= LONG_RUN_NBYTES else 1).each(read, runs)
+
+    def _read_short_runs(
+        self, file: PositionalReader, offset: int, span: int, out: Values, axis: int
+    ) -> None:
+        """One run for each index of the axes before `axis`, copied to `out` many at a time."""
+        counts, most = out.shape[:axis], min(_RUN_NBYTES // span, _MOST_RUNS)
+        few = math.prod(counts) <= most
+        for box in [Box.whole(counts)] if few else Grid(counts, slab(counts, most)).pieces():
+            steps = zip(box.start, box.stop, self._strides, strict=False)
+            places = itertools.product([offset], *[range(a * s, b * s, s) for a, b, s in steps])
+            runs = b"".join([file.read(place, span) for place in map(sum, places)])
+            part = out[box.slices]
+            packed = [span * math.prod(part.shape[a + 1 : axis]) for a in range(axis)]
+            strides = (*packed, *self._strides[axis:])
+            part[...] = np.ndarray(part.shape, out.dtype, runs, strides=strides)
 
     def _cost(self, shape: Shape, axis: int) -> float:
         """Of one read for each index of the axes before `axis`."""
