@@ -16,6 +16,7 @@ import pytest
 from support.commits import FORMATS, change, create, leftovers, number_in, running, stock_number_in
 
 import chunkwright as cw
+from chunkwright.stores import disk
 
 formats = pytest.mark.parametrize("kind", ["hdf5", "zarr3"])
 
@@ -97,6 +98,25 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_commit_and_a_usable_handle(tmp_path
         status, told = child.wait()
     assert (status, told) == (0, [stock_number_in(path)])
     assert not leftovers(path)
+
+
+def test_ctrl_c_as_a_zarr_transaction_begins_leaves_nothing(tmp_path, monkeypatch):
+    path, make_folder = create(tmp_path, "zarr3"), disk.make_folder
+
+    def interrupted(folder):
+        make_folder(folder)
+        signal.raise_signal(signal.SIGINT)
+
+    def begin(tell):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt), cw.open(path, "r+", threads=1) as file:
+            change(file, 1)
+
+    monkeypatch.setattr(disk, "make_folder", interrupted)
+    with running(begin) as child:
+        assert child.wait() == (0, [])
+    assert not leftovers(path)
+    assert stock_number_in(path) == 0
 
 
 @formats

@@ -128,9 +128,10 @@ class StagedFolder(OverlaidFolder):
         """Refuse now whatever could stop the renames once the commit is recorded."""
         with self._guard:
             if not self._transaction:
-                clear_work(self.root, durable=self._durable)
-                disk.make_folder(f"{self.root}/{WORK}")
-                self._transaction = os.urandom(8).hex()
+                with signals.deferred:  # A rollback clears the folder only of a named transaction.
+                    clear_work(self.root, durable=self._durable)
+                    disk.make_folder(f"{self.root}/{WORK}")
+                    self._transaction = os.urandom(8).hex()
         if (parent := key.rpartition("/")[0]) in self._checked:
             return
         staying = (each for each in ancestors(key) if not is_covered(each, self._removed))
