@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.strategies import assert_same, chunkings, keys, numbered, shapes
+from support.strategies import assert_same, chunkings, numbered, shapes, valid_keys
 
 import chunkwright as cw
 from chunkwright.engine import base, plain, strided
@@ -43,17 +43,6 @@ def partly_written(path, data):
         for region in data.draw(st.just(regions) | some):
             dataset[region] = values[region]
         return dataset[...]
-
-
-def valid_keys(model):
-    def is_valid(key):
-        try:
-            model[key]
-        except IndexError:
-            return False
-        return True
-
-    return keys(model.shape).filter(is_valid)
 
 
 @settings(max_examples=200)

@@ -10,7 +10,7 @@ from h5py import h5d, h5p
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.corpus import corpus_files
-from support.strategies import assert_same, chunkings, keys, numbered, shapes
+from support.strategies import assert_same, chunkings, numbered, shapes, valid_keys
 
 import chunkwright as cw
 from chunkwright.engine.access import open_access
@@ -61,7 +61,7 @@ def test_the_fast_route_agrees_with_the_library_for_every_kind_of_chunk_index(tm
     with closing(open_tree(str(tmp_path / "a.h5"))) as tree:
         fast, slow = (open_access(tree.backing("/a", library=each)) for each in (False, True))
         assert tree.describe("/a").route == "fast" and not isinstance(fast.backing, RegionStore)
-        key = data.draw(keys(shape).filter(lambda key: is_valid(expected, key)))
+        key = data.draw(valid_keys(expected))
         assert_same(fast.read(key), slow.read(key))
         stored = set(map(tuple, fast.stored().tolist()))
         assert len(stored) == count
@@ -69,14 +69,6 @@ def test_the_fast_route_agrees_with_the_library_for_every_kind_of_chunk_index(tm
             tuple(s.start // c for s, c in zip(r, options["chunks"], strict=True)) for r in written
         }
         assert_same(fast.read(...), expected)
-
-
-def is_valid(model, key):
-    try:
-        model[key]
-    except IndexError:
-        return False
-    return True
 
 
 @pytest.mark.parametrize("path", corpus_files("hdf5", "nexus"))

@@ -256,6 +256,15 @@ def test_many_files_are_read_with_few_open_and_after_pickling(write):
     assert len(os.listdir("/dev/fd")) <= before
 
 
+def test_a_file_that_changes_before_it_is_read_is_refused(write, monkeypatch):
+    monkeypatch.setattr("chunkwright.rechunking.join.survey._KEPT_NBYTES", 0)
+    paths = [str(write(f"{t}.nc", [t])) for t in range(2)]
+    with contextlib.closing(open_joined(paths, "time")) as joined:
+        write("1.nc", [1, 2])
+        with pytest.raises(DataError, match=r"1\.nc.*when the join began"):
+            open_access(joined.backing("/v")).read(...)
+
+
 def test_a_file_that_changes_during_the_join_is_noticed(write):
     paths = [str(write(f"{t}.nc", [t])) for t in range(2)]
     with contextlib.closing(open_joined(paths, "time")) as joined:

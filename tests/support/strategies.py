@@ -68,3 +68,16 @@ def assert_same(ours, theirs):
     if isinstance(theirs, np.ndarray | np.generic):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     np.testing.assert_array_equal(ours, theirs)
+
+
+def valid_keys(model):
+    """Those of `keys` that NumPy takes for the array `model`."""
+
+    def is_valid(key):
+        try:
+            model[key]
+        except IndexError:
+            return False
+        return True
+
+    return keys(model.shape).filter(is_valid)

@@ -17,7 +17,7 @@ from chunkwright.formats.detect import is_remote, location_of, open_tree
 from chunkwright.formats.tree import Tree
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.schema import Schema
-from chunkwright.geometry.types import Cell, Values
+from chunkwright.geometry.types import Cell, Values, is_sliceable
 from chunkwright.planning.subject import Subject
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def open_source(source: Any, arrays: Sequence[str] | None, **survey: bool) -> It
         yield Source(survey_xarray(source, arrays), sizes, read=partial(_read_xarray, source))
     elif _is_from(source, "chunkwright") and hasattr(source, "_session"):
         yield _of_tree(source._session.tree, source.name, arrays, survey)
-    elif hasattr(source, "shape") and isinstance(getattr(source, "dtype", None), np.dtype):
+    elif is_sliceable(source):
         subjects = survey_array(source)
         yield Source(subjects, read=lambda _, box: np.asarray(source[box.slices]))
     else:

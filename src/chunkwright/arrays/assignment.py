@@ -9,12 +9,12 @@ import numpy as np
 from chunkwright.arrays.array import Array
 from chunkwright.arrays.copying import copy_into
 from chunkwright.arrays.streams import Stream
-from chunkwright.arrays.values import cast, check_is_values, described, is_sliceable, shared_map
+from chunkwright.arrays.values import cast, check_is_values, described, shared_map
 from chunkwright.arrays.views import SelectionTarget
 from chunkwright.engine.transfer import item_nbytes
 from chunkwright.errors import BudgetError, DataError
 from chunkwright.geometry.selection import Selection, select
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.geometry.types import Shape, Values, is_sliceable
 from chunkwright.units import format_size
 
 _SMALL_NBYTES = 4 * 2**20

@@ -9,7 +9,7 @@ import numpy as np
 from chunkwright.arrays.indexable import Indexable
 from chunkwright.arrays.shapes import lengths
 from chunkwright.errors import DataError, OptionError
-from chunkwright.geometry.grid import Grid, slab
+from chunkwright.geometry.grid import Grid, row_major_strides, slab
 from chunkwright.geometry.selection import select
 from chunkwright.geometry.types import Shape, Values
 
@@ -54,7 +54,7 @@ class Generated(Indexable):
         selection = select(key, self._shape, self._label)
         result, gathered = selection.allocate(self._dtype)
         if result.size:
-            strides = [math.prod(self._shape[axis + 1 :]) for axis in range(self.ndim)]
+            strides = row_major_strides(self._shape)
             points = [sum(cells * strides[axis] for axis, cells in selection.points.items())]
             spans = [
                 (span[:: 1 if span.step > 0 else -1], strides[axis])

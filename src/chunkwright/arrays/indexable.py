@@ -90,6 +90,9 @@ class Indexable(ABC):
     def __hash__(self) -> int:
         return super().__hash__()
 
+    def __repr__(self) -> str:
+        return f"<{self._label}: {self.shape} {self.dtype}>"
+
     def _whole(self) -> Any:
         return self[...]
 

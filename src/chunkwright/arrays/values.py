@@ -9,11 +9,7 @@ import numpy as np
 from chunkwright.arrays.creation import checked_dtype
 from chunkwright.errors import DataError, WrongTypeError
 from chunkwright.geometry.layout import Layout, is_wrapped
-from chunkwright.geometry.types import Values
-
-
-def is_sliceable(values: Any) -> bool:
-    return hasattr(values, "shape") and isinstance(getattr(values, "dtype", None), np.dtype)
+from chunkwright.geometry.types import Values, is_sliceable
 
 
 def described(data: Any, dtype: Any, label: str) -> Any:

@@ -4,20 +4,20 @@ import copy
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import GenericAlias
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from chunkwright.arrays.session import Options
-from chunkwright.datasets.aliases import (
-    Aliases,
+from chunkwright.datasets.casts import Cast, apply_cast, check_cast
+from chunkwright.datasets.columns import Column
+from chunkwright.datasets.compatibility import (
     ClosedDatasetError,
     MissingColumnError,
     check_file_kwds,
 )
-from chunkwright.datasets.casts import Cast, apply_cast, check_cast
-from chunkwright.datasets.columns import Column
 from chunkwright.datasets.indexing import row_numbers, select_rows, split_key
 from chunkwright.datasets.table import Table, TableSession
 from chunkwright.formats.detect import is_remote, location_of
@@ -31,7 +31,7 @@ _ITERATED_ROWS = 256
 _ITERATED_NBYTES = 4 * MiB
 
 
-class Dataset(Aliases):
+class Dataset:
     """A pack in either layout, or any HDF5 file whose root arrays share a length.
 
     An integer gives one item, a dict or a tuple. A slice, list, array, tensor or mask gives a
@@ -100,6 +100,10 @@ class Dataset(Aliases):
         transformed = single and whole and not raw
         return self.transform(item) if transformed and self.transform is not None else item
 
+    def at(self, index: Any, column: str | Iterable[str] | None = None, raw: bool = False) -> Any:
+        """HDFDataset's older name for `get_item`."""
+        return self.get_item(index, column, raw)
+
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         """`[dataset[i] for i in indices]`, in one read. PyTorch's DataLoader calls this."""
         # A subclass may have its own idea of an item, and a sampler may give any kind of index.
@@ -151,6 +155,14 @@ class Dataset(Aliases):
         return self._reading(lambda table: (table.length, len(self._shown(table))))
 
     @property
+    def num_rows(self) -> int:
+        return len(self)
+
+    @property
+    def num_columns(self) -> int:
+        return self.shape[1]
+
+    @property
     def attrs(self) -> dict[str, Any]:
         """A copy of the file's root attributes, with JSON decoded."""
         attrs = self._reading(lambda table: table.attrs)
@@ -171,6 +183,18 @@ class Dataset(Aliases):
     @property
     def user_attrs(self) -> Any:
         return self.attrs["user_attrs"]
+
+    def keys(self) -> tuple[str, ...]:
+        return self.column_names
+
+    def get_attrs(self) -> dict[str, Any]:
+        return self.attrs
+
+    def get_hdf_fpath(self) -> Path:
+        return Path(self._options.location)
+
+    def get_hdf_keys(self) -> tuple[str, ...]:
+        return tuple(self.all_columns)
 
     def get_column_shape(self, column_name: str) -> Shape:
         """The number of rows, and then the longest that a cell is along each axis."""
@@ -207,6 +231,9 @@ class Dataset(Aliases):
     def is_open(self) -> bool:
         return self._session is not None
 
+    def is_closed(self) -> bool:
+        return self._session is None
+
     def __enter__(self) -> Self:
         self.open()
         return self
@@ -237,7 +264,7 @@ class Dataset(Aliases):
         return hash(self._identity)
 
     def __repr__(self) -> str:
-        state = "{} rows, {} columns".format(*self.shape) if self.is_open() else "closed"
+        state = "closed" if self.is_closed() else "{} rows, {} columns".format(*self.shape)
         return f"<chunkwright.Dataset {self._options.location!r} ({state})>"
 
     @property

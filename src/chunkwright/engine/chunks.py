@@ -16,7 +16,7 @@ from chunkwright.engine.held import HeldChunks, WriteBuffer
 from chunkwright.engine.workers import Workers, even_slices
 from chunkwright.engine.writer import ChunkWriter
 from chunkwright.formats.backing import ChunkStore
-from chunkwright.geometry.grid import Box
+from chunkwright.geometry.grid import Box, row_major_strides
 from chunkwright.geometry.parts import Part, axis_order, parts
 from chunkwright.geometry.selection import Selection
 from chunkwright.geometry.types import Buffer, Cell, Coord, Coords, Shape, Values
@@ -43,7 +43,10 @@ class ChunkAccess(Access):
         """Part of each cache key. A write replaces it, which orphans what was cached before."""
 
     def read(self, key: Any) -> Any:
-        """Plain integers and slices within one chunk need none of the general machinery."""
+        """Plain integers and slices within one chunk need none of the general machinery.
+
+        The key is parsed here, as `simple_box` would add a sixth to the time of a cached read.
+        """
         terms = key if type(key) is tuple else (key,)
         layout = self.layout
         if (spare := len(layout.shape) - len(terms)) < 0:
@@ -72,8 +75,8 @@ class ChunkAccess(Access):
         return out.reshape(shape)[()]
 
     def _read_cell(self, coord: Coord, origin: list[int]) -> Any:
-        if (held := self.held.chunks.get(coord)) is not None:
-            return Box.at([-first for first in origin], [1] * held.ndim).of(held).copy().flat[0]
+        if coord in self.held.chunks:
+            return self._read_cell_as_box(coord, origin)
         chunk, dtype = self._load_one(coord, keep=True), self.layout.dtype
         if chunk is None:
             return self.layout.fill.copy()[()]
@@ -84,10 +87,14 @@ class ChunkAccess(Access):
             item = chunk[place * dtype.itemsize : (place + 1) * dtype.itemsize]
         return np.frombuffer(bytearray(item), dtype)[0]
 
+    def _read_cell_as_box(self, coord: Coord, origin: list[int]) -> Any:
+        out = np.empty((1,) * len(coord), self.layout.dtype)
+        self._read_within(coord, origin, out)
+        return out.reshape(())[()]
+
     @cached_property
     def _strides(self) -> list[int]:
-        chunks = self.layout.chunks
-        return [math.prod(chunks[axis + 1 :]) for axis in range(len(chunks))]
+        return row_major_strides(self.layout.chunks)
 
     def _read_within(self, coord: Coord, origin: list[int], out: Values) -> None:
         if (held := self.held.chunks.get(coord)) is not None:
@@ -134,19 +141,21 @@ class ChunkAccess(Access):
         while some := list(itertools.islice(queue, 2**14)):
             self._gather_parts(some, order, gathered)
 
-    def _gather_parts(self, parts: list[Part], order: Shape, gathered: Values) -> None:
-        coords = np.array([part.coord for part in parts], np.int64)
-        keep = self._cache.holds(len(parts), self.coder.nbytes)
+    def _gather_parts(self, wanted: list[Part], order: Shape, gathered: Values) -> None:
+        coords = np.array([part.coord for part in wanted], np.int64)
+        keep = self._cache.holds(len(wanted), self.coder.nbytes)
         blank = np.broadcast_to(self.layout.fill, self.layout.chunks)
-        self.backing.expect(len(parts))
+        self.backing.expect(len(wanted))
 
         def read(batch: slice) -> None:
-            for part, chunk in zip(parts[batch], self._load(coords[batch], keep=keep), strict=True):
+            for part, chunk in zip(
+                wanted[batch], self._load(coords[batch], keep=keep), strict=True
+            ):
                 values = blank if chunk is None else self.coder.view(chunk)
                 gathered[part.outer] = values.transpose(order)[part.inner]
 
-        workers, most = self._share(len(parts))
-        workers.each(read, even_slices(len(parts), most))
+        workers, most = self._share(len(wanted))
+        workers.each(read, even_slices(len(wanted), most))
 
     def _share(self, count: int) -> tuple[Workers, int]:
         """Who reads `count` chunks, and how many go in a batch."""
@@ -197,11 +206,7 @@ class ChunkAccess(Access):
         self._begin_write()
         order = axis_order(selection)
         for part in parts(selection, self.grid):
-
-            def change(chunk: Values, part: Part = part) -> None:
-                chunk.transpose(order)[part.inner] = gathered[part.outer]
-
-            self.held.update(part.coord, change)
+            self.held.update(part, order, gathered[part.outer])
 
     def _begin_write(self) -> None:
         self._edition = object()

@@ -1,14 +1,14 @@
 """Chunks that small writes are still filling, held in memory so that each is encoded once."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from chunkwright.engine.workers import even_slices
 from chunkwright.engine.writer import ChunkWriter
 from chunkwright.geometry.grid import Box
-from chunkwright.geometry.types import Cell, Coord, Coords, Values
+from chunkwright.geometry.parts import Part
+from chunkwright.geometry.types import Cell, Coord, Coords, Shape, Values
 from chunkwright.planning.footprint import batch_count
 
 _RIPE_NBYTES = 16 * 2**20
@@ -63,10 +63,10 @@ class HeldChunks:
                     self._ripe[coord] = None
             self._relieve()
 
-    def update(self, coord: Coord, change: Callable[[Values], None]) -> None:
-        if coord not in self.chunks:
-            self._hold([coord])
-        change(self.chunks[coord])
+    def update(self, part: Part, order: Shape, values: Values) -> None:
+        if part.coord not in self.chunks:
+            self._hold([part.coord])
+        self.chunks[part.coord].transpose(order)[part.inner] = values
         self._relieve()
 
     def adopt(self, other: "HeldChunks") -> None:

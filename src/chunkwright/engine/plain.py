@@ -9,8 +9,6 @@ import math
 import operator
 from collections.abc import Sequence
 
-import numpy as np
-
 from chunkwright.engine.cache import ChunkCache
 from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.held import WriteBuffer
@@ -42,9 +40,7 @@ class PlainAccess(ChunkAccess):
     def _read_cell(self, coord: Coord, origin: list[int]) -> object:
         if self._in_memory(coord):
             return super()._read_cell(coord, origin)
-        out = np.empty((1,) * len(coord), self.layout.dtype)
-        self._read_within(coord, origin, out)
-        return out.reshape(())[()]
+        return self._read_cell_as_box(coord, origin)
 
     def _read_within(self, coord: Coord, origin: list[int], out: Values) -> None:
         if self._in_memory(coord) or not self._read_part(coord, origin, out):

@@ -10,7 +10,7 @@ import numpy as np
 
 from chunkwright.engine.workers import Workers, even_slices, staging
 from chunkwright.formats.backing import PositionalReader
-from chunkwright.geometry.grid import Box, Grid, slab
+from chunkwright.geometry.grid import Box, Grid, row_major_strides, slab
 from chunkwright.geometry.types import Shape, Values
 
 LONG_RUN_NBYTES = 128 * 2**10
@@ -26,7 +26,7 @@ class StridedReader:
     """For values of `shape` in row-major order, with `record_nbytes` from one row to the next."""
 
     def __init__(self, shape: Shape, itemsize: int, record_nbytes: int | None = None) -> None:
-        strides = [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
+        strides = row_major_strides(shape, itemsize)
         if record_nbytes is not None:
             strides[0] = record_nbytes
         self._itemsize, self._strides = itemsize, tuple(strides)
@@ -50,17 +50,16 @@ class StridedReader:
             self._read_short_runs(file, offset, span, out, axis)
             return
         cuts = list(even_slices(out.shape[axis], max(_RUN_NBYTES // self._strides[axis], 1)))
-        inner = out.shape[axis + 1 :]
-        spans = {cut.start: self._span_nbytes((cut.stop - cut.start, *inner)) for cut in cuts}
 
         def read(run: Any) -> None:
-            first = run[-1].start
+            part, first = out[run], (*run[:-1], run[-1].start)
             self._read_run(
-                file, offset + self.offset_of((*run[:-1], first)), spans[first], out[run]
+                file, offset + self.offset_of(first), self._span_nbytes(part.shape), part
             )
 
         runs = itertools.product(*map(range, out.shape[:axis]), cuts)
-        Workers(cores if spans[0] >= LONG_RUN_NBYTES else 1).each(read, runs)
+        longest = self._span_nbytes((cuts[0].stop, *out.shape[axis + 1 :]))
+        Workers(cores if longest >= LONG_RUN_NBYTES else 1).each(read, runs)
 
     def _read_short_runs(
         self, file: PositionalReader, offset: int, span: int, out: Values, axis: int
@@ -73,7 +72,7 @@ class StridedReader:
             places = itertools.product([offset], *[range(a * s, b * s, s) for a, b, s in steps])
             runs = b"".join([file.read(place, span) for place in map(sum, places)])
             part = out[box.slices]
-            packed = [span * math.prod(part.shape[a + 1 : axis]) for a in range(axis)]
+            packed = row_major_strides(part.shape[:axis], span)
             strides = (*packed, *self._strides[axis:])
             part[...] = np.ndarray(part.shape, out.dtype, runs, strides=strides)
 

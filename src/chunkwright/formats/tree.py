@@ -117,7 +117,7 @@ class Tree(ABC):
                 yield from self.walk(join(path, name))
 
     def array_paths(self, path: str = "/") -> list[str]:
-        """The arrays that `walk` meets."""
+        """The arrays that `walk` meets. If their specs are wanted too, `walk` is quicker."""
         return [entry.path for entry in self.walk(path) if entry.kind == "array"]
 
     @abstractmethod

@@ -119,11 +119,17 @@ class Grid:
         return self.batches(box, most_cells // max(math.prod(map(min, self.chunks, box.shape)), 1))
 
 
+def row_major_strides(shape: Shape, itemsize: int = 1) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
+
+
 def slab(shape: Shape, cells: int, unit: Shape | None = None) -> Shape:
     """The largest run of whole `unit`s, in row-major order, that has at most `cells` cells.
 
     It takes trailing axes whole while they fit, and is never smaller than one unit.
     """
+    if 0 < math.prod(shape) <= cells:
+        return tuple(shape)
     unit = unit or (1,) * len(shape)
     block = [max(min(u, n), 1) for u, n in zip(unit, shape, strict=True)]
     for axis in reversed(range(len(shape))):

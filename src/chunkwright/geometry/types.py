@@ -21,3 +21,8 @@ Values: TypeAlias = NDArray[Any]
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 """Contiguous bytes. A memoryview is always flat, with one-byte items."""
+
+
+def is_sliceable(values: Any) -> bool:
+    """Whether it is an array of some library."""
+    return hasattr(values, "shape") and isinstance(getattr(values, "dtype", None), np.dtype)

@@ -61,9 +61,6 @@ class Column(Indexable):
     def __iter__(self) -> Iterator[Any]:
         return map(unmasked, super().__iter__())
 
-    def __repr__(self) -> str:
-        return f"<{self._label}: {self.shape} {self.dtype}>"
-
     @property
     def _label(self) -> str:
         return f"column {self._name!r} of the log in {self._session.options.location!r}"

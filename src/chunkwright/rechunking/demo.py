@@ -104,7 +104,7 @@ def demonstrate(location: str | None, *, scratch: str | None, progress: bool) ->
 def _largest(tree: Tree) -> str:
     """Chunks matter most where there are several long axes, and values are stored."""
     worth = {}
-    for path in tree.array_paths():
+    for path in (entry.path for entry in tree.walk() if entry.kind == "array"):
         spec = tree.spec(path)
         size = math.prod(spec.shape)
         if size > 1 and not (spec.elsewhere or spec.dtype.hasobject):

@@ -150,7 +150,7 @@ def _read(
 def _weights(tree: Tree) -> dict[str, int]:
     """The size of each array's values. Damage is left for the check itself to report."""
     try:
-        specs = {path: tree.spec(path) for path in tree.array_paths()}
+        specs = {each.path: tree.spec(each.path) for each in tree.walk() if each.kind == "array"}
     except CorruptError:
         return {}
     return {path: math.prod(spec.shape) * spec.dtype.itemsize for path, spec in specs.items()}

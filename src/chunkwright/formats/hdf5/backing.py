@@ -1,6 +1,5 @@
 """Which route an HDF5 array's values take, and why."""
 
-import math
 import os
 from functools import partial
 from typing import Any
@@ -109,8 +108,7 @@ def numpy_dtype(type_id: h5t.TypeID, label: str) -> np.dtype[Any]:
 
 
 def _slab(shape: Shape, dtype: np.dtype[Any]) -> Shape:
-    cells = _SLAB_NBYTES // max(dtype.itemsize, 1)
-    return shape if 0 < math.prod(shape) <= cells else slab(shape, cells)
+    return slab(shape, _SLAB_NBYTES // max(dtype.itemsize, 1))
 
 
 def _route(dcpl: h5p.PropDCID, type_id: h5t.TypeID, layout: Layout) -> Pipeline | str:

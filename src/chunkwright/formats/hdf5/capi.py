@@ -5,6 +5,7 @@ A failure is an OSError with the library's own words, as it is in h5py.
 """
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
@@ -118,14 +119,23 @@ def read_chunk(dataset: h5d.DatasetID, corner: Cell, likely_nbytes: int) -> tupl
             return mask.value, room.data[: nbytes.value]
 
 
-def chunk_nbytes(dataset: h5d.DatasetID, corner: Cell) -> int | None:
-    """The stored size of an unfiltered chunk, without reading it. None if it cannot be found."""
-    where, mask, nbytes = (c_uint64 * len(corner))(*corner), c_uint(), c_uint64()
+def stored_nbytes(dataset: h5d.DatasetID, corner: Sequence[int]) -> int | None:
+    """0 if the array has no index yet, and None if the index gives no such chunk."""
+    where, nbytes = (c_uint64 * len(corner))(*corner), c_uint64()
     try:
-        if h5py.version.hdf5_version_tuple < (2, 0, 0):
-            call("H5Dget_chunk_storage_size", dataset, where, byref(nbytes))
-        else:
-            call("H5Dread_chunk2", dataset, DEFAULT, where, byref(mask), None, byref(nbytes))
+        call("H5Dget_chunk_storage_size", dataset, where, byref(nbytes))
+    except OSError:
+        return None
+    return nbytes.value
+
+
+def unfiltered_nbytes(dataset: h5d.DatasetID, corner: Cell) -> int | None:
+    """As `stored_nbytes`, but the size that `read_chunk` would find for a chunk with no filter."""
+    if h5py.version.hdf5_version_tuple < (2, 0, 0):
+        return stored_nbytes(dataset, corner)
+    where, mask, nbytes = (c_uint64 * len(corner))(*corner), c_uint(), c_size_t()
+    try:
+        call("H5Dread_chunk2", dataset, DEFAULT, where, byref(mask), None, byref(nbytes))
     except OSError:
         return None
     return nbytes.value

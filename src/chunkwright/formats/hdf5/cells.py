@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from chunkwright.formats.hdf5.capi import DEFAULT, call, pointer
 from chunkwright.formats.hdf5.failures import translated
+from chunkwright.formats.hdf5.hyperslabs import spaces
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.types import Shape
 from chunkwright.units import KiB, MiB
@@ -145,20 +146,12 @@ def array_cells(
 ) -> Iterator[Cells]:
     with _room(type_id, box.shape) as cells:
         with translated("read", label):
-            call("H5Dread", dataset, type_id, *_spaces(dataset, box), DEFAULT, pointer(cells))
+            call("H5Dread", dataset, type_id, *spaces(dataset, box), DEFAULT, pointer(cells))
         yield cells
 
 
 def write_array(dataset: h5d.DatasetID, type_id: h5t.TypeID, box: Box, cells: Cells) -> None:
-    call("H5Dwrite", dataset, type_id, *_spaces(dataset, box), DEFAULT, pointer(cells))
-
-
-def _spaces(dataset: h5d.DatasetID, box: Box) -> tuple[h5s.SpaceID, h5s.SpaceID]:
-    stored, shape = dataset.get_space(), box.shape
-    if shape == stored.shape:
-        return stored, stored
-    stored.select_hyperslab(box.start, shape)
-    return h5s.create_simple(shape), stored
+    call("H5Dwrite", dataset, type_id, *spaces(dataset, box), DEFAULT, pointer(cells))
 
 
 def chunk_cells(dataset: h5d.DatasetID) -> int:

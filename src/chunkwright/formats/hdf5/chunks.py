@@ -7,8 +7,7 @@ owner of the truth, so there every chunk comes from libhdf5.
 
 import operator
 import threading
-from collections.abc import Callable, Sequence
-from ctypes import byref, c_uint64
+from collections.abc import Callable
 
 import numpy as np
 from h5py import h5d
@@ -16,7 +15,7 @@ from h5py import h5d
 from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import CorruptError
 from chunkwright.formats.backing import ChunkStore, Encoded, PositionalReader
-from chunkwright.formats.hdf5.capi import call, read_chunk
+from chunkwright.formats.hdf5.capi import read_chunk, stored_nbytes
 from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.index import (
@@ -111,16 +110,7 @@ class Hdf5Chunks(ChunkStore):
         if (axis := next((a for a, count in enumerate(counts) if count > 1), None)) is not None:
             other = list(corner)
             other[axis] = 0 if corner[axis] else self.layout.chunks[axis]
-            self._stored_nbytes(other)
-
-    def _stored_nbytes(self, corner: Sequence[int]) -> int | None:
-        """0 if the array has no index yet, and None if the index gives no such chunk."""
-        where, nbytes = (c_uint64 * len(corner))(*corner), c_uint64()
-        try:
-            call("H5Dget_chunk_storage_size", self._dataset, where, byref(nbytes))
-        except OSError:
-            return None
-        return nbytes.value
+            stored_nbytes(self._dataset, other)
 
     def stored(self) -> Coords:
         self._load_index()
@@ -151,7 +141,7 @@ class Hdf5Chunks(ChunkStore):
     def _is_indexed(self, corner: Cell) -> bool:
         """With no index at all, libhdf5 leaves sizes unset, and h5py allocates what lies there."""
         if self._has_index is None:
-            sized = self._stored_nbytes(corner) != 0
+            sized = stored_nbytes(self._dataset, corner) != 0
             with translated("read", self.label):
                 self._has_index = sized or self._dataset.get_num_chunks() > 0
         return self._has_index

@@ -3,13 +3,15 @@
 from typing import Any, cast
 
 import numpy as np
-from h5py import h5a, h5s, h5t
+from h5py import h5a, h5t
 
 from chunkwright.formats.growth import Growth
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.file import WritingFile
+from chunkwright.formats.hdf5.hyperslabs import write_box
 from chunkwright.formats.hdf5.tree import Hdf5Tree
 from chunkwright.formats.tree import Tree
+from chunkwright.geometry.grid import Box
 from chunkwright.geometry.types import Shape, Values
 
 
@@ -33,11 +35,8 @@ class Hdf5Growth(Growth):
             dataset, memory_type = self._array(path)
             dataset.set_extent((start + shape[0], *shape[1:]))
             if values.size:
-                in_file = dataset.get_space()
-                in_file.select_hyperslab((start,) + (0,) * (len(shape) - 1), shape)
-                dataset.write(
-                    h5s.create_simple(shape), in_file, np.ascontiguousarray(values), memory_type
-                )
+                box = Box.at((start,) + (0,) * (len(shape) - 1), shape)
+                write_box(dataset, memory_type, box, box, values)
 
     def resize(self, path: str, shape: Shape) -> None:
         with self._file.guard(), translated("resize", self._tree.label(path)):

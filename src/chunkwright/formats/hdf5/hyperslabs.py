@@ -35,7 +35,7 @@ def read_box(
     room = out if direct else np.empty(around.shape, out.dtype)
     if zeroed:
         room.reshape(-1).view(np.uint8)[:] = 0
-    dataset.read(*_spaces(dataset, around), room, type_id)
+    dataset.read(*spaces(dataset, around), room, type_id)
     if not direct:
         out[...] = box.of(room, around.start)
 
@@ -44,19 +44,20 @@ def write_box(
     dataset: h5d.DatasetID, type_id: h5t.TypeID, box: Box, around: Box, values: Values
 ) -> None:
     """Write `box`. The rest of `around` is read and written back, so nothing may convert it."""
-    spaces = _spaces(dataset, around)
+    both = spaces(dataset, around)
     if around == box:
         room = np.ascontiguousarray(values)
     else:
         room = np.zeros(around.shape, values.dtype)
-        dataset.read(*spaces, room, type_id)
+        dataset.read(*both, room, type_id)
         box.of(room, around.start)[...] = values
-    dataset.write(*spaces, room, type_id)
+    dataset.write(*both, room, type_id)
 
 
-def _spaces(dataset: h5d.DatasetID, box: Box) -> tuple[h5s.SpaceID, h5s.SpaceID]:
-    if not box.start:
-        return h5s.ALL, h5s.ALL
-    in_file, shape = dataset.get_space(), box.shape
-    in_file.select_hyperslab(box.start, (1,) * len(shape), block=shape)
-    return h5s.create_simple(shape), in_file
+def spaces(dataset: h5d.DatasetID, box: Box) -> tuple[h5s.SpaceID, h5s.SpaceID]:
+    """The dataspaces of a box in memory and in the file."""
+    stored, shape = dataset.get_space(), box.shape
+    if shape == stored.shape:
+        return stored, stored
+    stored.select_hyperslab(box.start, shape)
+    return h5s.create_simple(shape), stored

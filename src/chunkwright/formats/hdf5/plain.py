@@ -8,7 +8,7 @@ import numpy as np
 from h5py import h5i, h5t
 
 from chunkwright.formats.backing import Place, PlainStore
-from chunkwright.formats.hdf5.capi import chunk_nbytes
+from chunkwright.formats.hdf5.capi import unfiltered_nbytes
 from chunkwright.formats.hdf5.chunks import Hdf5Chunks
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.hyperslabs import VIEW_CALL_NBYTES, read_box, widened, write_box
@@ -79,7 +79,7 @@ class Hdf5PlainChunks(Hdf5Chunks, PlainStore):
         """Whether the chunk of `box` is stored, at full size. libhdf5 would not notice."""
         steps = zip(box.start, self.layout.chunks, strict=True)
         corner, full = tuple([at - at % step for at, step in steps]), self.layout.chunk_nbytes
-        return self._is_indexed(corner) and chunk_nbytes(self._dataset, corner) == full
+        return self._is_indexed(corner) and unfiltered_nbytes(self._dataset, corner) == full
 
     def _agrees(self, coords: Coords, entries: Values) -> bool:
         """To compare such chunks costs more than most reads, and only a user block needs it."""

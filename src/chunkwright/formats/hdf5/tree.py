@@ -81,15 +81,17 @@ class Hdf5Tree(Tree):
             return [text(name) for name in link_names(self._open(path))]
 
     def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
-        if self.writable:
-            return iter(self._entries(path, follow_links, None))
-        if (path, follow_links) not in self._walks:
-            self._walks[path, follow_links] = self._entries(path, follow_links, self._meet)
-        return iter(self._walks[path, follow_links])
+        return iter(self._walked(path, follow_links, self._meet))
 
     def array_paths(self, path: str = "/") -> list[str]:
-        entries = self._walks.get((path, False)) or self._entries(path, False, None)
-        return [entry.path for entry in entries if entry.kind == "array"]
+        return [entry.path for entry in self._walked(path, False, None) if entry.kind == "array"]
+
+    def _walked(self, path: str, follow_links: bool, meet: Meet | None) -> list[Entry]:
+        if self.writable:
+            return self._entries(path, follow_links, None)
+        if (path, follow_links) not in self._walks:
+            self._walks[path, follow_links] = self._entries(path, follow_links, meet)
+        return self._walks[path, follow_links]
 
     def _entries(self, path: str, follow_links: bool, meet: Meet | None) -> list[Entry]:
         with self.file.guard(), translated("list", self.label(path)):

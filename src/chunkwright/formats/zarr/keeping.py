@@ -40,14 +40,9 @@ def kept_codecs(spec: ArraySpec, zarr_format: int, label: str) -> Json | None:
     if zarr_format == 2:
         return {name: source.document.get(name) for name in ("order", "filters", "compressor")}
     return {
-        "chunk_key_encoding": _in_full(source.document["chunk_key_encoding"]),
-        "codecs": [_in_full(step.document) for step in source.steps],
+        "chunk_key_encoding": Step.from_v3(source.document["chunk_key_encoding"]).document,
+        "codecs": [step.document for step in source.steps],
     }
-
-
-def _in_full(named: Json | str) -> Json:
-    """The specification allows a bare name, but not every reader does."""
-    return {"name": named} if isinstance(named, str) else named
 
 
 def _preserves(step: Step, source: ArrayMeta) -> bool:

@@ -30,7 +30,7 @@ class Step(NamedTuple):
     name: str
     settings: dict[str, Any]
     document: Any
-    """As the metadata spells it."""
+    """As the metadata spells it, but never as a bare name, which not every reader takes."""
 
     @classmethod
     def from_v2(cls, document: Any) -> "Step":
@@ -40,7 +40,7 @@ class Step(NamedTuple):
     def from_v3(cls, document: Any) -> "Step":
         named: Any = {"name": document} if isinstance(document, str) else document
         name = named["name"].removeprefix("numcodecs.")
-        return cls(name, dict(named.get("configuration") or {}), document)
+        return cls(name, dict(named.get("configuration") or {}), named)
 
 
 def flattened(steps: Sequence[Step]) -> list[Step]:

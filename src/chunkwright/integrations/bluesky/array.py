@@ -47,9 +47,6 @@ class StreamArray(Indexable):
         read = self._read_frames if self._concat else self._read_events
         return Assembled(self._label, self.shape, self._dtype, chunks, read)[key]
 
-    def __repr__(self) -> str:
-        return f"<{self._label}: {self.shape} {self.dtype}>"
-
     @property
     def _label(self) -> str:
         return self._described

@@ -25,7 +25,7 @@ _COPIES_OF_A_CHUNK = 3
 
 
 def each_array(tree: Tree) -> Iterator[Difference | Note | Single]:
-    for path in tree.array_paths():
+    for path in (entry.path for entry in tree.walk() if entry.kind == "array"):
         try:
             reason = obstacle(tree, path)
             yield (
