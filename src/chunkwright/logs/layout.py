@@ -1,12 +1,14 @@
 """How a log lies in a file. docs/logs.md describes it for other programs."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from chunkwright.errors import CorruptError, FormatError, MissingObjectError, OptionError
-from chunkwright.formats.tree import Tree, join
+from chunkwright.formats.tree import ArraySpec, Tree, join
+from chunkwright.geometry.types import Shape
 from chunkwright.messages import suggestion
 
 VERSION = 1
@@ -19,8 +21,11 @@ VERSION_KEY = "chunkwright-log"
 HOOMD_KEY = "hoomd-schema"
 FRAMES_KEY = "frames"
 # and of a column.
+COLUMN_KEY = "chunkwright-column"
 DECLARED_KEY = "declared"
 UNSEEN_KEY = "unseen"
+
+_HOOMD_SCALARS, _HOOMD_CHUNK_NBYTES = 512, 4096
 
 
 def group_path(group: object) -> str:
@@ -72,13 +77,69 @@ def frame_count(tree: Tree, group: str) -> int:
 
 
 def column_names(tree: Tree, group: str) -> list[str]:
+    """The arrays that a reader shows: the log's own, and any other with a row for each frame."""
+    specs, frames = _arrays(tree, group), frame_count(tree, group)
+    if all(spec.shape[0] == frames for spec in specs.values()):
+        return list(specs)
+    own = _marked(tree, group, specs) or (specs if frames else ())
+    return [name for name, spec in specs.items() if name in own or spec.shape[0] == frames]
+
+
+def own_columns(tree: Tree, group: str) -> list[str]:
+    """The arrays that a writer may change. Any others in the group are someone else's."""
+    specs, frames = _arrays(tree, group), frame_count(tree, group)
+    if marked := _marked(tree, group, specs):
+        return marked
+    fitting = {name for name, spec in specs.items() if frames and spec.shape[0] == frames}
+    # Columns are unlimited, unless a conversion has fixed the length of them all.
+    own = {name for name in fitting if specs[name].maxshape[0] is None} or fitting
+    if is_hoomds(tree, group):  # A frame that fails leaves HOOMD's columns uneven.
+        own |= {name for name, spec in specs.items() if _is_as_hoomd_makes(spec)}
+    return [name for name in specs if name in own]
+
+
+def is_hoomds(tree: Tree, group: str) -> bool:
+    return HOOMD_KEY in tree.attrs(group)
+
+
+def hoomd_chunks(frame: Shape, itemsize: int) -> Shape:
+    if not frame:
+        return (_HOOMD_SCALARS,)
+    lengths = [max(length, 1) for length in frame]
+    return (max(_HOOMD_CHUNK_NBYTES // (math.prod(lengths) * itemsize), 1), *lengths)
+
+
+def _is_as_hoomd_makes(spec: ArraySpec) -> bool:
+    frame = spec.shape[1:]
+    chunks = hoomd_chunks(frame, spec.dtype.itemsize)
+    return spec.maxshape == (None, *frame) and spec.chunks == chunks
+
+
+def _arrays(tree: Tree, group: str) -> dict[str, ArraySpec]:
     prefix = group.rstrip("/") + "/"
-    paths = tree.array_paths(group)
-    return [
-        path.removeprefix(prefix)
-        for path in paths
-        if not path.startswith(f"{prefix}{MASKS}/") and tree.spec(path).shape
-    ]
+    return {
+        path.removeprefix(prefix): spec
+        for path in tree.array_paths(group)
+        if not path.startswith(f"{prefix}{MASKS}/") and (spec := tree.spec(path)).shape
+    }
+
+
+def _marked(tree: Tree, group: str, specs: Mapping[str, ArraySpec]) -> list[str]:
+    """A mark holds the column's name, which tells it from a copy that took its attributes along."""
+
+    def mark_of(name: str) -> object:
+        path = join(group, name)
+        return tree.attrs(path).get(COLUMN_KEY) if tree.kind(path) == "array" else None
+
+    names = []
+    for name, spec in specs.items():
+        if not isinstance(mark := mark_of(name), str):
+            continue
+        if mark == name or mark_of(mark) == mark:
+            names.append(mark)
+        elif spec.shape[0] == frame_count(tree, group):  # The column was renamed.
+            names.append(name)
+    return list(dict.fromkeys(names))
 
 
 def _count(attrs: Mapping[str, Any], key: str, label: str) -> int:

@@ -1,13 +1,17 @@
 """From a path and a mode to a writable tree that holds the log."""
 
 import os
+from collections.abc import Iterable
+from contextlib import closing, suppress
 
-from chunkwright.errors import ExistsError, FormatError, UnsupportedError
+from chunkwright.errors import ExistsError, UnsupportedError
 from chunkwright.formats.detect import is_remote, open_tree
 from chunkwright.formats.growth import Growth, growth_of
-from chunkwright.formats.tree import Mode, Tree, split
-from chunkwright.logs.layout import FRAMES_KEY, HOOMD_KEY, VERSION, VERSION_KEY, is_log
+from chunkwright.formats.tree import Mode, Tree, join, split
+from chunkwright.logs.layout import FRAMES_KEY, HOOMD_KEY, MASKS, VERSION, VERSION_KEY, is_log, mask_path, own_columns
 from chunkwright.logs.settings import Settings
+
+_OWN_ATTRS = {FRAMES_KEY, HOOMD_KEY, VERSION_KEY}
 
 
 def open_log(settings: Settings) -> Growth:
@@ -49,34 +53,68 @@ def make_groups(tree: Tree, path: str) -> None:
         raise ExistsError(f"{path!r} in {tree.location!r} is not a group. Choose another name.")
 
 
+def delete_columns(tree: Tree, group: str, names: Iterable[str]) -> None:
+    """Delete columns, their masks, and the groups that held nothing else."""
+    for path in _with_masks(tree, group, names):
+        tree.delete(path)
+        while (path := split(path)[0]) != group and _is_spent(tree, group, path):
+            tree.delete(path)
+
+
+def _with_masks(tree: Tree, group: str, names: Iterable[str]) -> list[str]:
+    paths = (path for name in names for path in (join(group, name), mask_path(group, name)))
+    return [path for path in paths if tree.kind(path) == "array"]
+
+
+def _is_spent(tree: Tree, group: str, path: str) -> bool:
+    return not tree.children(path) and not _holds_extras(tree, group, path)
+
+
+def _holds_extras(tree: Tree, group: str, path: str) -> bool:
+    """Whether the group at `path` has attributes or files that the log did not put there."""
+    own = _OWN_ATTRS if path in (group, join(group, MASKS)) else set()
+    if tree.attrs(path).keys() - own:
+        return True
+    if not tree.format.startswith("zarr"):
+        return False
+    from chunkwright.formats.zarr.tree import ZarrTree
+
+    return isinstance(tree, ZarrTree) and any(tree.other_files(path, 0))
+
+
 def _file_mode(settings: Settings) -> Mode:
+    location = settings.location
     if settings.mode == "x":
         return "x"
-    if settings.mode == "a":  # An empty file, such as tempfile makes, is not yet HDF5.
-        empty = os.path.isfile(settings.location) and not os.path.getsize(settings.location)
-        return "w" if empty else "a"
-    return "r+" if not settings.hoomd and _holds_more(settings) else "w"
+    # An empty file, such as tempfile makes, is not yet HDF5.
+    if os.path.isfile(location) and not os.path.getsize(location):
+        return "w"
+    if settings.mode == "a":
+        return "a"
+    vacant = not os.path.exists(location) or (os.path.isdir(location) and not os.listdir(location))
+    return "w" if settings.hoomd or vacant or _holds_only_the_log(settings) else "r+"
 
 
-def _holds_more(settings: Settings) -> bool:
-    """Whether replacing the file would lose more than the log."""
-    if not os.path.exists(settings.location):
-        return False
-    try:
-        tree = open_tree(settings.location)
-    except FormatError:
-        return False
-    try:
-        path = settings.group
-        if not is_log(tree, path):
-            return tree.kind("/") != "group" or not _is_bare(tree, "/")
-        while path != "/":
-            path, name = split(path)
-            if tree.children(path) != [name] or tree.attrs(path):
-                return True
-        return False
-    finally:
-        tree.close()
+def _holds_only_the_log(settings: Settings) -> bool:
+    """Such a file is replaced, which gives its space back. One that cannot be read is refused."""
+    if os.path.isfile(settings.location):
+        with suppress(OSError), open(settings.location, "rb") as file:
+            if file.read(4) != b"\x89HDF":  # It has a user block, if it is HDF5 at all.
+                return False
+    with closing(open_tree(settings.location)) as tree:
+        group = settings.group
+        names = own_columns(tree, group) if is_log(tree, group) else []
+        arrays = set(_with_masks(tree, group, names))
+        groups = {"/"}
+        for path in (join(group, MASKS), *arrays):
+            while (path := split(path)[0]) not in groups:
+                groups.add(path)
+        return all(
+            entry.path in groups and not _holds_extras(tree, group, entry.path)
+            if entry.kind == "group"
+            else entry.path in arrays
+            for entry in tree.walk()
+        )
 
 
 def _start(tree: Tree, settings: Settings) -> None:
@@ -87,18 +125,17 @@ def _start(tree: Tree, settings: Settings) -> None:
                 f"{settings.label} would lie inside the log {above!r}. Choose another group."
             )
     if is_log(tree, group):
-        tree.delete(group)
-    make_groups(tree, group)
-    if not _is_bare(tree, group):
-        raise ExistsError(
-            f"{group!r} in {tree.location!r} is not a log, and not empty. Choose another group."
-        )
+        delete_columns(tree, group, own_columns(tree, group))
+        if HOOMD_KEY in tree.attrs(group):
+            tree.delete_attr(group, HOOMD_KEY)
+    else:
+        make_groups(tree, group)
+        if tree.children(group) or tree.attrs(group):
+            raise ExistsError(
+                f"{group!r} in {tree.location!r} is not a log, and not empty. Choose another group."
+            )
     if settings.hoomd:
         tree.set_attr(group, HOOMD_KEY, [0, 1])
     else:
         tree.set_attr(group, VERSION_KEY, VERSION)
     tree.set_attr(group, FRAMES_KEY, 0)
-
-
-def _is_bare(tree: Tree, group: str) -> bool:
-    return not tree.children(group) and not tree.attrs(group)

@@ -1,6 +1,5 @@
 """A log's options, checked, and the arrays that follow from them."""
 
-import math
 from dataclasses import dataclass, field
 from functools import lru_cache
 from numbers import Real
@@ -9,7 +8,7 @@ from chunkwright.codecs.compression import Compression
 from chunkwright.errors import OptionError
 from chunkwright.formats.tree import ArraySpec, Format
 from chunkwright.geometry.types import Shape
-from chunkwright.logs.layout import DEFAULT_GROUP
+from chunkwright.logs.layout import DEFAULT_GROUP, hoomd_chunks
 from chunkwright.logs.types import NUMBERS, ColumnType, DType
 from chunkwright.planning.planner import plan_array
 from chunkwright.units import MiB, whole_number
@@ -18,8 +17,6 @@ BUFFER_NBYTES = 16 * MiB
 
 _OWN_CHUNK_NBYTES = 1024
 """A frame this large compresses well alone, and then no chunk of its column is part-filled."""
-
-_HOOMD_SCALARS, _HOOMD_CHUNK_NBYTES = 512, 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +61,7 @@ class Settings:
         if format == "hdf5" and column.dtype.kind not in NUMBERS:
             compression = None  # Its chunks hold only the addresses of the strings.
         if self.hoomd:
-            chunks = _hoomd_chunks(column)
+            chunks = hoomd_chunks(column.shape, column.dtype.itemsize)
         else:
             itemsize = ColumnType(column.dtype, ()).frame_nbytes
             codec = compression.name if compression else "none"
@@ -87,10 +84,3 @@ def _planned(frame: Shape, itemsize: int, codec: str, reads: str, format: Format
         appends=[{0: 1}],
         format=format,
     )
-
-
-def _hoomd_chunks(column: ColumnType) -> Shape:
-    if not column.shape:
-        return (_HOOMD_SCALARS,)
-    frame = [max(length, 1) for length in column.shape]
-    return (max(_HOOMD_CHUNK_NBYTES // (math.prod(frame) * column.dtype.itemsize), 1), *frame)

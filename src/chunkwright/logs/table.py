@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from chunkwright.errors import DataError, OptionError, UnsupportedError
-from chunkwright.formats.tree import join
+from chunkwright.formats.tree import join, split
 from chunkwright.formats.zarr.dtypes import dtype_fault
 from chunkwright.geometry.types import Values
 from chunkwright.logs import layout
 from chunkwright.logs.frames import Batch, Block, Rows, check_names, filled
-from chunkwright.logs.opening import open_log
+from chunkwright.logs.opening import delete_columns, open_log
 from chunkwright.logs.settings import Settings
 from chunkwright.logs.stored import StoredColumn
 from chunkwright.logs.types import ColumnType, DType, cast, type_name, wider
@@ -40,11 +40,15 @@ class Table:
         """Make the columns for the first frames. A refusal leaves none."""
         check_names(batch)
         self._check_declared(list(batch))
+        for name in batch:
+            self._check_free(name)
         types = {name: self._first_type(name, rows) for name, rows in batch.items()}
         columns = {name: StoredColumn(self._growth, self.settings, name) for name in batch}
         try:
             for name, column in columns.items():
                 column.create(types[name], self.settings.compression)
+                if not layout.is_hoomds(self.tree, self.settings.group):
+                    self.tree.set_attr(column.path, layout.COLUMN_KEY, name)
         except (OptionError, UnsupportedError):
             self._growth.disturb()
             self.tree.rollback()
@@ -80,11 +84,14 @@ class Table:
 
     def _resume(self) -> None:
         group = self.settings.group
-        names = layout.column_names(self.tree, group)
-        if not self.frames:
-            for name in names:  # HOOMD leaves these when its first frame fails.
+        names = layout.own_columns(self.tree, group)
+        if not self.frames and layout.is_hoomds(self.tree, group):
+            if names:  # HOOMD leaves these when its first frame fails.
                 self._growth.disturb()
-                self.tree.delete(join(group, name))
+                delete_columns(self.tree, group, names)
+            return
+        self._check_count(names)
+        if not self.frames:
             return
         self._check_declared(names)
         for name in names:
@@ -92,6 +99,30 @@ class Table:
             column.resume(self.frames)
             if (dtype := self.settings.dtypes.get(name)) is not None:
                 self._declare(name, dtype)
+
+    def _check_count(self, names: list[str]) -> None:
+        """Only HOOMD leaves rows that are no frames. Any others that `frames` misses are data."""
+        group = self.settings.group
+        surplus = not layout.is_hoomds(self.tree, group) and any(
+            self.tree.spec(join(group, name)).shape[0] > self.frames for name in names
+        )
+        if surplus or (self.frames and not names):
+            raise DataError(
+                f"cannot append to {self.settings.label}: it counts {self.frames:,} frames, but "
+                f"its columns have another length. Set its attribute {layout.FRAMES_KEY!r} to "
+                "their length, or resize them."
+            )
+
+    def _check_free(self, name: str) -> None:
+        path = join(self.settings.group, name)
+        kinds: tuple[str | None, ...] = (None,)
+        while path != self.settings.group:
+            if self.tree.is_link(path) or self.tree.kind(path) not in kinds:
+                raise DataError(
+                    f"{name!r} cannot be a column of {self.settings.label}: {path!r} is there "
+                    "already, and is no part of the log. Choose another name."
+                )
+            path, kinds = split(path)[0], (None, "group")
 
     def _declare(self, name: str, dtype: DType) -> None:
         column = self.columns[name]
