@@ -128,7 +128,7 @@ def test_a_killed_rechunk_is_resumed_from_its_finished_chunks(format, tmp_path):
     source, target = unpack("resumes", tmp_path) / "source.nc", tmp_path / f"out{format}.zarr"
     unfinished = tmp_path / f".{target.name}.cw-new"
     # A record names its source by path, size and time, so it is told where the source lies now.
-    path, status = unfinished / ".chunkwright" / "rechunk.json", source.stat()
+    path, status = unfinished / ".chunkwright/notes/rechunk.json", source.stat()
     state = json.dumps([str(source.resolve()), status.st_size, status.st_mtime_ns])
     record = json.loads(path.read_text())
     path.write_text(json.dumps(record | {"source": hashlib.sha256(state.encode()).hexdigest()}))

@@ -65,7 +65,8 @@ def each_kill(top, name, prepare, work, outcome):
         folder.mkdir()
         in_child(partial(prepare, folder / name))
         if not killed(partial(work, folder / name), step):
-            return shutil.rmtree(folder)
+            shutil.rmtree(folder)
+            return
         if (state := digest(folder)) in seen:
             shutil.rmtree(folder)
             continue
