@@ -108,8 +108,11 @@ class Array(Indexable, Node):
 
     def merge(self, delta: "Array") -> None:
         """Take over just the chunks that `delta`, an array of the same shape and chunks, stores."""
+        from chunkwright.arrays.meaning import warn_of_other_meaning
+
         if not isinstance(delta, Array):
             raise WrongTypeError(f"merge takes an array from chunkwright.open, not {delta!r:.60}")
+        warn_of_other_meaning(self, delta)
         merge(self, delta)
 
     def resize(self, shape: int | Sequence[int], axis: int | str | None = None) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from chunkwright.arrays.array import Array
 from chunkwright.arrays.copying import copy_into
+from chunkwright.arrays.meaning import warn_of_other_meaning
 from chunkwright.arrays.streams import Stream
 from chunkwright.arrays.values import cast, check_is_values, described, shared_map
 from chunkwright.arrays.views import SelectionTarget
@@ -24,6 +25,8 @@ _SMALL_NBYTES = 4 * 2**20
 def assign(array: Array, key: Any, values: Any, *, blank: bool = False) -> None:
     """`blank` says that the array is new, and will be deleted if this fails."""
     session = array._session
+    if isinstance(values, Array) and not blank:
+        warn_of_other_meaning(array, values)
     if isinstance(values, np.ndarray):
         values = _unmasked(values, array)
         at_hand = values.nbytes <= _SMALL_NBYTES or (

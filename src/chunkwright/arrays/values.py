@@ -1,6 +1,7 @@
 """What callers give as values, sorted into the kinds that need different handling."""
 
 import mmap
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,16 +12,21 @@ from chunkwright.errors import DataError, WrongTypeError
 from chunkwright.geometry.layout import Layout, is_wrapped
 from chunkwright.geometry.types import Values, is_sliceable
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_UNFIT = (TypeError, ValueError, OverflowError, RuntimeError, Warning)
+"""How a cast fails. A warning is among them if the caller has made warnings into errors."""
+
 
 def described(data: Any, dtype: Any, label: str) -> Any:
     """`data` as something with a shape and a dtype."""
-    if is_sliceable(data):
+    in_memory = isinstance(data, np.ndarray)
+    if is_sliceable(data) and not (in_memory and _member_dtype(dtype) is not None):
         return data
     check_is_values(data, label)
     wanted = None if dtype is None else checked_dtype(dtype, label)
     try:
-        values = np.asarray(data, wanted)
-    except (TypeError, ValueError, OverflowError) as error:
+        values = _as_cells(data, wanted)
+    except _UNFIT as error:
         raise DataError(f"cannot make an array of the values for {label}: {error}") from None
     if wanted is None and values.dtype == object:
         _check_text(values, label)
@@ -59,14 +65,57 @@ def cast(values: Any, layout: Layout, label: str) -> Values:
             cells = np.empty(values.shape[: max(values.ndim - len(inner), 0)], layout.dtype)
             layout.shown(cells)[...] = values
         else:
-            cells = np.asarray(values, layout.dtype)
-    except (TypeError, ValueError, OverflowError) as error:
+            cells = _as_cells(values, layout.dtype)
+        if layout.dtype.hasobject:
+            cells = _storable(cells, layout.dtype, label)
+    except DataError:
+        raise
+    except _UNFIT as error:
         raise DataError(
             f"cannot write those values to {label}, of type {layout.shown_dtype}: {error}"
         ) from None
-    # libhdf5 would find out only when some of them are written.
-    marks: Any = layout.dtype.metadata
-    if marks and marks.get("vlen") in (str, bytes):
+    return cells
+
+
+def _member_dtype(dtype: Any) -> np.dtype[Any] | None:
+    """The type of the members, if each cell is a sequence of its own length."""
+    member = (getattr(dtype, "metadata", None) or {}).get("vlen")
+    return None if member is None or member is str or member is bytes else np.dtype(member)
+
+
+def _as_cells(values: Any, dtype: np.dtype[Any] | None) -> Values:
+    """For cells of variable length, each innermost sequence is one cell, as in h5py."""
+    if _member_dtype(dtype) is None or (isinstance(values, np.ndarray) and values.dtype == object):
+        return np.asarray(values, dtype)
+    if isinstance(values, list | tuple) and any(_is_sequence(each) for each in values):
+        return np.stack([_as_cells(each, dtype) for each in values])
+    rows = values if isinstance(values, list | tuple) else np.asarray(values)
+    cells = np.empty(rows.shape[:-1] if isinstance(rows, np.ndarray) else (), dtype)
+    for index in np.ndindex(cells.shape):
+        cells[index] = rows[index] if index else rows  # type: ignore[call-overload]
+    return cells
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or bool(getattr(value, "ndim", 0))
+
+
+def _storable(cells: Values, dtype: np.dtype[Any], label: str) -> Values:
+    """Check each Python object now. libhdf5 would find out only when some of them are written."""
+    if dtype.names:
+        cells = cells.copy()
+        for name in dtype.names:
+            cells[name] = _storable(cells[name], dtype[name].base, label)
+    elif (member := _member_dtype(dtype)) is not None:
+        given, cells = cells, np.empty(cells.shape, dtype)
+        for index, value in np.ndenumerate(given):
+            if value is None or isinstance(value, str | bytes):
+                raise TypeError(f"a cell takes a sequence of {member}, not {value!r:.60}")
+            sequence = np.ascontiguousarray(value, member)
+            if sequence.ndim > 1:
+                raise ValueError(f"a cell has one axis, not the shape {sequence.shape}")
+            cells[index] = _storable(sequence, member, label)
+    elif (dtype.metadata or {}).get("vlen") in (str, bytes):
         _check_text(cells, label)
     return cells
 
@@ -93,3 +142,5 @@ def _check_text(values: Values, label: str) -> None:
         nul: Any = "\0" if isinstance(value, str) else b"\0"
         if not isinstance(value, str | bytes) or nul in value:
             raise DataError(f"{label} takes only text without NUL, and not {value!r:.60}.")
+        if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+            raise DataError(f"{label} cannot take {value!r:.60}: UTF-8 has no lone surrogates.")

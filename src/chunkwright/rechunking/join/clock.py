@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkwright.arrays.meaning import calendar_name
 from chunkwright.geometry.types import Values
 
 _SECOND = 10**9
@@ -35,7 +36,6 @@ _SPELLINGS = {
     for name, short in _SHORT_UNITS.items()
     for word in (name, name[:-1], *short.split())
 }
-_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 _REAL_CALENDARS = ("standard", "proleptic_gregorian")
 _MONTH_LENGTHS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _PATTERN = re.compile(
@@ -121,11 +121,6 @@ class Span:
             digits: int = 2 ** (np.finfo(dtype).nmant + 1)
             return parts.bit_count() == 1 and max(-low, high) * parts <= digits
         return parts == 1 and np.iinfo(dtype).min < low and high <= np.iinfo(dtype).max
-
-
-def calendar_name(calendar: object) -> str:
-    name = str(calendar or "standard").strip().lower()
-    return _CALENDARS.get(name, name)
 
 
 def parse_clock(units: object, calendar: object) -> Clock | None:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from chunkwright.arrays.meaning import calendar_name
 from chunkwright.formats.convert.json_values import NotJson, to_json
 from chunkwright.formats.netcdf.model import FILL_VALUE, TEXT, as_cell, marks
 from chunkwright.geometry.types import Values
-from chunkwright.rechunking.join.clock import Clock, calendar_name, parse_clock
+from chunkwright.rechunking.join.clock import Clock, parse_clock
 
 MISSING_ATTRS = (FILL_VALUE, "missing_value")
 PACKING_ATTRS = ("scale_factor", "add_offset", "_Unsigned")
