@@ -69,6 +69,9 @@ class Single(NamedTuple):
     backing: Backing
 
 
+Finding: TypeAlias = Difference | Note | Pair | Equal | Single
+
+
 def damage(path: str, error: Exception) -> Difference:
     """An error's first sentence. The rest gives a way out, which is to run this very check."""
     return Difference(path, "damage", re.split(r"\. (?:Restore|The file may)", str(error))[0])

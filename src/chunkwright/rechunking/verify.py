@@ -3,7 +3,6 @@
 import math
 import os
 import tempfile
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from typing import TypeAlias
 
@@ -14,14 +13,13 @@ from chunkwright.errors import CorruptError
 from chunkwright.formats.detect import location_of, open_tree
 from chunkwright.formats.findings import Difference, Equal, Note, Pair, Single, damage
 from chunkwright.formats.tree import Tree
-from chunkwright.rechunking.verifying.damage import check_values, each_array
-from chunkwright.rechunking.verifying.formats import compare_meanings
+from chunkwright.rechunking.verifying.damage import check_structure, check_values
 from chunkwright.rechunking.verifying.report import Verification
+from chunkwright.rechunking.verifying.structure import compare_structure
 from chunkwright.rechunking.verifying.values import Budget, compare_values
 from chunkwright.units import parse_size
 
 _Path: TypeAlias = str | os.PathLike[str]
-_HDF5_FAMILY = ("hdf5", "netcdf4")
 
 
 def verify(
@@ -68,9 +66,7 @@ def verify_locations(
         trees = [stack.enter_context(closing(open_tree(each))) for each in locations]
         held = resident_nbytes() if whole_process else 0
         budget = _budget(memory, held, scratch)
-        # Each netCDF writer keeps its books in HDF5 in its own way, and none of that is content.
-        exact = len(trees) == 1 or trees[0].format == "hdf5"
-        return _run(trees, workers, budget, progress=progress, exact=exact)
+        return _run(trees, workers, budget, progress=progress)
 
 
 def compare_trees(
@@ -83,12 +79,9 @@ def compare_trees(
     scratch: str | None = None,
     progress: bool = False,
 ) -> Verification:
-    """`verify` for a copy of our own, which must keep even what netCDF hides.
-
-    `held` bytes of `memory` are taken already.
-    """
+    """`verify` for trees that are open. `held` bytes of `memory` are taken already."""
     budget = _budget(memory, held, scratch)
-    return _run([a, b], Workers(threads), budget, progress=progress, exact=True)
+    return _run([a, b], Workers(threads), budget, progress=progress)
 
 
 def _budget(memory: int | str | None, held: int, scratch: str | None) -> Budget:
@@ -96,14 +89,12 @@ def _budget(memory: int | str | None, held: int, scratch: str | None) -> Budget:
     return Budget(nbytes, held, tempfile.gettempdir() if scratch is None else scratch)
 
 
-def _run(
-    trees: list[Tree], workers: Workers, budget: Budget, *, progress: bool, exact: bool
-) -> Verification:
+def _run(trees: list[Tree], workers: Workers, budget: Budget, *, progress: bool) -> Verification:
     differences: list[Difference] = []
     notes, sizes = [], []
     weights = _weights(trees[0]) if progress else {}
     with Progress(sum(weights.values()), progress) as bar:
-        for item in _findings(trees, exact):
+        for item in compare_structure(*trees) if len(trees) > 1 else check_structure(*trees):
             if isinstance(item, Difference):
                 differences.append(item)
             elif isinstance(item, Note):
@@ -117,20 +108,6 @@ def _run(
                 sizes.append(nbytes)
     locations = tuple(tree.location for tree in trees)
     return Verification(locations, tuple(differences), tuple(notes), len(sizes), sum(sizes))
-
-
-def _findings(
-    trees: list[Tree], exact: bool
-) -> Iterator[Difference | Note | Pair | Equal | Single]:
-    a, b = trees[0], trees[-1]
-    if exact and a.format == b.format and a.format in _HDF5_FAMILY:
-        from chunkwright.formats.hdf5.compare import compare_hdf5
-        from chunkwright.formats.hdf5.compare_one import check_hdf5
-        from chunkwright.formats.hdf5.tree import Hdf5Tree
-
-        if isinstance(a, Hdf5Tree) and isinstance(b, Hdf5Tree):
-            return compare_hdf5(a, b) if len(trees) > 1 else check_hdf5(a)
-    return compare_meanings(a, b) if len(trees) > 1 else each_array(a)
 
 
 def _read(

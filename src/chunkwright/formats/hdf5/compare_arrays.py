@@ -1,77 +1,15 @@
 """Two HDF5 arrays: their shapes, types and fills, and how to get at their values."""
 
-import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
-from h5py import h5d, h5p, h5s, h5t
+from h5py import h5p, h5t
 
-from chunkwright.formats.findings import Difference, Equal, Note, Pair, both, contrast
+from chunkwright.formats.findings import Difference, Equal, Finding, Note, Pair, both, contrast
 from chunkwright.formats.hdf5 import cells
-from chunkwright.formats.hdf5.compare_cells import (
-    same_meanings,
-    show,
-    show_region,
-    show_type,
-    significant_bits,
-)
-from chunkwright.formats.hdf5.compare_side import Side
-from chunkwright.formats.hdf5.filters import missing_filters
-from chunkwright.formats.hdf5.outside import (
-    listing,
-    mappings,
-    missing_sources,
-    raw_files,
-    raw_path,
-    source_file,
-)
+from chunkwright.formats.hdf5.compare_cells import same_meanings, show, show_type, significant_bits
+from chunkwright.formats.hdf5.compare_side import Held
 from chunkwright.formats.hdf5.reading import bytes_store, stored_boxes
 from chunkwright.geometry.grid import Box
-
-
-class Held:
-    """An array, and the file through which it was reached."""
-
-    def __init__(self, path: str, side: Side, array: h5d.DatasetID) -> None:
-        self.path, self.side, self.id = path, side, array
-        self.type: h5t.TypeID = array.get_type()
-        self.space: h5s.SpaceID = array.get_space()
-        self.dcpl: h5p.PropDCID = array.get_create_plist()
-        self.file = side.identify(array).file
-
-    @property
-    def limits(self) -> tuple[int | None, ...]:
-        limits = self.space.get_simple_extent_dims(maxdims=True) or ()
-        return tuple(None if limit == h5s.UNLIMITED else limit for limit in limits)
-
-    def is_small(self) -> bool:
-        """Whether its values are few, and lie in one piece in its own file."""
-        count = self.space.get_simple_extent_npoints()
-        in_one_piece = self.dcpl.get_layout() == h5d.CONTIGUOUS and self.id.get_offset() is not None
-        fits = cells.is_plain(self.type) and count * self.type.get_size() <= cells.SMALL_NBYTES
-        return bool(in_one_piece and (fits or count == 1))
-
-    def obstacle(self) -> str:
-        """Why the values cannot be read, or nothing if they can."""
-        if filters := missing_filters(self.dcpl):
-            return f"it cannot be decoded without {listing(filters)}"
-        if sources := missing_sources(self.id, self.file):
-            return f"it takes values from {listing(sources)}, which cannot be found"
-        return ""
-
-    def sources(self) -> list[Hashable]:
-        """Equal for two arrays that take the same values from the same place."""
-        found: list[Hashable] = []
-        for name, offset, nbytes in raw_files(self.dcpl):
-            places = raw_path(name, self.file), os.path.join(os.path.dirname(self.file), name)
-            found.append((next(filter(os.path.isfile, places), name), offset, nbytes))
-        for index, mapping in enumerate(mappings(self.dcpl)):
-            file = source_file(mapping, self.file)
-            # What lies in the two files themselves is compared under its own path.
-            home = file == self.side.identify.home
-            where = None if home else (file, os.path.basename(mapping.file))
-            here, there = self.dcpl.get_virtual_vspace(index), self.dcpl.get_virtual_srcspace(index)
-            found.append((where, mapping.path, show_region(here), show_region(there)))
-        return found
 
 
 def type_contrast(first: h5t.TypeID, second: h5t.TypeID) -> str:
@@ -94,7 +32,7 @@ def _text_forms(type_id: h5t.TypeID) -> list[tuple[int, int]]:
     return [(type_id.get_cset(), type_id.get_strpad())] if cells.is_text(type_id) else []
 
 
-def compare_arrays(a: Held, b: Held) -> Iterator[Difference | Note | Pair | Equal]:
+def compare_arrays(a: Held, b: Held) -> Iterator[Finding]:
     path, shapes = a.path, (a.space.shape, b.space.shape)
     if shapes[0] != shapes[1]:
         yield contrast(path, "shape", "its shape", *("null" if s is None else s for s in shapes))
@@ -106,14 +44,14 @@ def compare_arrays(a: Held, b: Held) -> Iterator[Difference | Note | Pair | Equa
     if (names := (_type_name(a), _type_name(b)))[0] != names[1]:
         yield contrast(path, "type", "its type", *names)
     yield from _fills(a, b)
-    if shapes[0] == shapes[1] and a.space.get_simple_extent_npoints():
-        yield from _values(a, b)
+    if shapes[0] == shapes[1]:
+        yield from compare_values(a, b)
 
 
 def _type_name(array: Held) -> str:
     if not array.type.committed():
         return "its own"
-    path = array.side.path_of(array.type)
+    path = array.side.paths.get(array.side.identify(array.type))
     return f"the named type {path!r}" if path else "shared"
 
 
@@ -125,7 +63,16 @@ def _fills(a: Held, b: Held) -> Iterator[Difference]:
             yield contrast(a.path, "fill", "its fill value", *shown)
 
 
-def _values(a: Held, b: Held) -> Iterator[Difference | Note | Pair | Equal]:
+def are_digestible(a: Held, b: Held) -> bool:
+    """Whether both hold values of any length, and equal ones have equal digests."""
+    alike = a.type.equal(b.type) or (cells.is_text(a.type) and cells.is_text(b.type))
+    return alike and not cells.is_plain(a.type) and not (a.obstacle() or b.obstacle())
+
+
+def compare_values(a: Held, b: Held) -> Iterator[Finding]:
+    """Of two arrays of one stored type and shape."""
+    if not a.space.get_simple_extent_npoints():
+        return
     if a.is_small() and b.is_small():
         box, names = Box.whole(a.space.shape), (a.side.namer(a.id), b.side.namer(b.id))
         with (
@@ -149,10 +96,7 @@ def _values(a: Held, b: Held) -> Iterator[Difference | Note | Pair | Equal]:
     else:
         mask = significant_bits(a.type) if cells.is_plain(a.type) else None
         yield Pair(
-            path,
-            a.side.readable(path, a.id, a.type),
-            b.side.readable(path, b.id, b.type),
-            None if mask is None or (mask == 0xFF).all() else mask,
+            path, a.readable(), b.readable(), None if mask is None or (mask == 0xFF).all() else mask
         )
 
 

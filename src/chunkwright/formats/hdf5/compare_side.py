@@ -1,63 +1,133 @@
-"""One of the files that are being compared or checked."""
+"""An HDF5 file that is being compared or checked, with all that it stores."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Hashable, Iterator
 from functools import partial
+from typing import Any
 
-from h5py import h5d, h5g, h5o, h5t
+from h5py import h5a, h5d, h5o, h5p, h5s, h5t
 from h5py._objects import ObjectID
 
-from chunkwright.formats.findings import Readable
+from chunkwright.formats.findings import Note, Readable, Single
 from chunkwright.formats.hdf5 import cells, references
 from chunkwright.formats.hdf5.backing import dataset_backing
 from chunkwright.formats.hdf5.capi import open_at
 from chunkwright.formats.hdf5.compare_cells import Digests, Namer, show, show_region
 from chunkwright.formats.hdf5.failures import translated
-from chunkwright.formats.hdf5.objects import Identities, Identity, text
-from chunkwright.formats.hdf5.reading import bytes_store, open_root
+from chunkwright.formats.hdf5.filters import missing_filters
+from chunkwright.formats.hdf5.objects import (
+    Identities,
+    Identity,
+    attribute_names,
+    child_path,
+    link_names,
+    resolve,
+    text,
+)
+from chunkwright.formats.hdf5.outside import (
+    listing,
+    mappings,
+    missing_sources,
+    raw_files,
+    raw_path,
+    source_file,
+)
+from chunkwright.formats.hdf5.reading import bytes_store, open_root, require_steady
 from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.formats.hdf5.walk import kind_of, link_of
+from chunkwright.formats.netcdf.catalog import NON_COORDINATE
+from chunkwright.formats.side import Side
+from chunkwright.formats.tree import Kind, Link
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.types import Cell
 
+_PREFIX = NON_COORDINATE.encode()
 
-class Side:
+
+class Hdf5Side(Side):
+    tree: Hdf5Tree
+
     def __init__(self, tree: Hdf5Tree) -> None:
-        self.file, self.location = tree.file, tree.location
-        self.root = open_root(self.file)
-        self.identify = Identities(self.root, self.location)
-        self._paths: dict[Identity, str] = {}
-        self.addresses: dict[str, int] = {}
-        """Of objects in this file itself. To open by a path costs a look-up for each group."""
+        super().__init__(tree)
+        self.file, self.label = tree.file, tree.label
+        with translated("open", self.label("/")):
+            self._root = open_root(self.file)
+            self.identify = Identities(self._root, tree.location)
+        self._met: dict[str, Link | int] = {}
+        """Links, and addresses in this file. To open by a path costs a look-up for each group."""
+        self._latest: tuple[str, ObjectID] = "/", self._root
 
-    def label(self, path: str) -> str:
-        return f"{path!r} in {self.location!r}"
+    def members(self, path: str, *, stored: bool) -> dict[str, str]:
+        group, home, members = self.open(path), self.is_home(path), {}
+        with translated("list", self.label(path)):
+            shown = None if stored else set(self.tree.children(path))
+            # A variable that shares a dimension's name is stored with a prefix. It must win.
+            for raw in sorted(link_names(group), key=lambda raw: raw.startswith(_PREFIX)):
+                name = text(
+                    raw if shown is None or text(raw) in shown else raw.removeprefix(_PREFIX)
+                )
+                if shown is not None and name not in shown:
+                    continue
+                member = members[name] = child_path(path, _bytes(name))
+                if link := link_of(group, raw):
+                    # A copy that is yet to be published cannot be found by its own name.
+                    itself = home and link.file == os.path.basename(self.identify.home)
+                    self._met[member] = link._replace(file="") if itself else link
+                elif home:
+                    self._met[member] = group.links.get_info(raw).u
+        return members
 
-    def open(self, path: str, group: h5g.GroupID | None = None, name: bytes = b"") -> ObjectID:
-        """Its `group` and `name` there are quicker than its path."""
+    def open(self, path: str) -> Any:
+        if self._latest[0] != path:
+            with translated("open", self.label(path)):
+                if isinstance(address := self._met.get(path), int):
+                    self._latest = path, open_at(self._root, address)
+                else:
+                    self._latest = path, h5o.open(self._root, _bytes(path))
+        return self._latest[1]
+
+    def kind(self, path: str) -> Kind | None:
+        if self.link(path) and resolve(self._root, _bytes(path)) is None:
+            return None
+        return kind_of(self.open(path))
+
+    def link(self, path: str) -> Link | None:
+        return link if isinstance(link := self._met.get(path), Link) else None
+
+    def identity(self, path: str) -> Identity:
         with translated("open", self.label(path)):
-            if group is not None:
-                return h5o.open(group, name)
-            if path in self.addresses:
-                return open_at(self.root, self.addresses[path])
-            return h5o.open(self.root, path.encode("utf-8", "surrogateescape"))
+            return self.identify(self.open(path))
 
-    def is_home(self, node: ObjectID) -> bool:
-        return self.identify(node).file == self.identify.home
+    def is_home(self, path: str) -> bool:
+        return self.identity(path).file == self.identify.home
 
-    def remember(self, node: ObjectID, path: str) -> None:
-        identity = self.identify(node)
-        self._paths[identity] = path
-        if identity.file == self.identify.home:
-            self.addresses[path] = identity.address
+    def contents(self, path: str) -> Iterator[Note | Single]:
+        node = self.open(path)
+        with translated("read", self.label(path)):
+            if isinstance(node, h5d.DatasetID):
+                array = self.array(path)
+                virtual = array.dcpl.get_layout() == h5d.VIRTUAL
+                if obstacle := array.obstacle():
+                    yield Note(path, f"was not checked: {obstacle}")
+                elif array.space.get_simple_extent_npoints() and not virtual:
+                    yield Single(path, array.readable().backing)
+            for name, _ in attribute_names(node, node.get_create_plist()):
+                attribute = h5a.open(node, name)
+                with cells.attribute_cells(attribute, attribute.get_type()):
+                    pass
 
-    def path_of(self, node: ObjectID) -> str | None:
-        return self._paths.get(self.identify(node))
+    def finish(self) -> None:
+        require_steady(self.file)
+
+    def array(self, path: str) -> "Held":
+        return Held(path, self, self.open(path))
 
     def namer(self, holder: ObjectID) -> Namer:
         return partial(self._name, holder)
 
     def _name(self, holder: ObjectID, reference: cells.Cells) -> str:
         referent = references.follow(reference, holder, self.identify) if reference.any() else None
-        path = self._paths.get(referent.identity) if referent else None
+        path = self.paths.get(referent.identity) if referent else None
         if referent is None or path is None:
             return "<a reference to nothing>"
         if referent.region is not None:
@@ -66,41 +136,73 @@ class Side:
             return f"<a reference to attribute {text(referent.attribute)!r} of {path!r}>"
         return f"<a reference to {path!r}>"
 
-    def readable(self, path: str, array: h5d.DatasetID, type_id: h5t.TypeID) -> Readable:
-        name, label = self.namer(array), self.label(path)
+
+class Held:
+    """An array, and the file through which it was reached."""
+
+    def __init__(self, path: str, side: Hdf5Side, array: h5d.DatasetID) -> None:
+        self.path, self.side, self.id = path, side, array
+        self.type: h5t.TypeID = array.get_type()
+        self.space: h5s.SpaceID = array.get_space()
+        self.dcpl: h5p.PropDCID = array.get_create_plist()
+        self.file = side.identify(array).file
+
+    @property
+    def limits(self) -> tuple[int | None, ...]:
+        limits = self.space.get_simple_extent_dims(maxdims=True) or ()
+        return tuple(None if limit == h5s.UNLIMITED else limit for limit in limits)
+
+    def is_small(self) -> bool:
+        """Whether its values are few, and lie in one piece in its own file."""
+        count = self.space.get_simple_extent_npoints()
+        in_one_piece = self.dcpl.get_layout() == h5d.CONTIGUOUS and self.id.get_offset() is not None
+        fits = cells.is_plain(self.type) and count * self.type.get_size() <= cells.SMALL_NBYTES
+        return bool(in_one_piece and (fits or count == 1))
+
+    def obstacle(self) -> str:
+        """Why the values cannot be read, or nothing if they can."""
+        if filters := missing_filters(self.dcpl):
+            return f"it cannot be decoded without {listing(filters)}"
+        if sources := missing_sources(self.id, self.file):
+            return f"it takes values from {listing(sources)}, which cannot be found"
+        return ""
+
+    def sources(self) -> list[Hashable]:
+        """Equal for two arrays that take the same values from the same place."""
+        found: list[Hashable] = []
+        for name, offset, nbytes in raw_files(self.dcpl):
+            places = raw_path(name, self.file), os.path.join(os.path.dirname(self.file), name)
+            found.append((next(filter(os.path.isfile, places), name), offset, nbytes))
+        for index, mapping in enumerate(mappings(self.dcpl)):
+            file = source_file(mapping, self.file)
+            # What lies in the two files themselves is compared under its own path.
+            home = file == self.side.identify.home
+            where = None if home else (file, os.path.basename(mapping.file))
+            here, there = self.dcpl.get_virtual_vspace(index), self.dcpl.get_virtual_srcspace(index)
+            found.append((where, mapping.path, show_region(here), show_region(there)))
+        return found
+
+    def readable(self) -> Readable:
+        side, array, type_id = self.side, self.id, self.type
+        name = side.namer(array)
         if cells.is_plain(type_id):
-            backing = dataset_backing(array, self.file, raw=True, path=path)
+            backing = dataset_backing(array, side.file, raw=True, path=self.path)
         else:
-            backing = Digests(array, bytes_store(array, self.file, path), name)
+            backing = Digests(array, bytes_store(array, side.file, self.path), name)
 
         def show_cell(index: Cell) -> str:
             box = Box.at(index, [1] * len(index))
             blank = isinstance(backing, Digests) and not backing.stores(box)
             with (
-                cells.fill_cells(array.get_create_plist(), type_id)
+                translated("read", backing.label),
+                cells.fill_cells(self.dcpl, type_id)
                 if blank
-                else cells.array_cells(array, type_id, box, label)
-            ) as cell:
+                else cells.array_cells(array, type_id, box, backing.label) as cell,
+            ):
                 return show(type_id, cell.reshape(-1), name)
 
         return Readable(backing, show_cell)
 
 
-def digested(arrays: Sequence[tuple[Hdf5Tree, str]]) -> list[Readable] | None:
-    """Two arrays of strings, sequences or references, in a form that takes bounded memory.
-
-    None if they are stored so differently that only their decoded values can be compared.
-    """
-    x, y = nodes = [tree.node(path).id for tree, path in arrays]
-    types = x.get_type(), y.get_type()
-    whole = x.shape == y.shape == arrays[0][0].spec(arrays[0][1]).shape
-    if not (whole and (types[0].equal(types[1]) or all(map(cells.is_text, types)))):
-        return None
-    found = []
-    for (tree, path), node, type_id in zip(arrays, nodes, types, strict=True):
-        side = Side(tree)
-        for entry in tree.walk() if cells.has_references(type_id) else ():
-            if entry.link is None:
-                side.remember(tree.node(entry.path).id, entry.path)
-        found.append(side.readable(path, node, type_id))
-    return found
+def _bytes(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")

@@ -37,7 +37,7 @@ def walk(
         if (name := next(names, None)) is None:
             groups.pop()
             continue
-        path, link = child_path(group_path, name), _link(group, name)
+        path, link = child_path(group_path, name), link_of(group, name)
         follow = link is None or (
             follow_links and (link.file is not None or identify(group).file != identify.home)
         )
@@ -56,7 +56,7 @@ def walk(
                 meet(path, node)
 
 
-def _link(group: h5g.GroupID, name: bytes) -> Link | None:
+def link_of(group: h5g.GroupID, name: bytes) -> Link | None:
     kind = group.links.get_info(name).type
     if kind == h5l.TYPE_HARD:
         return None

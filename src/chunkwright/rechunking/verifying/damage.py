@@ -1,4 +1,4 @@
-"""Decode every stored chunk of an array, and name each one that fails."""
+"""Check one tree: read every object, decode every stored chunk, and name each that fails."""
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -12,11 +12,11 @@ from chunkwright.engine.workers import Workers, even_slices
 from chunkwright.errors import BudgetError, CorruptError
 from chunkwright.formats.backing import RegionStore
 from chunkwright.formats.findings import Difference, Note, Single, damage
+from chunkwright.formats.side import side_of
 from chunkwright.formats.tree import Tree
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.types import Coords
 from chunkwright.planning.footprint import batch_count
-from chunkwright.rechunking.verifying.formats import obstacle
 from chunkwright.rechunking.verifying.values import Budget
 from chunkwright.units import MiB, format_size
 
@@ -24,17 +24,22 @@ _COPIES_OF_A_CHUNK = 3
 """As it is stored, between two filters, and decoded."""
 
 
-def each_array(tree: Tree) -> Iterator[Difference | Note | Single]:
-    for path in (entry.path for entry in tree.walk() if entry.kind == "array"):
+def check_structure(tree: Tree) -> Iterator[Difference | Note | Single]:
+    """It goes on past each damaged object. What lies in other files is only looked for."""
+    side, waiting = side_of(tree), ["/"]
+    while waiting:
+        path = waiting.pop()
         try:
-            reason = obstacle(tree, path)
-            yield (
-                Note(path, f"was not checked: {reason}")
-                if reason
-                else Single(path, tree.backing(path))
-            )
+            if link := side.link(path):
+                if link.file and side.kind(path) is None:
+                    yield Note(path, f"links to {link.target!r} in {link.file!r}, which is missing")
+            elif side.paths.setdefault(side.identity(path), path) == path:
+                if side.kind(path) == "group":
+                    waiting += reversed(side.members(path, stored=True).values())
+                yield from side.contents(path)
         except CorruptError as error:
             yield damage(path, error)
+    side.finish()
 
 
 def check_values(
@@ -43,7 +48,6 @@ def check_values(
     """The damaged chunks, and how many bytes of values were looked at."""
     memory, held, _ = budget
     access = open_access(array.backing, Workers(1))
-    coords = _stored(access)
     chunk_nbytes = Box.whole(access.layout.chunks).size * item_nbytes(access.layout.dtype)
     most = batch_count(chunk_nbytes)
     threads = _threads(access, workers, memory - held, most * chunk_nbytes)
@@ -53,6 +57,7 @@ def check_values(
             f"cannot check {access.label} within memory={format_size(memory)}: one of its chunks "
             f"has {format_size(chunk_nbytes)}. Raise memory to {-(-needed // 10**6)}MB."
         )
+    coords = _stored(access)  # Only now, as a listing is checked by reading chunks.
     if isinstance(access, ChunkAccess):
         access.backing.expect(len(coords))
 

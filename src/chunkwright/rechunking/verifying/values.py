@@ -44,6 +44,9 @@ def compare_values(
     """The first cell that differs, if any does, and how many bytes of values were looked at."""
     first, second = (open_access(side.backing, workers) for side in (pair.first, pair.second))
     judge = _Judge(first, second, workers, pair.significant)
+    if first.layout.nbytes and max(first.layout.chunk_nbytes, second.layout.chunk_nbytes) > MiB:
+        # Refuse before a chunk is read: for a small array too, and to check a listing of chunks.
+        _strategy(Transfer(first, judge, blank=False), budget, 1, stored=1)
     if first.layout.nbytes <= _SMALL_NBYTES:
         whole = Box.whole(first.layout.shape)
         judge.write_box(whole.start, first.read_box(whole))
@@ -61,9 +64,12 @@ def compare_values(
     return [Difference(pair.path, "values", f"the value{where} is {shown}{more}", index)], nbytes
 
 
-def _strategy(transfer: Transfer, budget: Budget, threads: int) -> Strategy:
+def _strategy(
+    transfer: Transfer, budget: Budget, threads: int, stored: int | None = None
+) -> Strategy:
     """The room that a copy keeps for encoding serves to decode the second array and compare."""
     job = replace(transfer.job(spillable=True), identical=False)
+    job = job if stored is None else replace(job, stored=stored)
     if not os.access(budget.scratch, os.W_OK) or disk_usage(budget.scratch).free < 2 * job.nbytes:
         job = replace(job, spillable=False)
     try:

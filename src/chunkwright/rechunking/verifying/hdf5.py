@@ -1,0 +1,62 @@
+"""The rules for two files of the HDF5 family, which can be compared as they are stored."""
+
+from collections.abc import Iterator
+from functools import cache
+
+from chunkwright.formats.findings import Difference, Finding, Pair
+from chunkwright.formats.hdf5.compare import compare_attributes, compare_objects
+from chunkwright.formats.hdf5.compare_arrays import are_digestible, compare_values, type_contrast
+from chunkwright.formats.hdf5.compare_side import Hdf5Side
+from chunkwright.formats.hdf5.failures import translated
+from chunkwright.formats.hdf5.reading import user_block
+from chunkwright.formats.netcdf.model import RESERVED_ATTRS
+from chunkwright.rechunking.verifying.bits import unequal
+from chunkwright.rechunking.verifying.rules import Rules
+
+
+class Hdf5Rules(Rules):
+    """Each netCDF writer keeps its books in HDF5 in its own way, and none of that is content."""
+
+    a: Hdf5Side
+    b: Hdf5Side
+
+    def as_stored(self, path: str) -> bool:
+        """What lies behind a link to another file is no part of netCDF's books."""
+        if self.converted:
+            return False
+        return not (self.both_netcdf and self.a.is_home(path) and self.b.is_home(path))
+
+    def objects(self, path: str, b_path: str) -> Iterator[Finding]:
+        a, b = self.a, self.b
+        with translated("compare", f"{a.label(path)} with {b.tree.location!r}"):
+            if self.as_stored(path):
+                yield from compare_objects(path, a, b)
+                return
+            if a.kind(path) == "type" and not self.converted:
+                yield from self.types(path, a.open(path).dtype, b.open(path).dtype)
+            yield from super().objects(path, b_path)
+
+    def attributes(self, path: str, b_path: str) -> Iterator[Finding]:
+        if self.converted:
+            return super().attributes(path, b_path)
+        differing = cache(lambda: {name for name, _ in self.differing_attributes(path, b_path)})
+        return compare_attributes(
+            path, self.a, self.b, RESERVED_ATTRS, lambda name: name not in differing()
+        )
+
+    def values(self, path: str, b_path: str) -> Iterator[Finding]:
+        x, y = self.a.array(path), self.b.array(b_path)
+        alike = x.space.shape == y.space.shape
+        whole = alike and x.space.shape == self.a.tree.spec(path).shape
+        if alike and not self.converted and not type_contrast(x.type, y.type):
+            # Past its own end, a variable of netCDF reads as its fill.
+            fills = (side.tree.backing(path).layout.fill for side in (self.a, self.b))
+            if whole or x.space.shape is None or not unequal(*fills):
+                return compare_values(x, y)
+        elif whole and are_digestible(x, y):
+            return iter([Pair(path, x.readable(), y.readable())])
+        return super().values(path, b_path)
+
+    def files(self) -> Iterator[Difference]:
+        if not self.converted and user_block(self.a.file) != user_block(self.b.file):
+            yield Difference("/", "structure", "the user blocks before the HDF5 data differ")
