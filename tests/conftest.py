@@ -16,6 +16,20 @@ settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and the tests and their children send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# No test, and no child of one, may use its runner's AWS account or look for one on the network.
+for _name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[_name]
+os.environ.update(
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    BOTO_CONFIG=os.devnull,
+)
+
 # Tests that need a heavy peer or a server run only when their folder is named: `make test-peers`.
 collect_ignore = ["peers"]
 

@@ -55,12 +55,12 @@ def outage(after):
     changes, request = itertools.count(), Bucket._request
     down = threading.Event()
 
-    def failing(self, verb, key, **options):
+    def failing(self, verb, key, *rest):
         if verb in ("write", "delete") and next(changes) >= after:
             down.set()
         if down.is_set():
             raise FileError("the network is down.")
-        return request(self, verb, key, **options)
+        return request(self, verb, key, *rest)
 
     with pytest.MonkeyPatch.context() as patch, suppress(FileError):
         patch.setattr(Bucket, "_request", failing)
@@ -243,7 +243,6 @@ def test_keys_come_from_a_profile(s3, tmp_path, monkeypatch):
     names = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
     (tmp_path / "keys").write_text("[lab]\n" + "".join(f"{n} = {os.environ[n]}\n" for n in names))
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
-    monkeypatch.setenv("AWS_METADATA_ENDPOINT", s3.endpoint)
     monkeypatch.setenv("AWS_PROFILE", "lab")
     for name in names:
         monkeypatch.delenv(name)

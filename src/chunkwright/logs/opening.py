@@ -8,7 +8,16 @@ from chunkwright.errors import ExistsError, UnsupportedError
 from chunkwright.formats.detect import is_remote, open_tree
 from chunkwright.formats.growth import Growth, growth_of
 from chunkwright.formats.tree import Mode, Tree, join, split
-from chunkwright.logs.layout import FRAMES_KEY, HOOMD_KEY, MASKS, VERSION, VERSION_KEY, is_log, mask_path, own_columns
+from chunkwright.logs.layout import (
+    FRAMES_KEY,
+    HOOMD_KEY,
+    MASKS,
+    VERSION,
+    VERSION_KEY,
+    is_log,
+    mask_path,
+    own_columns,
+)
 from chunkwright.logs.settings import Settings
 
 _OWN_ATTRS = {FRAMES_KEY, HOOMD_KEY, VERSION_KEY}

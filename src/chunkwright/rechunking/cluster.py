@@ -8,8 +8,10 @@ there workers send back encoded chunks and this process stores them.
 import itertools
 import os
 import pickle
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -24,7 +26,14 @@ from chunkwright.geometry.grid import Grid
 from chunkwright.messages import warn
 from chunkwright.planning.strategy import Strategy
 from chunkwright.rechunking.forecast import Resources
-from chunkwright.rechunking.tasks import Assignment, Outbox, SourceRecipe, move_block, spill_block
+from chunkwright.rechunking.tasks import (
+    Assignment,
+    Outbox,
+    SourceRecipe,
+    halt,
+    move_block,
+    spill_block,
+)
 from chunkwright.stores.scratch import check_room
 
 _SMALL_NBYTES = 2**20
@@ -141,34 +150,57 @@ class Cluster:
         items: Iterable[Any],
         receive: Callable[[Any], object],
     ) -> None:
-        from distributed import KilledWorker, as_completed, wait
+        from distributed import KilledWorker, as_completed
 
         client, queue = self._client, iter(items)
         # As a task's result rather than scattered data, it can be made again if a worker dies.
         shared = client.submit(bytes, pickle.dumps(assignment), pure=False)
         running = as_completed(loop=client.loop)
+        unfinished = {shared}
 
         def top_up() -> None:
             room = _TASKS_PER_WORKER * max(len(client.nthreads()), 1) - running.count()
             for item in itertools.islice(queue, max(room, 1)):
-                running.add(client.submit(task, shared, item, pure=False))
+                unfinished.add(future := client.submit(task, shared, item, pure=False))
+                running.add(future)
 
         try:
             top_up()
             for future in running:
                 receive(future.result())
+                unfinished.remove(future)
                 future.release()
                 top_up()
-        except KilledWorker:
-            raise FileError(
-                f"cannot copy {assignment.target.label}: one of its tasks has ended several "
-                "workers. If they ran out of memory, set a lower memory for each."
-            ) from None
-        except BaseException:
-            # A running task cannot be stopped, and must not write after we have cleaned up.
-            with suppress(Exception):
-                wait(list(running.futures), timeout=60)
+        except BaseException as error:
+            self._stop(assignment, unfinished)
+            action = f"cannot copy {assignment.target.label}"
+            if isinstance(error, KilledWorker):
+                raise FileError(
+                    f"{action}: one of its tasks has ended several workers. If they ran out of "
+                    "memory, set a lower memory for each."
+                ) from None
+            if isinstance(error, CancelledError):
+                raise FileError(
+                    f"{action}: the cluster cancelled its tasks, or the scheduler has gone. "
+                    "Check the cluster, and try again."
+                ) from None
             raise
+
+    def _stop(self, assignment: Assignment, futures: set[Any]) -> None:
+        """See that no task writes while or after the target is cleared away.
+
+        Dask reports a task as cancelled while its thread runs on, so each worker is asked.
+        """
+        client, keys = self._client, {future.key for future in futures}
+        if client.status != "running":
+            return
+        # If the cluster is out of reach, the error that brought us here is the one to tell.
+        with suppress(Exception):
+            client.cancel(list(futures))
+            # Until the scheduler has heard, it may hand a task to a worker that joins.
+            while any(keys.intersection(held) for held in client.processing().values()):
+                time.sleep(0.02)
+            client.run(halt, assignment.name, on_error="ignore")
 
     @contextmanager
     def _scratch_file(self, strategy: Strategy) -> Iterator[str | None]:

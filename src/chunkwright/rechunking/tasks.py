@@ -1,5 +1,6 @@
 """What runs on a cluster's workers."""
 
+import asyncio
 import os
 import pickle
 import threading
@@ -26,6 +27,10 @@ Parcel = tuple[Coords, Encoded]
 
 _one_at_a_time = threading.Lock()
 """The memory bound is for a worker, so its threads share one block instead of taking one each."""
+
+_at_work: set[str] = set()
+_halted: set[str] = set()
+"""The names of assignments that this worker has a block of, and that it may begin no more of."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +80,14 @@ class Assignment:
     target: Backing
     strategy: Strategy
     scratch: str | None
+    name: str = field(default_factory=lambda: os.urandom(8).hex())
+
+
+async def halt(name: str) -> None:
+    """Return once no task of this assignment writes on this worker, or ever will again."""
+    _halted.add(name)
+    while name in _at_work:
+        await asyncio.sleep(0.02)
 
 
 def spill_block(assignment: bytes, box: Box) -> None:
@@ -96,6 +109,10 @@ def move_block(assignment: bytes, block: Block) -> list[Parcel]:
 def _working(work: Assignment) -> Iterator[tuple[Mover, ScratchFile | None]]:
     recipe, workers = work.source, Workers(work.strategy.threads)
     with _one_at_a_time, ExitStack() as stack:
+        _at_work.add(work.name)
+        stack.callback(_at_work.discard, work.name)
+        if work.name in _halted:
+            raise FileError(f"the copy to {work.target.label} has been stopped.")
         tree = open_tree(recipe.origin) if isinstance(recipe.origin, str) else recipe.origin
         stack.enter_context(closing(tree))
         if (source := recipe.backing_in(tree)) is None:

@@ -1,26 +1,24 @@
 """A prefix in an S3 bucket as a store."""
 
-import contextlib
 import functools
 import itertools
+import operator
+import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from chunkwright.errors import (
-    FileError,
-    MissingDependencyError,
-    MissingFileError,
-    OptionError,
-    PermissionDeniedError,
-    UnsupportedError,
-)
+from chunkwright.errors import FileError, MissingDependencyError, OptionError, UnsupportedError
 from chunkwright.geometry.types import Buffer
 from chunkwright.stores.keys import Excerpt, KeyStore, Parts, Range, checked, is_key, under
 from chunkwright.stores.s3_relay import relayed
-from chunkwright.stores.s3_settings import connection_settings, max_attempts
+
+if TYPE_CHECKING:
+    from chunkwright.stores.s3_requests import Connection, Kind
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -29,15 +27,20 @@ _REQUESTS_IN_FLIGHT = 16
 _PAGE = 1000
 _PART_NBYTES = 16 * 2**20
 _LARGEST_COPY_NBYTES = 5 * 2**30
+_COPIED_PART_NBYTES = 2**30
+_BRIEF_WRITE_NBYTES = 2**18
+_ENCRYPTION = {
+    "AWS_SERVER_SIDE_ENCRYPTION": "ServerSideEncryption",
+    "AWS_SSE_KMS_KEY_ID": "SSEKMSKeyId",
+}
+"""Variables that obstore obeys by itself, and botocore's arguments for them."""
+
+_called_off: ContextVar[threading.Event] = ContextVar("called_off")
+"""Set once the batch of a thread's request has failed or been interrupted."""
 
 
 def is_s3(location: str) -> bool:
     return location[:5].lower() == "s3://"
-
-
-class _Connection(NamedTuple):
-    client: Any
-    pool: ThreadPoolExecutor
 
 
 class Bucket(KeyStore):
@@ -62,11 +65,20 @@ class Bucket(KeyStore):
 
     @relayed
     def get(self, key: str, limit: int) -> Buffer | None:
-        with self._request("read", key, absent_ok=True) as client:
+        found = self.get_tagged(key, limit)
+        return found[0] if found else None
+
+    @relayed
+    def get_tagged(self, key: str, limit: int) -> tuple[Buffer, str] | None:
+        """A value, and the tag that `swap` knows it by."""
+
+        def fetch(client: Any) -> tuple[Buffer, str]:
             reply = client.get(self._path(key))
-            self._check_size(key, reply.meta["size"], limit)
-            return memoryview(reply.bytes())
-        return None
+            meta = reply.meta
+            self._check_size(key, meta["size"], limit)
+            return memoryview(reply.bytes()), meta["e_tag"]
+
+        return self._read(key, fetch)
 
     @relayed
     def get_many(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
@@ -86,24 +98,30 @@ class Bucket(KeyStore):
 
     @relayed
     def states(self, folder: str) -> Iterator[tuple[str, int, str]]:
-        top = len(under(self._prefix))
-        with self._request("list", folder) as client:
-            for page in client.list(self._folder_path(folder), chunk_size=_PAGE):
-                for entry in page:
-                    # Some tools mark a folder with an empty object of the folder's own name.
-                    if (key := entry["path"][top:]) not in ("", folder):
-                        yield key, entry["size"], str(entry["e_tag"] or entry["last_modified"])
+        top, path = len(under(self._prefix)), self._folder_path(folder)
+        pages, last = None, None
+
+        def next_page(client: Any) -> Any:
+            nonlocal pages
+            # A listing that has failed is taken up again after its last key.
+            listing, pages = pages or client.list(path, offset=last, chunk_size=_PAGE), None
+            page, pages = next(listing, None), listing
+            return page
+
+        while page := self._request("list", folder, next_page):
+            last = page[-1]["path"]
+            for entry in page:
+                # Some tools mark a folder with an empty object of the folder's own name.
+                if (key := entry["path"][top:]) not in ("", folder):
+                    yield key, entry["size"], str(entry["e_tag"] or entry["last_modified"])
 
     @relayed
     def folders(self, folder: str) -> list[str]:
-        with self._request("list", folder) as client:
-            found = client.list_with_delimiter(self._folder_path(folder))["common_prefixes"]
-        return [path.rpartition("/")[2] for path in found]
+        return [path.rpartition("/")[2] for path in self._level(folder)["common_prefixes"]]
 
     @relayed
     def files(self, folder: str) -> dict[str, int]:
-        with self._request("list", folder) as client:
-            found = client.list_with_delimiter(self._folder_path(folder))["objects"]
+        found = self._level(folder)["objects"]
         start = len(under(self._prefix)) + len(under(folder))
         return {name: entry["size"] for entry in found if (name := entry["path"][start:])}
 
@@ -113,9 +131,31 @@ class Bucket(KeyStore):
             self.delete([key])
             return
         value = b"".join(parts)
-        with self._request("write", key) as client:
-            multipart = len(value) > 4 * _PART_NBYTES
-            client.put(self._path(key), value, use_multipart=multipart, chunk_size=_PART_NBYTES)
+        options = {"use_multipart": len(value) > 4 * _PART_NBYTES, "chunk_size": _PART_NBYTES}
+        kind: Kind = "brief" if len(value) <= _BRIEF_WRITE_NBYTES else "long"
+        self._request("write", key, lambda c: c.put(self._path(key), value, **options), kind)
+
+    @relayed
+    def swap(self, key: str, value: bytes, tag: str | None) -> bool:
+        """Write only over the value that has `tag`, or with None only where there is none.
+
+        False can also mean that an earlier attempt succeeded, and its answer was lost.
+        """
+
+        def send(client: Any) -> bool:
+            from obstore.exceptions import AlreadyExistsError, PreconditionError
+
+            try:
+                client.put(self._path(key), value, mode={"e_tag": tag} if tag else "create")
+            except (AlreadyExistsError, PreconditionError):
+                return False
+            except Exception as error:
+                if not re.search("NotImplemented|status code: 501", f"{error!r}"):
+                    raise
+                client.put(self._path(key), value)  # An older server, which has no conditions.
+            return True
+
+        return self._request("write", key, send)
 
     @relayed
     def put_many(self, items: Sequence[tuple[str, Parts | None]]) -> None:
@@ -126,8 +166,8 @@ class Bucket(KeyStore):
     def delete(self, keys: Iterable[str]) -> None:
         remaining = iter(keys)
         while page := list(itertools.islice(remaining, _PAGE)):
-            with self._request("delete", page[0]) as client:
-                client.delete([self._path(key) for key in page])
+            paths = [self._path(key) for key in page]
+            self._request("delete", page[0], operator.methodcaller("delete", paths), "long")
 
     def clear(self, folder: str) -> None:
         self.delete(key for key, _ in self.sizes(folder))
@@ -138,16 +178,50 @@ class Bucket(KeyStore):
 
         def copy(item: tuple[str, int]) -> None:
             key, nbytes = item
-            with self._request("write", key) as client:
-                if nbytes <= _LARGEST_COPY_NBYTES:
-                    client.copy(source._path(key), self._path(key))
-                else:
-                    stream = client.get(source._path(key)).stream()
-                    client.put(self._path(key), stream, chunk_size=_PART_NBYTES)
+            origin = source._path(key)
+            if nbytes > _LARGEST_COPY_NBYTES:
+                self._copy_in_parts(origin, key, nbytes)
+            else:
+                self._request("write", key, lambda c: c.copy(origin, self._path(key)), "long")
 
-        remaining = iter(sizes)
-        while page := list(itertools.islice(remaining, _PAGE)):
-            self._together(copy, page)
+        self._in_pages(copy, sizes)
+
+    @relayed
+    def check_readable(self, keys: Iterable[str]) -> None:
+        """Raise if a value is archived or forbidden, which a listing does not show."""
+        self._in_pages(lambda key: self._range(key, (0, 1)), keys)
+
+    def _copy_in_parts(self, origin: str, key: str, nbytes: int) -> None:
+        def ask(method: str, verb: str = "write", **arguments: Any) -> Any:
+            send = operator.methodcaller(
+                method, Bucket=self._bucket, Key=self._path(key), **arguments
+            )
+            return self._request(verb, key, send, "botocore")
+
+        encryption = {
+            ours: os.environ[name] for name, ours in _ENCRYPTION.items() if os.environ.get(name)
+        }
+        upload = ask("create_multipart_upload", **encryption)["UploadId"]
+        step, parts = min(_COPIED_PART_NBYTES, _LARGEST_COPY_NBYTES), []
+        try:
+            for number, start in enumerate(range(0, nbytes, step), 1):
+                reply = ask(
+                    "upload_part_copy",
+                    UploadId=upload,
+                    PartNumber=number,
+                    CopySource={"Bucket": self._bucket, "Key": origin},
+                    CopySourceRange=f"bytes={start}-{min(start + step, nbytes) - 1}",
+                )
+                parts.append({"PartNumber": number, "ETag": reply["CopyPartResult"]["ETag"]})
+            ask("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
+        except BaseException:
+            with suppress(FileError):  # Its parts would be paid for, though no listing shows them.
+                ask("abort_multipart_upload", "abort", UploadId=upload)
+            raise
+
+    def _level(self, folder: str) -> Any:
+        path = self._folder_path(folder)
+        return self._request("list", folder, lambda client: client.list_with_delimiter(path))
 
     def _path(self, key: str) -> str:
         return under(self._prefix, checked(key))
@@ -158,7 +232,8 @@ class Bucket(KeyStore):
     def _range(self, key: str, wanted: Range) -> Excerpt | None:
         offset, nbytes = wanted
         span = {"suffix": -offset} if offset < 0 else (offset, offset + nbytes)
-        with self._request("read", key, absent_ok=True) as client:
+
+        def fetch(client: Any) -> Excerpt:
             try:
                 reply = client.get(self._path(key), options={"range": span})
             except Exception as error:
@@ -171,7 +246,8 @@ class Bucket(KeyStore):
             else:
                 meta, part = reply.meta, memoryview(reply.bytes())[:nbytes]
             return Excerpt([part], meta["size"], (meta["e_tag"], meta["size"]))
-        return None
+
+        return self._read(key, fetch)
 
     def _joined(self, key: str, replies: list[Excerpt | None]) -> Excerpt | None:
         if len({reply and reply.version for reply in replies}) > 1:
@@ -185,33 +261,57 @@ class Bucket(KeyStore):
     def _together(self, call: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
         if len(items) < 2:
             return [call(item) for item in items]
-        futures = [self._connection.pool.submit(call, item) for item in items]
+        called_off = threading.Event()
+
+        def work(item: _Item) -> _Result:
+            _called_off.set(called_off)
+            return call(item)
+
+        futures = [self._pool.submit(work, item) for item in items]
         try:
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
             return [future.result() for future in futures]
         finally:
+            called_off.set()
             # No write may still be under way when the caller starts to clean up.
             wait([future for future in futures if not future.cancel()])
 
+    def _in_pages(self, call: Callable[[_Item], object], items: Iterable[_Item]) -> None:
+        remaining = iter(items)
+        while page := list(itertools.islice(remaining, _PAGE)):
+            self._together(call, page)
+
     @functools.cached_property
-    def _connection(self) -> _Connection:
-        pool = ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "chunkwright-s3")
-        return _Connection(_connect(self._bucket), pool)
+    def _pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "chunkwright-s3")
 
-    @contextlib.contextmanager
-    def _request(self, verb: str, key: str, *, absent_ok: bool = False) -> Iterator[Any]:
-        """Lend the client, and put its errors into our words."""
-        client = self._connection.client
-        from obstore.exceptions import BaseError
-
+    @functools.cached_property
+    def _connection(self) -> "Connection":
         try:
-            yield client
-        except FileError:
-            raise
-        except (BaseError, OSError) as error:
-            absent = isinstance(error, FileNotFoundError) and "NoSuchBucket" not in str(error)
-            if not (absent and absent_ok):
-                place = f"{self.location}/{key}".rstrip("/")
-                raise _failure(error, f"cannot {verb} {place!r}") from None
+            from chunkwright.stores.s3_requests import connection_to
+        except ImportError:
+            raise MissingDependencyError(
+                "s3:// needs obstore and botocore. Install them with: pip install 'chunkwright[s3]'"
+            ) from None
+        return connection_to(self._bucket)
+
+    def _read(self, key: str, fetch: Callable[[Any], _Result]) -> _Result | None:
+        def send(client: Any) -> _Result | None:
+            try:
+                return fetch(client)
+            except FileNotFoundError as error:
+                if "NoSuchBucket" in str(error):
+                    raise
+                return None
+
+        return self._request("read", key, send)
+
+    def _request(
+        self, verb: str, key: str, send: Callable[[Any], _Result], kind: "Kind" = "brief"
+    ) -> _Result:
+        place = f"{self.location}/{key}".rstrip("/")
+        return self._connection.request(verb, place, send, kind, _pause)
 
 
 class FinishedBucket(Bucket):
@@ -231,40 +331,6 @@ def in_place(location: str) -> UnsupportedError:
     )
 
 
-def _connect(bucket: str) -> Any:
-    try:
-        from obstore.exceptions import BaseError
-        from obstore.store import S3Store
-    except ImportError:
-        raise MissingDependencyError(
-            "s3:// needs obstore. Install it with: pip install 'chunkwright[s3]'"
-        ) from None
-    settings = connection_settings()
-    plain_http = settings.get("endpoint", "").lower().startswith("http://")
-    options: Any = {"allow_http": plain_http, "connect_timeout": "10s", "timeout": "10m"}
-    retries: Any = {"max_retries": max_attempts() - 1, "retry_timeout": timedelta(minutes=3)}
-    try:
-        return S3Store(bucket, client_options=options, retry_config=retries, **settings)
-    except BaseError as error:
-        raise OptionError(f"the AWS settings are not valid: {_summary(error)}.") from None
-
-
-def _failure(error: Exception, action: str) -> FileError:
-    text = str(error)
-    if "NoSuchBucket" in text:
-        return MissingFileError(f"{action}: there is no such bucket. Check its name.")
-    if re.search(r"40[13] (Unauthorized|Forbidden)|AccessDenied", text):
-        return PermissionDeniedError(
-            f"{action}: {_summary(error)}. Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or "
-            "AWS_PROFILE; for a public bucket, set AWS_NO_SIGN_REQUEST=true."
-        )
-    return FileError(
-        f"{action}: {_summary(error)}. Check the network, keys, AWS_ENDPOINT_URL and AWS_REGION."
-    )
-
-
-def _summary(error: Exception) -> str:
-    """The server's own sentence if it sent one, without obstore's debugging dump."""
-    text = str(error)
-    said = re.search(r"<Message>(.*?)</Message>", text)
-    return (said[1] if said else text.partition("\n")[0]).rstrip(". ")
+def _pause(seconds: float) -> None:
+    if _called_off.get(threading.Event()).wait(seconds):
+        raise CancelledError

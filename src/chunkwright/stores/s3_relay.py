@@ -74,11 +74,11 @@ def relayed(method: _Method) -> _Method:
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Using the first of each place again keeps its connections open.
-    known: dict[tuple[type, str], Any] = {}
+    known: dict[bytes, Any] = {}
     with suppress(EOFError, BrokenPipeError):
         while True:
             store, name, arguments = pickle.load(sys.stdin.buffer)
-            store = known.setdefault((type(store), store.location), store)
+            store = known.setdefault(pickle.dumps(store), store)
             answer: tuple[Exception | None, Any]
             try:
                 answer = None, _settled(getattr(store, name)(*arguments))

@@ -4,39 +4,39 @@ Into an empty place, chunks go straight to their keys and the metadata follows. 
 store, the whole new one is first written aside, so that at all times one of the two is whole.
 """
 
-import errno
-import json
+import hashlib
 import os
 import re
-import socket
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import groupby
-from typing import NamedTuple
 
-from chunkwright.errors import BusyError, CorruptError, FileError, FormatError
-from chunkwright.formats.zarr.documents import format_at
+from chunkwright.errors import (
+    BusyError,
+    CorruptError,
+    FileError,
+    FormatError,
+    PermissionDeniedError,
+)
+from chunkwright.formats.zarr.documents import format_at, read_nodes
 from chunkwright.formats.zarr.names import is_metadata, writing_order
 from chunkwright.formats.zarr.transactions import Transaction, exists, not_zarr
-from chunkwright.stores.keys import WORK
+from chunkwright.stores.keys import WORK, Parts, ancestors
 from chunkwright.stores.s3 import Bucket, FinishedBucket, in_place
+from chunkwright.stores.s3_claim import MARKER, Claim, ClaimedBucket, read_marker
 
-VERSION = 1
-_MARKER = f"{WORK}/upload.json"
 _ASIDE = f"{WORK}/new"
 _CHUNK_NAME = re.compile(r"(?:^|/)(?:c|(?:c\.)?[0-9]+(?:\.[0-9]+)*)$")
 
-_OPEN_HERE: set[str] = set()
-"""The tokens of this process's uploads that are under way."""
 
+class _DirectBucket(ClaimedBucket):
+    """It leaves a receipt for each key that is no chunk, to tell them from another program's."""
 
-class Marker(NamedTuple):
-    state: str
-    """"direct" or "aside" while chunks are written; "replacing" once the store aside is whole."""
-    token: str
-    host: str
-    pid: int
+    def put(self, key: str, parts: Parts | None) -> None:
+        if parts is not None and not (_is_work(key) or _CHUNK_NAME.search(key)):
+            super().put(_receipt(key), [])
+        super().put(key, parts)
 
 
 class BucketReading(Transaction):
@@ -62,128 +62,147 @@ class Upload(Transaction):
 
     def __init__(self, bucket: Bucket, *, overwrite: bool, resumable: bool) -> None:
         self._bucket = bucket
-        left = read_marker(bucket)
-        if left is not None:
-            _check_abandoned(bucket, left, take_over=overwrite or resumable)
-            if left.state == "replacing":
-                _replace(bucket)
-                left = None
-        replaces = format_at(bucket) is not None
-        if replaces and not overwrite:
-            raise exists(bucket.location)
-        if not replaces and not all(_is_ours(key, left) for key, _ in bucket.sizes("")):
-            raise not_zarr(bucket.location)
-        state = "aside" if replaces else "direct"
-        self._marker = Marker(state, os.urandom(8).hex(), socket.gethostname(), os.getpid())
-        super().__init__(bucket.within(_ASIDE) if replaces else bucket)
-        _write_marker(bucket, self._marker)
-        _OPEN_HERE.add(self._marker.token)
-        self._finalizer = weakref.finalize(self, _abandon, bucket, self._marker, keep=resumable)
-        if not (resumable and left is not None and left.state == state):
-            self.rollback()
+        if read_marker(bucket) is None:
+            # A place that is refused is not written to, even for a moment.
+            _state_for(bucket, "idle", overwrite=overwrite)
+        self._claim = claim = _take(bucket, insist=overwrite or resumable)
+        try:
+            if claim.marker.state == "replacing":
+                _replace(claim)
+            earlier = claim.marker.state
+            state = _state_for(bucket, earlier, overwrite=overwrite)
+            if not (resumable and earlier == state):
+                _discard_unpublished(claim)
+            claim.enter(state)
+        except BaseException:
+            _abandon(claim, keep=claim.marker.state != "idle")
+            raise
+        direct = _DirectBucket(bucket.location, "", claim.marker.token)
+        super().__init__(direct if state == "direct" else claim.store(_ASIDE))
+        self._finalizer = weakref.finalize(self, _abandon, claim, keep=resumable)
 
     def check_writable(self) -> None:
         pass
 
     def commit(self, documents: Mapping[str, bytes], *, last: bool) -> Transaction:
-        self._check_owner()
+        claim, bucket = self._claim, self._bucket
+        direct = claim.marker.state == "direct"
+        claim.enter(claim.marker.state)
+        if direct and format_at(bucket) is not None:
+            raise exists(bucket.location)
         for keys in _waves(documents):
             self.store.put_many([(key, [documents[key]]) for key in keys])
+        if not direct:
+            _state_for(bucket, "aside", overwrite=True)
+            sizes = _check_replacement(claim)
         # From here on the new store is whole, and no failure may take it away.
         self._finalizer.detach()
-        _OPEN_HERE.discard(self._marker.token)
-        if self._marker.state == "direct":
-            _clear_work(self._bucket)
-        else:
-            _write_marker(self._bucket, self._marker._replace(state="replacing"))
-            _replace(self._bucket)
-        return Uploaded(FinishedBucket(self._bucket.location))
+        try:
+            if not direct:
+                _replace(claim, sizes)
+            _clear_work(claim)
+            claim.release()
+        except BaseException:
+            claim.give_up()
+            raise
+        return Uploaded(FinishedBucket(bucket.location))
 
     def rollback(self) -> None:
         if self._finalizer.alive:
-            self._check_owner()
-            _discard(self._bucket, self._marker)
+            _discard(self._claim)
 
     def close(self) -> None:
         self._finalizer()
 
-    def _check_owner(self) -> None:
-        if read_marker(self._bucket) != self._marker:
-            raise BusyError(
-                errno.EAGAIN,
-                f"cannot write {self._bucket.location!r}: another writer has taken it over. "
-                "Run one job for each destination.",
-            )
-
 
 def recover_upload(bucket: Bucket) -> list[str]:
-    marker = read_marker(bucket)
-    if marker is not None:
-        _check_abandoned(bucket, marker, take_over=marker.state == "replacing")
-        if marker.state == "replacing":
-            _replace(bucket)
-            return ["finished replacing the old store with the new one"]
-        if marker.state == "direct" and format_at(bucket) is None:
-            _discard(bucket, marker)
-    elif next(bucket.sizes(WORK), None) is None:
+    if next(bucket.sizes(WORK), None) is None:
         return []
-    _clear_work(bucket)
+    claim = _take(bucket, insist=False)
+    replacing = claim.marker.state == "replacing"
+    try:
+        if replacing:
+            _replace(claim)
+        _discard_unpublished(claim)
+        claim.release()
+    except BaseException:
+        claim.give_up()
+        raise
+    if replacing:
+        return ["finished replacing the old store with the new one"]
     return ["removed what an unfinished upload left"]
 
 
-def read_marker(bucket: Bucket) -> Marker | None:
-    if (stored := bucket.get(_MARKER, 2**16)) is None:
-        return None
-    place = f"{bucket.location}/{_MARKER}"
+def _take(bucket: Bucket, *, insist: bool) -> Claim:
+    _check_deletable(bucket, [MARKER])
+    claim = Claim(bucket, insist=insist)
+    if claim.left and claim.left.renewed is None and claim.left.state == "direct":
+        try:
+            # Version 1 left no receipts, and took all metadata for its own.
+            if format_at(bucket) is None:
+                keys = [key for key, _ in bucket.sizes("") if is_metadata(key)]
+                claim.store().put_many([(_receipt(key), []) for key in keys])
+        except BaseException:
+            claim.give_up()
+            raise
+    return claim
+
+
+def _state_for(bucket: Bucket, earlier: str, *, overwrite: bool) -> str:
+    """Where a new store goes, "direct" or "aside". It raises if none may be put here."""
+    keys = (key for key, _ in bucket.sizes("") if not _is_work(key))
+    if (zarr_format := format_at(bucket)) is None:
+        ours = set(_written_directly(bucket)) if earlier == "direct" else set()
+        if not all(key in ours for key in keys):
+            raise not_zarr(bucket.location)
+        return "direct"
+    if not overwrite:
+        raise exists(bucket.location)
     try:
-        fields = json.loads(bytes(stored))
-        if (version := fields.pop("version")) == VERSION:
-            return Marker(**fields)
-    except (ValueError, TypeError, LookupError, AttributeError):
-        raise CorruptError(f"{place!r} is damaged. Delete it, and write the store again.") from None
-    raise FormatError(
-        f"{place!r} marks an unfinished upload in version {version!r:.20} of its layout, and this "
-        f"release knows version {VERSION}. Upgrade Chunkwright."
-    )
+        read_nodes(bucket, [""], zarr_format)
+    except FormatError:
+        # A damaged store may be replaced, but a file's name alone does not make one.
+        if not all(map(_is_like_zarr, keys)):
+            raise not_zarr(bucket.location) from None
+    _check_deletable(bucket, ["zarr.json"])
+    return "aside"
 
 
-def _write_marker(bucket: Bucket, marker: Marker) -> None:
-    bucket.put(_MARKER, [json.dumps({"version": VERSION, **marker._asdict()}).encode()])
-
-
-def _check_abandoned(bucket: Bucket, marker: Marker, *, take_over: bool) -> None:
-    if marker.host != socket.gethostname():
-        alive = not take_over  # There is no telling from here.
-    elif marker.pid == os.getpid():
-        alive = marker.token in _OPEN_HERE
-    else:
-        alive = _is_running(marker.pid)
-    if alive:
-        raise BusyError(
-            errno.EAGAIN,
-            f"cannot write {bucket.location!r}: process {marker.pid} on {marker.host!r} began to "
-            "write it, and may still be at work. Once it has ended, use --overwrite or --resume.",
-        )
-
-
-def _is_running(pid: int) -> bool:
+def _check_deletable(bucket: Bucket, keys: Iterable[str]) -> None:
+    """Ask to delete an absent neighbour of each key, which S3 permits or refuses all the same."""
     try:
-        os.getpgid(pid)
-    except (OSError, OverflowError, TypeError):
-        return False
-    return True
+        bucket.delete([f"{key}.{os.urandom(8).hex()}" for key in keys])
+    except PermissionDeniedError as error:
+        if "s3:DeleteObject" not in str(error):
+            raise
+        raise PermissionDeniedError(
+            f"cannot write {bucket.location!r}: these keys have no permission to delete there, "
+            "which is needed to clear away unfinished work or an old store. Ask for "
+            "s3:DeleteObject as well as s3:PutObject."
+        ) from None
 
 
 def _is_work(key: str) -> bool:
     return key.startswith(f"{WORK}/")
 
 
-def _is_ours(key: str, marker: Marker | None) -> bool:
-    """Whether the upload that left `marker` can have written `key`."""
-    if _is_work(key):
-        return True
-    direct = marker is not None and marker.state == "direct"
-    return direct and (is_metadata(key) or _CHUNK_NAME.search(key) is not None)
+def _is_like_zarr(key: str) -> bool:
+    return is_metadata(key) or _CHUNK_NAME.search(key) is not None
+
+
+def _receipt(key: str) -> str:
+    return f"{WORK}/receipts/{hashlib.sha256(key.encode()).hexdigest()}"
+
+
+def _written_directly(bucket: Bucket) -> list[str]:
+    """The keys with receipts, and all chunks but those of another's store or upload."""
+    keys = {key for key, _ in bucket.sizes("")}
+    placed = [key for key in keys if not _is_work(key)]
+    receipted = {key for key in placed if not _CHUNK_NAME.search(key) and _receipt(key) in keys}
+    others = {key.rpartition("/")[0] for key in placed if is_metadata(key) and key not in receipted}
+    others |= {key.removesuffix(f"/{MARKER}") for key in placed if key.endswith(f"/{MARKER}")}
+    chunks = (key for key in placed if _CHUNK_NAME.search(key))
+    return [*receipted, *(key for key in chunks if others.isdisjoint(ancestors(key)))]
 
 
 def _waves(keys: Iterable[str]) -> list[list[str]]:
@@ -197,43 +216,68 @@ def _delete_in_order(bucket: Bucket, keys: Iterable[str]) -> None:
         bucket.delete(wave)
 
 
-def _discard(bucket: Bucket, marker: Marker) -> None:
-    keys = (key for key, _ in bucket.sizes("" if marker.state == "direct" else WORK))
-    _delete_in_order(bucket, (key for key in keys if key != _MARKER and _is_ours(key, marker)))
+def _discard(claim: Claim) -> None:
+    if claim.marker.state == "direct":
+        _delete_in_order(claim.store(), _written_directly(claim.store()))
+    _clear_work(claim)
 
 
-def _clear_work(bucket: Bucket) -> None:
-    bucket.delete([_MARKER])
-    bucket.clear(WORK)
+def _discard_unpublished(claim: Claim) -> None:
+    """For an earlier writer's work, which may have ended with the store whole."""
+    if format_at(claim.store()) is None:
+        _discard(claim)
+    else:
+        _clear_work(claim)
 
 
-def _replace(bucket: Bucket) -> None:
+def _clear_work(claim: Claim) -> None:
+    bucket = claim.store()
+    _delete_in_order(bucket, (key for key, _ in bucket.sizes(WORK) if key != MARKER))
+
+
+def _check_replacement(claim: Claim) -> dict[str, int]:
+    """The new store's keys and sizes. It raises for what would stop `_replace` halfway."""
+    bucket, aside = claim.store(), claim.store(_ASIDE)
+    if format_at(aside) is None:
+        raise CorruptError(
+            f"the new store at {aside.location!r} is gone, so it cannot replace the old one. "
+            f"Delete {MARKER!r}, and write the store again."
+        )
+    sizes = {key: nbytes for key, nbytes in aside.sizes("") if not _is_work(key)}
+    aside.check_readable(sizes)
+    # A policy may protect some arrays of a store and not others.
+    _check_deletable(bucket, (key for key, _ in bucket.sizes("") if is_metadata(key)))
+    return sizes
+
+
+def _replace(claim: Claim, sizes: dict[str, int] | None = None) -> None:
     """It only reads the store aside, so it can start again after any failure."""
-    aside = bucket.within(_ASIDE)
+    bucket, aside = claim.store(), claim.store(_ASIDE)
+    sizes = sizes or _check_replacement(claim)
     try:
-        if format_at(aside) is None:
-            raise CorruptError(
-                f"the new store at {aside.location!r} is gone, so it cannot replace the old one. "
-                f"Delete {_MARKER!r}, and write the store again."
-            )
-        sizes = {key: nbytes for key, nbytes in aside.sizes("") if not _is_work(key)}
-        _delete_in_order(bucket, (key for key, _ in bucket.sizes("") if not _is_work(key)))
+        claim.enter("replacing")
+        old = (key for key, _ in bucket.sizes("") if not _is_work(key))
+        _delete_in_order(bucket, filter(_is_like_zarr, old))
         for wave in _waves(sizes):
             bucket.copy_from(aside, [(key, sizes[key]) for key in wave])
-    except FormatError:
+        claim.enter("idle")
+    except (FormatError, BusyError):
         raise
     except FileError as error:
-        raise FileError(
+        raise type(error)(
             f"{error} The new store is whole at {aside.location!r}; `chunkwright recover` on "
             f"{bucket.location!r} puts it in place."
         ) from None
-    _clear_work(bucket)
 
 
-def _abandon(bucket: Bucket, marker: Marker, *, keep: bool) -> None:
-    _OPEN_HERE.discard(marker.token)
-    # If the server cannot be reached, the marker stays, and the next run clears up.
-    with suppress(FileError):
-        if os.getpid() == marker.pid and not keep and read_marker(bucket) == marker:
-            _discard(bucket, marker)
-            _clear_work(bucket)
+def _abandon(claim: Claim, *, keep: bool) -> None:
+    if os.getpid() != claim.marker.pid:
+        return
+    try:
+        # If the server cannot be reached, the marker stays, and the next run clears up.
+        with suppress(FileError):
+            if not keep:
+                _discard(claim)
+                claim.release()
+    finally:
+        claim.give_up()
