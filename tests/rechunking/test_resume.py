@@ -99,6 +99,6 @@ def test_chunks_without_a_record_are_not_trusted(maps, tmp_path):
 
 def test_a_record_of_a_later_version_is_refused(maps, tmp_path):
     kill_part_way(maps, tmp_path / "out.zarr")
-    next(tmp_path.rglob("rechunk.json")).write_text('{"version": 2}')
-    with pytest.raises(cw.Error, match="version 2"):
+    next(tmp_path.rglob("rechunk.json")).write_text('{"version": 3}')
+    with pytest.raises(cw.Error, match="version 3"):
         cw.rechunk(maps, tmp_path / "out.zarr", resume=True, **OPTIONS)

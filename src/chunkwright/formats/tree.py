@@ -4,6 +4,7 @@ Objects are addressed by absolute paths such as "/" and "/model/t2m", so that a 
 this layer is only a path, and outlives a rollback, a fork or a pickle.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -168,6 +169,13 @@ class Tree(ABC):
 
     @abstractmethod
     def delete(self, path: str) -> None: ...
+
+    def inputs(self) -> Iterator[str]:
+        """Every file or store that it reads, or would read if one were there, by absolute name.
+
+        One that is not yet open is named before it is opened, so that it can be stamped first.
+        """
+        yield self.location if "://" in self.location else os.path.abspath(self.location)
 
     def stale(self) -> bool:
         """Whether another handle has begun a commit, so that what was read may be a mixture."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from chunkwright.engine.machine import default_budget, resident_nbytes
 from chunkwright.engine.progress import Progress
 from chunkwright.engine.workers import Workers
-from chunkwright.errors import BusyError, FileError
+from chunkwright.errors import FileError
 from chunkwright.formats.backing import FlatStore
 from chunkwright.formats.detect import is_remote, open_tree
 from chunkwright.formats.tree import ArraySpec, Mode, Tree
@@ -21,7 +21,10 @@ from chunkwright.rechunking.forecast import Resources, array_report, expected_jo
 from chunkwright.rechunking.order import Order
 from chunkwright.rechunking.outline import Outline, outline_schema, outline_tree
 from chunkwright.rechunking.report import ArrayReport, RechunkReport
-from chunkwright.rechunking.sources import open_source
+from chunkwright.rechunking.sources import open_source, watching
+from chunkwright.rechunking.target import require_as_found, require_unread
+from chunkwright.stores.publish import check_precondition, publishing_only_if
+from chunkwright.stores.stamps import Stamps
 
 if TYPE_CHECKING:
     from chunkwright.rechunking.cluster import Cluster
@@ -37,7 +40,9 @@ def run(order: Order) -> RechunkReport:
     began, before_nbytes = time.perf_counter(), resident_nbytes()
     threads = Workers(order.threads).threads
     with ExitStack() as stack:
-        source = None
+        source, inputs, found = None, Stamps(), Stamps()
+        if not (order.dry_run or order.in_place or is_remote(order.target)):
+            found.add([order.target])  # Planning may take long, and until then nothing guards it.
         if isinstance(order.sources, Schema):
             outline = outline_schema(
                 order.sources,
@@ -47,7 +52,9 @@ def run(order: Order) -> RechunkReport:
                 **_shape_options(order),
             )
         else:
-            source = stack.enter_context(closing(open_source(order.sources, order.concat)))
+            source, inputs = stack.enter_context(open_source(order.sources, order.concat))
+            if not order.dry_run:
+                require_unread(order.target, inputs, in_place=order.in_place)
             outline = _outline(order, source)
         held_nbytes = max(resident_nbytes() - (0 if order.whole_process else before_nbytes), 0)
         held_nbytes += _VERIFY_NBYTES * order.verify
@@ -59,7 +66,9 @@ def run(order: Order) -> RechunkReport:
             bar = stack.enter_context(
                 Progress(sum(each.nbytes for each in reports.values()), order.progress)
             )
-            _copy(order, source, outline, Carrier(reports, local, bar, cluster), local)
+            require_as_found(found)
+            with watching(source, inputs) as unchanged, publishing_only_if(unchanged):
+                _copy(order, source, inputs, outline, Carrier(reports, local, bar, cluster), local)
     return RechunkReport(
         "a schema" if source is None else source.location,
         order.target,
@@ -154,14 +163,17 @@ def _stored_count(source: Tree, path: str, spec: ArraySpec, *, dry_run: bool) ->
 
 
 def _copy(
-    order: Order, source: Tree, outline: Outline, carrier: Carrier, resources: Resources
+    order: Order,
+    source: Tree,
+    inputs: Stamps,
+    outline: Outline,
+    carrier: Carrier,
+    resources: Resources,
 ) -> None:
     def check(copy: Tree) -> None:
         if order.verify:
             carrier.progress.close()  # The comparison has a bar of its own.
             _verify(source, copy, resources, order.progress)
-        if source.stale():
-            raise BusyError(f"{source.location!r} was changed while it was copied. Try again.")
 
     if outline.cloned:
         from chunkwright.formats.hdf5.clone import clone
@@ -181,13 +193,29 @@ def _copy(
         return
     from chunkwright.formats.convert import convert
 
-    with closing(_open_target(order, outline, carrier)) as target:
+    with closing(_open_target(order, source, inputs, outline, carrier)) as target:
+        found = _replaced_upload(order)
         convert(source, target, outline.relayouts, carrier, follow_links=order.follow_links)
         check(target)
+        if is_remote(order.target):  # An upload has no rename to wait for.
+            require_as_found(found)
+            check_precondition()
         target.close(commit=True)
 
 
-def _open_target(order: Order, outline: Outline, carrier: Carrier) -> Tree:
+def _replaced_upload(order: Order) -> Stamps:
+    """The store on S3 that the copy is to replace, if there is one."""
+    from chunkwright.formats.zarr.tree import is_zarr
+
+    found = Stamps()
+    if is_remote(order.target) and not order.in_place and is_zarr(order.target):
+        found.add([order.target])
+    return found
+
+
+def _open_target(
+    order: Order, source: Tree, inputs: Stamps, outline: Outline, carrier: Carrier
+) -> Tree:
     mode: Mode = "w" if order.overwrite else "x"
     if not outline.format.startswith("zarr"):
         return open_tree(order.target, mode)
@@ -196,10 +224,14 @@ def _open_target(order: Order, outline: Outline, carrier: Carrier) -> Tree:
 
     assert not isinstance(order.sources, Schema)
     tree = open_zarr(
-        order.target, mode, zarr_format=int(outline.format[-1]), resumable=order.resume
+        order.target,
+        mode,
+        zarr_format=int(outline.format[-1]),
+        resumable=order.resume,
+        source=source,
     )
     try:
-        carrier.resumption = Resumption(tree, order.sources, outline, resume=order.resume)
+        carrier.resumption = Resumption(tree, order.sources, inputs, outline, resume=order.resume)
     except BaseException:
         tree.close()
         raise

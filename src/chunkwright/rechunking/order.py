@@ -12,6 +12,7 @@ from chunkwright.formats.detect import format_for, is_remote
 from chunkwright.formats.tree import Format
 from chunkwright.geometry.schema import Schema
 from chunkwright.rechunking.outline import Wanted
+from chunkwright.rechunking.target import nested, place
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,7 @@ class Order:
                 errno.ENOENT,
                 f"the scratch folder {self.scratch!r} is not there. Name a local or mounted one.",
             )
-        if not (self.dry_run or is_remote(self.target)):
+        if not self.dry_run:
             self._check_target()
 
     @property
@@ -58,6 +59,11 @@ class Order:
         return format_for(
             self.target, zarr_format=3 if self.zarr_format is None else self.zarr_format
         )
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the copy is to replace its source."""
+        return not isinstance(self.sources, Schema) and place(self.sources[0]) == place(self.target)
 
     @property
     def scratch_folder(self) -> str | None:
@@ -70,22 +76,37 @@ class Order:
 
     def _check_target(self) -> None:
         assert not isinstance(self.sources, Schema)
-        target = os.path.realpath(self.target)
+        target = place(self.target)
         if os.path.isdir(target) and not self.format.startswith("zarr"):
             raise OptionError(f"cannot write {self.target!r}: it is a folder. Name a file in it.")
-        for source in map(os.path.realpath, self.sources):
-            if source != target and os.path.commonpath([source, target]) in (source, target):
+        for source in map(place, self.sources):
+            if source != target and nested(source, target):
                 raise OptionError(
                     f"cannot write {self.target!r}: it and {source!r} lie one within the other. "
                     "Choose a place outside."
                 )
-            if source == target and len(self.sources) > 1:
+            if source == target and (self.concat is not None or len(self.sources) > 1):
                 raise OptionError(
                     f"{self.target!r} is both the target and one of the files to join. "
                     "Choose a name that the sources' pattern does not match."
                 )
+        if self.shape_options.get("appends") and not self.overwrite and self._target_exists():
+            raise ExistsError(
+                errno.EEXIST,
+                f"{self.target!r} exists, and nothing was added to it: appends= (--append) only "
+                "plans the chunks of a new copy. Adding to a file is a job for `chunkwright "
+                "update`, which this release lacks. In Python, open it with cw.open(path, 'r+') "
+                "and call append on each array.",
+            )
         if os.path.exists(target) and not self.overwrite:
             raise ExistsError(
                 errno.EEXIST,
                 f"{self.target!r} exists. To replace it, use overwrite=True (--overwrite).",
             )
+
+    def _target_exists(self) -> bool:
+        if not is_remote(self.target):
+            return os.path.exists(self.target)
+        from chunkwright.formats.zarr.opening import is_zarr
+
+        return is_zarr(self.target)

@@ -23,8 +23,11 @@ from chunkwright.geometry.grid import Grid
 from chunkwright.geometry.types import Coords
 from chunkwright.messages import warn
 from chunkwright.rechunking.outline import Outline
+from chunkwright.rechunking.target import place
+from chunkwright.stores.folder import Folder
+from chunkwright.stores.stamps import Stamps
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 _RECORD_NAME = "rechunk.json"
 _START_AGAIN = "Run it as before to go on, or without resume (--resume) to start again."
 
@@ -33,14 +36,16 @@ class Resumption:
     """Every rechunk to Zarr leaves a record. Only one that `resume`s reads it."""
 
     def __init__(
-        self, tree: ZarrTree, sources: list[str], outline: Outline, *, resume: bool
+        self, tree: ZarrTree, sources: list[str], inputs: Stamps, outline: Outline, *, resume: bool
     ) -> None:
         self._store, folder = tree.notes
         self._key = f"{folder}/{_RECORD_NAME}"
-        self._location = tree.location
+        self._location, self._sources, self._inputs = tree.location, sources, inputs
+        # By place, since another working directory gives the same files other names.
+        found = {place(name): stamp.digest for name, stamp in inputs.items() if stamp}
         record = {
             "version": RECORD_VERSION,
-            "source": _digest(state for source in sources for state in _states(source)),
+            "source": _digest(iter(found.items())),
             "options": _digest(_layouts(outline)),
             "boot": _boot(),
         }
@@ -81,12 +86,14 @@ class Resumption:
             return None
         if not isinstance(earlier, dict):
             return None
-        if earlier.get("version") != RECORD_VERSION:
+        if earlier.get("version") not in (1, RECORD_VERSION):
             raise FileError(
                 f"cannot resume {self._location!r}: its record has version "
-                f"{earlier.get('version')}, and this release reads version {RECORD_VERSION}. "
+                f"{earlier.get('version')}, and this release reads up to {RECORD_VERSION}. "
                 "Upgrade, or leave out resume."
             )
+        if earlier["version"] == 1 and self._unchanged_since_version_1(earlier.get("source")):
+            earlier["source"] = record["source"]
         for key, change in (("source", "the source has"), ("options", "the options have")):
             if earlier.get(key) != record[key]:
                 raise FileError(
@@ -94,6 +101,19 @@ class Resumption:
                     + _START_AGAIN
                 )
         return earlier
+
+    def _unchanged_since_version_1(self, digest: object) -> bool:
+        """It knows only the sources' own files. Those that they link to must be older than it."""
+        if digest != _digest(state for source in self._sources for state in _states(source)):
+            return False
+        if not isinstance(self._store, Folder):
+            return True
+        begun_ns, own = (
+            os.stat(self._store.path(self._key)).st_ctime_ns,
+            {*map(place, self._sources)},
+        )
+        linked = (name for name, stamp in self._inputs.items() if stamp and place(name) not in own)
+        return all(os.stat(name).st_ctime_ns <= begun_ns for name in linked)
 
 
 def _reads(target: Access, units: Grid, coord: Coords) -> bool:
@@ -111,7 +131,7 @@ def _layouts(outline: Outline) -> Iterator[object]:
 
 
 def _states(location: str) -> Iterator[object]:
-    """The name, size and time of change of each of a source's files or objects."""
+    """The name, size and time of change of each file or object, as version 1 has them."""
     if is_remote(location):
         with closing(open_zarr(location)) as tree:
             yield from sorted(tree.notes[0].states(""))

@@ -1,13 +1,17 @@
-"""What a rechunk reads: one file, or many joined along a dimension."""
+"""What a rechunk reads: one file, or many joined along a dimension, and all that they link to."""
 
+import errno
 import glob
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
-from chunkwright.errors import MissingFileError, OptionError, WrongTypeError
-from chunkwright.formats.detect import is_remote, location_of, open_tree
+from chunkwright.errors import BusyError, Error, MissingFileError, OptionError, WrongTypeError
+from chunkwright.formats.detect import absolute, is_remote, location_of, open_tree
 from chunkwright.formats.tree import Tree
+from chunkwright.stores.sidecars import journal_path
+from chunkwright.stores.stamps import Stamps
 
 
 def source_locations(source: Any) -> list[str]:
@@ -32,14 +36,53 @@ def source_locations(source: Any) -> list[str]:
     return locations
 
 
-def open_source(locations: list[str], concat: str | int | None) -> Tree:
-    if concat is not None:
-        from chunkwright.rechunking.join import open_joined
-
-        return open_joined(locations, concat)
-    if len(locations) > 1:
+@contextmanager
+def open_source(locations: list[str], concat: str | int | None) -> Iterator[tuple[Tree, Stamps]]:
+    """The source, and all its inputs as they were before any was read."""
+    if concat is None and len(locations) > 1:
         raise OptionError(
             f"there are {len(locations):,} sources, from {locations[0]!r} to {locations[-1]!r}. "
             "To join them, name the dimension with concat (--concat time)."
         )
-    return open_tree(locations[0])
+    inputs = Stamps()
+    for location in locations:
+        if not os.path.isfile(location) or os.path.exists(journal_path(os.path.realpath(location))):
+            # Opening finishes a dead writer's commit, which must not pass for a later change.
+            open_tree(location).close()
+        inputs.add([absolute(location)])
+    if concat is None:
+        tree = open_tree(locations[0])
+    else:
+        from chunkwright.rechunking.join import open_joined
+
+        tree = open_joined(locations, concat, inputs)
+    with closing(tree):
+        inputs.add(tree.inputs())
+        yield tree, inputs
+
+
+@contextmanager
+def watching(source: Tree, inputs: Stamps) -> Iterator[Callable[[], None]]:
+    """Give the check that must pass, last of all, before a copy is published.
+
+    A source that changes under a copy can also make it fail in any number of ways. The change is
+    then named as the cause.
+    """
+    checked = False
+
+    def require_unchanged() -> None:
+        nonlocal checked
+        checked = True  # From here on, it may be we who replace the source.
+        if changed := inputs.changed() or (source.stale() and source.location):
+            raise BusyError(
+                errno.EAGAIN,
+                f"{changed!r} was changed while it was copied, so nothing was written. Wait for "
+                "the program that changes it to end, and try again.",
+            )
+
+    try:
+        yield require_unchanged
+    except (Error, OSError) as error:
+        if not (checked or isinstance(error, BusyError)):
+            require_unchanged()
+        raise

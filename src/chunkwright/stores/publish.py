@@ -5,21 +5,41 @@ import os
 import stat
 import weakref
 from abc import ABC, abstractmethod
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Self
 
-from chunkwright.errors import ExistsError, FileError, FormatError, MissingFileError
+from chunkwright.errors import BusyError, ExistsError, FileError, FormatError, MissingFileError
 from chunkwright.messages import file_error
 from chunkwright.stores import disk, locks, signals
-from chunkwright.stores.journal import Journal, copy_permissions
+from chunkwright.stores.access import copy_access, copy_access_within
+from chunkwright.stores.journal import Journal
 from chunkwright.stores.sidecars import aside_path, retired_path
+from chunkwright.stores.stamps import stamp
+
+_precondition: ContextVar[Callable[[], None]] = ContextVar("precondition", default=lambda: None)
+
+
+@contextmanager
+def publishing_only_if(check: Callable[[], None]) -> Iterator[None]:
+    """Have this thread call `check` when only an output's rename is left. Raising prevents it."""
+    token = _precondition.set(check)
+    try:
+        yield
+    finally:
+        _precondition.reset(token)
+
+
+def check_precondition() -> None:
+    _precondition.get()()
 
 
 class Aside(ABC):
     """An output at `path` that is to become `target`, and the right to write that target.
 
     Closing it, dropping it or leaving the interpreter removes what was not published.
-    A forked child never does.
+    A forked child never does. It replaces only what was at `target` when it began, unchanged.
     """
 
     descriptor: int
@@ -35,7 +55,8 @@ class Aside(ABC):
         self._finalizer = weakref.finalize(self, _clean, self._cleanup, os.getpid())
         try:
             with signals.deferred:
-                self._start(self._existing())
+                self._start(existing := self._existing())
+            self._replaced = stamp(self.target, follow_links=False) if existing else None
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -45,15 +66,16 @@ class Aside(ABC):
     def publish(self) -> None:
         """Give the output its name. `path` is then the target, and stays ours until `close`."""
         try:
-            if self._durable:
-                self._sync()
+            self._finish()
+            check_precondition()
+            existing = self._unchanged()
             with signals.deferred:
                 if not locks.names(self.path, self.descriptor):
                     raise FileError(
                         f"cannot write {self.location!r}: another program removed the unfinished "
                         f"output {self.path!r}. Run this again."
                     )
-                self._rename(self._existing())
+                self._rename(existing)
                 self.path, self.published = self.target, True
                 if self._durable:
                     disk.sync_folder(os.path.dirname(self.target))
@@ -74,7 +96,8 @@ class Aside(ABC):
     def _start(self, existing: os.stat_result | None) -> None: ...
 
     @abstractmethod
-    def _sync(self) -> None: ...
+    def _finish(self) -> None:
+        """Do all that takes time, so that little passes between the checks and the rename."""
 
     @abstractmethod
     def _rename(self, existing: os.stat_result | None) -> None: ...
@@ -87,6 +110,12 @@ class Aside(ABC):
         if not self._overwrite:
             raise FileExistsError(errno.EEXIST, "")
         return status
+
+    def _unchanged(self) -> os.stat_result | None:
+        existing = self._existing()
+        if existing and stamp(self.target, follow_links=False) != self._replaced:
+            raise changed_meanwhile(self.location, created=self._replaced is None)
+        return existing
 
     def _wrong_kind(self, kind: str) -> ExistsError:
         return ExistsError(
@@ -127,14 +156,15 @@ class NewFile(Aside):
         self.descriptor = disk.create(self.path, mode=0o600 if existing else 0o666)
         self._cleanup.callback(_discard, self.path, self.descriptor)
         if existing:
-            copy_permissions(existing, self.descriptor, also=stat.S_IRUSR | stat.S_IWUSR)
+            copy_access(self.target, self.descriptor, also=stat.S_IRUSR | stat.S_IWUSR)
 
-    def _sync(self) -> None:
-        disk.sync(self.descriptor)
+    def _finish(self) -> None:
+        if self._durable:
+            disk.sync(self.descriptor)
 
     def _rename(self, existing: os.stat_result | None) -> None:
         if existing:
-            copy_permissions(existing, self.descriptor)
+            copy_access(self.target, self.descriptor)
             self._mend_target()
         self.journal.clear()
         (disk.rename if existing else disk.rename_new)(self.path, self.target)
@@ -174,20 +204,20 @@ class NewFolder(Aside):
             self._cleanup.callback(_discard, self.path, self.descriptor)
             for name in os.listdir(self.path):
                 disk.remove(os.path.join(self.path, name))
-        self._replaces = existing
         if existing:
-            copy_permissions(existing, self.descriptor, also=stat.S_IRWXU)
+            copy_access(self.target, self.descriptor, also=stat.S_IRWXU)
 
-    def _sync(self) -> None:
-        disk.sync_tree(self.path)
+    def _finish(self) -> None:
+        if self._replaced:
+            copy_access_within(self.target, self.path)
+        if self._durable:
+            disk.sync_tree(self.path)
 
     def _rename(self, existing: os.stat_result | None) -> None:
         if existing is None:
             disk.rename_new(self.path, self.target)
             return
-        if not (self._replaces and os.path.samestat(existing, self._replaces)):
-            self._cleanup.callback(locks.claim_folder(self.target, self.location).release)
-        copy_permissions(existing, self.descriptor)
+        copy_access(self.target, self.descriptor)
         old = self.path
         if not disk.exchange(self.path, self.target):
             old = retired_path(self.target)
@@ -202,6 +232,14 @@ class NewFolder(Aside):
             disk.sync_folder(os.path.dirname(self.target))
         with suppress(OSError):
             disk.remove(old)
+
+
+def changed_meanwhile(location: str, *, created: bool) -> BusyError:
+    return BusyError(
+        errno.EAGAIN,
+        f"cannot replace {location!r}: another program {'created' if created else 'changed'} it "
+        "meanwhile, so it is left as it is. See what it holds now, and run this again.",
+    )
 
 
 def _discard(path: str, descriptor: int) -> None:

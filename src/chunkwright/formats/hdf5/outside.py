@@ -44,11 +44,12 @@ class RawFile(NamedTuple):
 def locate(name: str, holder: str, prefix_variable: str) -> Found | None:
     """Search as HDF5 does for a file that the file `holder` names."""
     return next(
-        (each for each in _places(name, holder, prefix_variable) if os.path.isfile(each.path)), None
+        (each for each in places(name, holder, prefix_variable) if os.path.isfile(each.path)), None
     )
 
 
-def _places(name: str, holder: str, prefix_variable: str) -> Iterator[Found]:
+def places(name: str, holder: str, prefix_variable: str) -> Iterator[Found]:
+    """Where HDF5 looks, in order."""
     if os.path.isabs(name):
         yield Found("", name)
         name = os.path.basename(name)
@@ -68,9 +69,17 @@ def mappings(dcpl: h5p.PropDCID) -> list[Mapping]:
     ]
 
 
+def block_name(pattern: str, number: str) -> str:
+    """The name that a virtual source's pattern gives one block."""
+    return re.sub("%[b%]", lambda match: number if match[0] == "%b" else "%", pattern)
+
+
 def first_block(pattern: str) -> str:
-    """The name that a virtual source's pattern gives its first block."""
-    return re.sub("%[b%]", lambda match: "0" if match[0] == "%b" else "%", pattern)
+    return block_name(pattern, "0")
+
+
+def is_numbered(pattern: str) -> bool:
+    return "%b" in pattern.replace("%%", "")
 
 
 def source_file(mapping: Mapping, holder: str) -> str | None:
@@ -85,11 +94,16 @@ def raw_files(dcpl: h5p.PropDCID) -> list[RawFile]:
     return [RawFile(os.fsdecode(name), offset, nbytes) for name, offset, nbytes in parts]
 
 
-def raw_path(name: str, holder: str) -> str:
-    """Where HDF5 looks for a raw file: unlike other files, not beside the one that names it."""
+def raw_places(name: str, holder: str) -> tuple[str, str]:
+    """Where HDF5 looks for a raw file, and where its writer may have meant: beside `holder`."""
     beside = os.path.dirname(os.path.abspath(holder)) + "/"
     prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", beside)
-    return os.path.realpath(os.path.join(prefix, name))
+    return os.path.join(prefix, name), os.path.join(os.path.dirname(os.path.realpath(holder)), name)
+
+
+def raw_path(name: str, holder: str) -> str:
+    """Where HDF5 looks for a raw file: unlike other files, not beside the one that names it."""
+    return os.path.realpath(raw_places(name, holder)[0])
 
 
 def missing_sources(dataset: h5d.DatasetID, holder: str) -> list[str]:

@@ -205,6 +205,17 @@ class Hdf5Tree(Tree):
         with self.file.guard(), translated("delete", self.label(path)):
             self._own(parent).id.unlink(_bytes(name))
 
+    def inputs(self) -> Iterator[str]:
+        from chunkwright.formats.hdf5.inputs import other_files
+
+        yield from super().inputs()
+        entries = list(self.walk())
+        links = (entry.link for entry in entries if entry.link is not None)
+        paths = [e.path for e in entries if e.kind == "array" and self.spec(e.path).elsewhere]
+        with self.file.guard():
+            arrays = [self._open(path).get_create_plist() for path in paths]
+        yield from other_files(self.location, links, arrays)
+
     def stale(self) -> bool:
         return self.file.stale()
 

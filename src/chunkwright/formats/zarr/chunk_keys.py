@@ -20,15 +20,20 @@ class ChunkKeys:
         parts = ("c", *coord) if self.marked else coord or (0,)
         return under(self.folder, self.separator.join(map(str, parts)))
 
+    def coord(self, key: str, rank: int) -> Coord | None:
+        """The position that a key in the folder stands for, or None if it is not a chunk's."""
+        parts = key[len(under(self.folder)) :].split(self.separator)[self.marked :][:rank]
+        if len(parts) == rank and all(part.isdecimal() and len(part) < 19 for part in parts):
+            coord = tuple(map(int, parts))
+            if self.key(coord) == key:
+                return coord
+        return None
+
     def sizes(self, store: KeyStore, rank: int) -> Iterator[tuple[Coord, int]]:
         """Each stored key's position and size, even where it lies outside the array."""
-        start = len(under(self.folder))
         for key, nbytes in store.sizes(self.folder):
-            parts = key[start:].split(self.separator)[self.marked :][:rank]
-            if len(parts) == rank and all(part.isdecimal() and len(part) < 19 for part in parts):
-                coord = tuple(map(int, parts))
-                if self.key(coord) == key:
-                    yield coord, nbytes
+            if (coord := self.coord(key, rank)) is not None:
+                yield coord, nbytes
 
     def stored(self, store: KeyStore, counts: Shape) -> Coords:
         """The stored positions inside a grid of `counts`, in row-major order."""

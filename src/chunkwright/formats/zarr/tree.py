@@ -2,8 +2,8 @@
 
 import copy
 import errno
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, suppress
 from typing import Any
 
 from chunkwright.errors import (
@@ -20,10 +20,11 @@ from chunkwright.formats.zarr.catalog import Catalog
 from chunkwright.formats.zarr.documents import Node, format_at, json_value
 from chunkwright.formats.zarr.encoding import array_document
 from chunkwright.formats.zarr.metadata import V3_FIELDS, ArrayMeta, parse_array
-from chunkwright.formats.zarr.names import check_distinct, check_names, is_metadata, name_fault
+from chunkwright.formats.zarr.names import METADATA_NAMES, check_distinct, check_names, name_fault
 from chunkwright.formats.zarr.opening import begin, is_zarr, no_store
 from chunkwright.formats.zarr.resizing import blank_margin
 from chunkwright.formats.zarr.steps import compression_of
+from chunkwright.formats.zarr.strays import array_strays, is_like_chunk, require_no_strays
 from chunkwright.formats.zarr.transactions import Transaction
 from chunkwright.geometry.types import Shape
 from chunkwright.limits import MAX_CHUNK_NBYTES
@@ -43,14 +44,21 @@ def open_zarr(
     zarr_format: int = 3,
     durable: bool = True,
     resumable: bool = False,
+    source: Tree | None = None,
 ) -> "ZarrTree":
     """`zarr_format` and `resumable` matter only to a new store.
 
     With `resumable`, chunks and notes outlive a failure, and the next such opening finds them.
     Its tree starts empty all the same: an array that is created again has its chunks back.
+
+    A store is not replaced if it holds files that are no part of Zarr, unless `source` does too.
     """
     if zarr_format not in (2, 3):
         raise OptionError(f"there is no Zarr format {zarr_format!r}. Choose 2 or 3.")
+    if mode == "w" and is_zarr(location):
+        spare = (source.notes[0], source._folder("/")) if isinstance(source, ZarrTree) else None
+        with closing(begin(location, "r", durable=durable, resumable=False)) as old:
+            require_no_strays(old.store, old.top, spare)
     transaction = begin(location, mode, durable=durable, resumable=resumable)
     try:
         return ZarrTree(location, transaction, zarr_format, writable=mode != "r")
@@ -163,24 +171,27 @@ class ZarrTree(Tree):
         catalog.consolidate_new = False
         store, folder = source._open().store, source._folder(path)
         for key, _ in store.sizes(folder):
-            if not is_metadata(key) and (value := store.get(key, MAX_CHUNK_NBYTES)) is not None:
-                name = key.removeprefix(under(folder))
+            name = key.removeprefix(under(folder))
+            value = None if name in METADATA_NAMES else store.get(key, MAX_CHUNK_NBYTES)
+            if value is not None:
                 catalog.store.put(under(self._folder(path), name), [value])
 
     def other_files(self, path: str, limit: int) -> Iterator[tuple[str, dict[str, bytes] | None]]:
-        """Each file or folder in a group that is no part of Zarr, such as OME's XML.
+        """Each file or folder in a group or array that is no part of Zarr, such as OME's XML.
 
-        With it come its files by their paths, or None if they would take the total past `limit`.
+        With it come its files by their paths, or None if they would take the total past `limit`,
+        or might pass for chunks in a copy.
         """
         catalog, top = self._open(), under(self._folder("/"))
-        for name, listing in catalog.strays(self._folder(path)):
+        for name, listing in self._strays(path):
             sizes, room = {}, limit
             for key, nbytes in listing:
                 sizes[key], room = nbytes, room - max(nbytes, _LEAST_FILE_NBYTES)
                 if room < 0:
                     break
             files = None
-            if room >= 0 and name_fault(name) is None:
+            clashes = self.kind(path) == "array" and is_like_chunk(name.partition("/")[0])
+            if room >= 0 and not clashes and name_fault(name.partition("/")[0]) is None:
                 with suppress(OSError):
                     values = zip(sizes, catalog.store.get_many(list(sizes), limit), strict=True)
                     files = {"/" + k.removeprefix(top): bytes(v or b"") for k, v in values}
@@ -280,6 +291,14 @@ class ZarrTree(Tree):
             parent, name = split(path)
             check_distinct(name, self.children(parent), self._label(path))
         catalog.put(folder, node)
+
+    def _strays(self, path: str) -> Iterator[tuple[str, Iterable[tuple[str, int]]]]:
+        catalog, folder = self._open(), self._folder(path)
+        if self.kind(path) == "group":
+            yield from catalog.strays(folder)
+        elif self.describe(path).route != "unreadable":  # `carry` takes all that those hold.
+            for key, nbytes in sorted(array_strays(catalog.store, self._meta(path))):
+                yield key.removeprefix(under(folder)), [(key, nbytes)]
 
     def _folder(self, path: str) -> str:
         return f"{self._transaction.top}{path}".strip("/")

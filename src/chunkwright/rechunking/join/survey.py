@@ -31,6 +31,7 @@ from chunkwright.rechunking.join.steps import (
     with_axis,
 )
 from chunkwright.rechunking.join.store import Piece, with_length
+from chunkwright.stores.stamps import Stamps
 from chunkwright.units import KiB, MiB
 
 _KEPT_NBYTES = 64 * KiB
@@ -55,7 +56,8 @@ class _Misjudged(Exception):
         self.model, self.varying = model, varying
 
 
-def survey_files(locations: Sequence[str], dim: str | int) -> "Survey":
+def survey_files(locations: Sequence[str], dim: str | int, inputs: Stamps) -> "Survey":
+    """All that the files link to is added to `inputs`."""
     model = locations[0]
     varying: Set[str] = set()
     while True:
@@ -64,6 +66,7 @@ def survey_files(locations: Sequence[str], dim: str | int) -> "Survey":
         try:
             for location in locations:
                 with closing(open_member(location)) as tree:
+                    inputs.add(tree.inputs())
                     survey.add(tree)
         except _Misjudged as correction:
             model, varying = correction.model, correction.varying

@@ -23,6 +23,7 @@ from chunkwright.rechunking.join.recoding import Recoding, reconcile
 from chunkwright.rechunking.join.steps import inserted, with_axis
 from chunkwright.rechunking.join.store import JoinedStore, with_length
 from chunkwright.rechunking.join.survey import Survey, slabs, survey_files
+from chunkwright.stores.stamps import Stamps
 
 _RECONCILED_ATTRS = {*MISSING_ATTRS, *PACKING_ATTRS, *TIME_ATTRS, "actual_range"}
 _DIFFERING = (
@@ -31,29 +32,23 @@ _DIFFERING = (
 _RECODED = "the files differ in type, packing or missing values, so these hold plain values of {}"
 
 
-def open_joined(locations: Sequence[str], dim: str | int) -> "JoinedTree":
+def open_joined(
+    locations: Sequence[str], dim: str | int, inputs: Stamps | None = None
+) -> "JoinedTree":
     """Look at every file, and refuse now if they cannot be joined without loss."""
     if not locations:
         raise OptionError("there are no files to join.")
     # A worker on a cluster may have another working directory.
     places = [absolute(location) for location in locations]
-    states = {place: _state(place) for place in places}
-    return JoinedTree(survey_files(places, dim), states)
-
-
-def _state(location: str) -> tuple[int, int, int] | None:
-    """It changes when the file is written or replaced."""
-    try:
-        status = os.stat(location)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    inputs = Stamps() if inputs is None else inputs
+    inputs.add(places)
+    return JoinedTree(survey_files(places, dim, inputs), inputs)
 
 
 class JoinedTree(CfTree):
     """Its format is that of the first file. A pickle of it holds paths, and nothing open."""
 
-    def __init__(self, survey: Survey, states: Mapping[str, object]) -> None:
+    def __init__(self, survey: Survey, inputs: Stamps) -> None:
         order = ordering([member.extent for member in survey.members])
         members = [survey.members[index] for index in order]
         self.locations = [member.location for member in members]
@@ -64,7 +59,7 @@ class JoinedTree(CfTree):
             path: [member.pieces[index] for member in members]
             for index, path in enumerate(survey.axes)
         }
-        self._states = states
+        self._inputs = inputs
         self._pool = FilePool()
         self._opened: tuple[int, Tree] | None = None
         try:
@@ -87,7 +82,7 @@ class JoinedTree(CfTree):
             path: [piece._replace(values=None) for piece in each]
             for path, each in self._pieces.items()
         }
-        return vars(self) | {"_opened": None, "_pieces": pieces}
+        return vars(self) | {"_opened": None, "_pieces": pieces, "_inputs": Stamps()}
 
     def kind(self, path: str) -> Kind | None:
         return self._first.kind(path)
@@ -158,8 +153,11 @@ class JoinedTree(CfTree):
         layout = Layout(spec.shape, dtype, chunks, fill.astype(dtype))
         return JoinedStore(path, layout, axis, pieces, recoding, self._pool)
 
+    def inputs(self) -> Iterator[str]:
+        return iter(self._inputs)
+
     def stale(self) -> bool:
-        return any(_state(location) != state for location, state in self._states.items())
+        return self._inputs.changed() is not None
 
     def close(self, *, commit: bool = False) -> None:
         self._pool.close()

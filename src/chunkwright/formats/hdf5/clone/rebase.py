@@ -8,8 +8,9 @@ from chunkwright.formats.hdf5.outside import (
     SAME_FILE,
     VIRTUAL_PREFIX,
     first_block,
+    is_numbered,
     locate,
-    raw_path,
+    raw_places,
 )
 
 
@@ -29,7 +30,7 @@ class Rebase:
 
     def virtual(self, pattern: str) -> str:
         name = first_block(pattern)
-        numbered = "%b" in pattern.replace("%%", "")
+        numbered = is_numbered(pattern)
         if pattern == SAME_FILE or (not numbered and self._is_source(name, VIRTUAL_PREFIX)):
             return SAME_FILE
         folder, basename = self._moved(name, VIRTUAL_PREFIX)
@@ -40,7 +41,7 @@ class Rebase:
     def raw(self, name: str) -> str:
         """HDF5 counts these from the working directory, so only a whole path works everywhere."""
         beside = os.path.dirname(self._real_source)
-        places = (raw_path(name, self._source), os.path.join(beside, name))
+        places = map(os.path.realpath, raw_places(name, self._source))
         path = next(filter(os.path.isfile, places), None)
         if path is None:
             return name
