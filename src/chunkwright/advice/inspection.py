@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from chunkwright.advice.flags import Flag, flags, mended_chunks
+from chunkwright.advice.pytables import indexed_arrays
 from chunkwright.advice.survey import subject_of, with_role
 from chunkwright.errors import Error
 from chunkwright.formats.detect import format_for, is_remote, location_of, open_tree
@@ -111,10 +112,12 @@ def inspect(path: str | os.PathLike[str], *, follow_links: bool = False) -> Insp
     try:
         entries = list(tree.walk(follow_links=follow_links))
         arrays, damaged, mended = {}, {}, 0
+        indexed = indexed_arrays(tree, entries)
         for entry in entries:
             if entry.kind == "array":
                 try:
-                    arrays[entry.path] = _examined(tree, entry.path, mended, follow_links)
+                    fixed = entry.path in indexed
+                    arrays[entry.path] = _examined(tree, entry.path, mended, follow_links, fixed)
                     mended += bool(arrays[entry.path].flags)
                 except Error as error:
                     damaged[entry.path] = str(error)
@@ -126,10 +129,11 @@ def inspect(path: str | os.PathLike[str], *, follow_links: bool = False) -> Insp
         tree.close()
 
 
-def _examined(tree: Tree, path: str, number: int, follow_links: bool) -> _Array:
+def _examined(tree: Tree, path: str, number: int, follow_links: bool, fixed: bool) -> _Array:
+    """An array whose chunks are `fixed` gets no flags, since no command may mend them."""
     spec, description = tree.spec(path), tree.describe(path)
     subject = with_role(subject_of(path, spec, tree.format), labels=False, named=False)
-    found = () if description.route == "unreadable" else tuple(flags(subject, tree.format))
+    found = () if fixed or description.route == "unreadable" else tuple(flags(subject, tree.format))
     if not found:
         return _Array(spec, description, (), None)
     chunks = "x".join(map(str, mended_chunks(subject, tree.format)))

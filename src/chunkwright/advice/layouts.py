@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from chunkwright.advice.survey import survey_schema, survey_tree
+from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
+from chunkwright.advice.survey import naming_links, survey_schema, survey_tree
 from chunkwright.codecs.compression import parse_compression
 from chunkwright.errors import OptionError
 from chunkwright.formats.tree import Format, Relayout, Tree
@@ -62,19 +63,30 @@ def choose_layouts(
         warn(f"no chunks change. {NOTHING_TO_CHUNK}")
         chunks, request = None, read_request({"format": target_format})
     subjects = recompressed(subjects, compression)
-    if subjects and isinstance(request.shards, Lengths):
-        request.shards.check(subjects)
-    if request.asks_for_chunks or (isinstance(chunks, str) and chunks.strip().lower() == "auto"):
-        chunks = make_plan(subjects, request, dims=dims)
-        if chunks.method == "iterative" and request.method == "auto":
-            warn("no even divisors give that size, so the iterative method chose the chunks.")
-    chosen = _Chosen(chunks, subjects, request)
+    with naming_links(None if isinstance(tree, Schema) else tree, follow_links=follow_links):
+        if subjects and isinstance(request.shards, Lengths):
+            request.shards.check(subjects)
+        if request.asks_for_chunks or (isinstance(chunks, str) and chunks.strip().lower() == "auto"):
+            chunks = make_plan(subjects, request, dims=dims)
+            if chunks.method == "iterative" and request.method == "auto":
+                warn("no even divisors give that size, so the iterative method chose the chunks.")
+        chosen = _Chosen(chunks, subjects, request)
     layouts = {subject.path: chosen.layout(subject) for subject in subjects}
+    if not isinstance(tree, Schema) and any(layouts.values()):
+        indexed = indexed_arrays(tree, list(tree.walk(follow_links=follow_links)))
+        kept = [each.path for each in subjects if each.path in indexed and _recut(each, layouts)]
+        warn_of_kept_chunks(kept)
+        layouts |= dict.fromkeys(kept)
     if zarr and arrays is not None and not isinstance(tree, Schema):
         others = survey_tree(tree, follow_links=follow_links)
         plain = _Chosen(None, others, replace(request, shards=None))
         layouts = {subject.path: plain.layout(subject) for subject in others} | layouts
     return {path: layout for path, layout in layouts.items() if layout is not None}
+
+
+def _recut(subject: Subject, layouts: dict[str, Relayout | None]) -> bool:
+    layout = layouts[subject.path]
+    return layout is not None and layout.chunks != subject.chunks
 
 
 def recompressed(subjects: list[Subject], compression: Any) -> list[Subject]:

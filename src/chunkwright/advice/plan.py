@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from chunkwright.advice.layouts import recompressed
+from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
 from chunkwright.advice.sources import open_source
+from chunkwright.advice.survey import naming_links
 from chunkwright.formats.detect import is_remote
 from chunkwright.planning.plan import Plan
 from chunkwright.planning.planner import make_plan
@@ -90,8 +92,13 @@ def plan(
             }
         )
         subjects = recompressed(opened.subjects, compression)
+        if tree is not None:
+            indexed = indexed_arrays(tree, list(tree.walk(follow_links=follow_links)))
+            warn_of_kept_chunks(each.path for each in subjects if each.path in indexed)
+            subjects = [each for each in subjects if each.path not in indexed]
         opened = replace(opened, subjects=subjects, compression=compression)
-        found = make_plan(subjects, request, dims=opened.dims)
+        with naming_links(tree, follow_links=follow_links):
+            found = make_plan(subjects, request, dims=opened.dims)
         if calibrate or measure or plot is not None:
             from chunkwright.advice.evidence import with_evidence
 

@@ -1,6 +1,7 @@
 """List the arrays of a file or a schema as the planner sees them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +36,27 @@ def survey_tree(
     ]
 
 
+@contextmanager
+def naming_links(tree: Tree | None, *, follow_links: bool) -> Iterator[None]:
+    """Add to a refusal that some data was not looked at, as it may be what the options meant."""
+    try:
+        yield
+    except OptionError as error:
+        if tree is not None and not follow_links and (path := _first_elsewhere(tree)):
+            error.args = (
+                f"{error} The data of {path!r} lies elsewhere, and counts only if links are "
+                "followed (--follow-links).",
+            )
+        raise
+
+
+def _first_elsewhere(tree: Tree) -> str | None:
+    for path, kind, link in tree.walk():
+        if (link and link.file) or (kind == "array" and tree.spec(path).elsewhere):
+            return path
+    return None
+
+
 def select_paths(
     entries: Sequence[Entry], arrays: Sequence[str] | None, root: str = "/"
 ) -> tuple[list[str], set[str]]:
@@ -47,7 +69,7 @@ def select_paths(
     for name in [arrays] if isinstance(arrays, str) else arrays:
         if not isinstance(name, str):
             raise WrongTypeError(f"arrays must be paths such as 'model/t2m', not {name!r}.")
-        path = _followed(join(root, name), links)
+        path = followed(join(root, name), links)
         below = [each for each in paths if each == path or each.startswith(f"{path.rstrip('/')}/")]
         if not below:
             raise OptionError(f"there is no array {name!r}. {_hint(name, paths)}")
@@ -122,7 +144,7 @@ def selected(subjects: list[Subject], arrays: Sequence[str] | None) -> list[Subj
     ]
 
 
-def _followed(path: str, links: dict[str, Entry]) -> str:
+def followed(path: str, links: dict[str, Entry]) -> str:
     """The path under which a walk met what `path` names."""
     for _ in range(_LINK_HOPS):
         start = next((each for each in links if f"{path}/".startswith(f"{each}/")), None)
@@ -130,7 +152,8 @@ def _followed(path: str, links: dict[str, Entry]) -> str:
             break
         if link.file is not None:
             raise OptionError(
-                f"{path!r} lies in another file, {link.file!r}. Name that file, or follow links."
+                f"{path!r} lies in another file, {link.file!r}. "
+                "Name that file, or follow links (--follow-links)."
             )
         path = join("/", join(split(start)[0], link.target) + path[len(start) :])
     return path

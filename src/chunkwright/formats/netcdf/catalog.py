@@ -5,7 +5,8 @@ holds nothing and says so in its NAME.
 """
 
 import math
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +21,7 @@ from chunkwright.formats.tree import Dimension, join, split
 from chunkwright.geometry.types import Shape
 
 DIMENSION_ONLY = "This is a netCDF dimension but not a netCDF variable."
+_PHONY = "phony_dim_"
 NON_COORDINATE = "_nc4_non_coord_"
 """The prefix of a variable that has the name of a dimension without being its coordinate."""
 
@@ -32,8 +34,10 @@ class Dim:
     unlimited: bool
     phony: bool = False
     """No dataset declares it. The library makes it up for axes that have no scale."""
-    users: list[tuple["Variable", int]] = field(default_factory=list)
-    """Each variable that has it, with the axis."""
+    users: dict[tuple["Variable", int], None] = field(default_factory=dict)
+    """Each variable that has it, with the axis, in order."""
+    extents: Counter[int] = field(default_factory=Counter)
+    """How many of those axes have each length."""
 
     @property
     def name(self) -> str:
@@ -43,7 +47,7 @@ class Dim:
     def length(self) -> int:
         if not self.unlimited:
             return self.declared_length
-        return max((variable.extent[axis] for variable, axis in self.users), default=0)
+        return max(self.extents, default=0)
 
 
 @dataclass(eq=False, slots=True)
@@ -63,12 +67,33 @@ class Variable:
         return bool(self.dims) and self.dims[0].path == self.stored_path
 
 
+class _Declared(Mapping[str, Dimension]):
+    """A group's dimensions. To look up one costs the same however many there are."""
+
+    def __init__(self, dims: Mapping[str, Dim]) -> None:
+        self._dims = dims
+
+    def __getitem__(self, name: str) -> Dimension:
+        return Dimension(self._dims[name].length, self._dims[name].unlimited)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._dims, key=lambda name: self._dims[name].number))
+
+    def __len__(self) -> int:
+        return len(self._dims)
+
+
 class Catalog:
     """Reading it opens every dataset, so it waits until a name or a length is needed."""
 
     def __init__(self, root: h5g.GroupID) -> None:
         self.dims: dict[str, Dim] = {}
         self.variables: dict[str, Variable] = {}
+        self.unnumbered: list[Dim] = []
+        """Those that an old library left to be numbered in the order of their datasets."""
+        self.has_phony = False
+        self._by_group: dict[str, dict[str, Dim]] = defaultdict(dict)
+        self._alike: dict[tuple[str, Dimension, bool], list[Dim]] = defaultdict(list)
         self._next_number = 0
         found = list(datasets(root))
         by_address = {
@@ -83,10 +108,13 @@ class Catalog:
                 dims = _numbered_dims(node, by_number) or _attached_dims(node, by_address)
                 self.add_variable(path, node.shape or (), self._completed(path, node, dims))
 
-    def declared(self, group: str) -> dict[str, Dimension]:
-        own = [dim for dim in self.dims.values() if split(dim.path)[0] == group]
-        own.sort(key=lambda dim: dim.number)
-        return {dim.name: Dimension(dim.length, dim.unlimited) for dim in own}
+    def declared(self, group: str) -> Mapping[str, Dimension]:
+        return _Declared(self._by_group[group])
+
+    def alike(self, group: str, dimension: Dimension, *, unnamed: bool = False) -> Iterator[Dim]:
+        """The dimensions that a group declares like this one; or only those with made-up names."""
+        found = self._alike[group, dimension, unnamed]
+        return (dim for dim in found if self.dims.get(dim.path) is dim)
 
     def visible(self, group: str, name: str) -> Dim | None:
         """The dimension of that name in the group, or else in the nearest one above."""
@@ -96,27 +124,45 @@ class Catalog:
     def add_dim(self, path: str, length: int, unlimited: bool, number: int | None = None) -> Dim:
         number = self._next_number if number is None else number
         self._next_number = max(self._next_number, number + 1)
-        self.dims[path] = Dim(path, number, length, unlimited)
-        return self.dims[path]
+        dim = self.dims[path] = Dim(path, number, length, unlimited)
+        group, name = split(path)
+        self._by_group[group][name] = dim
+        for unnamed in {False, name.startswith(_PHONY)}:
+            self._alike[group, Dimension(length, unlimited), unnamed].append(dim)
+        return dim
+
+    def remove_dims(self, group: str) -> list[Dim]:
+        return [self.dims.pop(dim.path) for dim in self._by_group.pop(group, {}).values()]
 
     def phony_name(self) -> str:
-        return f"phony_dim_{self._next_number}"
+        return f"{_PHONY}{self._next_number}"
 
     def add_variable(self, stored_path: str, extent: Shape, dims: list[Dim]) -> Variable:
         variable = self.variables[shown_path(stored_path)] = Variable(stored_path, extent, dims)
         for axis, dim in enumerate(dims):
-            dim.users.append((variable, axis))
+            dim.users[variable, axis] = None
+            dim.extents[extent[axis]] += 1
         return variable
 
     def remove_variable(self, path: str) -> None:
         variable = self.variables.pop(path)
-        for dim in variable.dims:
-            dim.users = [user for user in dim.users if user[0] is not variable]
+        for axis, dim in enumerate(variable.dims):
+            del dim.users[variable, axis]
+            _discount(dim.extents, variable.extent[axis])
+
+    def resize(self, variable: Variable, extent: Shape) -> None:
+        for dim, old, new in zip(variable.dims, variable.extent, extent, strict=True):
+            _discount(dim.extents, old)
+            dim.extents[new] += 1
+        variable.extent = extent
 
     def _read_dim(self, path: str, node: h5d.DatasetID) -> Dim:
         numbered = h5a.exists(node, b"_Netcdf4Dimid")
         number = int(read_attribute(node, b"_Netcdf4Dimid")) if numbered else None
-        return self.add_dim(path, node.shape[0], unlimited_axes(node)[0], number)
+        dim = self.add_dim(path, node.shape[0], unlimited_axes(node)[0], number)
+        if not numbered:
+            self.unnumbered.append(dim)
+        return dim
 
     def _completed(self, path: str, node: h5d.DatasetID, found: list[Dim | None]) -> list[Dim]:
         """An axis with no scale takes a dimension of its length from its group, or a new one."""
@@ -125,21 +171,19 @@ class Catalog:
             found[0] = self.dims[path]
         for axis, dim in enumerate(found):
             if dim is None:
-                wanted = (group, node.shape[axis], unlimited_axes(node)[axis])
-                spare = (each for each in self.dims.values() if each not in dims)
-                dim = next(
-                    (
-                        d
-                        for d in spare
-                        if (split(d.path)[0], d.declared_length, d.unlimited) == wanted
-                    ),
-                    None,
-                )
+                wanted = Dimension(node.shape[axis], unlimited_axes(node)[axis])
+                dim = next((each for each in self.alike(group, wanted) if each not in dims), None)
             if dim is None:
-                dim = self.add_dim(join(group, self.phony_name()), *wanted[1:])
-                dim.phony = True
+                dim = self.add_dim(join(group, self.phony_name()), *wanted)
+                dim.phony = self.has_phony = True
             dims.append(dim)
         return dims
+
+
+def _discount(counts: Counter[int], length: int) -> None:
+    counts[length] -= 1
+    if not counts[length]:
+        del counts[length]
 
 
 def shown_path(stored_path: str) -> str:

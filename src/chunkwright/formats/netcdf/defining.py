@@ -16,20 +16,34 @@ from chunkwright.formats.netcdf.catalog import (
     Dim,
     Variable,
 )
+from chunkwright.formats.netcdf.classic_model import check_variable, outside_model
 from chunkwright.formats.netcdf.model import TEXT, default_fill, is_text, legal_name, type_fault
-from chunkwright.formats.netcdf.types import declare_type
-from chunkwright.formats.tree import ArraySpec, Dimension, join, split
+from chunkwright.formats.netcdf.scales import Attachments
+from chunkwright.formats.netcdf.types import NamedTypes
+from chunkwright.formats.tree import ArraySpec, Dimension, Entry, join, split
 from chunkwright.planning.default import default_chunks
 
 
 class Definer:
     """Every refusal comes before the first change, and the catalog follows each change."""
 
-    def __init__(self, h5: h5py.File, catalog: Catalog, location: str) -> None:
+    def __init__(
+        self,
+        h5: h5py.File,
+        catalog: Catalog,
+        types: NamedTypes,
+        attachments: Attachments,
+        location: str,
+        *,
+        classic: bool,
+    ) -> None:
         self._h5, self._catalog, self._location = h5, catalog, location
+        self._types, self._attachments, self._classic = types, attachments, classic
 
     def check_free(self, path: str) -> None:
         """For a group, whose name a dimension cannot share."""
+        if self._classic:
+            raise outside_model(f"create {path!r} in {self._location!r}", "has no groups")
         check_name(split(path)[1], f"{path!r} in {self._location!r}")
         if path in self._catalog.dims:
             raise ExistsError(
@@ -38,6 +52,8 @@ class Definer:
 
     def create_dimension(self, path: str, dimension: Dimension) -> Dim:
         self._check_dimension(path)
+        if self._classic and (dimension.unlimited or not dimension.length):
+            self._check_first_unlimited(f"the dimension {path!r} in {self._location!r}")
         if (variable := self._catalog.variables.get(path)) is not None:
             group, name = split(path)
             variable.stored_path = join(group, NON_COORDINATE + name)
@@ -58,7 +74,11 @@ class Definer:
             # A coordinate variable and its dimension lie in one group.
             wanted = [Dimension(spec.shape[0], w.unlimited) if w is first else w for w in wanted]
         spec = _with_limits(spec, [each.unlimited for each in wanted])
-        declare_type(self._h5[group], spec.dtype, name)
+        if self._classic:
+            check_variable(spec.dtype, [each.unlimited for each in wanted], label)
+            if any(each.unlimited and not isinstance(each, Dim) for each in wanted):
+                self._check_first_unlimited(label)
+        self._types.declare(self._h5[group], spec.dtype, name)
         # It has no name until nothing more can refuse it.
         dataset = create_dataset(self._h5[group], None, spec, label)
 
@@ -82,13 +102,14 @@ class Definer:
             self._make_scale(dataset, dims[0], name)
         else:
             for axis, dim in enumerate(dims):
-                h5ds.attach_scale(dataset.id, self._h5[dim.path].id, axis)
+                self._attachments.attach(dataset.id, self._h5[dim.path].id, dim.path, axis)
         self._catalog.add_variable(stored_path, spec.shape, dims)
 
     def recreate_variable(self, path: str, spec: ArraySpec) -> None:
         """In the same place among its neighbours, with no attributes and no values."""
         group, name = split(self._catalog.variables[path].stored_path)
-        names = list(self._h5[group])
+        is_last = next(reversed(self._catalog.variables)) == path
+        names = [name] if is_last else list(self._h5[group])
         self.delete_variable(path)
         self.create_variable(path, spec)
         self._move_to_end(group, names[names.index(name) + 1 :])
@@ -110,9 +131,18 @@ class Definer:
         node = self._h5[variable.stored_path].id
         for axis, dim in enumerate(variable.dims):
             if not dim.phony and only in (None, dim):
-                scale = self._h5[dim.path].id
-                if h5ds.is_attached(node, scale, axis):
-                    h5ds.detach_scale(node, scale, axis)
+                self._attachments.detach(node, self._h5[dim.path].id, dim.path, axis)
+
+    def release_group(self, entries: list[Entry]) -> None:
+        """Take all that a group holds out of the catalog, before the group is deleted."""
+        for entry in entries:
+            if (variable := self._catalog.variables.get(entry.path)) is not None:
+                self.detach(variable)
+                self._catalog.remove_variable(entry.path)
+        self._number_dims()
+        for entry in entries:
+            for dim in self._catalog.remove_dims(entry.path):
+                self._attachments.forget(dim.path)
 
     def _wanted_dims(self, group: str, spec: ArraySpec, label: str) -> list[Dim | Dimension]:
         """For each axis, a dimension that exists, or the one to make."""
@@ -146,11 +176,8 @@ class Definer:
 
     def _spare_dim(self, group: str, new: Dimension, taken: list[Dim | Dimension]) -> Dim | None:
         """Unnamed axes of one length share a dimension, unless they are to grow apart."""
-        for dim in self._catalog.dims.values() if not new.unlimited else ():
-            unnamed = dim.name.startswith("phony_dim_") and split(dim.path)[0] == group
-            if unnamed and (dim.length, dim.unlimited) == new and dim not in taken:
-                return dim
-        return None
+        spare = () if new.unlimited else self._catalog.alike(group, new, unnamed=True)
+        return next((dim for dim in spare if dim not in taken), None)
 
     def _new_dim(self, group: str, name: str | None, new: Dimension, made: list[Dim]) -> Dim:
         if name is None:
@@ -170,6 +197,16 @@ class Definer:
                 "group, a type or a dimension of that name. Choose another."
             )
 
+    def _check_first_unlimited(self, label: str) -> None:
+        if dim := next((each for each in self._catalog.dims.values() if each.unlimited), None):
+            raise outside_model(f"create {label}", f"has one unlimited dimension, {dim.name!r}")
+
+    def _number_dims(self) -> None:
+        """Fix the numbers that follow from the order of an old file, before that order changes."""
+        while self._catalog.unnumbered:
+            dim = self._catalog.unnumbered.pop()
+            self._h5[dim.path].attrs["_Netcdf4Dimid"] = np.int32(dim.number)
+
     def _write_dimension_only(self, dim: Dim) -> None:
         grows = {"maxshape": (None,), "chunks": (1,)} if dim.unlimited else {}
         length = 0 if dim.unlimited else dim.length
@@ -178,15 +215,19 @@ class Definer:
         self._make_scale(dataset, dim, f"{DIMENSION_ONLY}{length:10d}")
 
     def _make_scale(self, dataset: h5py.Dataset, dim: Dim, name: str) -> None:
+        self._number_dims()
         h5ds.set_scale(dataset.id, name.encode())
         dataset.attrs["_Netcdf4Dimid"] = np.int32(dim.number)
         for variable, axis in dim.users:
             if not variable.is_scale and not any(each.phony for each in variable.dims):
-                h5ds.attach_scale(self._h5[variable.stored_path].id, dataset.id, axis)
+                node = self._h5[variable.stored_path].id
+                self._attachments.attach(node, dataset.id, dim.path, axis)
 
     def _remove_scale(self, dim: Dim) -> None:
         for variable, _ in dim.users:
             self.detach(variable, dim)
+        self._number_dims()
+        self._attachments.forget(dim.path)
         del self._h5[dim.path]
 
     def _rename_in_place(self, path: str, new_path: str) -> None:
@@ -197,6 +238,7 @@ class Definer:
 
     def _move_to_end(self, group: str, names: list[str]) -> None:
         """netCDF lists variables in the order in which their links were made."""
+        self._number_dims()
         for name in names:
             aside = join(group, f" {name}")  # No netCDF name starts with a space.
             self._h5.move(join(group, name), aside)

@@ -2,12 +2,16 @@
 
 import itertools
 
-from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s
+from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t
 from h5py._objects import ObjectID
 
+from chunkwright.formats.detect import has_netcdf_suffix
+from chunkwright.formats.hdf5.capi import raw_fill
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.file import Hdf5File
-from chunkwright.formats.netcdf.catalog import is_dimension_only
+from chunkwright.formats.netcdf.catalog import is_dimension_only, is_scale
+from chunkwright.formats.netcdf.classic_model import MARKER
+from chunkwright.formats.netcdf.model import default_fill, is_number
 
 _MOST_PROBED = 64
 """The library writes dimensions early, so an old file shows what it is in its first objects."""
@@ -16,7 +20,7 @@ _MOST_PROBED = 64
 def is_netcdf(file: Hdf5File) -> bool:
     with file.guard(), translated("read", repr(file.location)):
         root = h5g.open(file.h5.id, b"/")
-        if h5a.exists(root, b"_NCProperties") or h5a.exists(root, b"_nc3_strict"):
+        if h5a.exists(root, b"_NCProperties") or h5a.exists(root, MARKER):
             return True
         if not root.get_create_plist().get_link_creation_order():
             return False
@@ -29,7 +33,52 @@ def is_netcdf(file: Hdf5File) -> bool:
                     return True
             return None if next(probed) < _MOST_PROBED else False
 
-        return bool(root.links.visit(probe, info=True, order=h5.ITER_NATIVE))
+        if root.links.visit(probe, info=True, order=h5.ITER_NATIVE):
+            return True
+        return _is_unmarked_netcdf(root, named=has_netcdf_suffix(file.location))
+
+
+def _is_unmarked_netcdf(root: h5g.GroupID, *, named: bool) -> bool:
+    """An old library left no mark on a file in which every dimension has a coordinate.
+
+    h5py can give every axis a scale too, so the file must also have netCDF's suffix or its fills.
+    """
+    variables: list[h5d.DatasetID] = []
+
+    def find_stranger(name: bytes, link: h5l.LinkInfo) -> bool | None:
+        if link.type != h5l.TYPE_HARD:
+            return True
+        if isinstance(node := h5o.open(root, name), h5d.DatasetID):
+            if not _is_like_a_variable(node):
+                return True
+            variables.append(node)
+        return None if len(variables) < _MOST_PROBED else False
+
+    if root.links.visit(find_stranger, info=True, order=h5.ITER_NATIVE):
+        return False
+    return any(each.rank for each in variables) and (named or any(map(_has_netcdf_fill, variables)))
+
+
+def _is_like_a_variable(node: h5d.DatasetID) -> bool:
+    if h5a.exists(node, b"DIMENSION_LABELS"):
+        return False
+    if node.rank and not h5a.exists(node, b"DIMENSION_LIST") and not is_scale(node):
+        return False
+    return bool(node.get_create_plist().get_attr_creation_order())
+
+
+def _has_netcdf_fill(node: h5d.DatasetID) -> bool:
+    """The library sets the `_FillValue` or its default as the fill, or else turns filling off."""
+    dcpl, type_id = node.get_create_plist(), node.get_type()
+    if dcpl.get_fill_time() == h5d.FILL_TIME_NEVER:
+        return True
+    if dcpl.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED:
+        return False
+    if h5a.exists(node, b"_FillValue"):
+        return True
+    if type_id.get_class() not in (h5t.INTEGER, h5t.FLOAT) or not is_number(node.dtype):
+        return False
+    return raw_fill(dcpl, type_id) == default_fill(node.dtype).tobytes()
 
 
 def longest_unlimited(file: Hdf5File) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d
+from h5py import h5a, h5d
 from h5py._objects import ObjectID
 
 from chunkwright.errors import DataError, OptionError
@@ -25,7 +25,9 @@ from chunkwright.formats.netcdf.catalog import (
     is_dimension_only,
     shown_path,
 )
+from chunkwright.formats.netcdf.classic_model import MARKER, classic_attribute
 from chunkwright.formats.netcdf.defining import Definer, check_name
+from chunkwright.formats.netcdf.filters import FilterCheck
 from chunkwright.formats.netcdf.model import (
     FILL_VALUE,
     RESERVED_ATTRS,
@@ -37,7 +39,8 @@ from chunkwright.formats.netcdf.model import (
 )
 from chunkwright.formats.netcdf.probing import is_netcdf, longest_unlimited, unlimited_lengths
 from chunkwright.formats.netcdf.regions import Decoded, Padded
-from chunkwright.formats.netcdf.types import type_name
+from chunkwright.formats.netcdf.scales import Attachments
+from chunkwright.formats.netcdf.types import NamedTypes
 from chunkwright.formats.tree import ArraySpec, Description, Dimension, Entry, Format, join, split
 from chunkwright.geometry.grid import Grid
 from chunkwright.geometry.types import Shape
@@ -51,6 +54,7 @@ class NetcdfTree(Hdf5Tree):
 
     def __init__(self, file: Hdf5File) -> None:
         super().__init__(file)
+        self._check_filter = FilterCheck(self.location)
         self._start()
 
     def children(self, path: str) -> list[str]:
@@ -86,7 +90,7 @@ class NetcdfTree(Hdf5Tree):
             return replace(spec, dtype=TEXT, fill_value=as_cell(spec.fill_value, TEXT))
         if labels := h5py.check_enum_dtype(spec.dtype):
             with self.file.guard():
-                name = type_name(self.node(split(path)[0]), self._open(path).get_type())
+                name = self._types.name_of(self.node(split(path)[0]), self._open(path).get_type())
             return replace(spec, dtype=enum_dtype(spec.dtype, labels, name))
         return spec
 
@@ -126,7 +130,13 @@ class NetcdfTree(Hdf5Tree):
             stored = self._declare_fill(path, value)
         else:
             stored = storable(value, name, label)
-        with self.file.guard(), translated(f"set the attribute {name!r} of", label):
+            if self._classic:
+                action = f"store {value!r:.60} as the attribute {name!r} of {label}"
+                stored = classic_attribute(stored, action)
+        self._store_attr(path, name, stored)
+
+    def _store_attr(self, path: str, name: str, stored: Any) -> None:
+        with self.file.guard(), translated(f"set the attribute {name!r} of", self.label(path)):
             self._own(path).attrs[name] = stored
 
     def create_dimension(self, path: str, name: str, dimension: Dimension) -> None:
@@ -140,6 +150,8 @@ class NetcdfTree(Hdf5Tree):
         super().create_group(path)
 
     def create_array(self, path: str, spec: ArraySpec) -> None:
+        if spec.shape and not spec.dtype.hasobject:
+            self._check_filter(path, spec.compression)
         with self._defining("create", path) as definer:
             self._own(split(path)[0])
             definer.create_variable(path, spec)
@@ -155,18 +167,34 @@ class NetcdfTree(Hdf5Tree):
                 )
         super().resize(path, shape)
         if variable is not None:
-            variable.extent = shape
+            self._catalog.resize(variable, shape)
 
     def delete(self, path: str) -> None:
         with self._defining("delete", path) as definer:
             if path in self._catalog.variables:
                 definer.delete_variable(path)
                 return
-            for each, variable in self._catalog.variables.items():
-                if each.startswith(f"{path}/"):
-                    definer.detach(variable)
+            self._own(split(path)[0])
+            if not self.is_link(path):
+                definer.release_group(list(self.walk(path)))
         super().delete(path)
-        self._forget()
+        self._types = NamedTypes()
+        if self._catalog.has_phony:  # Their names depend on all the others.
+            self._forget()
+
+    def commit(self) -> None:
+        self._store_attachments()
+        super().commit()
+
+    def close(self, *, commit: bool = False) -> None:
+        try:
+            if commit:
+                self._store_attachments()
+        except BaseException:
+            super().close()
+            raise
+        self._attachments = Attachments()
+        super().close(commit=commit)
 
     def rollback(self) -> None:
         super().rollback()
@@ -176,8 +204,14 @@ class NetcdfTree(Hdf5Tree):
         super().refresh()
         self._forget()
 
+    def _store_attachments(self) -> None:
+        if self._attachments.pending:
+            with self.file.guard(), translated("write the dimensions of", repr(self.location)):
+                self._attachments.store(self.file.h5)
+
     def _start(self) -> None:
         self._forget()
+        self._attachments = Attachments()
         if self.writable and not is_netcdf(self.file):
             versions = f"version=2,hdf5={h5py.version.hdf5_version},h5py={h5py.__version__}"
             with self.file.guard():
@@ -186,6 +220,12 @@ class NetcdfTree(Hdf5Tree):
     def _forget(self) -> None:
         self._known: Catalog | None = None
         self._longest: int | None = None
+        self._types = NamedTypes()
+
+    @property
+    def _classic(self) -> bool:
+        with self.file.guard():
+            return bool(h5a.exists(self.file.h5.id, MARKER))
 
     @property
     def _catalog(self) -> Catalog:
@@ -195,9 +235,10 @@ class NetcdfTree(Hdf5Tree):
         return self._known
 
     @contextmanager
-    def _defining(self, action: str, path: str) -> Iterator[Definer]:
+    def _defining(self, action: str, path: str, *, anew: bool = False) -> Iterator[Definer]:
+        """What is made `anew` is in the file already, so its model is no reason to refuse it."""
         with self.file.guard(), translated(action, self.label(path)):
-            yield Definer(self.file.h5, self._catalog, self.location)
+            yield Definer(self.file.h5, self._catalog, self._types, self._attachments, self.location, classic=self._classic and not anew)
 
     def _resolve(self, group: ObjectID, name: bytes) -> ObjectID | None:
         node = super()._resolve(group, name)
@@ -254,13 +295,13 @@ class NetcdfTree(Hdf5Tree):
         return stored.reshape(()) if spec.dtype.kind == "S" else stored
 
     def _refill(self, path: str, spec: ArraySpec) -> None:
-        with self._defining("set the _FillValue of", path) as definer:
+        with self._defining("set the _FillValue of", path, anew=True) as definer:
             node = self._open(path)
             if not node.get_storage_size() and not (spec.compression and spec.compression.foreign):
                 attrs = {n: v for n, v in self.attrs(path).items() if n != FILL_VALUE}
                 definer.recreate_variable(path, replace(spec, shape=self._shape(path, spec.shape)))
                 for name, value in attrs.items():
-                    self.set_attr(path, name, value)
+                    self._store_attr(path, name, storable(value, name, self.label(path)))
             elif spec.chunks and node.get_num_chunks() < Grid(spec.shape, spec.chunks).count:
                 warn(
                     f"{self.label(path)} has values already, so its unwritten cells keep netCDF's "

@@ -1,0 +1,78 @@
+"""What PyTables, and so pandas, builds on the way that an array is stored."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from chunkwright.advice.survey import followed
+from chunkwright.codecs.compression import Compression
+from chunkwright.formats.tree import Entry, Tree, join, split
+from chunkwright.messages import warn
+
+_INDEX_PREFIX = "_i_"
+_LEAVES = ("TABLE", "ARRAY", "CARRAY", "EARRAY", "VLARRAY")
+_INDEX_PARTS = ("INDEXARRAY", "CACHEARRAY", "LASTROWARRAY")
+_MOST_NAMED = 5
+
+
+def indexed_arrays(tree: Tree, entries: Sequence[Entry]) -> set[str]:
+    """The tables that have an index, and the arrays of those indexes.
+
+    An index finds rows by the number of their chunk, so in other chunks queries miss rows.
+    """
+    indexes = [
+        split(entry.path)
+        for entry in entries
+        if split(entry.path)[1].startswith(_INDEX_PREFIX)
+        and entry.kind in ("group", "alias")
+        and _class_of(tree, entry.path) == "TINDEX"
+    ]
+    if not indexes:
+        return set()
+    links = {each.path: each for each in entries if each.link and each.link.file is None}
+    tables = {followed(join(at, name.removeprefix(_INDEX_PREFIX)), links) for at, name in indexes}
+    groups = {followed(join(at, name), links) for at, name in indexes}
+    arrays = (entry.path for entry in entries if entry.kind == "array")
+    # Each indexed column has a group, which lies deeper if the column is nested.
+    return {path for path in arrays if path in tables or not groups.isdisjoint(_above(path))}
+
+
+def warn_of_kept_chunks(paths: Iterable[str]) -> None:
+    if names := _listed(paths):
+        warn(
+            f"the chunks of {names} stay as they are: PyTables and pandas have an index that "
+            "counts them, and queries would miss rows. To change them, use ptrepack."
+        )
+
+
+def recompressible(tree: Tree, paths: Iterable[str], compression: Compression | None) -> list[str]:
+    """Without the arrays of PyTables, and with a warning, if it could no longer read them."""
+    paths = list(paths)
+    if compression is None or compression.name in ("none", "gzip"):
+        return paths
+    if compression.name == "blosc" and compression.inner != "snappy":
+        return paths
+    kept = {path: None for path in paths if _class_of(tree, path) in (*_LEAVES, *_INDEX_PARTS)}
+    if kept:
+        warn(
+            f"the filters of {_listed(kept)} stay as they are: PyTables and pandas cannot read "
+            f"{compression} without a plugin. Choose gzip or blosc."
+        )
+    return [path for path in paths if path not in kept]
+
+
+def _class_of(tree: Tree, path: str) -> str | None:
+    name: Any = tree.attrs(path).get("CLASS")
+    name = name.decode(errors="replace") if isinstance(name, bytes) else name
+    return name if isinstance(name, str) else None
+
+
+def _above(path: str) -> Iterable[str]:
+    while (path := split(path)[0]) != "/":
+        yield path
+
+
+def _listed(paths: Iterable[str]) -> str:
+    """Tables come before the many arrays of their indexes."""
+    names = sorted(paths, key=lambda path: f"/{_INDEX_PREFIX}" in path)
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(map(repr, names[:_MOST_NAMED])) + more
