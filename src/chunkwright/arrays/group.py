@@ -158,7 +158,7 @@ class Group(Node, Mapping[str, Any]):
         """Create the groups above `path`. If the block fails, remove them and whatever it made."""
         session, new = self._session, self._absent(tree, path)
         home = split(new[0])[0]
-        dimensions = set(tree.dimensions(home))
+        declared = len(tree.dimensions(home))
 
         def undo() -> None:
             with session.writing():
@@ -168,7 +168,7 @@ class Group(Node, Mapping[str, Any]):
                     kind = tree.kind(each)
                     if kind == "array" or (kind and each != "/" and not tree.children(each)):
                         tree.delete(each)
-                _drop_unused(tree, home, tree.dimensions(home).keys() - dimensions)
+                _drop_unused(tree, home, set(list(tree.dimensions(home))[declared:]))
 
         with session.pending.undoable(undo):
             for parent in new[:-1]:

@@ -122,7 +122,8 @@ def _nccopy(arrays: Sequence[ArrayPlan], origin: Origin | None) -> str:
     else:
         specs = [f"{each.name}:{','.join(map(str, chunks))}" for each, chunks in cut.items()]
         specs, left_out = specs[:_MOST_NAMES], len(specs) - _MOST_NAMES
-    if origin is None or origin.format.startswith("zarr"):
+    # nccopy would make netCDF of any other format, without what other libraries keep in it.
+    if origin is None or not origin.format.startswith("netcdf"):
         origin = Origin("in.nc", "netcdf3")
     small = any(each.nbytes_of(chunks) < _NCCOPY_LEAST_NBYTES for each, chunks in cut.items())
     words = [

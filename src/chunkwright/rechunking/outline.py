@@ -7,9 +7,11 @@ from typing import Any, Literal
 import numpy as np
 
 from chunkwright.advice.layouts import choose_layouts
+from chunkwright.advice.pytables import recompressible
 from chunkwright.advice.survey import select_paths, survey_schema
 from chunkwright.codecs.compression import Compression
 from chunkwright.formats.detect import has_netcdf_suffix
+from chunkwright.formats.netcdf.filters import FilterCheck
 from chunkwright.formats.tree import ArraySpec, Format, Relayout, Tree
 from chunkwright.geometry.schema import Schema
 from chunkwright.planning.default import default_chunks
@@ -38,6 +40,7 @@ def outline_tree(
     **shape_options: Any,
 ) -> Outline:
     cloned = not joined and _keeps_structure(tree, format)
+    is_netcdf = "netcdf4" in (format, tree.format)
     format = tree.format if cloned else format
     relayouts = choose_layouts(
         tree,
@@ -50,7 +53,8 @@ def outline_tree(
     entries = list(tree.walk(follow_links=follow_links))
     old = {entry.path: tree.spec(entry.path) for entry in entries if entry.kind == "array"}
     if compression != "keep":
-        for path in select_paths(entries, arrays)[0]:
+        paths = select_paths(entries, arrays)[0]
+        for path in recompressible(tree, paths, compression) if format == "hdf5" else paths:
             relayouts[path] = _recompressed(old[path], relayouts.get(path), compression, format)
     specs = {}
     for path, spec in old.items():
@@ -60,6 +64,10 @@ def outline_tree(
         else:
             relayout = relayout or _unchanged(spec, format)
             specs[path] = spec, _converted(tree, path, spec, format, relayout)
+    if cloned and is_netcdf:  # A conversion is checked as it creates its arrays.
+        check = FilterCheck(f"the copy of {tree.location!r}")
+        for path, (_, new) in specs.items():
+            check(path, new.compression)
     return Outline(format, relayouts, specs, cloned)
 
 

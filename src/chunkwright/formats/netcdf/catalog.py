@@ -132,7 +132,10 @@ class Catalog:
         return dim
 
     def remove_dims(self, group: str) -> list[Dim]:
-        return [self.dims.pop(dim.path) for dim in self._by_group.pop(group, {}).values()]
+        dims = [self.dims.pop(dim.path) for dim in self._by_group.pop(group, {}).values()]
+        # Variables of other groups that used them are left with axes that have no scale.
+        self.has_phony |= any(dim.users for dim in dims)
+        return dims
 
     def phony_name(self) -> str:
         return f"{_PHONY}{self._next_number}"

@@ -9,8 +9,8 @@ _STOCK = frozenset({"none", "gzip", "szip", "nbit", "scaleoffset", "zstd", "bzip
 class FilterCheck:
     """Warns once for each filter of a netCDF file that stock netCDF4 cannot read."""
 
-    def __init__(self, location: str) -> None:
-        self._location = location
+    def __init__(self, label: str) -> None:
+        self._label = label
         self._named: set[str] = set()
 
     def __call__(self, path: str, compression: Compression | None) -> None:
@@ -20,6 +20,6 @@ class FilterCheck:
         if name not in _STOCK and name not in self._named:
             self._named.add(name)
             warn(
-                f"stock netCDF4 cannot read {path!r} in {self._location!r}, nor any other array "
+                f"stock netCDF4 cannot read {path!r} in {self._label}, nor any other array "
                 f"with the {name} filter, without a plugin. Every netCDF-4 reader has gzip."
             )

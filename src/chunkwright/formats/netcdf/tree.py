@@ -16,6 +16,7 @@ from chunkwright.formats.backing import Backing, RegionStore
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.objects import text
+from chunkwright.formats.hdf5.shrinking import is_costly
 from chunkwright.formats.hdf5.tree import Hdf5Tree
 from chunkwright.formats.hdf5.walk import Meet, walk
 from chunkwright.formats.netcdf.attributes import NetcdfAttributes, storable
@@ -54,7 +55,7 @@ class NetcdfTree(Hdf5Tree):
 
     def __init__(self, file: Hdf5File) -> None:
         super().__init__(file)
-        self._check_filter = FilterCheck(self.location)
+        self._check_filter = FilterCheck(repr(self.location))
         self._start()
 
     def children(self, path: str) -> list[str]:
@@ -165,6 +166,9 @@ class NetcdfTree(Hdf5Tree):
                     f"cannot resize {self.label(path)} to {shape}: its dimension {dim.name!r} is "
                     f"fixed at {dim.length}. A dimension is unlimited if it is made with maxshape=."
                 )
+        with self.file.guard(), translated("resize", self.label(path)):
+            if self._attachments.pending and is_costly(self.node(path), shape):
+                self._store_attachments()  # They name the dataset, which may be replaced.
         super().resize(path, shape)
         if variable is not None:
             self._catalog.resize(variable, shape)
@@ -175,11 +179,13 @@ class NetcdfTree(Hdf5Tree):
                 definer.delete_variable(path)
                 return
             self._own(split(path)[0])
-            if not self.is_link(path):
+            is_group = self.kind(path) == "group" and not self.is_link(path)
+            if is_group:
                 definer.release_group(list(self.walk(path)))
         super().delete(path)
+        self._attachments.forget(path)
         self._types = NamedTypes()
-        if self._catalog.has_phony:  # Their names depend on all the others.
+        if not is_group or self._catalog.has_phony:  # Their names depend on all the others.
             self._forget()
 
     def commit(self) -> None:

@@ -1,0 +1,115 @@
+"""A netCDF-4 file stays what it declares to be, and readable by netCDF4."""
+
+import subprocess
+import sys
+
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+import xarray as xr
+
+import chunkwright as cw
+
+
+def series(path, year=2000, format="NETCDF4"):
+    with netCDF4.Dataset(path, "w", format=format) as f:
+        f.createDimension("time", None)
+        f.createDimension("x", 2)
+        f.createVariable("time", "f8", ("time",))[:] = [0, 1, 2]
+        f["time"].units = f"days since {year}-01-01"
+        f.createVariable("x", "f4", ("x",))[:] = [5, 6]
+        f.createVariable("v", "f4", ("time", "x"))[:] = np.arange(6).reshape(3, 2)
+    return path
+
+
+def unmarked(path, year=2000):
+    with h5py.File(series(path, year), "r+") as f:
+        for node in f, *f.values():
+            for name in {"_NCProperties", "_Netcdf4Dimid", "_Netcdf4Coordinates"} & {*node.attrs}:
+                del node.attrs[name]
+    return path
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".dat"])
+def test_a_file_with_no_marker_opens_converts_and_joins_as_netcdf(tmp_path, suffix):
+    paths = [unmarked(tmp_path / f"{year}{suffix}", year) for year in (2000, 2001)]
+    parts = [xr.load_dataset(path, engine="netcdf4") for path in paths]
+    xr.testing.assert_identical(xr.load_dataset(paths[0], engine="chunkwright"), parts[0])
+    cw.rechunk(paths[0], tmp_path / "copy.nc", chunks={"time": 2}, verify=True)
+    cw.rechunk(paths[0], tmp_path / "a.zarr", verify=True)
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "a.zarr", engine="zarr"), parts[0])
+    cw.rechunk(paths, tmp_path / "both.nc", concat="time")
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "both.nc"), xr.concat(parts, "time"))
+
+
+def test_dimensions_with_no_numbers_keep_their_identity_in_an_update(tmp_path):
+    with cw.open(path := unmarked(tmp_path / "a.nc"), "r+") as f:
+        del f["time"]
+        f.create_array("w", np.ones((3, 2)), dims=("time", "x"))
+    with netCDF4.Dataset(path) as f:
+        assert list(f.dimensions) == ["time", "x"]
+        assert f["v"].dimensions == f["w"].dimensions == ("time", "x")
+
+
+@pytest.mark.parametrize("track_order", [False, True])
+def test_plain_hdf5_with_scales_stays_hdf5(tmp_path, track_order):
+    with h5py.File(tmp_path / "a.h5", "w", track_order=track_order) as f:
+        f.create_dataset("x", data=[1.0, 2.0], track_order=track_order).make_scale("x")
+        f.create_dataset("v", data=[3, 4], track_order=track_order).dims[0].attach_scale(f["x"])
+    assert cw.inspect(tmp_path / "a.h5").format == "hdf5"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda f: f.attrs.update(a=2**40),
+        lambda f: f["v"].attrs.update(a=["one", "two"]),
+        lambda f: f.create_group("g"),
+        lambda f: f.create_array("g/a", np.zeros(2), dims="x"),
+        lambda f: f.create_array("a", np.zeros(2, "i8"), dims="x"),
+        lambda f: f.create_array("a", np.zeros(2, "u1"), dims="x"),
+        lambda f: f.create_array("a", np.array(["one", "two"]), dims="x"),
+        lambda f: f.create_array("a", np.zeros(2), dims="n", maxshape=(None,)),
+        lambda f: f.create_array("a", np.zeros((2, 3)), dims=("x", "time")),
+    ],
+)
+def test_a_change_outside_the_classic_model_is_refused(tmp_path, change):
+    path = series(tmp_path / "a.nc", format="NETCDF4_CLASSIC")
+    before = xr.load_dataset(path)
+    with cw.open(path, "r+") as f, pytest.raises(cw.Error, match="classic model"):
+        change(f)
+    xr.testing.assert_identical(xr.load_datatree(path), xr.DataTree(before))
+
+
+def test_updates_and_copies_keep_the_classic_model(tmp_path):
+    with cw.open(path := series(tmp_path / "a.nc", format="NETCDF4_CLASSIC"), "r+") as f:
+        f.attrs.update(step=1, steps=[1, 2], title="text")
+        f.create_array("w", np.ones((3, 2), "i2"), dims=("time", "x"))
+    cw.rechunk(path, tmp_path / "b.nc", chunks={"time": 2}, compression="gzip")
+    with netCDF4.Dataset(tmp_path / "b.nc") as f:
+        assert (f.data_model, f.step.dtype, f.steps.dtype) == ("NETCDF4_CLASSIC", "i4", "i4")
+        assert (f.step, f["w"][:].sum()) == (1, 6)
+
+
+@pytest.mark.parametrize("codec", ["lz4", "lzf", "bitshuffle", "blosc:snappy"])
+def test_a_filter_that_netcdf4_lacks_is_warned_of(tmp_path, codec):
+    def warned():
+        return pytest.warns(cw.ChunkwrightWarning, match="stock netCDF4 cannot read")
+
+    cw.rechunk(series(tmp_path / "a.nc"), tmp_path / "a.zarr")
+    for source in "a.nc", "a.zarr":
+        with warned():
+            cw.rechunk(tmp_path / source, tmp_path / "b.nc", compression=codec, overwrite=True)
+    with warned():
+        cw.rechunk(tmp_path / "b.nc", tmp_path / "kept.nc")
+    with cw.open(tmp_path / "c.nc", "w") as f, warned():
+        f.create_array("a", np.ones(9), compression=codec)
+
+
+def test_netcdf4_reads_the_filters_that_get_no_warning(tmp_path):
+    with cw.open(tmp_path / "a.nc", "w") as f:
+        for codec in "gzip", "zstd", "blosc", "blosc:zstd", "blosc:zlib", "blosc:blosclz":
+            f.create_array(codec, np.ones(5000), compression=codec)
+    read = "import netCDF4; print({v[:].sum().item() for v in netCDF4.Dataset('a.nc').variables.values()})"
+    assert subprocess.check_output([sys.executable, "-c", read], cwd=tmp_path) == b"{5000.0}\n"
