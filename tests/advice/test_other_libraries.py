@@ -10,6 +10,8 @@ import pytest
 import tables
 
 import chunkwright as cw
+from chunkwright.advice.inspection import inspect
+from chunkwright.errors import ChunkwrightWarning, OptionError
 from chunkwright.cli.main import main
 
 
@@ -58,13 +60,13 @@ def test_queries_give_the_same_rows_in_a_copy(store, tmp_path, options, warning)
 
 
 def test_advice_leaves_an_indexed_table_alone(store):
-    arrays = cw.inspect(store).to_dict()["arrays"]
+    arrays = inspect(store).to_dict()["arrays"]
     flagged = {each["path"]: each["flags"][0]["command"] for each in arrays if each["flags"]}
     assert not any(path.startswith("/d/") for path in flagged)
     words = shlex.split(flagged["/unindexed"])
     assert main(words[1:]) == 0
     assert answers(words[3]) == answers(store)
-    with pytest.warns(cw.ChunkwrightWarning, match="chunks of '/d/table'"):
+    with pytest.warns(ChunkwrightWarning, match="chunks of '/d/table'"):
         plan = cw.plan(store, reads=[{0: 10}])
     assert not any(name.startswith("d/") for name in plan.arrays)
     assert store.name not in plan.to_dict()["paste"]["nccopy"]
@@ -81,7 +83,7 @@ def test_a_refusal_for_data_that_lies_elsewhere_names_the_flag(tmp_path, virtual
             scan.create_virtual_dataset("data", layout)
         else:
             scan["data"] = h5py.ExternalLink("detector.h5", "/d")
-    with pytest.raises(cw.OptionError, match=r"'/data'.*--follow-links"):
+    with pytest.raises(OptionError, match=r"'/data'.*--follow-links"):
         cw.rechunk(tmp_path / "a.h5", tmp_path / "b.h5", **options)
-    with pytest.raises(cw.OptionError, match="--follow-links"):
+    with pytest.raises(OptionError, match="--follow-links"):
         cw.plan(tmp_path / "a.h5", reads="0,2")

@@ -10,6 +10,8 @@ import pytest
 import xarray as xr
 
 import chunkwright as cw
+from chunkwright.advice.inspection import inspect
+from chunkwright.errors import ChunkwrightWarning
 
 
 def series(path, year=2000, format="NETCDF4"):
@@ -57,7 +59,7 @@ def test_plain_hdf5_with_scales_stays_hdf5(tmp_path, track_order):
     with h5py.File(tmp_path / "a.h5", "w", track_order=track_order) as f:
         f.create_dataset("x", data=[1.0, 2.0], track_order=track_order).make_scale("x")
         f.create_dataset("v", data=[3, 4], track_order=track_order).dims[0].attach_scale(f["x"])
-    assert cw.inspect(tmp_path / "a.h5").format == "hdf5"
+    assert inspect(tmp_path / "a.h5").format == "hdf5"
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_updates_and_copies_keep_the_classic_model(tmp_path):
 @pytest.mark.parametrize("codec", ["lz4", "lzf", "bitshuffle", "blosc:snappy"])
 def test_a_filter_that_netcdf4_lacks_is_warned_of(tmp_path, codec):
     def warned():
-        return pytest.warns(cw.ChunkwrightWarning, match="stock netCDF4 cannot read")
+        return pytest.warns(ChunkwrightWarning, match="stock netCDF4 cannot read")
 
     cw.rechunk(series(tmp_path / "a.nc"), tmp_path / "a.zarr")
     for source in "a.nc", "a.zarr":

@@ -5,7 +5,6 @@ the array is made again in the new shape, and takes the place of the old one.
 """
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 
 import h5py
@@ -15,9 +14,10 @@ from h5py._objects import ObjectID
 
 from chunkwright.formats.hdf5 import capi
 from chunkwright.formats.hdf5.cells import is_plain
+from chunkwright.formats.hdf5.index import inside, is_misnumbered, list_chunks, renumbered
 from chunkwright.formats.hdf5.objects import attribute_names, link_names
 from chunkwright.geometry.grid import Box, Grid
-from chunkwright.geometry.types import Coords, Shape
+from chunkwright.geometry.types import Coord, Coords, Shape
 
 _FEW_LOOKUPS = 2**18
 _LOOKUPS_PER_COPY = 256
@@ -25,15 +25,13 @@ _LOOKUPS_PER_COPY = 256
 _SCALE_LISTS = (b"DIMENSION_LIST", b"REFERENCE_LIST")
 
 
-def shrink_sparse(
-    h5: h5py.File, old: h5py.Dataset, shape: Shape, stored: Callable[[], Coords | None]
-) -> bool:
+def shrink_sparse(h5: h5py.File, old: h5py.Dataset, shape: Shape) -> bool:
     """Resize `old` by replacing it, if that is quicker and loses nothing. Says whether it did."""
     if not is_costly(old, shape) or (names := _names_if_unreferenced(h5, old.id)) is None:
         return False
-    if (coords := stored()) is None or (new := _twin(h5, old.id, shape)) is None:
+    if (new := _twin(h5, old.id, shape)) is None:
         return False
-    _copy_chunks(old, h5py.Dataset(new), coords)
+    _copy_chunks(old, h5py.Dataset(new))
     _copy_attributes(old.id, new)
     attachments = _attachments(old)
     for user, scale, axis in attachments:
@@ -100,9 +98,19 @@ def _filters(dcpl: h5p.PropDCID) -> list[tuple[int, tuple[int, ...]]]:
     return [dcpl.get_filter(index)[:3:2] for index in range(dcpl.get_nfilters())]
 
 
-def _copy_chunks(old: h5py.Dataset, new: h5py.Dataset, coords: Coords) -> None:
+def _stored(dataset: h5d.DatasetID, grid: Grid) -> Coords:
+    def exists(coord: Coord) -> bool:
+        return bool(capi.stored_nbytes(dataset, grid.box(coord).start))
+
+    if is_misnumbered(dataset):
+        return renumbered(dataset, grid, exists)
+    coords, _ = list_chunks(dataset, grid)
+    return coords[inside(coords, grid)]
+
+
+def _copy_chunks(old: h5py.Dataset, new: h5py.Dataset) -> None:
     grid, type_id = Grid(old.shape, old.chunks), old.id.get_type()
-    for coord in coords.tolist():
+    for coord in _stored(old.id, grid).tolist():
         box = grid.box(tuple(coord)) & Box.whole(new.shape)
         if box.shape == old.chunks:
             mask, payload = old.id.read_direct_chunk(box.start)
