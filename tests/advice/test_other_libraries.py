@@ -11,8 +11,8 @@ import tables
 
 import chunkwright as cw
 from chunkwright.advice.inspection import inspect
-from chunkwright.errors import ChunkwrightWarning, OptionError
 from chunkwright.cli.main import main
+from chunkwright.errors import ChunkwrightWarning, OptionError
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,13 @@ CODING = {
     "add_offset": 3.0,
     "missing_value": np.int16(-9),
 }
-OTHERS = {"units": "K", "calendar": "noleap", "scale_factor": 2, "add_offset": 0, "missing_value": 7}
+OTHERS = {
+    "units": "K",
+    "calendar": "noleap",
+    "scale_factor": 2,
+    "add_offset": 0,
+    "missing_value": 7,
+}
 
 
 @pytest.mark.parametrize("target", ["a.h5", "a.nc", "a.zarr"])

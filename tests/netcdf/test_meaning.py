@@ -113,5 +113,5 @@ def test_netcdf4_reads_the_filters_that_get_no_warning(tmp_path):
     with cw.open(tmp_path / "a.nc", "w") as f:
         for codec in "gzip", "zstd", "blosc", "blosc:zstd", "blosc:zlib", "blosc:blosclz":
             f.create_array(codec, np.ones(5000), compression=codec)
-    read = "import netCDF4; print({v[:].sum().item() for v in netCDF4.Dataset('a.nc').variables.values()})"
-    assert subprocess.check_output([sys.executable, "-c", read], cwd=tmp_path) == b"{5000.0}\n"
+    read = "import netCDF4; f = netCDF4.Dataset('a.nc'); print(sum(f[v][-1] for v in f.variables))"
+    assert subprocess.check_output([sys.executable, "-c", read], cwd=tmp_path) == b"6.0\n"

@@ -66,7 +66,9 @@ def choose_layouts(
     with naming_links(None if isinstance(tree, Schema) else tree, follow_links=follow_links):
         if subjects and isinstance(request.shards, Lengths):
             request.shards.check(subjects)
-        if request.asks_for_chunks or (isinstance(chunks, str) and chunks.strip().lower() == "auto"):
+        if request.asks_for_chunks or (
+            isinstance(chunks, str) and chunks.strip().lower() == "auto"
+        ):
             chunks = make_plan(subjects, request, dims=dims)
             if chunks.method == "iterative" and request.method == "auto":
                 warn("no even divisors give that size, so the iterative method chose the chunks.")

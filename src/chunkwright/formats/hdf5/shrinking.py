@@ -118,7 +118,10 @@ def _copy_chunks(old: h5py.Dataset, new: h5py.Dataset) -> None:
         elif box.size and not is_plain(type_id):
             new[box.slices] = old[box.slices]
         elif box.size:
-            values, memory = np.empty(box.shape, f"V{type_id.get_size()}"), h5s.create_simple(box.shape)
+            values, memory = (
+                np.empty(box.shape, f"V{type_id.get_size()}"),
+                h5s.create_simple(box.shape),
+            )
             for transfer, dataset in (old.id.read, old), (new.id.write, new):
                 space = dataset.id.get_space()
                 space.select_hyperslab(box.start, box.shape)

@@ -244,7 +244,14 @@ class NetcdfTree(Hdf5Tree):
     def _defining(self, action: str, path: str, *, anew: bool = False) -> Iterator[Definer]:
         """What is made `anew` is in the file already, so its model is no reason to refuse it."""
         with self.file.guard(), translated(action, self.label(path)):
-            yield Definer(self.file.h5, self._catalog, self._types, self._attachments, self.location, classic=self._classic and not anew)
+            yield Definer(
+                self.file.h5,
+                self._catalog,
+                self._types,
+                self._attachments,
+                self.location,
+                classic=self._classic and not anew,
+            )
 
     def _resolve(self, group: ObjectID, name: bytes) -> ObjectID | None:
         node = super()._resolve(group, name)

@@ -55,7 +55,9 @@ def _fitting_index(
 
     From the format of HDF5 1.10 on, an index has a slot for every chunk that fixed limits allow.
     """
-    reach = tuple(n if most == h5s.UNLIMITED else most for n, most in zip(shape, limits, strict=True))
+    reach = tuple(
+        n if most == h5s.UNLIMITED else most for n, most in zip(shape, limits, strict=True)
+    )
     slots, used = (
         math.prod(-(-n // chunk) for n, chunk in zip(each, chunks, strict=True))
         for each in (reach, shape)
