@@ -29,6 +29,7 @@ from chunkwright.formats.hdf5.filters import (
 from chunkwright.formats.hdf5.objects import link_names, text
 from chunkwright.formats.hdf5.outside import SAME_FILE, listing, mappings
 from chunkwright.formats.hdf5.regions import absent_sources, is_home
+from chunkwright.formats.hdf5.shrinking import shrink_sparse
 from chunkwright.formats.hdf5.walk import Meet, kind_of, walk
 from chunkwright.formats.tree import ArraySpec, Description, Entry, Format, Kind, Tree, split
 from chunkwright.geometry.types import Shape
@@ -198,7 +199,8 @@ class Hdf5Tree(Tree):
                     f"fixed limit {dataset.maxshape}. Copy it into an array made with maxshape=."
                 )
             load_plugins(dataset.id.get_create_plist())
-            dataset.id.set_extent(shape)
+            if not shrink_sparse(self.file.h5, dataset, shape):
+                dataset.id.set_extent(shape)
 
     def delete(self, path: str) -> None:
         parent, name = split(path)
