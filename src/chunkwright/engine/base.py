@@ -9,7 +9,7 @@ import numpy as np
 
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import ReadOnlyError
-from chunkwright.formats.backing import Backing, ChunkStore
+from chunkwright.formats.backing import Backing, ChunkStore, FlatStore
 from chunkwright.geometry.grid import Box, Grid
 from chunkwright.geometry.parts import axis_order, merged, narrowed, parts
 from chunkwright.geometry.selection import Selection, select, simple_box
@@ -28,6 +28,7 @@ class Access(ABC):
         self.layout = backing.layout
         self.grid = backing.layout.grid
         self.cores = workers.threads
+        self.omits_fill = False
         self._remote = isinstance(backing, ChunkStore) and backing.remote
 
     @property
@@ -83,6 +84,13 @@ class Access(ABC):
         `only` limits the write to some of the chunks that they touch.
         """
         raise ReadOnlyError(f"{self.label} cannot be written")
+
+    def omit_fill(self) -> None:
+        """Leave out chunks that hold only fill, where that reads the same.
+
+        It is for a copy, which writes each chunk once and replaces none.
+        """
+        self.omits_fill = not isinstance(self.backing, FlatStore) and self.backing.implies_fill
 
     def stored(self) -> Coords | None:
         """The chunks that hold values, or None if all do."""

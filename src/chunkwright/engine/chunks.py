@@ -10,6 +10,7 @@ import numpy as np
 
 from chunkwright.codecs.codec import allocate
 from chunkwright.engine.base import Access
+from chunkwright.engine.blanks import Blanks
 from chunkwright.engine.cache import ChunkCache
 from chunkwright.engine.coder import ChunkCoder
 from chunkwright.engine.held import HeldChunks, WriteBuffer
@@ -193,14 +194,23 @@ class ChunkAccess(Access):
         self._begin_write()
         box = Box.at(start, values.shape)
         coords = self.grid.touched(box) if only is None else only
-        corners = coords * np.array(self.layout.chunks, np.int64)
-        ends = np.minimum(corners + self.layout.chunks, self.layout.shape)
-        whole = ((corners >= box.start) & (ends <= box.stop)).all(axis=1)
+        axes = zip(box.start, box.stop, self.layout.chunks, self.layout.shape, strict=True)
+        whole = np.ones(len(coords), bool)
+        for along, (first, stop, step, length) in zip(coords.T, axes, strict=True):
+            whole &= along >= -(-first // step)
+            if stop < length:
+                whole &= along < stop // step
         if self.held.prefers(int(whole.sum())):
             whole[:] = False
-        self.held.discard(coords[whole])
-        self.writer.write(coords[whole], start, values)
+        covered = coords if whole.all() else coords[whole]
+        self.held.discard(covered)
+        self.writer.write(covered, start, values)
         self.held.patch(coords[~whole], start, values)
+
+    def omit_fill(self) -> None:
+        super().omit_fill()
+        if self.omits_fill:
+            self.writer.blanks = Blanks(self.coder)
 
     def _scatter(self, selection: Selection, gathered: Values) -> None:
         self._begin_write()

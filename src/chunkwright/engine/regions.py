@@ -3,6 +3,7 @@
 import math
 
 from chunkwright.engine.base import Access
+from chunkwright.engine.blanks import only_fill
 from chunkwright.formats.backing import RegionStore
 from chunkwright.geometry.grid import Box, Grid
 from chunkwright.geometry.types import Cell, Coords, Shape, Values
@@ -35,7 +36,14 @@ class RegionAccess(Access):
         else:
             pieces = [self.grid.box(coord) & box for coord in only.tolist()]
         for piece in pieces:
-            self.backing.write(piece, piece.of(values, start))
+            for part in self._occupied(piece, values, start) if self.omits_fill else [piece]:
+                self.backing.write(part, part.of(values, start))
+
+    def _occupied(self, box: Box, values: Values, start: Cell) -> list[Box]:
+        """`box` whole, or if some of its chunks or shards hold only fill, the others."""
+        units = list(Grid(self.layout.shape, self.layout.write_unit).pieces(box))
+        kept = [unit for unit in units if not only_fill(unit.of(values, start), self.layout.fill)]
+        return [box] if len(kept) == len(units) else kept
 
     def stored(self) -> Coords | None:
         return self.backing.stored()

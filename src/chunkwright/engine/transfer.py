@@ -9,6 +9,7 @@ import numpy as np
 
 from chunkwright.engine.base import Access
 from chunkwright.engine.chunks import ChunkAccess
+from chunkwright.engine.ragged import RaggedReader
 from chunkwright.engine.spill import Spill
 from chunkwright.formats.backing import Backing, ChunkStore, FlatStore
 from chunkwright.geometry.coords import group_rows, overlapped, without
@@ -60,6 +61,11 @@ class Mover:
             assert isinstance(source, ChunkAccess) and isinstance(target, ChunkAccess)
             target.copy_stored(source, source.grid.touched(box) if only is None else only)
             advance(1.0)
+        elif source.layout.dtype.hasobject:
+            for part, values in RaggedReader(source, target, self._strategy.room_nbytes).parts(box):
+                inside = None if only is None else _touching(only, part, target.grid)
+                self._write(Block(part, inside), values, advance, part.size / box.size)
+                del values  # The next part needs its room.
         elif file is None:
             self._write(block, self._read(box, lambda done: advance(0.3 * done)), advance, 0.7)
         else:
@@ -189,11 +195,17 @@ class Transfer:
         )
 
 
+def _touching(coords: Coords, box: Box, grid: Grid) -> Coords:
+    spans = grid.spans(box)
+    firsts, stops = [span.start for span in spans], [span.stop for span in spans]
+    return coords[((coords >= firsts) & (coords < stops)).all(axis=1)]
+
+
 def side_of(backing: Backing, *, writing: bool = False) -> Side:
     layout = backing.layout
     if not isinstance(backing, ChunkStore):
         rate = _FLAT_RATE if isinstance(backing, FlatStore) else _LIBRARY_RATE
-        return Side(layout.chunks, item_nbytes(layout.dtype), rate, layout.shards)
+        return Side(layout.chunks, item_nbytes(layout.dtype), rate, layout.shards, library=True)
     rate = backing.pipeline.encode_rate if writing else backing.pipeline.decode_rate
     return Side(layout.chunks, layout.dtype.itemsize, rate, layout.shards, backing.remote)
 

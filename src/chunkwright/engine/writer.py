@@ -1,11 +1,12 @@
 """Whole chunks on their way out: gathered and encoded on all cores, then stored in order."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 
 import numpy as np
 
+from chunkwright.engine.blanks import Blanks
 from chunkwright.engine.coder import ChunkCoder
 from chunkwright.engine.workers import Workers, even_slices, staging
 from chunkwright.formats.backing import Encoded
@@ -27,6 +28,8 @@ class ChunkWriter:
     def __init__(self, coder: ChunkCoder, workers: Workers) -> None:
         self.coder = coder
         self.workers = workers
+        self.blanks: Blanks | None = None
+        """Set while the array stores nothing that would show through a chunk that is left out."""
         self._store = coder.store
         self._pipeline = coder.store.pipeline
         self._tuned_for_nbytes = 0
@@ -63,18 +66,32 @@ class ChunkWriter:
         self._emit(coords, lambda batch: self._encoded(stage(batch)))
 
     def copy(self, coords: Coords, source: ChunkCoder) -> None:
+        blanks = self.blanks and Blanks(source)
+
         def fetch(batch: Coords) -> Encoded:
             encoded = source.store.fetch(batch)
             if not any(encoded.masks or ()) or self._store.takes_masks:
-                return encoded
-            chunks = source.decode(batch, encoded)
-            fresh = iter(self._encoded([chunk for chunk in chunks if chunk is not None]).payloads)
-            return Encoded([None if chunk is None else next(fresh) for chunk in chunks])
+                return blanks.dropped(batch, encoded) if blanks else encoded
+            return self._encoded(source.decode(batch, encoded))
 
         self._emit(coords, fetch)
 
-    def _encoded(self, chunks: Sequence[Buffer]) -> Encoded:
-        return Encoded(*self._pipeline.encode(chunks, fused=self.coder.fused))
+    def _encoded(self, chunks: Sequence[Buffer | None]) -> Encoded:
+        blanks = self.blanks
+        wanted = {
+            place: chunk
+            for place, chunk in enumerate(chunks)
+            if chunk is not None and not (blanks and blanks.is_blank(chunk))
+        }
+        if not wanted:
+            return Encoded([None] * len(chunks))
+        payloads, masks = self._pipeline.encode([*wanted.values()], fused=self.coder.fused)
+        if len(wanted) == len(chunks):
+            return Encoded(payloads, masks)
+        made = dict(zip(wanted, payloads, strict=True))
+        skipped = dict(zip(wanted, masks or (), strict=False))
+        places = range(len(chunks))
+        return Encoded([*map(made.get, places)], masks and [skipped.get(at, 0) for at in places])
 
     def _emit(self, coords: Coords, produce: Produce) -> None:
         workers, nbytes = self.workers, self.coder.nbytes
@@ -93,26 +110,30 @@ class ChunkWriter:
             return [unit[batch] for batch in even_slices(len(unit), most)]
 
         if self._store.concurrent_stores and len(units) >= 2 * workers.threads:
-            workers.each(
-                lambda unit: self._store.store(unit, _joined(list(map(produce, batches(unit))))),
-                units,
-            )
+            workers.each(lambda unit: self._put(batches(unit), map(produce, batches(unit))), units)
             return
         everything = itertools.chain.from_iterable(map(batches, units))
         with closing(workers.map(produce, everything)) as produced:
-            for unit in units:
-                pieces = list(itertools.islice(produced, len(batches(unit))))
-                self._store.store(unit, _joined(pieces))
+            for some in map(batches, units):
+                self._put(some, itertools.islice(produced, len(some)))
+
+    def _put(self, batches: list[Coords], produced: Iterable[Encoded]) -> None:
+        pairs: Iterable[tuple[Coords, Encoded]] = zip(batches, produced, strict=True)
+        self._store.store_batches(filter(None, map(_present, pairs)) if self.blanks else pairs)
 
     def _by_shard(self, coords: Coords) -> list[Coords]:
         layout = self.coder.layout
         per_shard = np.array(layout.write_unit, np.int64) // np.array(layout.chunks, np.int64)
-        return [coords[rows] for rows in group_rows(coords // per_shard)]
+        if not len(coords) or (coords.min(0) // per_shard != coords.max(0) // per_shard).any():
+            return [coords[rows] for rows in group_rows(coords // per_shard)]
+        return [coords]
 
 
-def _joined(pieces: list[Encoded]) -> Encoded:
-    if len(pieces) == 1:
-        return pieces[0]
-    payloads = [payload for piece in pieces for payload in piece.payloads]
-    masks = [mask for piece in pieces for mask in piece.masks or [0] * len(piece.payloads)]
-    return Encoded(payloads, masks if any(masks) else None)
+def _present(batch: tuple[Coords, Encoded]) -> tuple[Coords, Encoded] | None:
+    """Only the chunks that have a payload. A store would take None as an order to delete."""
+    coords, (payloads, masks) = batch
+    rows = [row for row, payload in enumerate(payloads) if payload is not None]
+    if len(rows) == len(payloads):
+        return batch
+    kept = Encoded([payloads[row] for row in rows], masks and [masks[row] for row in rows])
+    return (coords[rows], kept) if rows else None

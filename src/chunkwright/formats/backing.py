@@ -5,7 +5,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -40,6 +40,11 @@ class ChunkStore(ABC):
     concurrent_stores: bool = False
     """Several threads or processes may `store` at once, each to write units of its own."""
 
+    @property
+    def implies_fill(self) -> bool:
+        """Whether every reader gets the layout's fill from a chunk that is not stored."""
+        return False
+
     def expect(self, count: int) -> None:  # noqa: B027
         """Learn that about `count` chunks will be fetched, in time to load an index if it pays."""
 
@@ -56,13 +61,20 @@ class ChunkStore(ABC):
     def store(self, coords: Coords, chunks: Encoded) -> None:
         """Replace chunks; a payload of None leaves the chunk reading as fill.
 
-        The engine sends all that it has for a shard in one call. Chunks of that shard
-        that the call does not name keep their values.
+        Chunks of a shard that the call does not name keep their values.
         """
+
+    def store_batches(self, batches: Iterable[tuple[Coords, Encoded]]) -> None:
+        """Store the chunks of one shard as they come, so that they need not all wait as objects."""
+        for coords, chunks in batches:
+            self.store(coords, chunks)
 
     @abstractmethod
     def stored(self) -> Coords:
         """The chunks that exist, inside the array's present shape. It costs what is stored."""
+
+    def stored_count(self) -> int:
+        return len(self.stored())
 
 
 class PositionalReader(Protocol):
@@ -121,6 +133,17 @@ class RegionStore(ABC):
     """It bounds its own memory and uses its own threads, so boxes need not be cut up for it."""
     concurrent_stores: bool = False
     """Several threads or processes may `write` at once, each to write units of its own."""
+    splits_chunks: bool = False
+    """Some cells of variable length can be read or written without the rest of their chunk."""
+
+    @property
+    def implies_fill(self) -> bool:
+        """Whether every reader gets the layout's fill from a chunk that is not stored."""
+        return False
+
+    def weigh(self, box: Box) -> int | None:
+        """The bytes of text or sequences that reading `box` would bring in, if that can be told."""
+        return None
 
     @abstractmethod
     def read(self, box: Box, out: Values) -> None:
@@ -133,6 +156,9 @@ class RegionStore(ABC):
     def stored(self) -> Coords | None:
         """The chunks that exist, or None if all do."""
         return None
+
+    def stored_count(self) -> int:
+        return self.layout.grid.count if (stored := self.stored()) is None else len(stored)
 
     def allow_missing_sources(self) -> None:  # noqa: B027
         """From now on, read fill where a virtual array's source is missing."""

@@ -23,6 +23,19 @@ INDEX_ENTRY_NBYTES = 120
 """A chunk's place in the index, and in the lists of coords that name it."""
 
 
+_SHARD_ENTRY_NBYTES = 56
+"""A chunk's entry in the index of a shard, with its copies and its codec's header."""
+
+_LIBRARY_CHUNK_NBYTES = 4096
+"""What zarr-python holds for each chunk of a shard that it writes."""
+
+HELD_COPIES = 3
+"""Values of variable length are held this often by the time that the target has converted them."""
+
+CODED_COPIES = 6
+"""A library holds a chunk of such values this often while it decodes or encodes it."""
+
+
 def batch_count(chunk_nbytes: int) -> int:
     """Chunks to a task: enough to hide Python's overhead, few enough to stay in a core's cache."""
     return max(min(_BATCH_NBYTES // max(chunk_nbytes, 1), _BATCH_CHUNKS), 1)
@@ -51,6 +64,13 @@ class Side:
     """Bytes of values that one core decodes, or encodes, in a second."""
     shards: Shape | None = None
     remote: bool = False
+    library: bool = False
+    """The format's own library decodes and encodes."""
+
+    @property
+    def shard_chunks(self) -> int:
+        """How many chunks the index of a shard lists."""
+        return Grid(self.shards, self.chunks).count if self.shards else 0
 
     @property
     def chunk_nbytes(self) -> int:
@@ -68,8 +88,11 @@ def working_nbytes(shape: Shape, source: Side, target: Side, stored: int, thread
     # and payloads that wait for their turn. A shard is held as pieces and then as a whole.
     total = 3 * reading + (3 if targets == 1 else 5) * writing
     if target.shards:
-        shard_nbytes = math.prod(map(min, target.shards, shape)) * target.itemsize
-        total += 2 * shard_nbytes * min(writers, Grid(shape, target.shards).count)
+        entry_nbytes = _LIBRARY_CHUNK_NBYTES if target.library else _SHARD_ENTRY_NBYTES
+        shard_nbytes = 2 * math.prod(map(min, target.shards, shape)) * target.itemsize
+        shard_nbytes += target.shard_chunks * (entry_nbytes + 8 * len(shape))
+        total += shard_nbytes * min(writers, Grid(shape, target.shards).count)
+    total += source.shard_chunks * _SHARD_ENTRY_NBYTES * readers
     return total + _BOOKKEEPING_NBYTES
 
 

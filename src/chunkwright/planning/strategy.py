@@ -70,6 +70,8 @@ class Strategy:
     read_block: Shape | None = None
     """What is in memory at once while the scratch file is written."""
     scratch_nbytes: int = 0
+    room_nbytes: int = 0
+    """What the budget leaves for a block. Values of variable length are weighed against it."""
 
     @property
     def passes(self) -> int:
@@ -82,10 +84,18 @@ def choose_strategy(
     """The quickest of `strategies`. `held_nbytes` of the budget are taken already."""
     for count in range(threads, 0, -1):
         if found := strategies(job, memory_nbytes - held_nbytes, count):
-            return min(found, key=lambda strategy: strategy.seconds)
+            room_nbytes = memory_nbytes - held_nbytes - _working(job, count)
+            return replace(min(found, key=lambda each: each.seconds), room_nbytes=room_nbytes)
     floor = held_nbytes + _working(job, 1) + (0 if job.identical else _nbytes(job, _unit(job)))
     enough = f"{math.ceil(floor * 1.03 / 1e6)}MB"
     process = f", and the program itself takes {format_size(held_nbytes)}" if held_nbytes else ""
+    listed = max(job.source.shard_chunks, job.target.shard_chunks, job.stored * job.indexed)
+    if listed * INDEX_ENTRY_NBYTES > (floor - held_nbytes) / 2:
+        raise BudgetError(
+            f"cannot copy {job.label} within memory={format_size(memory_nbytes)}: it needs room to "
+            f"list {listed:,} chunks{process}. Raise memory to {enough}"
+            f"{', or choose fewer chunks to a shard' * (listed == job.target.shard_chunks)}."
+        )
     raise BudgetError(
         f"cannot copy {job.label} within memory={format_size(memory_nbytes)}: it needs room to "
         f"decode a source chunk of {format_size(job.source.chunk_nbytes)} and to encode a target "

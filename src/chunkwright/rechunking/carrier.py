@@ -40,8 +40,12 @@ class Carrier:
         assert not isinstance(target, FlatStore)
         ends = open_access(source, self._workers), open_access(target, self._workers)
         finished = self.resumption.finished(ends[1]) if self.resumption else None
+        # A chunk that a power cut has torn must be replaced, even by fill.
+        if finished is None or len(finished) == target.stored_count():
+            ends[1].omit_fill()
         # In a file that is open for reading, libhdf5 fails on an unstored chunk of filled text.
-        dense = target.layout.dtype.hasobject and not target.concurrent_stores
+        text = target.layout.dtype.hasobject
+        dense = text and not (target.concurrent_stores or target.implies_fill)
         transfer = Transfer(*ends, blank=not dense, finished=finished)
         report = self.reports.get(path)
         self._carried.add(path)

@@ -79,4 +79,5 @@ def with_strategy(report: ArrayReport, strategy: Strategy) -> ArrayReport:
 def _side(spec: ArraySpec, rate: float, remote: bool) -> Side:
     itemsize = item_nbytes(spec.dtype)
     chunks = spec.chunks or slab(spec.shape, 2**16 // itemsize)
-    return Side(chunks, itemsize, rate if spec.compression else _PLAIN_RATE, spec.shards, remote)
+    rate = rate if spec.compression else _PLAIN_RATE
+    return Side(chunks, itemsize, rate, spec.shards, remote, spec.dtype.hasobject)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from chunkwright.formats.hdf5.capi import DEFAULT, call, pointer
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.hyperslabs import spaces
+from chunkwright.formats.hdf5.lengths import cell_nbytes
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.types import Shape
 from chunkwright.units import KiB, MiB
@@ -29,7 +30,9 @@ SMALL_NBYTES = 64 * KiB
 
 _RUN_NBYTES = 2 * MiB
 _RUN_CELLS = 256
-"""However short the values before them, the next ones may be long."""
+"""Where lengths cannot be told ahead: however short some values are, the next may be long."""
+
+_WEIGHED_CELLS = 2**14
 
 
 def is_text(type_id: h5t.TypeID) -> bool:
@@ -160,9 +163,10 @@ def chunk_cells(dataset: h5d.DatasetID) -> int:
 
 
 class Pace:
-    """Cuts boxes into runs that take little memory, though a value's size shows only once read."""
+    """Cuts boxes of the first of `datasets` into runs that take little memory."""
 
     def __init__(self, *datasets: h5d.DatasetID) -> None:
+        self._dataset = datasets[0]
         # Each run may decode its chunk again, so a long chunk is allowed long runs.
         filtered = (each for each in datasets if each.get_create_plist().get_nfilters())
         self._most = max([_RUN_CELLS, *(chunk_cells(each) // 64 for each in filtered)])
@@ -172,9 +176,22 @@ class Pace:
         for box in boxes:
             done, size = 0, box.size
             while done < size:
-                run = _run(box, done, self._cells)
-                yield run
-                done += run.size
+                stretch = _run(box, done, _WEIGHED_CELLS)
+                yield from self._runs_in(stretch)
+                done += stretch.size
+
+    def _runs_in(self, box: Box) -> Iterator[Box]:
+        lengths = cell_nbytes(self._dataset, box) if box.size > 1 else None
+        totals = None if lengths is None else np.concatenate([[0], np.cumsum(lengths)])
+        done, size = 0, box.size
+        while done < size:
+            count = self._cells
+            if totals is not None:
+                stop = np.searchsorted(totals, totals[done] + _RUN_NBYTES, "right") - 1
+                count = max(min(count, int(stop) - done), 1)
+            run = _run(box, done, count)
+            yield run
+            done += run.size
 
     def learn(self, type_id: h5t.TypeID, cells: Cells) -> None:
         """Size the next run by the one just read."""

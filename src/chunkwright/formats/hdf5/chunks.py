@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 
 import numpy as np
-from h5py import h5d
+from h5py import h5d, h5p
 
 from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import CorruptError
@@ -39,6 +39,16 @@ _GAP_NBYTES = 8 * 2**10
 """Reading through a gap this long is as quick as a second read."""
 
 
+def implies_fill(dcpl: h5p.PropDCID) -> bool:
+    """Whether an array takes space a chunk at a time, and reads as its fill where it has none."""
+    return bool(
+        dcpl.get_layout() == h5d.CHUNKED
+        and dcpl.get_alloc_time() == h5d.ALLOC_TIME_INCR
+        and dcpl.get_fill_time() != h5d.FILL_TIME_NEVER
+        and dcpl.fill_value_defined() != h5d.FILL_VALUE_UNDEFINED
+    )
+
+
 class Hdf5Chunks(ChunkStore):
     takes_masks = True
 
@@ -60,6 +70,10 @@ class Hdf5Chunks(ChunkStore):
         self._has_index: bool | None = None
         self._latest: tuple[Cell, int] | None = None
         """The corner and the mask of the chunk that was written last."""
+
+    @property
+    def implies_fill(self) -> bool:
+        return implies_fill(self._dataset.get_create_plist())
 
     def expect(self, count: int) -> None:
         self._asked += count

@@ -11,11 +11,12 @@ from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import MissingFileError, UnsupportedError
 from chunkwright.formats.backing import RegionStore
 from chunkwright.formats.hdf5.capi import header
-from chunkwright.formats.hdf5.chunks import Hdf5Chunks
+from chunkwright.formats.hdf5.chunks import Hdf5Chunks, implies_fill
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.filters import missing_filters
 from chunkwright.formats.hdf5.hyperslabs import read_box, widened, write_box
+from chunkwright.formats.hdf5.lengths import cell_nbytes
 from chunkwright.formats.hdf5.outside import listing, missing_sources
 from chunkwright.geometry.grid import Box
 from chunkwright.geometry.layout import Layout
@@ -26,6 +27,8 @@ from chunkwright.limits import MAX_CHUNK_NBYTES, check_limit
 class Hdf5Regions(RegionStore):
     """With `raw`, values keep the file's own type, so libhdf5 converts nothing."""
 
+    splits_chunks = True
+
     def __init__(
         self, dataset: h5d.DatasetID, file: Hdf5File, label: str, layout: Layout, *, raw: bool
     ) -> None:
@@ -33,6 +36,16 @@ class Hdf5Regions(RegionStore):
         self._dataset, self._file, self._raw = dataset, file, raw
         self._dcpl = dataset.get_create_plist()
         self._checked = False
+
+    @property
+    def implies_fill(self) -> bool:
+        return implies_fill(self._dcpl) and not self._has_text_fill
+
+    def weigh(self, box: Box) -> int | None:
+        self._check()
+        with self._file.guard():
+            lengths = cell_nbytes(self._dataset, box)
+        return None if lengths is None else int(lengths.sum())
 
     def read(self, box: Box, out: Values) -> None:
         self._check()

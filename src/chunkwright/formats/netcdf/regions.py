@@ -16,11 +16,16 @@ from chunkwright.geometry.types import Coords, Shape, Values
 class Decoded(RegionStore):
     """Strings as str, where h5py gives bytes. Unless `strict`, bytes that are not UTF-8 survive."""
 
+    splits_chunks = True
+
     def __init__(self, inner: RegionStore, *, strict: bool = False) -> None:
         self._inner, self._strict = inner, strict
         self.label = inner.label
         fill = np.array(self._text(inner.layout.fill.item()), TEXT)
         self.layout = replace(inner.layout, dtype=TEXT, fill=fill)
+
+    def weigh(self, box: Box) -> int | None:
+        return self._inner.weigh(box)
 
     def read(self, box: Box, out: Values) -> None:
         self._inner.read(box, out)
@@ -55,11 +60,17 @@ class Decoded(RegionStore):
 class Padded(RegionStore):
     """A variable that falls short of its unlimited dimension, and reads as fill beyond its end."""
 
+    splits_chunks = True
+
     def __init__(
         self, inner: RegionStore, layout: Layout, grow: Callable[[Shape], RegionStore]
     ) -> None:
         self._inner, self._grow = inner, grow
         self.label, self.layout = inner.label, layout
+
+    def weigh(self, box: Box) -> int | None:
+        inside = box & Box.whole(self._inner.layout.shape)
+        return self._inner.weigh(inside) if inside.size else 0
 
     def read(self, box: Box, out: Values) -> None:
         inside = box & Box.whole(self._inner.layout.shape)

@@ -23,6 +23,10 @@ class KeyedChunks(ChunkStore):
         self._limit = 2 * self.layout.chunk_nbytes + 2**20
         """No sane encoder makes more of a chunk."""
 
+    @property
+    def implies_fill(self) -> bool:
+        return not self._null_fill
+
     def fetch(self, coords: Coords) -> Encoded:
         return Encoded(self._store.get_many(self._named(coords), self._limit))
 

@@ -50,10 +50,10 @@ class IndexFormat:
         """Raises ValueError, with a clause about the shard, unless every entry lies inside it."""
         if len(stored) != self.nbytes:
             raise ValueError(f"it has {shard_nbytes:,} bytes, too few for its index")
-        body = stored[: 16 * self.count]
+        body = memoryview(stored)[: 16 * self.count]
         if self.checksum and Crc32c().encode(body) != stored:
             raise ValueError("the checksum of its index does not match")
-        table = np.frombuffer(body, self.entry_dtype).astype(np.int64).reshape(-1, 2)
+        table = np.frombuffer(body, self.entry_dtype).astype(np.int64, copy=False).reshape(-1, 2)
         offsets, lengths = table[(table != -1).any(axis=1)].T
         first = self.nbytes if self.at_start else 0
         end = first + shard_nbytes - self.nbytes
@@ -61,14 +61,12 @@ class IndexFormat:
             raise ValueError("its index points outside it")
         return table
 
-    def assemble(self, payloads: list[Buffer | None]) -> list[Buffer] | None:
-        """A whole shard from a payload for each chunk, or None if it would be empty."""
-        parts = [payload for payload in payloads if payload is not None]
+    def assemble(self, parts: list[Buffer], table: Table) -> list[Buffer] | None:
+        """A whole shard, or None if it would be empty. `table` counts from the first part."""
         if not parts:
             return None
-        lengths = np.fromiter(map(len, parts), np.int64, len(parts))
-        offsets = np.cumsum(lengths) - lengths + (self.nbytes if self.at_start else 0)
-        table = np.full((self.count, 2), -1, self.entry_dtype)
-        table[[payload is not None for payload in payloads]] = np.stack([offsets, lengths], axis=1)
-        index = Crc32c().encode(table.tobytes()) if self.checksum else table.tobytes()
+        if self.at_start:
+            table[table[:, 0] >= 0, 0] += self.nbytes
+        body = table.astype(self.entry_dtype, copy=False).data.cast("B")
+        index = Crc32c().encode(body) if self.checksum else body
         return [index, *parts] if self.at_start else [*parts, index]

@@ -1,7 +1,7 @@
 """The fast route to an array whose chunks lie in shards."""
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,9 @@ _CACHE_NBYTES = 8 * 2**20
 _CACHE_ENTRY_NBYTES = 512
 _LISTING_BATCH = 64
 _ATTEMPTS = 4
+_BATCH_CHUNKS = 4096
+_SMALL_NBYTES = 4096
+"""Smaller payloads are joined, as each object would take a good part of their size again."""
 
 
 class _Index(NamedTuple):
@@ -73,6 +76,27 @@ class _Reads:
             payloads[row] = views[run][start:stop]
 
 
+class _Draft:
+    """The new chunks of a shard, end to end."""
+
+    def __init__(self, count: int) -> None:
+        self.table: Table = np.full((count, 2), -1, np.int64)
+        self.named = np.zeros(count, bool)
+        self.parts: list[Buffer] = []
+        self._nbytes = 0
+
+    def add(self, slots: NDArray[np.int64], payloads: Sequence[Buffer | None]) -> None:
+        self.named[slots] = True
+        if not (parts := [payload for payload in payloads if payload is not None]):
+            return
+        lengths = np.fromiter(map(len, parts), np.int64, len(parts))
+        stops = np.cumsum(lengths) + self._nbytes
+        present = slots[[payload is not None for payload in payloads]]
+        self.table[present, 0], self.table[present, 1] = stops - lengths, lengths
+        self.parts += [b"".join(parts)] if lengths.max() < _SMALL_NBYTES else parts
+        self._nbytes = int(stops[-1])
+
+
 class ShardedChunks(KeyedChunks):
     """Indexes are cached, and each read checks that its shard is still the one indexed."""
 
@@ -114,28 +138,51 @@ class ShardedChunks(KeyedChunks):
                 return excerpt.parts[0], 0
         return self.fetch(np.array([coord], np.int64)).payloads[0], 0
 
+    def places(self, coords: Coords) -> Iterator[tuple[str, Range]]:
+        """The key and the range of each chunk that is stored."""
+        for share in self._shares(coords):
+            if (index := self._indexes([share.key])[0]) is not None:
+                entries = index.table[share.slots].tolist()
+                yield from ((share.key, (at, nbytes)) for at, nbytes in entries if nbytes > 0)
+
     def store(self, coords: Coords, chunks: Encoded) -> None:
         for share in self._shares(coords):
-            # Two threads that update one shard would otherwise lose each other's chunks.
-            with self._locks[hash(share.coord) % len(self._locks)]:
-                payloads = self._kept(share)
-                for slot, row in zip(share.slots.tolist(), share.rows.tolist(), strict=True):
-                    payloads[slot] = chunks.payloads[row]
-                self._store.put(share.key, self._format.assemble(payloads))
-                self._cache.pop(share.key, None)
+            payloads = [chunks.payloads[row] for row in share.rows.tolist()]
+            self.store_batches([(coords[share.rows], Encoded(payloads))])
+
+    def store_batches(self, batches: Iterable[tuple[Coords, Encoded]]) -> None:
+        draft, share = _Draft(self._format.count), None
+        for coords, chunks in batches:
+            (share,) = self._shares(coords)
+            draft.add(share.slots, chunks.payloads)
+        if share is None:
+            return
+        # Two threads that update one shard would otherwise lose each other's chunks.
+        with self._locks[hash(share.coord) % len(self._locks)]:
+            self._keep_others(share, draft)
+            self._store.put(share.key, self._format.assemble(draft.parts, draft.table))
+            self._cache.pop(share.key, None)
 
     def stored(self) -> Coords:
+        found = [np.argwhere(present) + corner for corner, present in self._presence()]
+        return np.concatenate([np.empty((0, len(self.layout.shape)), np.int64), *found])
+
+    def stored_count(self) -> int:
+        return sum(int(np.count_nonzero(present)) for _, present in self._presence())
+
+    def _presence(self) -> Iterator[tuple[Coords, NDArray[np.bool_]]]:
+        """For each stored shard, its first chunk and which of its chunks in the array exist."""
         shards = self._keys.stored(self._store, self._shards.counts)
-        counts = np.array(self._format.counts, np.int64)
-        found = [shards[:0]]
-        for start in range(0, len(shards), _LISTING_BATCH):
-            batch = shards[start : start + _LISTING_BATCH]
+        step = max(min(_LISTING_BATCH, _CACHE_NBYTES // 4 // self._format.nbytes), 1)
+        for start in range(0, len(shards), step):
+            batch = shards[start : start + step]
             for shard, index in zip(batch, self._indexes(self._named(batch)), strict=True):
                 if index is not None:
                     present = index.table[:, 0].reshape(self._format.counts) >= 0
-                    found.append(np.argwhere(present) + shard * counts)
-        coords = np.concatenate(found)
-        return coords[(coords < np.array(self.layout.grid.counts, np.int64)).all(axis=1)]
+                    yield shard * self._format.counts, present[self._inside(shard.tolist())]
+
+    def _inside(self, shard: Sequence[int]) -> tuple[slice, ...]:
+        return tuple(map(slice, Grid(self._shards.box(shard).shape, self.layout.chunks).counts))
 
     def _shares(self, coords: Coords) -> list[_Share]:
         if not len(coords):
@@ -195,16 +242,16 @@ class ShardedChunks(KeyedChunks):
         self._cache[key] = index
         return index
 
-    def _kept(self, share: _Share) -> list[Buffer | None]:
-        """A payload for each slot of a shard, where the share does not replace it."""
-        payloads: list[Buffer | None] = [None] * self._format.count
-        inside = Grid(self._shards.box(share.coord).shape, self.layout.chunks).counts
-        kept = np.zeros(self._format.counts, bool)
-        kept[tuple(map(slice, inside))] = True
-        kept.reshape(-1)[share.slots] = False
-        if kept.any():
-            corner = np.array(share.coord, np.int64) * np.array(self._format.counts, np.int64)
-            old = self.fetch(np.argwhere(kept) + corner).payloads
-            for slot, payload in zip(np.flatnonzero(kept).tolist(), old, strict=True):
-                payloads[slot] = payload
-        return payloads
+    def _keep_others(self, share: _Share, draft: _Draft) -> None:
+        """Add the stored chunks of a shard that the draft does not replace."""
+        counts, inside = self._format.counts, self._inside(share.coord)
+        kept = np.zeros(counts, bool)
+        kept[inside] = ~draft.named.reshape(counts)[inside]
+        self._cache.pop(share.key, None)
+        if not kept.any() or self._indexes([share.key])[0] is None:
+            return
+        slots, corner = np.flatnonzero(kept), np.array(share.coord, np.int64) * counts
+        for start in range(0, len(slots), _BATCH_CHUNKS):
+            some = slots[start : start + _BATCH_CHUNKS]
+            coords = np.stack(np.unravel_index(some, counts), axis=1) + corner
+            draft.add(some, self.fetch(coords).payloads)

@@ -3,12 +3,14 @@
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+import numpy as np
 from h5py import h5a, h5d, h5g, h5p, h5t
 from h5py._objects import ObjectID
 
 from chunkwright.formats.hdf5 import cells, references
 from chunkwright.formats.hdf5.backing import dataset_backing
 from chunkwright.formats.hdf5.capi import open_at
+from chunkwright.formats.hdf5.chunks import implies_fill
 from chunkwright.formats.hdf5.clone.storage import Original
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.formats.hdf5.objects import Identities, Identity, text
@@ -71,15 +73,20 @@ class Contents:
             self._wait(old.path, old.id)
         elif not cells.is_plain(old.type):
             self._by_runs(old.path, old.id, new)
-        elif _is_small_and_full(old, new, count):
-            box = Box.whole(old.space.shape)
-            with self._target.guard(), self._read(old.path, old.id, old.type, box) as values:
-                cells.write_array(new, old.type, box, values)
-        else:
+        elif not (_is_small_and_full(old, new, count) and self._at_once(old, new)):
             source = dataset_backing(old.id, self._source, raw=True, path=old.path)
             with self._target.guard():
                 target = dataset_backing(new, self._target, raw=True, path=old.path)
             self._move(old.path, source, target)
+
+    def _at_once(self, old: Original, new: h5d.DatasetID) -> bool:
+        """Copy a small array in one call, unless some chunk of the copy would hold only fill."""
+        box = Box.whole(old.space.shape)
+        with self._target.guard(), self._read(old.path, old.id, old.type, box) as values:
+            if _has_blank_chunk(new.get_create_plist(), old.type, values):
+                return False
+            cells.write_array(new, old.type, box, values)
+        return True
 
     def finish(self) -> None:
         """Write the references, now that all that they point at has its place."""
@@ -117,11 +124,14 @@ class Contents:
 
     def _by_runs(self, path: str, old: h5d.DatasetID, new: h5d.DatasetID) -> None:
         type_id, pace = old.get_type(), cells.Pace(old, new)
+        dcpl = new.get_create_plist()
+        sparse = implies_fill(dcpl) and dcpl.fill_value_defined() == h5d.FILL_VALUE_DEFAULT
         for box in pace.runs(stored_boxes(bytes_store(old, self._source, path))):
             with self._target.guard(), self._read(path, old, type_id, box) as values:
                 pace.learn(type_id, values)
                 self._repoint(old, type_id, values)
-                cells.write_array(new, type_id, box, values)
+                if not sparse or values.any():
+                    cells.write_array(new, type_id, box, values)
 
     def _read(
         self, path: str, array: h5d.DatasetID, type_id: h5t.TypeID, box: Box
@@ -136,6 +146,16 @@ class Contents:
             elif referent is None or referent.identity.file == self._identify(holder).file:
                 references.clear(reference)
                 self._lost += 1
+
+
+def _has_blank_chunk(dcpl: h5p.PropDCID, type_id: h5t.TypeID, values: cells.Cells) -> bool:
+    if not implies_fill(dcpl):
+        return False
+    with cells.fill_cells(dcpl, type_id) as fill:
+        occupied = (values != fill).any(axis=-1)
+    for axis, step in enumerate(dcpl.get_chunk()):
+        occupied = np.logical_or.reduceat(occupied, range(0, occupied.shape[axis], step), axis)
+    return not occupied.all()
 
 
 def _is_small_and_full(array: Original, copy: h5d.DatasetID, count: int) -> bool:

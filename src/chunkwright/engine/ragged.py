@@ -1,0 +1,116 @@
+"""Copying text and sequences in bounded memory, though their size is not in their type.
+
+A block is read in pieces, each weighed first where its format can tell. A block that turns out
+too heavy is given up and moved as two halves.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from chunkwright.engine.base import Access
+from chunkwright.errors import BudgetError
+from chunkwright.formats.backing import RegionStore
+from chunkwright.geometry.grid import Box, Grid
+from chunkwright.geometry.types import Shape, Values
+from chunkwright.planning.footprint import CODED_COPIES, HELD_COPIES
+from chunkwright.units import MiB, format_size
+
+_PIECE_NBYTES = MiB
+_PIECE_CELLS = 2**15
+_CELL_NBYTES = 96
+"""The Python object around a value."""
+
+
+class RaggedReader:
+    def __init__(self, source: Access, target: Access, room_nbytes: int) -> None:
+        self._source, self._room_nbytes = source, room_nbytes
+        self._source_unit = _least(source, source.layout.chunks)
+        self._target_unit = _least(target, target.layout.write_unit)
+        self._chunk_unit = target.layout.write_unit
+        self._copies = HELD_COPIES + (0 if _splits_chunks(target) else CODED_COPIES)
+
+    def parts(self, box: Box) -> Iterator[tuple[Box, Values]]:
+        """The values of `box`, in parts that the target can take within the memory."""
+        waiting = [box]
+        while waiting:
+            part = waiting.pop()
+            halves = _halves(part, self._chunk_unit) or _halves(part, self._target_unit)
+            values = np.empty(part.shape, self._source.layout.dtype)
+            if not (needed := self._read(part, values)):
+                yield part, values
+            elif halves:
+                waiting += reversed(halves)
+            else:
+                raise BudgetError(
+                    f"cannot copy {self._source.label} within the memory allowed: its values from "
+                    f"{list(part.start)} on are so long that one chunk of them needs at least "
+                    f"{format_size(needed)}, and {format_size(self._room_nbytes)} are left. Raise "
+                    "memory, or choose smaller chunks."
+                )
+
+    def _read(self, box: Box, out: Values) -> int:
+        """Fill `out` and give 0, or stop and give the memory that it would take at least."""
+        held = 0
+        for piece, weight in self._pieces(box):
+            exact = weight is not None and _splits_chunks(self._source)
+            needed = held + (weight or 0) * (HELD_COPIES if exact else CODED_COPIES)
+            if exact:
+                held += weight or 0
+            if (needed := max(needed, held * self._copies)) > self._room_nbytes:
+                return needed
+            values = self._source.read_box(piece, piece.of(out, box.start))
+            held += piece.size * _CELL_NBYTES // self._copies
+            if not exact:
+                held += _weight(values, math.inf if weight is None else weight)
+            if held * self._copies > self._room_nbytes:
+                return held * self._copies
+        return 0
+
+    def _pieces(self, box: Box) -> Iterator[tuple[Box, int | None]]:
+        backing, chunks = self._source.backing, self._source.layout.chunks
+        for batch in Grid(self._source.layout.shape, chunks).within(box, _PIECE_CELLS):
+            waiting = [batch]
+            while waiting:
+                piece = waiting.pop()
+                weight = backing.weigh(piece) if isinstance(backing, RegionStore) else None
+                if weight is None:
+                    yield from ((each, None) for each in self._source.grid.within(piece, 256))
+                elif weight > _PIECE_NBYTES and (
+                    halves := _halves(piece, chunks) or _halves(piece, self._source_unit)
+                ):
+                    waiting += reversed(halves)
+                else:
+                    yield piece, weight
+
+
+def _splits_chunks(access: Access) -> bool:
+    return isinstance(access.backing, RegionStore) and access.backing.splits_chunks
+
+
+def _least(access: Access, unit: Shape) -> Shape:
+    return (1,) * len(unit) if _splits_chunks(access) else unit
+
+
+def _halves(box: Box, unit: Shape) -> list[Box]:
+    """`box` cut in two on a border of `unit`, or nothing if it lies in one."""
+    for axis, span in enumerate(Grid(box.stop, unit).spans(box)):
+        if len(span) > 1:
+            cut = span[len(span) // 2] * unit[axis]
+            stop, start = ((*cell[:axis], cut, *cell[axis + 1 :]) for cell in (box.stop, box.start))
+            return [Box(box.start, stop), Box(start, box.stop)]
+    return []
+
+
+def _weight(values: Values, most: float) -> int:
+    """The bytes that values point at, where `most` is known to be no less."""
+    if values.dtype.names:
+        return sum(_weight(values[name], most) for name in values.dtype.names)
+    if values.dtype.kind == "T":
+        return int(min(4 * int(np.strings.str_len(values).sum()), most))
+    if values.dtype.kind != "O":
+        return 0
+    return sum(
+        cell.nbytes if isinstance(cell, np.ndarray) else cell.__sizeof__() for cell in values.flat
+    )
