@@ -21,8 +21,8 @@ import itertools, os, sys
 import chunkwright as cw
 from chunkwright.engine import writer
 
-count, joined = itertools.count(), writer._joined
-writer._joined = lambda pieces: joined(pieces) if next(count) < 5 else os.kill(os.getpid(), 9)
+count, put = itertools.count(), writer.ChunkWriter._put
+writer.ChunkWriter._put = lambda *given: put(*given) if next(count) < 5 else os.kill(os.getpid(), 9)
 writer.batch_count = lambda nbytes: 1
 cw.rechunk(*sys.argv[1:3], chunks=(200, 10, 10), shards=sys.argv[3], threads=1, arrays="t2m")
 """

@@ -22,7 +22,9 @@ class Blanks:
     def __init__(self, coder: ChunkCoder) -> None:
         self._coder = coder
         self._fill = fill = coder.layout.fill.tobytes()
-        patterns = [bytes([byte]) for byte in fill] if coder.fused and len(set(fill)) > 1 else [fill]
+        patterns = (
+            [bytes([byte]) for byte in fill] if coder.fused and len(set(fill)) > 1 else [fill]
+        )
         span = coder.nbytes // len(patterns)
         self._tiles: list[tuple[slice, bytes]] = []
         for plane, pattern in enumerate(patterns):

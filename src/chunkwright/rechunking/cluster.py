@@ -123,7 +123,7 @@ class Cluster:
         strategy = resources.strategy(job)
         count, blocks = transfer.blocks(strategy.block)
         with self._scratch_file(strategy) as scratch:
-            assignment = Assignment(recipe, target, strategy, scratch)
+            assignment = Assignment(recipe, target, strategy, scratch, transfer.target.omits_fill)
             share = 1.0
             if strategy.read_block is not None:
                 incoming, share = Grid(transfer.shape, strategy.read_block), 0.6

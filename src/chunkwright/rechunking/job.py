@@ -4,7 +4,7 @@ import time
 from collections.abc import Hashable
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from chunkwright.engine.machine import default_budget, resident_nbytes
 from chunkwright.engine.progress import Progress
@@ -20,6 +20,7 @@ from chunkwright.rechunking.carrier import Carrier
 from chunkwright.rechunking.forecast import Resources, array_report, expected_job
 from chunkwright.rechunking.order import Order
 from chunkwright.rechunking.outline import Outline, outline_schema, outline_tree
+from chunkwright.rechunking.overhead import Overhead
 from chunkwright.rechunking.report import ArrayReport, RechunkReport
 from chunkwright.rechunking.sources import open_source, watching
 from chunkwright.rechunking.target import require_as_found, require_unread
@@ -27,6 +28,7 @@ from chunkwright.stores.publish import check_precondition, publishing_only_if
 from chunkwright.stores.stamps import Stamps
 
 if TYPE_CHECKING:
+    from chunkwright.formats.hdf5.tree import Hdf5Tree
     from chunkwright.rechunking.cluster import Cluster
 
 _VERIFY_NBYTES = 16 * 2**20
@@ -37,7 +39,7 @@ _LISTED_CHUNKS = 2**20
 
 
 def run(order: Order) -> RechunkReport:
-    began, before_nbytes = time.perf_counter(), resident_nbytes()
+    began, overhead = time.perf_counter(), Overhead(order, resident_nbytes())
     threads = Workers(order.threads).threads
     with ExitStack() as stack:
         source, inputs, found = None, Stamps(), Stamps()
@@ -55,8 +57,14 @@ def run(order: Order) -> RechunkReport:
             source, inputs = stack.enter_context(open_source(order.sources, order.concat))
             if not order.dry_run:
                 require_unread(order.target, inputs, in_place=order.in_place)
+            overhead.admit(source)
             outline = _outline(order, source)
-        held_nbytes = max(resident_nbytes() - (0 if order.whole_process else before_nbytes), 0)
+        held_nbytes = (
+            overhead.to_come(source, outline.format, cloned=outline.cloned)
+            if source is not None
+            else 0
+        )
+        held_nbytes += overhead.held_nbytes
         held_nbytes += _VERIFY_NBYTES * order.verify
         memory_nbytes = order.memory_nbytes or held_nbytes + default_budget()
         local = Resources(memory_nbytes, held_nbytes, threads, order.scratch_folder)
@@ -143,6 +151,8 @@ def _forecast(
     reports = {}
     known: dict[Hashable, ArrayReport] = {}
     for path, (old, new) in outline.specs.items():
+        if old.shards and Grid(old.shards, old.chunks or old.shards).count > _LISTED_CHUNKS // 16:
+            report(path, old, new, 0)  # Counting reads the index of a shard, so that must fit.
         stored = None if source is None else _stored_count(source, path, old, dry_run=order.dry_run)
         # Files of very many arrays mostly repeat a few kinds.
         if (like := known.get(kind := (old, new, stored))) is None:
@@ -158,8 +168,7 @@ def _stored_count(source: Tree, path: str, spec: ArraySpec, *, dry_run: bool) ->
     if source.describe(path).route == "unreadable":
         return 0
     backing = source.backing(path)
-    stored = None if isinstance(backing, FlatStore) else backing.stored()
-    return None if stored is None else len(stored)
+    return None if isinstance(backing, FlatStore) else backing.stored_count()
 
 
 def _copy(
@@ -218,7 +227,12 @@ def _open_target(
 ) -> Tree:
     mode: Mode = "w" if order.overwrite else "x"
     if not outline.format.startswith("zarr"):
-        return open_tree(order.target, mode)
+        from chunkwright.formats.hdf5.reading import hold_little_metadata
+
+        target = cast("Hdf5Tree", open_tree(order.target, mode))
+        with target.file.guard():
+            hold_little_metadata(target.file.h5.id)
+        return target
     from chunkwright.formats.zarr.tree import open_zarr
     from chunkwright.rechunking.resume import Resumption
 

@@ -61,6 +61,11 @@ class Outbox(ChunkStore):
     parcels: list[Parcel] = field(default_factory=list)
     takes_masks = True
 
+    @property
+    def implies_fill(self) -> bool:
+        """The assignment says whether the real array does."""
+        return True
+
     def fetch(self, coords: Coords) -> Encoded:
         raise AssertionError("a block covers whole chunks, so none is read back")
 
@@ -80,6 +85,7 @@ class Assignment:
     target: Backing
     strategy: Strategy
     scratch: str | None
+    omits_fill: bool
     name: str = field(default_factory=lambda: os.urandom(8).hex())
 
 
@@ -121,7 +127,7 @@ def _working(work: Assignment) -> Iterator[tuple[Mover, ScratchFile | None]]:
                 "job was planned. Keep the source unchanged, on storage that all workers share."
             )
         file = work.scratch and stack.enter_context(closing(ScratchFile.shared(work.scratch)))
-        yield (
-            Mover(open_access(source, workers), open_access(work.target, workers), work.strategy),
-            file or None,
-        )
+        target = open_access(work.target, workers)
+        if work.omits_fill:
+            target.omit_fill()
+        yield Mover(open_access(source, workers), target, work.strategy), file or None

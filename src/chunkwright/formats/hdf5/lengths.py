@@ -23,6 +23,7 @@ _STORED_NBYTES = 16
 _SOFT = 1
 _INIT = 0
 _NAME = b"chunkwright lengths"
+_Conversion = ctypes.PYFUNCTYPE(c_int, c_int64, c_int64, ctypes.POINTER(c_int), *[c_void_p] * 6)
 
 
 def cell_nbytes(dataset: h5d.DatasetID, box: Box) -> NDArray[np.int64] | None:
@@ -31,7 +32,8 @@ def cell_nbytes(dataset: h5d.DatasetID, box: Box) -> NDArray[np.int64] | None:
         return None
     type_id, item_nbytes = twin
     stored = np.zeros((*box.shape, len(item_nbytes), _STORED_NBYTES // 4), "<u4")
-    conversion = (_SOFT, _NAME, h5t.vlen_create(h5t.STD_U8LE), _opaque(), _leave)
+    leave = _Conversion(_convert_nothing)
+    conversion = (_SOFT, _NAME, h5t.vlen_create(h5t.STD_U8LE), _bits(), leave)
     with signals.deferred, phil:
         call("H5Tregister", *conversion)
         try:
@@ -39,16 +41,16 @@ def cell_nbytes(dataset: h5d.DatasetID, box: Box) -> NDArray[np.int64] | None:
         except OSError:
             return None
         finally:
-            call("H5Tunregister", _SOFT, _NAME, c_int64(-1), c_int64(-1), _leave)
+            call("H5Tunregister", _SOFT, _NAME, c_int64(-1), c_int64(-1), leave)
     return np.asarray(stored[..., 0] @ np.array(item_nbytes, np.int64))
 
 
 def _twin(type_id: h5t.TypeID) -> tuple[h5t.TypeID, list[int]] | None:
     """A type of only the parts of variable length, as stored, and the size of an item of each."""
     if isinstance(type_id, h5t.TypeStringID):
-        return (_opaque(), [1]) if type_id.is_variable_str() else None
+        return (_bits(), [1]) if type_id.is_variable_str() else None
     if isinstance(type_id, h5t.TypeVlenID):
-        return _opaque(), [type_id.get_super().get_size()]
+        return _bits(), [type_id.get_super().get_size()]
     if not isinstance(type_id, h5t.TypeCompoundID):
         return None
     twins = {
@@ -67,16 +69,16 @@ def _twin(type_id: h5t.TypeID) -> tuple[h5t.TypeID, list[int]] | None:
 
 
 @cache
-def _opaque() -> h5t.TypeID:
-    opaque = h5t.create(h5t.OPAQUE, _STORED_NBYTES)
-    opaque.set_tag(_NAME)
-    return opaque
+def _bits() -> h5t.TypeID:
+    """No other conversion leads from variable length to this class, so ours displaces none."""
+    bits = h5t.STD_B8LE.copy()
+    bits.set_size(_STORED_NBYTES)
+    return bits
 
 
-@ctypes.PYFUNCTYPE(c_int, c_int64, c_int64, ctypes.POINTER(c_int), *[c_void_p] * 6)
-def _leave(source: int, target: int, command: "ctypes._Pointer[c_int]", *_: object) -> int:
-    """Accept only the conversion to our own type, and leave the bytes as they are."""
-    if command[0] != _INIT:
-        return 0
-    ours = call("H5Tequal", c_int64(target), _opaque())
-    return 0 if ours and call("H5Tget_size", c_int64(source)) == _STORED_NBYTES else -1
+def _convert_nothing(
+    source: int, target: int, command: "ctypes._Pointer[c_int]", *_: object
+) -> int:
+    """Files with short addresses have smaller cells, and are turned down."""
+    fits = command[0] != _INIT or call("H5Tget_size", c_int64(source)) == _STORED_NBYTES
+    return 0 if fits else -1

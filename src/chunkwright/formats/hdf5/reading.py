@@ -4,11 +4,12 @@ import errno
 from collections.abc import Iterator
 from contextlib import suppress
 
-from h5py import h5d, h5f, h5g, h5p
+from h5py import h5d, h5f, h5g, h5o, h5p
 
 from chunkwright.errors import BusyError, UnsupportedError
 from chunkwright.formats.backing import ChunkStore, RegionStore
 from chunkwright.formats.hdf5.backing import dataset_backing
+from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS
 from chunkwright.formats.hdf5.file import Hdf5File
 from chunkwright.geometry.grid import Box
 from chunkwright.units import KiB
@@ -28,6 +29,20 @@ def hold_little_metadata(file: h5f.FileID) -> None:
     config.min_size = config.initial_size = _METADATA_NBYTES
     config.incr_mode = config.decr_mode = _OFF
     file.set_mdc_config(config)
+
+
+def census(file: h5f.FileID) -> tuple[int, int]:
+    """How many objects a file has, and the most bytes of attributes on one. None is opened."""
+    sizes = []
+
+    def note(_: bytes, info: h5o.ObjInfo) -> None:
+        sizes.append(info.meta_size.attr.heap_size + info.hdr.space.total)
+
+    # Damage is for whoever opens the object to name.
+    with suppress(*LIBRARY_ERRORS):
+        note(b"/", h5o.get_info(file, b"/"))
+        h5o.visit(file, note, info=True)
+    return len(sizes), max(sizes, default=0)
 
 
 def open_root(file: Hdf5File) -> h5g.GroupID:

@@ -39,13 +39,11 @@ class ChunkWeights:
         else:
             part = (-back, back) if back else (0, _HEAD_NBYTES)
             requests += [(self._meta.keys.key(coord), [part]) for coord in coords.tolist()]
-        total = 0
-        for found in filter(None, self._store.excerpts(requests)):
-            nbytes = _noted(self._codecs[0], bytes(found.parts[0])) if self._codecs else found.nbytes
-            if nbytes is None:
-                return None
-            total += nbytes
-        return total
+        sizes = [
+            _noted(self._codecs[0], bytes(found.parts[0])) if self._codecs else found.nbytes
+            for found in filter(None, self._store.excerpts(requests))
+        ]
+        return None if None in sizes else sum(filter(None, sizes))
 
 
 def _noted(codec: str, note: bytes) -> int | None:
