@@ -159,7 +159,7 @@ def test_nonsense_under_right_checksums_is_refused_or_harmless(half_applied):
             path.write_bytes(data)
             path.with_name("f.cw-journal").write_bytes(changed + body + table)
             try:
-                assert len(recover(path)) <= len(NEW)
+                assert len(recover(path)) <= len(data)
             except errors.FormatError:
                 refused += 1
                 assert path.read_bytes() == data
@@ -170,7 +170,7 @@ def test_a_journal_of_a_newer_version_is_refused_and_kept(half_applied):
     path, data, journal = half_applied
     newer = journal[:8] + (record.VERSION + 1).to_bytes(4, "little") + journal[12:]
     path.with_name("f.cw-journal").write_bytes(newer)
-    with pytest.raises(errors.FormatError, match=r"version 2.*Upgrade"):
+    with pytest.raises(errors.FormatError, match=r"version 3.*Upgrade"):
         recover(path)
     assert (path.read_bytes(), path.with_name("f.cw-journal").read_bytes()) == (data, newer)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from chunkwright.errors import FormatError
+from chunkwright.errors import FileError, FormatError
 from chunkwright.geometry.types import Buffer
 from chunkwright.messages import file_error
 from chunkwright.stores import disk
@@ -123,19 +123,41 @@ class Folder(KeyStore):
 
 
 class DraftFolder(Folder):
-    """A folder that nobody reads yet. Any process may put keys, each of which appears whole."""
+    """A folder that nobody reads yet. Any process may put keys, each of which appears whole.
+
+    Keys pass through a folder with a random name, so no write succeeds in another job's draft.
+    """
 
     def __init__(self, root: str, location: str, *, durable: bool) -> None:
         super().__init__(root, location)
         self._durable = durable
+        self._own = f"{root}/{WORK}/{os.urandom(8).hex()}"
+
+    def begin(self) -> None:
+        """Get ready for keys. `root` is the caller's."""
+        try:
+            for path in (os.path.dirname(self._own), self._own):
+                with suppress(FileExistsError):
+                    disk.make_folder(path)
+        except OSError as error:
+            raise file_error(error, f"write {self.location!r}") from None
+
+    def check(self) -> None:
+        if not os.path.isdir(self._own):
+            raise FileError(
+                errno.ESTALE,
+                f"cannot write {self.location!r}: another program has moved or removed the "
+                f"unfinished output {self.root!r}. Run this again.",
+            )
 
     def put(self, key: str, parts: Parts | None) -> None:
         path = self.path(key)
         try:
             if parts is None:
+                self.check()
                 disk.remove(path)
                 return
-            partial = f"{self.root}/{WORK}/{os.urandom(8).hex()}"
+            partial = f"{self._own}/{os.urandom(8).hex()}"
             write_file(partial, parts, early_writeback=self._durable)
             try:
                 disk.rename(partial, path)
@@ -143,6 +165,7 @@ class DraftFolder(Folder):
                 make_parents(self.root, key)
                 disk.rename(partial, path)
         except OSError as error:
+            self.check()
             raise file_error(error, f"write {key!r} in {self.location!r}") from None
 
     def clear(self, folder: str) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from chunkwright.errors import CorruptError
 from chunkwright.messages import file_error
 from chunkwright.stores.folder import Folder
 from chunkwright.stores.folder_record import Record, is_covered, staged_path, status
@@ -58,7 +59,7 @@ class CommittedFolder(OverlaidFolder):
         super().__init__(root, location)
         self.generation = folder_generation(root)
         try:
-            record = Record.load(root)
+            record = _checked_record(root)
         except OSError as error:
             raise file_error(error, f"read the commit record of {location!r}") from None
         if record is not None:
@@ -67,6 +68,22 @@ class CommittedFolder(OverlaidFolder):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CommittedFolder, (self.root, self.location)
+
+
+def _checked_record(root: str) -> Record | None:
+    """The record, if it fits the folder. A live writer's may seem not to, as its files move."""
+    last = None
+    while (record := Record.load(root)) is not None:
+        try:
+            record.check()
+            break
+        except (CorruptError, FileNotFoundError) as error:
+            # Each file moves once, so only a real misfit shows twice while the record stands.
+            seen = record.transaction, str(error)
+            if seen == last and Record.load(root) == record:
+                raise
+            last = seen
+    return record
 
 
 def folder_generation(root: str) -> Hashable:

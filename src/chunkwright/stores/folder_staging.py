@@ -4,25 +4,30 @@ import errno
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from chunkwright.errors import ClosedError, FileError, UnsupportedError
 from chunkwright.messages import file_error
-from chunkwright.stores import disk, locks, signals
+from chunkwright.stores import disk, holders, locks, signals
+from chunkwright.stores.custody import moved
 from chunkwright.stores.folder import write_file
 from chunkwright.stores.folder_overlay import CommittedFolder, OverlaidFolder
 from chunkwright.stores.folder_record import (
+    RECORD,
     Put,
     Record,
     check_inside,
     clear_work,
+    draft_path,
+    fingerprint,
     has_work,
     is_covered,
+    record_paths,
     status,
 )
-from chunkwright.stores.keys import WORK, Parts, ancestors
+from chunkwright.stores.keys import WORK, Excerpt, Parts, Range, ancestors
 
 
 class FolderRecovery(NamedTuple):
@@ -45,19 +50,58 @@ def recover_folder(root: str) -> FolderRecovery:
     return done
 
 
-class StagedFolder(OverlaidFolder):
-    """The one writer's view. The caller holds `locks.claim_folder` on `root`, a real path."""
+def is_abandoned(root: str) -> bool:
+    """Whether the work folder's writer is certainly dead. The caller holds `locks.claim_folder`.
 
-    def __init__(self, root: str, location: str, *, durable: bool) -> None:
+    That it got the lock proves nothing where locks are missing, or local to each machine.
+    """
+    if not (locks.is_enforced(root) and holders.is_local(root)):
+        return False
+    for path in record_paths(root):
+        with suppress(FileNotFoundError):
+            if not holders.is_abandoned(path):
+                return False
+    return True
+
+
+class StagedFolder(OverlaidFolder):
+    """The one writer's view. The caller holds `locks.claim_folder` on `root`, a real path.
+
+    It works by name, so each step first checks that the name still leads to the same folder.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        top: str,
+        location: str,
+        *,
+        durable: bool,
+        is_metadata: Callable[[str], bool],
+    ) -> None:
+        """`top` is the folder that was opened. Metadata says what the keys below it mean."""
         super().__init__(root, location)
         self._durable, self._pid = durable, os.getpid()
+        self._is_metadata = is_metadata
         self._guard = threading.Lock()
         self._numbers = itertools.count()
         self._checked: set[str] = set()
+        self._nbytes: dict[str, int] = {}
+        """Of each staged value."""
+        self._versions: dict[str, dict[str, Hashable]] = {}
+        """Of the committed metadata that was read, by folder and key. None where absent."""
+        self._draft = -1
         self._unfinished = False
         """A commit was recorded, and an error stopped it from being carried out."""
-        with self._changing("recover"):
+        self._folders: dict[str, os.stat_result] = {}
+        with self._changing("recover"), ExitStack() as pins:
+            for path in {root, self.path(top)}:
+                # While it is open, no other folder can get its number.
+                descriptor = os.open(path, os.O_RDONLY)
+                pins.callback(os.close, descriptor)
+                self._folders[path] = os.fstat(descriptor)
             recover_folder(root)
+            self._pins = pins.pop_all()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._staged or self._removed:
@@ -75,43 +119,155 @@ class StagedFolder(OverlaidFolder):
             number = next(self._numbers)
             write_file(self._staged_path(number), parts, early_writeback=self._durable)
             with self._guard:
-                first = self._staged.setdefault(key, number)
-            if first != number:
-                disk.rename(self._staged_path(number), self._staged_path(first))
+                if (first := self._staged.setdefault(key, number)) != number:
+                    disk.rename(self._staged_path(number), self._staged_path(first))
+                self._nbytes[key] = sum(map(len, parts))
 
     def clear(self, folder: str) -> None:
         self._remove(folder, list(self._staged_in(folder)))
 
     def commit(self, order: Callable[[str], Any]) -> None:
         """New values move into place as `order` sorts their keys. If it fails, roll back."""
+        if not self._staged and not self._removed and os.getpid() == self._pid:
+            return
         with self._changing("commit to"), signals.deferred:
             if not self._staged and not self._removed:
-                return
+                return  # They were those of an unfinished commit.
             record = self._record(order)
-            record.draft(durable=self._durable)
+            record.draft(self._draft, durable=self._durable)
             with _applying(self.root):
+                self._check_place()
+                self._check_work()
                 record.commit()
                 self._unfinished = True
                 self._carry_out(record)
 
     def rollback(self) -> None:
+        if os.getpid() == self._pid and not self._is_in_place():
+            self._reset()  # The staged files went with the folder, whose next opening clears them.
+            return
         with self._changing("roll back"), signals.deferred:
-            started = self._transaction
+            ours = self._owns_work()
             self._reset()
-            if started:
+            self._versions = {}
+            if ours:
                 clear_work(self.root, durable=False)
+
+    def close(self) -> None:
+        """What cannot be cleared away now is cleared by the next opening."""
+        with suppress(OSError):
+            self.rollback()
+        self._reset()
+        self._folders = {}
+        self._pins.close()
+
+    def _read(self, key: str, ranges: Sequence[Range] | None, limit: int) -> Excerpt | None:
+        found = super()._read(key, ranges, limit)
+        self._check_place()
+        if self._is_metadata(key) and not (key in self._staged or is_covered(key, self._removed)):
+            self._versions_beside(key).setdefault(key, found and found.version)
+        return found
+
+    def _open(self, key: str) -> int | None:
+        if (number := self._staged.get(key)) is None or self._unfinished:
+            return super()._open(key)
+        if (descriptor := self._open_path(self._staged_path(number))) is None:
+            self._check_place()
+            raise self._disturbed()
+        return descriptor
+
+    def _entries(self, folder: str) -> Iterator[os.DirEntry[str]]:
+        self._check_place()
+        return super()._entries(folder)
 
     def _carry_out(self, record: Record) -> None:
         try:
-            record.apply(durable=self._durable)
+            record.apply(durable=self._durable, check_root=self._check_place)
+            self._check_arrival(record)
             clear_work(self.root, durable=self._durable)
+        except FileError:
+            raise
         except OSError as error:
+            self._check_place()
             raise FileError(
                 error.errno,
                 f"the commit to {self.location!r} is recorded, but is not yet carried out: "
                 f"{error.strerror or error}. Mend that; the next opening finishes the commit.",
             ) from None
+        self._check_place()
+        self._note_commit()
+
+    def _check_arrival(self, record: Record) -> None:
+        """To `Record.apply`, a staged file that somebody removed looks like one that has moved."""
+        for put in record.puts:
+            found = status(self.path(put.key))
+            if found is None or (found.st_size, found.st_mtime_ns) != (put.nbytes, put.mtime_ns):
+                raise FileError(
+                    errno.ESTALE,
+                    f"another program changed {put.key!r} in {self.location!r} during the commit, "
+                    "so the store may hold only part of it. Write these changes again.",
+                )
+
+    def _note_commit(self) -> None:
+        if self._removed:
+            for folder in [each for each in self._versions if is_covered(each, self._removed)]:
+                del self._versions[folder]
+        for key in filter(self._is_metadata, [*self._removed, *self._staged]):
+            self._versions_beside(key)[key] = self._version(key)
         self._reset()
+
+    def _is_in_place(self) -> bool:
+        try:
+            return all(os.path.samestat(os.stat(path), was) for path, was in self._folders.items())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _check_place(self) -> None:
+        if not self._is_in_place():
+            raise moved(self.location)
+
+    def _owns_work(self) -> bool:
+        return self._draft >= 0 and locks.names(
+            draft_path(self.root, self._transaction), self._draft
+        )
+
+    def _check_work(self) -> None:
+        if not self._owns_work():
+            raise self._disturbed()
+
+    def _disturbed(self) -> FileError:
+        return FileError(
+            errno.ESTALE,
+            f"cannot write {self.location!r}: another program has removed or changed what was "
+            f"staged in its folder {WORK!r}. Roll back, and make the changes again.",
+        )
+
+    def _versions_beside(self, key: str) -> dict[str, Hashable]:
+        return self._versions.setdefault(key.rpartition("/")[0], {})
+
+    def _version(self, key: str) -> Hashable:
+        try:
+            found = os.stat(self.path(key))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return found.st_ino, found.st_mtime_ns, found.st_size
+
+    def _relied_on(self) -> list[str]:
+        """The metadata in and above the changed folders, which must be as it was read."""
+        above = {each for key in [*self._staged, *self._removed] for each in ancestors(key)}
+        versions = {
+            key: version
+            for folder in above | self._removed
+            for key, version in self._versions.get(folder, {}).items()
+        }
+        for key, version in versions.items():
+            if self._version(key) != version:
+                raise FileError(
+                    errno.ESTALE,
+                    f"cannot commit to {self.location!r}: another program has changed or replaced "
+                    f"{key!r} while it was open here. Roll back, or open it again.",
+                )
+        return [key for key, version in versions.items() if version is not None]
 
     def _remove(self, key: str, staged_keys: list[str]) -> None:
         with self._changing(f"delete {key!r} in"):
@@ -129,9 +285,7 @@ class StagedFolder(OverlaidFolder):
         with self._guard:
             if not self._transaction:
                 with signals.deferred:  # A rollback clears the folder only of a named transaction.
-                    clear_work(self.root, durable=self._durable)
-                    disk.make_folder(f"{self.root}/{WORK}")
-                    self._transaction = os.urandom(8).hex()
+                    self._begin()
         if (parent := key.rpartition("/")[0]) in self._checked:
             return
         staying = (each for each in ancestors(key) if not is_covered(each, self._removed))
@@ -142,13 +296,25 @@ class StagedFolder(OverlaidFolder):
             raise OSError(errno.EXDEV, "its folder is on another file system than the store")
         self._checked.add(parent)
 
+    def _begin(self) -> None:
+        if os.path.lexists(f"{self.root}/{RECORD}"):
+            raise locks.busy(self.location)  # Missing locks have let another writer in.
+        clear_work(self.root, durable=self._durable)
+        disk.make_folder(f"{self.root}/{WORK}")
+        transaction = os.urandom(8).hex()
+        self._draft = disk.create(draft_path(self.root, transaction))
+        self._transaction = transaction
+
     def _record(self, order: Callable[[str], Any]) -> Record:
+        self._check_work()
         outermost = [
             k for k in self._removed if not is_covered(k.rpartition("/")[0], self._removed)
         ]
-        puts = []
+        puts, kept = [], {key for key in self._relied_on() if not is_covered(key, self._removed)}
         for key in sorted(self._staged, key=order):
-            staged = os.stat(self._staged_path(self._staged[key]))
+            staged = status(self._staged_path(self._staged[key]))
+            if staged is None or staged.st_size != self._nbytes[key]:
+                raise self._disturbed()
             old = None if is_covered(key, self._removed) else status(self.path(key))
             if old is not None and os.path.isdir(self.path(key)):
                 raise OSError(errno.ENOTEMPTY, f"a folder stands where {key!r} belongs")
@@ -157,23 +323,32 @@ class StagedFolder(OverlaidFolder):
                 Put(key, self._staged[key], staged.st_size, staged.st_mtime_ns, old_mtime_ns)
             )
         removals = sorted(key for key in outermost if os.path.lexists(self.path(key)))
-        return Record(self.root, self._transaction, removals, puts)
+        replaced = (put.key for put in puts if put.old_mtime_ns is not None)
+        found = {key: fingerprint(self.path(key)) for key in sorted({*removals, *replaced, *kept})}
+        return Record(self.root, self._transaction, removals, puts, found)
 
     def _reset(self) -> None:
+        draft, self._draft = self._draft, -1
         self._transaction, self._staged, self._removed = "", {}, set()
-        self._checked, self._unfinished = set(), False
+        self._checked, self._nbytes, self._unfinished = set(), {}, False
+        if draft >= 0:
+            os.close(draft)
 
     @contextmanager
     def _changing(self, verb: str) -> Iterator[None]:
         if os.getpid() != self._pid:
             raise ClosedError(f"{self.location!r} is being written by the process that opened it.")
         try:
+            self._check_place()
             with self._guard:
                 if self._unfinished:
                     recover_folder(self.root)
-                    self._reset()
+                    self._note_commit()
             yield
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and self._transaction:
+                self._check_place()
+                self._check_work()
             raise file_error(error, f"{verb} {self.location!r}") from None
 
 

@@ -35,9 +35,21 @@ def find_writers(path: str) -> Writers:
     return Writers(None, "it belongs to another user, whose processes cannot be seen")
 
 
+def is_abandoned(path: str) -> bool:
+    """Whether it is certain that no process, on any machine, has `path` open for writing."""
+    if sys.platform != "linux" or (leased := _lease(path)) is False or not is_local(path):
+        return False
+    return leased or _processes_writing(os.stat(path)) == ([], True)
+
+
+def is_local(path: str) -> bool:
+    """Whether only this machine can reach `path`, a real path."""
+    return _file_system(path) in _LOCAL
+
+
 def _lease(path: str) -> bool | None:
     """The kernel grants a read lease only if nobody writes, in whatever container."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         # The default signal for a broken lease would end us; this one is ignored.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)

@@ -1,5 +1,6 @@
 """The redo journal beside a file. Whoever has locked it is the file's one writer."""
 
+import errno
 import os
 import stat
 import time
@@ -38,6 +39,8 @@ class Journal:
         self._header = Header()
         self._listed = False
         self.descriptor, self._lock = _claim(self.path, location, briefly)
+        self._seal = record.new_seal()
+        self._known = self._read_header()
         self._unexamined = not self.empty
         self._unseen_mtime_ns: int | None = None
         with suppress(OSError):
@@ -54,10 +57,16 @@ class Journal:
         """Whether it may hold a commit that is not yet safe in the file."""
         return self._unexamined or bool(self._header.table_nbytes)
 
+    def is_ours(self) -> bool:
+        """False once another writer has taken it over, which only missing locks allow."""
+        return self._read_header() == self._known
+
     def begin(self, data: int, nbytes: int, anchor_offset: int) -> None:
         """Note that the first `nbytes` are committed, and that no commit is under way."""
         anchor = anchor_offset, record.anchor_crc(data, anchor_offset, nbytes)
-        self._put(Header(self._header.generation, nbytes, *anchor))
+        inodes = os.fstat(data).st_ino, os.fstat(self.descriptor).st_ino
+        header = Header(self._header.generation, nbytes, *anchor, seal=self._seal)
+        self._put(header._replace(file_inode=inodes[0], journal_inode=inodes[1]))
 
     def commit(
         self, data: int, marks: Lock, extents: Sequence[Extent], nbytes: int, *, end: int
@@ -68,29 +77,37 @@ class Journal:
         the commit did not happen; if true, recovery decides.
         """
         extents = list(record.pieces(extents))
-        old = self._header
-        if nbytes > old.old_nbytes and os.fstat(data).st_size != nbytes:
-            disk.truncate(data, nbytes)
-        table = record.write_table(self.descriptor, data, extents, end)
+        self._seal = record.new_seal()
+        header = self._header._replace(new_nbytes=nbytes, seal=self._seal, table_offset=end)
+        if os.fstat(data).st_size > header.seal_offset:
+            disk.truncate(data, header.seal_offset)
+        disk.write(data, header.seal_offset, header.seal_bytes)
+        table_nbytes, table_crc = record.write_table(self.descriptor, data, extents, end)
         self._sync(data)
         if self.durable and not self._listed:
             disk.sync_folder(os.path.dirname(self.path))
             self._listed = True
-        tail = record.tail_crc(data, old.old_nbytes, nbytes)
+        header = header._replace(
+            generation=header.generation + 1,
+            tail_crc=record.tail_crc(data, header.old_nbytes, nbytes),
+            table_nbytes=table_nbytes,
+            table_crc=table_crc,
+        )
         with self._applying(data, marks):
-            self._put(Header(old.generation + 1, *old[1:4], nbytes, tail, end, *table))
+            self._check_undisturbed(data, header)
+            self._put(header)
             self._sync(self.descriptor)
+            self._check_undisturbed(data, header)
             self._apply(data, extents)
         self._trim()
 
     def recover(self, data: int, marks: Lock) -> Recovery:
         """Finish or undo what a dead writer left."""
-        raw = os.pread(self.descriptor, record.HEADER_NBYTES, 0)
-        self._header = header = record.parse_header(raw, self.path)
+        self._header = header = record.parse_header(self._read_header(), self.path)
         extents = record.read_commit(self.descriptor, data, header, self.path)
         self._unexamined = False
         if extents is None:
-            self._header = Header(*header[:4])
+            self._header = header._replace(table_nbytes=0)
             return Recovery(dropped_nbytes=self._drop_tail(data))
         # Whatever this handle's own commits are to be, the dead writer's may have been durable.
         durable, self.durable = self.durable, True
@@ -107,6 +124,7 @@ class Journal:
         """Forget the file, because another is about to take its name."""
         if not self.empty:
             disk.truncate(self.descriptor, 0)
+            self._known = b""
             self._sync(self.descriptor)
         self._header, self._unexamined = Header(self._header.generation + 1), False
 
@@ -119,7 +137,7 @@ class Journal:
     def close(self) -> None:
         """Let go, and remove the journal unless it is needed."""
         try:
-            if not self.recorded and self._lock.names(self.path):
+            if not self.recorded and self.is_ours() and self._lock.names(self.path):
                 disk.remove(self.path)
                 if self._listed:
                     disk.sync_folder(os.path.dirname(self.path))
@@ -128,6 +146,14 @@ class Journal:
         finally:
             self._lock.release()
             os.close(self.descriptor)
+
+    def _read_header(self) -> bytes:
+        return os.pread(self.descriptor, record.HEADER_NBYTES, 0)
+
+    def _check_undisturbed(self, data: int, header: Header) -> None:
+        """A sync can take long enough for another program to step in."""
+        if not (record.is_sealed(data, header) and self.is_ours()):
+            raise OSError(errno.ESTALE, "another program changed the file during the commit")
 
     def _apply(self, data: int, extents: Sequence[Extent]) -> None:
         header = self._header
@@ -140,8 +166,9 @@ class Journal:
         self.begin(data, header.new_nbytes, header.anchor_offset)
         if longer:
             ended, self._header = self._header, header
-            # A record that came back after a power cut would not match the shorter file.
-            self._sync(self.descriptor)
+            if header.new_nbytes < header.old_nbytes:
+                # A record that came back after a power cut would not match the shorter file.
+                self._sync(self.descriptor)
             disk.truncate(data, header.new_nbytes)
             self._header = ended
 
@@ -157,6 +184,9 @@ class Journal:
             return 0
         if record.anchor_crc(data, header.anchor_offset, header.old_nbytes) != header.anchor_crc:
             return 0  # The header is out of date, so the tail may be committed or another's.
+        same_journal = os.fstat(self.descriptor).st_ino == header.journal_inode
+        if same_journal and os.fstat(data).st_ino != header.file_inode:
+            return 0  # The two were not copied together: another file has taken the name.
         disk.truncate(data, header.old_nbytes)
         return nbytes - header.old_nbytes
 
@@ -185,8 +215,9 @@ class Journal:
     def _put(self, header: Header) -> None:
         if header.table_nbytes:
             self._header = header  # Even a write that fails may have recorded it.
-        disk.write(self.descriptor, 0, header.pack())
-        self._header = header
+        raw = header.pack().ljust(record.HEADER_NBYTES, b"\0")
+        disk.write(self.descriptor, 0, raw)
+        self._header, self._known = header, raw
 
     def _sync(self, descriptor: int) -> None:
         if self.durable:
@@ -216,7 +247,8 @@ def _claim(path: str, location: str, briefly: bool) -> tuple[int, Lock]:
             undo.callback(lock.release)
             if briefly:
                 lock.put(Mark.TIDYING)
-            if lock.take() and lock.names(path) and locks.names(path, descriptor):
+            taken = lock.take() and (not briefly or locks.is_enforced(path))
+            if taken and lock.names(path) and locks.names(path, descriptor):
                 undo.pop_all()
                 return descriptor, lock
             if not briefly:

@@ -92,6 +92,15 @@ def claim_folder(path: str, location: str) -> Lock:
     return lock
 
 
+def is_enforced(path: str) -> bool:
+    """Whether the lock that the caller has taken on `path` really keeps others out."""
+    rival = Lock(path)
+    try:
+        return not rival.take()
+    finally:
+        rival.release()
+
+
 def share(descriptor: int, location: str) -> None:
     """Take the lock that HDF5's own readers take, which keeps out HDF5's own writers."""
     if os.environ.get("HDF5_USE_FILE_LOCKING") in ("FALSE", "0"):

@@ -1,7 +1,8 @@
 """The journal's layout: a header, the new bytes, and a table that says where they belong.
 
 docs/transactions.md gives it field by field. The header's commit record is what makes a
-commit; everything that it points to is under a checksum.
+commit; everything that it points to is under a checksum. While a commit is recorded, the file
+ends in a seal that the header repeats. That ties the two together wherever they are copied.
 """
 
 import os
@@ -15,7 +16,7 @@ from isal.isal_zlib import crc32
 from chunkwright.errors import CorruptError, FormatError
 from chunkwright.stores import disk
 
-VERSION = 1
+VERSION = 2
 PAYLOADS_OFFSET = 4096
 PIECE_NBYTES = 1 << 20
 """No entry of the table is longer, so that a commit of any size needs little memory."""
@@ -23,9 +24,10 @@ PIECE_NBYTES = 1 << 20
 _MAGIC = b"\x89CWJRNL\n"
 _SECTOR_NBYTES = 512
 _TAIL_NBYTES = 64 << 10
-_HEADER = struct.Struct("<8sI QQQI QIQQI")
+_HEADERS = {1: struct.Struct("<8sI QQQI QIQQI"), 2: struct.Struct("<8sI QQQI QIQQI QQQ")}
+_SEAL_MAGIC = b"\x89CWSEAL\n"
 _ENTRY = struct.Struct("<QQII")
-HEADER_NBYTES = _HEADER.size + 4
+HEADER_NBYTES = _HEADERS[VERSION].size + 4
 
 
 class Extent(NamedTuple):
@@ -49,21 +51,40 @@ class Header(NamedTuple):
     table_nbytes: int = 0
     """Zero when no commit is recorded."""
     table_crc: int = 0
+    seal: int = 0
+    """Random, and new for each writer and each commit. Zero in version 1, which ends here."""
+    file_inode: int = 0
+    journal_inode: int = 0
+
+    @property
+    def seal_offset(self) -> int:
+        return max(self.old_nbytes, self.new_nbytes)
+
+    @property
+    def seal_bytes(self) -> bytes:
+        return _SEAL_MAGIC + self.seal.to_bytes(8, "little")
 
     def pack(self) -> bytes:
-        body = _HEADER.pack(_MAGIC, VERSION, *self)
+        version, fields = (VERSION, self) if self.seal else (1, self[:-3])
+        body = _HEADERS[version].pack(_MAGIC, version, *fields)
         return body + crc32(body).to_bytes(4, "little")
+
+
+def new_seal() -> int:
+    return int.from_bytes(os.urandom(8)) | 1
 
 
 def parse_header(raw: bytes, path: str) -> Header:
     """A header that is absent or torn records nothing."""
-    if raw.startswith(_MAGIC) and (version := int.from_bytes(raw[8:12], "little")) > VERSION:
+    version = int.from_bytes(raw[8:12], "little")
+    if raw.startswith(_MAGIC) and version > VERSION:
         raise FormatError(
             f"the journal {path!r} has format version {version}, and this Chunkwright reads "
-            f"version {VERSION}. Upgrade Chunkwright, and keep the journal with its file."
+            f"up to version {VERSION}. Upgrade Chunkwright, and keep the journal with its file."
         )
-    header = Header(*_HEADER.unpack_from(raw.ljust(HEADER_NBYTES))[2:])
-    if header.pack() != raw:
+    layout = _HEADERS.get(version, _HEADERS[VERSION])
+    header = Header(*layout.unpack_from(raw.ljust(HEADER_NBYTES))[2:])
+    if not raw.startswith(header.pack()):
         return Header()
     lengths = [header.old_nbytes, header.new_nbytes][: 2 if header.table_nbytes else 1]
     if not all(header.anchor_offset < nbytes < 2**62 for nbytes in lengths):
@@ -78,6 +99,11 @@ def anchor_crc(data: int, offset: int, nbytes: int) -> int:
 
 def tail_crc(data: int, old_nbytes: int, new_nbytes: int) -> int:
     return crc32(os.pread(data, max(0, min(new_nbytes - old_nbytes, _TAIL_NBYTES)), old_nbytes))
+
+
+def is_sealed(data: int, header: Header) -> bool:
+    """Whether the file ends in the commit's seal. HDF5's own writers cut that off."""
+    return os.pread(data, len(header.seal_bytes) + 1, header.seal_offset) == header.seal_bytes
 
 
 def pieces(extents: Iterable[Extent]) -> Iterator[Extent]:
@@ -116,11 +142,17 @@ def read_commit(journal: int, data: int, header: Header, path: str) -> list[Exte
             "file from a copy, or delete the journal and check the file with `chunkwright verify`."
         )
     extents = [extent for extent, _ in entries]
-    if not (_tail_matches(data, header) and _is_old_or_new(journal, data, header, extents)):
+    foreign = header.seal and not is_sealed(data, header)
+    if foreign and _is_new(data, entries):
+        return None  # The commit ended, and a power cut brought its record back.
+    if foreign or not (
+        _tail_matches(data, header) and _is_old_or_new(journal, data, header, extents)
+    ):
         raise CorruptError(
             f"the journal {path!r} holds an unfinished commit, but another program has changed "
-            "or replaced the file since, so finishing it would do damage. To keep the file as it "
-            "is, delete the journal and check the file with `chunkwright verify`."
+            "or replaced the file since, so finishing it would do damage. If its own file was "
+            "moved, move the journal after it. To keep the file as it is, delete the journal and "
+            "check the file with `chunkwright verify`."
         )
     return extents
 

@@ -6,6 +6,7 @@ through `_signal`, because `signal` wraps each result in an enum at many times t
 """
 
 import _signal  # type: ignore[import-not-found]
+import ctypes
 import os
 import threading
 from itertools import compress
@@ -13,6 +14,19 @@ from types import FrameType
 from typing import Any
 
 _NUMBERS = sorted(_signal.valid_signals())
+_SIGACTION = ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_uint64 * 64
+"""Room for any system's `struct sigaction`, which we only hand back."""
+
+
+def _swap_handler(number: int, handler: Any) -> None:
+    """Set Python's handler, and leave the system's as it was: C code may have set its own."""
+    action = _Action()
+    _SIGACTION(number, None, action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _SIGACTION(number, action, None)
 
 
 class _Deferral:
@@ -34,7 +48,7 @@ class _Deferral:
                 handler = _signal.getsignal(number)
                 if handler != self._note:
                     self._handlers[number] = handler
-                    _signal.signal(number, self._note)
+                    _swap_handler(number, self._note)
         self._depth += 1
 
     def __exit__(self, *_: object) -> None:
@@ -45,7 +59,7 @@ class _Deferral:
             return
         for number in list(self._handlers):
             if _signal.getsignal(number) == self._note:
-                _signal.signal(number, self._handlers[number])
+                _swap_handler(number, self._handlers[number])
         while self._arrived:
             number, frame = self._arrived.popitem()
             self._handlers[number](number, frame)

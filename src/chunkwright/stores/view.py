@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from chunkwright.errors import ClosedError
 from chunkwright.geometry.types import Buffer
 from chunkwright.stores import disk
+from chunkwright.stores.custody import Custody
 from chunkwright.stores.overlay import Overlay
 from chunkwright.stores.record import PAYLOADS_OFFSET, Extent
 
@@ -26,6 +27,8 @@ class View:
         self.nbytes = nbytes
         self.committed_nbytes = 0
         """Writes below this go to the journal, and the rest straight to the file."""
+        self.custody: Custody | None = None
+        """Asked before each write reaches the disk."""
         self.overlay = Overlay()
         self.failure: BaseException | None = None
         self.signature_offset = -1
@@ -79,7 +82,7 @@ class View:
         if not self._diverted:
             try:
                 if offset >= self.committed_nbytes:
-                    disk.write(self.data, offset, data)
+                    self._append(offset, data)
                 else:
                     self._stage(offset, memoryview(data))
                 self._unsent_nbytes += nbytes
@@ -126,10 +129,22 @@ class View:
     def _stage(self, offset: int, data: memoryview) -> None:
         nbytes = min(len(data), self.committed_nbytes - offset)
         source = self.overlay.place(offset, nbytes)
+        if self.custody:
+            self.custody.check_bytes()
         disk.write(self.journal, source, data[:nbytes])
         self.overlay.add(offset, nbytes, source)
         if nbytes < len(data):
-            disk.write(self.data, self.committed_nbytes, data[nbytes:])
+            self._append(self.committed_nbytes, data[nbytes:])
+
+    def _append(self, offset: int, data: Buffer) -> None:
+        if self.custody:
+            self.custody.before_append(offset + len(data))
+        try:
+            disk.write(self.data, offset, data)
+        except BaseException:
+            if self.custody:
+                self.custody.settle()
+            raise
 
     def _send(self) -> None:
         self._unsent_nbytes = 0

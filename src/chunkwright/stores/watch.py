@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from time import monotonic
 
 from chunkwright.errors import FormatError
-from chunkwright.stores import locks, record, signals
+from chunkwright.stores import holders, locks, record, signals
 from chunkwright.stores.journal import NOTICE_SECONDS
 from chunkwright.stores.record import HEADER_NBYTES, Extent
 from chunkwright.stores.sidecars import journal_path
@@ -74,8 +74,11 @@ class Watch:
 
 
 def tidy(path: str, location: str) -> bool:
-    """Recover after a dead writer. False if it lives, or if we may not write."""
+    """Recover after a dead writer. False if it may be alive, or if we may not write."""
     try:
+        # A free lock proves nothing where locks are missing, or local to each machine.
+        if not holders.is_abandoned(os.path.realpath(journal_path(path))):
+            return False
         with signals.deferred, ExitStack() as cleanup:
             data, marks, journal = claim_file(path, location, cleanup, briefly=True)
             journal.recover(data, marks)

@@ -14,6 +14,7 @@ from chunkwright.formats.hdf5.file_native import open_native
 from chunkwright.geometry.types import Buffer
 from chunkwright.messages import file_error
 from chunkwright.stores import disk, signals
+from chunkwright.stores.custody import Custody
 from chunkwright.stores.publish import NewFile
 from chunkwright.stores.record import Extent
 from chunkwright.stores.update import Update
@@ -49,6 +50,7 @@ class WritingFile(Hdf5File):
         self._handles = ExitStack()
         self._finalizer = weakref.finalize(self, _let_go, self._handles, cleanup, self._owner)
         try:
+            self._custody = Custody(update, self._path, location)
             self._attach(0 if new else os.fstat(update.data).st_size)
         except BaseException:
             self._finalizer()
@@ -129,10 +131,11 @@ class WritingFile(Hdf5File):
         self._handles.close()
         data, _, journal = self._update
         self._view = view = View(data, nbytes, writable=True, durable=journal.durable)
-        view.committed_nbytes = nbytes
+        view.committed_nbytes, view.custody = nbytes, self._custody
         self._guard = Guard(view, self.location, "write")
         self._handles.callback(view.detach)
         try:
+            self._custody.check_bytes()
             if not self._new:
                 self._superblock = superblock.read_from(data, nbytes, self.location)
                 if self._superblock.flagged:
@@ -140,7 +143,7 @@ class WritingFile(Hdf5File):
                 self._begin(view)
                 journal.begin(data, nbytes, self._superblock.offset)
             # Until here, what lay past `nbytes` may have been another program's.
-            self._handles.callback(_drop_tail, view, self._update, self._owner)
+            self._handles.callback(_drop_tail, view, self._update, self._custody, self._owner)
             flags, fcpl = (h5f.ACC_TRUNC, self._new[1]) if self._new else (h5f.ACC_RDWR, None)
             with self._guard:
                 h5 = open_view(view, self._path, flags, self._access(), fcpl)
@@ -173,10 +176,11 @@ class WritingFile(Hdf5File):
         view, journal = self._view, self._update.journal
         try:
             found = superblock.find(view.read_at, view.nbytes, self.location)
+            self._custody.check_bytes()
             if self._new:
                 self._publish(self._new[0], found, last=closing)
-            else:
-                self._write_commit(found)
+            elif not self._write_commit(found):
+                return
         except OSError as error:
             failure = file_error(error, f"commit to {self.location!r}")
             if journal.recorded and not self._new:
@@ -187,6 +191,7 @@ class WritingFile(Hdf5File):
                 ) from None
             raise failure from None
         view.committed_nbytes, self._superblock = view.nbytes, found
+        self._custody.check_names()
 
     def _publish(self, aside: NewFile, found: superblock.Superblock, *, last: bool) -> None:
         self._fit()
@@ -198,13 +203,15 @@ class WritingFile(Hdf5File):
         if not last:
             aside.journal.begin(aside.descriptor, self._view.nbytes, found.offset)
 
-    def _write_commit(self, new: superblock.Superblock) -> None:
+    def _write_commit(self, new: superblock.Superblock) -> bool:
+        """False if nothing has changed."""
         (data, marks, journal), view, old = self._update, self._view, self._superblock
         staged = file_order.without(view.overlay.within(0, view.nbytes), new)
         extents = file_order.changed(staged, journal.descriptor, data)
         if not extents and new == old and os.fstat(data).st_size == view.committed_nbytes:
             view.nbytes = view.committed_nbytes  # Bytes past HDF5's own end stay too.
-            return
+            return False
+        self._custody.check_names()
         guard = None if self.appending and self._log else old.guarded()
         disk.write(journal.descriptor, view.overlay.end, new.raw + (guard or b""))
         final = Extent(new.offset, len(new.raw), view.overlay.end)
@@ -215,11 +222,14 @@ class WritingFile(Hdf5File):
                 extents = file_order.for_appends(extents, journal.descriptor)
             # Readers refuse addresses past the superblock's end.
             extents.insert(0 if new.end >= old.end else len(extents), final)
-        journal.commit(data, marks, extents, view.nbytes, end=final.source + 2 * final.nbytes)
+        with self._custody.changing():
+            journal.commit(data, marks, extents, view.nbytes, end=final.source + 2 * final.nbytes)
+        return True
 
     def _fit(self) -> None:
-        if os.fstat(self._update.data).st_size != self._view.nbytes:
-            disk.truncate(self._update.data, self._view.nbytes)
+        with self._custody.changing():
+            if os.fstat(self._update.data).st_size != self._view.nbytes:
+                disk.truncate(self._update.data, self._view.nbytes)
 
     def _close_stock(self) -> None:
         if self._stock is not None:
@@ -240,13 +250,14 @@ def _abandon(h5: h5py.File, view: View) -> None:
         h5.close()
 
 
-def _drop_tail(view: View, update: Update, owner: int) -> None:
+def _drop_tail(view: View, update: Update, custody: Custody, owner: int) -> None:
     if os.getpid() != owner:
         return
     # A commit that is recorded needs its appended bytes. Those of none are harmless if they stay.
     with suppress(OSError):
         if not (view.committed_nbytes and update.journal.recorded):
-            update.journal.abandon(update.data, view.committed_nbytes)
+            with custody.changing():
+                update.journal.abandon(update.data, view.committed_nbytes)
 
 
 def _let_go(handles: ExitStack, cleanup: ExitStack, owner: int) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from chunkwright.errors import BusyError, Error, ExistsError, FileError, FormatError, ReadOnlyError
-from chunkwright.formats.zarr.names import NODE_NAMES, writing_order
+from chunkwright.formats.zarr.names import NODE_NAMES, is_metadata, writing_order
 from chunkwright.messages import file_error, warn
 from chunkwright.stores import disk, locks
 from chunkwright.stores.folder import DraftFolder, Folder
 from chunkwright.stores.folder_overlay import CommittedFolder, folder_generation
 from chunkwright.stores.folder_record import has_work
-from chunkwright.stores.folder_staging import StagedFolder, recover_folder
+from chunkwright.stores.folder_staging import StagedFolder, is_abandoned, recover_folder
 from chunkwright.stores.keys import WORK, KeyStore, under
 from chunkwright.stores.publish import NewFolder
 
@@ -83,7 +83,9 @@ class FolderUpdate(Transaction):
         try:
             if not os.access(root, os.W_OK, effective_ids=True):
                 raise file_error(OSError(errno.EACCES, "Permission denied"), f"write {location!r}")
-            self._staged = StagedFolder(root, location, durable=durable)
+            self._staged = StagedFolder(
+                root, top, location, durable=durable, is_metadata=is_metadata
+            )
         except BaseException:
             self._release()
             raise
@@ -116,13 +118,14 @@ class FolderDraft(Transaction):
         # An empty folder, such as a fresh temporary one, holds nothing that could be lost.
         overwrite = overwrite or is_empty_folder(location)
         self._aside = NewFolder(location, overwrite=overwrite, durable=durable, resume=resumable)
-        super().__init__(DraftFolder(self._aside.path, location, durable=durable))
+        self._draft = DraftFolder(self._aside.path, location, durable=durable)
+        super().__init__(self._draft)
         try:
             if self._top and _holds(self._aside.target, NODE_NAMES):
                 # To replace a part of a larger store is to update that store.
                 self._outer = claim(root, location)
                 recover_folder(root)
-            self._make_work_folder()
+            self._draft.begin()
         except BaseException:
             self.close()
             raise
@@ -155,22 +158,19 @@ class FolderDraft(Transaction):
         return Transaction(Folder(target, location))
 
     def rollback(self) -> None:
-        if not self._aside.published and os.path.isdir(self._aside.path):
-            for name in os.listdir(self._aside.path):
-                self.store.clear(name)
-            self._make_work_folder()
+        path = self._aside.path
+        if not self._aside.published and locks.names(path, self._aside.descriptor):
+            try:
+                for name in os.listdir(path):
+                    disk.remove(f"{path}/{name}")
+            except OSError as error:
+                raise file_error(error, f"roll back {self.store.location!r}") from None
+            self._draft.begin()
 
     def close(self) -> None:
         self._aside.close()
         if self._outer is not None:
             self._outer.release()
-
-    def _make_work_folder(self) -> None:
-        try:
-            with suppress(FileExistsError):
-                disk.make_folder(f"{self._aside.path}/{WORK}")
-        except OSError as error:
-            raise file_error(error, f"write {self.store.location!r}") from None
 
     def _check_replaceable(self, location: str, target: str) -> None:
         if not os.path.isdir(target) or is_empty_folder(target):
@@ -233,11 +233,12 @@ def not_zarr(location: str) -> Error:
 
 
 def _try_to_recover(root: str, location: str) -> None:
-    """With a live writer, or no right to write, a reader lays the record over the folder."""
+    """If the writer may be alive, or we may not write, we lay the record over the folder."""
     try:
         lock = locks.claim_folder(root, location)
         try:
-            recover_folder(root)
+            if is_abandoned(root):
+                recover_folder(root)
         finally:
             lock.release()
     except FormatError:
@@ -253,8 +254,6 @@ def _holds(folder: str, names: tuple[str, ...]) -> bool:
 def _abandon(staged: StagedFolder, release: Callable[[], None], owner: int) -> None:
     if os.getpid() == owner:
         try:
-            # What cannot be cleared away now is cleared by the next opening.
-            with suppress(OSError):
-                staged.rollback()
+            staged.close()
         finally:
             release()
