@@ -149,11 +149,6 @@ def test_a_store_keeps_its_other_files_and_its_nesting(ome):
     assert (ome / "0/1/0").is_file()
 
 
-def test_a_format_that_ome_readers_would_not_take_is_named(ome, tmp_path):
-    with pytest.warns(ChunkwrightWarning, match="OME.*--zarr-format 2"):
-        cw.rechunk(ome, tmp_path / "b.zarr")
-
-
 def test_other_files_that_cannot_be_carried_are_named_and_never_replaced(ome, tmp_path):
     with pytest.warns(ChunkwrightWarning) as caught:
         cw.rechunk(ome, tmp_path / "a.h5")
@@ -298,7 +293,7 @@ def test_notes_yield_to_later_changes_and_a_newer_version_is_refused(tmp_path):
             ("time", "z"),
             (5, 4),
         )
-    group.attrs["_nc_chunkwright"] = {"version": 2}
+    group.attrs["_nc_chunkwright"] = {"version": 3}
     with pytest.raises(cw.errors.FormatError, match="Upgrade"):
         cw.rechunk(tmp_path / "a.zarr", tmp_path / "c.nc")
 

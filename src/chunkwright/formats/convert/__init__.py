@@ -3,6 +3,15 @@
 from chunkwright.formats.convert.compare import differing_attrs
 from chunkwright.formats.convert.copy import convert
 from chunkwright.formats.convert.dimensions import is_renamed
+from chunkwright.formats.convert.extras import needs_its_format
 from chunkwright.formats.convert.specs import target_dtype, target_path, target_spec
 
-__all__ = ["convert", "differing_attrs", "is_renamed", "target_dtype", "target_path", "target_spec"]
+__all__ = [
+    "convert",
+    "differing_attrs",
+    "is_renamed",
+    "needs_its_format",
+    "target_dtype",
+    "target_path",
+    "target_spec",
+]

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from chunkwright.errors import UnsupportedError
-from chunkwright.formats.backing import RegionStore
+from chunkwright.formats.backing import Backing, RegionStore
 from chunkwright.formats.convert.dimensions import settle_dimensions
 from chunkwright.formats.convert.extras import note_conventions, note_extensions, other_files
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.masks import xarray_opens
+from chunkwright.formats.convert.records import DType, Recast, text_bytes
 from chunkwright.formats.convert.specs import (
     is_valueless,
     is_verbatim,
@@ -17,21 +19,35 @@ from chunkwright.formats.convert.specs import (
     target_spec,
     type_attrs,
 )
+from chunkwright.formats.convert.text import TextSurvey
 from chunkwright.formats.convert.to_hdf5 import hdf5_attrs
 from chunkwright.formats.convert.to_zarr import zarr_attrs
 from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format
-from chunkwright.formats.netcdf.model import FILL_VALUE, marks
+from chunkwright.formats.netcdf.model import FILL_VALUE, is_text, marks
 from chunkwright.formats.netcdf.regions import Decoded
 from chunkwright.formats.tree import ArraySpec, Dimension, Entry, Move, Relayout, Tree, split
+from chunkwright.formats.zarr.dtypes import BYTES
 from chunkwright.formats.zarr.tree import ZarrTree
 
-_LINKS = "left out these links, which a conversion or a join does not carry"
+_LINKS = (
+    "left out these links, which a conversion or a join does not carry. To copy what lies in "
+    "other files, use follow_links=True (--follow-links)"
+)
 _ALIASES = "left out these second names of objects that are copied under their first"
 _TYPES = "left out these named types, which a conversion or a join does not carry"
 _REFERENCES = "left out these arrays of references, which mean nothing outside their file"
 _NULL = "left out these arrays, which have no shape and no values"
 _RENAMED = "renamed these objects with underscores, as the format does not allow their names"
 _AS_TEXT = "stored these arrays of bytes as text of any length, the only kind that netCDF has"
+_AS_BYTES = "stored these arrays of text as bytes, as they are not UTF-8, which Zarr's text must be"
+_NOT_UTF8 = "these arrays hold bytes that are not UTF-8, which netCDF4 cannot read as text"
+_FIXED_TEXT = (
+    "gave the text in these records a fixed length, as the format has no other in a record"
+)
+_FLATTENED = (
+    "gave these records one field for each value, named like 'a.b' or 'a[0]', as zarr-python "
+    "would not read the records or arrays in them"
+)
 _ZERO_FILL = (
     "took zeros for data in these arrays, as a fill_value of 0 is Zarr's default. "
     "Give them a _FillValue attribute if zero means missing, as xarray assumes"
@@ -62,6 +78,7 @@ class _Conversion:
         self._losses = Losses()
         self._nodes: dict[str, ArraySpec | None] = {}
         self._carried: list[str] = []
+        self._recast: set[str] = set()
         self._dimensions: dict[str, dict[str, Dimension]] = {}
 
         entries = list(self._view.walk(follow_links=follow_links))
@@ -92,19 +109,28 @@ class _Conversion:
                     self._target.create_dimension(new_path, name, dimension)
             for name, value in self._attrs[path].items():
                 self._target.set_attr(new_path, name, value)
+            if self._verbatim:
+                cast("ZarrTree", self._target).carry_nczarr(path, cast("ZarrTree", self._source))
 
     def move(self, move: Move) -> None:
         for path, spec in self._nodes.items():
             if spec is not None:
-                values = self._source.backing(path)
-                is_h5py_text = spec.dtype.kind == "T" and values.layout.dtype.kind == "O"
-                if is_h5py_text and isinstance(values, RegionStore):
-                    values = Decoded(values, strict=True)
-                move(path, values, self._target.backing(self._paths[path]))
+                move(path, self._values(path, spec), self._target.backing(self._paths[path]))
         for path in self._carried:
             cast("ZarrTree", self._target).carry(path, self._source)
         for path, content in self._files.items():
             cast("ZarrTree", self._target).attach(path, content)
+
+    def _values(self, path: str, spec: ArraySpec) -> Backing:
+        """The source's values, in a type that the engine can assign to the target's."""
+        if path in self._recast:
+            values = self._source.backing(path, library=True)
+            return Recast(cast("RegionStore", values), spec.dtype)
+        values = self._source.backing(path)
+        is_h5py_text = spec.dtype.kind == "T" and values.layout.dtype.kind == "O"
+        if is_h5py_text and isinstance(values, RegionStore):
+            return Decoded(values, strict=True)
+        return values
 
     def _admit(self, entry: Entry, relayouts: Mapping[str, Relayout]) -> None:
         path = entry.path
@@ -124,7 +150,36 @@ class _Conversion:
             self._losses.add(_NULL if spec.null else _REFERENCES, path)
         else:
             relayout = relayout or Relayout(spec.chunks, shards=spec.shards)
-            self._nodes[path] = target_spec(self._view, path, self._target.format, relayout)
+            new = target_spec(self._view, path, self._target.format, relayout)
+            if new.dtype.names and not self._verbatim:
+                self._note_record(path, spec.dtype, new.dtype)
+            elif is_text(new.dtype) and not self._verbatim:
+                new = self._settle_text(path, spec.dtype, new)
+            self._nodes[path] = new
+
+    def _note_record(self, path: str, old: DType, new: DType) -> None:
+        if _form(old) == _form(new):
+            return
+        self._recast.add(path)
+        if old.hasobject and not new.hasobject:
+            self._losses.add(_FIXED_TEXT, path)
+        if old.names != new.names and is_zarr_format(self._target.format):
+            self._losses.add(_FLATTENED, path)
+
+    def _settle_text(self, path: str, old: DType, new: ArraySpec) -> ArraySpec:
+        """Only Zarr makes sure that what it calls text is UTF-8."""
+        to_zarr_text = old.kind == "O" and new.dtype.kind == "T"
+        to_netcdf_text = self._target.format == "netcdf4" and new.dtype.hasobject
+        if not (to_zarr_text or (to_netcdf_text and old.kind in "SO")):
+            return new
+        if TextSurvey(self._source, path).extent().utf8:
+            return new
+        self._losses.add(_AS_BYTES if to_zarr_text else _NOT_UTF8, path)
+        if to_netcdf_text:
+            return new
+        self._recast.add(path)
+        fill = None if new.fill_value is None else text_bytes(new.fill_value)
+        return replace(new, dtype=BYTES, fill_value=fill)
 
     def _target_paths(self) -> dict[str, str]:
         origins: dict[str, str] = {}
@@ -192,5 +247,13 @@ class _Conversion:
         for path in [path for path, spec in self._nodes.items() if spec]:
             spec = self._source.spec(path)
             is_zero = spec.dtype.kind in "iuf" and spec.fill_value == 0
+            is_zero = is_zero and not cast("ZarrTree", self._source).nczarr(path)
             if is_zero and xarray_opens(spec) and FILL_VALUE not in self._view.attrs(path):
                 self._losses.add(_ZERO_FILL, path)
+
+
+def _form(dtype: DType) -> object:
+    """A type without its padding and its byte order, which the engine changes by itself."""
+    if dtype.base.names is None:
+        return dtype.base.str[1:], dtype.shape
+    return [(name, _form(dtype.base[name])) for name in dtype.base.names], dtype.shape

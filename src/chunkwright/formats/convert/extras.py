@@ -15,6 +15,18 @@ _CARRIED_NBYTES = 16 * MiB
 
 _LEFT = "left out these files and folders, which are no part of Zarr; copy them yourself"
 _EXTENSIONS = "left out these extensions of Zarr, which may not hold for the copy"
+_NCZARR = (
+    "netCDF-C wrote this store and reads only Zarr format 2, so it will not open the copy. "
+    "To keep the format, use zarr_format=2 (--zarr-format 2)"
+)
+_OME_KEYS = {
+    "multiscales": list,
+    "plate": dict,
+    "well": dict,
+    "image-label": dict,
+    "bioformats2raw.layout": int,
+}
+"""Up to version 0.4. A group of labels is known by the images in it."""
 _OME = (
     "these groups follow a version of OME-Zarr that is defined for Zarr format {0} alone, so OME "
     "readers may refuse the copy. To keep the format, use zarr_format={0} (--zarr-format {0})"
@@ -45,8 +57,15 @@ def other_files(
 def note_conventions(source: ZarrTree, groups: Iterable[str], target: Tree, losses: Losses) -> None:
     if isinstance(target, ZarrTree) and source.format != target.format:
         for group in groups:
-            if _ome_format(source.attrs(group)) == source.format:
-                losses.add(_OME.format(source.format[-1]), group)
+            if cause := _bond(source, group):
+                losses.add(cause, group)
+
+
+def needs_its_format(source: Tree) -> bool:
+    """Whether some part of a store follows a convention that exists only in its Zarr format."""
+    return isinstance(source, ZarrTree) and any(
+        _bond(source, entry.path) for entry in source.walk() if entry.kind == "group"
+    )
 
 
 def note_extensions(source: ZarrTree, paths: Iterable[str], losses: Losses) -> None:
@@ -55,6 +74,17 @@ def note_extensions(source: ZarrTree, paths: Iterable[str], losses: Losses) -> N
             losses.add(_EXTENSIONS, f"{path}@{name}")
 
 
+def _bond(source: ZarrTree, group: str) -> str | None:
+    """What a copy of the group in the other format would lose, if anything."""
+    if _ome_format(source.attrs(group)) == source.format:
+        return _OME.format(source.format[-1])
+    nczarr = source.nczarr(group)
+    return _NCZARR if nczarr and nczarr.is_root else None
+
+
 def _ome_format(attrs: Mapping[str, Any]) -> str | None:
     """From version 0.5 on, which needs format 3, all of OME's attributes lie under one name."""
-    return "zarr3" if "ome" in attrs else "zarr2" if "multiscales" in attrs else None
+    if "ome" in attrs:
+        return "zarr3"
+    marked = (isinstance(attrs.get(key), kind) for key, kind in _OME_KEYS.items())
+    return "zarr2" if any(marked) else None

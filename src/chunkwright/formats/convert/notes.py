@@ -10,7 +10,9 @@ from typing import Any
 from chunkwright.errors import FormatError
 
 NOTES = "_nc_chunkwright"
-_VERSION = 1
+_VERSION = 2
+_SINCE_VERSION_2 = ("dtype", "shapes", "bytes")
+"""Notes that use none of these are written as version 1, which every release reads."""
 
 
 @dataclass(slots=True)
@@ -23,11 +25,21 @@ class NodeNotes:
     """The whole of a `missing_value` that has a NaN, which the attribute itself leaves out."""
     enum: dict[str, int] | None = None
     enum_name: str | None = None
+    dtype: dict[str, Any] | None = None
+    """The type of an array of records or text, where Zarr holds it in another."""
+    shapes: dict[str, list[int] | None] | None = None
+    """Of the empty attributes that are no flat list. None is HDF5's lack of any shape."""
+    bytes: dict[str, Any] | None = None
+    """The attributes that are not plain UTF-8, with each byte as the character of that number."""
+
+    @property
+    def version(self) -> int:
+        return 2 if any(getattr(self, name) for name in _SINCE_VERSION_2) else 1
 
     @property
     def needed(self) -> bool:
         masks = self.text_fill is not None or self.missing_value is not None
-        return any(self.attributes.values()) or masks or bool(self.enum)
+        return any(self.attributes.values()) or masks or bool(self.enum) or self.version > 1
 
 
 @dataclass(slots=True)
@@ -44,7 +56,7 @@ class GroupNotes:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "version": _VERSION,
+            "version": max((node.version for node in self.nodes.values()), default=1),
             "netcdf": self.netcdf,
             "dimensions": {name: list(dimension) for name, dimension in self.dimensions.items()},
             "nodes": {

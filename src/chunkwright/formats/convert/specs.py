@@ -8,7 +8,17 @@ import numpy as np
 from chunkwright.codecs.compression import Compression
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.convert.masks import declared_mask, xarray_opens
-from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format
+from chunkwright.formats.convert.records import (
+    MAX_COLUMNS,
+    DType,
+    column_types,
+    count_columns,
+    leaves,
+    recast,
+    with_text,
+)
+from chunkwright.formats.convert.text import TextSurvey
+from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format, original_dtype
 from chunkwright.formats.netcdf.model import TEXT, is_text, legal_name, marks, type_fault
 from chunkwright.formats.tree import ArraySpec, Format, Relayout, Tree
 from chunkwright.formats.zarr.dtypes import dtype_fault, storable
@@ -96,7 +106,10 @@ def target_spec(source: Tree, path: str, target_format: Format, relayout: Relayo
     if verbatim:
         return stored
 
-    dtype = target_dtype(spec.dtype, target_format)
+    dtype = spec.dtype if is_zarr_format(target_format) else original_dtype(view, path)
+    if dtype.names:
+        dtype = _record_dtype(dtype, target_format, TextSurvey(view, path))
+    dtype = target_dtype(dtype, target_format)
     if fault := _fault(dtype, target_format):
         raise UnsupportedError(
             f"cannot convert {path!r} in {source.location!r}: {fault}, so its values would be "
@@ -117,12 +130,42 @@ def _zarr_name(name: str) -> str:
     return f"{name}_" if name_fault(name) else name
 
 
+def _record_dtype(dtype: DType, target_format: Format, survey: TextSurvey) -> DType:
+    """A record with the same columns, in a form that the format's own library reads."""
+
+    def for_hdf5(text: DType, column: str) -> DType:
+        return TEXT if text.kind == "U" else text
+
+    def for_netcdf(text: DType, column: str) -> DType:
+        nbytes = survey.extent(column).nbytes if text.hasobject else text.itemsize
+        return text if text == "S1" else np.dtype(("S1", (nbytes,)))
+
+    def for_zarr(text: DType, column: str) -> DType:
+        if not text.hasobject:
+            return text
+        extent = survey.extent(column)
+        is_str = extent.utf8 and marks(text).get("vlen") is not bytes
+        return np.dtype(f"{'U' if is_str else 'S'}{extent.nbytes}")
+
+    if count_columns(dtype) > MAX_COLUMNS:
+        return dtype
+    if any(leaf.hasobject and not is_text(leaf) for leaf in leaves(dtype)):
+        return dtype
+    if not is_zarr_format(target_format):
+        return with_text(dtype, for_netcdf if target_format == "netcdf4" else for_hdf5)
+    # zarr-python reads no arrays in a record, and records in a record only in format 3.
+    fields = [(name, for_zarr(column, name)) for name, column in column_types(dtype)]
+    if target_format == "zarr3" and not dtype_fault(nested := with_text(dtype, for_zarr)):
+        return nested
+    return np.dtype(fields) if len(dict(fields)) == len(fields) else dtype
+
+
 def _fault(dtype: np.dtype[Any], target_format: Format) -> str | None:
     if is_zarr_format(target_format):
         return dtype_fault(dtype)
     if target_format == "netcdf4":
         return type_fault(dtype)
-    kinds = {dtype[name].base.kind for name in dtype.names} if dtype.names else {dtype.kind}
+    kinds = {leaf.kind for leaf in leaves(dtype)}
     return f"HDF5 has no type like {dtype}" if kinds & set("MmU") else None
 
 
@@ -159,6 +202,8 @@ def _storage_fill(spec: ArraySpec, dtype: np.dtype[Any], mask: Any, target_forma
         fill = spec.fill_value
         is_bytes = marks(dtype).get("vlen") is bytes
         fill = fill.decode(errors="replace") if isinstance(fill, bytes) and not is_bytes else fill
+    elif dtype.names and dtype != spec.dtype:
+        fill = recast(np.array(spec.fill_value, spec.dtype), dtype)[()]
     else:
         fill = np.array(spec.fill_value, spec.dtype.base).astype(dtype.base)[()]
     masks_nothing = dtype.kind == "f" and np.isnan(fill)

@@ -6,10 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.formats.convert.json_values import NotJson, to_json, with_type
+from chunkwright.formats.convert.json_values import NotJson, is_null, raw_text, to_json, with_type
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.masks import NO_CELL, declared_mask
-from chunkwright.formats.netcdf.model import FILL_VALUE, RESERVED_ATTRS, is_number, legal_name
+from chunkwright.formats.convert.records import text_bytes
+from chunkwright.formats.netcdf.model import (
+    FILL_VALUE,
+    RESERVED_ATTRS,
+    TEXT,
+    is_number,
+    is_text,
+    legal_name,
+)
 from chunkwright.formats.tree import Format
 
 _OF_THE_ARRAYS_TYPE = frozenset(
@@ -67,8 +75,12 @@ def hdf5_attrs(
 
 def _value(value: Any, target_format: Format) -> tuple[Any, str | None]:
     """The value to store, or None, and what that lost."""
-    if isinstance(value, str) and "\0" not in value:
-        return value, None
+    if is_null(value):
+        if target_format != "netcdf4":
+            return value, None
+        value = "" if is_text(value.dtype) else np.zeros(0, value.dtype)
+    if isinstance(value, str) and _is_storable(value):
+        return raw_text(value) or value, None
     values = _as_array(value)
     if values is not None and target_format != "netcdf4":
         return values[()], None
@@ -83,17 +95,30 @@ def _value(value: Any, target_format: Format) -> tuple[Any, str | None]:
         return None, _NO_TYPE
 
 
+def _is_storable(text: str | bytes) -> bool:
+    """Text of any length ends at a NUL, and half of a surrogate pair has no UTF-8."""
+    try:
+        return b"\0" not in text_bytes(text)
+    except UnicodeEncodeError:
+        return False
+
+
 def _as_array(value: Any) -> np.ndarray[Any, Any] | None:
     """The value as a rectangular array of one type, if it is one. Text is held in objects."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUT":
         return np.asarray(value)
+    if isinstance(value, np.ndarray) and not value.size and is_text(value.dtype):
+        return np.empty(value.shape, TEXT)
     try:
         cells = np.array(value, object)
     except ValueError:
         return None
     kinds = set(map(type, cells.flat))
     if kinds and all(issubclass(kind, str | bytes) for kind in kinds):
-        return None if any("\0" in str(cell) for cell in cells.flat) else cells
+        if not all(map(_is_storable, cells.flat)):
+            return None
+        texts = [(isinstance(cell, str) and raw_text(cell)) or cell for cell in cells.flat]
+        return np.array(texts, object).reshape(cells.shape)
     if kinds == {bool}:
         return cells.astype(bool)
     if kinds <= {int, float}:

@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.formats.convert.json_values import NotJson, is_finite, to_json, type_to_note
+from chunkwright.formats.convert.json_values import (
+    NotJson,
+    bytes_to_note,
+    is_finite,
+    is_null,
+    to_json,
+    type_to_note,
+)
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.masks import (
     MISSING_VALUE,
@@ -16,6 +23,8 @@ from chunkwright.formats.convert.masks import (
     without_nan,
 )
 from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes
+from chunkwright.formats.convert.records import dtype_to_json
+from chunkwright.formats.convert.view import original_dtype
 from chunkwright.formats.netcdf.model import FILL_VALUE, is_text, marks
 from chunkwright.formats.tree import ArraySpec, Format, Tree, split
 
@@ -27,6 +36,10 @@ _BARE = (
 )
 _TEXT_MASK = (
     f"kept these attributes only in {NOTES!r}, as xarray would not open the store with them"
+)
+_NOT_UTF8 = (
+    "replaced what is not UTF-8 text in these attributes, as JSON has no bytes; "
+    f"the bytes are in {NOTES!r}"
 )
 _ENUM = f"stored these enums as integers, as Zarr has no enums; their labels are in {NOTES!r}"
 
@@ -60,6 +73,9 @@ def zarr_attrs(
             groups[path] = GroupNotes(is_netcdf or bool(dimensions), dimensions, {"": notes})
         elif _note_enum(source.spec(path).dtype, notes):
             losses.add(_ENUM, path)
+        if spec is not None and (spec.dtype.names or is_text(spec.dtype)):
+            spelled = dtype_to_json(original_dtype(source, path))
+            notes.dtype = None if spelled == dtype_to_json(spec.dtype) else spelled
         if path != "/":
             groups[parent].nodes[name] = NodeNotes() if spec is None else notes
     for path, group in groups.items():
@@ -77,6 +93,11 @@ def _plain(path: str, name: str, value: Any, notes: NodeNotes, losses: Losses) -
     if not is_finite(value):
         losses.add(_NOT_FINITE, path, name)
     notes.attributes[name] = type_to_note(value)
+    if is_null(value) or (isinstance(value, np.ndarray) and not value.size and value.ndim > 1):
+        notes.shapes = {**(notes.shapes or {}), name: value.shape and list(value.shape)}
+    elif (raw := bytes_to_note(value)) is not None:
+        notes.bytes = {**(notes.bytes or {}), name: raw}
+        losses.add(_NOT_UTF8, path, name)
     return {name: translated}
 
 

@@ -1,6 +1,7 @@
 """A Zarr store as a netCDF user would think of it, so that all formats can be treated alike."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.formats.backing import Backing
-from chunkwright.formats.convert.json_values import with_type
+from chunkwright.formats.convert.json_values import to_json, with_bytes, with_type
 from chunkwright.formats.convert.masks import (
     MISSING_VALUE,
     mask_from_json,
@@ -16,9 +17,20 @@ from chunkwright.formats.convert.masks import (
     without_nan,
 )
 from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes, read_notes
-from chunkwright.formats.netcdf.model import FILL_VALUE, as_cell, default_fill, enum_dtype
+from chunkwright.formats.convert.records import DType, can_restore, dtype_from_json
+from chunkwright.formats.netcdf.model import (
+    FILL_VALUE,
+    TEXT,
+    as_cell,
+    decode_text,
+    default_fill,
+    enum_dtype,
+)
 from chunkwright.formats.readonly import ReadOnlyTree
 from chunkwright.formats.tree import ArraySpec, Description, Dimension, Kind, Tree, join, split
+from chunkwright.formats.zarr.metadata import MALFORMED
+from chunkwright.formats.zarr.nczarr import Nczarr
+from chunkwright.formats.zarr.tree import ZarrTree
 
 
 class CfTree(ReadOnlyTree):
@@ -36,19 +48,23 @@ def cf_view(tree: Tree) -> Tree:
     return _ZarrView(tree) if is_zarr_format(tree.format) and not isinstance(tree, CfTree) else tree
 
 
+def original_dtype(view: Tree, path: str) -> DType:
+    """The type that an array had before it went to Zarr, if that still holds its values."""
+    dtype = view.spec(path).dtype
+    if isinstance(view, _ZarrView) and (noted := view._node_notes(path).dtype):
+        with suppress(*MALFORMED):
+            if can_restore(dtype, original := dtype_from_json(noted)):
+                return original
+    return dtype
+
+
 class _ZarrView(CfTree):
     """Notes may be older than the store's last change, so they only ever refine what is there."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self.format, self.location = tree.format, tree.location
-        self._notes = cache(
-            lambda group: (
-                read_notes(tree.attrs(group), f"{group!r} in {tree.location!r}")
-                if tree.kind(group) == "group"
-                else GroupNotes()
-            )
-        )
+        self._notes = cache(self._read_notes)
 
     def kind(self, path: str) -> Kind | None:
         return self._tree.kind(path)
@@ -62,20 +78,26 @@ class _ZarrView(CfTree):
         for name in self.children(path) if noted else ():
             if self.kind(join(path, name)) == "array":
                 spec = self._tree.spec(join(path, name))
-                lengths = dict(zip(spec.dims, spec.shape, strict=True)) | lengths
+                axes = dict(zip(spec.dims, spec.shape, strict=True))
+                nczarr = self._nczarr(join(path, name))
+                for owner, dim in map(split, nczarr.dimension_paths if nczarr else ()):
+                    if owner != path:
+                        axes.pop(dim, None)  # The group's own dimension of that name is another.
+                lengths = axes | lengths
         return {name: Dimension(lengths.get(name, n), grows) for name, (n, grows) in noted.items()}
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         notes = self._node_notes(path)
         attrs = {name: value for name, value in self._tree.attrs(path).items() if name != NOTES}
+        if nczarr := self._nczarr(path):
+            attrs = nczarr.typed_attrs(attrs)
         mask = self._mask(path, attrs, notes) if self.kind(path) == "array" else None
         if (listed := notes.missing_value) and attrs.get(MISSING_VALUE) == without_nan(listed):
             attrs[MISSING_VALUE] = listed
         elif MISSING_VALUE not in notes.attributes and attrs.get(MISSING_VALUE) == notes.text_fill:
             attrs.pop(MISSING_VALUE, None)
-        for name, dtype in notes.attributes.items():
-            if dtype and name in attrs:
-                attrs[name] = with_type(attrs[name], dtype)
+        for name in notes.attributes.keys() & attrs.keys():
+            attrs[name] = _restored(attrs[name], name, notes)
         return _ordered(attrs if mask is None else attrs | {FILL_VALUE: mask}, notes.attributes)
 
     def spec(self, path: str) -> ArraySpec:
@@ -99,6 +121,17 @@ class _ZarrView(CfTree):
     def close(self, *, commit: bool = False) -> None:
         self._tree.close()
 
+    def _nczarr(self, path: str) -> Nczarr | None:
+        return self._tree.nczarr(path) if isinstance(self._tree, ZarrTree) else None
+
+    def _read_notes(self, group: str) -> GroupNotes:
+        if self.kind(group) != "group":
+            return GroupNotes()
+        if nczarr := self._nczarr(group):
+            members = {name: NodeNotes() for name in nczarr.members}
+            return GroupNotes(True, dict(nczarr.dimensions), members)
+        return read_notes(self._tree.attrs(group), f"{group!r} in {self.location!r}")
+
     def _node_notes(self, path: str) -> NodeNotes:
         group, name = (path, "") if self.kind(path) == "group" else split(path)
         notes: GroupNotes = self._notes(group)
@@ -111,7 +144,7 @@ class _ZarrView(CfTree):
         if notes.text_fill is not None:
             text = notes.text_fill
             return as_cell(text.encode("latin-1") if spec.dtype.kind == "S" else text, spec.dtype)
-        if self.format == "zarr2" and v2_fill_is_mask(spec, attrs):
+        if self.format == "zarr2" and not self._nczarr(path) and v2_fill_is_mask(spec, attrs):
             return as_cell(spec.fill_value, spec.dtype)
         return None
 
@@ -120,6 +153,27 @@ class _ZarrView(CfTree):
         if dim in dimensions:
             return bool(dimensions[dim][1])
         return group != "/" and self._grows(split(group)[0], dim)
+
+
+def _restored(value: Any, name: str, notes: NodeNotes) -> Any:
+    """An attribute with the type, the shape and the bytes that JSON forgot."""
+    dtype = notes.attributes[name]
+    if dtype and notes.shapes and name in notes.shapes:
+        with suppress(*MALFORMED):
+            empty = _empty(notes.shapes[name], TEXT if dtype == "O" else np.dtype(dtype))
+            return empty if to_json(empty) == value else value
+    if notes.bytes and name in notes.bytes:
+        raw = with_bytes(value, notes.bytes[name])
+        value = raw if dtype or not isinstance(raw, bytes) else decode_text(raw)
+    return with_type(value, dtype) if dtype else value
+
+
+def _empty(shape: list[int] | None, dtype: DType) -> Any:
+    if shape is not None:
+        return np.empty(shape if 0 in shape else 0, dtype)
+    import h5py
+
+    return h5py.Empty(dtype)
 
 
 def _ordered(items: dict[str, Any], order: Mapping[str, object]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from chunkwright.formats.backing import RegionStore
 from chunkwright.formats.zarr.metadata import ArrayMeta
 from chunkwright.geometry.grid import Box, Grid
 from chunkwright.geometry.types import Coords, Values
-from chunkwright.stores.keys import KeyStore
+from chunkwright.stores.keys import KeyStore, under
 
 _ANY_NBYTES = 2**62
 _opening = threading.Lock()
@@ -46,11 +46,14 @@ class LibraryArray(RegionStore):
 
     def read(self, box: Box, out: Values) -> None:
         with self._failing(CorruptError, "decode", box, "Restore the array from a copy."):
-            out[...] = self._array[box.slices]
+            out[...] = self._array[:].reshape(()) if self._as_row else self._array[box.slices]
 
     def write(self, box: Box, values: Values) -> None:
         with self._failing(UnsupportedError, "encode", box, "Check the values and the codecs."):
-            self._array[box.slices] = values
+            if self._as_row:
+                self._array[:] = values.reshape(1)
+            else:
+                self._array[box.slices] = values
 
     def stored(self) -> Coords:
         units = self._meta.keys.stored(self._store, self._meta.units.counts)
@@ -59,11 +62,24 @@ class LibraryArray(RegionStore):
         grid = Grid(self.layout.shape, self.layout.chunks)
         return np.concatenate([units[:0], *(grid.touched(self._meta.units.box(u)) for u in units)])
 
+    @property
+    def _as_row(self) -> bool:
+        """zarr-python mishandles a scalar of bytes, so it is shown one as an array of one cell."""
+        meta = self._meta
+        return not meta.shape and meta.dtype.kind == "O" and meta.shards is None
+
     @functools.cached_property
     def _array(self) -> Any:
         meta = self._meta
-        place = StorePath(_Adapter(self._store), meta.keys.folder)
         document: Any = copy.deepcopy(meta.document)
+        only_key = None
+        if self._as_row:
+            only_key = under(meta.keys.folder, "c" if meta.keys.marked else "0")
+            grid = {"name": "regular", "configuration": {"chunk_shape": [1]}}
+            document |= {"chunks": [1]} if meta.zarr_format == 2 else {"chunk_grid": grid}
+            document["shape"] = [1]
+            document.pop("dimension_names", None)
+        place = StorePath(_Adapter(self._store, only_key), meta.keys.folder)
         # Left-out chunks would be right only for readers that take a null fill as we do.
         config: Any = {"write_empty_chunks": meta.null_fill}
         with _opening, warnings.catch_warnings():
@@ -85,19 +101,23 @@ class LibraryArray(RegionStore):
 
 
 class _Adapter(Store):
-    """The part of zarr-python's store interface that an open array uses."""
+    """The part of zarr-python's store interface that an open array uses.
+
+    `only_key` stands for every key, in an array of one chunk.
+    """
 
     supports_writes = supports_deletes = True
     supports_listing = False
 
-    def __init__(self, store: KeyStore) -> None:
+    def __init__(self, store: KeyStore, only_key: str | None) -> None:
         super().__init__()
-        self._store = store
+        self._store, self._only_key = store, only_key
 
     def __eq__(self, other: object) -> bool:
         return self is other
 
     async def get(self, key: str, prototype: Any, byte_range: ByteRequest | None = None) -> Any:
+        key = self._only_key or key
         if byte_range is None or isinstance(byte_range, OffsetByteRequest):
             value = self._store.get(key, _ANY_NBYTES)
             value = value and value[byte_range.offset if byte_range else 0 :]
@@ -116,13 +136,13 @@ class _Adapter(Store):
         return [await self.get(key, prototype, wanted) for key, wanted in key_ranges]
 
     async def exists(self, key: str) -> bool:
-        return self._store.excerpt(key, [(0, 1)]) is not None
+        return self._store.excerpt(self._only_key or key, [(0, 1)]) is not None
 
     async def set(self, key: str, value: Any) -> None:
-        self._store.put(key, [value.to_bytes()])
+        self._store.put(self._only_key or key, [value.to_bytes()])
 
     async def delete(self, key: str) -> None:
-        self._store.put(key, None)
+        self._store.put(self._only_key or key, None)
 
     def list_prefix(self, prefix: str = "") -> AsyncIterator[str]:
         raise NotImplementedError("an open array lists nothing")

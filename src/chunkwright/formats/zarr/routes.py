@@ -6,6 +6,7 @@ from chunkwright.formats.tree import Description
 from chunkwright.formats.zarr.chunks import KeyedChunks
 from chunkwright.formats.zarr.documents import Node
 from chunkwright.formats.zarr.metadata import ArrayMeta, parse_array
+from chunkwright.formats.zarr.nczarr import Nczarr
 from chunkwright.formats.zarr.shards import ShardedChunks
 from chunkwright.stores.keys import KeyStore
 
@@ -13,10 +14,12 @@ from chunkwright.stores.keys import KeyStore
 def array_meta(store: KeyStore, folder: str, node: Node, label: str) -> ArrayMeta:
     """Old stores of format 2 may nest their chunks in folders without saying so."""
     zarr_format = int(node.document["zarr_format"])
-    meta = parse_array(node.document, zarr_format, folder, label)
+    nczarr = Nczarr.of(node)
+    document = nczarr.array_document(node.document) if nczarr else node.document
+    meta = parse_array(document, zarr_format, folder, label)
     unlabelled = zarr_format == 2 and not node.document.get("dimension_separator")
     if unlabelled and len(meta.shape) > 1 and store.is_nested(folder):
-        return parse_array(node.document | {"dimension_separator": "/"}, 2, folder, label)
+        return parse_array(document | {"dimension_separator": "/"}, 2, folder, label)
     return meta
 
 

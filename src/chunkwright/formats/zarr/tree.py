@@ -21,6 +21,7 @@ from chunkwright.formats.zarr.documents import Node, format_at, json_value
 from chunkwright.formats.zarr.encoding import array_document
 from chunkwright.formats.zarr.metadata import V3_FIELDS, ArrayMeta, parse_array
 from chunkwright.formats.zarr.names import METADATA_NAMES, check_distinct, check_names, name_fault
+from chunkwright.formats.zarr.nczarr import STRUCTURE, Nczarr, restate
 from chunkwright.formats.zarr.opening import begin, is_zarr, no_store
 from chunkwright.formats.zarr.resizing import blank_margin
 from chunkwright.formats.zarr.steps import compression_of
@@ -100,18 +101,23 @@ class ZarrTree(Tree):
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         node = self._node(path)
-        hidden = _DIMS if _listed_dims(node, node.attrs.get(_DIMS)) is not None else None
+        listed = node.attrs.get(_DIMS)
+        hidden = _DIMS if _listed_dims(node, listed) is not None or Nczarr.of(node) else None
         return copy.deepcopy({name: value for name, value in node.attrs.items() if name != hidden})
 
     def spec(self, path: str) -> ArraySpec:
         node, meta = self._node(path), self._meta(path)
         nothing = (None,) * len(meta.shape)
         listed = node.document.get("dimension_names"), node.attrs.get(_DIMS)
+        dims = _listed_dims(node, listed[0]) or _listed_dims(node, listed[1])
+        if nczarr := Nczarr.of(node):
+            referred = _listed_dims(node, [split(each)[1] for each in nczarr.dimension_paths])
+            dims = (referred or dims) if meta.shape else None
         return ArraySpec(
             meta.shape,
             meta.dtype,
             meta.chunks,
-            dims=_listed_dims(node, listed[0]) or _listed_dims(node, listed[1]) or nothing,
+            dims=dims or nothing,
             maxshape=nothing,
             fill_value=None if meta.null_fill else meta.fill.copy()[()],
             compression=compression_of(meta.steps, meta.dtype.itemsize),
@@ -156,6 +162,21 @@ class ZarrTree(Tree):
         known = {*V3_FIELDS, "consolidated_metadata"}
         fields = self._node(path).document if self.format == "zarr3" else ()
         return [name for name in fields if name not in known]
+
+    def nczarr(self, path: str) -> Nczarr | None:
+        """What netCDF-C noted about a node, if it wrote it."""
+        return Nczarr.of(self._node(path))
+
+    def carry_nczarr(self, path: str, source: "ZarrTree") -> None:
+        """Make the copy at `path` NCZarr if its source is, and if all of that store is copied."""
+        if source.nczarr(path) is None:
+            return
+        node, top = self._node(path), source.nczarr("/")
+        if top and top.is_root:
+            restate(source._node(path), node)
+        else:
+            node.attrs = {k: v for k, v in node.attrs.items() if k.lower() not in STRUCTURE}
+        self._changing().put(self._folder(path), node)
 
     def carry(self, path: str, source: Tree) -> None:
         """Copy the array at `path` key for key, which needs none of its codecs."""

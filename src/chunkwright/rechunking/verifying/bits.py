@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkwright.formats.convert.records import MAX_COLUMNS, columns, count_columns
 from chunkwright.geometry.types import Values
 
 
@@ -11,7 +12,7 @@ def unequal(x: Values, y: Values, significant: Values | None = None) -> Values:
     """Byte order does not count. Types that differ further meet in the wider one."""
     if x.dtype.names is not None:
         return _records(x, y)
-    if x.dtype.hasobject or y.dtype.hasobject:
+    if x.dtype.hasobject or y.dtype.hasobject or {x.dtype.kind, y.dtype.kind} == {"S", "U"}:
         return _objects(x, y)
     wider = max(y.dtype, x.dtype, key=lambda dtype: (dtype.itemsize, dtype.kind not in "bMm"))
     x, y = x.astype(wider, copy=False), y.astype(wider, copy=False)
@@ -29,6 +30,11 @@ def unequal(x: Values, y: Values, significant: Values | None = None) -> Values:
 
 def _records(x: Values, y: Values) -> Values:
     differs = np.zeros(x.shape, bool)
+    if x.dtype != y.dtype and count_columns(x.dtype) <= MAX_COLUMNS:
+        # A conversion may have flattened one of them.
+        for (_, ours), (_, theirs) in zip(columns(x), columns(y), strict=True):
+            differs |= unequal(ours, theirs)
+        return differs
     for name in x.dtype.names or ():
         field = unequal(x[name], y[name])
         differs |= field.any(axis=tuple(range(x.ndim, field.ndim)))

@@ -7,6 +7,7 @@ import numpy as np
 
 from chunkwright.formats.convert import differing_attrs, is_renamed, target_dtype
 from chunkwright.formats.convert.json_values import NotJson, to_json
+from chunkwright.formats.convert.records import same_columns
 from chunkwright.formats.convert.view import CfTree, cf_view
 from chunkwright.formats.findings import (
     Difference,
@@ -81,6 +82,8 @@ class Rules:
 
     def types(self, path: str, x: np.dtype[Any], y: np.dtype[Any]) -> list[Difference]:
         ours, theirs = self._formats
+        if self.converted and x.names and y.names and same_columns(x, y):
+            return []
         converted = _form(target_dtype(x, theirs)), _form(target_dtype(y, ours))
         if _form(x) != _form(y) and not (
             self.converted and (_form(y) == converted[0] or _form(x) == converted[1])

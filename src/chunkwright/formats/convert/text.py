@@ -1,0 +1,100 @@
+"""What only the values can tell about an array's text: how long it is, and whether it is UTF-8."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from chunkwright.formats.backing import RegionStore
+from chunkwright.formats.convert.records import columns, text_bytes
+from chunkwright.formats.netcdf.model import is_text
+from chunkwright.formats.tree import Tree
+from chunkwright.geometry.grid import Box
+from chunkwright.geometry.types import Values
+from chunkwright.units import MiB
+
+_BATCH_NBYTES = 2 * MiB
+_MOST_CELLS = 2**12
+"""Short texts may be followed by long ones, so a batch never grows beyond this."""
+
+
+@dataclass(slots=True)
+class TextExtent:
+    nbytes: int = 1
+    """Of the longest text. NumPy has no text of length 0."""
+    utf8: bool = True
+
+
+class TextSurvey:
+    """It reads the whole array once, and only if it is asked about it."""
+
+    def __init__(self, tree: Tree, path: str) -> None:
+        self._tree, self._path = tree, path
+        self._extents: dict[str, TextExtent] | None = None
+
+    def extent(self, column: str = "") -> TextExtent:
+        """The items of an array in a record count as one column."""
+        if self._extents is None:
+            self._extents = self._measure()
+        return self._extents[_without_indices(column)]
+
+    def _measure(self) -> dict[str, TextExtent]:
+        store = self._tree.backing(self._path, library=True)
+        assert isinstance(store, RegionStore)
+        extents: dict[str, TextExtent] = defaultdict(TextExtent)
+        _include(store.layout.fill, extents)
+        pending: list[Iterator[Box]] = [_stored_boxes(store)]
+        cells = 1
+        while pending:
+            if (box := next(pending[-1], None)) is None:
+                pending.pop()
+            elif box.size > cells:
+                pending.append(_halves(box))
+            elif box.size:
+                values = np.empty(box.shape, store.layout.dtype)
+                store.read(box, values)
+                nbytes = _include(values, extents) + values.nbytes
+                cells = max(min(_BATCH_NBYTES * box.size // nbytes, 16 * cells, _MOST_CELLS), 1)
+        return extents
+
+
+def is_utf8(stored: bytes) -> bool:
+    try:
+        stored.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _include(values: Values, extents: dict[str, TextExtent]) -> int:
+    """Widen `extents` to cover `values`, and give the size of all their text."""
+    nbytes = 0
+    for name, column in columns(values):
+        if is_text(column.dtype):
+            texts = list(map(text_bytes, column.ravel().tolist()))
+            extent, joined = extents[_without_indices(name)], b"\n".join(texts)
+            extent.nbytes = max(extent.nbytes, *map(len, texts))
+            extent.utf8 = extent.utf8 and is_utf8(joined)
+            nbytes += len(joined)
+    return nbytes
+
+
+def _stored_boxes(store: RegionStore) -> Iterator[Box]:
+    grid = store.layout.grid
+    stored = store.stored()
+    if stored is None or len(stored) == grid.count:
+        return iter([Box.whole(grid.shape)])
+    return map(grid.box, stored.tolist())
+
+
+def _halves(box: Box) -> Iterator[Box]:
+    axis = next(axis for axis, length in enumerate(box.shape) if length > 1)
+    middle = (box.start[axis] + box.stop[axis]) // 2
+    yield Box(box.start, (*box.stop[:axis], middle, *box.stop[axis + 1 :]))
+    yield Box((*box.start[:axis], middle, *box.start[axis + 1 :]), box.stop)
+
+
+def _without_indices(column: str) -> str:
+    return re.sub(r"\[\d+\]", "", column)
