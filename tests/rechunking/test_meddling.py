@@ -4,7 +4,7 @@ import itertools
 import os
 import random
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import h5py
 import netCDF4
@@ -19,6 +19,9 @@ from chunkwright.rechunking.carrier import Carrier
 from chunkwright.stores import disk
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:no chunks change")
+
+ROUNDS = 1
+"""Raise it for a longer search."""
 
 DEEDS = ("rewrite", "backdate", "append", "replace", "rename", "delete")
 MOMENTS = {
@@ -181,7 +184,7 @@ def meddle_before_a_resume(world, target, victim, deed):
 @pytest.mark.parametrize("kind", [".cdf", ".nc", ".h5", ".zarr", ".zip", "link", "virtual", "join"])
 def test_a_copy_is_right_or_refused(kind, tmp_path):
     choice, world = random.Random(kind).choice, World(tmp_path, kind)
-    for deed in DEEDS * int(os.environ.get("CHUNKWRIGHT_ROUNDS", 1)):
+    for deed in DEEDS * ROUNDS:
         moment = choice([*MOMENTS, "resuming"])
         suffix = ".zarr" if moment == "resuming" else choice([".h5", ".nc", ".zarr"])
         target = tmp_path / f"copy{suffix}"
@@ -216,3 +219,47 @@ def test_mode_w_replaces_only_what_it_found(name, existed, tmp_path):
         file.attrs["ours"] = 1
         world.do("append", path)
     assert read(path) == [world.values[path]] * 2
+
+
+@pytest.mark.parametrize("kind", [".nc", ".h5", ".zarr"])
+def test_an_open_writer_commits_to_its_own_file_or_refuses(kind, tmp_path):
+    random_steps, deeds = random.Random(kind), ["replace", "rename", "swap", "delete"]
+    if kind == ".zarr":
+        deeds.append("grow")  # A lock keeps other programs out of an HDF5 file.
+    for number, deed in enumerate(deeds * ROUNDS * 2):
+        (folder := tmp_path / str(number)).mkdir()
+        world = World(folder, kind)
+        path, away = world.source, folder / f"away{kind}"
+        held = committed = world.values[path]
+        left = None
+        steps = ["write", "commit"] * 2
+        steps.insert(random_steps.randrange(len(steps)), "meddle")
+        with suppress(cw.Error), cw.open(path, "r+") as file:
+            for step in steps:
+                if step == "write":
+                    file["a"][...] = held = [value + 1 for value in held]
+                elif step == "commit":
+                    file.commit()
+                    committed = held
+                    assert deed not in ("replace", "delete") or left is None
+                else:
+                    left = meddle_with_a_writer(world, deed)
+        assert left is not None
+        if deed == "grow":
+            assert read(path) == [committed, left]
+            continue
+        assert [contents(path)] == left
+        if away.exists():
+            with cw.open(away) as moved:
+                assert moved["a"][...].tolist() == committed
+
+
+def meddle_with_a_writer(world, deed):
+    """What the other program must find again."""
+    if deed == "grow":
+        array = zarr.open_array(world.source / "b", mode="r+")
+        array.append(np.ones(3))
+        return array[:].tolist()
+    for each in ("rename", "replace") if deed == "swap" else (deed,):
+        world.do(each, world.source)
+    return [contents(world.source)]
