@@ -99,8 +99,12 @@ def _shape_options(order: Order) -> dict[str, object]:
 def _outline(order: Order, source: Tree) -> Outline:
     format = order.format
     if (source.format, format, order.zarr_format) == ("zarr2", "zarr3", None):
+        from chunkwright.formats.convert import needs_its_format
+
         arrays = source.array_paths()
-        if stuck := next((p for p in arrays if source.describe(p).route == "unreadable"), None):
+        if needs_its_format(source):
+            format = "zarr2"
+        elif stuck := next((p for p in arrays if source.describe(p).route == "unreadable"), None):
             warn(
                 f"{stuck!r} can only be carried over as it is, so the copy stays in Zarr format 2."
             )
