@@ -95,15 +95,16 @@ class Catalog:
         self._by_group: dict[str, dict[str, Dim]] = defaultdict(dict)
         self._alike: dict[tuple[str, Dimension, bool], list[Dim]] = defaultdict(list)
         self._next_number = 0
-        found = list(datasets(root))
-        by_address = {
-            header(node).address: self._read_dim(path, node)
-            for path, node in found
-            if is_scale(node)
-        }
+        # An open dataset takes some 80 kB, so each is opened twice rather than all being held.
+        paths, by_address = [], {}
+        for path, node in datasets(root):
+            paths.append(path)
+            if is_scale(node):
+                by_address[header(node).address] = self._read_dim(path, node)
         scales = set(self.dims)
         by_number = {dim.number: dim for dim in self.dims.values()}
-        for path, node in _subgroups_first(found):
+        for path in _subgroups_first(paths):
+            node = h5d.open(root, path.encode("utf-8", "surrogateescape"))
             if not (path in scales and is_dimension_only(node)):
                 dims = _numbered_dims(node, by_number) or _attached_dims(node, by_address)
                 self.add_variable(path, node.shape or (), self._completed(path, node, dims))
@@ -228,7 +229,7 @@ def is_dimension_only(node: ObjectID) -> bool:
     return str(read_attribute(node, b"NAME")).startswith(DIMENSION_ONLY)
 
 
-def _subgroups_first(found: list[tuple[str, h5d.DatasetID]]) -> list[tuple[str, h5d.DatasetID]]:
+def _subgroups_first(paths: list[str]) -> list[str]:
     """The order in which the library numbers phony dimensions."""
     ranks: dict[tuple[str, ...], int] = {}
 
@@ -237,7 +238,7 @@ def _subgroups_first(found: list[tuple[str, h5d.DatasetID]]) -> list[tuple[str, 
         above = (groups[: depth + 1] for depth in range(len(groups)))
         return [*(ranks.setdefault(group, len(ranks)) for group in above), math.inf]
 
-    return sorted(found, key=lambda each: place(each[0]))
+    return sorted(paths, key=place)
 
 
 def _numbered_dims(node: h5d.DatasetID, by_number: dict[int, Dim]) -> list[Dim | None] | None:
