@@ -13,8 +13,8 @@ sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 
-def peak_nbytes(*command):
+def peak_nbytes(*command, status=0, saying=""):
     words = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
     result = subprocess.run(words, capture_output=True, text=True, timeout=200)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == status and saying in result.stderr, result.stderr
     return int(result.stdout)

@@ -32,6 +32,9 @@ _ATTRIBUTE_COPIES = 4
 _PARSED_COPIES = 8
 """Python's objects for a JSON document take up to this many times its text."""
 
+_KEPT_NBYTES = 8 * KiB
+"""A conversion to HDF5 keeps only small attributes until it writes them."""
+
 _ITEM_NBYTES = 80
 _JSON_ITEM_NBYTES = 220
 """A number or a string as a Python object, and as a line of two documents."""
@@ -76,7 +79,7 @@ class Overhead:
             if format.startswith("zarr"):
                 kept += (items * _JSON_ITEM_NBYTES + 5 * nbytes) * (1 + self.order.verify)
             else:
-                kept += _kept_nbytes(items, nbytes)
+                kept += min(nbytes + items * _ITEM_NBYTES, _KEPT_NBYTES)
                 passing = max(passing, nbytes * _ATTRIBUTE_COPIES)
         self._require(kept + passing, source, "its attributes")
         return kept
@@ -116,10 +119,6 @@ class Overhead:
                 f"need {format_size(nbytes)}, and the program takes {format_size(held)} so far. "
                 f"Raise memory to more than {format_size(held + nbytes + 3 * _SLACK_NBYTES)}."
             )
-
-
-def _kept_nbytes(items: int, nbytes: int) -> int:
-    return nbytes + _ITEM_NBYTES * min(items, 16)
 
 
 def _readable(source: Tree, path: str) -> list[Any]:

@@ -1,9 +1,12 @@
 """One conversion: settle everything, so that a refusal comes first; then build; then move."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
+
+import numpy as np
 
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.backing import Backing, RegionStore
@@ -28,6 +31,8 @@ from chunkwright.formats.netcdf.regions import Decoded
 from chunkwright.formats.tree import ArraySpec, Dimension, Entry, Move, Relayout, Tree, split
 from chunkwright.formats.zarr.dtypes import BYTES
 from chunkwright.formats.zarr.tree import ZarrTree
+
+_KEPT_ATTRS_NBYTES = 4096
 
 _LINKS = (
     "left out these links, which a conversion or a join does not carry. To copy what lies in "
@@ -107,7 +112,8 @@ class _Conversion:
                     self._target.create_group(new_path)
                 for name, dimension in self._dimensions.get(path, {}).items():
                     self._target.create_dimension(new_path, name, dimension)
-            for name, value in self._attrs[path].items():
+            attrs = self._attrs[path] if path in self._attrs else self._hdf5_attrs(path, Losses())
+            for name, value in attrs.items():
                 self._target.set_attr(new_path, name, value)
             if self._verbatim:
                 cast("ZarrTree", self._target).carry_nczarr(path, cast("ZarrTree", self._source))
@@ -233,15 +239,22 @@ class _Conversion:
         if is_zarr_format(format):
             return zarr_attrs(view, self._nodes, format, losses)
         translated = {}
-        for path, spec in self._nodes.items():
-            attrs = dict(view.attrs(path))
-            if spec is not None:
-                original = view.spec(path).dtype
-                attrs |= type_attrs(original, format)
-                if original.kind == "S" and spec.dtype.kind != "S":
-                    losses.add(_AS_TEXT, path)
-            translated[path] = hdf5_attrs(path, attrs, spec.dtype if spec else None, format, losses)
+        for path in self._nodes:
+            attrs = self._hdf5_attrs(path, losses)
+            # Large ones are read again when they are written, so that only one object's are held.
+            if sum(map(_nbytes, attrs.values())) <= _KEPT_ATTRS_NBYTES:
+                translated[path] = attrs
         return translated
+
+    def _hdf5_attrs(self, path: str, losses: Losses) -> dict[str, Any]:
+        view, format, spec = self._view, self._target.format, self._nodes[path]
+        attrs = dict(view.attrs(path))
+        if spec is not None:
+            original = view.spec(path).dtype
+            attrs |= type_attrs(original, format)
+            if original.kind == "S" and spec.dtype.kind != "S":
+                losses.add(_AS_TEXT, path)
+        return hdf5_attrs(path, attrs, spec.dtype if spec else None, format, losses)
 
     def _note_zero_fills(self) -> None:
         for path in [path for path, spec in self._nodes.items() if spec]:
@@ -257,3 +270,9 @@ def _form(dtype: DType) -> object:
     if dtype.base.names is None:
         return dtype.base.str[1:], dtype.shape
     return [(name, _form(dtype.base[name])) for name in dtype.base.names], dtype.shape
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return sum(map(_nbytes, value.flat)) if value.dtype == object else value.nbytes
+    return sys.getsizeof(value)

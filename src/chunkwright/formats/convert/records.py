@@ -88,8 +88,11 @@ class Recast(RegionStore):
     """An array that is read in another type with the same columns."""
 
     def __init__(self, inner: RegionStore, dtype: DType) -> None:
-        self._inner, self.label = inner, inner.label
+        self._inner, self.label, self.splits_chunks = inner, inner.label, inner.splits_chunks
         self.layout = replace(inner.layout, dtype=dtype, fill=recast(inner.layout.fill, dtype))
+
+    def weigh(self, box: Box) -> int | None:
+        return self._inner.weigh(box)
 
     def read(self, box: Box, out: Values) -> None:
         values = np.empty(box.shape, self._inner.layout.dtype)

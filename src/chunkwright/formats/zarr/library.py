@@ -16,6 +16,7 @@ from zarr.storage import StorePath
 from chunkwright.errors import CorruptError, Error, UnsupportedError
 from chunkwright.formats.backing import RegionStore
 from chunkwright.formats.zarr.metadata import ArrayMeta
+from chunkwright.formats.zarr.weights import ChunkWeights
 from chunkwright.geometry.grid import Box, Grid
 from chunkwright.geometry.types import Coords, Values
 from chunkwright.stores.keys import KeyStore, under
@@ -44,6 +45,13 @@ class LibraryArray(RegionStore):
             return f"zarr-python cannot open it ({type(error).__name__}: {error!s:.200})"
         return ""
 
+    def weigh(self, box: Box) -> int | None:
+        return self._weights.total(self.layout.grid.touched(box))
+
+    @functools.cached_property
+    def _weights(self) -> ChunkWeights:
+        return ChunkWeights(self._store, self._meta)
+
     def read(self, box: Box, out: Values) -> None:
         with self._failing(CorruptError, "decode", box, "Restore the array from a copy."):
             out[...] = self._array[:].reshape(()) if self._as_row else self._array[box.slices]
@@ -53,7 +61,8 @@ class LibraryArray(RegionStore):
             if self._as_row:
                 self._array[:] = values.reshape(1)
             else:
-                self._array[box.slices] = values
+                exact = _passes_for_fill(values, self.layout.fill)
+                (self._open(write_empty=True) if exact else self._array)[box.slices] = values
 
     def stored(self) -> Coords:
         units = self._meta.keys.stored(self._store, self._meta.units.counts)
@@ -70,6 +79,10 @@ class LibraryArray(RegionStore):
 
     @functools.cached_property
     def _array(self) -> Any:
+        # Left-out chunks would be right only for readers that take a null fill as we do.
+        return self._open(write_empty=self._meta.null_fill)
+
+    def _open(self, *, write_empty: bool) -> Any:
         meta = self._meta
         document: Any = copy.deepcopy(meta.document)
         only_key = None
@@ -80,8 +93,7 @@ class LibraryArray(RegionStore):
             document["shape"] = [1]
             document.pop("dimension_names", None)
         place = StorePath(_Adapter(self._store, only_key), meta.keys.folder)
-        # Left-out chunks would be right only for readers that take a null fill as we do.
-        config: Any = {"write_empty_chunks": meta.null_fill}
+        config: Any = {"write_empty_chunks": write_empty}
         with _opening, warnings.catch_warnings():
             # They say that a codec or a type is outside the specification, which is not news.
             warnings.simplefilter("ignore")
@@ -98,6 +110,14 @@ class LibraryArray(RegionStore):
                 f"zarr-python cannot {verb} cells {box.start} to {box.stop} of {self.label} "
                 f"({type(error).__name__}: {error!s:.200}). {remedy}"
             ) from error
+
+
+def _passes_for_fill(values: Values, fill: Values) -> bool:
+    """Whether zarr-python would take some other NaN or zero for the fill, and so drop it."""
+    if values.dtype.kind not in "fc":
+        return False
+    alike = values[np.isnan(values) if np.isnan(fill) else values == fill]
+    return alike.tobytes() != fill.tobytes() * alike.size
 
 
 class _Adapter(Store):

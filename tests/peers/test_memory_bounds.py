@@ -1,0 +1,64 @@
+"""The measured peak stays within --memory where the bulk is not in plain values."""
+
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+import zarr
+from support.command import COMMAND
+from support.memory import peak_nbytes
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+
+
+def rechunk_within(megabytes, *words, status=0):
+    command = (*COMMAND, "rechunk", *words, "--memory", f"{megabytes}MB")
+    assert (
+        peak_nbytes(*command, status=status, saying="memory" if status else "") <= megabytes * 1e6
+    )
+
+
+def test_text_that_suddenly_grows_long(tmp_path):
+    source, store, copy = (tmp_path / name for name in ("a.h5", "b.zarr", "c.nc"))
+    long = "x" * 40_000
+    with h5py.File(source, "w") as file:
+        text = file.create_dataset("s", (12_000,), h5py.string_dtype(), chunks=(100,))
+        text[:9000], text[9000:] = ["short"] * 9000, [long] * 3000
+    rechunk_within(150, source, store, "--chunks", "100", "--verify")
+    rechunk_within(150, store, copy, "--chunks", "5000")
+    rechunk_within(150, source, tmp_path / "whole.zarr", "--chunks", "12000", status=1)
+    with netCDF4.Dataset(copy) as file:
+        assert file["s"][::1500].tolist() == ["short"] * 6 + [long] * 2
+
+
+def test_large_attributes(tmp_path):
+    source = tmp_path / "a.h5"
+    with h5py.File(source, "w", libver="latest") as file:
+        for index in range(25):
+            file.create_dataset(f"a{index}", data=[1]).attrs["table"] = np.full(500_000, index)
+    rechunk_within(120, source, tmp_path / "b.nc")
+    rechunk_within(120, source, tmp_path / "b.zarr", status=1)
+    with h5py.File(tmp_path / "b.nc") as file:
+        np.testing.assert_array_equal(file["a24"].attrs["table"], np.full(500_000, 24))
+
+
+def test_many_variables(tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("x", 4)
+        for variable in [file.createVariable(f"v{i}", "f4", "x") for i in range(800)]:
+            variable[:] = 1
+    rechunk_within(110, tmp_path / "a.nc", tmp_path / "b.zarr")
+    assert zarr.open_array(tmp_path / "b.zarr/v799")[:].sum() == 4
+
+
+def test_a_shard_of_many_chunks(tmp_path):
+    source, store, copy = (tmp_path / name for name in ("a.h5", "b.zarr", "c.h5"))
+    values = np.arange(600_000, dtype="i4").reshape(600, 1000)
+    with h5py.File(source, "w") as file:
+        file["a"] = values
+    layout = ("--chunks", "1x2", "--shards", "600x1000", "--compression", "none")
+    rechunk_within(115, source, store, *layout)
+    rechunk_within(160, store, copy, "--chunks", "100x100")
+    rechunk_within(90, store, tmp_path / "d.h5", "--chunks", "100x100", status=1)
+    with h5py.File(copy) as file:
+        np.testing.assert_array_equal(file["a"], values)
