@@ -77,9 +77,14 @@ def cast(values: Any, layout: Layout, label: str) -> Values:
     return cells
 
 
+def _vlen(dtype: Any) -> Any:
+    """h5py's mark of variable length: str, bytes, or the type of a sequence's members."""
+    return (getattr(dtype, "metadata", None) or {}).get("vlen")
+
+
 def _member_dtype(dtype: Any) -> np.dtype[Any] | None:
     """The type of the members, if each cell is a sequence of its own length."""
-    member = (getattr(dtype, "metadata", None) or {}).get("vlen")
+    member = _vlen(dtype)
     return None if member is None or member is str or member is bytes else np.dtype(member)
 
 
@@ -115,7 +120,7 @@ def _storable(cells: Values, dtype: np.dtype[Any], label: str) -> Values:
             if sequence.ndim > 1:
                 raise ValueError(f"a cell has one axis, not the shape {sequence.shape}")
             cells[index] = _storable(sequence, member, label)
-    elif (dtype.metadata or {}).get("vlen") in (str, bytes):
+    elif _vlen(dtype) is not None:
         _check_text(cells, label)
     return cells
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from chunkwright.arrays.meaning import calendar_name
 from chunkwright.formats.convert.json_values import NotJson, to_json
-from chunkwright.formats.netcdf.model import FILL_VALUE, TEXT, as_cell, marks
+from chunkwright.formats.netcdf.model import FILL_VALUE, TEXT, as_cell, default_fill, marks
 from chunkwright.geometry.types import Values
 from chunkwright.rechunking.join.clock import Clock, parse_clock
 
@@ -37,6 +37,12 @@ class Coding:
     meaning: tuple[tuple[str, str], ...]
     """What no arithmetic can reconcile, such as other units and flags, as text by name."""
     unpacked: np.dtype[Any] = field(compare=False)
+    unwritten: Any = field(compare=False)
+    """netCDF's default fill, where it stands for a missing value though nothing declares it."""
+    disputed: Any = field(compare=False)
+    """The same in a type of one byte, which netCDF4 masks, but ncdump and xarray do not."""
+    valid: tuple[Any, Any] = field(compare=False)
+    """The least and the greatest valid value in the held type. Each is None if there is none."""
 
     @property
     def packed(self) -> bool:
@@ -44,10 +50,12 @@ class Coding:
 
     def decode(self, stored: Values) -> tuple[Values, Values]:
         """The values as a CF reader gives them, and where they are missing."""
-        values = stored.astype(self.stored, copy=False).view(self.held)
+        values = self._held(stored)
         absent = values != values
         for value in self.missing:
             absent = absent | (values == value)
+        if self.unwritten is not None:
+            absent = absent | (values == self.unwritten)
         if self.clock is not None and self.held == "i8":
             absent = absent | (values == np.iinfo("i8").min)  # xarray writes NaT so, undeclared.
         if self.packed:
@@ -59,8 +67,22 @@ class Coding:
                     values += self.offset
         return values, np.asarray(absent)
 
+    def invalid(self, stored: Values) -> Values:
+        """Where the values lie outside the valid range, so that netCDF masks them."""
+        values, (least, greatest) = self._held(stored), self.valid
+        outside = np.zeros(values.shape, bool)
+        if least is not None:
+            outside |= values < least
+        if greatest is not None:
+            outside |= values > greatest
+        return outside
 
-def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> Coding:
+    def _held(self, stored: Values) -> Values:
+        return stored.astype(self.stored, copy=False).view(self.held)
+
+
+def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any], fill: Any) -> Coding:
+    """`fill` is what unwritten cells read as."""
     stored = TEXT if dtype.kind == "T" else dtype if dtype.isnative else dtype.newbyteorder("=")
     numeric = dtype.kind in "iuf"
     sign = _SIGNS.get(str(attrs.get("_Unsigned")).lower()) if dtype.kind in "iu" else None
@@ -77,6 +99,7 @@ def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> Coding:
         meaning |= {"units": attrs.get("units"), "calendar": calendar_name(attrs.get("calendar"))}
     if not numeric:
         meaning |= {name: attrs.get(name) for name in MISSING_ATTRS}
+    default = _unwritten(attrs, stored, fill) if numeric and held == stored else None
     return Coding(
         stored,
         held,
@@ -86,6 +109,9 @@ def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> Coding:
         clock,
         tuple((name, spell(value)) for name, value in meaning.items() if value is not None),
         _unpacked(held, scale, offset),
+        default if stored.itemsize > 1 else None,
+        default if stored.itemsize == 1 else None,
+        _valid(attrs, stored, held) if numeric else (None, None),
     )
 
 
@@ -117,6 +143,25 @@ def _missing(
     values = [v for each in given for v in (each if np.ndim(each) else [each])]
     cells = [held_cell(value, stored, held) for value in values]
     return frozenset(cell for cell in cells if cell is not None and cell == cell)
+
+
+def _unwritten(attrs: Mapping[str, Any], stored: np.dtype[Any], fill: Any) -> Any:
+    default = default_fill(stored)[()]
+    return default if FILL_VALUE not in attrs and default and fill == default else None
+
+
+def _valid(attrs: Mapping[str, Any], stored: np.dtype[Any], held: np.dtype[Any]) -> tuple[Any, Any]:
+    limits = list(np.ravel(attrs.get("valid_range", ())))
+    if len(limits) != 2:
+        limits = [attrs.get("valid_min"), attrs.get("valid_max")]
+    # Limits of a float type on integers are in unpacked terms, and stay true when unpacked.
+    least, greatest = (
+        None
+        if limit is None or (stored.kind != "f" and np.asarray(limit).dtype.kind == "f")
+        else held_cell(limit, stored, held)
+        for limit in limits
+    )
+    return least, greatest
 
 
 def _unpacked(held: np.dtype[Any], scale: Any, offset: Any) -> np.dtype[Any]:

@@ -1,13 +1,15 @@
-"""Attributes that bound a variable's values. For the whole, they must bound those of every file."""
+"""Attributes that bound a variable's values, and the cells that netCDF masks without a fill."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from chunkwright.errors import DataError
 from chunkwright.rechunking.join.coding import Coding, held_cell
-from chunkwright.rechunking.join.recoding import Recoding
+from chunkwright.rechunking.join.recoding import Recoding, Slabs
 
 RANGE_ATTRS = ("valid_min", "valid_max", "valid_range", "actual_range")
 
@@ -38,6 +40,48 @@ class Ranges:
             if recoding is None:
                 ends = ends.astype(np.asarray(attrs[name]).dtype)
             attrs[name] = {"valid_min": ends[0], "valid_max": ends[1]}.get(name, ends)
+
+
+def check_stay_masked(
+    path: str, codings: Sequence[Coding], recoding: Recoding | None, slabs: Slabs
+) -> None:
+    """Refuse if a cell that only its own file's valid range masks would become a value."""
+    limits = {coding.valid for coding in codings}
+    retimed = recoding is not None and recoding.clock is not None
+    unchanged = len(limits) == 1 and not retimed
+    if unchanged or limits == {(None, None)} or (recoding and recoding.masks_invalid):
+        return
+    lows, highs = zip(*limits, strict=True)
+    widest = (
+        None if retimed or None in lows else min(lows),
+        None if retimed or None in highs else max(highs),
+    )
+    for location, coding, stored in slabs():
+        exposed = coding.invalid(stored) & ~replace(coding, valid=widest).invalid(stored)
+        if (exposed & ~coding.decode(stored)[1]).any():
+            raise DataError(
+                f"cannot join {path!r} without loss: its valid range in {location!r} masks cells "
+                "that one for all the files would not. Give all the files the same valid_range, "
+                "valid_min and valid_max, or set those cells to the fill value."
+            )
+
+
+def check_undisputed(
+    path: str, codings: Sequence[Coding], recoding: Recoding | None, slabs: Slabs
+) -> None:
+    """Refuse to unpack a byte that is missing to some readers, and a value to others."""
+    if recoding is None or not any(c.packed and c.disputed is not None for c in codings):
+        return
+    for location, coding, stored in slabs():
+        if not coding.packed or coding.disputed is None:
+            continue
+        cells = stored[stored == coding.disputed]
+        if not (coding.decode(cells)[1] | coding.invalid(cells)).all():
+            raise DataError(
+                f"cannot unpack {path!r} to join it: in {location!r} it holds {coding.disputed}, "
+                "netCDF's default fill, which readers of bytes may or may not take for missing. "
+                "Give it a _FillValue that settles this."
+            )
 
 
 def _limits(name: str, values: tuple[Any, ...], coding: Coding, recoding: Recoding | None) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from chunkwright.errors import DataError
+from chunkwright.formats.netcdf.model import default_fill
 from chunkwright.geometry.types import Values
 from chunkwright.rechunking.join.clock import Clock, Span
 from chunkwright.rechunking.join.coding import MISSING_ATTRS, PACKING_ATTRS, Coding
@@ -24,11 +25,15 @@ class Recoding:
     dtype: np.dtype[Any]
     fill: Any = None
     clock: Clock | None = None
+    masks_invalid: bool = False
+    """Values outside their own file's valid range become missing ones."""
 
     def apply(self, coding: Coding, stored: Values) -> Values:
         if self.dtype.kind not in "iuf":
             return stored.astype(self.dtype)
         values, absent = coding.decode(stored)
+        if self.masks_invalid:
+            absent = absent | coding.invalid(stored)
         if self.clock is not None and coding.clock is not None:
             counts, where = np.unique(values[~absent], return_inverse=True)
             instants = coding.clock.instants(counts)
@@ -37,7 +42,11 @@ class Recoding:
             values = np.zeros(stored.shape, self.dtype)
             values[~absent] = self.clock.counts(instants, self.dtype)[where]
         values = values.astype(self.dtype, copy=False)
-        return values if self.fill is None else np.where(absent, self.fill, values)
+        if self.fill is not None:
+            return np.where(absent, self.fill, values)
+        if coding.unwritten is None:
+            return values
+        return np.where(stored == coding.unwritten, default_fill(self.dtype), values)
 
     def attrs(self, original: Mapping[str, Any]) -> dict[str, Any]:
         if self.dtype.kind not in "iuf":
@@ -75,6 +84,8 @@ def reconcile(
         return _retimed(path, codings, dtype, slabs, unit_ns)
     masks = {coding.missing for coding in codings}
     packed = any(coding.packed for coding in codings)
+    if packed and any(c.unwritten is not None or c.valid != (None, None) for c in codings):
+        return Recoding(dtype, dtype.type("nan"), masks_invalid=True)
     if masks == {frozenset()}:
         return Recoding(dtype)
     if len(masks) == 1 and len(shared := next(iter(masks))) == 1 and not packed:

@@ -23,6 +23,12 @@ class Piece(NamedTuple):
     """All that the file stores of the array, where that is little."""
     step: bool
     """The file holds one step, and its array lacks the joined axis."""
+    shift: int = 0
+    """What to add to offsets, for the values that earlier files put before theirs."""
+    surplus: int = 0
+    """How many steps the file stores beyond `length`."""
+    absent: bool = False
+    """The file lacks the array, which is as good as zeros."""
 
 
 def with_length(shape: Shape, axis: int, length: int) -> Shape:
@@ -59,17 +65,19 @@ class JoinedStore(RegionStore):
             corner = with_length((0,) * len(box.start), axis, self._starts[index])
             whole = Box.at(corner, with_length(self.layout.shape, axis, piece.length))
             part = box & whole
-            self._read_piece(
-                piece,
-                whole.shape,
-                part.relative_to(corner),
-                out[part.relative_to(box.start).slices],
-            )
+            shape = with_length(whole.shape, axis, piece.length + piece.surplus)
+            room = out[part.relative_to(box.start).slices]
+            self._read_piece(piece, shape, part.relative_to(corner), room)
+            if piece.shift:
+                room += piece.shift
 
     def write(self, box: Box, values: Values) -> None:
         raise ReadOnlyError(f"{self.label} cannot be written.")
 
     def _read_piece(self, piece: Piece, shape: Shape, box: Box, out: Values) -> None:
+        if piece.absent:
+            out[...] = 0
+            return
         if piece.values is not None:
             out[...] = self._recoded(piece, piece.values[box.slices])
             return

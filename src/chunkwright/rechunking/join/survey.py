@@ -3,21 +3,22 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from chunkwright.engine.access import open_access
 from chunkwright.errors import DataError, OptionError
-from chunkwright.formats.tree import ArraySpec, Tree
+from chunkwright.formats.tree import ArraySpec, Description, Tree, split
 from chunkwright.geometry.grid import Box, Grid, slab
 from chunkwright.geometry.types import Values
 from chunkwright.messages import suggestion
 from chunkwright.rechunking.join.coding import TIME_ATTRS, Coding, read_coding, spell
 from chunkwright.rechunking.join.order import Extent, extent_of
+from chunkwright.rechunking.join.pointers import check_pointers
 from chunkwright.rechunking.join.pool import open_member
 from chunkwright.rechunking.join.ranges import Ranges
 from chunkwright.rechunking.join.recoding import check_meanings
@@ -31,6 +32,7 @@ from chunkwright.rechunking.join.steps import (
     with_axis,
 )
 from chunkwright.rechunking.join.store import Piece, with_length
+from chunkwright.rechunking.join.tables import Table, find_tables
 from chunkwright.stores.stamps import Stamps
 from chunkwright.units import KiB, MiB
 
@@ -47,6 +49,17 @@ class Member:
     pieces: tuple[Piece, ...]
     """In the order of `Survey.axes`."""
     extent: Extent | None
+    tables: Mapping[str, Table]
+    optional: Mapping[str, Piece]
+    """Its pieces of the arrays that a log or a pack may lack."""
+
+
+class OptionalNode(NamedTuple):
+    """An array that a log or a pack may lack, or a group of such, as some file has it."""
+
+    attrs: Mapping[str, Any]
+    spec: ArraySpec | None = None
+    description: Description | None = None
 
 
 class _Misjudged(Exception):
@@ -89,6 +102,14 @@ class Survey:
             self._specs = self._with_axes(self._specs)
         else:
             self.dim, self.axes = _find_axes(self._specs, dim, model.location)
+        tables = find_tables(model, self._specs, attrs)
+        self._tables = self._join_tables(tables)
+        self.optional: dict[str, OptionalNode] = {}
+        for path in _optional_nodes(self._nodes, [tables[group] for group in self._tables]):
+            del self._nodes[path]
+            self.axes.pop(path, None)
+        if file_count > 1:
+            check_pointers(self._specs, attrs, self.axes, self.dim, model.location)
         named = [path for path in self.axes if is_index(path, self._specs[path])]
         self.coordinate = min(named, key=lambda path: path.count("/"), default=None)
         self.members: list[Member] = []
@@ -102,6 +123,20 @@ class Survey:
 
     def add(self, tree: Tree) -> None:
         nodes, specs, attrs = _contents(tree)
+        tables = self._tables_of(tree, specs, attrs)
+        optional = {}
+        for path in _optional_nodes(nodes, tables.values()):
+            del nodes[path]
+            own, spec = attrs.pop(path), specs.pop(path, None)
+            if spec is None:
+                self.optional.setdefault(path, OptionalNode(own))
+                continue
+            if path not in self.optional:
+                self.optional[path] = OptionalNode(
+                    own, replace(spec, encoding=None), tree.describe(path)
+                )
+            coding = read_coding(spec.dtype, own, spec.fill_value)
+            optional[path] = Piece(tree.location, spec.shape[0], coding, None, step=False)
         self._check_names(nodes, tree.location)
         if step := is_step(specs, self.dim):
             specs = self._with_axes(specs)
@@ -116,7 +151,7 @@ class Survey:
             # Cell bounds are in the units of their coordinate, and need not say so.
             bounded = attrs[self.bounds.get(path, path)]
             inherited = {name: bounded[name] for name in TIME_ATTRS if name in bounded}
-            coding = read_coding(spec.dtype, {**inherited, **attrs[path]})
+            coding = read_coding(spec.dtype, {**inherited, **attrs[path]}, spec.fill_value)
             if path in self.axes:
                 length = spec.shape[self.axes[path]]
                 pieces[path] = Piece(tree.location, length, coding, kept.get(path), step)
@@ -124,9 +159,41 @@ class Survey:
             else:
                 self._check_static(tree, path, coding)
         if isinstance(self.dim, int):
-            self._check_lengths(pieces, tree.location)
+            self._check_lengths(pieces, tables.values(), tree.location)
         ordered = tuple(pieces[path] for path in self.axes)
-        self.members.append(Member(tree.location, ordered, self._extent(tree, pieces)))
+        self.members.append(
+            Member(tree.location, ordered, self._extent(tree, pieces), tables, optional)
+        )
+
+    def _join_tables(self, tables: Mapping[str, Table]) -> list[str]:
+        """Settle the axes of logs and packs, and give the groups of those that gain rows."""
+        if self.dim == 0 and any(table.arrays for table in tables.values()):
+            rows = {(table.rows,) for table in tables.values()}
+            own = {path for table in tables.values() for path in table.arrays}
+            specs = self._specs.items()
+            self.axes = {path: 0 for path, spec in specs if path in own or spec.shape[:1] in rows}
+        joined = []
+        for group, table in tables.items():
+            axes = {self.axes.get(path) for path in table.arrays}
+            if axes == {0} and not self._stacks:
+                joined.append(group)
+            elif 0 in axes or (table.noun == "pack" and axes - {None}):
+                table.refuse(f"{self.dim!r} is not the axis of its rows. Join along axis 0.")
+        return joined
+
+    def _tables_of(
+        self, tree: Tree, specs: Mapping[str, ArraySpec], attrs: Attrs
+    ) -> dict[str, Table]:
+        tables = find_tables(tree, specs, attrs)
+        for group, table in tables.items():
+            if group not in self._tables and any(self.axes.get(p) == 0 for p in table.arrays):
+                table.refuse(f"{self._model!r} has no such {table.noun}. Join files of one kind.")
+        if lacking := [group for group in self._tables if group not in tables]:
+            raise DataError(
+                f"cannot join: {lacking[0]!r} is a log or a pack in {self._model!r}, but not in "
+                f"{tree.location!r}. Join files of one kind."
+            )
+        return {group: tables[group] for group in self._tables}
 
     def _with_axes(self, specs: dict[str, ArraySpec]) -> dict[str, ArraySpec]:
         dim = str(self.dim)
@@ -152,8 +219,19 @@ class Survey:
         values = _whole(tree, path).ravel() if kept is None else kept
         return extent_of(values, pieces[path].coding, path, tree.location)
 
-    def _check_lengths(self, pieces: Mapping[str, Piece], location: str) -> None:
+    def _check_lengths(
+        self, pieces: Mapping[str, Piece], tables: Collection[Table], location: str
+    ) -> None:
         """With no names, arrays were taken to share the axis because their lengths agreed."""
+        if tables:
+            rows, own = {t.rows for t in tables}, {path for t in tables for path in t.arrays}
+            for path in pieces.keys() - own:
+                if pieces[path].length not in rows:
+                    raise DataError(
+                        f"cannot join along axis 0: {path!r} has one value for each row in "
+                        f"{self._model!r}, but not in {location!r}. Move it to a file of its own."
+                    )
+            return
         paths = list({piece.length: path for path, piece in pieces.items()}.values())
         if len(paths) > 1:
             raise DataError(
@@ -218,10 +296,27 @@ def _whole(tree: Tree, path: str) -> Values:
     return access.read_box(Box.whole(access.layout.shape))
 
 
-def _contents(tree: Tree) -> tuple[dict[str, str], dict[str, ArraySpec], Attrs]:
+def _contents(tree: Tree) -> tuple[dict[str, str], dict[str, ArraySpec], dict[str, dict[str, Any]]]:
     nodes: dict[str, str] = {e.path: e.kind for e in tree.walk() if e.kind in ("group", "array")}
     specs = {path: tree.spec(path) for path, kind in nodes.items() if kind == "array"}
     return nodes, specs, {path: dict(tree.attrs(path)) for path in nodes}
+
+
+def _optional_nodes(nodes: Mapping[str, str], tables: Iterable[Table]) -> list[str]:
+    """The optional arrays that a file has, and the groups that are there only to hold them."""
+    optional: set[str] = set()
+    for table in tables:
+        optional |= _with_parents(table.optional) - _with_parents(table.arrays)
+    return [path for path in nodes if path in optional]
+
+
+def _with_parents(paths: Iterable[str]) -> set[str]:
+    found = set()
+    for path in paths:
+        while path not in found:
+            found.add(path)
+            path = split(path)[0]
+    return found
 
 
 def _find_axes(

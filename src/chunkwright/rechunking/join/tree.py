@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,23 @@ from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.view import CfTree
 from chunkwright.formats.detect import absolute
 from chunkwright.formats.netcdf.model import default_fill
-from chunkwright.formats.tree import ArraySpec, Description, Dimension, Entry, Kind, Tree
+from chunkwright.formats.tree import ArraySpec, Description, Dimension, Entry, Kind, Tree, split
+from chunkwright.geometry.grid import slab
 from chunkwright.geometry.layout import Layout, cell_dtype
 from chunkwright.geometry.types import Values
 from chunkwright.rechunking.join.coding import MISSING_ATTRS, PACKING_ATTRS, TIME_ATTRS, Coding
 from chunkwright.rechunking.join.order import check_apart, check_numbering, ordering
 from chunkwright.rechunking.join.pool import FilePool, open_member
+from chunkwright.rechunking.join.ranges import check_stay_masked, check_undisputed
 from chunkwright.rechunking.join.recoding import Recoding, reconcile
 from chunkwright.rechunking.join.steps import inserted, with_axis
-from chunkwright.rechunking.join.store import JoinedStore, with_length
-from chunkwright.rechunking.join.survey import Survey, slabs, survey_files
+from chunkwright.rechunking.join.store import JoinedStore, Piece, with_length
+from chunkwright.rechunking.join.survey import Member, Survey, slabs, survey_files
+from chunkwright.rechunking.join.tables import Amendments
 from chunkwright.stores.stamps import Stamps
 
 _RECONCILED_ATTRS = {*MISSING_ATTRS, *PACKING_ATTRS, *TIME_ATTRS, "actual_range"}
+_PYTABLES_ROWS = "NROWS"
 _DIFFERING = (
     "these attributes differ between the files; ranges were widened, others are the first's"
 )
@@ -45,6 +50,12 @@ def open_joined(
     return JoinedTree(survey_files(places, dim, inputs), inputs)
 
 
+def _blank(member: Member, path: str, like: Piece) -> Piece:
+    """What stands for an optional array in a file that lacks it."""
+    lengths = (table.optional.get(path, 0) for table in member.tables.values())
+    return like._replace(location=member.location, length=max(lengths), absent=True)
+
+
 class JoinedTree(CfTree):
     """Its format is that of the first file. A pickle of it holds paths, and nothing open."""
 
@@ -62,10 +73,17 @@ class JoinedTree(CfTree):
         self._inputs = inputs
         self._pool = FilePool()
         self._opened: tuple[int, Tree] | None = None
+        self._optional = survey.optional
+        self._axes = self._axes | self._add_optional(members)
         try:
+            self._amendments = self._amend(members)
             self._recodings = {path: self._reconcile(path) for path in self._axes}
             for pair in survey.bounds.items():
                 self._share_unit(pair)
+            for path, recoding in self._recodings.items():
+                codings = [piece.coding for piece in self._pieces[path]]
+                for check in (check_stay_masked, check_undisputed):
+                    check(path, codings, recoding, partial(self._slabs, path))
             if survey.coordinate is not None:
                 check_apart([member.extent for member in members], survey.coordinate)
             if not any(member.extent for member in members):
@@ -85,17 +103,25 @@ class JoinedTree(CfTree):
         return vars(self) | {"_opened": None, "_pieces": pieces, "_inputs": Stamps()}
 
     def kind(self, path: str) -> Kind | None:
+        if path in self._optional:
+            return "array" if path in self._axes else "group"
         return self._first.kind(path)
 
     def children(self, path: str) -> list[str]:
-        return self._first.children(path)
+        names = self._first.children(path) if self._first.kind(path) else []
+        added = [name for group, name in map(split, self._optional) if group == path]
+        return list(dict.fromkeys(names + added))
 
     def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
         """Links are never followed: what lies behind them was not compared between the files."""
-        return self._first.walk(path)
+        if self._first.kind(path):
+            yield from self._first.walk(path)
+        for each in self._optional:
+            if f"{each}/".startswith(f"{path.rstrip('/')}/") and not self._first.kind(each):
+                yield Entry(each, "array" if each in self._axes else "group")
 
     def dimensions(self, path: str) -> Mapping[str, Dimension]:
-        dimensions = dict(self._first.dimensions(path))
+        dimensions = dict(self._first.dimensions(path)) if self._first.kind(path) else {}
         users = [each for each in self._axes if each.startswith(path.rstrip("/") + "/")]
         if not isinstance(dim := self._dim, str) or not users:
             return dimensions
@@ -107,7 +133,13 @@ class JoinedTree(CfTree):
         return dimensions
 
     def attrs(self, path: str) -> Mapping[str, Any]:
-        attrs = dict(self._first.attrs(path))
+        optional = self._optional.get(path)
+        attrs = dict(optional.attrs if optional else self._first.attrs(path))
+        for name, value in self._amendments.get(path, {}).items():
+            if value is None:
+                attrs.pop(name, None)
+            else:
+                attrs[name] = np.int64(value) if isinstance(value, int) else value
         if path in self._axes:
             recoding = self._recodings[path]
             attrs = attrs if recoding is None else recoding.attrs(attrs)
@@ -115,7 +147,8 @@ class JoinedTree(CfTree):
         return attrs
 
     def spec(self, path: str) -> ArraySpec:
-        spec = self._first.spec(path)
+        optional = self._optional.get(path)
+        spec = (optional and optional.spec) or self._first.spec(path)
         if path not in self._axes:
             return spec
         axis = self._axes[path]
@@ -132,6 +165,8 @@ class JoinedTree(CfTree):
 
     def describe(self, path: str) -> Description:
         """That of the first file, with its stored size scaled to the whole."""
+        if (optional := self._optional.get(path)) and optional.description:
+            return optional.description
         description = self._first.describe(path)
         if path not in self._axes:
             return description
@@ -139,6 +174,13 @@ class JoinedTree(CfTree):
         return description._replace(stored_nbytes=nbytes // max(self._pieces[path][0].length, 1))
 
     def backing(self, path: str, *, library: bool = False) -> Backing:
+        if path in self._optional:
+            spec = self.spec(path)
+            chunks = spec.chunks or slab(spec.shape, 2**16)
+            layout = Layout(spec.shape, spec.dtype, chunks, np.zeros((), spec.dtype))
+            return JoinedStore(
+                path, layout, 0, self._pieces[path], self._recodings[path], self._pool
+            )
         first = self._first.backing(path, library=library)
         if path not in self._axes:
             return first
@@ -174,19 +216,42 @@ class JoinedTree(CfTree):
     def _length(self, path: str) -> int:
         return sum(piece.length for piece in self._pieces[path])
 
-    def _reconcile(self, path: str, unit_ns: int | None = None) -> Recoding | None:
-        def read_all() -> Iterator[tuple[str, Coding, Values]]:
-            for location, _, coding, kept, _ in self._pieces[path]:
-                if kept is not None:
-                    yield location, coding, kept
-                    continue
-                with self._pool.borrow(location) as file:
-                    yield from ((location, coding, each) for each in slabs(file.tree, path))
+    def _add_optional(self, members: Sequence[Member]) -> dict[str, int]:
+        """Give pieces to the arrays that some files lack, and return their axes."""
+        known = {path: piece for member in members for path, piece in member.optional.items()}
+        for path, like in known.items():
+            self._pieces[path] = [
+                member.optional.get(path) or _blank(member, path, like) for member in members
+            ]
+        return dict.fromkeys(known, 0)
 
+    def _amend(self, members: Sequence[Member]) -> Amendments:
+        amendments: Amendments = {}
+        for group, table in members[0].tables.items():
+            amendments |= table.amend([member.tables[group] for member in members], self._pieces)
+        for path, axis in self._axes.items():
+            if (
+                not axis
+                and path not in self._optional
+                and _PYTABLES_ROWS in self._first.attrs(path)
+            ):
+                amendments.setdefault(path, {})[_PYTABLES_ROWS] = self._length(path)
+        return amendments
+
+    def _slabs(self, path: str) -> Iterator[tuple[str, Coding, Values]]:
+        for piece in self._pieces[path]:
+            if piece.values is not None:
+                yield piece.location, piece.coding, piece.values
+            elif not piece.absent:
+                with self._pool.borrow(piece.location) as file:
+                    for each in slabs(file.tree, path):
+                        yield piece.location, piece.coding, each
+
+    def _reconcile(self, path: str, unit_ns: int | None = None) -> Recoding | None:
         codings: dict[Coding, str] = {}
         for piece in self._pieces[path]:
             codings.setdefault(piece.coding, piece.location)
-        return reconcile(path, codings, read_all, unit_ns=unit_ns)
+        return reconcile(path, codings, partial(self._slabs, path), unit_ns=unit_ns)
 
     def _share_unit(self, paths: tuple[str, str]) -> None:
         """If a time or its bounds need a finer unit, the other must follow."""
@@ -210,6 +275,7 @@ class JoinedTree(CfTree):
                 losses.add(_RECODED.format(recoding.dtype), path)
         for path, names in differing_attrs.items():
             is_array = self.kind(path) == "array"
+            names = names - self._amendments.get(path, {}).keys()
             for name in sorted(names - _RECONCILED_ATTRS if is_array else names):
                 losses.add(_DIFFERING, path, name)
         losses.report()
