@@ -152,6 +152,7 @@ class _InOrder(RegionStore):
 
     label = "the stream"
     whole_boxes = True
+    in_file = False
 
     def __init__(self, layout: Layout, reader: _Reader) -> None:
         self.layout, self._reader, self._next_row = layout, reader, 0

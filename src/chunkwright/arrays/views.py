@@ -23,6 +23,8 @@ _PIECE_NBYTES = 4 * 2**20
 class SlicedSource(RegionStore):
     """Anything with a shape, a dtype and slicing, broadcast and cast to fit `into`."""
 
+    in_file = False
+
     def __init__(self, values: Any, into: RegionStore) -> None:
         self._values, self._map = values, shared_map(values)
         target, self._target_label = into.layout, into.label

@@ -11,7 +11,7 @@ from chunkwright.engine.base import Access
 from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.ragged import RaggedReader
 from chunkwright.engine.spill import Spill
-from chunkwright.formats.backing import Backing, ChunkStore, FlatStore
+from chunkwright.formats.backing import Backing, ChunkStore, FlatStore, RegionStore
 from chunkwright.geometry.coords import group_rows, overlapped, without
 from chunkwright.geometry.grid import Box, Grid
 from chunkwright.geometry.types import Coords, Shape, Values
@@ -61,7 +61,7 @@ class Mover:
             assert isinstance(source, ChunkAccess) and isinstance(target, ChunkAccess)
             target.copy_stored(source, source.grid.touched(box) if only is None else only)
             advance(1.0)
-        elif source.layout.dtype.hasobject:
+        elif _must_weigh(source.backing):
             for part, values in RaggedReader(source, target, self._strategy.room_nbytes).parts(box):
                 inside = None if only is None else _touching(only, part, target.grid)
                 self._write(Block(part, inside), values, advance, part.size / box.size)
@@ -193,6 +193,10 @@ class Transfer:
             and (a.layout.chunks, a.layout.order) == (b.layout.chunks, b.layout.order)
             and a.layout.dtype == b.layout.dtype
         )
+
+
+def _must_weigh(source: Backing) -> bool:
+    return isinstance(source, RegionStore) and source.in_file and source.layout.dtype.hasobject
 
 
 def _touching(coords: Coords, box: Box, grid: Grid) -> Coords:

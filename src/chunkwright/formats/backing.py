@@ -133,6 +133,8 @@ class RegionStore(ABC):
     """It bounds its own memory and uses its own threads, so boxes need not be cut up for it."""
     concurrent_stores: bool = False
     """Several threads or processes may `write` at once, each to write units of its own."""
+    in_file: bool = True
+    """The values are read from storage, and can be again. If not, the caller supplies them."""
     splits_chunks: bool = False
     """Some cells of variable length can be read or written without the rest of their chunk."""
 

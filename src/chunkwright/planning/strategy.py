@@ -84,8 +84,7 @@ def choose_strategy(
     """The quickest of `strategies`. `held_nbytes` of the budget are taken already."""
     for count in range(threads, 0, -1):
         if found := strategies(job, memory_nbytes - held_nbytes, count):
-            room_nbytes = memory_nbytes - held_nbytes - _working(job, count)
-            return replace(min(found, key=lambda each: each.seconds), room_nbytes=room_nbytes)
+            return min(found, key=lambda strategy: strategy.seconds)
     floor = held_nbytes + _working(job, 1) + (0 if job.identical else _nbytes(job, _unit(job)))
     enough = f"{math.ceil(floor * 1.03 / 1e6)}MB"
     process = f", and the program itself takes {format_size(held_nbytes)}" if held_nbytes else ""
@@ -122,12 +121,15 @@ def strategies(job: Job, memory_nbytes: int, threads: int) -> list[Strategy]:
     cells = max(cells, math.prod(_unit(job)))
     if math.prod(job.shape) <= min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(job)):
         whole = _one_pass(job, tuple(max(length, 1) for length in job.shape), cells, threads)
-        return [replace(whole, memory_nbytes=whole.memory_nbytes + working)]
+        return [replace(whole, memory_nbytes=whole.memory_nbytes + working, room_nbytes=room)]
     found = [_one_pass(job, block, cells, threads) for block in _front(job, cells)]
     if job.spillable and math.prod(map(min, job.source.chunks, job.shape)) <= cells:
         found.append(_two_passes(job, cells, threads))
     best = {each.kind: each for each in sorted(found, key=lambda each: -each.seconds)}
-    return [replace(each, memory_nbytes=each.memory_nbytes + working) for each in best.values()]
+    return [
+        replace(each, memory_nbytes=each.memory_nbytes + working, room_nbytes=room)
+        for each in best.values()
+    ]
 
 
 def _one_pass(job: Job, block: Shape, cells: int, threads: int) -> Strategy:

@@ -47,7 +47,8 @@ def compare_values(
     if first.layout.nbytes and max(first.layout.chunk_nbytes, second.layout.chunk_nbytes) > MiB:
         # Refuse before a chunk is read: for a small array too, and to check a listing of chunks.
         _strategy(Transfer(first, judge, blank=False), budget, 1, stored=1)
-    if first.layout.nbytes <= _SMALL_NBYTES:
+    ragged = first.layout.dtype.hasobject and first.layout.nbytes > first.layout.dtype.itemsize
+    if first.layout.nbytes <= _SMALL_NBYTES and not ragged:
         whole = Box.whole(first.layout.shape)
         judge.write_box(whole.start, first.read_box(whole))
         advance(1.0)
