@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--compression", default="keep", metavar="CODEC", help="such as gzip:4, zstd or none")
     add("--concat", metavar="DIM", help="join the sources along this dimension")
     add("--shards", metavar="SHAPE", help="for Zarr 3: as --chunks, or a size, auto or none")
-    add("--zarr-format", type=int, choices=(2, 3), help="default: 3")
+    add("--zarr-format", type=int, choices=(2, 3), help="default: 3, or 2 if the source needs it")
     add("--follow-links", action="store_true", help="copy in external and virtual data")
     add("--overwrite", action="store_true", help="replace DST, which may be the source")
     add("--verify", action="store_true", help="compare the copy with the source before it appears")
