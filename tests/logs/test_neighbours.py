@@ -83,3 +83,13 @@ def test_starting_afresh_keeps_other_files_in_a_store(tmp_path, name):
     write(path, [5], "w")
     assert (path / name).read_text() == "mine"
     assert list(cw.read_log(path)["atoms/n"]) == [5]
+
+
+def test_a_file_in_the_folder_of_a_column_stops_its_replacement(tmp_path):
+    write(path := tmp_path / "a.zarr", [1])
+    (notes := path / "log/atoms/n/notes.txt").write_text("mine")
+    for values, mode in ([2.5], "a"), ([], "w"):
+        with pytest.raises(errors.ExistsError, match="notes"):
+            write(path, values, mode)
+    write(path, [2])
+    assert (notes.read_text(), stock(path)[1]["atoms/n"].tolist()) == ("mine", [1, 2])

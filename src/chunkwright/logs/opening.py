@@ -1,7 +1,7 @@
 """From a path and a mode to a writable tree that holds the log."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
 
 from chunkwright.errors import ExistsError, UnsupportedError
@@ -62,12 +62,23 @@ def make_groups(tree: Tree, path: str) -> None:
         raise ExistsError(f"{path!r} in {tree.location!r} is not a group. Choose another name.")
 
 
-def delete_columns(tree: Tree, group: str, names: Iterable[str]) -> None:
+def delete_columns(tree: Tree, group: str, names: Collection[str]) -> None:
     """Delete columns, their masks, and the groups that held nothing else."""
+    check_replaceable(tree, group, names)
     for path in _with_masks(tree, group, names):
         tree.delete(path)
         while (path := split(path)[0]) != group and _is_spent(tree, group, path):
             tree.delete(path)
+
+
+def check_replaceable(tree: Tree, group: str, names: Collection[str]) -> None:
+    """Refuse if a column's folder holds someone's file, which would go with it."""
+    for path in _with_masks(tree, group, names):
+        if other := _other_file(tree, path):
+            raise ExistsError(
+                f"cannot replace {path!r} in {tree.location!r}: {other!r} is no part of it, and "
+                "would be lost. Move that file out."
+            )
 
 
 def _with_masks(tree: Tree, group: str, names: Iterable[str]) -> list[str]:
@@ -82,13 +93,16 @@ def _is_spent(tree: Tree, group: str, path: str) -> bool:
 def _holds_extras(tree: Tree, group: str, path: str) -> bool:
     """Whether the group at `path` has attributes or files that the log did not put there."""
     own = _OWN_ATTRS if path in (group, join(group, MASKS)) else set()
-    if tree.attrs(path).keys() - own:
-        return True
+    return bool(tree.attrs(path).keys() - own or _other_file(tree, path))
+
+
+def _other_file(tree: Tree, path: str) -> str | None:
     if not tree.format.startswith("zarr"):
-        return False
+        return None
     from chunkwright.formats.zarr.tree import ZarrTree
 
-    return isinstance(tree, ZarrTree) and any(tree.other_files(path, 0))
+    assert isinstance(tree, ZarrTree)
+    return next((name for name, _ in tree.other_files(path, 0)), None)
 
 
 def _file_mode(settings: Settings) -> Mode:

@@ -11,7 +11,7 @@ from chunkwright.formats.zarr.dtypes import dtype_fault
 from chunkwright.geometry.types import Values
 from chunkwright.logs import layout
 from chunkwright.logs.frames import Batch, Block, Rows, check_names, filled
-from chunkwright.logs.opening import delete_columns, open_log
+from chunkwright.logs.opening import check_replaceable, delete_columns, open_log
 from chunkwright.logs.settings import Settings
 from chunkwright.logs.stored import StoredColumn
 from chunkwright.logs.types import ColumnType, DType, cast, type_name, wider
@@ -66,6 +66,7 @@ class Table:
                 column, values = self._fit(name, values)
             if column != self.columns[name].type:
                 self._check_storable(name, column.dtype)
+                check_replaceable(self.tree, self.settings.group, [name])
                 changes[name] = column
             blocks[name] = filled(rows, values, column.dtype, column.shape)
         return blocks, changes
@@ -127,6 +128,7 @@ class Table:
     def _declare(self, name: str, dtype: DType) -> None:
         column = self.columns[name]
         if column.type.unseen and column.type.dtype != dtype:
+            check_replaceable(self.tree, self.settings.group, [name])
             column.change(replace(column.type, dtype=dtype, declared=True))
         if column.type.dtype != dtype:
             raise OptionError(

@@ -81,6 +81,8 @@ def _value(value: Any, target_format: Format) -> tuple[Any, str | None]:
         value = "" if is_text(value.dtype) else np.zeros(0, value.dtype)
     if isinstance(value, str) and _is_storable(value):
         return raw_text(value) or value, None
+    if isinstance(value, np.bytes_) and target_format == "hdf5":
+        return value, None
     values = _as_array(value)
     if values is not None and target_format != "netcdf4":
         return values[()], None

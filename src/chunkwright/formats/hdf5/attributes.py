@@ -5,6 +5,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from h5py import h5t
 
 from chunkwright.errors import MissingObjectError, WrongTypeError
 from chunkwright.formats.hdf5.backing import numpy_dtype
@@ -13,6 +14,10 @@ from chunkwright.formats.hdf5.file import Hdf5File
 
 _BOOKKEEPING = frozenset({"DIMENSION_LABELS", "DIMENSION_LIST", "REFERENCE_LIST"})
 """They say what `dims` says."""
+
+
+class FixedUtf8(np.bytes_):
+    """Text of a fixed width that is marked as UTF-8. By that mark PyTables tells it from bytes."""
 
 
 class Attributes(Mapping[str, Any]):
@@ -38,6 +43,17 @@ class Attributes(Mapping[str, Any]):
                 numpy_dtype(type_id, f"the attribute {name!r} of {self._label}")
                 raise
 
+    def for_copy(self) -> dict[str, Any]:
+        """All the values, with what h5py leaves unsaid about their types."""
+        values = dict(self)
+        with self._file.guard(), translated("read the attributes of", self._label):
+            for name, value in values.items():
+                if isinstance(value, np.bytes_):
+                    stored = self._attrs.get_id(self._names[name]).get_type()
+                    if stored.get_class() == h5t.STRING and stored.get_cset() == h5t.CSET_UTF8:
+                        values[name] = FixedUtf8(value)
+        return values
+
     def __contains__(self, name: object) -> bool:
         return name in self._names
 
@@ -50,6 +66,8 @@ class Attributes(Mapping[str, Any]):
 
 def storable(value: Any, name: str, label: str) -> Any:
     """`value` in a form that h5py takes. It is checked first, so that a failure changes nothing."""
+    if isinstance(value, FixedUtf8):
+        return np.array(bytes(value), h5py.string_dtype("utf-8", max(len(value), 1)))
     if isinstance(value, h5py.Empty | h5py.Reference | np.bytes_):
         return value
     if isinstance(value, bytes) and b"\0" not in value:
@@ -63,7 +81,7 @@ def storable(value: Any, name: str, label: str) -> Any:
             if any(b"\0" in (text.encode() if isinstance(text, str) else text) for text in texts):
                 raise TypeError
             return np.array(texts, h5py.string_dtype()).reshape(array.shape)
-        h5py.h5t.py_create(array.dtype, logical=True)
+        h5t.py_create(array.dtype, logical=True)
     except (TypeError, ValueError):
         raise WrongTypeError(
             f"cannot store {value!r:.60} as the attribute {name!r} of {label}. HDF5 takes numbers, "

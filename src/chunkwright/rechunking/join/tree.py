@@ -13,6 +13,7 @@ from chunkwright.formats.backing import Backing
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.view import CfTree
 from chunkwright.formats.detect import absolute
+from chunkwright.formats.hdf5.attributes import Attributes
 from chunkwright.formats.netcdf.model import default_fill
 from chunkwright.formats.tree import ArraySpec, Description, Dimension, Entry, Kind, Tree, split
 from chunkwright.geometry.grid import slab
@@ -134,7 +135,8 @@ class JoinedTree(CfTree):
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         optional = self._optional.get(path)
-        attrs = dict(optional.attrs if optional else self._first.attrs(path))
+        stored = optional.attrs if optional else self._first.attrs(path)
+        attrs = stored.for_copy() if isinstance(stored, Attributes) else dict(stored)
         for name, value in self._amendments.get(path, {}).items():
             if value is None:
                 attrs.pop(name, None)
