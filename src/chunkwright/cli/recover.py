@@ -1,7 +1,8 @@
 """Finish or undo what a killed writer left in an HDF5 or netCDF-4 file or a Zarr store.
 
-Opening a file does this unasked for Chunkwright's own writers. This command also removes an
-unfinished new output, and clears the status flag that another program's killed writer left.
+Opening a file does this unasked for Chunkwright's own writers, if it is opened for writing or lies
+on a local disk. This command also removes an unfinished new output, and clears the status flag
+that another program's killed writer left.
 """
 
 import argparse

@@ -78,11 +78,15 @@ class StagedFolder(OverlaidFolder):
         *,
         durable: bool,
         is_metadata: Callable[[str], bool],
+        check_deletable: Callable[[str], None],
     ) -> None:
-        """`top` is the folder that was opened. Metadata says what the keys below it mean."""
+        """`top` is the folder that was opened. Metadata says what the keys below it mean.
+
+        `check_deletable` raises if a committed folder holds something that must not be lost.
+        """
         super().__init__(root, location)
         self._durable, self._pid = durable, os.getpid()
-        self._is_metadata = is_metadata
+        self._is_metadata, self._check_deletable = is_metadata, check_deletable
         self._guard = threading.Lock()
         self._numbers = itertools.count()
         self._checked: set[str] = set()
@@ -275,6 +279,7 @@ class StagedFolder(OverlaidFolder):
                 self._prepare(key)
                 if os.path.isdir(path) and not os.path.islink(path):
                     _require_writable(path)
+                    self._check_deletable(key)
                 self._removed.add(key)
             for each in staged_keys:
                 if (number := self._staged.pop(each, None)) is not None:
@@ -323,6 +328,9 @@ class StagedFolder(OverlaidFolder):
                 Put(key, self._staged[key], staged.st_size, staged.st_mtime_ns, old_mtime_ns)
             )
         removals = sorted(key for key in outermost if os.path.lexists(self.path(key)))
+        for key in removals:
+            if os.path.isdir(self.path(key)):
+                self._check_deletable(key)  # A file may have come since.
         replaced = (put.key for put in puts if put.old_mtime_ns is not None)
         found = {key: fingerprint(self.path(key)) for key in sorted({*removals, *replaced, *kept})}
         return Record(self.root, self._transaction, removals, puts, found)

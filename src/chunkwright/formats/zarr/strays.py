@@ -1,14 +1,16 @@
-"""Files within a store that are no part of Zarr. Replacing the store must not lose them."""
+"""Files within a store that are no part of Zarr. Replacing or deleting must not lose them."""
 
 import errno
+import os
 import re
 from collections.abc import Iterator
 
-from chunkwright.errors import Error, ExistsError
+from chunkwright.errors import Error, ExistsError, UnsupportedError
 from chunkwright.formats.zarr.documents import format_at, read_nodes
 from chunkwright.formats.zarr.metadata import ArrayMeta
 from chunkwright.formats.zarr.names import METADATA_NAMES, is_metadata
 from chunkwright.formats.zarr.routes import array_meta
+from chunkwright.stores.folder import Folder
 from chunkwright.stores.keys import WORK, KeyStore, under
 from chunkwright.units import MiB
 
@@ -48,6 +50,18 @@ def require_no_strays(store: KeyStore, top: str, source: tuple[KeyStore, str] | 
                 errno.EEXIST,
                 f"cannot replace {store.location!r}: {name!r} in it is no part of Zarr, and would "
                 "be lost. Move that out or delete it, or choose another name.",
+            )
+
+
+def require_deletable(store: Folder, folder: str) -> None:
+    """Refuse to delete the node at `folder` if a file in it would be lost."""
+    if os.path.islink(store.path(folder)):
+        return  # Only the link goes.
+    for key in _strays(store, folder):
+        if not _LITTER.search(key):
+            raise UnsupportedError(
+                f"cannot delete {'/' + folder!r} in {store.location!r}: {key!r} is no part of "
+                "Zarr, and would be lost. Move that out or delete it first."
             )
 
 

@@ -6,9 +6,11 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 
 from chunkwright.errors import BusyError, Error, ExistsError, FileError, FormatError, ReadOnlyError
 from chunkwright.formats.zarr.names import NODE_NAMES, is_metadata, writing_order
+from chunkwright.formats.zarr.strays import require_deletable
 from chunkwright.messages import file_error, warn
 from chunkwright.stores import disk, locks
 from chunkwright.stores.folder import DraftFolder, Folder
@@ -84,7 +86,12 @@ class FolderUpdate(Transaction):
             if not os.access(root, os.W_OK, effective_ids=True):
                 raise file_error(OSError(errno.EACCES, "Permission denied"), f"write {location!r}")
             self._staged = StagedFolder(
-                root, top, location, durable=durable, is_metadata=is_metadata
+                root,
+                top,
+                location,
+                durable=durable,
+                is_metadata=is_metadata,
+                check_deletable=partial(require_deletable, Folder(root, location)),
             )
         except BaseException:
             self._release()
