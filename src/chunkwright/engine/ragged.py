@@ -14,7 +14,7 @@ from chunkwright.errors import BudgetError
 from chunkwright.formats.backing import RegionStore
 from chunkwright.geometry.grid import Box, Grid
 from chunkwright.geometry.types import Shape, Values
-from chunkwright.planning.footprint import CODED_COPIES, HELD_COPIES
+from chunkwright.planning.footprint import DECODING_COPIES, ENCODING_COPIES, HELD_COPIES
 from chunkwright.units import MiB, format_size
 
 _PIECE_NBYTES = MiB
@@ -29,7 +29,7 @@ class RaggedReader:
         self._source_unit = _least(source, source.layout.chunks)
         self._target_unit = _least(target, target.layout.write_unit)
         self._chunk_unit = target.layout.write_unit
-        self._copies = HELD_COPIES + (0 if _splits_chunks(target) else CODED_COPIES)
+        self._copies = HELD_COPIES + (0 if _splits_chunks(target) else ENCODING_COPIES)
 
     def parts(self, box: Box) -> Iterator[tuple[Box, Values]]:
         """The values of `box`, in parts that the target can take within the memory."""
@@ -55,7 +55,7 @@ class RaggedReader:
         held = 0
         for piece, weight in self._pieces(box):
             exact = weight is not None and _splits_chunks(self._source)
-            needed = held + (weight or 0) * (HELD_COPIES if exact else CODED_COPIES)
+            needed = held + (weight or 0) * (HELD_COPIES if exact else DECODING_COPIES)
             if exact:
                 held += weight or 0
             if (needed := max(needed, held * self._copies)) > self._room_nbytes:

@@ -29,11 +29,12 @@ _SHARD_ENTRY_NBYTES = 56
 _LIBRARY_CHUNK_NBYTES = 4096
 """What zarr-python holds for each chunk of a shard that it writes."""
 
-HELD_COPIES = 3
-"""Values of variable length are held this often by the time that the target has converted them."""
+HELD_COPIES = 5
+"""Values of variable length are held this often as they are converted for a library, and by it."""
 
-CODED_COPIES = 6
-"""A library holds a chunk of such values this often while it decodes or encodes it."""
+DECODING_COPIES = 6
+ENCODING_COPIES = 4
+"""A library that takes their chunks whole holds this many more."""
 
 
 def batch_count(chunk_nbytes: int) -> int:

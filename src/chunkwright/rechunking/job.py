@@ -59,11 +59,7 @@ def run(order: Order) -> RechunkReport:
                 require_unread(order.target, inputs, in_place=order.in_place)
             overhead.admit(source)
             outline = _outline(order, source)
-        held_nbytes = (
-            overhead.to_come(source, outline.format, cloned=outline.cloned)
-            if source is not None
-            else 0
-        )
+        held_nbytes = overhead.to_come(source, outline) if source is not None else 0
         held_nbytes += overhead.held_nbytes
         held_nbytes += _VERIFY_NBYTES * order.verify
         memory_nbytes = order.memory_nbytes or held_nbytes + default_budget()

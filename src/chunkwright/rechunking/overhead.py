@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from chunkwright.engine.machine import resident_nbytes
 from chunkwright.errors import BudgetError, Error
-from chunkwright.formats.tree import Format, Tree
+from chunkwright.formats.tree import Tree
 from chunkwright.rechunking.order import Order
+from chunkwright.rechunking.outline import Outline
 from chunkwright.stores.keys import under
 from chunkwright.units import KiB, MiB, format_size
 
@@ -65,10 +67,14 @@ class Overhead:
         elif source.format.startswith("zarr") and self.order.memory_nbytes:
             self._admit_zarr(cast("ZarrTree", source))
 
-    def to_come(self, source: Tree, format: Format, *, cloned: bool) -> int:
+    def to_come(self, source: Tree, outline: Outline) -> int:
         """What building the target will add. It raises if that alone is too much."""
         if not self.order.memory_nbytes:
             return 0
+        format, cloned = outline.format, outline.cloned
+        ragged = any(spec.dtype.hasobject for specs in outline.specs.values() for spec in specs)
+        if ragged and any(each.startswith("zarr") for each in (source.format, format)):
+            import_module("chunkwright.formats.zarr.library")  # So that it is counted as held.
         entries = source.walk(follow_links=self.order.follow_links)
         paths = [entry.path for entry in entries if entry.kind in ("group", "array")]
         each = _BUILT_NBYTES["hdf5" if cloned else format] + _VERIFIED_NBYTES * self.order.verify
