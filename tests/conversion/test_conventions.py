@@ -89,6 +89,18 @@ def test_nczarr_in_format_3_has_its_meaning_and_none_of_its_entries(nczarr, tmp_
     assert seen(tmp_path / "b.nc") == seen(url(nczarr))
 
 
+@pytest.mark.filterwarnings("ignore:stored these arrays of bytes as text")
+def test_the_fills_of_nczarrs_text_are_no_base64(tmp_path):
+    with netCDF4.Dataset(url(tmp_path / "a.zarr"), "w") as nc:
+        nc.createDimension("x", 2)
+        nc.createVariable("c", "S1", ("x",), fill_value=b"z", chunksizes=(1,))[0] = b"a"
+        nc.createVariable("s", str, ("x",), fill_value="NULL", chunksizes=(1,))[0] = "é"
+    cw.rechunk(tmp_path / "a.zarr", tmp_path / "b.zarr", chunks={"x": 2}, verify=True)
+    cw.rechunk(tmp_path / "b.zarr", tmp_path / "b.nc", verify=True)
+    with netCDF4.Dataset(tmp_path / "b.nc") as nc:
+        assert (nc["c"][:].tolist(), nc["s"][:].tolist()) == ([b"a", None], ["é", "NULL"])
+
+
 def test_a_part_of_an_nczarr_store_refers_to_nothing_outside(nczarr, tmp_path):
     cw.rechunk(nczarr / "g", tmp_path / "b.zarr", zarr_format=2, verify=True)
     assert "dimension_references" not in (tmp_path / "b.zarr/.zmetadata").read_text()

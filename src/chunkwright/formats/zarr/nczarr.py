@@ -4,6 +4,7 @@ Up to 4.9.2 its entries lie in `.zgroup` and `.zarray`, at first in capitals; la
 attributes. Other writers do not update them, so what does not fit the node is ignored.
 """
 
+import base64
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -70,7 +71,12 @@ class Nczarr:
         if is_scalar and document.get("shape") == [1] == document.get("chunks"):
             document = document | {"shape": [], "chunks": []}
         if array and document.get("dtype") in _CHARACTER:
-            document = document | {"dtype": "|S1", "fill_value": _character_fill(document)}
+            document = document | {"dtype": "|S1"}
+        fill = document.get("fill_value")
+        if array and str(document.get("dtype"))[1:2] == "S" and isinstance(fill, str):
+            # It is the text itself, where format 2 has bytes in base64.
+            spelled = base64.b64encode(fill.encode(errors="replace")).decode()
+            document = document | {"fill_value": spelled}
         return document
 
     def typed_attrs(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,12 +110,6 @@ def restate(source: Node, copy: Node) -> None:
             is_array = name.lower() == "_nczarr_array" and isinstance(entry, dict)
             if is_array and entry.get("storage") in ("contiguous", "compact"):
                 holder[name] = entry | {"storage": "chunked"}
-
-
-def _character_fill(document: Json) -> Any:
-    """It is the character itself, where format 2 has bytes in base64."""
-    fill = document.get("fill_value")
-    return list(fill.encode()[:1]) if isinstance(fill, str) else fill
 
 
 def _typed(value: Any, spelling: Any) -> Any:
