@@ -167,6 +167,19 @@ def test_records_are_readable_in_zarr_and_come_back_as_they_were(tmp_path, zarr_
     assert_same_arrays(source, tmp_path / "b.h5")
 
 
+@both_formats
+def test_an_array_type_is_a_record_in_zarr(tmp_path, zarr_format):
+    cells = {"t": (UTF8, [["é", ""]]), "s": ("S2", [[b"ab", b"c"]]), "n": ("i2", [[1, 2]])}
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, (item, values) in cells.items():
+            file.create_dataset(name, (2,), np.dtype((item, (2,))))[:] = np.array(values * 2, item)
+    assert "one field" in convert(tmp_path / "a.h5", tmp_path / "a.zarr", zarr_format=zarr_format)
+    for name, (_, values) in cells.items():
+        assert plain(zarr.open_array(tmp_path / "a.zarr" / name)[...]) == plain(values * 2)
+    assert not convert(tmp_path / "a.zarr", tmp_path / "b.h5")
+    assert_same_arrays(tmp_path / "a.h5", tmp_path / "b.h5")
+
+
 def test_text_in_a_record_is_characters_in_netcdf(tmp_path):
     source = write_hdf5(tmp_path / "a.h5", {"flat": RECORDS["flat"]})
     assert "fixed length" in convert(source, tmp_path / "a.nc")

@@ -31,6 +31,7 @@ from chunkwright.formats.netcdf.regions import Decoded
 from chunkwright.formats.tree import ArraySpec, Dimension, Entry, Move, Relayout, Tree, split
 from chunkwright.formats.zarr.dtypes import BYTES
 from chunkwright.formats.zarr.tree import ZarrTree
+from chunkwright.geometry.layout import cell_dtype
 
 _KEPT_ATTRS_NBYTES = 4096
 
@@ -131,7 +132,7 @@ class _Conversion:
         """The source's values, in a type that the engine can assign to the target's."""
         if path in self._recast:
             values = self._source.backing(path, library=True)
-            return Recast(cast("RegionStore", values), spec.dtype)
+            return Recast(cast("RegionStore", values), cell_dtype(spec.dtype))
         values = self._source.backing(path)
         is_h5py_text = spec.dtype.kind == "T" and values.layout.dtype.kind == "O"
         if is_h5py_text and isinstance(values, RegionStore):
@@ -157,7 +158,7 @@ class _Conversion:
         else:
             relayout = relayout or Relayout(spec.chunks, shards=spec.shards)
             new = target_spec(self._view, path, self._target.format, relayout)
-            if new.dtype.names and not self._verbatim:
+            if (new.dtype.names or new.dtype.shape) and not self._verbatim:
                 self._note_record(path, spec.dtype, new.dtype)
             elif is_text(new.dtype) and not self._verbatim:
                 new = self._settle_text(path, spec.dtype, new)

@@ -163,6 +163,8 @@ def same_columns(first: DType, second: DType) -> bool:
     def forms(dtype: DType) -> list[tuple[str, str]]:
         return [(n, "text" if is_text(each) else each.str[1:]) for n, each in column_types(dtype)]
 
+    if not (first.names and second.names):
+        return False
     plain = all(is_text(leaf) or not leaf.hasobject for leaf in (*leaves(first), *leaves(second)))
     narrow = max(count_columns(first), count_columns(second)) <= MAX_COLUMNS
     return plain and narrow and forms(first) == forms(second)

@@ -23,6 +23,7 @@ from chunkwright.formats.netcdf.model import TEXT, is_text, legal_name, marks, t
 from chunkwright.formats.tree import ArraySpec, Format, Relayout, Tree
 from chunkwright.formats.zarr.dtypes import dtype_fault, storable
 from chunkwright.formats.zarr.names import name_fault
+from chunkwright.geometry.layout import cell_dtype
 from chunkwright.geometry.types import Shape
 from chunkwright.planning.default import default_chunks
 
@@ -107,6 +108,10 @@ def target_spec(source: Tree, path: str, target_format: Format, relayout: Relayo
         return stored
 
     dtype = spec.dtype if is_zarr_format(target_format) else original_dtype(view, path)
+    if dtype.shape and target_format == "netcdf4":
+        dtype = spec.dtype
+    if dtype.shape and is_zarr_format(target_format):
+        dtype = cell_dtype(dtype)  # Zarr has no array types, so it becomes a record.
     if dtype.names:
         dtype = _record_dtype(dtype, target_format, TextSurvey(view, path))
     dtype = target_dtype(dtype, target_format)
@@ -203,7 +208,11 @@ def _storage_fill(spec: ArraySpec, dtype: np.dtype[Any], mask: Any, target_forma
         is_bytes = marks(dtype).get("vlen") is bytes
         fill = fill.decode(errors="replace") if isinstance(fill, bytes) and not is_bytes else fill
     elif dtype.names and dtype != spec.dtype:
-        fill = recast(np.array(spec.fill_value, spec.dtype), dtype)[()]
+        cell = np.zeros((), cell_dtype(spec.dtype))
+        (cell["cell"] if spec.dtype.shape else cell)[...] = spec.fill_value
+        fill = recast(cell, dtype)[()]
+    elif dtype.shape and spec.dtype.names:
+        fill = recast(np.array(spec.fill_value, spec.dtype), cell_dtype(dtype))["cell"]
     else:
         fill = np.array(spec.fill_value, spec.dtype.base).astype(dtype.base)[()]
     masks_nothing = dtype.kind == "f" and np.isnan(fill)

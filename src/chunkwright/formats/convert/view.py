@@ -31,6 +31,7 @@ from chunkwright.formats.tree import ArraySpec, Description, Dimension, Kind, Tr
 from chunkwright.formats.zarr.metadata import MALFORMED
 from chunkwright.formats.zarr.nczarr import Nczarr
 from chunkwright.formats.zarr.tree import ZarrTree
+from chunkwright.geometry.layout import cell_dtype
 
 
 class CfTree(ReadOnlyTree):
@@ -53,7 +54,7 @@ def original_dtype(view: Tree, path: str) -> DType:
     dtype = view.spec(path).dtype
     if isinstance(view, _ZarrView) and (noted := view._node_notes(path).dtype):
         with suppress(*MALFORMED):
-            if can_restore(dtype, original := dtype_from_json(noted)):
+            if can_restore(dtype, cell_dtype(original := dtype_from_json(noted))):
                 return original
     return dtype
 

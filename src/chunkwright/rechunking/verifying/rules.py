@@ -21,6 +21,7 @@ from chunkwright.formats.findings import (
 from chunkwright.formats.netcdf.model import FILL_VALUE, is_text, marks
 from chunkwright.formats.side import Side
 from chunkwright.formats.tree import join
+from chunkwright.geometry.layout import cell_dtype
 from chunkwright.rechunking.verifying.bits import show_value, unequal
 
 _PHONY = "phony_dim_"
@@ -82,7 +83,7 @@ class Rules:
 
     def types(self, path: str, x: np.dtype[Any], y: np.dtype[Any]) -> list[Difference]:
         ours, theirs = self._formats
-        if self.converted and x.names and y.names and same_columns(x, y):
+        if self.converted and same_columns(cell_dtype(x), cell_dtype(y)):
             return []
         converted = _form(target_dtype(x, theirs)), _form(target_dtype(y, ours))
         if _form(x) != _form(y) and not (
