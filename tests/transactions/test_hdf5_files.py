@@ -120,7 +120,7 @@ def test_a_new_file_appears_at_its_first_commit(tmp_path):
     [
         (None, errors.MissingFileError, "No such file"),
         (lambda raw: b"", errors.FormatError, "empty"),
-        (lambda raw: b"<html>" * 999, errors.FormatError, "not an HDF5.*5,994 bytes.*<html>"),
+        (lambda raw: b"<html>" * 999, errors.FormatError, "is an HTML page"),
         (lambda raw: raw[:12], errors.CorruptError, "truncated.*12 bytes"),
         (lambda raw: raw[:1500], errors.CorruptError, "truncated: it has 1,500 bytes of"),
         (lambda raw: raw[:48] + bytes(len(raw)), errors.CorruptError, "damaged"),

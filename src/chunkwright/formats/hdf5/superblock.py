@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from chunkwright.errors import CorruptError, FileError, FormatError
+from chunkwright.formats.foreign import HEAD_NBYTES, foreign_file
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _WRITING, _SWMR_WRITING = 1, 4
@@ -64,21 +65,13 @@ class Superblock(NamedTuple):
 
 def find(read: Callable[[int, int], bytes], nbytes: int, location: str) -> Superblock:
     """The superblock of a file of `nbytes`, given a function of offset and length."""
-    if not nbytes:
-        raise FormatError(
-            f"{location!r} is empty (0 bytes). Copy or download it again, or create it with "
-            "mode 'w'."
-        )
     offset = 0
     while offset < nbytes:
         raw = read(offset, 256)[: nbytes - offset]
         if raw.startswith(_SIGNATURE):
             return _parse(offset, raw, nbytes, location)
         offset = max(512, 2 * offset)
-    raise FormatError(
-        f"{location!r} is not an HDF5 or netCDF-4 file: its {nbytes:,} bytes start with "
-        f"{read(0, 8)!r}. Check the path, or download it again."
-    )
+    raise foreign_file(location, bytes(read(0, min(nbytes, HEAD_NBYTES))), nbytes)
 
 
 def read_from(descriptor: int, nbytes: int, location: str) -> Superblock:

@@ -4,8 +4,10 @@ import errno
 import os
 import re
 import zipfile
+from contextlib import ExitStack, closing
 
 from chunkwright.errors import FormatError, MissingFileError, UnsupportedError
+from chunkwright.formats.foreign import foreign_zip
 from chunkwright.formats.tree import Mode
 from chunkwright.formats.zarr.documents import format_at
 from chunkwright.formats.zarr.transactions import (
@@ -54,9 +56,7 @@ def begin(location: str, mode: Mode, *, durable: bool, resumable: bool) -> Trans
     if not present:
         raise _missing(location)
     if not os.path.isdir(location):
-        if mode != "r":
-            raise _read_only_zip(location)
-        return Transaction(_unzipped(location))
+        return Transaction(_zipped_store(location, mode))
     if mode == "r":
         return FolderReading(location)
     if not is_zarr(location):
@@ -86,6 +86,17 @@ def _begin_remote(bucket: Bucket, mode: Mode, *, resumable: bool) -> Transaction
     if mode == "r+" or (mode == "a" and format_at(bucket) is not None):
         raise in_place(bucket.location)
     return uploads.Upload(bucket, overwrite=mode == "w", resumable=resumable)
+
+
+def _zipped_store(location: str, mode: Mode) -> Zipped:
+    with ExitStack() as cleanup:
+        store = cleanup.enter_context(closing(_unzipped(location)))
+        if format_at(store) is None:
+            raise foreign_zip(location, [key for key, _ in store.sizes("")])
+        if mode != "r":
+            raise _read_only_zip(location)
+        cleanup.pop_all()
+    return store
 
 
 def _unzipped(location: str) -> Zipped:
