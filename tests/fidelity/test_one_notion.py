@@ -122,3 +122,12 @@ def test_netcdf_of_another_writer_is_equal(tmp_path):
     with h5py.File(shutil.copy(theirs, tmp_path / "c.nc"), "r+") as file:
         file["v"].attrs.update(units="K", offset=0.0)  # Text of any length, and a scalar.
     assert cw.verify(theirs, ours) and cw.verify(ours, tmp_path / "c.nc")
+
+
+@pytest.mark.parametrize("name", ["b.nc", "b.h5"])
+def test_a_copy_of_netcdf_that_only_its_suffix_marks_is_equal(tmp_path, name):
+    with h5py.File(source := tmp_path / "a.nc", "w", track_order=True) as file:
+        file.create_dataset("x", data=[1, 2], track_order=True).make_scale("x")
+        file.create_dataset("v", data=[3, 4], track_order=True).dims[0].attach_scale(file["x"])
+    assert cw.rechunk(source, tmp_path / name, verify=True).verified
+    assert cw.verify(source, tmp_path / name) and cw.verify(tmp_path / name, source)

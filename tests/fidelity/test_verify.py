@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 
 import h5py
 import netCDF4
@@ -264,3 +265,17 @@ def test_the_command_exits_with_1_on_a_difference(paths):
     result = json.loads(command.run("verify", a, b, "--json", expect=1).stdout)
     assert (result["equal"], result["differences"][0]["index"]) == (False, [2])
     assert "nothing.h5" in command.run("verify", a, "nothing.h5", expect=1).stderr
+
+
+@pytest.mark.parametrize(("count", "length"), [(1, 4_000_000), (2, 4_000_000), (2, 10)])
+def test_a_chunk_too_large_for_the_memory_is_refused_before_it_is_read(paths, count, length):
+    values = np.random.default_rng(0).random(length)
+    path = write(paths[0], values, chunks=(4_000_000,), maxshape=(None,), fletcher32=True)
+    assert cw.verify(*[path] * count)
+    tracemalloc.start()
+    try:
+        with pytest.raises(cw.errors.BudgetError, match="Raise memory"):
+            cw.verify(*[path] * count, memory="20MB")
+        assert tracemalloc.get_traced_memory()[1] < 5 * 10**6
+    finally:
+        tracemalloc.stop()

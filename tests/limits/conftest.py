@@ -15,7 +15,7 @@ _ROOM_NBYTES = 2**30
 _CPU_SECONDS = 20
 _JOBS = (
     *("advice.inspection", "advice.plan", "rechunking.demo", "rechunking.verify"),
-    *("formats.hdf5.clone", "formats.hdf5.compare", "formats.hdf5.compare_one"),
+    *("formats.hdf5.clone", "rechunking.verifying.hdf5"),
     *("formats.convert", "formats.netcdf.tree"),
 )
 

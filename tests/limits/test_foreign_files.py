@@ -62,16 +62,17 @@ _WAYS_IN = [
     lambda path: cw.plan(path, reads=[{0: -1}]),
     lambda path: cw.rechunk(path, path.with_name("copy.zarr")),
     lambda path: cw.rechunk([path], path.with_name("copy.nc"), concat=0),
-    cw.read_log,
     cw.Dataset,
     recover,
 ]
+_LOGS = [cw.Log, cw.read_log]
+"""To these, an empty file is a log that has not begun."""
 
 
 @pytest.mark.parametrize("name", _FILES)
 def test_a_foreign_file_is_named(tmp_path, name):
     (path := tmp_path / "data.h5").write_bytes(_FILES[name])
-    for way_in in _WAYS_IN + [cw.Log] * (name != "empty"):  # A log starts in an empty file.
+    for way_in in _WAYS_IN + _LOGS * (name != "empty"):
         with pytest.raises(cw.errors.FormatError) as caught:
             way_in(path)
         words = str(caught.value).replace(str(tmp_path), "")

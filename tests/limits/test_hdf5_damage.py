@@ -40,3 +40,16 @@ def test_a_flipped_bit_or_a_cut_is_reported_or_harmless(tmp_path, capped, seed):
         assert_same_hdf5(copy, sound)
     else:
         assert status == 1 and "damaged.h5" in text and not list(tmp_path.glob("*copy*"))
+
+
+@pytest.mark.parametrize("number", [0, 2])
+def test_a_damaged_header_in_a_file_that_might_be_netcdf_is_named(tmp_path, capped, number):
+    with h5py.File(path := tmp_path / "a.h5", "w", track_order=True, libver="latest") as file:
+        nodes = [file.create_dataset(name, data=[1]) for name in "xyz"]
+        address, name = h5py.h5o.get_info(nodes[number].id).addr, nodes[number].name
+    content = bytearray(path.read_bytes())
+    content[address + 20] ^= 1
+    path.write_bytes(content)
+    for words in ["verify"], ["verify", path], ["inspect"], ["inspect", "--json"]:
+        status, text = capped(*words, path)
+        assert status == 1 and name in text

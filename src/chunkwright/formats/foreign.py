@@ -12,13 +12,19 @@ _UNPACK = "Unpack it with `{}`, and name what comes out."
 _GRIB = "Convert it to netCDF first, with `cdo -f nc4 copy` or ecCodes' `grib_to_netcdf`."
 _TIFF = f"Convert it with `gdal_translate -of netCDF`, or read it with tifffile {_SAVE}"
 _TABLE = "Read it with pandas or pyarrow, and give its rows to chunkwright.pack."
-_FETCH = "A server may have sent it in place of the data: read it, and check the URL and your login."
+_FETCH = (
+    "A server may have sent it in place of the data: read it, and check the URL and your login."
+)
 _BULLETIN = rb"(?:[\x01\r\n -~]{0,100}\n)?"
 """Weather services put a few lines of text before a message."""
 _SPACE = rb"(?:\xef\xbb\xbf)?\s*"
 
 _FORMATS = (
-    (rb"\x0e\x03\x13\x01", "an HDF4 file", "Convert it to HDF5 first, with `h4toh5` or `h4tonccf`."),
+    (
+        rb"\x0e\x03\x13\x01",
+        "an HDF4 file",
+        "Convert it to HDF5 first, with `h4toh5` or `h4tonccf`.",
+    ),
     (_BULLETIN + rb"GRIB...\x01", "a GRIB 1 file", _GRIB),
     (_BULLETIN + rb"GRIB...\x02", "a GRIB 2 file", _GRIB),
     (rb"GRIB", "a GRIB file", _GRIB),
@@ -49,9 +55,17 @@ _FORMATS = (
     (rb"version https://git-lfs", "a Git LFS pointer", "Fetch the data with `git lfs pull`."),
     (_SPACE + rb"(?i:<(?:!doctype html|html|head|body))", "an HTML page", _FETCH),
     (_SPACE + rb"<[?!A-Za-z]", "an XML or HTML document", _FETCH),
-    (_SPACE + rb'[{\[]\s*["{]', "JSON text", f"If it is part of a Zarr store, name its folder. {_FETCH}"),
+    (
+        _SPACE + rb'[{\[]\s*["{]',
+        "JSON text",
+        f"If it is part of a Zarr store, name its folder. {_FETCH}",
+    ),
     (rb"netcdf \S+ \{", "CDL text, as ncdump prints it", "Make netCDF of it with `ncgen -4`."),
-    (rb"[\t\r\n -~]+\Z", "plain text", "Check the path. " + _TABLE.replace("Read it", "If it is CSV, read it")),
+    (
+        rb"[\t\r\n -~]+\Z",
+        "plain text",
+        "Check the path. " + _TABLE.replace("Read it", "If it is CSV, read it"),
+    ),
 )
 
 

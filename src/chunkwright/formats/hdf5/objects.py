@@ -1,9 +1,10 @@
 """Objects, links and attributes by their stored names, which are bytes in no certain encoding."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
-from h5py import h5, h5a, h5f, h5g, h5o, h5p
+from h5py import h5, h5a, h5f, h5g, h5l, h5o, h5p
 from h5py._objects import ObjectID
 
 from chunkwright.formats.hdf5.capi import header
@@ -56,6 +57,23 @@ def link_names(group: h5g.GroupID) -> list[bytes]:
     names: list[bytes] = []
     group.links.iterate(names.append, idx_type=h5.INDEX_CRT_ORDER if tracked else h5.INDEX_NAME)
     return names
+
+
+def visit_links(root: h5g.GroupID, visit: Callable[[bytes, h5l.LinkInfo], bool | None]) -> bool:
+    """Show `visit` each link below `root` until it answers. h5py would mangle what it raises."""
+    raised: list[BaseException] = []
+
+    def guarded(name: bytes, link: h5l.LinkInfo) -> bool | None:
+        try:
+            return visit(name, link)
+        except BaseException as error:
+            raised.append(error)
+            return True
+
+    answer = root.links.visit(guarded, info=True, order=h5.ITER_NATIVE)
+    if raised:
+        raise raised.pop()
+    return bool(answer)
 
 
 def attribute_names(node: ObjectID, plist: h5p.PropID) -> list[tuple[bytes, int]]:

@@ -15,7 +15,7 @@ from h5py._objects import ObjectID
 from chunkwright.formats.hdf5 import capi
 from chunkwright.formats.hdf5.cells import is_plain
 from chunkwright.formats.hdf5.index import inside, is_misnumbered, list_chunks, renumbered
-from chunkwright.formats.hdf5.objects import attribute_names, link_names
+from chunkwright.formats.hdf5.objects import attribute_names, link_names, visit_links
 from chunkwright.geometry.grid import Box, Grid
 from chunkwright.geometry.types import Coord, Coords, Shape
 
@@ -66,7 +66,7 @@ def _names_if_unreferenced(h5: h5py.File, node: h5d.DatasetID) -> list[bytes] | 
         return _has_references(h5o.open(root, name)) or None
 
     root = h5g.open(h5.id, b"/")
-    return None if _has_references(root) or root.links.visit(visit, info=True) else names
+    return None if _has_references(root) or visit_links(root, visit) else names
 
 
 def _has_references(node: ObjectID) -> bool:

@@ -2,13 +2,14 @@
 
 import itertools
 
-from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5s, h5t
+from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t
 from h5py._objects import ObjectID
 
 from chunkwright.formats.detect import has_netcdf_suffix
 from chunkwright.formats.hdf5.capi import raw_fill
-from chunkwright.formats.hdf5.failures import translated
+from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS, translated
 from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.objects import visit_links
 from chunkwright.formats.netcdf.catalog import is_dimension_only, is_scale
 from chunkwright.formats.netcdf.classic_model import MARKER
 from chunkwright.formats.netcdf.model import default_fill, is_number
@@ -17,7 +18,8 @@ _MOST_PROBED = 64
 """The library writes dimensions early, so an old file shows what it is in its first objects."""
 
 
-def is_netcdf(file: Hdf5File) -> bool:
+def is_netcdf(file: Hdf5File, *, named: bool | None = None) -> bool:
+    """`named` says whether to take it for having netCDF's suffix, whatever its name."""
     with file.guard(), translated("read", repr(file.location)):
         root = h5g.open(file.h5.id, b"/")
         if h5a.exists(root, b"_NCProperties") or h5a.exists(root, MARKER):
@@ -33,9 +35,11 @@ def is_netcdf(file: Hdf5File) -> bool:
                     return True
             return None if next(probed) < _MOST_PROBED else False
 
-        if root.links.visit(probe, info=True, order=h5.ITER_NATIVE):
-            return True
-        return _is_unmarked_netcdf(root, named=has_netcdf_suffix(file.location))
+        named = has_netcdf_suffix(file.location) if named is None else named
+        try:
+            return visit_links(root, probe) or _is_unmarked_netcdf(root, named=named)
+        except LIBRARY_ERRORS:
+            return False  # A damaged object is reported to whoever reads it, and hides no other.
 
 
 def _is_unmarked_netcdf(root: h5g.GroupID, *, named: bool) -> bool:
@@ -54,7 +58,7 @@ def _is_unmarked_netcdf(root: h5g.GroupID, *, named: bool) -> bool:
             variables.append(node)
         return None if len(variables) < _MOST_PROBED else False
 
-    if root.links.visit(find_stranger, info=True, order=h5.ITER_NATIVE):
+    if visit_links(root, find_stranger):
         return False
     return any(each.rank for each in variables) and (named or any(map(_has_netcdf_fill, variables)))
 
@@ -89,7 +93,7 @@ def longest_unlimited(file: Hdf5File) -> int:
         if link.type == h5l.TYPE_HARD:
             lengths.extend(unlimited_lengths(h5o.open(root, name)))
 
-    root.links.visit(measure, info=True, order=h5.ITER_NATIVE)
+    visit_links(root, measure)
     return max(lengths)
 
 

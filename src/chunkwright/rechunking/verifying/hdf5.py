@@ -10,6 +10,8 @@ from chunkwright.formats.hdf5.compare_side import Hdf5Side
 from chunkwright.formats.hdf5.failures import translated
 from chunkwright.formats.hdf5.reading import user_block
 from chunkwright.formats.netcdf.model import RESERVED_ATTRS
+from chunkwright.formats.netcdf.tree import NetcdfTree, is_netcdf
+from chunkwright.formats.side import Side
 from chunkwright.rechunking.verifying.bits import unequal
 from chunkwright.rechunking.verifying.rules import Rules
 
@@ -19,6 +21,19 @@ class Hdf5Rules(Rules):
 
     a: Hdf5Side
     b: Hdf5Side
+
+    def __init__(self, a: Side, b: Side) -> None:
+        assert isinstance(a, Hdf5Side) and isinstance(b, Hdf5Side)
+        for ours, theirs in (a, b), (b, a):
+            # An old file may be known as netCDF by its suffix alone, which its copy need not have.
+            unlike = (ours.tree.format, theirs.tree.format) == ("hdf5", "netcdf4")
+            if (
+                unlike
+                and not is_netcdf(theirs.file, named=False)
+                and is_netcdf(ours.file, named=True)
+            ):
+                ours.tree = NetcdfTree(ours.file)
+        super().__init__(a, b)
 
     def as_stored(self, path: str) -> bool:
         """What lies behind a link to another file is no part of netCDF's books."""
