@@ -5,9 +5,12 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +41,45 @@ class S3Place(NamedTuple):
 
     def listing(self, folder=""):
         return sorted(entry["path"] for page in self.client(folder).list() for entry in page)
+
+
+class _Relayed(BaseHTTPRequestHandler):
+    """A request on its way to the server. If `fault` returns true, it has answered instead."""
+
+    def serve(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with suppress(ConnectionError):
+            if not self.server.fault(self):
+                self.reply(*self.forward())
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
+
+    @property
+    def writes_chunk(self):
+        return self.command == "PUT" and "/c/" in self.path
+
+    def forward(self):
+        with closing(HTTPConnection(self.server.upstream)) as connection:
+            connection.request(self.command, self.path, self.body, dict(self.headers))
+            reply = connection.getresponse()
+            return reply.status, reply.read(), dict(reply.headers)
+
+    def reply(self, status, body, headers=()):
+        self.send_response_only(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            if name not in ("Transfer-Encoding", "Connection"):
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+        return True
+
+    def refuse(self, status, code, headers=()):
+        body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
+        return self.reply(status, body.encode(), headers)
+
+
+class _Proxy(ThreadingHTTPServer):
+    request_queue_size = 128
 
 
 def _free_port():
@@ -93,3 +135,16 @@ def s3(s3_endpoint, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     return S3Place(f"s3://{BUCKET}/{next(_prefixes)}", s3_endpoint)
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """It stands before the server. Set its `fault` to a function of the request."""
+    with _Proxy(("127.0.0.1", 0), _Relayed) as server:
+        server.upstream, server.fault = s3.endpoint.removeprefix("http://"), lambda request: False
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

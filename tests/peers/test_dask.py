@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+import dask
 import h5py
 import hdf5plugin  # noqa: F401
 import netCDF4
@@ -156,3 +157,40 @@ def test_an_adaptive_cluster_starts_from_no_workers_and_writes_to_s3(s3, source,
         cw.rechunk(source, s3.url, chunks=(800, 50, 50), arrays=["a"], executor=client)
     store = zarr.storage.ObjectStore(s3.client(), read_only=True)
     np.testing.assert_array_equal(zarr.open_group(store, mode="r")["a"][...], values)
+
+
+def test_a_task_that_kills_its_worker_leaves_nothing_running(source, tmp_path):
+    def stall_or_die(dask_worker):
+        from chunkwright.engine.transfer import Mover
+
+        move, began = Mover.move, tmp_path / "began"
+
+        def stalling(*arguments):
+            began.touch()
+            time.sleep(2)
+            try:
+                move(*arguments)
+            finally:
+                (tmp_path / "ended").touch()
+
+        def dying(*arguments):
+            while not began.exists():
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        Mover.move = dying if dask_worker.name == 0 else stalling
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        LocalCluster(n_workers=2, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        client.run(stall_or_die)
+        with pytest.raises(cw.errors.FileError, match="ended several workers"):
+            cw.rechunk(
+                source, tmp_path / "a.zarr", chunks=(2, 50, 50), memory="45MB", executor=client
+            )
+        assert (tmp_path / "ended").exists()
+        assert not any(client.processing().values())
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["began", "ended"]
