@@ -111,13 +111,6 @@ def test_the_command_rechunks_to_within_and_from_s3(s3, tmp_path):
     run("verify", s3.url, tmp_path / "a.nc")
 
 
-def test_a_listing_has_more_than_one_page(s3):
-    Bucket(s3.url).put_many([(f"a/{number}", [b"x"]) for number in range(1100)])
-    assert len(dict(Bucket(s3.url).sizes("a"))) == 1100
-    Bucket(s3.url).clear("a")
-    assert s3.listing() == []
-
-
 @pytest.mark.parametrize("nbytes", [0, 10])
 def test_a_truncated_shard_is_named(s3, nbytes):
     stock(s3, "w").create_array("a", data=VALUES, chunks=(2, 2), shards=(6, 8))

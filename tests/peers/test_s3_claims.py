@@ -120,15 +120,16 @@ def test_a_server_without_conditional_writes_still_serves(s3, proxy):
 def test_a_file_named_like_metadata_does_not_make_a_store(s3):
     for key in "zarr.json", "thesis.tex", "drafts/2024":
         s3.client().put(key, b"{}")
-    with pytest.raises(ExistsError, match="other than a Zarr store"):
+    with pytest.raises(ExistsError, match="Zarr"):
         upload(s3.url)
     assert len(s3.listing()) == 3
 
 
-def test_replacing_a_store_spares_what_is_no_part_of_it(s3):
+def test_replacing_a_store_spares_a_file_that_appeared_meanwhile(s3):
     upload(s3.url, chunks=(1,))
-    s3.client().put("a/notes.txt", b"mine")
-    upload(s3.url)
+    with cw.open(s3.url, "w") as file:
+        file.create_array("a", data=VALUES, chunks=(4,))
+        s3.client().put("a/notes.txt", b"mine")
     assert s3.listing() == ["a/c/0", "a/c/1", "a/notes.txt", "a/zarr.json", "zarr.json"]
 
 

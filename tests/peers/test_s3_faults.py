@@ -65,6 +65,8 @@ def test_a_listing_goes_on_from_where_it_failed(s3, proxy, clock):
     proxy.fault = lambda r: "continuation-token" in r.path and r.refuse(400, "RequestTimeout")
     assert [key for key, _ in buckets.Bucket(s3.url).sizes("")] == keys
     assert clock.seconds
+    buckets.Bucket(s3.url).clear("")
+    assert s3.listing() == []
 
 
 def test_a_silent_server_is_asked_again(s3, proxy, monkeypatch):

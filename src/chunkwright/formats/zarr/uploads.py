@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import groupby
 
@@ -140,7 +140,7 @@ def _take(bucket: Bucket, *, insist: bool) -> Claim:
         try:
             # Version 1 left no receipts, and took all metadata for its own.
             if format_at(bucket) is None:
-                keys = [key for key, _ in bucket.sizes("") if is_metadata(key)]
+                keys = filter(is_metadata, _placed(bucket))
                 claim.store().put_many([(_receipt(key), []) for key in keys])
         except BaseException:
             claim.give_up()
@@ -150,7 +150,7 @@ def _take(bucket: Bucket, *, insist: bool) -> Claim:
 
 def _state_for(bucket: Bucket, earlier: str, *, overwrite: bool) -> str:
     """Where a new store goes, "direct" or "aside". It raises if none may be put here."""
-    keys = (key for key, _ in bucket.sizes("") if not _is_work(key))
+    keys = _placed(bucket)
     if (zarr_format := format_at(bucket)) is None:
         ours = set(_written_directly(bucket)) if earlier == "direct" else set()
         if not all(key in ours for key in keys):
@@ -184,6 +184,10 @@ def _check_deletable(bucket: Bucket, keys: Iterable[str]) -> None:
 
 def _is_work(key: str) -> bool:
     return key.startswith(f"{WORK}/")
+
+
+def _placed(bucket: Bucket) -> Iterator[str]:
+    return (key for key, _ in bucket.sizes("") if not _is_work(key))
 
 
 def _is_like_zarr(key: str) -> bool:
@@ -246,7 +250,7 @@ def _check_replacement(claim: Claim) -> dict[str, int]:
     sizes = {key: nbytes for key, nbytes in aside.sizes("") if not _is_work(key)}
     aside.check_readable(sizes)
     # A policy may protect some arrays of a store and not others.
-    _check_deletable(bucket, (key for key, _ in bucket.sizes("") if is_metadata(key)))
+    _check_deletable(bucket, filter(is_metadata, _placed(bucket)))
     return sizes
 
 
@@ -256,8 +260,7 @@ def _replace(claim: Claim, sizes: dict[str, int] | None = None) -> None:
     sizes = sizes or _check_replacement(claim)
     try:
         claim.enter("replacing")
-        old = (key for key, _ in bucket.sizes("") if not _is_work(key))
-        _delete_in_order(bucket, filter(_is_like_zarr, old))
+        _delete_in_order(bucket, filter(_is_like_zarr, _placed(bucket)))
         for wave in _waves(sizes):
             bucket.copy_from(aside, [(key, sizes[key]) for key in wave])
         claim.enter("idle")
