@@ -24,7 +24,7 @@ def test_text_that_suddenly_grows_long(tmp_path):
     with h5py.File(source, "w") as file:
         text = file.create_dataset("s", (12_000,), h5py.string_dtype(), chunks=(100,))
         text[:9000], text[9000:] = ["short"] * 9000, [long] * 3000
-    rechunk_within(150, source, store, "--chunks", "100", "--verify")
+    rechunk_within(150, source, store, "--chunks", "50", "--verify")
     rechunk_within(150, store, copy, "--chunks", "5000")
     rechunk_within(150, source, tmp_path / "whole.zarr", "--chunks", "12000", status=1)
     with netCDF4.Dataset(copy) as file:

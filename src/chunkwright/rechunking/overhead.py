@@ -24,8 +24,11 @@ _SLACK_NBYTES = 8 * MiB
 _PLANNED_NBYTES = 3 * KiB
 """An object's entry, description and plan."""
 
-_BUILT_NBYTES = {"hdf5": 2 * KiB, "netcdf4": 3 * KiB, "zarr2": 8 * KiB, "zarr3": 14 * KiB}
-"""An object of the target until the commit, for which Zarr spells out all documents twice."""
+_BUILT_NBYTES = 4 * KiB
+"""An object of the target, until the commit."""
+
+_SPELLED_NBYTES = 9 * KiB
+"""Zarr's documents of an object as text. They are made last, when the values' buffers are free."""
 
 _VERIFIED_NBYTES = 5 * KiB
 _ATTRIBUTE_COPIES = 4
@@ -77,9 +80,9 @@ class Overhead:
             import_module("chunkwright.formats.zarr.library")  # So that it is counted as held.
         entries = source.walk(follow_links=self.order.follow_links)
         paths = [entry.path for entry in entries if entry.kind in ("group", "array")]
-        each = _BUILT_NBYTES["hdf5" if cloned else format] + _VERIFIED_NBYTES * self.order.verify
-        kept, passing = len(paths) * each, 0
-        self._require(kept, source, f"its {len(paths):,} groups and arrays")
+        each = _BUILT_NBYTES + _VERIFIED_NBYTES * self.order.verify
+        kept, passing = len(paths) * each, len(paths) * _SPELLED_NBYTES * format.startswith("zarr")
+        self._require(kept + passing, source, f"its {len(paths):,} groups and arrays")
         for path in () if cloned else paths:
             items, nbytes = _weigh(_readable(source, path))
             if format.startswith("zarr"):
