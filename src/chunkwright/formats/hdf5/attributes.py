@@ -16,7 +16,7 @@ _BOOKKEEPING = frozenset({"DIMENSION_LABELS", "DIMENSION_LIST", "REFERENCE_LIST"
 """They say what `dims` says."""
 
 
-class FixedUtf8(np.bytes_):
+class FixedUtf8(np.bytes_):  # type: ignore[misc]
     """Text of a fixed width that is marked as UTF-8. By that mark PyTables tells it from bytes."""
 
 

@@ -178,7 +178,10 @@ class Survey:
             if axes == {0} and not self._stacks:
                 joined.append(group)
             elif 0 in axes or (table.noun == "pack" and axes - {None}):
-                table.refuse(f"{self.dim!r} is not the axis of its rows. Join along axis 0.")
+                table.refuse(
+                    f"{self.dim!r} is not the first axis of all its arrays. Join along axis 0, "
+                    "in files that give that axis one name or none."
+                )
         return joined
 
     def _tables_of(
