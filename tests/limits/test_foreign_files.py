@@ -57,7 +57,7 @@ _FILES = {
 _WAYS_IN = [
     cw.open,
     lambda path: cw.open(path, "r+"),
-    lambda path: cw.open(path, "a"),
+    cw.read_log,
     cw.verify,
     lambda path: cw.plan(path, reads=[{0: -1}]),
     lambda path: cw.rechunk(path, path.with_name("copy.zarr")),
@@ -65,14 +65,14 @@ _WAYS_IN = [
     cw.Dataset,
     recover,
 ]
-_LOGS = [cw.Log, cw.read_log]
-"""To these, an empty file is a log that has not begun."""
+_CREATING = [cw.Log, lambda path: cw.open(path, "a")]
+"""To these, an empty file is a place to begin."""
 
 
 @pytest.mark.parametrize("name", _FILES)
 def test_a_foreign_file_is_named(tmp_path, name):
     (path := tmp_path / "data.h5").write_bytes(_FILES[name])
-    for way_in in _WAYS_IN + _LOGS * (name != "empty"):
+    for way_in in _WAYS_IN + _CREATING * (name != "empty"):
         with pytest.raises(cw.errors.FormatError) as caught:
             way_in(path)
         words = str(caught.value).replace(str(tmp_path), "")
