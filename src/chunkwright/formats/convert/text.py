@@ -50,7 +50,7 @@ class TextSurvey:
         while pending:
             if (box := next(pending[-1], None)) is None:
                 pending.pop()
-            elif box.size > cells:
+            elif box.size > cells or (box.size > 1 and (store.weigh(box) or 0) > _BATCH_NBYTES):
                 pending.append(_halves(box))
             elif box.size:
                 values = np.empty(box.shape, store.layout.dtype)
