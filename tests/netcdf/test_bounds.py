@@ -47,6 +47,18 @@ def test_one_more_variable_costs_the_same_however_many_there_are(tmp_path, optio
     assert costs[1] < costs[0] + 38
 
 
+def test_converting_costs_the_same_for_each_dimension(tmp_path):
+    def cost(n):
+        with netCDF4.Dataset(tmp_path / "a.nc", "w") as f:
+            for i in range(n):
+                f.createVariable(f"v{i}", "f4", f.createDimension(f"x{i}", 2))
+        cw.rechunk(tmp_path / "a.nc", store := tmp_path / f"{n}.zarr")
+        return calls(lambda: cw.rechunk(store, tmp_path / f"{n}.nc"))
+
+    _, few, more, most = map(cost, (1, 2, 12, 22))
+    assert most - more < 1.05 * (more - few)
+
+
 def test_libhdf5_is_shown_one_user_of_a_scale_and_the_file_gets_all(tmp_path, monkeypatch):
     shown = []
 

@@ -56,14 +56,14 @@ def outline_tree(
         paths = select_paths(entries, arrays)[0]
         for path in recompressible(tree, paths, compression) if format == "hdf5" else paths:
             relayouts[path] = _recompressed(old[path], relayouts.get(path), compression, format)
-    specs = {}
+    specs, view = {}, tree if cloned else _converted_view(tree, format)
     for path, spec in old.items():
         relayout = relayouts.get(path)
         if cloned:
             specs[path] = spec, _relaid(spec, relayout) if relayout else spec
         else:
             relayout = relayout or _unchanged(spec, format)
-            specs[path] = spec, _converted(tree, path, spec, format, relayout)
+            specs[path] = spec, _converted(view, path, spec, format, relayout)
     if cloned and is_netcdf:  # A conversion is checked as it creates its arrays.
         check = FilterCheck(f"the copy of {tree.location!r}")
         for path, (_, new) in specs.items():
@@ -118,6 +118,14 @@ def _relaid(spec: ArraySpec, relayout: Relayout) -> ArraySpec:
     compression = spec.compression if relayout.compression == "keep" else relayout.compression
     compression = compression if relayout.chunks else None
     return replace(spec, chunks=relayout.chunks, shards=relayout.shards, compression=compression)
+
+
+def _converted_view(tree: Tree, format: Format) -> Tree:
+    """One view serves all arrays, since each new one would read a group's notes again."""
+    from chunkwright.formats.convert.specs import is_verbatim
+    from chunkwright.formats.convert.view import cf_view
+
+    return tree if is_verbatim(tree, format) else cf_view(tree)
 
 
 def _converted(
