@@ -79,7 +79,9 @@ def test_a_sign_on_gives_keys(s3, proxy, keys, config, tmp_path, monkeypatch, si
     monkeypatch.setattr("botocore.credentials.SSOProvider._SSO_TOKEN_CACHE_DIR", str(tmp_path))
     if signed_in:
         token = {"accessToken": "dummy", "expiresAt": soon(60).isoformat()}
-        (tmp_path / f"{hashlib.sha1(start.encode()).hexdigest()}.json").write_text(json.dumps(token))
+        (tmp_path / f"{hashlib.sha1(start.encode()).hexdigest()}.json").write_text(
+            json.dumps(token)
+        )
     granted = {"accessKeyId": keys[0], "secretAccessKey": keys[1], "sessionToken": ""}
     body = json.dumps({"roleCredentials": granted | {"expiration": soon(60).timestamp() * 1000}})
     proxy.fault = lambda r: "/federation/" in r.path and r.reply(200, body.encode())
