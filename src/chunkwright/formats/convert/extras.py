@@ -39,8 +39,8 @@ def other_files(
     """The files to put in `target`, by path. Those that it cannot take are named."""
     carried: dict[str, bytes] = {}
     room = _CARRIED_NBYTES if isinstance(target, ZarrTree) else 0
-    for group in groups:
-        for path, files in source.other_files(group, room):
+    for node in (*groups, *source.array_paths()):
+        for path, files in source.other_files(node, room):
             if files is not None:
                 carried |= files
                 room -= sum(map(len, files.values()))
