@@ -13,7 +13,9 @@ CONDA := micromamba create --yes --quiet --override-channels -c conda-forge
 demo: .venv/.base
 	.venv/bin/chunkwright demo
 
+# Many tests start a process, which must not have to compile the source again.
 test: .venv/.test
+	.venv/bin/python -m compileall -q src
 	.venv/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/.lint

@@ -4,10 +4,10 @@ import time
 from contextlib import closing
 
 from chunkwright.engine.coder import ChunkCoder
-from chunkwright.engine.machine import usable_cores
 from chunkwright.engine.workers import even_slices
-from chunkwright.formats.detect import open_tree
+from chunkwright.formats.opening import open_tree
 from chunkwright.planning.footprint import batch_count
+from chunkwright.system.resources import usable_cores
 
 
 def codec_limit(*, decoding, encoding=None, name="/t2m"):

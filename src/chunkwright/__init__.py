@@ -34,18 +34,18 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from chunkwright import sources
-    from chunkwright.advice.plan import plan
+    from chunkwright.advice.plan import Plan
+    from chunkwright.advice.planning import plan
     from chunkwright.arrays.array import Array
     from chunkwright.arrays.file import File, open
     from chunkwright.arrays.group import Group
+    from chunkwright.comparing.verify import verify
+    from chunkwright.copying.rechunk import rechunk
     from chunkwright.datasets.dataset import Dataset
     from chunkwright.datasets.pack import pack
-    from chunkwright.geometry.schema import Schema
     from chunkwright.logs.log import Log
     from chunkwright.logs.reading import read_log
-    from chunkwright.planning.plan import Plan
-    from chunkwright.rechunking.rechunk import rechunk
-    from chunkwright.rechunking.verify import verify
+    from chunkwright.model.schema import Schema
 else:
     # Names load on first use, so that `chunkwright --help` does not wait for NumPy.
     _HOMES = {
@@ -54,14 +54,14 @@ else:
         "File": "arrays.file",
         "Group": "arrays.group",
         "Log": "logs.log",
-        "Plan": "planning.plan",
-        "Schema": "geometry.schema",
+        "Plan": "advice.plan",
+        "Schema": "model.schema",
         "open": "arrays.file",
         "pack": "datasets.pack",
-        "plan": "advice.plan",
+        "plan": "advice.planning",
         "read_log": "logs.reading",
-        "rechunk": "rechunking.rechunk",
-        "verify": "rechunking.verify",
+        "rechunk": "copying.rechunk",
+        "verify": "comparing.verify",
     }
 
     def __getattr__(name: str) -> object:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from chunkwright.arrays import formulas as _formulas
+from chunkwright.arrays import generated as _formulas
 from chunkwright.arrays.creation import checked_dtype as _checked_dtype
+from chunkwright.arrays.creation import lengths as _lengths
 from chunkwright.arrays.generated import Generated
-from chunkwright.arrays.shapes import lengths as _lengths
 from chunkwright.arrays.streams import Stream
 from chunkwright.errors import DataError, OptionError, WrongTypeError
 

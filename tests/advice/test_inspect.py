@@ -14,8 +14,7 @@ from support.command import run
 from support.corpus import corpus_files
 
 import chunkwright as cw
-from chunkwright.advice.flags import flags, mended_chunks
-from chunkwright.advice.inspection import inspect
+from chunkwright.advice.inspection import flags, inspect, mended_chunks
 from chunkwright.planning.subject import Subject
 
 

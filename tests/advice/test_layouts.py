@@ -11,7 +11,7 @@ from support.corpus import corpus_files
 import chunkwright as cw
 from chunkwright.advice.layouts import choose_layouts
 from chunkwright.errors import ChunkwrightWarning, OptionError
-from chunkwright.formats.detect import open_tree
+from chunkwright.formats.opening import open_tree
 
 DIMS = {"time": 1460, "lat": 180, "lon": 360}
 FIELD = cw.Schema(DIMS, {"t2m": (tuple(DIMS), "f4")}, chunks={"time": 1})

@@ -12,7 +12,7 @@ from support.strategies import assert_same, chunkings, numbered, shapes
 
 import chunkwright as cw
 from chunkwright.arrays import assignment
-from chunkwright.codecs.pipeline import Pipeline
+from chunkwright.model.pipeline import Pipeline
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.strategies import assert_same, chunkings, keys, numbered, shapes
 
 import chunkwright as cw
-from chunkwright.codecs.pipeline import Pipeline
+from chunkwright.model.pipeline import Pipeline
 
 
 def check_read(array, model, key):

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chunkwright.codecs.compression import Compression, parse_compression
 from chunkwright.errors import OptionError
+from chunkwright.model.compression import Compression, parse_compression
 
 
 @pytest.mark.parametrize(
@@ -95,5 +95,5 @@ def test_compressions_are_values():
 
 
 def test_parsing_does_not_import_numpy():
-    script = "import sys, chunkwright.codecs.compression; print('numpy' in sys.modules)"
+    script = "import sys, chunkwright.model.compression; print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -9,10 +9,10 @@ import pytest
 from support.stages import STAGES, decode_all, sample_chunks
 
 from chunkwright.codecs.checksums import Crc32c, Fletcher32
-from chunkwright.codecs.deflate import Deflate
-from chunkwright.codecs.pipeline import ChunkDamage, Pipeline
+from chunkwright.codecs.deflate.codec import Deflate
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.codecs.zstd import Zstd
+from chunkwright.model.pipeline import ChunkDamage, Pipeline
 
 ROUNDS = int(os.environ.get("CHUNKWRIGHT_FUZZ_ROUNDS", "400"))
 NBYTES = 1280

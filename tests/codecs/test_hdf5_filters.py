@@ -11,10 +11,10 @@ import pytest
 from h5py import h5d, h5p, h5s, h5t, h5z
 from support.corpus import corpus_files
 
-from chunkwright.codecs.compression import Compression, parse_compression
-from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.hdf5 import filters
+from chunkwright.model.compression import Compression, parse_compression
+from chunkwright.model.pipeline import Pipeline
 
 TEXTS = [
     *("gzip:0", "gzip:1", "gzip:4", "gzip:9+noshuffle", "gzip:4+checksum"),
@@ -157,7 +157,7 @@ def test_settings_that_libhdf5_would_refuse_are_left_to_it(raw):
 def test_plugins_load_only_for_a_filter_that_needs_them():
     script = """
 import sys, h5py, numpy
-from chunkwright.codecs.compression import Compression
+from chunkwright.model.compression import Compression
 from chunkwright.formats.hdf5 import filters
 dcpl = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
 for name in "gzip", "lzf", "zstd":

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.kernel_cases import check_random_call
 
-from chunkwright.codecs import kernel, twin
+from chunkwright.codecs import kernel, kernel_numpy
 
 ORIGIN = np.zeros((1, 1), np.int64)
 
@@ -13,7 +13,7 @@ ORIGIN = np.zeros((1, 1), np.int64)
 @pytest.fixture(params=["C", "NumPy"])
 def implementation(request):
     if request.param == "NumPy":
-        return twin
+        return kernel_numpy
     return pytest.importorskip("chunkwright.codecs._kernel", reason="the C kernel is not built")
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support.strategies import chunkings, shapes
 
 from chunkwright.codecs import loops
-from chunkwright.formats.hdf5 import index
-from chunkwright.geometry.grid import Grid
+from chunkwright.formats.hdf5.libhdf5 import chunk_index
+from chunkwright.model.grid import Grid
 
 pytestmark = pytest.mark.skipif(not loops.BUILT, reason="the install found no C compiler")
 
@@ -42,6 +42,6 @@ def test_an_index_is_listed_as_h5py_lists_it(tmp_path, data, libver):
         dataset = file.create_dataset("a", shape, "u1", chunks=grid.chunks, compression="lzf")
         dataset[: data.draw(st.integers(0, shape[0]))] = 1
         file.flush()
-        coords, entries = index.list_chunks(dataset.id, grid)
-        expected = index._list_in_python(dataset.id, len(shape))
+        coords, entries = chunk_index.list_chunks(dataset.id, grid)
+        expected = chunk_index._list_in_python(dataset.id, len(shape))
     np.testing.assert_array_equal(np.hstack([coords * grid.chunks, entries]), expected)

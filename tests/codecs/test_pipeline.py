@@ -11,17 +11,16 @@ import numpy as np
 import pytest
 from support.stages import STAGES, decode_all, sample_chunks
 
-from chunkwright.codecs import blocks
+from chunkwright.codecs import lz
 from chunkwright.codecs.bitshuffle import Bitshuffle
 from chunkwright.codecs.blosc import Blosc
 from chunkwright.codecs.bzip2 import Bzip2
 from chunkwright.codecs.checksums import Crc32c, Fletcher32
-from chunkwright.codecs.codec import allocate
-from chunkwright.codecs.deflate import Deflate
+from chunkwright.codecs.deflate.codec import Deflate
 from chunkwright.codecs.lz import Lzf, NumcodecsLz4
-from chunkwright.codecs.pipeline import ChunkDamage, Pipeline
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.codecs.zstd import Zstd
+from chunkwright.model.pipeline import ChunkDamage, Pipeline, allocate
 
 PEERS = [
     (Shuffle(4), numcodecs.Shuffle(4)),
@@ -140,7 +139,7 @@ def test_a_bitshuffle_block_as_long_as_its_values_is_still_lz4():
     noise = sample_chunks(64)[1]
     tries = (bytes(zeros) + noise[zeros:] for zeros in range(64))
     bits = next(each for each in tries if len(imagecodecs.lz4_encode(each)) == 64)
-    payload = b"".join(blocks.join(128, 64, [imagecodecs.lz4_encode(bits)] * 2))
+    payload = b"".join(lz.join_blocks(128, 64, [imagecodecs.lz4_encode(bits)] * 2))
     expected = bytes(imagecodecs.bitshuffle_decode(bits, itemsize=1)) * 2
     assert bytes(Bitshuffle(1).decode(payload, allocate(128))) == expected
 

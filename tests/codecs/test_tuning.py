@@ -12,12 +12,12 @@ from support.corpus import corpus_file
 from support.stages import sample_chunks
 
 from chunkwright.codecs.checksums import Fletcher32
-from chunkwright.codecs.deflate import Deflate
-from chunkwright.codecs.pipeline import Pipeline
+from chunkwright.codecs.deflate.codec import Deflate
+from chunkwright.codecs.deflate.splicing import Recipe, is_noise
 from chunkwright.codecs.shuffle import Shuffle
-from chunkwright.codecs.splicing import Recipe, is_noise
 from chunkwright.codecs.zstd import Zstd
 from chunkwright.formats.hdf5.filters import load_plugins
+from chunkwright.model.pipeline import Pipeline
 
 
 def shuffled(values):

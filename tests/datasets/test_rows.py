@@ -6,7 +6,7 @@ import pytest
 
 from chunkwright.engine.rows import open_rows
 from chunkwright.engine.workers import Workers
-from chunkwright.formats.detect import open_tree
+from chunkwright.formats.opening import open_tree
 
 STORAGE = [
     {},

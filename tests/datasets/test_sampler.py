@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chunkwright as cw
-from chunkwright.datasets.order import EpochOrder
+from chunkwright.datasets.epoch_order import EpochOrder
 from chunkwright.engine.coder import ChunkCoder
 from chunkwright.integrations.torch import ChunkSampler
 

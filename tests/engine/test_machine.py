@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from chunkwright.engine.machine import _quota_cores, default_budget
 from chunkwright.engine.workers import Workers
+from chunkwright.system.resources import _quota_cores, default_budget
 
 GIB = 2**30
 MACHINE = {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {16 * GIB // 1024} kB\n"}

@@ -13,11 +13,11 @@ from support.corpus import corpus_files
 from support.strategies import assert_same, chunkings, numbered, shapes, valid_keys
 
 import chunkwright as cw
-from chunkwright.engine.access import open_access
-from chunkwright.formats.backing import RegionStore
-from chunkwright.formats.detect import open_tree
-from chunkwright.formats.hdf5 import capi
+from chunkwright.engine.routes import open_access
 from chunkwright.formats.hdf5 import chunks as hdf5_chunks
+from chunkwright.formats.hdf5.libhdf5 import capi
+from chunkwright.formats.opening import open_tree
+from chunkwright.model.backing import RegionBacking
 
 FILTERS = [
     {},
@@ -60,7 +60,7 @@ def test_the_fast_route_agrees_with_the_library_for_every_kind_of_chunk_index(tm
 
     with closing(open_tree(str(tmp_path / "a.h5"))) as tree:
         fast, slow = (open_access(tree.backing("/a", library=each)) for each in (False, True))
-        assert tree.describe("/a").route == "fast" and not isinstance(fast.backing, RegionStore)
+        assert tree.describe("/a").route == "fast" and not isinstance(fast.backing, RegionBacking)
         key = data.draw(valid_keys(expected))
         assert_same(fast.read(key), slow.read(key))
         stored = set(map(tuple, fast.stored().tolist()))

@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.strategies import assert_same, chunkings, numbered, shapes
 
-from chunkwright.engine.access import open_access
+from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Transfer
 from chunkwright.errors import BudgetError
-from chunkwright.formats.detect import open_tree
-from chunkwright.geometry.grid import Grid
-from chunkwright.planning.footprint import Side
-from chunkwright.planning.strategy import Job, _working, choose_strategy, strategies
+from chunkwright.formats.opening import open_tree
+from chunkwright.model.grid import Grid
+from chunkwright.planning.footprint import Endpoint
+from chunkwright.planning.strategy import TransferProblem, _working, choose_strategy, strategies
 
 
 @settings(max_examples=120)
@@ -63,8 +63,8 @@ def test_every_strategy_gives_a_plain_copy(tmp_path, data):
 
 
 def job_for(shape, old, new, **options):
-    sides = Side(old, 4, 1.5e9), Side(new, 4, 2e8)
-    return Job("'/a'", shape, *sides, **{"stored": Grid(shape, old).count, **options})
+    sides = Endpoint(old, 4, 1.5e9), Endpoint(new, 4, 2e8)
+    return TransferProblem("'/a'", shape, *sides, **{"stored": Grid(shape, old).count, **options})
 
 
 @given(data=st.data())

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.corpus import corpus_file, corpus_files
 from support.strategies import numbered
 
-from chunkwright.engine.base import Access
+from chunkwright.engine.access import Access
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::xarray.SerializationWarning", "ignore::FutureWarning"

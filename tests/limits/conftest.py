@@ -14,8 +14,8 @@ from chunkwright.cli.main import main
 _ROOM_NBYTES = 2**30
 _CPU_SECONDS = 20
 _JOBS = (
-    *("advice.inspection", "advice.plan", "rechunking.demo", "rechunking.verify"),
-    *("formats.hdf5.clone", "rechunking.verifying.hdf5"),
+    *("advice.inspection", "advice.planning", "cli.demonstration", "comparing.verify"),
+    *("formats.hdf5.clone", "comparing.hdf5"),
     *("formats.convert", "formats.netcdf.tree"),
 )
 

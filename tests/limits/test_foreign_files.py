@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import chunkwright as cw
-from chunkwright.formats.recovery import recover
+from chunkwright.formats.opening import recover
 
 
 def written(write):

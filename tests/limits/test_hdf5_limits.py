@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from chunkwright.limits import MAX_PATH_LENGTH, MAX_RANK
+from chunkwright.model.limits import MAX_PATH_LENGTH, MAX_RANK
 
 
 @pytest.fixture

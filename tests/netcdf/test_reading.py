@@ -8,7 +8,7 @@ from support.corpus import corpus_files
 from support.netcdf import assert_reads_as_netcdf4, write_awkward
 
 import chunkwright as cw
-from chunkwright.formats.detect import open_tree
+from chunkwright.formats.opening import open_tree
 
 
 def format_of(path):

@@ -25,7 +25,7 @@ from bluesky_tiled_plugins import TiledWriter
 from tiled.client import from_uri
 from tiled.server import SimpleTiledServer
 
-from chunkwright.integrations.bluesky.status import Status
+from chunkwright.integrations.bluesky.detector import Status
 
 # The server and its database warn about their own affairs.
 pytestmark = pytest.mark.filterwarnings("ignore", "error::chunkwright.errors.ChunkwrightWarning")

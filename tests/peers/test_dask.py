@@ -81,7 +81,7 @@ def test_workers_share_the_job_within_their_memory(
 ):
     client.run(
         lambda: (
-            __import__("chunkwright.rechunking.tasks")
+            __import__("chunkwright.copying.tasks")
             and __import__("chunkwright.formats.netcdf.tree")
             and None
         )

@@ -15,7 +15,7 @@ from support.command import run
 from support.zarr_trees import add, opened, read, spec_for, write
 
 import chunkwright as cw
-from chunkwright.engine.access import open_access
+from chunkwright.engine.routes import open_access
 from chunkwright.errors import (
     BusyError,
     CorruptError,
@@ -27,9 +27,10 @@ from chunkwright.errors import (
     PermissionDeniedError,
     UnsupportedError,
 )
+from chunkwright.formats.zarr.opening import is_zarr
 from chunkwright.formats.zarr.recovery import recover_zarr
-from chunkwright.formats.zarr.tree import is_zarr, open_zarr
-from chunkwright.stores.s3 import Bucket
+from chunkwright.formats.zarr.tree import open_zarr
+from chunkwright.storage.s3.bucket import Bucket
 
 VALUES = np.arange(1, 49, dtype="f4").reshape(6, 8)
 

@@ -9,17 +9,17 @@ import pytest
 from support.buckets import VALUES, stock_values, upload
 
 import chunkwright as cw
+from chunkwright.commit.upload import claim
 from chunkwright.errors import BusyError, ExistsError, FileError
 from chunkwright.formats.zarr.recovery import recover_zarr
-from chunkwright.stores import s3_claim
 
 RECORD = ".chunkwright/upload.json"
 
 
 @pytest.fixture(autouse=True)
 def brief_claims(monkeypatch):
-    monkeypatch.setattr(s3_claim, "_LAPSE_SECONDS", 0.3)
-    monkeypatch.setattr(s3_claim, "_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(claim, "_LAPSE_SECONDS", 0.3)
+    monkeypatch.setattr(claim, "_CHECK_SECONDS", 0.05)
 
 
 def leave_record(s3, **fields):
@@ -64,11 +64,11 @@ def test_a_writer_that_was_taken_over_neither_writes_nor_cleans_up(s3):
 
 
 def test_a_live_writer_on_another_machine_is_not_taken_over(s3, monkeypatch):
-    monkeypatch.setattr(s3_claim, "_RENEWAL_SECONDS", 0.2)
-    monkeypatch.setattr(s3_claim, "_LAPSE_SECONDS", 30)
+    monkeypatch.setattr(claim, "_RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(claim, "_LAPSE_SECONDS", 30)
     with cw.open(s3.url, "x") as file:
         monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
-        monkeypatch.setattr(s3_claim, "_HELD_HERE", set())
+        monkeypatch.setattr(claim, "_HELD_HERE", set())
         with pytest.raises(BusyError, match="may still be at work"):
             upload(s3.url, -VALUES)
         file["a"] = VALUES

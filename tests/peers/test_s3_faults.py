@@ -11,15 +11,15 @@ from support.buckets import VALUES, stock_values, upload
 
 import chunkwright as cw
 from chunkwright.errors import FileError, PermissionDeniedError
-from chunkwright.stores import s3 as buckets
-from chunkwright.stores import s3_requests
+from chunkwright.storage.s3 import bucket as buckets
+from chunkwright.storage.s3 import requests
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """Each pause between attempts passes at once, and counts as a minute."""
     clock = SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
-    monkeypatch.setattr(s3_requests, "time", clock)
+    monkeypatch.setattr(requests, "time", clock)
     monkeypatch.setattr(buckets, "_pause", lambda _: setattr(clock, "seconds", clock.seconds + 60))
     return clock
 
@@ -70,7 +70,7 @@ def test_a_listing_goes_on_from_where_it_failed(s3, proxy, clock):
 
 
 def test_a_silent_server_is_asked_again(s3, proxy, monkeypatch):
-    monkeypatch.setattr(s3_requests, "_SILENCE_SECONDS", 1)
+    monkeypatch.setattr(requests, "_SILENCE_SECONDS", 1)
     count = itertools.count()
     proxy.fault = lambda r: r.writes_chunk and next(count) == 0 and not time.sleep(1.5)
     upload(s3.url)

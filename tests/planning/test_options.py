@@ -9,7 +9,7 @@ import pytest
 import chunkwright as cw
 from chunkwright.advice.layouts import choose_layouts
 from chunkwright.errors import OptionError, WrongTypeError
-from chunkwright.units import format_seconds, format_size, parse_size
+from chunkwright.model.units import format_seconds, format_size, parse_size
 
 SCHEMA = cw.Schema(
     {"time": 1460, "latitude": 180, "lon": 360},

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 
 import chunkwright as cw
-from chunkwright.geometry.grid import Box, Grid
+from chunkwright.model.grid import Box, Grid
 from chunkwright.planning.costs import CostModel, SizeRange, codec_named, storage_named
 from chunkwright.planning.default import default_chunks
-from chunkwright.planning.expected import chunks_appended, chunks_read
 from chunkwright.planning.fitting import Timing, fitted_to_appends, fitted_to_reads
 from chunkwright.planning.planner import plan_array
 from chunkwright.planning.search import best_chunks
-from chunkwright.planning.workload import Query, Workload
+from chunkwright.planning.workload import Query, Workload, chunks_appended, chunks_read
 
 SERIES, MAPS = {"time": -1}, {"lat": -1, "lon": -1}
 MODEL = CostModel(storage_named("local"), codec_named("gzip"))

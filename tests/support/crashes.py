@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from chunkwright.stores import disk
+from chunkwright.system import disk
 
 SECTOR = 512
 CHANGES = [

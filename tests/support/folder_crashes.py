@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from chunkwright.stores import disk
+from chunkwright.system import disk
 
 CHANGES = ("create", "write", "make_folder", "rename", "rename_new", "exchange", "remove")
 SYNCS = ("sync_file", "sync_folder")

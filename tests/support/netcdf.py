@@ -6,7 +6,7 @@ import netCDF4
 import numpy as np
 
 import chunkwright as cw
-from chunkwright.formats.detect import open_tree
+from chunkwright.formats.opening import open_tree
 
 
 @contextlib.contextmanager

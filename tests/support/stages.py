@@ -8,7 +8,7 @@ from chunkwright.codecs.bitshuffle import Bitshuffle
 from chunkwright.codecs.blosc import Blosc
 from chunkwright.codecs.bzip2 import Bzip2
 from chunkwright.codecs.checksums import Crc32c, Fletcher32
-from chunkwright.codecs.deflate import Deflate
+from chunkwright.codecs.deflate.codec import Deflate
 from chunkwright.codecs.lz import Hdf5Lz4, Lzf, NumcodecsLz4
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.codecs.zstd import Zstd

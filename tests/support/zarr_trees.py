@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import numpy as np
 import zarr
 
-from chunkwright.codecs.compression import parse_compression
-from chunkwright.engine.access import open_access
-from chunkwright.formats.tree import ArraySpec
+from chunkwright.engine.routes import open_access
 from chunkwright.formats.zarr.tree import open_zarr
-from chunkwright.geometry.grid import Box
+from chunkwright.model.compression import parse_compression
+from chunkwright.model.grid import Box
+from chunkwright.model.spec import ArraySpec
 
 
 @contextmanager

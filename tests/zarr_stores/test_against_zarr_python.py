@@ -20,7 +20,7 @@ from support.zarr_trees import (
     write,
 )
 
-from chunkwright.engine.access import open_access
+from chunkwright.engine.routes import open_access
 
 NUMBERS = ["?", "i1", "<u2", ">i2", "<i4", ">u8", "<f2", "<f4", ">f4", ">f8", "<c8", ">c16"]
 OTHERS = ["<U3", ">U2", "S5", "V3", "<M8[s]", ">m8[10ms]", [("a", "<i2"), ("b", "<f8")], "T"]

@@ -23,9 +23,10 @@ from chunkwright.errors import (
     UnsupportedError,
     WrongTypeError,
 )
-from chunkwright.formats.backing import Encoded
-from chunkwright.formats.zarr.tree import is_zarr, open_zarr
-from chunkwright.stores.folder import Folder
+from chunkwright.formats.zarr.opening import is_zarr
+from chunkwright.formats.zarr.tree import open_zarr
+from chunkwright.model.backing import Encoded
+from chunkwright.storage.folder import Folder
 
 VALUES = np.arange(1, 49, dtype="i4").reshape(6, 8)
 

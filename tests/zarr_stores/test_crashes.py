@@ -15,7 +15,7 @@ from support.zarr_trees import add, files_in, opened, read, write
 
 from chunkwright.errors import CorruptError, FileError, FormatError
 from chunkwright.formats.zarr.recovery import recover_zarr
-from chunkwright.stores import locks
+from chunkwright.system import locks
 
 VALUES = np.arange(1, 9, dtype="i2").reshape(4, 2)
 

@@ -8,7 +8,7 @@ import pytest
 import zarr
 from support.zarr_trees import opened, read
 
-from chunkwright.engine.access import open_access
+from chunkwright.engine.routes import open_access
 from chunkwright.errors import CorruptError, Error, FormatError
 
 VALUES = np.arange(1, 49, dtype="i4").reshape(6, 8)

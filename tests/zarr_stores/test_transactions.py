@@ -11,7 +11,7 @@ import pytest
 import zarr
 from support.zarr_trees import add, files_in, opened, read, spec_for, stock_array, write
 
-from chunkwright.engine.access import open_access
+from chunkwright.engine.routes import open_access
 from chunkwright.errors import BusyError, ExistsError, ReadOnlyError, UnsupportedError
 from chunkwright.formats.zarr.tree import open_zarr
 

@@ -11,21 +11,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from chunkwright.advice.samples import Sample, take_sample, written
+from chunkwright.advice.samples import Sample, take_sample, time_reads, written
 from chunkwright.advice.sources import Source
-from chunkwright.advice.timing import time_reads
-from chunkwright.engine.access import Access, open_access
+from chunkwright.engine.access import Access
+from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
-from chunkwright.formats.backing import ChunkStore
-from chunkwright.geometry.grid import Grid, slab
-from chunkwright.geometry.types import Shape
+from chunkwright.model.backing import ChunkBacking
+from chunkwright.model.grid import Grid, slab
+from chunkwright.model.types import Shape
+from chunkwright.model.units import KiB, MiB
 from chunkwright.planning.costs import WAKE_SECONDS, Calibration, CostModel, Storage
 from chunkwright.planning.default import cube_chunks
 from chunkwright.planning.fitting import Timing, fitted_to_appends, fitted_to_reads
 from chunkwright.planning.proposal import ArrayPlan
-from chunkwright.planning.request import Request
+from chunkwright.planning.request import PlanRequest
 from chunkwright.planning.workload import Query, Workload
-from chunkwright.units import KiB, MiB
 
 _SAMPLE_NBYTES = 32 * MiB
 _SHARED_NBYTES = 16 * MiB
@@ -35,7 +35,7 @@ _CACHED_SECONDS = 150e-6
 """A lone fetch may take this long even from the page cache."""
 
 
-def calibration(source: Source, array: ArrayPlan, request: Request) -> Calibration:
+def calibration(source: Source, array: ArrayPlan, request: PlanRequest) -> Calibration:
     subject, workload, tree = array._subject, array._workload, source.tree
     assert workload is not None
     own = open_access(tree.backing(subject.path), Workers(1)) if tree and subject.chunks else None
@@ -49,7 +49,7 @@ def calibration(source: Source, array: ArrayPlan, request: Request) -> Calibrati
     )
 
 
-def _from_sample(sample: Sample, planned: Shape, request: Request) -> CostModel:
+def _from_sample(sample: Sample, planned: Shape, request: PlanRequest) -> CostModel:
     workload, shape = sample.workload, sample.values.shape
     # Even a small array must be tried in several chunks, or nothing is learnt of their cost.
     sizes = (min(32 * KiB, sample.values.nbytes // 8), 512 * KiB)
@@ -80,14 +80,14 @@ def _from_sample(sample: Sample, planned: Shape, request: Request) -> CostModel:
 def _from_own_chunks(access: Access, workload: Workload) -> CostModel:
     """Another library wrote these, perhaps with a codec that the copy will not have."""
     store, layout = access.backing, access.layout
-    if isinstance(store, ChunkStore) and store.remote:
+    if isinstance(store, ChunkBacking) and store.remote:
         return workload.model
     if (stored := access.stored()) is not None and 2 * len(stored) < access.grid.count:
         # Reads would mostly time the holes, which no shape pays for.
         return workload.model
     most = max(min(_SAMPLE_NBYTES // layout.chunk_nbytes, _OWN_CHUNKS), 1)
     boxes = [_within(access.grid, box, most) for box in _boxes(workload)]
-    speedup = _speedup(access, workload.model.speedup) if isinstance(store, ChunkStore) else 1
+    speedup = _speedup(access, workload.model.speedup) if isinstance(store, ChunkBacking) else 1
     timings = _timed([(access, box) for box in _with_pair(access, boxes)])
     model = replace(workload.model, speedup=speedup)
     return fitted_to_reads(replace(workload, shape=layout.shape, model=model), timings)
@@ -142,7 +142,7 @@ def _slowness(access: Access, preset: Storage) -> float:
     A file system is never taken to be faster than its preset, since a fast answer is a cache's.
     """
     store, grid = access.backing, access.grid
-    if not isinstance(store, ChunkStore) or store.remote != (preset.name == "object"):
+    if not isinstance(store, ChunkBacking) or store.remote != (preset.name == "object"):
         return 1.0
     count = max(min(_SAMPLE_NBYTES // access.layout.chunk_nbytes, _FETCHES), 1)
     ratios = []

@@ -1,4 +1,4 @@
-"""What a file holds, how it is stored, and what about that hurts."""
+"""What a file holds, how it is stored, and which of its layouts hurt."""
 
 import math
 import os
@@ -6,17 +6,34 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from chunkwright.advice.flags import Flag, flags, mended_chunks
 from chunkwright.advice.pytables import indexed_arrays
+from chunkwright.advice.snippets import shell_path, shell_word
 from chunkwright.advice.survey import subject_of, with_role
+from chunkwright.advice.tables import dtype_text, number_text, shape_text, table_lines
 from chunkwright.errors import Error
-from chunkwright.formats.detect import format_for, is_remote, location_of, open_tree
-from chunkwright.formats.tree import ArraySpec, Description, Entry, Format, Tree, split
-from chunkwright.geometry.grid import Grid
-from chunkwright.messages import plain
-from chunkwright.planning.snippets import shell_path, shell_word
-from chunkwright.planning.tables import dtype_text, shape_text, table_lines
-from chunkwright.units import format_count, format_size
+from chunkwright.formats.opening import format_for, open_tree
+from chunkwright.model.grid import Grid
+from chunkwright.model.messages import printable
+from chunkwright.model.spec import ArraySpec, Description, Format
+from chunkwright.model.tree import Entry, Tree, split
+from chunkwright.model.types import Shape
+from chunkwright.model.units import KiB, MiB, format_count, format_size
+from chunkwright.planning.costs import SizeRange
+from chunkwright.planning.default import even
+from chunkwright.planning.request import HDF5_CACHE_NBYTES
+from chunkwright.planning.subject import Subject
+from chunkwright.storage.locations import is_remote, location_of
+
+_TINY_NBYTES, _TINY_COUNT = 8 * KiB, 16
+_SMALL_FILE_NBYTES, _SMALL_FILE_COUNT = 128 * KiB, 1000
+_HUGE_NBYTES = {"hdf5": 64 * MiB, "zarr": 256 * MiB}
+_WASTE_NBYTES = 16 * KiB
+"""Less padding than this is what netCDF gives any short unlimited coordinate."""
+_CACHES = {
+    "hdf5": (HDF5_CACHE_NBYTES, "h5py's default chunk cache (1 MiB, or 8 MiB from HDF5 2.0)"),
+    "netcdf4": (4 * MiB, "the default chunk cache (4 to 16 MiB in netCDF, 1 to 8 MiB in h5py)"),
+}
+_SOUND = {"hdf5": SizeRange(128 * KiB, HDF5_CACHE_NBYTES), "zarr": SizeRange(1 * MiB, 16 * MiB)}
 
 _FORMAT_NAMES = {
     "hdf5": "HDF5",
@@ -27,6 +44,62 @@ _FORMAT_NAMES = {
 }
 _MOST_NAMED = 50
 _SUFFIXES = {"hdf5": ".h5", "netcdf4": ".nc", "zarr2": ".zarr", "zarr3": ".zarr"}
+
+
+class Flag(NamedTuple):
+    kind: str
+    """One of "tiny", "huge", "overhang" and "cache"."""
+    message: str
+
+
+def flags(subject: Subject, format: Format) -> Iterator[Flag]:
+    if subject.chunks is None or not subject.nbytes:
+        return
+    nbytes, count = subject.nbytes_of(subject.chunks), Grid(subject.shape, subject.chunks).count
+    size = format_size(nbytes)
+    files = _family(format) == "zarr" and not subject.shards
+    if files and nbytes < _SMALL_FILE_NBYTES and count >= _SMALL_FILE_COUNT:
+        cost = "each is a file of its own, which is slow to list, copy and open"
+        yield Flag("tiny", f"{count:,} tiny chunks of {size}: {cost}.")
+    elif nbytes < _TINY_NBYTES and count >= _TINY_COUNT:
+        cost = "finding a chunk takes longer than reading it"
+        yield Flag("tiny", f"{count:,} tiny chunks of {size}: {cost}.")
+    if nbytes > _HUGE_NBYTES[_family(format)]:
+        yield Flag("huge", f"huge chunks of {size}: the smallest read may load all of one.")
+    if nbytes * count >= max(2 * subject.nbytes, subject.nbytes + _WASTE_NBYTES):
+        times = number_text(nbytes * count / subject.nbytes)
+        yield Flag(
+            "overhang",
+            f"chunks reach far past the array's edge: they hold {times} times its cells.",
+        )
+    if format in _CACHES and nbytes > _CACHES[format][0] and not subject.index:
+        yield Flag(
+            "cache",
+            f"a chunk of {size} is larger than {_CACHES[format][1]}: "
+            "where it does not fit, each small read fetches and decodes it again.",
+        )
+
+
+def mended_chunks(subject: Subject, format: Format) -> Shape:
+    """Of a sound size, and in the present proportions, since those may suit the reads."""
+    assert subject.chunks is not None
+    (low, high), whole = _SOUND[_family(format)], subject.whole
+    chunks = [even(length, chunk) for length, chunk in zip(whole, subject.chunks, strict=True)]
+    while math.prod(chunks) * subject.itemsize > high and max(chunks) > 1:
+        axis = chunks.index(max(chunks))
+        chunks[axis] = even(whole[axis], -(-chunks[axis] // 2))
+    while math.prod(chunks) * subject.itemsize < low and tuple(chunks) != whole:
+        short = [axis for axis in range(len(whole)) if chunks[axis] < whole[axis]]
+        # An axis that is cut into single steps was meant to be, so it is the last to grow.
+        axis = min(
+            short, key=lambda a: (chunks[a] == 1, chunks[a] / (subject.chunks or whole)[a], -a)
+        )
+        chunks[axis] = even(whole[axis], 2 * chunks[axis])
+    return tuple(chunks)
+
+
+def _family(format: Format) -> str:
+    return "zarr" if format.startswith("zarr") else "hdf5"
 
 
 class _Array(NamedTuple):
@@ -74,7 +147,7 @@ class Inspection:
         count = len(self.arrays) + len(self.damaged)
         arrays = format_count(count, "array")
         sizes = f"{format_size(nbytes)} stored in {format_size(stored)}"
-        title = f"{plain(self.location)}: {_FORMAT_NAMES[self.format]}, {arrays}, {sizes}"
+        title = f"{printable(self.location)}: {_FORMAT_NAMES[self.format]}, {arrays}, {sizes}"
         rows = [self._row(each) for each in self.entries if each != Entry("/", "group")]
         head = ["name", "shape", "type", "chunks", "filters", "stored", "route"]
         table = "\n".join(table_lines([head, *rows])) if rows else ""
@@ -96,7 +169,7 @@ class Inspection:
         if flagged:
             yield "Layouts that hurt"
         for path, array in flagged.items():
-            yield from (f"  {plain(path)}: {flag.message}" for flag in array.flags)
+            yield from (f"  {printable(path)}: {flag.message}" for flag in array.flags)
             yield f"    {array.command}"
         if self.command:
             yield "  All of these at once, in shapes that favour no axis:"

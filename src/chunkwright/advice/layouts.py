@@ -4,26 +4,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from chunkwright.advice.explanation import NOTHING_TO_CHUNK
+from chunkwright.advice.plan import Plan
 from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
 from chunkwright.advice.survey import naming_links, survey_schema, survey_tree
-from chunkwright.codecs.compression import parse_compression
+from chunkwright.advice.tables import shape_text
 from chunkwright.errors import OptionError
-from chunkwright.formats.tree import Format, Relayout, Tree
-from chunkwright.geometry.schema import Schema
-from chunkwright.geometry.types import Shape
-from chunkwright.limits import MAX_CHUNK_NBYTES
-from chunkwright.messages import warn
+from chunkwright.model.compression import parse_compression
+from chunkwright.model.limits import MAX_CHUNK_NBYTES
+from chunkwright.model.messages import warn
+from chunkwright.model.schema import Schema
+from chunkwright.model.spec import Format, Relayout
+from chunkwright.model.tree import Tree
+from chunkwright.model.types import Shape
+from chunkwright.model.units import format_size
 from chunkwright.planning.explicit import explicit_chunks
-from chunkwright.planning.grammar import parse_shape
-from chunkwright.planning.lengths import Lengths
-from chunkwright.planning.notes import NOTHING_TO_CHUNK
-from chunkwright.planning.plan import Plan
-from chunkwright.planning.planner import default_for, make_plan
-from chunkwright.planning.request import Request, read_request
+from chunkwright.planning.grammar import Lengths, parse_shape
+from chunkwright.planning.planner import choose_chunks, default_for
+from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.shards import choose_shards
 from chunkwright.planning.subject import Subject
-from chunkwright.planning.tables import shape_text
-from chunkwright.units import format_size
 
 _ONLY_FOR_PLAN = ("measure", "plot", "calibrate", "format")
 
@@ -69,7 +69,7 @@ def choose_layouts(
         if request.asks_for_chunks or (
             isinstance(chunks, str) and chunks.strip().lower() == "auto"
         ):
-            chunks = make_plan(subjects, request, dims=dims)
+            chunks = Plan(*choose_chunks(subjects, request, dims=dims))
             if chunks.method == "iterative" and request.method == "auto":
                 warn("no even divisors give that size, so the iterative method chose the chunks.")
         chosen = _Chosen(chunks, subjects, request)
@@ -102,7 +102,7 @@ def recompressed(subjects: list[Subject], compression: Any) -> list[Subject]:
 class _Chosen:
     """What `chunks` means for each array, be it a plan, some lengths or nothing."""
 
-    def __init__(self, chunks: Any, subjects: Sequence[Subject], request: Request) -> None:
+    def __init__(self, chunks: Any, subjects: Sequence[Subject], request: PlanRequest) -> None:
         self._request = request
         self._plan = chunks if isinstance(chunks, Plan) else None
         self._lengths: Lengths | None = None

@@ -3,23 +3,22 @@
 import itertools
 import math
 
-from chunkwright.advice.samples import take_sample, written
+from chunkwright.advice.samples import take_sample, time_reads, written
 from chunkwright.advice.sources import Source
-from chunkwright.advice.timing import time_reads
-from chunkwright.engine.access import open_access
-from chunkwright.geometry.types import Shape
+from chunkwright.engine.routes import open_access
+from chunkwright.model.types import Shape
+from chunkwright.model.units import MiB
 from chunkwright.planning.proposal import ArrayPlan, Measurement, Trial
-from chunkwright.planning.request import Request
+from chunkwright.planning.request import PlanRequest
 from chunkwright.planning.search import candidates
 from chunkwright.planning.workload import Workload
-from chunkwright.units import MiB
 
 _SAMPLE_NBYTES = 128 * MiB
 _RUNNERS_UP = 3
 _LOOKED_AT = 2000
 
 
-def measurement(source: Source, array: ArrayPlan, request: Request) -> Measurement:
+def measurement(source: Source, array: ArrayPlan, request: PlanRequest) -> Measurement:
     subject, workload = array._subject, array._workload
     assert workload is not None
     shapes = _contenders(array, request)
@@ -57,7 +56,7 @@ def _predicted(workload: Workload, chunks: Shape | None) -> tuple[float, ...]:
     return tuple(workload.estimate(query, chunks).seconds for query in workload.queries)
 
 
-def _contenders(array: ArrayPlan, request: Request) -> list[Shape]:
+def _contenders(array: ArrayPlan, request: PlanRequest) -> list[Shape]:
     """The proposal, and the next best shapes that are unlike it and one another."""
     assert array._workload is not None
     shapes = [array.chunks]

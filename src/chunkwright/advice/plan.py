@@ -1,106 +1,83 @@
-"""`chunkwright.plan`: choose chunks for a file, an array, an xarray object or a schema."""
+"""A plan is a value: chunks for a dataset, and the reasons for them."""
 
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
-from chunkwright.advice.layouts import recompressed
-from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
-from chunkwright.advice.sources import open_source
-from chunkwright.advice.survey import naming_links
-from chunkwright.formats.detect import is_remote
-from chunkwright.planning.plan import Plan
-from chunkwright.planning.planner import make_plan
-from chunkwright.planning.request import read_request
-from chunkwright.planning.shards import parse_shards
-from chunkwright.planning.snippets import Origin
+from chunkwright.advice import explanation
+from chunkwright.advice.explanation import notes
+from chunkwright.advice.snippets import Origin, snippets
+from chunkwright.planning.grammar import Key
+from chunkwright.planning.proposal import ArrayPlan, Measurement
+from chunkwright.planning.request import PlanRequest
+from chunkwright.planning.subject import Subject
 
 
-def plan(
-    source: Any,
-    *,
-    reads: Sequence[Any] | Mapping[Any, int] | str | None = None,
-    weights: Sequence[float] | None = None,
-    appends: Sequence[Any] | Mapping[Any, int] | str | None = None,
-    size: int | float | str | tuple[int | str, int | str] | None = None,
-    ratio: Mapping[Any, int] | str | None = None,
-    tolerance: float | str = 0.2,
-    method: str = "auto",
-    default_ratio: int = -1,
-    allow_extra_dims: bool = False,
-    arrays: Sequence[str] | None = None,
-    follow_links: bool = False,
-    storage: str | None = None,
-    format: str | None = None,
-    compression: Any = "keep",
-    shards: Any = None,
-    calibrate: bool = False,
-    measure: bool = False,
-    plot: str | os.PathLike[str] | None = None,
-) -> Plan:
-    """Choose chunks from how the data will be read, or from a size and a ratio.
+@dataclass(frozen=True, slots=True, repr=False)
+class Plan:
+    """What `chunkwright.plan` returns. Print it for the reasons; pass it to `rechunk` as `chunks`.
 
-        plan("era5.nc", reads=[{"time": -1}, {"lat": -1, "lon": -1}], weights=[3, 1])
-        plan(dataset, size="100MB", ratio={"time": 10, "lat": 1, "lon": 1})
+    `chunks` is a plain dict of chunk lengths by dimension, as xarray's `Dataset.chunk` takes it.
+    An axis with no name goes by its number. Where arrays differ, it follows the largest.
 
-    A dimension is a name or an axis number, and -1 is its whole length.
+    `arrays` gives the `chunks` and `shards` of each array by its path, largest first.
+    An array that is not there keeps its layout.
 
-    Args:
-        source: A path, a `Group`, an array of any library, an xarray object or a `Schema`.
-        reads: Boxes that will be read, each one cell long in the dimensions that it leaves out.
-        weights: How often each read happens, and then each append, against the others.
-        appends: Such as `{"time": 1}`: whole records will be added, so many at a time.
-        size: Of a chunk before compression. For reads, it may be a pair: the least and the most.
-        ratio: The relative number of chunks along each dimension; -1 keeps one whole.
-        tolerance: How far a chunk may be from `size`, as a share of it.
-        method: For a ratio: "divisors", "iterative", or "auto" to try them in that order.
-        default_ratio: For the dimensions that `ratio` leaves out.
-        allow_extra_dims: Ignore dimensions in `ratio` that the data lacks.
-        arrays: Plan only for these arrays, or for those in these groups.
-        follow_links: Plan for virtual arrays too, and for those in linked files.
-        storage: Where the data will lie: "local", "parallel" or "object".
-        format: "hdf5", "netcdf4", "zarr2" or "zarr3", if the data is to leave its own format.
-        compression: What the data will be compressed with, if that is to change.
-        shards: For Zarr 3: a shape, a size, "auto" or "none". Small chunks get them by default.
-        calibrate: Take the costs from this machine and the data's own chunks.
-        measure: Time the workload on a sample of the data in the best few shapes.
-        plot: Draw the trade-off between the reads into this file.
-
-    Raises:
-        NoMatchingChunks: No shape has that size and ratio.
+    `method` is what chose the shape: "workload", "divisors", "iterative", "whole" (the data is
+    smaller than the size asked for) or "default" (nothing was asked for).
     """
-    by_ratio = ratio is not None or default_ratio != -1
-    with open_source(source, arrays, coordinates=by_ratio, follow_links=follow_links) as opened:
-        tree = opened.tree
-        remote = tree is not None and is_remote(tree.location)
-        sharded = parse_shards(shards) not in (None, "none")
-        request = read_request(
-            {
-                "reads": reads,
-                "weights": weights,
-                "appends": appends,
-                "size": size,
-                "ratio": ratio,
-                "tolerance": tolerance,
-                "method": method,
-                "default_ratio": default_ratio,
-                "allow_extra_dims": allow_extra_dims,
-                "storage": storage or ("object" if remote else None),
-                "format": format or ("zarr3" if sharded else tree and tree.format),
-                "shards": shards,
-            }
-        )
-        subjects = recompressed(opened.subjects, compression)
-        if tree is not None:
-            indexed = indexed_arrays(tree, list(tree.walk(follow_links=follow_links)))
-            warn_of_kept_chunks(each.path for each in subjects if each.path in indexed)
-            subjects = [each for each in subjects if each.path not in indexed]
-        opened = replace(opened, subjects=subjects, compression=compression)
-        with naming_links(tree, follow_links=follow_links):
-            found = make_plan(subjects, request, dims=opened.dims)
-        if calibrate or measure or plot is not None:
-            from chunkwright.advice.evidence import with_evidence
 
-            found = with_evidence(found, opened, calibrate=calibrate, measure=measure, plot=plot)
-        return replace(found, _origin=Origin(tree.location, tree.format) if tree else None)
+    chunks: dict[Key, int]
+    arrays: dict[str, ArrayPlan]
+    method: str
+    _request: PlanRequest
+    _subjects: tuple[Subject, ...]
+    _origin: Origin | None = None
+    _measurement: Measurement | None = None
+
+    @property
+    def shards(self) -> dict[Key, int] | None:
+        """Shard lengths by dimension, if the largest array is to have shards."""
+        lead = next(iter(self.arrays.values()), None)
+        if lead is None or lead.shards is None:
+            return None
+        return dict(zip(lead._subject.keys, lead.shards, strict=True))
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that the plan says, in the types of JSON."""
+        request, shards = self._request, self.shards
+        return {
+            "chunks": {str(key): length for key, length in self.chunks.items()},
+            "shards": shards and {str(key): length for key, length in shards.items()},
+            "method": self.method,
+            "format": request.format,
+            "storage": request.storage.name,
+            "calibrated": any(
+                each._workload.model.calibrated for each in self.arrays.values() if each._workload
+            ),
+            "size_range": None if self.method == "default" else list(request.sizes),
+            "arrays": {name: each.to_dict() for name, each in self.arrays.items()},
+            "measured": self._measurement.to_dict() if self._measurement else None,
+            "notes": self._notes(),
+            "paste": self._snippets(),
+        }
+
+    def __repr__(self) -> str:
+        return f"<Plan by {self.method}: {self.chunks}>"
+
+    def __str__(self) -> str:
+        return explanation.as_text(self._sections())
+
+    def _repr_html_(self) -> str:
+        return explanation.as_html(self._sections())
+
+    def _sections(self) -> list[explanation.Section]:
+        return explanation.sections(
+            list(self.arrays.values()), self._measurement, self._notes(), self._snippets()
+        )
+
+    def _notes(self) -> list[str]:
+        arrays, kept = list(self.arrays.values()), len(self._subjects) - len(self.arrays)
+        return notes(arrays, self.method, self._request, kept, self._measurement)
+
+    def _snippets(self) -> dict[str, str]:
+        return snippets(list(self.arrays.values()), self._request.format, self._origin)

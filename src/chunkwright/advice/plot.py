@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkwright.advice.tables import chunks_text, shape_text
 from chunkwright.errors import MissingDependencyError, OptionError
-from chunkwright.geometry.types import Values
-from chunkwright.messages import file_error, plain
+from chunkwright.model.messages import file_error, printable
+from chunkwright.model.types import Values
+from chunkwright.model.units import format_seconds, format_size
 from chunkwright.planning.costs import SizeRange
 from chunkwright.planning.proposal import ArrayPlan
 from chunkwright.planning.search import candidates
-from chunkwright.planning.tables import chunks_text, shape_text
-from chunkwright.units import format_seconds, format_size
 
 _KINDS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 _MOST_PANELS = 6
@@ -65,7 +65,7 @@ def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
     subject, workload = array._subject, array._workload
     assert workload is not None
     count = len(workload.queries)
-    labels = [f"predicted time to {plain(query.label)}" for query in workload.queries]
+    labels = [f"predicted time to {printable(query.label)}" for query in workload.queries]
     labels.append("chunk size")
     pairs = list(itertools.combinations(range(count), 2))[:_MOST_PANELS] or [(1, 0)]
     columns = min(len(pairs), 3)
@@ -85,7 +85,7 @@ def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
     handles[0] = Line2D([], [], marker="o", markersize=4, color="0.5", linestyle="")
     figure.legend(handles, names, loc="outside lower center", ncols=2, frameon=False)
     title = f"{subject.name}: {shape_text(subject.shape, subject.dims)}"
-    figure.suptitle(plain(title), parse_math=False)
+    figure.suptitle(printable(title), parse_math=False)
     return figure
 
 

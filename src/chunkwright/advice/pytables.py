@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from chunkwright.advice.survey import followed
-from chunkwright.codecs.compression import Compression
-from chunkwright.formats.tree import Entry, Tree, join, split
-from chunkwright.messages import warn
+from chunkwright.model.compression import Compression
+from chunkwright.model.messages import warn
+from chunkwright.model.tree import Entry, Tree, join, split
 
 _INDEX_PREFIX = "_i_"
 _LEAVES = ("TABLE", "ARRAY", "CARRAY", "EARRAY", "VLARRAY")

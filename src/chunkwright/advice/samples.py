@@ -1,8 +1,10 @@
-"""A block of an array's real values, stored in several chunk shapes in a temporary file."""
+"""A block of an array's real values in several chunk shapes, and timed reads of it."""
 
 import math
 import os
+import statistics
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,22 +12,72 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from chunkwright.advice.sources import Source
-from chunkwright.advice.timing import time_appends
-from chunkwright.codecs.compression import Compression
-from chunkwright.engine.access import open_access
-from chunkwright.formats.detect import open_tree
-from chunkwright.formats.tree import ArraySpec, Tree
-from chunkwright.geometry.grid import Box, Grid
-from chunkwright.geometry.types import Cell, Shape, Values
-from chunkwright.messages import file_error
+from chunkwright.engine.access import Access
+from chunkwright.engine.routes import open_access
+from chunkwright.formats.opening import open_tree
+from chunkwright.model.compression import Compression
+from chunkwright.model.grid import Box, Grid
+from chunkwright.model.messages import file_error
+from chunkwright.model.spec import ArraySpec
+from chunkwright.model.tree import Tree
+from chunkwright.model.types import Cell, Shape, Values
 from chunkwright.planning.costs import storage_named
-from chunkwright.planning.request import Request
+from chunkwright.planning.request import PlanRequest
 from chunkwright.planning.shards import ShardChoice, choose_shards
 from chunkwright.planning.subject import Subject
 from chunkwright.planning.workload import Query, Workload
 
+_MOST_READS = 40
+_MOST_APPENDS = 16
+
 _DECODE_FACTOR = 16
 """A sample may cost this many times its own size in decoding, from chunks that do not suit it."""
+
+
+def time_reads(
+    cases: Sequence[tuple[Access, Shape]], *, rounds: int, round_seconds: float
+) -> list[float]:
+    """The mean time to read a box of each shape at a random place, in the median round.
+
+    The cases take turns, so that a busy moment of the machine does not fall on one alone.
+    """
+    random = np.random.default_rng(0)
+    for access, extents in cases:
+        access.read(Box.whole(extents).slices)
+    times = [[_mean_read(*case, random, round_seconds) for case in cases] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def time_appends(access: Access, query: Query, values: Values) -> float:
+    """The mean time to store one more slab of `values`, and whatever shares its chunks."""
+    axis = query.append_axis
+    assert axis is not None
+    step, times = query.extents[axis], []
+    for first in range(0, values.shape[axis] - step + 1, step)[:_MOST_APPENDS]:
+        box = Box.at([first * (each == axis) for each in range(values.ndim)], query.extents)
+        began = time.perf_counter()
+        access.write_box(box.start, values[box.slices])
+        access.flush()
+        times.append(time.perf_counter() - began)
+        if sum(times) > 0.2:
+            break
+    return statistics.fmean(times)
+
+
+def _mean_read(
+    access: Access, extents: Shape, random: np.random.Generator, seconds: float
+) -> float:
+    room = np.subtract(access.layout.shape, extents) + 1
+    starts = random.integers(room, size=(_MOST_READS, len(room))).tolist()
+    times: list[float] = []
+    for start in starts:
+        key = Box.at(start, extents).slices
+        began = time.perf_counter()
+        access.read(key)
+        times.append(time.perf_counter() - began)
+        if sum(times) > seconds:
+            break
+    return statistics.fmean(times)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +124,9 @@ def take_sample(
 
 
 @contextmanager
-def written(sample: Sample, shapes: Sequence[Shape | None], request: Request) -> Iterator[Copies]:
+def written(
+    sample: Sample, shapes: Sequence[Shape | None], request: PlanRequest
+) -> Iterator[Copies]:
     """A shape of None is contiguous. Appends are timed while the file is still being written."""
     zarr = request.format.startswith("zarr")
     try:
@@ -103,7 +157,7 @@ def written(sample: Sample, shapes: Sequence[Shape | None], request: Request) ->
             tree.close()
 
 
-def _spec(sample: Sample, chunks: Shape | None, request: Request) -> ArraySpec:
+def _spec(sample: Sample, chunks: Shape | None, request: PlanRequest) -> ArraySpec:
     shape, shards = sample.values.shape, None
     if chunks and request.format == "zarr3":
         like = replace(sample.subject, shape=shape, chunks=None, shards=None)

@@ -9,16 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chunkwright.advice.survey import survey_array, survey_schema, survey_tree
-from chunkwright.advice.survey_xarray import survey_xarray, variable_at
-from chunkwright.codecs.compression import Compression, parse_compression
+from chunkwright.advice.survey import (
+    survey_array,
+    survey_schema,
+    survey_tree,
+    survey_xarray,
+    variable_at,
+)
 from chunkwright.errors import WrongTypeError
-from chunkwright.formats.detect import is_remote, location_of, open_tree
-from chunkwright.formats.tree import Tree
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.schema import Schema
-from chunkwright.geometry.types import Cell, Values, is_sliceable
+from chunkwright.formats.opening import open_tree
+from chunkwright.model.compression import Compression, parse_compression
+from chunkwright.model.grid import Box
+from chunkwright.model.schema import Schema
+from chunkwright.model.tree import Tree
+from chunkwright.model.types import Cell, Values, is_sliceable
 from chunkwright.planning.subject import Subject
+from chunkwright.storage.locations import is_remote, location_of
 
 if TYPE_CHECKING:
     from chunkwright.engine.access import Access
@@ -94,7 +100,7 @@ def _of_tree(
 
 
 def _access(tree: Tree, path: str) -> "Access":
-    from chunkwright.engine.access import open_access
+    from chunkwright.engine.routes import open_access
 
     return open_access(tree.backing(path))
 

@@ -1,17 +1,31 @@
-"""List the arrays of a file or a schema as the planner sees them."""
+"""List the arrays of a file, a schema or an xarray object as the planner sees them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from chunkwright.errors import OptionError, WrongTypeError
-from chunkwright.formats.tree import ArraySpec, Entry, Format, Tree, join, split
-from chunkwright.geometry.schema import Schema
-from chunkwright.messages import suggestion
+from chunkwright.model.messages import suggestion
+from chunkwright.model.schema import Schema
+from chunkwright.model.spec import ArraySpec, Format
+from chunkwright.model.tree import Entry, Tree, join, split
+from chunkwright.model.types import Shape
 from chunkwright.planning.subject import Subject
 
 _LINK_HOPS = 16
+
+_ENCODINGS = {
+    "zlib": "gzip",
+    "zstd": "zstd",
+    "blosc": "blosc",
+    "bzip2": "bzip2",
+    "szip": "szip",
+    "compressors": "zstd",
+}
+"""The codec that each key of an xarray encoding stands for, as far as its speed goes."""
 
 
 def survey_tree(
@@ -164,3 +178,61 @@ def _hint(name: str, paths: Sequence[str]) -> str:
     if deeper:
         return f"Did you mean {deeper[0]!r}?"
     return suggestion(name.lstrip("/"), [path[1:] or "/" for path in paths], "arrays")
+
+
+def survey_xarray(source: Any, arrays: Sequence[str] | None = None) -> list[Subject]:
+    """From a Dataset, DataArray, Variable or DataTree."""
+    if hasattr(source, "subtree"):
+        found = [
+            subject
+            for node in source.subtree
+            for subject in _dataset(node.to_dataset(inherit=False), node.path)
+        ]
+    elif hasattr(source, "data_vars"):
+        found = _dataset(source, "/")
+    else:
+        name = getattr(source, "name", None)
+        own = _variable(join("/", "data" if name is None else str(name)), source, set())
+        coords = _dataset(source.coords.to_dataset(), "/") if hasattr(source, "coords") else []
+        found = [own, *(each for each in coords if each.path != own.path)]
+    return selected(found, arrays)
+
+
+def variable_at(source: Any, path: str) -> Any:
+    """What `survey_xarray` listed under `path`."""
+    if hasattr(source, "subtree"):
+        return source[path].variable
+    variables = getattr(source, "variables", None) or getattr(source, "coords", {})
+    named = {join("/", str(name)): each for name, each in variables.items()}
+    return named.get(path, source)
+
+
+def _dataset(dataset: Any, group: str) -> list[Subject]:
+    unlimited = dataset.encoding.get("unlimited_dims") or ()
+    unlimited = {unlimited} if isinstance(unlimited, str) else set(unlimited)
+    return [
+        replace(
+            _variable(join(group, str(name)), each, unlimited), coordinate=name in dataset.coords
+        )
+        for name, each in dataset.variables.items()
+    ]
+
+
+def _variable(path: str, variable: Any, unlimited: set[str]) -> Subject:
+    dims, shape, encoding = tuple(variable.dims), tuple(variable.shape), variable.encoding
+    limits = tuple(None if d in unlimited else n or None for d, n in zip(dims, shape, strict=True))
+    # Dates with a time zone, categories and the like have a dtype that is not NumPy's.
+    dtype = variable.dtype if isinstance(variable.dtype, np.dtype) else np.dtype(object)
+    codec = next((name for key, name in _ENCODINGS.items() if encoding.get(key)), None)
+    codec = codec or ("none" if encoding.get("zlib") is False else "gzip")
+    return Subject(path, shape, dtype, dims, limits, _present(variable), codec=codec)
+
+
+def _present(variable: Any) -> Shape | None:
+    """The chunks of the file that the variable came from, or else those of dask."""
+    preferred = variable.encoding.get("preferred_chunks") or {}
+    if variable.dims and all(isinstance(preferred.get(dim), int) for dim in variable.dims):
+        return tuple(preferred[dim] for dim in variable.dims)
+    if variable.chunks:
+        return tuple(max(*lengths, 1) for lengths in variable.chunks)
+    return None

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from chunkwright.arrays.blocks import Blocks, iter_blocks, merge
+from chunkwright.arrays.creation import axis_of, lengths
 from chunkwright.arrays.indexable import Indexable
 from chunkwright.arrays.node import Node
-from chunkwright.arrays.shapes import axis_of, lengths
 from chunkwright.errors import MissingObjectError, OptionError, WrongTypeError
-from chunkwright.formats.tree import ArraySpec
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.model.spec import ArraySpec
+from chunkwright.model.types import Shape, Values
 
 
 class Array(Indexable, Node):

@@ -8,9 +8,9 @@ import numpy as np
 
 from chunkwright.engine.workers import read_ahead
 from chunkwright.errors import DataError, SelectionError
-from chunkwright.geometry.grid import Box, Grid, slab
-from chunkwright.geometry.selection import select
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.model.grid import Box, Grid, slab
+from chunkwright.model.selection import select
+from chunkwright.model.types import Shape, Values
 
 if TYPE_CHECKING:
     from chunkwright.arrays.array import Array
@@ -71,7 +71,7 @@ def iter_blocks(array: "Array") -> Iterator[tuple[tuple[slice, ...], Values]]:
 
 
 def merge(array: "Array", delta: "Array") -> None:
-    from chunkwright.arrays.copying import run_transfer
+    from chunkwright.arrays.bulk import run_transfer
     from chunkwright.engine.transfer import Transfer
 
     with array._session.writing():
@@ -92,7 +92,7 @@ def merge(array: "Array", delta: "Array") -> None:
             run_transfer(Transfer(source, target, only_stored=True), array._session)
 
         # A second attempt would not take back the chunks of the first, so ask that none be needed.
-        with delta._session.tree.steady():
+        with delta._session.tree.block_commits():
             delta._session.reading(take)
 
 

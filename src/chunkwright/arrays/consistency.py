@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from chunkwright.errors import BusyError
-from chunkwright.formats.tree import Tree
+from chunkwright.model.tree import Tree
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class Readers:
             for count in range(_ATTEMPTS):
                 tree = current()
                 if count == 1:
-                    stack.enter_context(tree.steady())
+                    stack.enter_context(tree.block_commits())
                 self._move_on(current, forget)
                 if found := self.attempt(tree, read, arguments):
                     return found[0]

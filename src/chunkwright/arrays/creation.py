@@ -1,21 +1,46 @@
-"""From the arguments of `create_array` to a checked description of the new array."""
+"""From the arguments of `create_array` to a checked spec."""
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from chunkwright.arrays.shapes import axis_of, lengths
-from chunkwright.codecs.compression import Compression, parse_compression
 from chunkwright.errors import DataError, OptionError
-from chunkwright.formats.tree import ArraySpec, Format
-from chunkwright.geometry.types import Shape
-from chunkwright.limits import MAX_CHUNK_NBYTES
+from chunkwright.model.compression import Compression, parse_compression
+from chunkwright.model.limits import MAX_CHUNK_NBYTES, MAX_RANK
+from chunkwright.model.messages import suggestion
+from chunkwright.model.spec import ArraySpec, Format
+from chunkwright.model.types import Shape
+from chunkwright.model.units import format_size
 from chunkwright.planning.default import default_chunks
-from chunkwright.units import format_size
 
 Dims = tuple[str | None, ...]
+
+
+def lengths(value: Any, option: str, label: str, *, least: int = 0) -> Shape:
+    """One whole number or several, as a tuple."""
+    try:
+        given = value if hasattr(value, "__len__") else (value,)
+        found = tuple(operator.index(length) for length in given)
+    except TypeError:
+        found = (least - 1,)
+    if len(found) > MAX_RANK or any(not least <= length < 2**63 for length in found):
+        raise OptionError(
+            f"{option}={value!r:.80} makes no sense for {label}. Give a whole number from {least} "
+            f"for each of at most {MAX_RANK} axes."
+        )
+    return found
+
+
+def axis_of(dim: Any, dims: Sequence[str | None], label: str) -> int:
+    if isinstance(dim, str) and dim in dims:
+        return dims.index(dim)
+    if hasattr(dim, "__index__") and -len(dims) <= dim < len(dims):
+        return operator.index(dim) % len(dims)
+    hint = suggestion(dim, filter(None, dims), "named dimensions")
+    raise OptionError(f"{label}, with {len(dims)} axes, has no dimension {dim!r}. {hint}")
 
 
 def new_spec(

@@ -5,11 +5,11 @@ from types import TracebackType
 from typing import Literal, Self, get_args
 
 from chunkwright.arrays.group import Group
-from chunkwright.arrays.session import Options, Session
+from chunkwright.arrays.session import OpenOptions, Session
 from chunkwright.errors import OptionError
-from chunkwright.formats.detect import location_of
-from chunkwright.formats.tree import Mode
-from chunkwright.units import parse_size
+from chunkwright.model.tree import Mode
+from chunkwright.model.units import parse_size
+from chunkwright.storage.locations import location_of
 
 _MODES = get_args(Mode)
 
@@ -43,7 +43,7 @@ def open(
     location = location_of(path)
     if mode == "a" and _is_empty(location):
         mode = "w"
-    options = Options(location, mode, threads, nbytes, zarr_format, durable, missing == "fill")
+    options = OpenOptions(location, mode, threads, nbytes, zarr_format, durable, missing == "fill")
     return File(Session(options), "/")
 
 

@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike
 from chunkwright.arrays.array import Array
 from chunkwright.arrays.node import Node, check_name
 from chunkwright.errors import ExistsError, MissingObjectError, OptionError, WrongTypeError
-from chunkwright.formats.tree import Tree, join, split
-from chunkwright.messages import suggestion, warn
+from chunkwright.model.messages import suggestion, warn
+from chunkwright.model.tree import Tree, join, split
 
 
 class Group(Node, Mapping[str, Any]):

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from chunkwright.errors import DataError, WrongTypeError
-from chunkwright.geometry.grid import slab
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.model.grid import slab
+from chunkwright.model.types import Shape, Values
 
 ROWS_NBYTES = 16 * 2**20
 """A loop over rows reads this much at a time."""

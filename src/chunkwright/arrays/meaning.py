@@ -6,17 +6,12 @@ from typing import Any
 import numpy as np
 
 from chunkwright.arrays.node import Node
-from chunkwright.formats.convert.view import cf_view
-from chunkwright.messages import warn
+from chunkwright.cf.calendars import calendar_name
+from chunkwright.formats.convert.cf_tree import cf_view
+from chunkwright.model.messages import warn
 
 _NEUTRAL = {"scale_factor": 1, "add_offset": 0, "_Unsigned": "false"}
 _MISSING = ("_FillValue", "missing_value")
-_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
-
-
-def calendar_name(calendar: object) -> str:
-    name = str(calendar or "standard").strip().lower()
-    return _CALENDARS.get(name, name)
 
 
 def warn_of_other_meaning(target: Node, source: Node) -> None:

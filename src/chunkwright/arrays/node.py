@@ -6,7 +6,7 @@ from typing import Any
 
 from chunkwright.arrays.session import Session
 from chunkwright.errors import MissingObjectError, OptionError
-from chunkwright.messages import suggestion
+from chunkwright.model.messages import suggestion
 
 _DESCRIBING = ("_FillValue", "_ARRAY_DIMENSIONS", "DIMENSION_LABELS")
 """These attributes can change an array's fill value, or the names of its axes."""

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from threading import get_ident
 
 from chunkwright import errors
-from chunkwright.formats.tree import Tree
-from chunkwright.messages import warn
+from chunkwright.model.messages import warn
+from chunkwright.model.tree import Tree
 
 _EXIT_SECONDS = 5.0
 _REFUSALS = (
@@ -26,7 +26,7 @@ _Missed = GeneratorExit
 """Ctrl-C struck just before or after a block. This comes later, perhaps in another transaction."""
 
 
-class Pending:
+class TransactionState:
     """It outlives a dropped session, to say what was lost."""
 
     def __init__(self, location: str, *, new_file: bool) -> None:
@@ -119,7 +119,7 @@ class Pending:
         self._enders, self._under_way = 0, {}
 
 
-def abandon(tree: Tree, pending: Pending, owner: int) -> None:
+def abandon(tree: Tree, pending: TransactionState, owner: int) -> None:
     """A writable handle was dropped, or the interpreter is ending. Neither commits."""
     if os.getpid() != owner:
         return

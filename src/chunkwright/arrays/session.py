@@ -11,15 +11,17 @@ from typing import Any, TypeVar
 
 from chunkwright import errors
 from chunkwright.arrays.consistency import Readers
-from chunkwright.arrays.opened import OpenArrays
-from chunkwright.arrays.pending import Pending, abandon
+from chunkwright.arrays.open_arrays import OpenArrays
+from chunkwright.arrays.pending import TransactionState, abandon
 from chunkwright.engine.access import Access
-from chunkwright.engine.machine import default_budget
 from chunkwright.engine.workers import Workers
-from chunkwright.formats.detect import absolute, is_remote, open_tree
-from chunkwright.formats.tree import ArraySpec, Mode, Tree
-from chunkwright.geometry.types import Shape
-from chunkwright.stores import signals
+from chunkwright.formats.opening import open_tree
+from chunkwright.model.spec import ArraySpec
+from chunkwright.model.tree import Mode, Tree
+from chunkwright.model.types import Shape
+from chunkwright.storage.locations import absolute, is_remote
+from chunkwright.system import signals
+from chunkwright.system.resources import default_budget
 
 T = TypeVar("T")
 
@@ -28,7 +30,7 @@ _HELD_NBYTES = 512 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class OpenOptions:
     location: str
     mode: Mode = "r"
     threads: int | None = None
@@ -39,13 +41,13 @@ class Options:
 
 
 class Session:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: OpenOptions) -> None:
         self.workers = Workers(options.threads)
         self._start(options)
         self._as_reader = replace(options, location=absolute(options.location), mode="r")
         _sessions.add(self)
 
-    def _start(self, options: Options) -> None:
+    def _start(self, options: OpenOptions) -> None:
         self.options = options
         location = options.location
         tree = open_tree(
@@ -56,7 +58,7 @@ class Session:
         self.changes = 0
         """Counts changes, so that whoever read ahead can tell if that still holds."""
         new = self.writable and (options.mode in ("w", "x") or not os.path.exists(location))
-        self.pending = Pending(location, new_file=new)
+        self.pending = TransactionState(location, new_file=new)
         self._readers = Readers()
         self._arrays = self._no_arrays()
         self._latest_attrs: tuple[str, Mapping[str, Any]] | None = None

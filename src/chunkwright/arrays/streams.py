@@ -12,13 +12,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from chunkwright.errors import DataError, ReadOnlyError, WrongTypeError
-from chunkwright.formats.backing import Backing, FlatStore, RegionStore
-from chunkwright.geometry.grid import Box, slab
-from chunkwright.geometry.layout import Layout
-from chunkwright.geometry.types import Shape, Values
-from chunkwright.messages import file_error
-from chunkwright.stores.positional import PositionalFile
-from chunkwright.stores.scratch import ScratchFile
+from chunkwright.model.backing import Backing, FlatBacking, Layout, RegionBacking
+from chunkwright.model.grid import Box, slab
+from chunkwright.model.messages import file_error
+from chunkwright.model.types import Shape, Values
+from chunkwright.storage.file import PositionalFile
+from chunkwright.storage.scratch import ScratchFile
 
 _PIECE_NBYTES = 4 * 2**20
 
@@ -51,7 +50,7 @@ class Stream:
 
     @contextmanager
     def _backing(
-        self, target: RegionStore, folder: str, in_order: Callable[[Backing], bool]
+        self, target: RegionBacking, folder: str, in_order: Callable[[Backing], bool]
     ) -> Iterator[Backing]:
         """`in_order` says whether a source may be read as it arrives, with no scratch file.
 
@@ -63,7 +62,7 @@ class Stream:
         row = (min(target.layout.write_unit[0], shape[0]), *shape[1:])
         if isinstance(self._origin, str | os.PathLike) and os.path.isfile(self._origin):
             with closing(self._file()) as file:
-                yield FlatStore("the stream", layout, file, 0)
+                yield FlatBacking("the stream", layout, file, 0)
         elif in_order(rows := _InOrder(replace(layout, chunks=row), reader := _Reader(self))):
             yield rows
             reader.finish()
@@ -73,7 +72,7 @@ class Stream:
                 for piece in self._pieces():
                     scratch.write(offset, piece)
                     offset += len(piece)
-                yield FlatStore("the stream", layout, scratch, 0)
+                yield FlatBacking("the stream", layout, scratch, 0)
 
     def _file(self) -> PositionalFile:
         file = PositionalFile.open(os.fspath(self._origin))
@@ -147,7 +146,7 @@ class _Reader:
         next(self._pieces, None)
 
 
-class _InOrder(RegionStore):
+class _InOrder(RegionBacking):
     """Its chunks are whole rows of the target's, so one pass reads them first to last."""
 
     label = "the stream"

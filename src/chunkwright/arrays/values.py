@@ -9,8 +9,8 @@ import numpy as np
 
 from chunkwright.arrays.creation import checked_dtype
 from chunkwright.errors import DataError, WrongTypeError
-from chunkwright.geometry.layout import Layout, is_wrapped
-from chunkwright.geometry.types import Values, is_sliceable
+from chunkwright.model.backing import Layout, is_wrapped
+from chunkwright.model.types import Values, is_sliceable
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNFIT = (TypeError, ValueError, OverflowError, RuntimeError, Warning)

@@ -11,8 +11,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from chunkwright.formats.detect import location_of
-    from chunkwright.rechunking.demo import demonstrate
+    from chunkwright.cli.demonstration import demonstrate
+    from chunkwright.storage.locations import location_of
 
     location = None if arguments.file is None else location_of(arguments.file)
     show(demonstrate(location, scratch=arguments.scratch, progress=True), as_json=arguments.json)

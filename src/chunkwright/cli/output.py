@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any, Protocol
 
-from chunkwright.messages import plain
+from chunkwright.model.messages import printable
 
 
 class Result(Protocol):
@@ -26,5 +26,5 @@ def tell(message: str) -> None:
 
 def _printable(text: str, encoding: str | None) -> str:
     encoding = encoding or "utf-8"
-    lines = "\n".join(plain(line) for line in text.split("\n"))
+    lines = "\n".join(printable(line) for line in text.split("\n"))
     return lines.encode(encoding, "backslashreplace").decode(encoding)

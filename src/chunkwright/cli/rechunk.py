@@ -41,12 +41,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from chunkwright.rechunking import job
-    from chunkwright.rechunking.rechunk import order_for
+    from chunkwright.copying import job
+    from chunkwright.copying.rechunk import copy_request
 
     options = shape_options.options(arguments)
     concat = arguments.concat
-    order = order_for(
+    order = copy_request(
         arguments.sources,
         arguments.target,
         arrays=options.pop("arrays", None),

@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from chunkwright.formats.recovery import recover
+    from chunkwright.formats.opening import recover
 
     show(
         _Report(arguments.file, recover(arguments.file, force=arguments.force)),

@@ -28,8 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from chunkwright.formats.detect import location_of
-    from chunkwright.rechunking.verify import verify_locations
+    from chunkwright.comparing.verify import verify_locations
+    from chunkwright.storage.locations import location_of
 
     report = verify_locations(
         [location_of(each) for each in (arguments.first, arguments.second) if each is not None],

@@ -1,1 +1,1 @@
-"""Filter pipelines, and the kernel that moves bytes between chunks and arrays."""
+"""The stages of filter pipelines, and the kernel that moves bytes between chunks and arrays."""

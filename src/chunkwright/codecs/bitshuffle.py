@@ -6,19 +6,17 @@ from typing import Literal
 
 import imagecodecs
 
-from chunkwright.codecs import blocks
-from chunkwright.codecs.codec import (
+from chunkwright.codecs import lz
+from chunkwright.codecs.buffers import (
     SHARED_CALL_NBYTES,
-    BadStream,
-    Codec,
-    allocate,
     claimed,
     pieces,
     require_filled,
     require_header,
 )
 from chunkwright.codecs.zstd import Zstd
-from chunkwright.geometry.types import Buffer
+from chunkwright.model.pipeline import BadStream, Codec, allocate
+from chunkwright.model.types import Buffer
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,19 +55,19 @@ class Bitshuffle(Codec):
         if self.inner == "none":
             return bits
         body = self._body_nbytes(len(data))
-        parts = blocks.join(len(data), self._block_nbytes, self._compress(bits[:body]))
+        parts = lz.join_blocks(len(data), self._block_nbytes, self._compress(bits[:body]))
         return b"".join([*parts, bits[body:]])
 
     def decode(self, payload: Buffer, out: memoryview) -> Buffer:
         if self.inner == "none":
             return self._transpose_back(payload, self._block_nbytes, claimed(len(payload), out))
-        require_header(payload, blocks.HEADER.size)
-        nbytes, block_nbytes = blocks.HEADER.unpack_from(payload)
+        require_header(payload, lz.HEADER.size)
+        nbytes, block_nbytes = lz.HEADER.unpack_from(payload)
         out, body = claimed(nbytes, out), self._body_nbytes(nbytes)
         block_nbytes = block_nbytes or self._block_nbytes
         if block_nbytes % (8 * self.itemsize) or nbytes % self.itemsize:
             raise BadStream(f"its header claims {nbytes:,} bytes in blocks of {block_nbytes:,}")
-        framed, rest = blocks.split(payload, -(-body // block_nbytes))
+        framed, rest = lz.split_blocks(payload, -(-body // block_nbytes))
         require_header(payload, len(payload) - len(rest) + nbytes - body)
         if body:
             self._expand(framed, min(block_nbytes, body), out[:body])
@@ -83,7 +81,7 @@ class Bitshuffle(Codec):
         if (
             self.inner != "none"
             and nbytes == self._body_nbytes(nbytes)
-            and (framed := blocks.single_blocks(payloads, nbytes))
+            and (framed := lz.single_blocks(payloads, nbytes))
         ):
             self._expand(framed, nbytes, staging)
             return slots
@@ -107,7 +105,7 @@ class Bitshuffle(Codec):
         packed = imagecodecs.lz4h5_encode(bits, blocksize=self._block_nbytes)
         return [
             framed[4:] if len(framed) - 4 < len(block) else imagecodecs.lz4_encode(block)
-            for framed, block in zip(blocks.split(packed, len(plain))[0], plain, strict=True)
+            for framed, block in zip(lz.split_blocks(packed, len(plain))[0], plain, strict=True)
         ]
 
     def _expand(self, framed: list[memoryview], block_nbytes: int, out: memoryview) -> None:
@@ -117,7 +115,7 @@ class Bitshuffle(Codec):
         for index, part in enumerate(pieces(out, count * block_nbytes)):
             some, bits = framed[index * count : (index + 1) * count], scratch[: len(part)]
             if self.inner == "lz4":
-                blocks.expand_lz4(some, block_nbytes, bits, may_be_stored=False)
+                lz.expand_lz4(some, block_nbytes, bits, may_be_stored=False)
             else:
                 slots = list(pieces(bits, block_nbytes))
                 decoded = Zstd().decode_many([block[4:] for block in some], slots, bits)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import imagecodecs
 import numpy as np
 
-from chunkwright.codecs.codec import BadStream, Codec, claimed, require_header
-from chunkwright.codecs.compression import ShuffleKind
-from chunkwright.geometry.types import Buffer
+from chunkwright.codecs.buffers import claimed, require_header
+from chunkwright.model.compression import ShuffleKind
+from chunkwright.model.pipeline import BadStream, Codec
+from chunkwright.model.types import Buffer
 
 BLOSC_SHUFFLES: tuple[ShuffleKind, ...] = ("none", "byte", "bit")
 """In the order of the numbers that Blosc gives them."""

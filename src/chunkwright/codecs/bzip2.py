@@ -3,8 +3,8 @@
 import bz2
 from dataclasses import dataclass
 
-from chunkwright.codecs.codec import BadStream, Codec
-from chunkwright.geometry.types import Buffer
+from chunkwright.model.pipeline import BadStream, Codec
+from chunkwright.model.types import Buffer
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import imagecodecs
 
-from chunkwright.codecs.codec import BadStream, Codec, require_header
-from chunkwright.geometry.types import Buffer
+from chunkwright.codecs.buffers import require_header
+from chunkwright.model.pipeline import BadStream, Codec
+from chunkwright.model.types import Buffer
 
 
 class _Checksum(Codec):

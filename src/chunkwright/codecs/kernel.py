@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chunkwright.geometry.types import Buffer, Coords, Shape, Values
+from chunkwright.model.types import Buffer, Coords, Shape, Values
 
 try:
     from chunkwright.codecs import _kernel as _chosen
 
     IMPLEMENTATION = "C"
 except ImportError:
-    from chunkwright.codecs import twin as _chosen  # type: ignore[no-redef]
+    from chunkwright.codecs import kernel_numpy as _chosen  # type: ignore[no-redef]
 
     IMPLEMENTATION = "NumPy"
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 
-from chunkwright.geometry.types import Buffer
+from chunkwright.model.types import Buffer
 
 try:
     from chunkwright.codecs import _loops

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from chunkwright.codecs import kernel
-from chunkwright.codecs.codec import BadStream, Codec, allocate
-from chunkwright.geometry.types import Buffer
+from chunkwright.model.pipeline import BadStream, Codec, allocate
+from chunkwright.model.types import Buffer
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +15,10 @@ class Shuffle(Codec):
 
     name = "shuffle"
     decode_rate = encode_rate = 8e9
+
+    @property
+    def planes(self) -> int:
+        return self.itemsize
 
     def encode(self, data: Buffer) -> Buffer:
         out = allocate(len(data))

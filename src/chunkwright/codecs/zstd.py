@@ -6,8 +6,9 @@ from typing import Self
 
 import imagecodecs
 
-from chunkwright.codecs.codec import SHARED_CALL_NBYTES, Codec, require_filled
-from chunkwright.geometry.types import Buffer
+from chunkwright.codecs.buffers import SHARED_CALL_NBYTES, require_filled
+from chunkwright.model.pipeline import Codec
+from chunkwright.model.types import Buffer
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _TOLERANCE = 1.01

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.geometry.types import Values
+from chunkwright.model.types import Values
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
+class RowBlock:
     shapes: Values
     """A row for each cell, with its length along each axis."""
     values: Values
     """All cells, flat and one after another. Text and bytes are `bytes` objects."""
-    outlines: "Block | None" = None
+    outlines: "RowBlock | None" = None
     """Each cell's outline, which is empty for a regular array. None if all are."""
 
     @property
@@ -24,7 +24,7 @@ class Block:
         sizes: Values = self.shapes.prod(axis=1)
         return sizes
 
-    def reordered(self, order: Values) -> "Block":
+    def reordered(self, order: Values) -> "RowBlock":
         sizes = self.sizes
         if (sizes == sizes[0]).all():
             values = self.values.reshape(len(sizes), sizes[0])[order].ravel()
@@ -32,10 +32,12 @@ class Block:
             values = np.concatenate(
                 split(self.values, sizes[order], (sizes.cumsum() - sizes)[order])
             )
-        return Block(self.shapes[order], values, self.outlines and self.outlines.reordered(order))
+        return RowBlock(
+            self.shapes[order], values, self.outlines and self.outlines.reordered(order)
+        )
 
     @classmethod
-    def joined(cls, blocks: Sequence["Block"]) -> "Block":
+    def joined(cls, blocks: Sequence["RowBlock"]) -> "RowBlock":
         """Either all blocks have outlines, or none has."""
         outlines = [block.outlines for block in blocks if block.outlines]
         return cls(

@@ -5,10 +5,10 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from chunkwright.datasets.columns import Batch, Column
+from chunkwright.datasets.columns import Batch, DatasetColumn
 from chunkwright.errors import MissingDependencyError, OptionError
-from chunkwright.geometry.types import Values
-from chunkwright.messages import suggestion
+from chunkwright.model.messages import suggestion
+from chunkwright.model.types import Values
 
 Cast = Literal[
     "none", "as_builtin", "to_numpy_src", "to_torch_or_builtin", "to_torch_or_numpy", "to_torch_src"
@@ -32,11 +32,13 @@ def import_torch(purpose: str) -> Any:
     return torch
 
 
-def apply_cast(cast: Cast, batch: Batch, column: Column) -> Any:
+def apply_cast(cast: Cast, batch: Batch, column: DatasetColumn) -> Any:
     return batch if cast == "none" else _converted(batch, _CASTS[cast], column)
 
 
-def _converted(value: Any, convert: Callable[[Values, Column], Any], column: Column) -> Any:
+def _converted(
+    value: Any, convert: Callable[[Values, DatasetColumn], Any], column: DatasetColumn
+) -> Any:
     if isinstance(value, np.ndarray):
         return convert(value, column)
     if isinstance(value, list):
@@ -54,7 +56,7 @@ def builtin(value: Any) -> Any:
     return value
 
 
-def _numpy_source(values: Values, column: Column) -> Values:
+def _numpy_source(values: Values, column: DatasetColumn) -> Values:
     """Text is left as it is: a stated width could only cut it short."""
     source = column.source_dtype
     if source is None or source.kind not in "biufc" or values.dtype.kind not in "biufc":
@@ -62,8 +64,8 @@ def _numpy_source(values: Values, column: Column) -> Values:
     return values.astype(source.newbyteorder("="), copy=False)
 
 
-def _tensor_or(otherwise: Callable[[Values], Any]) -> Callable[[Values, Column], Any]:
-    def convert(values: Values, column: Column) -> Any:
+def _tensor_or(otherwise: Callable[[Values], Any]) -> Callable[[Values, DatasetColumn], Any]:
+    def convert(values: Values, column: DatasetColumn) -> Any:
         if not fits_tensor(values.dtype):
             return otherwise(values)
         return import_torch("this cast").from_numpy(np.ascontiguousarray(values))
@@ -71,7 +73,7 @@ def _tensor_or(otherwise: Callable[[Values], Any]) -> Callable[[Values, Column],
     return convert
 
 
-def _torch_source(values: Values, column: Column) -> Any:
+def _torch_source(values: Values, column: DatasetColumn) -> Any:
     result = _CASTS["to_torch_or_builtin"](_numpy_source(values, column), column)
     torch = import_torch("this cast")
     narrow = getattr(torch, str(column.torch_dtype), None) if column.torch_dtype else None
@@ -82,7 +84,7 @@ def fits_tensor(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" and dtype.char not in "gG"
 
 
-_CASTS: dict[str, Callable[[Values, Column], Any]] = {
+_CASTS: dict[str, Callable[[Values, DatasetColumn], Any]] = {
     "as_builtin": lambda values, column: builtin(values),
     "to_numpy_src": _numpy_source,
     "to_torch_or_builtin": _tensor_or(builtin),

@@ -1,23 +1,60 @@
-"""From whatever an item holds to plain values, or a refusal. Nothing is changed on the way."""
+"""From whatever an item holds to plain values, or a refusal. Nothing is changed on the way.
+
+Such a cell's values are stored in the smallest array that holds them, each at its own index. Its
+outline tells which of them count, depth first: `NONE`; or `ARRAY` and then a shape; or the length
+of a list and then the outline of each member.
+"""
 
 import sys
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkwright.datasets import outlines
 from chunkwright.datasets.block import objects
 from chunkwright.errors import DataError, WrongTypeError
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.formats.pack_layout import CellKind
+from chunkwright.model.types import Shape, Values
 
-Kind = Literal["number", "text", "bytes"]
+NONE = -1
+ARRAY = -2
 
 EXACT_INTEGERS = 2**53
 """float64 holds every whole number up to this."""
 
 
-class Cell(NamedTuple):
-    kind: Kind | None
+def outline_of_empty_lists(shape: Shape) -> list[int]:
+    """The outline of lists such as `[[], []]`, which have a shape but no values."""
+    return [shape[0], *outline_of_empty_lists(shape[1:]) * shape[0]] if shape else []
+
+
+def rebuilt(outline: list[int], values: Any) -> Any:
+    """The cell itself. Raises ValueError if the outline does not fit `values`."""
+    codes = iter(outline)
+    try:
+        cell = _member(codes, values, ())
+    except (StopIteration, IndexError, TypeError, RecursionError):
+        raise ValueError(outline) from None
+    if next(codes, None) is not None:
+        raise ValueError(outline)
+    return cell
+
+
+def _member(codes: Iterator[int], values: Any, index: tuple[int, ...]) -> Any:
+    code = next(codes)
+    if code >= 0:
+        return [_member(codes, values, (*index, place)) for place in range(code)]
+    if code == NONE:
+        return None
+    shape = tuple([next(codes) for _ in range(getattr(values, "ndim", 0) - len(index))])
+    array = values[(*index, *map(slice, shape))]
+    if code != ARRAY or getattr(array, "shape", ()) != shape:
+        raise ValueError(code)
+    return array
+
+
+class FieldValue(NamedTuple):
+    kind: CellKind | None
     """None for `[]`, which says nothing of its type, nor of any axis after the first."""
     shape: Shape
     values: Any
@@ -28,18 +65,18 @@ class Cell(NamedTuple):
     """Only if the cell is no regular array."""
 
 
-ABSENT = Cell(None, (0,), [], outline=[outlines.NONE])
+ABSENT = FieldValue(None, (0,), [], outline=[NONE])
 """None. Unlike `[]`, it also fits a column of scalars."""
 
 
-def read_cell(value: Any) -> Cell:
+def read_field(value: Any) -> FieldValue:
     """An error's message is a clause about "it", for the caller to put after a row and column."""
     if type(value) is np.ndarray:
         return _from_array(value)
     if isinstance(value, str):
-        return Cell("text", (), [value])
+        return FieldValue("text", (), [value])
     if isinstance(value, bytes | bytearray | memoryview):
-        return Cell("bytes", (), [bytes(value)])
+        return FieldValue("bytes", (), [bytes(value)])
     if isinstance(value, list | tuple | range):
         return _from_list(value)
     if value is None:
@@ -51,25 +88,25 @@ def read_cell(value: Any) -> Cell:
     return _from_array(np.asarray(value))
 
 
-def _from_array(array: Values) -> Cell:
+def _from_array(array: Values) -> FieldValue:
     kind = array.dtype.kind
     if kind in "biufc":
         native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-        return Cell("number", array.shape, native)
+        return FieldValue("number", array.shape, native)
     if kind in "US":
-        return Cell("text" if kind == "U" else "bytes", array.shape, array.ravel().tolist())
+        return FieldValue("text" if kind == "U" else "bytes", array.shape, array.ravel().tolist())
     if kind not in "OT":
         advice = "Store it as int64." if kind in "mM" else "Give each field a column of its own."
         raise WrongTypeError(f"its type is {array.dtype}, which a pack cannot hold. {advice}")
     leaves = array.ravel().tolist()
     if all(isinstance(leaf, str) for leaf in leaves):
-        return Cell("text", array.shape, leaves)
+        return FieldValue("text", array.shape, leaves)
     if all(isinstance(leaf, bytes | bytearray) for leaf in leaves):
-        return Cell("bytes", array.shape, list(map(bytes, leaves)))
+        return FieldValue("bytes", array.shape, list(map(bytes, leaves)))
     if all(isinstance(leaf, int | float | complex | np.number | np.bool_) for leaf in leaves):
-        return Cell("number", array.shape, _exact_numbers(leaves).reshape(array.shape))
+        return FieldValue("number", array.shape, _exact_numbers(leaves).reshape(array.shape))
     if any(_is_nested(leaf) or leaf is None for leaf in leaves):
-        return _from_uneven(array.tolist()) if array.ndim else read_cell(leaves[0])
+        return _from_uneven(array.tolist()) if array.ndim else read_field(leaves[0])
     raise _refusal(leaves)
 
 
@@ -77,17 +114,17 @@ def _is_nested(value: Any) -> bool:
     return isinstance(value, list | tuple | range | np.ndarray) or _is_tensor(value)
 
 
-def _from_uneven(members: Any) -> Cell:
-    parts = [read_cell(member) for member in members]
+def _from_uneven(members: Any) -> FieldValue:
+    parts = [read_field(member) for member in members]
     outline = [len(parts)]
     for part in parts:
         empty = part.kind is None
         outline += part.outline or (
-            outlines.of_empty_lists(part.shape) if empty else [outlines.ARRAY, *part.shape]
+            outline_of_empty_lists(part.shape) if empty else [ARRAY, *part.shape]
         )
     typed = {place: part for place, part in enumerate(parts) if part.kind is not None}
     if not typed:
-        return Cell(None, (0,), [], outline=outline)
+        return FieldValue(None, (0,), [], outline=outline)
     if len({len(part.shape) for part in typed.values()}) > 1:
         raise DataError("its members differ in rank. Give them all the same number of axes.")
     shape = (len(parts), *map(max, zip(*(part.shape for part in typed.values()), strict=True)))
@@ -95,7 +132,7 @@ def _from_uneven(members: Any) -> Cell:
     return _enclosing(filled or dict([typed.popitem()]), shape)._replace(outline=outline)
 
 
-def _enclosing(parts: dict[int, Cell], shape: Shape) -> Cell:
+def _enclosing(parts: dict[int, FieldValue], shape: Shape) -> FieldValue:
     """One cell of `shape`, with each part at the origin of its place along the first axis."""
     kind, *others = {part.kind for part in parts.values()}
     if others:
@@ -107,7 +144,9 @@ def _enclosing(parts: dict[int, Cell], shape: Shape) -> Cell:
         values = part.values if kind == "number" else objects(part.values).reshape(part.shape)
         origin: Any = (place, *map(slice, part.shape), ...)
         array[origin] = values
-    cell = _from_array(array) if kind == "number" else Cell(kind, shape, array.ravel().tolist())
+    cell = (
+        _from_array(array) if kind == "number" else FieldValue(kind, shape, array.ravel().tolist())
+    )
     sources = {part.torch_dtype for part in parts.values()}
     return cell._replace(torch_dtype=sources.pop()) if len(sources) == 1 else cell
 
@@ -122,12 +161,12 @@ def _refusal(leaves: list[Any]) -> Exception:
     return DataError("it mixes text, bytes or numbers. Give each kind a column of its own.")
 
 
-def _from_list(value: Any) -> Cell:
+def _from_list(value: Any) -> FieldValue:
     first = value
     while isinstance(first, list | tuple | range) and len(first):
         first = first[0]
     if first is value:
-        return Cell(None, (0,), [])
+        return FieldValue(None, (0,), [])
     given = value
     if _is_tensor(first) or isinstance(first, bytearray | memoryview):
         value = _with_plain_leaves(value)
@@ -137,7 +176,7 @@ def _from_list(value: Any) -> Cell:
     except ValueError:
         return _from_uneven(given)
     if not array.size and isinstance(first, list | tuple | range):
-        return Cell(None, array.shape, [])
+        return FieldValue(None, array.shape, [])
     # NumPy turns numbers into text, and rounds large integers, to give a list one type.
     if array.dtype.kind in "US" or (array.dtype.kind in "fc" and _may_be_rounded(array)):
         array = np.array(value, object)
@@ -172,14 +211,14 @@ def _is_tensor(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def _from_tensor(tensor: Any) -> Cell:
+def _from_tensor(tensor: Any) -> FieldValue:
     name = str(tensor.dtype).removeprefix("torch.")
     foreign = name.startswith(("bfloat", "float8"))
     try:
         array = (tensor.float() if foreign else tensor).numpy(force=True)
     except (TypeError, RuntimeError) as error:
         raise WrongTypeError(f"NumPy cannot take this tensor: {error}") from None
-    return Cell("number", array.shape, array, name if foreign else None)
+    return FieldValue("number", array.shape, array, name if foreign else None)
 
 
 def _with_plain_leaves(value: Any) -> Any:

@@ -1,4 +1,8 @@
-"""What a column offers to a reader, and the columns of our own layout."""
+"""What a column offers to a reader, in our own layout and as one plain array.
+
+They have a fixed width, unless that would drop a trailing NUL or mostly hold padding. Then they
+hold Python's own objects.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,19 +11,57 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from chunkwright.datasets.block import padded, split
-from chunkwright.datasets.layout import ColumnSpec
-from chunkwright.datasets.outlines import rebuilt
-from chunkwright.datasets.strings import bytes_array, text_array
-from chunkwright.engine.rows import Rows
+from chunkwright.datasets.block import cell_mask, objects, padded, split
+from chunkwright.datasets.cells import rebuilt
+from chunkwright.engine.rows import Rows, windows
 from chunkwright.errors import CorruptError
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.formats.pack_layout import ColumnSpec
+from chunkwright.model.types import Shape, Values
+
+_MOST_WIDTH = 4096
+_FREE_CHARACTERS = 2**20
+"""Padding up to this much in all is not worth avoiding."""
 
 Batch: TypeAlias = Values | list[Any]
 """Rows of a column: stacked if its cells are all arrays of one shape, or else a list."""
 
 
-class Column(ABC):
+def bytes_array(content: Values, starts: Values, lengths: Values) -> Values:
+    """The strings that lie in `content`, an array of uint8."""
+    width, total = int(lengths.max(initial=1)), int(lengths.sum())
+    if _suits_fixed_width(len(lengths), width, total):
+        table = windows(content.tobytes() + bytes(width), starts, width)
+        table *= cell_mask(lengths[:, None], (width,))
+        fixed = table.view(f"S{width}")[:, 0]
+        if np.strings.str_len(fixed).sum() == total:
+            return fixed
+    return objects(split(content.tobytes(), lengths, starts))
+
+
+def text_array(encoded: Values, encoding: str, errors: str) -> Values:
+    """`encoded` has a fixed width, or holds objects, of which some may be text already."""
+    if encoded.dtype.kind == "S" and encoding == "utf-8":
+        codes = np.frombuffer(encoded.tobytes(), np.uint8)
+        if codes.max(initial=0) < 128:
+            return codes.astype(np.uint32).view(f"U{encoded.itemsize}").reshape(encoded.shape)
+    texts = [
+        each if isinstance(each, str) else each.decode(encoding, errors)
+        for each in encoded.ravel().tolist()
+    ]
+    lengths = list(map(len, texts))
+    width, total = max(lengths, default=0) or 1, sum(lengths)
+    if _suits_fixed_width(len(texts), width, total):
+        fixed = np.array(texts, f"U{width}")
+        if np.strings.str_len(fixed).sum() == total:
+            return fixed.reshape(encoded.shape)
+    return objects(texts).reshape(encoded.shape)
+
+
+def _suits_fixed_width(count: int, width: int, total: int) -> bool:
+    return width <= _MOST_WIDTH and count * width <= max(4 * total, _FREE_CHARACTERS)
+
+
+class DatasetColumn(ABC):
     largest: Shape
     """The longest that a cell is along each axis."""
     dtype: np.dtype[Any]
@@ -35,7 +77,7 @@ class Column(ABC):
         """Every cell in the shape `largest`. Raw text is not decoded."""
 
 
-class FlatColumn(Column):
+class FlatColumn(DatasetColumn):
     def __init__(self, spec: ColumnSpec, arrays: Mapping[str, Rows], label: str) -> None:
         self.largest, self.dtype, self.torch_dtype = spec.largest, spec.dtype, spec.torch_dtype
         self._spec, self._arrays, self._label = spec, arrays, label
@@ -124,7 +166,7 @@ class FlatColumn(Column):
         return shapes
 
 
-class ShapeColumn(Column):
+class ShapeColumn(DatasetColumn):
     """The column that the padded layout would add beside a ragged one."""
 
     def __init__(self, column: FlatColumn) -> None:
@@ -152,3 +194,64 @@ def _ranges(starts: Values, counts: Values) -> Values:
     """Each `range(start, start + count)`, one after another."""
     places: Values = np.repeat(starts - np.cumsum(counts) + counts, counts)
     return places + np.arange(len(places))
+
+
+class ArrayColumn(DatasetColumn):
+    def __init__(
+        self,
+        array: Rows,
+        label: str,
+        *,
+        shapes: Rows | None,
+        source_dtype: np.dtype[Any] | None,
+        encoding: str,
+        paired: bool,
+    ) -> None:
+        """`paired` says that a last axis of two holds real and imaginary parts."""
+        self._array, self._label, self._encoding, self._paired = array, label, encoding, paired
+        stored = array.layout.shown_dtype
+        self.dtype, self.largest = stored.base, (*array.tail, *stored.shape)
+        if paired:
+            self.dtype, self.largest = np.result_type(stored, np.complex64), self.largest[:-1]
+        self._untyped = self.dtype == np.dtype("V1") and 0 in self.largest
+        self.source_dtype = None if self._untyped else source_dtype
+        notes = dict(self.dtype.metadata or {})
+        self._is_text = self.dtype.kind in "SO" and (
+            (source_dtype is not None and source_dtype.kind == "U")
+            or notes.get("vlen") is str
+            or notes.get("h5py_encoding") == "utf-8"
+        )
+        self._holds_arrays = self.dtype == object and notes.get("vlen") not in (str, bytes, None)
+        fits = shapes is not None and shapes.layout.dtype.kind in "iu" and bool(self.largest)
+        ranks = ((len(self.largest),), (len(self.largest) + paired,))
+        self._shapes = shapes if fits and shapes is not None and shapes.tail in ranks else None
+
+    def read(self, rows: Values) -> Batch:
+        values = self.padded(rows, raw=False)
+        if self._shapes is None:
+            variable = self.dtype == object and not self.largest
+            return values.tolist() if variable else values
+        shapes = self._shapes.take(rows)[:, : len(self.largest)]
+        check_shapes(shapes, self.largest, self._label)
+        if len(self.largest) == 1:
+            return [values[at, :length] for at, length in enumerate(shapes[:, 0].tolist())]
+        return [
+            cell[tuple(map(slice, shape))]
+            for cell, shape in zip(values, shapes.tolist(), strict=True)
+        ]
+
+    def padded(self, rows: Values, *, raw: bool) -> Values:
+        values: Values = self._array.layout.shown(self._array.take(rows))
+        if self._paired:
+            pairs = np.ascontiguousarray(values, np.finfo(self.dtype).dtype)
+            values = pairs.view(self.dtype)[..., 0]
+        if self._holds_arrays:
+            # The cache holds these same objects.
+            values = objects([cell.copy() for cell in values.flat]).reshape(values.shape)
+        if raw:
+            return values
+        if self._untyped:
+            return np.empty(values.shape)
+        if self._is_text:
+            return text_array(values, self._encoding, "surrogateescape")
+        return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))

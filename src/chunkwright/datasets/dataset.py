@@ -10,20 +10,20 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from chunkwright.arrays.session import Options
+from chunkwright.arrays.session import OpenOptions
 from chunkwright.datasets.casts import Cast, apply_cast, check_cast
-from chunkwright.datasets.columns import Column
+from chunkwright.datasets.columns import DatasetColumn
 from chunkwright.datasets.compatibility import (
     ClosedDatasetError,
     MissingColumnError,
     check_file_kwds,
 )
 from chunkwright.datasets.indexing import row_numbers, select_rows, split_key
-from chunkwright.datasets.table import Table, TableSession
-from chunkwright.formats.detect import is_remote, location_of
-from chunkwright.geometry.types import Shape, Values
-from chunkwright.messages import file_error, suggestion
-from chunkwright.units import MiB, parse_size
+from chunkwright.datasets.table import DatasetTable, TableSession
+from chunkwright.model.messages import file_error, suggestion
+from chunkwright.model.types import Shape, Values
+from chunkwright.model.units import MiB, parse_size
+from chunkwright.storage.locations import is_remote, location_of
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class Dataset:
         check_file_kwds(file_kwds or {})
         location = location_of(path)
         location = location if is_remote(location) else os.path.realpath(location)
-        self._options = Options(location, "r", threads, parse_size(memory, option="memory"))
+        self._options = OpenOptions(location, "r", threads, parse_size(memory, option="memory"))
         self._session: TableSession | None = None
         self._return_added_columns, self._cast = bool(return_added_columns), cast
         self.transform = transform
@@ -278,7 +278,7 @@ class Dataset:
         return session.reading(lambda: read(session.table(), *arguments))
 
     def _read(
-        self, table: Table, index: Any, names: list[str] | None, raw: bool
+        self, table: DatasetTable, index: Any, names: list[str] | None, raw: bool
     ) -> tuple[dict[str, Any], bool, bool, bool]:
         """Columns; and whether they are of one row, belong in a tuple, and are all there are."""
         rows, single = select_rows(index, table.length, self._options.location)
@@ -296,17 +296,17 @@ class Dataset:
         items = list(rows) if as_tuple else [dict(zip(names, row)) for row in rows]  # noqa: B905
         return items if self.transform is None else [self.transform(item) for item in items]
 
-    def _values(self, name: str, column: Column, rows: Values, raw: bool) -> Any:
+    def _values(self, name: str, column: DatasetColumn, rows: Values, raw: bool) -> Any:
         if raw:
             return column.padded(rows, raw=True)
         batch = column.padded(rows, raw=False) if name in self._keep_padding else column.read(rows)
         return apply_cast(self._cast, batch, column)
 
-    def _shown(self, table: Table) -> list[str]:
+    def _shown(self, table: DatasetTable) -> list[str]:
         hidden = () if self._return_added_columns else table.added
         return [name for name in table.columns if name not in hidden]
 
-    def _column(self, table: Table, name: str) -> Column:
+    def _column(self, table: DatasetTable, name: str) -> DatasetColumn:
         if not isinstance(name, str) or name not in table.columns:
             raise MissingColumnError(
                 f"there is no column {name!r} in {self._options.location!r}. "
@@ -315,11 +315,11 @@ class Dataset:
         return table.columns[name]
 
 
-def _length(table: Table) -> int:
+def _length(table: DatasetTable) -> int:
     return table.length
 
 
-def _has_tuples(table: Table) -> bool:
+def _has_tuples(table: DatasetTable) -> bool:
     return str(table.attrs["item_type"]) == "tuple"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.errors import SelectionError, WrongTypeError
-from chunkwright.geometry.types import Values
+from chunkwright.model.types import Values
 
 
 class RowTypeError(SelectionError, WrongTypeError):

@@ -6,12 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.datasets.block import Block, objects
-from chunkwright.datasets.cells import ABSENT, EXACT_INTEGERS, Cell, Kind, read_cell
-from chunkwright.datasets.layout import ColumnSpec
-from chunkwright.datasets.outlines import of_empty_lists
+from chunkwright.datasets.block import RowBlock, objects
+from chunkwright.datasets.cells import (
+    ABSENT,
+    EXACT_INTEGERS,
+    FieldValue,
+    outline_of_empty_lists,
+    read_field,
+)
 from chunkwright.errors import DataError, WrongTypeError
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.formats.pack_layout import CellKind, ColumnSpec
+from chunkwright.model.types import Shape, Values
 
 _CELL_NBYTES = 200
 _STRING_NBYTES = 64
@@ -24,15 +29,15 @@ _UNKNOWN = -1
 _NOUNS = {"number": "numbers", "text": "text", "bytes": "bytes"}
 
 
-class Intake:
+class ColumnBuilder:
     def __init__(self, name: str, *, padded: bool) -> None:
         self.name = name
         self._padded = padded
-        self._kind: Kind | None = None
+        self._kind: CellKind | None = None
         self._rank: int | None = None
         self._rank_row = self._kind_row = 0
         self._first_blank: int | None = None
-        self._first_empty: Cell | None = None
+        self._first_empty: FieldValue | None = None
         self._numbers = _Promotion(self._error)
         self._torch_dtypes: set[str | None] = set()
         self._least: Values | None = None
@@ -48,11 +53,11 @@ class Intake:
     def add(self, row: int, value: Any) -> int:
         """Take a copy, since a source may reuse its buffers. Gives the memory that it holds."""
         try:
-            cell = read_cell(value)
+            cell = read_field(value)
         except (DataError, WrongTypeError) as error:
             raise self._error(row, str(error), type(error)) from None
         if cell.kind is None and self._may_lack_axes(cell):
-            cell = Cell(None, (0,), [], outline=of_empty_lists(cell.shape))
+            cell = FieldValue(None, (0,), [], outline=outline_of_empty_lists(cell.shape))
         if cell.outline is None:
             return self._add_cell(row, cell)
         if self._padded:
@@ -65,12 +70,12 @@ class Intake:
         self._shapes.append((_UNKNOWN,))
         return _CELL_NBYTES
 
-    def _may_lack_axes(self, cell: Cell) -> bool:
+    def _may_lack_axes(self, cell: FieldValue) -> bool:
         """`[[]]` could be one list of no numbers, or one of no pairs. An outline need not say."""
         rank = len(cell.shape)
         return rank > 1 and not self._padded and (self._rank is None or rank < self._rank)
 
-    def _add_cell(self, row: int, cell: Cell) -> int:
+    def _add_cell(self, row: int, cell: FieldValue) -> int:
         kind, shape, values, torch_dtype, _ = cell
         if len(shape) != self._rank or kind is None:
             self._check_rank(row, cell)
@@ -87,7 +92,7 @@ class Intake:
         self._numeric.append((values.dtype, row, values.tobytes()))
         return _CELL_NBYTES + int(values.nbytes)
 
-    def drain(self) -> Block:
+    def drain(self) -> RowBlock:
         """The cells since the last call, in the type and rank that the column has so far."""
         rank = 1 if self._rank is None else self._rank
         blank = (0, *[_UNKNOWN] * (rank - 1))[:rank]
@@ -103,7 +108,7 @@ class Intake:
         self._count, self._size = self._count + len(shapes), self._size + len(values)
         outlines = self._drain_outlines() if self._outlines else None
         self._shapes, self._strings, self._numeric, self._outlines = [], [], [], {}
-        return Block(shapes, values, outlines)
+        return RowBlock(shapes, values, outlines)
 
     def spec(self) -> ColumnSpec:
         """The column as a whole, once the last cells are drained."""
@@ -137,12 +142,12 @@ class Intake:
         values[np.delete(np.arange(count), list(self._outlines))] = scalars
         return values
 
-    def _drain_outlines(self) -> Block:
+    def _drain_outlines(self) -> RowBlock:
         lengths = np.zeros((len(self._shapes), 1), np.int64)
         lengths[list(self._outlines), 0] = list(map(len, self._outlines.values()))
         codes = np.fromiter(itertools.chain.from_iterable(self._outlines.values()), np.int64)
         self._outline_size += len(codes)
-        return Block(lengths, codes)
+        return RowBlock(lengths, codes)
 
     def _add_strings(self, row: int, strings: list[Any]) -> int:
         if self._kind == "text":
@@ -174,7 +179,7 @@ class Intake:
             return parts[0]
         return np.concatenate(parts, dtype=self._numbers.dtype, casting="unsafe")
 
-    def _check_rank(self, row: int, cell: Cell) -> None:
+    def _check_rank(self, row: int, cell: FieldValue) -> None:
         rank = len(cell.shape)
         if cell.kind is None and rank == 1:
             self._first_blank = row if self._first_blank is None else self._first_blank
@@ -193,7 +198,7 @@ class Intake:
             "a column the same number of axes.",
         )
 
-    def _check_kind(self, row: int, kind: Kind | None) -> None:
+    def _check_kind(self, row: int, kind: CellKind | None) -> None:
         if self._kind is not None:
             raise self._error(
                 row,

@@ -6,17 +6,18 @@ from contextlib import closing
 from typing import Any, Literal, NamedTuple
 
 from chunkwright.arrays.file import open as open_file
-from chunkwright.codecs.compression import parse_compression
 from chunkwright.datasets.dataset import Dataset
-from chunkwright.datasets.intake import Intake
+from chunkwright.datasets.intake import ColumnBuilder
 from chunkwright.datasets.items import Fields, ItemType, items_of
-from chunkwright.datasets.layout import VERSION, VERSION_ATTR, ColumnSpec, to_json_text
 from chunkwright.datasets.spool import Spool
 from chunkwright.datasets.writing import FlatWriter, Output, PaddedWriter, Writer
 from chunkwright.engine.progress import Progress
 from chunkwright.errors import OptionError, WrongTypeError
-from chunkwright.formats.detect import format_for, location_of
-from chunkwright.units import MiB, parse_size, whole_number
+from chunkwright.formats.opening import format_for
+from chunkwright.formats.pack_layout import VERSION, VERSION_ATTR, ColumnSpec, to_json_text
+from chunkwright.model.compression import parse_compression
+from chunkwright.model.units import MiB, parse_size, whole_number
+from chunkwright.storage.locations import location_of
 
 _RUN_COPIES = 8
 """A run of rows is in memory several times over while it is joined, sorted and written."""
@@ -105,12 +106,12 @@ def _take_in(
     items: Iterable[Any], spool: Spool, run_nbytes: int, padded: bool, bar: Progress
 ) -> _Contents:
     fields: Fields | None = None
-    columns: list[Intake] = []
+    columns: list[ColumnBuilder] = []
     row = spooled = held_nbytes = 0
     for item in items:
         if fields is None:
             fields = Fields(item)
-            columns = [Intake(name, padded=padded) for name in fields.names]
+            columns = [ColumnBuilder(name, padded=padded) for name in fields.names]
             for name in fields.names if padded else ():
                 PaddedWriter.check_name(name)
         for column, value in zip(columns, fields.of(row, item), strict=True):
@@ -118,10 +119,10 @@ def _take_in(
         row, held_nbytes = row + 1, held_nbytes + _ROW_NBYTES
         bar.advance(1)
         if held_nbytes >= run_nbytes:
-            spool.put(row - spooled, map(Intake.drain, columns))
+            spool.put(row - spooled, map(ColumnBuilder.drain, columns))
             spooled, held_nbytes = row, 0
     if row > spooled:
-        spool.put(row - spooled, map(Intake.drain, columns))
+        spool.put(row - spooled, map(ColumnBuilder.drain, columns))
     return _Contents(row, fields.item_type if fields else "dict", [c.spec() for c in columns])
 
 

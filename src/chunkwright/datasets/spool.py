@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.datasets.block import Block, objects, split, widths
-from chunkwright.datasets.layout import ColumnSpec
-from chunkwright.geometry.types import Values
-from chunkwright.stores.scratch import ScratchFile
+from chunkwright.datasets.block import RowBlock, objects, split, widths
+from chunkwright.formats.pack_layout import ColumnSpec
+from chunkwright.model.types import Values
+from chunkwright.storage.scratch import ScratchFile
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class _StoredBlock:
     """The length of each string, if `values` are the bytes of strings."""
     outlines: "_StoredBlock | None"
 
-    def read(self, count: int, spec: ColumnSpec) -> Block:
+    def read(self, count: int, spec: ColumnSpec) -> RowBlock:
         """The next cells, in the column's final type and rank."""
         block = self._next(count)
         shapes, values = np.full((count, len(spec.largest)), -1, np.int64), block.values
@@ -56,16 +56,16 @@ class _StoredBlock:
             shapes[:, : self.rank] = block.shapes
         outlines = self.outlines._next(count) if self.outlines else None
         if outlines is None and spec.outline_size:
-            outlines = Block(np.zeros((count, 1), np.int64), np.empty(0, np.int64))
+            outlines = RowBlock(np.zeros((count, 1), np.int64), np.empty(0, np.int64))
         # `[]` takes the length that all other cells have along an axis, if they agree.
         agreed = [0 if axis in spec.varying else n for axis, n in enumerate(spec.largest)]
-        return Block(
+        return RowBlock(
             np.where(shapes < 0, np.array(agreed, np.int64), shapes),
             values.astype(spec.dtype, copy=False) if spec.kind == "number" else values,
             outlines,
         )
 
-    def _next(self, count: int) -> Block:
+    def _next(self, count: int) -> RowBlock:
         stored = self.shapes.read(count * self.rank).reshape(count, self.rank)
         size = int(stored.prod(axis=1).sum())
         if self.widths is None:
@@ -73,7 +73,7 @@ class _StoredBlock:
         else:
             lengths = self.widths.read(size)
             values = objects(split(self.values.read(int(lengths.sum())).tobytes(), lengths))
-        return Block(stored, values)
+        return RowBlock(stored, values)
 
 
 @dataclass(slots=True)
@@ -83,7 +83,7 @@ class _Run:
     keys: _Tape | None
     next_key: int
 
-    def read(self, count: int, specs: Sequence[ColumnSpec]) -> list[Block]:
+    def read(self, count: int, specs: Sequence[ColumnSpec]) -> list[RowBlock]:
         self.left -= count
         return [block.read(count, spec) for block, spec in zip(self.blocks, specs, strict=True)]
 
@@ -110,7 +110,7 @@ class Spool:
     def close(self) -> None:
         self._file.close()
 
-    def put(self, count: int, blocks: Iterator[Block]) -> None:
+    def put(self, count: int, blocks: Iterator[RowBlock]) -> None:
         """Put away `count` rows, given as a block for each column."""
         if self._random is None:
             self._runs.append(_Run(count, list(map(self._store, blocks)), None, 0))
@@ -120,7 +120,7 @@ class Spool:
         stored = [self._store(block.reordered(order)) for block in blocks]
         self._runs.append(_Run(count, stored, self._write(keys[order]), int(keys.min())))
 
-    def blocks(self, specs: Sequence[ColumnSpec]) -> Iterator[tuple[int, list[Block]]]:
+    def blocks(self, specs: Sequence[ColumnSpec]) -> Iterator[tuple[int, list[RowBlock]]]:
         """All rows in their final order, about as many at a time as were put."""
         if self._random is None:
             yield from ((run.left, run.read(run.left, specs)) for run in self._runs)
@@ -130,7 +130,7 @@ class Spool:
             if runs := [run for run in self._runs if run.left and run.next_key <= last]:
                 yield _merged(runs, last, specs)
 
-    def _store(self, block: Block) -> _StoredBlock:
+    def _store(self, block: RowBlock) -> _StoredBlock:
         values, lengths = block.values, None
         if values.dtype == object:
             lengths = self._write(widths(values))
@@ -146,8 +146,8 @@ class Spool:
         return tape
 
 
-def _merged(runs: list[_Run], last: int, specs: Sequence[ColumnSpec]) -> tuple[int, list[Block]]:
+def _merged(runs: list[_Run], last: int, specs: Sequence[ColumnSpec]) -> tuple[int, list[RowBlock]]:
     keys = [run.keys_up_to(last) for run in runs]
     order = np.argsort(np.concatenate(keys), kind="stable")
     parts = [run.read(len(each), specs) for run, each in zip(runs, keys, strict=True)]
-    return len(order), [Block.joined(part).reordered(order) for part in zip(*parts, strict=True)]
+    return len(order), [RowBlock.joined(part).reordered(order) for part in zip(*parts, strict=True)]

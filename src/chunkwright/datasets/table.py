@@ -7,28 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.arrays.session import Options, Session
-from chunkwright.datasets.array_column import ArrayColumn
-from chunkwright.datasets.columns import Column, FlatColumn, ShapeColumn, damaged
-from chunkwright.datasets.layout import (
+from chunkwright.arrays.session import OpenOptions, Session
+from chunkwright.datasets.columns import (
+    ArrayColumn,
+    DatasetColumn,
+    FlatColumn,
+    ShapeColumn,
+    damaged,
+)
+from chunkwright.engine.rows import Rows, open_rows
+from chunkwright.errors import Error, FormatError
+from chunkwright.formats.pack_layout import (
     COLUMNS_ATTR,
     SHAPE_SUFFIX,
     ColumnSpec,
     check_version,
     shape_suffix,
 )
-from chunkwright.engine.rows import Rows, open_rows
-from chunkwright.errors import Error, FormatError
-from chunkwright.formats.tree import Tree, join
+from chunkwright.model.tree import Tree, join
 
 _JSON_ATTRS = ("file_kwds", "info", "load_as_complex", "src_np_dtypes", "user_attrs")
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class DatasetTable:
     tree: Tree
     length: int
-    columns: dict[str, Column]
+    columns: dict[str, DatasetColumn]
     added: list[str]
     """The columns that only give the shapes of others."""
     attrs: dict[str, Any]
@@ -38,11 +43,11 @@ class Table:
 class TableSession(Session):
     """The table is read again after a commit by another handle, and after a fork."""
 
-    def __init__(self, options: Options) -> None:
-        self._table: Table | None = None
+    def __init__(self, options: OpenOptions) -> None:
+        self._table: DatasetTable | None = None
         super().__init__(options)
 
-    def table(self) -> Table:
+    def table(self) -> DatasetTable:
         """Call this within `reading`, and do not keep the result."""
         tree, table = self.tree, self._table
         if table is None or table.tree is not tree:
@@ -58,7 +63,7 @@ class TableSession(Session):
         super().forget()
 
 
-def _read_table(session: Session) -> Table:
+def _read_table(session: Session) -> DatasetTable:
     tree = session.tree
     attrs = _root_attrs(tree)
     check_version(attrs, tree.location)
@@ -90,7 +95,7 @@ def _root_attrs(tree: Tree) -> dict[str, Any]:
     return attrs
 
 
-def _flat_table(session: Session, attrs: dict[str, Any]) -> Table:
+def _flat_table(session: Session, attrs: dict[str, Any]) -> DatasetTable:
     tree = session.tree
     try:
         length = int(attrs["length"])
@@ -102,8 +107,8 @@ def _flat_table(session: Session, attrs: dict[str, Any]) -> Table:
     for spec in specs:
         _check_arrays(tree, spec, length)
     arrays = _open_arrays(session, paths)
-    columns: dict[str, Column] = {}
-    added: dict[str, Column] = {}
+    columns: dict[str, DatasetColumn] = {}
+    added: dict[str, DatasetColumn] = {}
     suffix = attrs["shape_suffix"] = shape_suffix([spec.name for spec in specs])
     for spec in specs:
         by_role = {role: arrays[spec.path_of(role)] for role in spec.arrays(length)}
@@ -111,7 +116,7 @@ def _flat_table(session: Session, attrs: dict[str, Any]) -> Table:
         if spec.varying:
             added[spec.name + suffix] = ShapeColumn(column)
     attrs["added_columns"] = list(added)
-    return Table(tree, length, columns | added, list(added), attrs, list(arrays.values()))
+    return DatasetTable(tree, length, columns | added, list(added), attrs, list(arrays.values()))
 
 
 def _check_arrays(tree: Tree, spec: ColumnSpec, length: int) -> None:
@@ -127,7 +132,7 @@ def _check_arrays(tree: Tree, spec: ColumnSpec, length: int) -> None:
             raise damaged(_label(spec.name, tree), cause)
 
 
-def _array_table(session: Session, attrs: dict[str, Any]) -> Table:
+def _array_table(session: Session, attrs: dict[str, Any]) -> DatasetTable:
     tree = session.tree
     shapes = {
         name: tree.spec(join("/", name))
@@ -144,7 +149,7 @@ def _array_table(session: Session, attrs: dict[str, Any]) -> Table:
     except (AttributeError, TypeError, ValueError) as error:
         raise damaged(repr(tree.location), f"its column types cannot be read ({error})") from None
     attrs["src_np_dtypes"] = sources
-    columns: dict[str, Column] = {
+    columns: dict[str, DatasetColumn] = {
         name: ArrayColumn(
             arrays[name],
             _label(name, tree),
@@ -156,7 +161,7 @@ def _array_table(session: Session, attrs: dict[str, Any]) -> Table:
         for name in _in_source_order(list(arrays), sources, attrs["item_type"])
     }
     added = [name for name in attrs["added_columns"] if name in columns]
-    return Table(tree, length, columns, added, attrs, list(arrays.values()))
+    return DatasetTable(tree, length, columns, added, attrs, list(arrays.values()))
 
 
 def _common_length(lengths: Mapping[str, int], attrs: Mapping[str, Any], location: str) -> int:

@@ -9,14 +9,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from chunkwright.arrays.group import Group
-from chunkwright.codecs.compression import Compression
-from chunkwright.datasets.block import Block, padded, widths
-from chunkwright.datasets.layout import COLUMNS_ATTR, ColumnSpec, shape_suffix
+from chunkwright.datasets.block import RowBlock, padded, widths
 from chunkwright.errors import DataError
-from chunkwright.geometry.grid import slab
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.formats.pack_layout import COLUMNS_ATTR, ColumnSpec, shape_suffix
+from chunkwright.model.compression import Compression
+from chunkwright.model.grid import slab
+from chunkwright.model.types import Shape, Values
+from chunkwright.model.units import KiB, MiB
 from chunkwright.planning.planner import plan_array
-from chunkwright.units import KiB, MiB
 
 CHUNKS_PER_BLOCK = 4
 """Ragged values are cut this much finer than rows, whose blocks begin and end within chunks."""
@@ -30,7 +30,7 @@ _PADDING_NBYTES = 4 * MiB
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class NewArray:
     """An array to be created."""
 
     shape: Shape
@@ -46,9 +46,9 @@ class Stored:
 class Writer(Protocol):
     def attrs(self) -> dict[str, Any]: ...
 
-    def arrays(self) -> dict[str, Stored]: ...
+    def arrays(self) -> dict[str, NewArray]: ...
 
-    def pieces(self, spec: ColumnSpec, block: Block) -> Iterator[tuple[str, Values]]:
+    def pieces(self, spec: ColumnSpec, block: RowBlock) -> Iterator[tuple[str, Values]]:
         """What a block adds to the end of each array, by path."""
 
 
@@ -60,14 +60,14 @@ class FlatWriter:
     def attrs(self) -> dict[str, Any]:
         return {COLUMNS_ATTR: json.dumps([spec.to_json() for spec in self._specs])}
 
-    def arrays(self) -> dict[str, Stored]:
+    def arrays(self) -> dict[str, NewArray]:
         return {
-            spec.path_of(role): Stored(shape, dtype, shape[0] - self._length in (0, 1))
+            spec.path_of(role): NewArray(shape, dtype, shape[0] - self._length in (0, 1))
             for spec in self._specs
             for role, (shape, dtype) in spec.arrays(self._length).items()
         }
 
-    def pieces(self, spec: ColumnSpec, block: Block) -> Iterator[tuple[str, Values]]:
+    def pieces(self, spec: ColumnSpec, block: RowBlock) -> Iterator[tuple[str, Values]]:
         if spec.kind != "number":
             yield spec.path_of("bytes"), np.frombuffer(b"".join(block.values), np.uint8)
             yield self._offsets(spec.path_of("byte_offsets"), widths(block.values))
@@ -122,15 +122,17 @@ class PaddedWriter:
             "store_str_as_vlen": False,
         }
 
-    def arrays(self) -> dict[str, Stored]:
-        arrays = {s.name: Stored((self._length, *s.largest), s.dtype) for s in self._specs}
+    def arrays(self) -> dict[str, NewArray]:
+        arrays = {s.name: NewArray((self._length, *s.largest), s.dtype) for s in self._specs}
         for spec in self._specs:
             if spec.varying:
                 dtype = np.dtype(np.int32 if max(spec.largest) < 2**31 else np.int64)
-                arrays[spec.name + self._suffix] = Stored((self._length, len(spec.largest)), dtype)
+                arrays[spec.name + self._suffix] = NewArray(
+                    (self._length, len(spec.largest)), dtype
+                )
         return arrays
 
-    def pieces(self, spec: ColumnSpec, block: Block) -> Iterator[tuple[str, Values]]:
+    def pieces(self, spec: ColumnSpec, block: RowBlock) -> Iterator[tuple[str, Values]]:
         """A few rows at a time, since padding can make a block far larger."""
         step = max(_PADDING_NBYTES // max(math.prod(spec.largest) * spec.dtype.itemsize, 1), 1)
         starts = np.append(0, np.cumsum(block.sizes))
@@ -153,7 +155,7 @@ class Output:
     """
 
     def __init__(
-        self, root: Group, arrays: dict[str, Stored], length: int, compression: Compression | None
+        self, root: Group, arrays: dict[str, NewArray], length: int, compression: Compression | None
     ) -> None:
         self._filled = dict.fromkeys(arrays, 0)
         self._arrays = {}
@@ -176,7 +178,7 @@ class Output:
             self._arrays[path][start : start + len(values)] = values
 
 
-def _block_rows(arrays: dict[str, Stored], length: int, compression: Compression) -> int:
+def _block_rows(arrays: dict[str, NewArray], length: int, compression: Compression) -> int:
     """How many rows share their chunks. It is planned as if all columns were one array."""
     row_nbytes = sum(stored.nbytes for stored in arrays.values()) // max(length, 1)
     least, most = _BLOCK_NBYTES
@@ -186,7 +188,7 @@ def _block_rows(arrays: dict[str, Stored], length: int, compression: Compression
     return plan_array((length,), row, codec=compression.name, reads=[{0: 1}], size=(least, most))[0]
 
 
-def _chunks(stored: Stored, block_rows: int, length: int) -> Shape:
+def _chunks(stored: NewArray, block_rows: int, length: int) -> Shape:
     count, *tail = stored.shape
     step = block_rows if stored.by_row else block_rows * count // length // CHUNKS_PER_BLOCK
     step = max(step, 1)

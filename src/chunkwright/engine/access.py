@@ -1,31 +1,140 @@
-"""The engine's front door."""
+"""NumPy indexing on top of reads and writes of boxes."""
 
-from chunkwright.engine.base import Access
-from chunkwright.engine.cache import ChunkCache
-from chunkwright.engine.chunks import ChunkAccess
-from chunkwright.engine.flat import FlatAccess
-from chunkwright.engine.held import WriteBuffer
-from chunkwright.engine.plain import PlainAccess
-from chunkwright.engine.regions import RegionAccess
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
 from chunkwright.engine.workers import Workers
-from chunkwright.formats.backing import Backing, ChunkStore, FlatStore, PlainStore
+from chunkwright.errors import ReadOnlyError
+from chunkwright.model.backing import Backing, ChunkBacking, FlatBacking
+from chunkwright.model.grid import Box, Grid
+from chunkwright.model.selection import (
+    Selection,
+    axis_order,
+    merged,
+    narrowed,
+    parts,
+    select,
+    simple_box,
+)
+from chunkwright.model.types import Cell, Coords, Shape, Values
+from chunkwright.planning.footprint import threads_for
 
-__all__ = ["Access", "open_access"]
+_GATHER_NBYTES = 2**20
 
 
-def open_access(
-    backing: Backing,
-    workers: Workers | None = None,
-    *,
-    cache: ChunkCache | None = None,
-    buffer: WriteBuffer | None = None,
-) -> Access:
-    """With no `cache` and no `buffer`, nothing stays in memory from one call to the next."""
-    workers = workers or Workers()
-    if isinstance(backing, PlainStore) and cache is not None:
-        return PlainAccess(backing, workers, cache, buffer or WriteBuffer(0))
-    if isinstance(backing, ChunkStore):
-        return ChunkAccess(backing, workers, cache or ChunkCache(0), buffer or WriteBuffer(0))
-    if isinstance(backing, FlatStore):
-        return FlatAccess(backing, workers)
-    return RegionAccess(backing, workers)
+class Access(ABC):
+    """The values of one array. Any threads may read at once; a write needs it to itself."""
+
+    def __init__(self, backing: Backing, workers: Workers) -> None:
+        self.backing = backing
+        self.label = backing.label
+        self.layout = backing.layout
+        self.grid = backing.layout.grid
+        self.cores = workers.threads
+        self.omits_fill = False
+        self._remote = isinstance(backing, ChunkBacking) and backing.remote
+
+    @property
+    def workers(self) -> Workers:
+        return Workers(threads_for(self.cores, self.layout.chunk_nbytes, remote=self._remote))
+
+    @contextmanager
+    def using(self, cores: int) -> Iterator[None]:
+        """Work on fewer cores for a while, to need fewer buffers."""
+        before, self.cores = self.cores, min(cores, self.cores)
+        try:
+            yield
+        finally:
+            self.cores = before
+
+    def read(self, key: Any) -> Any:
+        if (simple := simple_box(key, self.layout.shape)) is not None:
+            box, lengths, shape = simple
+            out = np.empty(lengths, self.layout.dtype)
+            self._read_box(box, out)
+            return out.reshape(shape) if shape else out.reshape(())[()]
+        selection = select(key, self.layout.shape, self.label)
+        result, gathered = selection.allocate(self.layout.dtype)
+        if not result.size:
+            return result
+        if (whole := selection.box) is not None:
+            self._read_box(whole, gathered)
+            return result[()] if selection.scalar else result
+        self._gather(selection, gathered)
+        return result
+
+    def write(self, key: Any, values: Values) -> None:
+        """`values` have the layout's dtype, and a shape that broadcasts to the selection."""
+        selection = select(key, self.layout.shape, self.label)
+        gathered = selection.gather(values, self.label)
+        if not gathered.size:
+            return
+        if (box := selection.box) is not None:
+            self.write_box(box.start, gathered)
+            return
+        self._scatter(selection, gathered)
+
+    def read_box(self, box: Box, out: Values | None = None) -> Values:
+        """`box` lies inside the array. `out` has its shape, the layout's dtype and any strides."""
+        out = np.empty(box.shape, self.layout.dtype) if out is None else out
+        if out.nbytes:
+            self._read_box(box, out)
+        return out
+
+    def write_box(self, start: Cell, values: Values, only: Coords | None = None) -> None:
+        """`values` have the layout's dtype and any strides, and fit inside the array.
+
+        `only` limits the write to some of the chunks that they touch.
+        """
+        raise ReadOnlyError(f"{self.label} cannot be written")
+
+    def omit_fill(self) -> None:
+        """Leave out chunks that hold only fill, where that reads the same.
+
+        It is for a copy, which writes each chunk once and replaces none.
+        """
+        self.omits_fill = not isinstance(self.backing, FlatBacking) and self.backing.implies_fill
+
+    def stored(self) -> Coords | None:
+        """The chunks that hold values, or None if all do."""
+        return None
+
+    def flush(self) -> None:  # noqa: B027
+        """Hand the backing whatever writes are still held in memory."""
+
+    @abstractmethod
+    def _read_box(self, box: Box, out: Values) -> None: ...
+
+    def _gather(self, selection: Selection, gathered: Values) -> None:
+        """Read a selection that is not a box."""
+        self._gather_boxes(selection, gathered, self.layout.chunks)
+
+    def _gather_boxes(self, selection: Selection, gathered: Values, unit: Shape) -> None:
+        """Read the cells' surroundings, but no `unit` that holds none of them."""
+        grid, order = self._merged(unit, selection), axis_order(selection)
+        for part in parts(selection, grid):
+            box, inner = narrowed(part, order, grid)
+            gathered[part.outer] = self.read_box(box).transpose(order)[inner]
+
+    def _scatter(self, selection: Selection, gathered: Values) -> None:
+        """Write a selection that is not a box."""
+        self._scatter_boxes(selection, gathered, self._merged(self.layout.chunks, selection))
+
+    def _scatter_boxes(self, selection: Selection, gathered: Values, grid: Grid) -> None:
+        order = axis_order(selection)
+        for part in parts(selection, grid):
+            box, inner = narrowed(part, order, grid)
+            values = gathered[part.outer]
+            if selection.points or values.size < box.size:
+                around = self.read_box(box)
+                around.transpose(order)[inner] = values
+                values = around
+            self.write_box(box.start, values)
+
+    def _merged(self, unit: Shape, selection: Selection) -> Grid:
+        most_cells = _GATHER_NBYTES // max(self.layout.dtype.itemsize, 1)
+        return Grid(self.layout.shape, merged(unit, selection, most_cells))

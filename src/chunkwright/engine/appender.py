@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from chunkwright.codecs.codec import allocate
-from chunkwright.codecs.pipeline import Pipeline
-from chunkwright.engine.access import open_access
 from chunkwright.engine.coder import ChunkCoder
+from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
 from chunkwright.engine.writer import ChunkWriter
-from chunkwright.formats.backing import ChunkStore, Encoded
-from chunkwright.formats.growth import Growth
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.types import Coords, Values
+from chunkwright.formats.appending import AppendOperations
+from chunkwright.model.backing import ChunkBacking, Encoded
+from chunkwright.model.grid import Box
+from chunkwright.model.pipeline import Pipeline, allocate
+from chunkwright.model.types import Coords, Values
 
 _FIRST_TUNING_NBYTES = 8 * 2**20
 _RETUNING_NBYTES = 2**30
@@ -25,7 +24,7 @@ class Appender:
     a chunk may skip the pipeline, a tail is stored plain, and stays plain once it is full.
     """
 
-    def __init__(self, growth: Growth, path: str, workers: Workers) -> None:
+    def __init__(self, growth: AppendOperations, path: str, workers: Workers) -> None:
         self._growth, self._path, self._workers = growth, path, workers
         backing = growth.tree.backing(path)
         self._layout = layout = backing.layout
@@ -80,12 +79,12 @@ class Appender:
         """Read the tail that an earlier writer left."""
         backing, box = self._growth.tree.backing(self._path), self._end(out)
         open_access(backing, self._workers).read_box(box, out)
-        if isinstance(backing, ChunkStore) and backing.takes_masks:
+        if isinstance(backing, ChunkBacking) and backing.takes_masks:
             masks = backing.fetch(backing.layout.grid.touched(box)).masks
             self._tail_is_plain = set(masks or ()) == {_skipping(backing.pipeline)}
             if not self._tail_is_plain:
                 # libhdf5 keeps a chunk's old mask when one of the same size replaces it.
-                self._growth.disturb()
+                self._growth.mark_non_append()
                 self._growth.resize(self._path, (box.start[0], *box.shape[1:]))
 
     def _store(self, values: Values, *, plain: bool) -> None:
@@ -96,8 +95,8 @@ class Appender:
         if not values.size:
             return
         backing = self._growth.tree.backing(self._path)
-        if not isinstance(backing, ChunkStore):
-            self._growth.disturb()
+        if not isinstance(backing, ChunkBacking):
+            self._growth.mark_non_append()
             open_access(backing, self._workers).write_box(box.start, values)
             return
         coords = backing.layout.grid.touched(box)
@@ -107,7 +106,7 @@ class Appender:
             backing.pipeline = self._tuned(backing, values)
             ChunkWriter(ChunkCoder(backing), self._workers).write(coords, box.start, values)
 
-    def _tuned(self, store: ChunkStore, values: Values) -> Pipeline:
+    def _tuned(self, store: ChunkBacking, values: Values) -> Pipeline:
         """No one append may be large enough for the engine to choose an encoder, but all are."""
         self._until_tuning_nbytes -= values.nbytes
         if self._until_tuning_nbytes <= 0:
@@ -125,7 +124,7 @@ def _skipping(pipeline: Pipeline) -> int:
     return (1 << len(pipeline.stages)) - 1
 
 
-def _store_plain(store: ChunkStore, coords: Coords, box: Box, values: Values) -> None:
+def _store_plain(store: ChunkBacking, coords: Coords, box: Box, values: Values) -> None:
     layout = store.layout
     for coord in coords:
         part = layout.grid.box(coord.tolist())

@@ -3,25 +3,28 @@
 import itertools
 import math
 import operator
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from chunkwright.codecs.codec import allocate
-from chunkwright.engine.base import Access
-from chunkwright.engine.blanks import Blanks
-from chunkwright.engine.cache import ChunkCache
-from chunkwright.engine.coder import ChunkCoder
-from chunkwright.engine.held import HeldChunks, WriteBuffer
+from chunkwright.engine.access import Access
+from chunkwright.engine.coder import ChunkCoder, FillChunks
 from chunkwright.engine.workers import Workers, even_slices
+from chunkwright.engine.write_buffer import BufferedChunks, WriteBuffer
 from chunkwright.engine.writer import ChunkWriter
-from chunkwright.formats.backing import ChunkStore
-from chunkwright.geometry.grid import Box, row_major_strides
-from chunkwright.geometry.parts import Part, axis_order, parts
-from chunkwright.geometry.selection import Selection
-from chunkwright.geometry.types import Buffer, Cell, Coord, Coords, Shape, Values
+from chunkwright.model.backing import ChunkBacking
+from chunkwright.model.grid import Box, row_major_strides
+from chunkwright.model.pipeline import allocate
+from chunkwright.model.selection import Part, Selection, axis_order, parts
+from chunkwright.model.types import Buffer, Cell, Coord, Coords, Shape, Values
 from chunkwright.planning.footprint import batch_count, worth_sharing
+
+_ENTRY_NBYTES = 300
+"""What Python spends on an entry besides its bytes."""
 
 _WHOLE = (slice(None),)
 
@@ -29,16 +32,43 @@ _TASK_NBYTES = 16 * 2**20
 """Threads that fill the same huge page of a new result both stop to clear it, so keep apart."""
 
 
+class ChunkCache:
+    """One for each open file, so that its bound holds however many arrays the file has.
+
+    The oldest entry goes first. Unlike least-recently-used, that lets a hit take no lock.
+    """
+
+    def __init__(self, capacity_nbytes: int) -> None:
+        self.capacity_nbytes = capacity_nbytes
+        self._entries: OrderedDict[Hashable, Buffer] = OrderedDict()
+        self._nbytes = 0
+        self._lock = threading.Lock()
+        self.get = self._entries.get
+
+    def holds(self, count: int, chunk_nbytes: int) -> bool:
+        return count * (chunk_nbytes + _ENTRY_NBYTES) <= self.capacity_nbytes
+
+    def put(self, key: Hashable, chunk: Buffer) -> None:
+        if not self.holds(1, len(chunk)):
+            return
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = chunk
+                self._nbytes += len(chunk) + _ENTRY_NBYTES
+            while self._nbytes > self.capacity_nbytes:
+                self._nbytes -= len(self._entries.popitem(last=False)[1]) + _ENTRY_NBYTES
+
+
 class ChunkAccess(Access):
-    backing: ChunkStore
+    backing: ChunkBacking
 
     def __init__(
-        self, store: ChunkStore, workers: Workers, cache: ChunkCache, buffer: WriteBuffer
+        self, store: ChunkBacking, workers: Workers, cache: ChunkCache, buffer: WriteBuffer
     ) -> None:
         super().__init__(store, workers)
         self.coder = ChunkCoder(store)
         self.writer = ChunkWriter(self.coder, workers)
-        self.held = HeldChunks(self.writer, buffer)
+        self.held = BufferedChunks(self.writer, buffer)
         self._cache = cache
         self._edition = object()
         """Part of each cache key. A write replaces it, which orphans what was cached before."""
@@ -210,7 +240,7 @@ class ChunkAccess(Access):
     def omit_fill(self) -> None:
         super().omit_fill()
         if self.omits_fill:
-            self.writer.blanks = Blanks(self.coder)
+            self.writer.blanks = FillChunks(self.coder)
 
     def _scatter(self, selection: Selection, gathered: Values) -> None:
         self._begin_write()

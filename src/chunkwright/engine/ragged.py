@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from chunkwright.engine.base import Access
+from chunkwright.engine.access import Access
 from chunkwright.errors import BudgetError
-from chunkwright.formats.backing import RegionStore
-from chunkwright.geometry.grid import Box, Grid
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.model.backing import RegionBacking
+from chunkwright.model.grid import Box, Grid
+from chunkwright.model.types import Shape, Values
+from chunkwright.model.units import MiB, format_size
 from chunkwright.planning.footprint import DECODING_COPIES, ENCODING_COPIES, HELD_COPIES
-from chunkwright.units import MiB, format_size
 
 _PIECE_NBYTES = MiB
 _PIECE_CELLS = 2**15
@@ -74,7 +74,7 @@ class RaggedReader:
             waiting = [batch]
             while waiting:
                 piece = waiting.pop()
-                weight = backing.weigh(piece) if isinstance(backing, RegionStore) else None
+                weight = backing.weigh(piece) if isinstance(backing, RegionBacking) else None
                 if weight is None:
                     yield from ((each, None) for each in self._source.grid.within(piece, 256))
                 elif weight > _PIECE_NBYTES and (
@@ -86,7 +86,7 @@ class RaggedReader:
 
 
 def _splits_chunks(access: Access) -> bool:
-    return isinstance(access.backing, RegionStore) and access.backing.splits_chunks
+    return isinstance(access.backing, RegionBacking) and access.backing.splits_chunks
 
 
 def _least(access: Access, unit: Shape) -> Shape:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from chunkwright.engine.workers import Workers, staging
-from chunkwright.geometry.grid import Box, Grid, slab
-from chunkwright.geometry.types import Values
-from chunkwright.stores.scratch import ScratchFile
+from chunkwright.model.grid import Box, Grid, slab
+from chunkwright.model.types import Values
+from chunkwright.storage.scratch import ScratchFile
 
 _RUN_NBYTES = 2**20
 

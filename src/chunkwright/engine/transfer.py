@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkwright.engine.base import Access
+from chunkwright.engine.access import Access
 from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.ragged import RaggedReader
 from chunkwright.engine.spill import Spill
-from chunkwright.formats.backing import Backing, ChunkStore, FlatStore, RegionStore
-from chunkwright.geometry.coords import group_rows, overlapped, without
-from chunkwright.geometry.grid import Box, Grid
-from chunkwright.geometry.types import Coords, Shape, Values
-from chunkwright.planning.footprint import Side
-from chunkwright.planning.strategy import Job, Strategy
-from chunkwright.stores.scratch import ScratchFile
+from chunkwright.model.backing import Backing, ChunkBacking, FlatBacking, RegionBacking
+from chunkwright.model.grid import Box, Grid, group_rows, overlapped, without
+from chunkwright.model.types import Coords, Shape, Values
+from chunkwright.planning.footprint import Endpoint
+from chunkwright.planning.strategy import Strategy, TransferProblem
+from chunkwright.storage.scratch import ScratchFile
 
 Advance = Callable[[float], object]
 """Hears of each further fraction of the work that is done."""
@@ -139,16 +138,16 @@ class Transfer:
     def idle(self) -> bool:
         return not math.prod(self.shape) or (self._needed is not None and not len(self._needed))
 
-    def job(self, *, spillable: bool) -> Job:
-        return Job(
+    def job(self, *, spillable: bool) -> TransferProblem:
+        return TransferProblem(
             self.source.label,
             self.shape,
-            side_of(self.source.backing),
-            side_of(self.target.backing, writing=True),
+            endpoint_of(self.source.backing),
+            endpoint_of(self.target.backing, writing=True),
             self._stored_count,
             identical=self._identical(),
             spillable=spillable and not self.source.layout.dtype.hasobject,
-            indexed=isinstance(self.source.backing, ChunkStore),
+            indexed=isinstance(self.source.backing, ChunkBacking),
         )
 
     def run(self, strategy: Strategy, scratch: str | None, advance: Advance = _unheard) -> None:
@@ -185,8 +184,8 @@ class Transfer:
     def _identical(self) -> bool:
         a, b = self.source.backing, self.target.backing
         return (
-            isinstance(a, ChunkStore)
-            and isinstance(b, ChunkStore)
+            isinstance(a, ChunkBacking)
+            and isinstance(b, ChunkBacking)
             and self._same_fill
             and self._sparse
             and a.pipeline == b.pipeline
@@ -196,7 +195,7 @@ class Transfer:
 
 
 def _must_weigh(source: Backing) -> bool:
-    return isinstance(source, RegionStore) and source.in_file and source.layout.dtype.hasobject
+    return isinstance(source, RegionBacking) and source.in_file and source.layout.dtype.hasobject
 
 
 def _touching(coords: Coords, box: Box, grid: Grid) -> Coords:
@@ -205,13 +204,13 @@ def _touching(coords: Coords, box: Box, grid: Grid) -> Coords:
     return coords[((coords >= firsts) & (coords < stops)).all(axis=1)]
 
 
-def side_of(backing: Backing, *, writing: bool = False) -> Side:
+def endpoint_of(backing: Backing, *, writing: bool = False) -> Endpoint:
     layout = backing.layout
-    if not isinstance(backing, ChunkStore):
-        rate = _FLAT_RATE if isinstance(backing, FlatStore) else _LIBRARY_RATE
-        return Side(layout.chunks, item_nbytes(layout.dtype), rate, layout.shards, library=True)
+    if not isinstance(backing, ChunkBacking):
+        rate = _FLAT_RATE if isinstance(backing, FlatBacking) else _LIBRARY_RATE
+        return Endpoint(layout.chunks, item_nbytes(layout.dtype), rate, layout.shards, library=True)
     rate = backing.pipeline.encode_rate if writing else backing.pipeline.decode_rate
-    return Side(layout.chunks, layout.dtype.itemsize, rate, layout.shards, backing.remote)
+    return Endpoint(layout.chunks, layout.dtype.itemsize, rate, layout.shards, backing.remote)
 
 
 def item_nbytes(dtype: np.dtype[Any]) -> int:

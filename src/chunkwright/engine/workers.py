@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from chunkwright.engine.machine import usable_cores
-from chunkwright.units import whole_number
+from chunkwright.model.units import whole_number
+from chunkwright.system.resources import usable_cores
 
 T = TypeVar("T")
 R = TypeVar("R")

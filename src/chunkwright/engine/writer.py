@@ -6,12 +6,11 @@ from contextlib import closing
 
 import numpy as np
 
-from chunkwright.engine.blanks import Blanks
-from chunkwright.engine.coder import ChunkCoder
+from chunkwright.engine.coder import ChunkCoder, FillChunks
 from chunkwright.engine.workers import Workers, even_slices, staging
-from chunkwright.formats.backing import Encoded
-from chunkwright.geometry.coords import group_rows
-from chunkwright.geometry.types import Buffer, Cell, Coords, Values
+from chunkwright.model.backing import Encoded
+from chunkwright.model.grid import group_rows
+from chunkwright.model.types import Buffer, Cell, Coords, Values
 from chunkwright.planning.footprint import batch_count, worth_sharing
 
 _TUNE_NBYTES = 32 * 2**20
@@ -28,7 +27,7 @@ class ChunkWriter:
     def __init__(self, coder: ChunkCoder, workers: Workers) -> None:
         self.coder = coder
         self.workers = workers
-        self.blanks: Blanks | None = None
+        self.blanks: FillChunks | None = None
         """Set while the array stores nothing that would show through a chunk that is left out."""
         self._store = coder.store
         self._pipeline = coder.store.pipeline
@@ -66,7 +65,7 @@ class ChunkWriter:
         self._emit(coords, lambda batch: self._encoded(stage(batch)))
 
     def copy(self, coords: Coords, source: ChunkCoder) -> None:
-        blanks = self.blanks and Blanks(source)
+        blanks = self.blanks and FillChunks(source)
 
         def fetch(batch: Coords) -> Encoded:
             encoded = source.store.fetch(batch)

@@ -13,9 +13,9 @@ from chunkwright.errors import (
     OptionError,
     WrongTypeError,
 )
-from chunkwright.logs.layout import HOOMD_GROUP
+from chunkwright.formats.log_layout import HOOMD_GROUP
 from chunkwright.logs.log import Log, absolute_location
-from chunkwright.logs.settings import Settings
+from chunkwright.logs.settings import LogSettings
 
 try:
     from hoomd.custom import Action
@@ -45,7 +45,7 @@ class _Logging(Action):  # type: ignore[misc]
         Action.Flags.EXTERNAL_FIELD_VIRIAL,
     )
 
-    def __init__(self, given: tuple[Any, Any, str], settings: Settings) -> None:
+    def __init__(self, given: tuple[Any, Any, str], settings: LogSettings) -> None:
         self._given = given
         self._settings = settings
         self._log: Log | None = None
@@ -148,7 +148,7 @@ class HDF5Log(CustomWriter):  # type: ignore[misc]
             )
         if mode not in _MODES:
             raise OptionError(f"there is no mode {mode!r}. Choose one of {', '.join(_MODES)}.")
-        settings = Settings(
+        settings = LogSettings(
             absolute_location(filename),
             _MODES[mode],
             HOOMD_GROUP,

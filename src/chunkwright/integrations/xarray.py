@@ -76,7 +76,7 @@ class ChunkwrightBackend(BackendEntrypoint):
 
 def _manager(path: Any, threads: int | None) -> CachingFileManager[Any]:
     """It bounds how many files are open, and reopens one that was closed or pickled."""
-    from chunkwright.formats.detect import absolute, location_of
+    from chunkwright.storage.locations import absolute, location_of
 
     location = absolute(location_of(path))
     return CachingFileManager(cw.open, location, mode="r", kwargs={"threads": threads})
@@ -88,7 +88,7 @@ class _Store(AbstractDataStore):
         self._unlimited: set[str] = set()
 
     def load(self) -> tuple[dict[str, xr.Variable], dict[str, Any]]:
-        from chunkwright.formats.convert.view import cf_view
+        from chunkwright.formats.convert.cf_tree import cf_view
 
         with self._manager.acquire_context() as file:
             node, tree = file[self._group], cf_view(file._session.tree)

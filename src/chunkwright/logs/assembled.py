@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.engine.access import open_access
+from chunkwright.engine.routes import open_access
 from chunkwright.errors import ReadOnlyError
-from chunkwright.formats.backing import RegionStore
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.layout import Layout
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.model.backing import Layout, RegionBacking
+from chunkwright.model.grid import Box
+from chunkwright.model.types import Shape, Values
 
 
-class Assembled(RegionStore):
+class Assembled(RegionBacking):
     """Values that `read` gives a box at a time."""
 
     whole_boxes = True

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from chunkwright.errors import Error
-from chunkwright.logs.frames import Block, as_array
+from chunkwright.logs.frames import StoredFrames, as_array
 from chunkwright.logs.types import NUMBERS, ColumnType, blank, cast, has_nan
 
 _MOST_FRAMES = 2**16
@@ -78,7 +78,7 @@ class FrameBuffer:
         self.count = row + 1
         return True
 
-    def put(self, blocks: Mapping[str, Block], count: int) -> None:
+    def put(self, blocks: Mapping[str, StoredFrames], count: int) -> None:
         """There is room for them, and signals are deferred."""
         rows = slice(self.count, self.count + count)
         for name, (values, missing) in blocks.items():
@@ -90,10 +90,12 @@ class FrameBuffer:
                 self._note_text(values)
         self.count += count
 
-    def blocks(self) -> dict[str, Block]:
+    def blocks(self) -> dict[str, StoredFrames]:
         """Views, which last until `clear`."""
         rows = slice(self.count)
-        return {name: Block(s.values[rows], s.missing[rows]) for name, s in self._slots.items()}
+        return {
+            name: StoredFrames(s.values[rows], s.missing[rows]) for name, s in self._slots.items()
+        }
 
     def clear(self) -> None:
         for slot in self._slots.values():

@@ -7,12 +7,12 @@ import numpy as np
 
 from chunkwright.arrays.indexable import Indexable
 from chunkwright.arrays.session import Session
-from chunkwright.formats.tree import join
-from chunkwright.geometry.grid import Box, slab
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.formats.log_layout import mask_path
 from chunkwright.logs.assembled import Assembled
-from chunkwright.logs.layout import mask_path
 from chunkwright.logs.types import TEXT, blank, column_dtype, has_nan
+from chunkwright.model.grid import Box, slab
+from chunkwright.model.tree import join
+from chunkwright.model.types import Shape, Values
 
 
 class Snapshot:

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from chunkwright.errors import DataError, WrongTypeError
-from chunkwright.geometry.types import Values
-from chunkwright.limits import MAX_RANK
-from chunkwright.logs.layout import MASKS
+from chunkwright.formats.log_layout import MASKS
 from chunkwright.logs.types import BYTES, NUMBERS, TEXT, DType, blank, has_nan
+from chunkwright.model.limits import MAX_RANK
+from chunkwright.model.types import Values
 
 _EXACT_INTEGERS = 2**53
 
 
-class Rows(NamedTuple):
+class ColumnFrames(NamedTuple):
     """Some frames of one column."""
 
     values: Values | None
@@ -28,17 +28,17 @@ class Rows(NamedTuple):
         return 0 if either is None else len(either)
 
 
-class Block(NamedTuple):
+class StoredFrames(NamedTuple):
     """Some frames of one column, as they are to be stored."""
 
     values: Values
     missing: Values | None = None
 
-    def part(self, span: slice) -> "Block":
-        return Block(self.values[span], None if self.missing is None else self.missing[span])
+    def part(self, span: slice) -> "StoredFrames":
+        return StoredFrames(self.values[span], None if self.missing is None else self.missing[span])
 
 
-Batch: TypeAlias = dict[str, Rows]
+Batch: TypeAlias = dict[str, ColumnFrames]
 
 
 def flatten(nested: Any, prefix: str = "", flat: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -89,15 +89,17 @@ def many_frames(columns: Any) -> Batch:
     return batch
 
 
-def filled(rows: Rows, values: Values | None, dtype: DType, shape: tuple[int, ...]) -> Block:
+def filled(
+    rows: ColumnFrames, values: Values | None, dtype: DType, shape: tuple[int, ...]
+) -> StoredFrames:
     """`values`, which are those of `rows` in `dtype`, with a blank for each None."""
     if rows.missing is None:
         assert values is not None
-        return Block(values)
+        return StoredFrames(values)
     whole = np.full((rows.length, *shape), blank(dtype), dtype)
     if values is not None:
         whole[~rows.missing] = values
-    return Block(whole, None if has_nan(dtype) else rows.missing)
+    return StoredFrames(whole, None if has_nan(dtype) else rows.missing)
 
 
 def as_array(name: str, value: Any) -> Values:
@@ -120,13 +122,13 @@ def as_array(name: str, value: Any) -> Values:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
-def _one(name: str, value: Any) -> Rows:
+def _one(name: str, value: Any) -> ColumnFrames:
     if _is_none(value):
-        return Rows(None, np.ones(1, bool))
-    return Rows(_within_rank(name, as_array(name, value), frame_axes=0)[None])
+        return ColumnFrames(None, np.ones(1, bool))
+    return ColumnFrames(_within_rank(name, as_array(name, value), frame_axes=0)[None])
 
 
-def _many(name: str, values: Any) -> Rows:
+def _many(name: str, values: Any) -> ColumnFrames:
     if not isinstance(values, list | tuple):
         values = np.asanyarray(values)
         if not values.ndim:
@@ -135,13 +137,13 @@ def _many(name: str, values: Any) -> Rows:
                 "To add one frame, use append."
             )
         if values.dtype.kind != "O" and not np.ma.is_masked(values):
-            return Rows(_within_rank(name, as_array(name, values), frame_axes=1))
+            return ColumnFrames(_within_rank(name, as_array(name, values), frame_axes=1))
     missing = np.fromiter(map(_is_none, values), bool, len(values))
     present = [value for value, absent in zip(values, missing, strict=True) if not absent]
     if any(map(np.ma.is_masked, present)):
         raise _partly_missing(name)
     array = _within_rank(name, as_array(name, present), frame_axes=1) if present else None
-    return Rows(array, missing if missing.any() else None)
+    return ColumnFrames(array, missing if missing.any() else None)
 
 
 def _within_rank(name: str, values: Values, *, frame_axes: int) -> Values:

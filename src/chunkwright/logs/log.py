@@ -6,16 +6,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
-from chunkwright.codecs.compression import parse_compression
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import WrongTypeError
-from chunkwright.formats.detect import is_remote, location_of
+from chunkwright.formats.log_layout import group_path
 from chunkwright.logs.frames import flatten, many_frames
-from chunkwright.logs.layout import group_path
 from chunkwright.logs.recorder import Recorder
-from chunkwright.logs.settings import BUFFER_NBYTES, Settings
+from chunkwright.logs.settings import BUFFER_NBYTES, LogSettings
 from chunkwright.logs.types import declared_dtype
-from chunkwright.units import parse_size
+from chunkwright.model.compression import parse_compression
+from chunkwright.model.units import parse_size
+from chunkwright.storage.locations import is_remote, location_of
 
 
 class Log:
@@ -57,7 +57,7 @@ class Log:
         zarr_format: int = 3,
     ) -> None:
         declared = flatten({} if dtypes is None else dtypes)
-        settings = Settings(
+        settings = LogSettings(
             absolute_location(path),
             mode,
             group_path(group),
@@ -74,12 +74,12 @@ class Log:
         self._start(settings)
 
     @classmethod
-    def _from_settings(cls, settings: Settings) -> Self:
+    def _from_settings(cls, settings: LogSettings) -> Self:
         log = cls.__new__(cls)
         log._start(settings)
         return log
 
-    def _start(self, settings: Settings) -> None:
+    def _start(self, settings: LogSettings) -> None:
         self._recorder = Recorder(settings)
         weakref.finalize(self, self._recorder.drop)
 

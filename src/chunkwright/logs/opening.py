@@ -5,10 +5,8 @@ from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
 
 from chunkwright.errors import ExistsError, UnsupportedError
-from chunkwright.formats.detect import is_remote, open_tree
-from chunkwright.formats.growth import Growth, growth_of
-from chunkwright.formats.tree import Mode, Tree, join, split
-from chunkwright.logs.layout import (
+from chunkwright.formats.appending import AppendOperations, append_operations
+from chunkwright.formats.log_layout import (
     FRAMES_KEY,
     HOOMD_KEY,
     MASKS,
@@ -18,12 +16,15 @@ from chunkwright.logs.layout import (
     mask_path,
     own_columns,
 )
-from chunkwright.logs.settings import Settings
+from chunkwright.formats.opening import open_tree
+from chunkwright.logs.settings import LogSettings
+from chunkwright.model.tree import Mode, Tree, join, split
+from chunkwright.storage.locations import is_remote
 
 _OWN_ATTRS = {FRAMES_KEY, HOOMD_KEY, VERSION_KEY}
 
 
-def open_log(settings: Settings) -> Growth:
+def open_log(settings: LogSettings) -> AppendOperations:
     """A new log is not committed yet."""
     if is_remote(settings.location):
         raise UnsupportedError(
@@ -43,9 +44,9 @@ def open_log(settings: Settings) -> Growth:
                 f"cannot log to {settings.location!r}: a log is HDF5 or Zarr, not netCDF. Name a "
                 ".h5 or .zarr file."
             )
-        growth = growth_of(tree)
+        growth = append_operations(tree)
         if settings.mode == "w" or not is_log(tree, settings.group):
-            growth.disturb()
+            growth.mark_non_append()
             _start(tree, settings)
     except BaseException:
         tree.close()
@@ -105,7 +106,7 @@ def _other_file(tree: Tree, path: str) -> str | None:
     return next((name for name, _ in tree.other_files(path, 0)), None)
 
 
-def _file_mode(settings: Settings) -> Mode:
+def _file_mode(settings: LogSettings) -> Mode:
     location = settings.location
     if settings.mode == "x":
         return "x"
@@ -118,7 +119,7 @@ def _file_mode(settings: Settings) -> Mode:
     return "w" if settings.hoomd or vacant or _holds_only_the_log(settings) else "r+"
 
 
-def _holds_only_the_log(settings: Settings) -> bool:
+def _holds_only_the_log(settings: LogSettings) -> bool:
     """Such a file is replaced, which gives its space back. One that cannot be read is refused."""
     if os.path.isfile(settings.location):
         with suppress(OSError), open(settings.location, "rb") as file:
@@ -140,7 +141,7 @@ def _holds_only_the_log(settings: Settings) -> bool:
         )
 
 
-def _start(tree: Tree, settings: Settings) -> None:
+def _start(tree: Tree, settings: LogSettings) -> None:
     group = above = settings.group
     while above != "/":
         if is_log(tree, above := split(above)[0]):

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from chunkwright.arrays.indexable import ROWS_NBYTES
-from chunkwright.arrays.session import Options, Session
+from chunkwright.arrays.session import OpenOptions, Session
 from chunkwright.errors import DataError, MissingObjectError
-from chunkwright.formats.detect import location_of
-from chunkwright.logs import layout
+from chunkwright.formats import log_layout
 from chunkwright.logs.column import Column, Snapshot, unmasked
-from chunkwright.messages import suggestion
+from chunkwright.model.messages import suggestion
+from chunkwright.storage.locations import location_of
 
 _POLL_SECONDS = 0.05
 
@@ -22,10 +22,10 @@ def read_log(path: str | os.PathLike[str], *, group: str | None = None) -> "LogR
 
     `group` is needed only to choose among several logs in one file.
     """
-    wanted = None if group is None else layout.group_path(group)
-    session = Session(Options(location_of(path)))
+    wanted = None if group is None else log_layout.group_path(group)
+    session = Session(OpenOptions(location_of(path)))
     try:
-        found = session.reading(lambda: layout.find_log(session.tree, wanted))
+        found = session.reading(lambda: log_layout.find_log(session.tree, wanted))
         return LogReader(Snapshot(session, found))
     except BaseException:
         session.close(commit=False)
@@ -107,10 +107,10 @@ class LogReader(Mapping[str, Column]):
 
     def _look(self) -> tuple[int, list[str]]:
         tree, group = self._session.tree, self._snapshot.group
-        frames = layout.frame_count(tree, group)
+        frames = log_layout.frame_count(tree, group)
         if 0 < self.frames == frames:
             return frames, list(self._columns)
-        return frames, layout.column_names(tree, group)
+        return frames, log_layout.column_names(tree, group)
 
     def _frames(self, start: int, stop: int) -> Iterator[dict[str, Any]]:
         columns = self._columns

@@ -20,11 +20,11 @@ from chunkwright.errors import (
     UnsupportedError,
 )
 from chunkwright.logs.buffer import FrameBuffer
-from chunkwright.logs.frames import Batch, Block, one_frame
-from chunkwright.logs.settings import Settings
-from chunkwright.logs.table import Table
-from chunkwright.messages import warn
-from chunkwright.stores import signals
+from chunkwright.logs.frames import Batch, StoredFrames, one_frame
+from chunkwright.logs.settings import LogSettings
+from chunkwright.logs.table import LogTable
+from chunkwright.model.messages import warn
+from chunkwright.system import signals
 
 _GRACE = 0.1
 """The timer lets this share of the interval pass too, so that an append commits if one comes."""
@@ -39,7 +39,7 @@ class Recorder:
     and wait milliseconds each time for a busy caller to hand it back.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: LogSettings) -> None:
         self.settings = settings
         self.lock = threading.RLock()
         self.closed = False
@@ -49,7 +49,7 @@ class Recorder:
         self._interval = math.inf if settings.commit_seconds is None else settings.commit_seconds
         self._timer = threading.Thread(target=self._watch, name="chunkwright-log", daemon=True)
         with signals.deferred:
-            self.table = Table(settings, self.commit)
+            self.table = LogTable(settings, self.commit)
             self._new_buffer()
             self._note_commit()
             _recorders.add(self)
@@ -139,7 +139,7 @@ class Recorder:
         except Error as error:
             warn(str(error))
 
-    def _put(self, blocks: dict[str, Block], count: int) -> None:
+    def _put(self, blocks: dict[str, StoredFrames], count: int) -> None:
         buffer = self._buffer
         if count > buffer.limit - buffer.count:
             self._spill()

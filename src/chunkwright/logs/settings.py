@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from numbers import Real
 
-from chunkwright.codecs.compression import Compression
 from chunkwright.errors import OptionError
-from chunkwright.formats.tree import ArraySpec, Format
-from chunkwright.geometry.types import Shape
-from chunkwright.logs.layout import DEFAULT_GROUP, hoomd_chunks
+from chunkwright.formats.log_layout import DEFAULT_GROUP, hoomd_chunks
 from chunkwright.logs.types import NUMBERS, ColumnType, DType
+from chunkwright.model.compression import Compression
+from chunkwright.model.spec import ArraySpec, Format
+from chunkwright.model.types import Shape
+from chunkwright.model.units import MiB, whole_number
 from chunkwright.planning.planner import plan_array
-from chunkwright.units import MiB, whole_number
 
 BUFFER_NBYTES = 16 * MiB
 
@@ -20,7 +20,7 @@ _OWN_CHUNK_NBYTES = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class LogSettings:
     location: str
     mode: str = "a"
     group: str = DEFAULT_GROUP

@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from chunkwright.codecs.compression import Compression
-from chunkwright.engine.access import open_access
 from chunkwright.engine.appender import Appender
+from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers, even_slices
 from chunkwright.errors import UnsupportedError
-from chunkwright.formats.growth import Growth
-from chunkwright.formats.tree import join, split
-from chunkwright.geometry.types import Values
-from chunkwright.logs import layout
-from chunkwright.logs.frames import Block
+from chunkwright.formats import log_layout
+from chunkwright.formats.appending import AppendOperations
+from chunkwright.logs.frames import StoredFrames
 from chunkwright.logs.opening import make_groups
-from chunkwright.logs.settings import Settings
+from chunkwright.logs.settings import LogSettings
 from chunkwright.logs.types import ColumnType, DType, blank, cast, column_dtype, has_nan
+from chunkwright.model.compression import Compression
+from chunkwright.model.tree import join, split
+from chunkwright.model.types import Values
 
 _MASK = ColumnType(np.dtype(bool), ())
 
@@ -30,12 +30,12 @@ class StoredColumn:
 
     type: ColumnType
 
-    def __init__(self, growth: Growth, settings: Settings, name: str) -> None:
+    def __init__(self, growth: AppendOperations, settings: LogSettings, name: str) -> None:
         """Call `create` or `resume` next."""
         self._growth, self._tree, self._settings = growth, growth.tree, settings
         self._workers = Workers(settings.threads)
         self.path = join(settings.group, name)
-        self._mask_path = layout.mask_path(settings.group, name)
+        self._mask_path = log_layout.mask_path(settings.group, name)
         self._mask: Appender | None = None
 
     @property
@@ -47,9 +47,9 @@ class StoredColumn:
         self._values = self._create(self.path, column, compression)
         self.chunks = self._tree.spec(self.path).chunks or ()
         if column.declared:
-            self._tree.set_attr(self.path, layout.DECLARED_KEY, 1)
+            self._tree.set_attr(self.path, log_layout.DECLARED_KEY, 1)
         if column.unseen:
-            self._tree.set_attr(self.path, layout.UNSEEN_KEY, 1)
+            self._tree.set_attr(self.path, log_layout.UNSEEN_KEY, 1)
 
     def resume(self, frames: int) -> None:
         """Carry on from `frames`, whatever length another writer left."""
@@ -60,8 +60,8 @@ class StoredColumn:
                 f"cannot append to {self._settings.label}: {self.path!r} has the type "
                 f"{spec.dtype}, which no log of ours has. Start a new log."
             )
-        self.type = ColumnType(dtype, spec.shape[1:], layout.DECLARED_KEY in attrs)
-        self.chunks, unseen = spec.chunks or (), layout.UNSEEN_KEY in attrs
+        self.type = ColumnType(dtype, spec.shape[1:], log_layout.DECLARED_KEY in attrs)
+        self.chunks, unseen = spec.chunks or (), log_layout.UNSEEN_KEY in attrs
         self._values = self._cut(self.path, frames)
         if self._tree.kind(self._mask_path) == "array":
             self._mask = self._cut(self._mask_path, self._values.length)
@@ -76,11 +76,11 @@ class StoredColumn:
     def declare(self) -> None:
         """Keep its present type for good."""
         if not self.type.declared:
-            self._growth.disturb()
-            self._tree.set_attr(self.path, layout.DECLARED_KEY, 1)
+            self._growth.mark_non_append()
+            self._tree.set_attr(self.path, log_layout.DECLARED_KEY, 1)
             self.type = replace(self.type, declared=True)
 
-    def append(self, block: Block) -> None:
+    def append(self, block: StoredFrames) -> None:
         values, missing = block
         if self._mask is None and missing is not None and missing.any():
             self._start_mask()
@@ -116,12 +116,12 @@ class StoredColumn:
             compression = self._tree.spec(self.path).compression
             self._replace(column, None if compression and compression.foreign else compression)
             for _ in range(count):
-                self.append(Block(*pickle.load(scratch)))
+                self.append(StoredFrames(*pickle.load(scratch)))
 
     def _replace(self, column: ColumnType, compression: Compression | None) -> None:
-        self._growth.disturb()
+        self._growth.mark_non_append()
         attrs = dict(self._tree.attrs(self.path))
-        attrs.pop(layout.UNSEEN_KEY, None)
+        attrs.pop(log_layout.UNSEEN_KEY, None)
         self._tree.delete(self.path)
         if self._mask is not None:
             self._mask = None
@@ -131,7 +131,7 @@ class StoredColumn:
             self._tree.set_attr(self.path, key, value)
 
     def _create(self, path: str, column: ColumnType, compression: Compression | None) -> Appender:
-        self._growth.disturb()
+        self._growth.mark_non_append()
         make_groups(self._tree, split(path)[0])
         self._tree.create_array(path, self._settings.spec(column, self._tree.format, compression))
         return Appender(self._growth, path, self._workers)
@@ -139,15 +139,15 @@ class StoredColumn:
     def _cut(self, path: str, length: int) -> Appender:
         shape = self._tree.spec(path).shape
         if shape[0] > length:
-            self._growth.disturb()
+            self._growth.mark_non_append()
             self._tree.resize(path, (length, *shape[1:]))
         return Appender(self._growth, path, self._workers)
 
     def _start_mask(self) -> None:
         self._mask = self._create(self._mask_path, _MASK, None)
         if self._settings.hoomd:
-            masks = join(self._settings.group, layout.MASKS)
-            self._tree.set_attr(masks, layout.VERSION_KEY, layout.VERSION)
+            masks = join(self._settings.group, log_layout.MASKS)
+            self._tree.set_attr(masks, log_layout.VERSION_KEY, log_layout.VERSION)
         self._repeat(self._mask, _MASK, False, self._values.length)
 
     def _pad(self, length: int) -> None:
@@ -170,7 +170,7 @@ class StoredColumn:
     def _blocks(self) -> Iterator[tuple[Values, Values]]:
         self.seal(last=False)
         # Until an array is opened anew, libhdf5 misreports the mask of the chunk last written.
-        self._growth.disturb()
+        self._growth.mark_non_append()
         values = open_access(self._tree.backing(self.path), self._workers)
         mask = self._mask and open_access(self._tree.backing(self._mask_path), self._workers)
         for span in self._spans(self._values.length, self.type):

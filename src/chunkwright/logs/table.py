@@ -6,20 +6,20 @@ from dataclasses import replace
 import numpy as np
 
 from chunkwright.errors import DataError, OptionError, UnsupportedError
-from chunkwright.formats.tree import join, split
+from chunkwright.formats import log_layout
 from chunkwright.formats.zarr.dtypes import dtype_fault
-from chunkwright.geometry.types import Values
-from chunkwright.logs import layout
-from chunkwright.logs.frames import Batch, Block, Rows, check_names, filled
+from chunkwright.logs.frames import Batch, ColumnFrames, StoredFrames, check_names, filled
 from chunkwright.logs.opening import check_replaceable, delete_columns, open_log
-from chunkwright.logs.settings import Settings
+from chunkwright.logs.settings import LogSettings
 from chunkwright.logs.stored import StoredColumn
 from chunkwright.logs.types import ColumnType, DType, cast, type_name, wider
-from chunkwright.messages import suggestion
+from chunkwright.model.messages import suggestion
+from chunkwright.model.tree import join, split
+from chunkwright.model.types import Values
 
 
-class Table:
-    def __init__(self, settings: Settings, commit_all: Callable[[], None]) -> None:
+class LogTable:
+    def __init__(self, settings: LogSettings, commit_all: Callable[[], None]) -> None:
         """`commit_all` hands over and commits the frames that wait in memory."""
         self.settings = settings
         self._commit_all = commit_all
@@ -29,7 +29,7 @@ class Table:
         self.announced: set[str] = set()
         """Columns whose types others have been told, so that they must stay as they are."""
         try:
-            self.frames = layout.frame_count(self.tree, settings.group)
+            self.frames = log_layout.frame_count(self.tree, settings.group)
             self._resume()
             self.commit()
         except BaseException:
@@ -47,15 +47,15 @@ class Table:
         try:
             for name, column in columns.items():
                 column.create(types[name], self.settings.compression)
-                if not layout.is_hoomds(self.tree, self.settings.group):
-                    self.tree.set_attr(column.path, layout.COLUMN_KEY, name)
+                if not log_layout.is_hoomds(self.tree, self.settings.group):
+                    self.tree.set_attr(column.path, log_layout.COLUMN_KEY, name)
         except (OptionError, UnsupportedError):
-            self._growth.disturb()
+            self._growth.mark_non_append()
             self.tree.rollback()
             raise
         self.columns = columns
 
-    def fit(self, batch: Batch) -> tuple[dict[str, Block], dict[str, ColumnType]]:
+    def fit(self, batch: Batch) -> tuple[dict[str, StoredFrames], dict[str, ColumnType]]:
         """What to store, and the new types that columns need first. This changes no values."""
         if batch.keys() != self.columns.keys():
             raise self._other_columns(batch)
@@ -71,7 +71,7 @@ class Table:
             blocks[name] = filled(rows, values, column.dtype, column.shape)
         return blocks, changes
 
-    def append(self, blocks: dict[str, Block], count: int) -> None:
+    def append(self, blocks: dict[str, StoredFrames], count: int) -> None:
         for name, column in self.columns.items():
             column.append(blocks[name])
         self.frames += count
@@ -80,15 +80,15 @@ class Table:
         for column in self.columns.values():
             column.seal(last=last)
         if self.frames:
-            self._growth.count(self.settings.group, layout.FRAMES_KEY, self.frames)
+            self._growth.count(self.settings.group, log_layout.FRAMES_KEY, self.frames)
         self._growth.commit()
 
     def _resume(self) -> None:
         group = self.settings.group
-        names = layout.own_columns(self.tree, group)
-        if not self.frames and layout.is_hoomds(self.tree, group):
+        names = log_layout.own_columns(self.tree, group)
+        if not self.frames and log_layout.is_hoomds(self.tree, group):
             if names:  # HOOMD leaves these when its first frame fails.
-                self._growth.disturb()
+                self._growth.mark_non_append()
                 delete_columns(self.tree, group, names)
             return
         self._check_count(names)
@@ -104,13 +104,13 @@ class Table:
     def _check_count(self, names: list[str]) -> None:
         """Only HOOMD leaves rows that are no frames. Any others that `frames` misses are data."""
         group = self.settings.group
-        surplus = not layout.is_hoomds(self.tree, group) and any(
+        surplus = not log_layout.is_hoomds(self.tree, group) and any(
             self.tree.spec(join(group, name)).shape[0] > self.frames for name in names
         )
         if surplus or (self.frames and not names):
             raise DataError(
                 f"cannot append to {self.settings.label}: it counts {self.frames:,} frames, but "
-                f"its columns have another length. Set its attribute {layout.FRAMES_KEY!r} to "
+                f"its columns have another length. Set its attribute {log_layout.FRAMES_KEY!r} to "
                 "their length, or resize them."
             )
 
@@ -153,7 +153,7 @@ class Table:
                 "Convert it, or log to HDF5."
             )
 
-    def _first_type(self, name: str, rows: Rows) -> ColumnType:
+    def _first_type(self, name: str, rows: ColumnFrames) -> ColumnType:
         declared = self.settings.dtypes.get(name)
         dtype = np.dtype("f8") if declared is None else declared
         column = ColumnType(dtype, (), declared is not None, unseen=True)

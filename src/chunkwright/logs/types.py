@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from chunkwright.errors import OptionError
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.model.types import Shape, Values
 
 DType: TypeAlias = np.dtype[Any]
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from chunkwright.errors import OptionError
-from chunkwright.messages import suggestion
-from chunkwright.units import KiB, MiB
+from chunkwright.model.messages import suggestion
+from chunkwright.model.units import KiB, MiB
 
 Amount: TypeAlias = Any
 """One number, or a NumPy array with one for each candidate shape."""
@@ -37,7 +37,7 @@ class Storage(NamedTuple):
     """The smallest chunk that deserves a file or an object of its own."""
 
 
-class Codec(NamedTuple):
+class CodecSpeed(NamedTuple):
     name: str
     chunk_seconds: float
     """Finding one chunk and starting its decoder."""
@@ -64,24 +64,24 @@ _STORAGE_ALIASES = {
 _CODECS = {
     codec.name: codec
     for codec in (
-        Codec("none", 3e-6, 40e9, 20e9, 1.0),
-        Codec("gzip", 22e-6, 1.5e9, 170e6, 0.35),
-        Codec("zstd", 6e-6, 2.4e9, 500e6, 0.35),
-        Codec("blosc", 8e-6, 3e9, 800e6, 0.45),
-        Codec("lz4", 5e-6, 4e9, 700e6, 0.55),
-        Codec("bitshuffle", 10e-6, 2e9, 700e6, 0.45),
-        Codec("lzf", 5e-6, 800e6, 300e6, 0.55),
-        Codec("szip", 15e-6, 200e6, 200e6, 0.45),
-        Codec("bzip2", 50e-6, 40e6, 12e6, 0.3),
+        CodecSpeed("none", 3e-6, 40e9, 20e9, 1.0),
+        CodecSpeed("gzip", 22e-6, 1.5e9, 170e6, 0.35),
+        CodecSpeed("zstd", 6e-6, 2.4e9, 500e6, 0.35),
+        CodecSpeed("blosc", 8e-6, 3e9, 800e6, 0.45),
+        CodecSpeed("lz4", 5e-6, 4e9, 700e6, 0.55),
+        CodecSpeed("bitshuffle", 10e-6, 2e9, 700e6, 0.45),
+        CodecSpeed("lzf", 5e-6, 800e6, 300e6, 0.55),
+        CodecSpeed("szip", 15e-6, 200e6, 200e6, 0.45),
+        CodecSpeed("bzip2", 50e-6, 40e6, 12e6, 0.3),
     )
 }
-_OTHER_CODEC = Codec("other", 15e-6, 400e6, 100e6, 0.4)
+_OTHER_CODEC = CodecSpeed("other", 15e-6, 400e6, 100e6, 0.4)
 
 
 @dataclass(frozen=True, slots=True)
 class CostModel:
     storage: Storage
-    codec: Codec
+    codec: CodecSpeed
     call_seconds: float = 35e-6
     """What any read costs, however small."""
     batch_seconds: float = 120e-6
@@ -137,5 +137,5 @@ def storage_named(name: object) -> Storage:
     return preset
 
 
-def codec_named(name: str) -> Codec:
+def codec_named(name: str) -> CodecSpeed:
     return _CODECS.get(name) or _OTHER_CODEC._replace(name=name)

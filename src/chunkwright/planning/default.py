@@ -3,8 +3,8 @@
 import math
 from collections.abc import Collection, Sequence
 
-from chunkwright.geometry.types import Shape
-from chunkwright.units import KiB, MiB
+from chunkwright.model.types import Shape
+from chunkwright.model.units import KiB, MiB
 
 _HDF5_NBYTES = 512 * KiB
 """Two such chunks fit the 1 MiB cache that libhdf5 gave each array before version 2."""

@@ -2,11 +2,11 @@
 
 import math
 
-from chunkwright.geometry.types import Shape
+from chunkwright.model.types import Shape
+from chunkwright.model.units import MiB
 from chunkwright.planning.default import default_chunks
-from chunkwright.planning.lengths import Lengths
+from chunkwright.planning.grammar import Lengths
 from chunkwright.planning.subject import Subject
-from chunkwright.units import MiB
 
 _WHOLE_NBYTES = 64 * MiB
 """The largest chunk that the unnamed axes of a contiguous array are left whole for."""

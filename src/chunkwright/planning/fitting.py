@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkwright.geometry.types import Shape, Values
+from chunkwright.model.types import Shape, Values
 from chunkwright.planning.costs import CostModel
 from chunkwright.planning.workload import Query, Workload
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from chunkwright.geometry.grid import Grid
-from chunkwright.geometry.types import Shape
+from chunkwright.model.grid import Grid
+from chunkwright.model.types import Shape
 
 _BATCH_NBYTES = 2**20
 _BATCH_CHUNKS = 512
@@ -56,7 +56,7 @@ def threads_for(cores: int, chunk_nbytes: int, *, remote: bool) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Side:
+class Endpoint:
     """One end of a copy."""
 
     chunks: Shape
@@ -78,7 +78,9 @@ class Side:
         return math.prod(self.chunks) * self.itemsize
 
 
-def working_nbytes(shape: Shape, source: Side, target: Side, stored: int, threads: int) -> int:
+def working_nbytes(
+    shape: Shape, source: Endpoint, target: Endpoint, stored: int, threads: int
+) -> int:
     """Codec buffers and queues, if no chunk compresses at all."""
     readers = threads_for(threads, source.chunk_nbytes, remote=source.remote)
     writers = threads_for(threads, target.chunk_nbytes, remote=target.remote)
@@ -97,5 +99,5 @@ def working_nbytes(shape: Shape, source: Side, target: Side, stored: int, thread
     return total + _BOOKKEEPING_NBYTES
 
 
-def _batch_nbytes(shape: Shape, side: Side) -> int:
+def _batch_nbytes(shape: Shape, side: Endpoint) -> int:
     return side.chunk_nbytes * min(batch_count(side.chunk_nbytes), Grid(shape, side.chunks).count)

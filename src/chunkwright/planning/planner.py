@@ -1,27 +1,108 @@
 """Plan the chunks of many arrays, or of one, by whichever method a request calls for."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from chunkwright.geometry.types import Shape
-from chunkwright.messages import warn
-from chunkwright.planning import ratio
+from chunkwright.model.messages import warn
+from chunkwright.model.types import Shape
 from chunkwright.planning.costs import Calibration, CostModel, codec_named
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.explicit import index_chunks
-from chunkwright.planning.lengths import Key
-from chunkwright.planning.plan import Plan
+from chunkwright.planning.grammar import Key, Pattern
 from chunkwright.planning.proposal import ArrayPlan
-from chunkwright.planning.queries import workload_of
-from chunkwright.planning.request import Request, read_request
+from chunkwright.planning.ratio import solving
+from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.search import best_chunks
 from chunkwright.planning.shards import choose_shards
 from chunkwright.planning.subject import Subject
-from chunkwright.planning.workload import Workload
+from chunkwright.planning.workload import Query, Workload
+
+_GROWN = 1024
+"""How long a dimension is taken to become, when its present length says nothing."""
+
+_MOST_BOUNDS = 4
+"""The ends of an interval, or the corners of a cell."""
+
+
+def workload_of(
+    subject: Subject, request: PlanRequest, model: CostModel, lead: Subject
+) -> Workload | None:
+    """None if no read or append concerns the array. `lead` is the largest that one does.
+
+    With a size but no reads, the workload is a line along each axis, which favours none.
+    """
+    shape = _planned_shape(subject, request)
+    if request.reads or request.appends:
+        bounds = _bounds(subject, lead)
+        reads = (_read(each, subject, shape, bounds) for each in request.reads)
+        queries = [query for query in reads if query]
+        queries += [query for each in request.appends if (query := _append(each, subject, shape))]
+    else:
+        queries = [_box(subject, shape, {axis: -1}, 1.0) for axis in range(len(shape))]
+    if not any(query.weight for query in queries):
+        return None
+    return Workload(shape, subject.itemsize, tuple(queries), model)
+
+
+def _planned_shape(subject: Subject, request: PlanRequest) -> Shape:
+    """An unlimited axis that is empty, or is appended to, grows until it can fill any chunk."""
+    appended = {axis for pattern in request.appends for axis in pattern.lengths.on(subject)}
+    shape = list(subject.whole)
+    for axis in sorted(subject.unlimited):
+        if axis in appended or subject.shape[axis] == 0:
+            record_nbytes = math.prod(shape) // shape[axis] * subject.itemsize
+            shape[axis] = max(shape[axis], _GROWN, request.sizes.high // record_nbytes)
+    return tuple(shape)
+
+
+def _bounds(subject: Subject, lead: Subject) -> dict[int, int]:
+    """A short last axis that the data lacks holds bounds, which are read together."""
+    last, dim = len(subject.shape) - 1, subject.dims[-1]
+    own = dim is not None and dim not in lead.dims
+    return {last: -1} if own and last and subject.shape[last] <= _MOST_BOUNDS else {}
+
+
+def _read(pattern: Pattern, subject: Subject, shape: Shape, bounds: dict[int, int]) -> Query | None:
+    named = pattern.lengths.on(subject)
+    if pattern.lengths.items and not named:
+        return None
+    return _box(subject, shape, bounds | named, pattern.weight)
+
+
+def _box(subject: Subject, shape: Shape, named: dict[int, int], weight: float) -> Query:
+    extents = tuple(
+        n if named.get(a) == -1 else min(named.get(a, 1), n) for a, n in enumerate(shape)
+    )
+    whole = [_spoken(subject, axis) for axis in sorted(named) if named[axis] == -1]
+    words = [f"all of {', '.join(whole)}"] if whole else []
+    words += [f"{n} of {_spoken(subject, axis)}" for axis, n in sorted(named.items()) if n != -1]
+    return Query(extents, weight, label=f"read {', '.join(words) or 'one value'}")
+
+
+def _spoken(subject: Subject, axis: int) -> str:
+    return f"axis {axis}" if subject.dims[axis] is None else str(subject.dims[axis])
+
+
+def _append(pattern: Pattern, subject: Subject, shape: Shape) -> Query | None:
+    for axis, steps in pattern.lengths.on(subject).items():
+        extents = (*shape[:axis], min(steps, shape[axis]), *shape[axis + 1 :])
+        return Query(extents, pattern.weight, axis, f"append {steps} to {_spoken(subject, axis)}")
+    return None
+
+
+class ChunkChoice(NamedTuple):
+    """What the planner decides. `Plan` documents the fields, and explains them to users."""
+
+    chunks: dict[Key, int]
+    arrays: dict[str, ArrayPlan]
+    method: str
+    request: PlanRequest
+    subjects: tuple[Subject, ...]
 
 
 def plan_array(
@@ -35,17 +116,17 @@ def plan_array(
     """The chunks for one new array. `options` are those of `plan`, with axis numbers."""
     maxshape = tuple(None if axis in unlimited else n for axis, n in enumerate(shape))
     subject = Subject("/array", shape, np.dtype(dtype), (None,) * len(shape), maxshape, codec=codec)
-    plan = make_plan([subject], read_request({"format": "hdf5", **options}))
+    plan = choose_chunks([subject], read_request({"format": "hdf5", **options}))
     return plan.arrays["array"].chunks if shape else ()
 
 
-def make_plan(
+def choose_chunks(
     subjects: Sequence[Subject],
-    request: Request,
+    request: PlanRequest,
     *,
     dims: Mapping[str, int] | None = None,
     models: Mapping[str, Calibration] | None = None,
-) -> Plan:
+) -> ChunkChoice:
     """`dims` gives the order of the dimensions, and any that no array has.
 
     `models` are calibrated ones, by codec. Other codecs take the request's preset.
@@ -64,7 +145,7 @@ def make_plan(
     lengths = _unplanned(planner.subjects, dims) | planner.lengths
     letters = _letters(planner.subjects)
     lengths = {key: length for key, length in lengths.items() if key not in letters}
-    return Plan(lengths, planner.arrays, method, request, tuple(planner.subjects))
+    return ChunkChoice(lengths, planner.arrays, method, request, tuple(planner.subjects))
 
 
 def _unplanned(subjects: Sequence[Subject], dims: Mapping[str, int]) -> dict[Key, int]:
@@ -87,7 +168,7 @@ def _letters(subjects: Sequence[Subject]) -> set[str | None]:
 
 class _Planner:
     def __init__(
-        self, subjects: list[Subject], request: Request, models: Mapping[str, Calibration]
+        self, subjects: list[Subject], request: PlanRequest, models: Mapping[str, Calibration]
     ) -> None:
         self.subjects = subjects
         self.arrays: dict[str, ArrayPlan] = {}
@@ -140,9 +221,9 @@ class _Planner:
     def by_ratio(self, dims: Mapping[str, int]) -> str:
         request = self._request
         used = {dim for each in self.subjects for dim in each.dims}
-        lengths = ratio.checked_ratio(request, self.subjects, [d for d in dims if d not in used])
+        lengths = solving.checked_ratio(request, self.subjects, [d for d in dims if d not in used])
         named = [
-            (each, ratio.given_ratios(each, lengths)) for each in ratio.families(self.subjects)
+            (each, solving.given_ratios(each, lengths)) for each in solving.families(self.subjects)
         ]
         named = [pair for pair in named if pair[1] or not lengths.items]
         if not named:
@@ -151,18 +232,18 @@ class _Planner:
         family.lengths = {
             d: family.lengths[d] for d in dims if d in family.lengths
         } | family.lengths
-        ratio.warn_of_defaults(family, given, request.default_ratio)
-        answer = ratio.solve(family, given, request)
+        solving.warn_of_defaults(family, given, request.default_ratio)
+        answer = solving.solve(family, given, request)
         self.lengths |= answer.chunks
         self._add_family(family, answer.chunks)
         self._add_lesser(named[1:])
         return answer.method
 
-    def _add_lesser(self, named: list[tuple[ratio.Family, dict[Key, int]]]) -> None:
+    def _add_lesser(self, named: list[tuple[solving.Family, dict[Key, int]]]) -> None:
         """The size was chosen with the largest arrays in mind; others must not spoil the plan."""
         missed = []
         for family, given in named:
-            answer = ratio.settle(family, given, self._request)
+            answer = solving.settle(family, given, self._request)
             if answer.method == "nearest":
                 missed.append(family.data[0].name)
             self._add_family(family, answer.chunks)
@@ -170,7 +251,7 @@ class _Planner:
             more = f" and {len(missed) - 1} more" if len(missed) > 1 else ""
             warn(f"no shape for {missed[0]!r}{more} is within tolerance, so the nearest is used.")
 
-    def _add_family(self, family: ratio.Family, chunks: dict[Key, int]) -> None:
+    def _add_family(self, family: solving.Family, chunks: dict[Key, int]) -> None:
         for subject in sorted(family.subjects, key=lambda each: (each.coordinate, -each.nbytes)):
             if not subject.index:
                 self._add(subject, tuple(chunks[key] for key in subject.keys))

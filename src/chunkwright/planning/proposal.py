@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from chunkwright.geometry.grid import Grid
-from chunkwright.geometry.types import Shape
+from chunkwright.model.grid import Grid
+from chunkwright.model.types import Shape
 from chunkwright.planning.subject import Subject
 from chunkwright.planning.workload import Estimate, Query, Workload
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from chunkwright.errors import OptionError, WrongTypeError
-from chunkwright.messages import suggestion
+from chunkwright.model.messages import suggestion
+from chunkwright.model.units import MiB
 from chunkwright.planning import grammar
 from chunkwright.planning.costs import SizeRange, Storage, storage_named
-from chunkwright.planning.grammar import Pattern
-from chunkwright.planning.lengths import Lengths
+from chunkwright.planning.grammar import Lengths, Pattern
 from chunkwright.planning.shards import ShardChoice, parse_shards
-from chunkwright.units import MiB
 
 METHODS = ("auto", "divisors", "iterative")
 
@@ -29,7 +28,7 @@ HDF5_CACHE_NBYTES = 1 * MiB
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class PlanRequest:
     reads: tuple[Pattern, ...]
     appends: tuple[Pattern, ...]
     size: tuple[int, int] | None
@@ -62,7 +61,7 @@ class Request:
         return SizeRange(low, high)
 
 
-def read_request(options: Mapping[str, Any]) -> Request:
+def read_request(options: Mapping[str, Any]) -> PlanRequest:
     """From `plan`'s keywords. One that is None counts as not given."""
     known = inspect.signature(_request).parameters
     for name in options:
@@ -85,14 +84,14 @@ def _request(
     storage: Any = "local",
     format: Any = "netcdf4",
     shards: Any = None,
-) -> Request:
+) -> PlanRequest:
     read_patterns = grammar.parse_patterns(reads, "read", alone=-1)
     append_patterns = [_one_axis(p) for p in grammar.parse_patterns(appends, "append", alone=1)]
     patterns = _weighted(read_patterns, append_patterns, weights)
     default_ratio = grammar.parse_length(default_ratio, "default_ratio")
     if ratio is None and default_ratio != -1:
         ratio = {}
-    request = Request(
+    request = PlanRequest(
         reads=patterns[: len(read_patterns)],
         appends=patterns[len(read_patterns) :],
         size=None if size is None else grammar.parse_sizes(size),
@@ -146,7 +145,7 @@ def _choice(value: Any, known: Mapping[str, str], option: str) -> str:
     return known[folded]
 
 
-def _refuse_conflicts(request: Request) -> None:
+def _refuse_conflicts(request: PlanRequest) -> None:
     if request.ratio is None:
         if request.method != "auto":
             raise OptionError(f"method={request.method!r} needs a ratio and a size. Give both.")

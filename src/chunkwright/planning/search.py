@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkwright.geometry.types import Shape
+from chunkwright.model.types import Shape
 from chunkwright.planning.costs import SizeRange
 from chunkwright.planning.default import even
 from chunkwright.planning.workload import Query, Workload

@@ -7,15 +7,14 @@ from collections.abc import Collection
 from typing import Any, Literal, TypeAlias
 
 from chunkwright.errors import OptionError
-from chunkwright.geometry.grid import Grid, slab
-from chunkwright.geometry.types import Shape
-from chunkwright.messages import warn
+from chunkwright.model.grid import Grid, slab
+from chunkwright.model.messages import warn
+from chunkwright.model.types import Shape
+from chunkwright.model.units import MiB, parse_size
 from chunkwright.planning.costs import Storage
 from chunkwright.planning.default import even
-from chunkwright.planning.grammar import parse_shape
-from chunkwright.planning.lengths import Lengths
+from chunkwright.planning.grammar import Lengths, parse_shape
 from chunkwright.planning.subject import Subject
-from chunkwright.units import MiB, parse_size
 
 ShardChoice: TypeAlias = Lengths | int | Literal["auto", "none"] | None
 """A shape, a size, or a word. None leaves it to the planner whether to shard at all."""

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from chunkwright.errors import BudgetError
-from chunkwright.geometry.grid import Grid, slab
-from chunkwright.geometry.types import Shape
-from chunkwright.planning.footprint import INDEX_ENTRY_NBYTES, Side, working_nbytes
-from chunkwright.units import MiB, format_size
+from chunkwright.model.grid import Grid, slab
+from chunkwright.model.types import Shape
+from chunkwright.model.units import MiB, format_size
+from chunkwright.planning.footprint import INDEX_ENTRY_NBYTES, Endpoint, working_nbytes
 
 Kind: TypeAlias = Literal["copy", "one pass", "re-read", "two passes"]
 
@@ -34,11 +34,11 @@ _REMOTE_RATE = 100e6
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class TransferProblem:
     label: str
     shape: Shape
-    source: Side
-    target: Side
+    source: Endpoint
+    target: Endpoint
     stored: int
     """How many source chunks hold values that must be carried."""
     identical: bool = False
@@ -79,7 +79,7 @@ class Strategy:
 
 
 def choose_strategy(
-    job: Job, memory_nbytes: int, threads: int, *, held_nbytes: int = 0
+    job: TransferProblem, memory_nbytes: int, threads: int, *, held_nbytes: int = 0
 ) -> Strategy:
     """The quickest of `strategies`. `held_nbytes` of the budget are taken already."""
     for count in range(threads, 0, -1):
@@ -103,7 +103,7 @@ def choose_strategy(
     )
 
 
-def strategies(job: Job, memory_nbytes: int, threads: int) -> list[Strategy]:
+def strategies(job: TransferProblem, memory_nbytes: int, threads: int) -> list[Strategy]:
     """The best strategy of each kind that fits."""
     working = _working(job, threads)
     share = max(math.prod(job.shape) // job.workers, 1)
@@ -132,7 +132,7 @@ def strategies(job: Job, memory_nbytes: int, threads: int) -> list[Strategy]:
     ]
 
 
-def _one_pass(job: Job, block: Shape, cells: int, threads: int) -> Strategy:
+def _one_pass(job: TransferProblem, block: Shape, cells: int, threads: int) -> Strategy:
     count = Grid(job.shape, job.source.chunks).count
     if job.stored == count:
         block = slab(job.shape, min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(job)), block)
@@ -149,7 +149,7 @@ def _one_pass(job: Job, block: Shape, cells: int, threads: int) -> Strategy:
     )
 
 
-def _two_passes(job: Job, cells: int, threads: int) -> Strategy:
+def _two_passes(job: TransferProblem, cells: int, threads: int) -> Strategy:
     block = _grown(job.shape, _unit(job), job.source.chunks, cells)
     read_block = _grown(job.shape, job.source.chunks, block, cells)
     pieces = math.prod(map(_overlaps, job.shape, read_block, block))
@@ -166,7 +166,7 @@ def _grown(shape: Shape, unit: Shape, other: Shape, cells: int) -> Shape:
     return slab(shape, cells, slab(cover, cells, unit))
 
 
-def _coding_seconds(job: Job, decodes: float) -> float:
+def _coding_seconds(job: TransferProblem, decodes: float) -> float:
     source = job.source
     each = _CHUNK_SECONDS + source.chunk_nbytes / source.rate
     if source.remote:
@@ -175,7 +175,7 @@ def _coding_seconds(job: Job, decodes: float) -> float:
     return job.stored * decodes * each + carried / job.target.rate
 
 
-def _front(job: Job, cells: int) -> list[Shape]:
+def _front(job: TransferProblem, cells: int) -> list[Shape]:
     """Blocks of at most `cells`, each of which decodes less than every smaller one."""
     unit = _unit(job)
     front: list[tuple[int, float, Shape]] = [(1, 1.0, ())]
@@ -213,22 +213,22 @@ def _overlaps(length: int, first: int, second: int) -> int:
     return 1 + cuts // first + cuts // second - cuts // math.lcm(first, second)
 
 
-def _unit(job: Job) -> Shape:
+def _unit(job: TransferProblem) -> Shape:
     unit = job.target.shards or job.target.chunks
     return tuple(max(min(step, length), 1) for step, length in zip(unit, job.shape, strict=True))
 
 
-def _working(job: Job, threads: int) -> int:
+def _working(job: TransferProblem, threads: int) -> int:
     index_nbytes = job.stored * INDEX_ENTRY_NBYTES * job.indexed
     return working_nbytes(job.shape, job.source, job.target, job.stored, threads) + index_nbytes
 
 
-def _cell_nbytes(job: Job) -> int:
+def _cell_nbytes(job: TransferProblem) -> int:
     """A change of type needs the block twice."""
     same = job.source.itemsize == job.target.itemsize
     copies = (0 if same else 1) + (3 if job.returned else 0)
     return job.source.itemsize + copies * job.target.itemsize
 
 
-def _nbytes(job: Job, block: Shape) -> int:
+def _nbytes(job: TransferProblem, block: Shape) -> int:
     return math.prod(block) * _cell_nbytes(job)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.geometry.types import Shape
+from chunkwright.model.types import Shape
 
 _HANDLE_NBYTES = 16
 """What a chunk holds for a value of variable length, and so the least that it costs."""

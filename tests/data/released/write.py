@@ -12,13 +12,13 @@ from pathlib import Path
 
 import netCDF4
 import numpy as np
+from chunkwright.stores import disk, s3
 from obstore.store import S3Store
 from support import released
 from support.released import FROZEN, NEW, OLD, RECHUNK
 
 import chunkwright as cw
 from chunkwright.formats.zarr import uploads
-from chunkwright.stores import disk, s3
 
 DISK_STEPS = ("create", "write", "write_file", "truncate", "rename", "rename_new", "remove", "sync")
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from chunkwright.engine.access import Access, open_access
+from chunkwright.engine.access import Access
+from chunkwright.engine.routes import open_access
 from chunkwright.engine.rows.cached import CachedRows, row_nbytes
-from chunkwright.engine.rows.direct import Rows, windows
-from chunkwright.engine.rows.mapped import FileMap, MappedRows
+from chunkwright.engine.rows.direct import FileMap, MappedRows, Rows, windows
 from chunkwright.engine.workers import Workers
-from chunkwright.formats.backing import Backing, FlatStore
+from chunkwright.model.backing import Backing, FlatBacking
 
 __all__ = ["CachedRows", "Rows", "open_rows", "windows"]
 
@@ -22,7 +22,7 @@ def open_rows(backings: Sequence[Backing], workers: Workers, cache_nbytes: int) 
     widths = {
         access: row_nbytes(access)
         for access in accesses
-        if access.layout.nbytes and not isinstance(access.backing, FlatStore)
+        if access.layout.nbytes and not isinstance(access.backing, FlatBacking)
     }
     total = sum(width * access.layout.shape[0] for access, width in widths.items())
     maps: dict[int, FileMap | None] = {}
@@ -32,7 +32,7 @@ def open_rows(backings: Sequence[Backing], workers: Workers, cache_nbytes: int) 
         if access in widths:
             share = 0.75 * widths[access] * access.layout.shape[0] / total + 0.25 / len(widths)
             return CachedRows(access, widths[access], int(share * cache_nbytes))
-        if isinstance(backing, FlatStore) and access.layout.nbytes:
+        if isinstance(backing, FlatBacking) and access.layout.nbytes:
             if id(backing.file) not in maps:
                 maps[id(backing.file)] = FileMap.of(backing.file)
             if (mapped := maps[id(backing.file)]) and mapped.covers(backing):

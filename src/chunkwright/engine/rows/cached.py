@@ -10,12 +10,12 @@ from functools import cached_property
 
 import numpy as np
 
-from chunkwright.engine.base import Access
+from chunkwright.engine.access import Access
 from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.rows.direct import Rows, is_stretch
 from chunkwright.engine.workers import even_slices
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.types import Values
+from chunkwright.model.grid import Box
+from chunkwright.model.types import Values
 
 _OBJECT_NBYTES = 128
 """What Python spends on a value of variable length besides its content."""

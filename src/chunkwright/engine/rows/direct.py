@@ -1,13 +1,33 @@
-"""Rows read straight from the file, a stretch at a time."""
+"""Rows read straight from the file: a stretch at a time, or out of a memory map.
+
+Touching a map beyond the end of its file kills the process, so every call first checks the
+file's length. Nothing that is returned points into the map.
+"""
 
 import math
+import mmap
+import sys
 from collections.abc import Iterable
 
 import numpy as np
 
-from chunkwright.engine.base import Access
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.types import Buffer, Values
+from chunkwright.engine.access import Access
+from chunkwright.model.backing import FlatBacking, PositionalReader
+from chunkwright.model.grid import Box
+from chunkwright.model.types import Buffer, Values
+from chunkwright.storage.file import PositionalFile
+
+_LONG_NBYTES = 64 * 2**10
+"""From here a read is as quick as the map, and adds nothing to the resident size."""
+
+_WINDOW_NBYTES = 4 * 2**10
+"""Copying this much takes about as long as one turn of a Python loop."""
+
+_WINDOWS_NBYTES = 4 * 2**20
+_FEWEST_WINDOWS = 16
+
+_READ_AHEAD_NBYTES = 2**30
+"""Pages read ahead in a file larger than this would mostly be evicted before their turn."""
 
 
 class Rows:
@@ -67,3 +87,69 @@ def windows(memory: Buffer, offsets: Values, nbytes: int) -> Values:
 def is_stretch(rows: Values) -> bool:
     """Whether each row follows the one before."""
     return bool(len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all())
+
+
+class FileMap:
+    """One for all arrays of a file, since each map holds a descriptor."""
+
+    def __init__(self, file: PositionalFile) -> None:
+        self.file = file
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if len(mapped) > _READ_AHEAD_NBYTES:
+            mapped.madvise(mmap.MADV_RANDOM)
+        self.memory = memoryview(mapped)
+
+    @classmethod
+    def of(cls, file: PositionalReader) -> "FileMap | None":
+        """None if the file system, or a limit on address space, allows no map."""
+        try:
+            return cls(file) if isinstance(file, PositionalFile) else None
+        except (OSError, ValueError):
+            return None
+
+    def covers(self, store: FlatBacking) -> bool:
+        end = store.offset + store.layout.nbytes
+        return store.record_nbytes is None and end <= len(self.memory)
+
+
+class MappedRows(Rows):
+    def __init__(self, access: Access, mapped: FileMap) -> None:
+        super().__init__(access)
+        assert isinstance(access.backing, FlatBacking)
+        self._file = mapped.file
+        self._end = access.backing.offset + self.layout.nbytes
+        self._memory = mapped.memory[access.backing.offset : self._end]
+
+    def close(self) -> None:
+        # A thread that is still copying keeps the map until it is done. Later calls go to the file.
+        self._end, self._memory = sys.maxsize, memoryview(b"")
+
+    def take(self, rows: Values) -> Values:
+        long = len(rows) * self.row_nbytes >= _LONG_NBYTES and is_stretch(rows)
+        if long or self.row_nbytes >= _LONG_NBYTES or self._file.nbytes < self._end:
+            return super().runs(rows, rows + 1)
+        # As bytes, because HDF5 aligns nothing and `take` copies all of an unaligned array.
+        taken = np.ndarray((self.length, self.row_nbytes), np.uint8, self._memory).take(rows, 0)
+        return np.ndarray((len(rows), *self.tail), self.layout.dtype, taken)
+
+    def runs(self, starts: Values, stops: Values) -> Values:
+        nbytes = int((stops - starts).sum()) * self.row_nbytes
+        long = nbytes >= _LONG_NBYTES and (
+            nbytes >= _LONG_NBYTES * len(starts) or (starts[1:] == stops[:-1]).all()
+        )
+        if long or self._file.nbytes < self._end:
+            return super().runs(starts, stops)
+        return self._joined(self._memory, starts, stops)
+
+    def gather(self, starts: Values, stops: Values) -> tuple[Values, Values]:
+        """Short runs are all copied at the length of the longest, which spares a loop."""
+        count = len(starts)
+        longest = int((stops - starts).max()) if count >= _FEWEST_WINDOWS else 0
+        nbytes = longest * self.row_nbytes
+        short = 0 < nbytes <= _WINDOW_NBYTES and count * nbytes <= _WINDOWS_NBYTES
+        if not short or self._file.nbytes < self._end:
+            return super().gather(starts, stops)
+        firsts = np.minimum(starts, self.length - longest)
+        copied = windows(self._memory, firsts * self.row_nbytes, nbytes)
+        values = np.ndarray((count * longest, *self.tail), self.layout.dtype, copied)
+        return values, np.arange(0, len(values), longest) + (starts - firsts)

@@ -3,13 +3,13 @@
 import json
 from typing import Any
 
-from chunkwright.formats.convert.json_values import NotJson, to_json
-from chunkwright.formats.convert.masks import declared_mask
+from chunkwright.cf.fills import FILL_VALUE
+from chunkwright.cf.masks import declared_mask
+from chunkwright.formats.convert.cf_tree import cf_view
 from chunkwright.formats.convert.specs import type_attrs
 from chunkwright.formats.convert.to_hdf5 import attribute_name
-from chunkwright.formats.convert.view import cf_view
-from chunkwright.formats.netcdf.model import FILL_VALUE
-from chunkwright.formats.tree import Tree
+from chunkwright.model.json_values import NotJson, to_json
+from chunkwright.model.tree import Tree
 
 
 def differing_attrs(a: Tree, a_path: str, b: Tree, b_path: str) -> list[str]:

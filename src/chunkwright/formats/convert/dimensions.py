@@ -5,8 +5,9 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from chunkwright.formats.convert.losses import Losses
-from chunkwright.formats.netcdf.model import legal_name
-from chunkwright.formats.tree import ArraySpec, Dimension, split
+from chunkwright.formats.netcdf.data_model import legal_name
+from chunkwright.model.spec import ArraySpec, Dimension
+from chunkwright.model.tree import split
 
 _RENAMED = "renamed dimensions of these arrays, as a netCDF name is legal and stands for one thing"
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.convert.losses import Losses
-from chunkwright.formats.tree import Tree
 from chunkwright.formats.zarr.tree import ZarrTree
-from chunkwright.units import MiB
+from chunkwright.model.tree import Tree
+from chunkwright.model.units import MiB
 
 _CARRIED_NBYTES = 16 * MiB
 """They are held in memory until the metadata is written."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from chunkwright.messages import warn
+from chunkwright.model.messages import warn
 
 
 class Losses:

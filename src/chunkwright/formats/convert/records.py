@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from chunkwright.errors import DataError
-from chunkwright.formats.backing import RegionStore
-from chunkwright.formats.netcdf.model import encode_text, is_text, marks
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.types import Coords, Values
+from chunkwright.model.backing import RegionBacking
+from chunkwright.model.dtypes import dtype_metadata, encode_text, is_text
+from chunkwright.model.grid import Box
+from chunkwright.model.types import Coords, Values
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -84,10 +84,10 @@ def text_bytes(text: str | bytes | None) -> bytes:
     return encode_text(text) if isinstance(text, str) else text or b""
 
 
-class Recast(RegionStore):
+class Recast(RegionBacking):
     """An array that is read in another type with the same columns."""
 
-    def __init__(self, inner: RegionStore, dtype: DType) -> None:
+    def __init__(self, inner: RegionBacking, dtype: DType) -> None:
         self._inner, self.label, self.splits_chunks = inner, inner.label, inner.splits_chunks
         self.layout = replace(inner.layout, dtype=dtype, fill=recast(inner.layout.fill, dtype))
 
@@ -116,12 +116,12 @@ def dtype_to_json(dtype: DType) -> dict[str, Any]:
     if dtype.names is not None:
         return {"fields": [[name, dtype_to_json(dtype[name])] for name in dtype.names]}
     if dtype.hasobject:
-        return {"text": "bytes" if marks(dtype).get("vlen") is bytes else "str"}
+        return {"text": "bytes" if dtype_metadata(dtype).get("vlen") is bytes else "str"}
     spelled: dict[str, Any] = {"type": dtype.str}
-    if marks(dtype).get("h5py_encoding") == "utf-8":
+    if dtype_metadata(dtype).get("h5py_encoding") == "utf-8":
         spelled["h5py_encoding"] = "utf-8"
-    if "enum" in marks(dtype):
-        spelled["enum"] = {str(label): int(n) for label, n in marks(dtype)["enum"].items()}
+    if "enum" in dtype_metadata(dtype):
+        spelled["enum"] = {str(label): int(n) for label, n in dtype_metadata(dtype)["enum"].items()}
     return spelled
 
 

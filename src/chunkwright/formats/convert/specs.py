@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.codecs.compression import Compression
+from chunkwright.cf.masks import declared_mask, xarray_opens
 from chunkwright.errors import UnsupportedError
-from chunkwright.formats.convert.masks import declared_mask, xarray_opens
+from chunkwright.formats.convert.cf_tree import CfTree, cf_view, is_zarr_format, original_dtype
 from chunkwright.formats.convert.records import (
     MAX_COLUMNS,
     DType,
@@ -18,13 +18,15 @@ from chunkwright.formats.convert.records import (
     with_text,
 )
 from chunkwright.formats.convert.text import TextSurvey
-from chunkwright.formats.convert.view import CfTree, cf_view, is_zarr_format, original_dtype
-from chunkwright.formats.netcdf.model import TEXT, is_text, legal_name, marks, type_fault
-from chunkwright.formats.tree import ArraySpec, Format, Relayout, Tree
+from chunkwright.formats.netcdf.data_model import legal_name, type_fault
 from chunkwright.formats.zarr.dtypes import dtype_fault, storable
 from chunkwright.formats.zarr.names import name_fault
-from chunkwright.geometry.layout import cell_dtype
-from chunkwright.geometry.types import Shape
+from chunkwright.model.backing import cell_dtype
+from chunkwright.model.compression import Compression
+from chunkwright.model.dtypes import TEXT, dtype_metadata, is_text
+from chunkwright.model.spec import ArraySpec, Format, Relayout
+from chunkwright.model.tree import Tree
+from chunkwright.model.types import Shape
 from chunkwright.planning.default import default_chunks
 
 _BARE_ARRAY_PATH = "/data"
@@ -47,7 +49,7 @@ def is_verbatim(source: Tree, target_format: Format) -> bool:
 
 def is_valueless(spec: ArraySpec) -> bool:
     """Nothing in it would mean anything in another file, so a conversion leaves it out."""
-    return spec.null or "ref" in marks(spec.dtype)
+    return spec.null or "ref" in dtype_metadata(spec.dtype)
 
 
 def target_path(source: Tree, path: str, target_format: Format) -> str:
@@ -149,7 +151,7 @@ def _record_dtype(dtype: DType, target_format: Format, survey: TextSurvey) -> DT
         if not text.hasobject:
             return text
         extent = survey.extent(column)
-        is_str = extent.utf8 and marks(text).get("vlen") is not bytes
+        is_str = extent.utf8 and dtype_metadata(text).get("vlen") is not bytes
         return np.dtype(f"{'U' if is_str else 'S'}{extent.nbytes}")
 
     if count_columns(dtype) > MAX_COLUMNS:
@@ -205,7 +207,7 @@ def _storage_fill(spec: ArraySpec, dtype: np.dtype[Any], mask: Any, target_forma
         return None
     if is_text(dtype) and dtype.kind != "S":
         fill = spec.fill_value
-        is_bytes = marks(dtype).get("vlen") is bytes
+        is_bytes = dtype_metadata(dtype).get("vlen") is bytes
         fill = fill.decode(errors="replace") if isinstance(fill, bytes) and not is_bytes else fill
     elif dtype.names and dtype != spec.dtype:
         cell = np.zeros((), cell_dtype(spec.dtype))

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chunkwright.formats.backing import RegionStore
 from chunkwright.formats.convert.records import columns, text_bytes
-from chunkwright.formats.netcdf.model import is_text
-from chunkwright.formats.tree import Tree
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.types import Values
-from chunkwright.units import MiB
+from chunkwright.model.backing import RegionBacking
+from chunkwright.model.dtypes import is_text
+from chunkwright.model.grid import Box
+from chunkwright.model.tree import Tree
+from chunkwright.model.types import Values
+from chunkwright.model.units import MiB
 
 _BATCH_NBYTES = 2 * MiB
 _MOST_CELLS = 2**12
@@ -42,7 +42,7 @@ class TextSurvey:
 
     def _measure(self) -> dict[str, TextExtent]:
         store = self._tree.backing(self._path, library=True)
-        assert isinstance(store, RegionStore)
+        assert isinstance(store, RegionBacking)
         extents: dict[str, TextExtent] = defaultdict(TextExtent)
         _include(store.layout.fill, extents)
         pending: list[Iterator[Box]] = [_stored_boxes(store)]
@@ -81,7 +81,7 @@ def _include(values: Values, extents: dict[str, TextExtent]) -> int:
     return nbytes
 
 
-def _stored_boxes(store: RegionStore) -> Iterator[Box]:
+def _stored_boxes(store: RegionBacking) -> Iterator[Box]:
     grid = store.layout.grid
     stored = store.stored()
     if stored is None or len(stored) == grid.count:

@@ -6,19 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.formats.convert.json_values import NotJson, is_null, raw_text, to_json, with_type
+from chunkwright.cf.fills import FILL_VALUE, is_number
+from chunkwright.cf.masks import NO_CELL, declared_mask
 from chunkwright.formats.convert.losses import Losses
-from chunkwright.formats.convert.masks import NO_CELL, declared_mask
 from chunkwright.formats.convert.records import text_bytes
-from chunkwright.formats.netcdf.model import (
-    FILL_VALUE,
-    RESERVED_ATTRS,
-    TEXT,
-    is_number,
-    is_text,
-    legal_name,
-)
-from chunkwright.formats.tree import Format
+from chunkwright.formats.netcdf.data_model import RESERVED_ATTRS, legal_name
+from chunkwright.model.dtypes import TEXT, is_text
+from chunkwright.model.json_values import NotJson, is_null, raw_text, to_json, with_type
+from chunkwright.model.spec import Format
 
 _OF_THE_ARRAYS_TYPE = frozenset(
     {"missing_value", "valid_min", "valid_max", "valid_range", "flag_values", "flag_masks"}

@@ -5,16 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.formats.convert.json_values import (
-    NotJson,
-    bytes_to_note,
-    is_finite,
-    is_null,
-    to_json,
-    type_to_note,
-)
-from chunkwright.formats.convert.losses import Losses
-from chunkwright.formats.convert.masks import (
+from chunkwright.cf.fills import FILL_VALUE
+from chunkwright.cf.masks import (
     MISSING_VALUE,
     NO_CELL,
     declared_mask,
@@ -22,11 +14,21 @@ from chunkwright.formats.convert.masks import (
     v2_fill_is_mask,
     without_nan,
 )
+from chunkwright.formats.convert.cf_tree import original_dtype
+from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes
 from chunkwright.formats.convert.records import dtype_to_json
-from chunkwright.formats.convert.view import original_dtype
-from chunkwright.formats.netcdf.model import FILL_VALUE, is_text, marks
-from chunkwright.formats.tree import ArraySpec, Format, Tree, split
+from chunkwright.model.dtypes import dtype_metadata, is_text
+from chunkwright.model.json_values import (
+    NotJson,
+    bytes_to_note,
+    is_finite,
+    is_null,
+    to_json,
+    type_to_note,
+)
+from chunkwright.model.spec import ArraySpec, Format
+from chunkwright.model.tree import Tree, split
 
 _NOT_JSON = "left out these attributes, as JSON has no type for them"
 _NOT_FINITE = 'wrote text such as "NaN" in these attributes, as JSON has only finite numbers'
@@ -138,7 +140,7 @@ def _mask(
 
 
 def _note_enum(dtype: np.dtype[Any], notes: NodeNotes) -> bool:
-    metadata = marks(dtype)
+    metadata = dtype_metadata(dtype)
     if "enum" in metadata:
         notes.enum = {str(label): int(value) for label, value in metadata["enum"].items()}
         notes.enum_name = metadata.get("enum_name")

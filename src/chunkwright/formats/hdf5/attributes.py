@@ -9,8 +9,8 @@ from h5py import h5t
 
 from chunkwright.errors import MissingObjectError, WrongTypeError
 from chunkwright.formats.hdf5.backing import numpy_dtype
-from chunkwright.formats.hdf5.failures import translated
-from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5.failures import translated
 
 _BOOKKEEPING = frozenset({"DIMENSION_LABELS", "DIMENSION_LIST", "REFERENCE_LIST"})
 """They say what `dims` says."""
@@ -20,7 +20,7 @@ class FixedUtf8(np.bytes_):  # type: ignore[misc]
     """Text of a fixed width that is marked as UTF-8. By that mark PyTables tells it from bytes."""
 
 
-class Attributes(Mapping[str, Any]):
+class Hdf5Attributes(Mapping[str, Any]):
     """Read one at a time, so that one which h5py cannot read does not hide the others."""
 
     def __init__(self, node: h5py.HLObject, file: Hdf5File, label: str) -> None:

@@ -8,20 +8,18 @@ import h5py
 import numpy as np
 from h5py import h5d, h5i, h5p, h5t
 
-from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import UnsupportedError
-from chunkwright.formats.backing import Backing, FlatStore, PositionalReader
-from chunkwright.formats.hdf5.capi import edge_chunks_unfiltered, raw_fill
-from chunkwright.formats.hdf5.chunks import Hdf5Chunks
-from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.chunks import LEAST_NBYTES, Hdf5Chunks, Hdf5UnfilteredChunks
+from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import read_pipeline
-from chunkwright.formats.hdf5.plain import LEAST_NBYTES, Hdf5PlainChunks
+from chunkwright.formats.hdf5.libhdf5.capi import edge_chunks_unfiltered, raw_fill
 from chunkwright.formats.hdf5.regions import Hdf5Regions, is_home
-from chunkwright.geometry.grid import slab
-from chunkwright.geometry.layout import Layout, cell_dtype
-from chunkwright.geometry.types import Shape, Values
-from chunkwright.limits import MAX_CHUNK_NBYTES
-from chunkwright.stores.positional import PositionalFile
+from chunkwright.model.backing import Backing, FlatBacking, Layout, PositionalReader, cell_dtype
+from chunkwright.model.grid import slab
+from chunkwright.model.limits import MAX_CHUNK_NBYTES
+from chunkwright.model.pipeline import Pipeline
+from chunkwright.model.types import Shape, Values
+from chunkwright.storage.file import PositionalFile
 
 _SLAB_NBYTES = 64 * 2**10
 """What scattered reads take at a time from an array that has no chunks."""
@@ -57,10 +55,10 @@ def dataset_backing(
     if isinstance(route, Pipeline):
         if storage == h5d.CHUNKED:
             large = not route.stages and LEAST_NBYTES <= layout.chunk_nbytes <= MAX_CHUNK_NBYTES
-            store = Hdf5PlainChunks if large else Hdf5Chunks
+            store = Hdf5UnfilteredChunks if large else Hdf5Chunks
             return store(node, file, partial(_reader, node, file), label, layout, route)
         if 0 < layout.nbytes == node.get_storage_size() and (reader := _reader(node, file)):
-            return FlatStore(label, layout, reader, node.get_offset())
+            return FlatBacking(label, layout, reader, node.get_offset())
     return Hdf5Regions(node, file, label, layout, raw=raw)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from h5py import h5d, h5p, h5t
 
 from chunkwright.errors import OptionError, UnsupportedError
-from chunkwright.formats.hdf5.cells import write_fill
 from chunkwright.formats.hdf5.filters import set_compression
-from chunkwright.formats.tree import ArraySpec
+from chunkwright.formats.hdf5.libhdf5.cells import write_fill
+from chunkwright.model.spec import ArraySpec
 
 _MOST_FILLED_TEXTS = 2**24
 """A larger array of text is surely meant to be sparse."""

@@ -10,9 +10,9 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5r
 
-from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS
-from chunkwright.formats.hdf5.objects import text
-from chunkwright.formats.tree import split
+from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
+from chunkwright.formats.hdf5.libhdf5.objects import text
+from chunkwright.model.tree import split
 
 
 def axis_names(path: str, node: h5d.DatasetID, rank: int) -> tuple[str | None, ...]:

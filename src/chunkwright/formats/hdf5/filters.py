@@ -10,16 +10,15 @@ from h5py import h5p, h5z
 from chunkwright.codecs.bitshuffle import Bitshuffle
 from chunkwright.codecs.blosc import BLOSC_SHUFFLES, Blosc
 from chunkwright.codecs.checksums import Fletcher32
-from chunkwright.codecs.codec import Codec
-from chunkwright.codecs.compression import BLOSC_COMPRESSORS, Compression
-from chunkwright.codecs.deflate import Deflate
+from chunkwright.codecs.deflate.codec import Deflate
 from chunkwright.codecs.lz import Hdf5Lz4, Lzf
-from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.codecs.zstd import Zstd
 from chunkwright.errors import UnsupportedError
-from chunkwright.formats.hdf5.plugins import register_plugins
-from chunkwright.messages import plain
+from chunkwright.formats.hdf5.libhdf5.plugins import register_plugins
+from chunkwright.model.compression import BLOSC_COMPRESSORS, Compression
+from chunkwright.model.messages import printable
+from chunkwright.model.pipeline import Codec, Pipeline
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _SZIP, _NBIT, _SCALEOFFSET = range(1, 7)
 _LZF, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD = 32000, 32001, 32004, 32008, 32015
@@ -57,7 +56,7 @@ class _Filter(NamedTuple):
     @property
     def name(self) -> str:
         # Plugins store a name such as "bitshuffle; see https://...".
-        stored = plain(self.stored_name.decode(errors="replace").partition(";")[0].strip())
+        stored = printable(self.stored_name.decode(errors="replace").partition(";")[0].strip())
         return _NAMES.get(self.id) or stored or f"filter {self.id}"
 
     def padded(self, *defaults: int) -> tuple[int, ...]:

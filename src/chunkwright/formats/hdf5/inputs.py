@@ -11,10 +11,7 @@ from typing import NamedTuple
 import h5py
 from h5py import h5d, h5g, h5l, h5o, h5p
 
-from chunkwright.formats.hdf5.capi import header
-from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS
-from chunkwright.formats.hdf5.objects import link_names
-from chunkwright.formats.hdf5.outside import (
+from chunkwright.formats.hdf5.external import (
     LINK_PREFIX,
     SAME_FILE,
     VIRTUAL_PREFIX,
@@ -26,7 +23,10 @@ from chunkwright.formats.hdf5.outside import (
     raw_files,
     raw_places,
 )
-from chunkwright.formats.tree import Link
+from chunkwright.formats.hdf5.libhdf5.capi import object_header
+from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
+from chunkwright.formats.hdf5.libhdf5.objects import link_names
+from chunkwright.model.tree import Link
 
 _MOST_LINKS = 16
 """HDF5 follows no more on the way to one object."""
@@ -113,7 +113,7 @@ class _Search:
                 pending.append(_Wanted(b"/".join([*start, path, *rest]), wanted.links + 1))
                 return
             node = h5o.open(node, name)
-        if (identity := (os.path.realpath(holder), header(node).address)) in self._seen:
+        if (identity := (os.path.realpath(holder), object_header(node).address)) in self._seen:
             return
         self._seen.add(identity)
         if isinstance(node, h5d.DatasetID):

@@ -7,24 +7,23 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5t
 
-from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import MissingFileError, UnsupportedError
-from chunkwright.formats.backing import RegionStore
-from chunkwright.formats.hdf5.capi import header
 from chunkwright.formats.hdf5.chunks import Hdf5Chunks, implies_fill
-from chunkwright.formats.hdf5.failures import translated
-from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.external import listing, missing_sources
+from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import missing_filters
-from chunkwright.formats.hdf5.hyperslabs import read_box, widened, write_box
-from chunkwright.formats.hdf5.lengths import cell_nbytes
-from chunkwright.formats.hdf5.outside import listing, missing_sources
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.layout import Layout
-from chunkwright.geometry.types import Coords, Values
-from chunkwright.limits import MAX_CHUNK_NBYTES, check_limit
+from chunkwright.formats.hdf5.libhdf5.capi import object_header
+from chunkwright.formats.hdf5.libhdf5.cell_sizes import cell_nbytes
+from chunkwright.formats.hdf5.libhdf5.failures import translated
+from chunkwright.formats.hdf5.libhdf5.hyperslabs import read_box, widened, write_box
+from chunkwright.model.backing import Layout, RegionBacking
+from chunkwright.model.grid import Box
+from chunkwright.model.limits import MAX_CHUNK_NBYTES, check_limit
+from chunkwright.model.pipeline import Pipeline
+from chunkwright.model.types import Coords, Values
 
 
-class Hdf5Regions(RegionStore):
+class Hdf5Regions(RegionBacking):
     """With `raw`, values keep the file's own type, so libhdf5 converts nothing."""
 
     splits_chunks = True
@@ -164,4 +163,4 @@ def absent_sources(dataset: h5d.DatasetID, file: Hdf5File) -> list[str]:
 
 def is_home(node: h5d.DatasetID, file: Hdf5File) -> bool:
     """Whether an object lies in `file` itself, and not behind a link to another."""
-    return bool(header(node).file_number == file.number)
+    return bool(object_header(node).file_number == file.number)

@@ -12,12 +12,17 @@ import numpy as np
 from h5py import h5a, h5d, h5ds, h5g, h5l, h5o, h5p, h5s, h5t
 from h5py._objects import ObjectID
 
-from chunkwright.formats.hdf5 import capi
-from chunkwright.formats.hdf5.cells import is_plain
-from chunkwright.formats.hdf5.index import inside, is_misnumbered, list_chunks, renumbered
-from chunkwright.formats.hdf5.objects import attribute_names, link_names, visit_links
-from chunkwright.geometry.grid import Box, Grid
-from chunkwright.geometry.types import Coord, Coords, Shape
+from chunkwright.formats.hdf5.libhdf5 import capi
+from chunkwright.formats.hdf5.libhdf5.cells import is_fixed_size
+from chunkwright.formats.hdf5.libhdf5.chunk_index import (
+    inside,
+    is_misnumbered,
+    list_chunks,
+    renumbered,
+)
+from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, link_names, visit_links
+from chunkwright.model.grid import Box, Grid
+from chunkwright.model.types import Coord, Coords, Shape
 
 _FEW_LOOKUPS = 2**18
 _LOOKUPS_PER_COPY = 256
@@ -56,7 +61,7 @@ def is_costly(dataset: h5py.Dataset, shape: Shape) -> bool:
 
 def _names_if_unreferenced(h5: h5py.File, node: h5d.DatasetID) -> list[bytes] | None:
     """All its hard links; None if the file has references, which may hold the old address."""
-    address, names = capi.header(node).address, []
+    address, names = capi.object_header(node).address, []
 
     def visit(name: bytes, link: h5l.LinkInfo) -> bool | None:
         if link.type != h5l.TYPE_HARD:
@@ -115,7 +120,7 @@ def _copy_chunks(old: h5py.Dataset, new: h5py.Dataset) -> None:
         if box.shape == old.chunks:
             mask, payload = old.id.read_direct_chunk(box.start)
             new.id.write_direct_chunk(box.start, payload, mask)
-        elif box.size and not is_plain(type_id):
+        elif box.size and not is_fixed_size(type_id):
             new[box.slices] = old[box.slices]
         elif box.size:
             values, memory = (

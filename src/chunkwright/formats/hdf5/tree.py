@@ -12,27 +12,28 @@ from h5py import h5d, h5f, h5g, h5l, h5o, h5p, h5s
 from h5py._objects import ObjectID
 
 from chunkwright.errors import Error, MissingObjectError, OptionError, UnsupportedError
-from chunkwright.formats.backing import Backing
-from chunkwright.formats.hdf5.attributes import Attributes, storable
+from chunkwright.formats.hdf5.attributes import Hdf5Attributes, storable
 from chunkwright.formats.hdf5.backing import dataset_backing, stored_layout, why_library
-from chunkwright.formats.hdf5.capi import header
 from chunkwright.formats.hdf5.create import create_dataset
 from chunkwright.formats.hdf5.dims import axis_names
-from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS, damaged, translated
-from chunkwright.formats.hdf5.file import Hdf5File
+from chunkwright.formats.hdf5.external import SAME_FILE, listing, mappings
+from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import (
     compression_of,
     filter_names,
     load_plugins,
     missing_filters,
 )
-from chunkwright.formats.hdf5.objects import link_names, text
-from chunkwright.formats.hdf5.outside import SAME_FILE, listing, mappings
+from chunkwright.formats.hdf5.libhdf5.capi import object_header
+from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
+from chunkwright.formats.hdf5.libhdf5.objects import link_names, text
 from chunkwright.formats.hdf5.regions import absent_sources, is_home
 from chunkwright.formats.hdf5.shrinking import shrink_sparse
 from chunkwright.formats.hdf5.walk import Meet, kind_of, walk
-from chunkwright.formats.tree import ArraySpec, Description, Entry, Format, Kind, Tree, split
-from chunkwright.geometry.types import Shape
+from chunkwright.model.backing import Backing
+from chunkwright.model.spec import ArraySpec, Description, Format
+from chunkwright.model.tree import Entry, Kind, Tree, split
+from chunkwright.model.types import Shape
 
 _STORAGE = {
     h5d.CHUNKED: "chunked",
@@ -75,7 +76,7 @@ class Hdf5Tree(Tree):
             return _link_type(self.file.h5.id, _bytes(path)) not in (None, h5l.TYPE_HARD)
 
     def identity(self, path: str) -> Hashable:
-        return header(self._open(path))[:2]
+        return object_header(self._open(path))[:2]
 
     def children(self, path: str) -> list[str]:
         with self.file.guard(), translated("list", self.label(path)):
@@ -106,7 +107,7 @@ class Hdf5Tree(Tree):
             self.spec(path)
 
     def attrs(self, path: str) -> Mapping[str, Any]:
-        return Attributes(self.node(path), self.file, self.label(path))
+        return Hdf5Attributes(self.node(path), self.file, self.label(path))
 
     def spec(self, path: str) -> ArraySpec:
         if self.writable:
@@ -225,8 +226,8 @@ class Hdf5Tree(Tree):
         self._latest, self._specs, self._walks = ("", None), {}, {}
         self.file.refresh()
 
-    def steady(self) -> AbstractContextManager[None]:
-        return self.file.steady()
+    def block_commits(self) -> AbstractContextManager[None]:
+        return self.file.block_commits()
 
     def commit(self) -> None:
         self.file.commit()
@@ -266,7 +267,7 @@ class Hdf5Tree(Tree):
         if not self.file.native and is_home(node, self.file):
             sources = mappings(node.get_create_plist())
             if any(source.file != SAME_FILE for source in sources):
-                return h5o.open(self.file.stock().id, _bytes(path))
+                return h5o.open(self.file.native_reader().id, _bytes(path))
         return node
 
     def _resolve(self, group: ObjectID, name: bytes) -> ObjectID | None:

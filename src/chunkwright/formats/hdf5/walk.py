@@ -5,8 +5,14 @@ from collections.abc import Callable, Iterator
 from h5py import h5d, h5g, h5l
 from h5py._objects import ObjectID
 
-from chunkwright.formats.hdf5.objects import Identities, Identity, child_path, link_names, text
-from chunkwright.formats.tree import Entry, Kind, Link
+from chunkwright.formats.hdf5.libhdf5.objects import (
+    ObjectId,
+    ObjectIds,
+    child_path,
+    link_names,
+    text,
+)
+from chunkwright.model.tree import Entry, Kind, Link
 
 Resolve = Callable[[ObjectID, bytes], ObjectID | None]
 Meet = Callable[[str, ObjectID], None]
@@ -28,8 +34,8 @@ def walk(
     meet: Meet | None = None,
 ) -> Iterator[Entry]:
     """`meet` is shown each array while it is open."""
-    identify = Identities(top, location)
-    first_paths: dict[Identity, str] = {identify(top): path}
+    identify = ObjectIds(top, location)
+    first_paths: dict[ObjectId, str] = {identify(top): path}
     yield Entry(path, kind_of(top))
     groups = [(top, path, iter(link_names(top)))] if kind_of(top) == "group" else []
     while groups:

@@ -8,18 +8,13 @@ import numpy as np
 from h5py import h5a, h5t
 from h5py._objects import ObjectID
 
+from chunkwright.cf.fills import is_number
 from chunkwright.errors import MissingObjectError, WrongTypeError
-from chunkwright.formats.hdf5.failures import translated
-from chunkwright.formats.hdf5.file import Hdf5File
-from chunkwright.formats.hdf5.objects import attribute_names, text
-from chunkwright.formats.netcdf.model import (
-    RESERVED_ATTRS,
-    TEXT,
-    attribute_value,
-    decode_text,
-    encode_text,
-    is_number,
-)
+from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5.failures import translated
+from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, text
+from chunkwright.formats.netcdf.data_model import RESERVED_ATTRS, attribute_value
+from chunkwright.model.dtypes import TEXT, decode_text, encode_text
 
 
 class NetcdfAttributes(Mapping[str, Any]):

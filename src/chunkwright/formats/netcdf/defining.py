@@ -1,27 +1,67 @@
-"""Changes to a netCDF-4 file's dimensions and variables, laid out as the library lays them out."""
+"""Changes to a netCDF-4 file's dimensions, types and variables, laid out as the library does."""
 
 from dataclasses import replace
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5ds
+from h5py import h5ds, h5t
 
+from chunkwright.cf.fills import default_fill
 from chunkwright.errors import DataError, ExistsError, OptionError, UnsupportedError
 from chunkwright.formats.hdf5.create import create_dataset
 from chunkwright.formats.netcdf.catalog import (
     DIMENSION_ONLY,
     NON_COORDINATE,
-    Catalog,
-    Dim,
-    Variable,
+    DimensionScale,
+    NetcdfCatalog,
+    NetcdfVariable,
 )
-from chunkwright.formats.netcdf.classic_model import check_variable, outside_model
-from chunkwright.formats.netcdf.model import TEXT, default_fill, is_text, legal_name, type_fault
+from chunkwright.formats.netcdf.data_model import (
+    check_variable,
+    legal_name,
+    outside_model,
+    type_fault,
+)
 from chunkwright.formats.netcdf.scales import Attachments
-from chunkwright.formats.netcdf.types import NamedTypes
-from chunkwright.formats.tree import ArraySpec, Dimension, Entry, join, split
+from chunkwright.model.dtypes import TEXT, dtype_metadata, is_text
+from chunkwright.model.spec import ArraySpec, Dimension
+from chunkwright.model.tree import Entry, join, split
 from chunkwright.planning.default import default_chunks
+
+
+class NamedTypes:
+    """The types that a file names. Each group is searched once."""
+
+    def __init__(self) -> None:
+        self._by_group: dict[str, dict[str, h5t.TypeID]] = {}
+
+    def declare(self, group: h5py.Group, dtype: np.dtype[Any], variable: str) -> None:
+        """Name the type in `group`, after any that it contains, unless an equal one is in sight."""
+        for field in dtype.names or ():
+            self.declare(group, dtype[field].base, f"{variable}_{field}")
+        plain = dtype.kind in "iuf" and "enum" not in dtype_metadata(dtype)
+        if plain or is_text(dtype) or self.name_of(group, h5t.py_create(dtype, logical=True)):
+            return
+        name = legal_name(dtype_metadata(dtype).get("enum_name", f"{variable}_t"))
+        while name in group or name == variable:
+            name += "_"
+        group[name] = dtype
+        self._own(group)[name] = group[name].id.copy()
+
+    def name_of(self, group: h5py.Group, type_id: h5t.TypeID) -> str | None:
+        for name, named in self._own(group).items():
+            if named.equal(type_id):
+                return name
+        return None if group.name == "/" else self.name_of(group[split(group.name)[0]], type_id)
+
+    def _own(self, group: h5py.Group) -> dict[str, h5t.TypeID]:
+        if group.name not in self._by_group:
+            nodes = ((name, group.get(name)) for name in group)
+            self._by_group[group.name] = {
+                name: node.id.copy() for name, node in nodes if isinstance(node, h5py.Datatype)
+            }
+        return self._by_group[group.name]
 
 
 class Definer:
@@ -30,7 +70,7 @@ class Definer:
     def __init__(
         self,
         h5: h5py.File,
-        catalog: Catalog,
+        catalog: NetcdfCatalog,
         types: NamedTypes,
         attachments: Attachments,
         location: str,
@@ -50,7 +90,7 @@ class Definer:
                 f"{path!r} in {self._location!r} is a dimension. Choose another name."
             )
 
-    def create_dimension(self, path: str, dimension: Dimension) -> Dim:
+    def create_dimension(self, path: str, dimension: Dimension) -> DimensionScale:
         self._check_dimension(path)
         if self._classic and (dimension.unlimited or not dimension.length):
             self._check_first_unlimited(f"the dimension {path!r} in {self._location!r}")
@@ -70,22 +110,24 @@ class Definer:
         spec = _storable(spec, label)
         wanted = self._wanted_dims(group, spec, label)
         first = wanted[0] if name in spec.dims[:1] else None
-        if isinstance(first, Dim) and not self._is_bound(first, group):
+        if isinstance(first, DimensionScale) and not self._is_bound(first, group):
             # A coordinate variable and its dimension lie in one group.
             wanted = [Dimension(spec.shape[0], w.unlimited) if w is first else w for w in wanted]
         spec = _with_limits(spec, [each.unlimited for each in wanted])
         if self._classic:
             check_variable(spec.dtype, [each.unlimited for each in wanted], label)
-            if any(each.unlimited and not isinstance(each, Dim) for each in wanted):
+            if any(each.unlimited and not isinstance(each, DimensionScale) for each in wanted):
                 self._check_first_unlimited(label)
         self._types.declare(self._h5[group], spec.dtype, name)
         # It has no name until nothing more can refuse it.
         dataset = create_dataset(self._h5[group], None, spec, label)
 
-        dims: list[Dim] = []
+        dims: list[DimensionScale] = []
         for dim_name, each in zip(spec.dims, wanted, strict=True):
             dims.append(
-                each if isinstance(each, Dim) else self._new_dim(group, dim_name, each, dims)
+                each
+                if isinstance(each, DimensionScale)
+                else self._new_dim(group, dim_name, each, dims)
             )
         for dim in dims:
             if dim.phony:
@@ -125,7 +167,7 @@ class Definer:
         else:
             del self._h5[variable.stored_path]
 
-    def detach(self, variable: Variable, only: Dim | None = None) -> None:
+    def detach(self, variable: NetcdfVariable, only: DimensionScale | None = None) -> None:
         if variable.is_scale:
             return
         node = self._h5[variable.stored_path].id
@@ -144,9 +186,11 @@ class Definer:
             for dim in self._catalog.remove_dims(entry.path):
                 self._attachments.forget(dim.path)
 
-    def _wanted_dims(self, group: str, spec: ArraySpec, label: str) -> list[Dim | Dimension]:
+    def _wanted_dims(
+        self, group: str, spec: ArraySpec, label: str
+    ) -> list[DimensionScale | Dimension]:
         """For each axis, a dimension that exists, or the one to make."""
-        wanted: list[Dim | Dimension] = []
+        wanted: list[DimensionScale | Dimension] = []
         for name, length, most in zip(spec.dims, spec.shape, spec.maxshape, strict=True):
             new = Dimension(length, most != length or not length)
             if name is None:
@@ -169,17 +213,21 @@ class Definer:
             wanted.append(dim if dim is not None and fits else new)
         return wanted
 
-    def _is_bound(self, dim: Dim, group: str) -> bool:
+    def _is_bound(self, dim: DimensionScale, group: str) -> bool:
         """A group may hide an outer dimension with one of its own, unless it uses the outer."""
         users = (variable.stored_path for variable, _ in dim.users)
         return split(dim.path)[0] == group or any(path.startswith(f"{group}/") for path in users)
 
-    def _spare_dim(self, group: str, new: Dimension, taken: list[Dim | Dimension]) -> Dim | None:
+    def _spare_dim(
+        self, group: str, new: Dimension, taken: list[DimensionScale | Dimension]
+    ) -> DimensionScale | None:
         """Unnamed axes of one length share a dimension, unless they are to grow apart."""
         spare = () if new.unlimited else self._catalog.alike(group, new, unnamed=True)
         return next((dim for dim in spare if dim not in taken), None)
 
-    def _new_dim(self, group: str, name: str | None, new: Dimension, made: list[Dim]) -> Dim:
+    def _new_dim(
+        self, group: str, name: str | None, new: Dimension, made: list[DimensionScale]
+    ) -> DimensionScale:
         if name is None:
             name = self._catalog.phony_name()
             while join(group, name) in self._h5:
@@ -207,14 +255,14 @@ class Definer:
             dim = self._catalog.unnumbered.pop()
             self._h5[dim.path].attrs["_Netcdf4Dimid"] = np.int32(dim.number)
 
-    def _write_dimension_only(self, dim: Dim) -> None:
+    def _write_dimension_only(self, dim: DimensionScale) -> None:
         grows = {"maxshape": (None,), "chunks": (1,)} if dim.unlimited else {}
         length = 0 if dim.unlimited else dim.length
         dataset = self._h5.create_dataset(dim.path, (length,), ">f4", track_order=True, **grows)
         dim.phony = False
         self._make_scale(dataset, dim, f"{DIMENSION_ONLY}{length:10d}")
 
-    def _make_scale(self, dataset: h5py.Dataset, dim: Dim, name: str) -> None:
+    def _make_scale(self, dataset: h5py.Dataset, dim: DimensionScale, name: str) -> None:
         self._number_dims()
         h5ds.set_scale(dataset.id, name.encode())
         dataset.attrs["_Netcdf4Dimid"] = np.int32(dim.number)
@@ -223,7 +271,7 @@ class Definer:
                 node = self._h5[variable.stored_path].id
                 self._attachments.attach(node, dataset.id, dim.path, axis)
 
-    def _remove_scale(self, dim: Dim) -> None:
+    def _remove_scale(self, dim: DimensionScale) -> None:
         for variable, _ in dim.users:
             self.detach(variable, dim)
         self._number_dims()
@@ -254,7 +302,7 @@ def check_name(name: str, label: str) -> None:
         )
 
 
-def _fits(dim: Dim, axis: Dimension) -> bool:
+def _fits(dim: DimensionScale, axis: Dimension) -> bool:
     """A new variable may lengthen an unlimited dimension, or start along it with no records."""
     if dim.unlimited:
         return not 0 < axis.length < dim.length

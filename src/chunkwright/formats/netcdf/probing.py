@@ -5,14 +5,14 @@ import itertools
 from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t
 from h5py._objects import ObjectID
 
-from chunkwright.formats.detect import has_netcdf_suffix
-from chunkwright.formats.hdf5.capi import raw_fill
-from chunkwright.formats.hdf5.failures import LIBRARY_ERRORS, translated
-from chunkwright.formats.hdf5.file import Hdf5File
-from chunkwright.formats.hdf5.objects import visit_links
+from chunkwright.cf.fills import default_fill, is_number
+from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5.capi import raw_fill
+from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, translated
+from chunkwright.formats.hdf5.libhdf5.objects import visit_links
 from chunkwright.formats.netcdf.catalog import is_dimension_only, is_scale
-from chunkwright.formats.netcdf.classic_model import MARKER
-from chunkwright.formats.netcdf.model import default_fill, is_number
+from chunkwright.formats.netcdf.data_model import MARKER
+from chunkwright.formats.suffixes import has_netcdf_suffix
 
 _MOST_PROBED = 64
 """The library writes dimensions early, so an old file shows what it is in its first objects."""

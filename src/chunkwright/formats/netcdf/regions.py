@@ -6,19 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from chunkwright.errors import DataError
-from chunkwright.formats.backing import RegionStore
-from chunkwright.formats.netcdf.model import TEXT
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.layout import Layout
-from chunkwright.geometry.types import Coords, Shape, Values
+from chunkwright.model.backing import Layout, RegionBacking
+from chunkwright.model.dtypes import TEXT
+from chunkwright.model.grid import Box
+from chunkwright.model.types import Coords, Shape, Values
 
 
-class Decoded(RegionStore):
+class Decoded(RegionBacking):
     """Strings as str, where h5py gives bytes. Unless `strict`, bytes that are not UTF-8 survive."""
 
     splits_chunks = True
 
-    def __init__(self, inner: RegionStore, *, strict: bool = False) -> None:
+    def __init__(self, inner: RegionBacking, *, strict: bool = False) -> None:
         self._inner, self._strict = inner, strict
         self.label = inner.label
         fill = np.array(self._text(inner.layout.fill.item()), TEXT)
@@ -57,13 +56,13 @@ class Decoded(RegionStore):
         return stored
 
 
-class Padded(RegionStore):
+class Padded(RegionBacking):
     """A variable that falls short of its unlimited dimension, and reads as fill beyond its end."""
 
     splits_chunks = True
 
     def __init__(
-        self, inner: RegionStore, layout: Layout, grow: Callable[[Shape], RegionStore]
+        self, inner: RegionBacking, layout: Layout, grow: Callable[[Shape], RegionBacking]
     ) -> None:
         self._inner, self._grow = inner, grow
         self.label, self.layout = inner.label, layout

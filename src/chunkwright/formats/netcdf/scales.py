@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5ds, h5s, h5t
 
-from chunkwright.formats.hdf5.capi import call, header, pointer
+from chunkwright.formats.hdf5.libhdf5.capi import call, object_header, pointer
 
 _USERS = b"REFERENCE_LIST"
 _USER = np.dtype([("address", "u8"), ("axis", "u4")], align=True)
@@ -33,7 +33,7 @@ class Attachments:
         users.update(_take_users(scale))
 
     def detach(self, node: h5d.DatasetID, scale: h5d.DatasetID, path: str, axis: int) -> None:
-        users, user = self._held(scale, path), (header(node).address, axis)
+        users, user = self._held(scale, path), (object_header(node).address, axis)
         if user in users:
             del users[user]
             _write_users(scale, [user])

@@ -11,41 +11,38 @@ import numpy as np
 from h5py import h5a, h5d
 from h5py._objects import ObjectID
 
+from chunkwright.cf.fills import FILL_VALUE, as_cell, default_fill
 from chunkwright.errors import DataError, OptionError
-from chunkwright.formats.backing import Backing, RegionStore
-from chunkwright.formats.hdf5.failures import translated
-from chunkwright.formats.hdf5.file import Hdf5File
-from chunkwright.formats.hdf5.objects import text
+from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5.failures import translated
+from chunkwright.formats.hdf5.libhdf5.objects import text
 from chunkwright.formats.hdf5.shrinking import is_costly
 from chunkwright.formats.hdf5.tree import Hdf5Tree
 from chunkwright.formats.hdf5.walk import Meet, walk
 from chunkwright.formats.netcdf.attributes import NetcdfAttributes, storable
 from chunkwright.formats.netcdf.catalog import (
     NON_COORDINATE,
-    Catalog,
+    NetcdfCatalog,
     is_dimension_only,
     shown_path,
 )
-from chunkwright.formats.netcdf.classic_model import MARKER, classic_attribute
-from chunkwright.formats.netcdf.defining import Definer, check_name
-from chunkwright.formats.netcdf.filters import FilterCheck
-from chunkwright.formats.netcdf.model import (
-    FILL_VALUE,
+from chunkwright.formats.netcdf.data_model import (
+    MARKER,
     RESERVED_ATTRS,
-    TEXT,
-    as_cell,
-    default_fill,
-    enum_dtype,
-    is_text,
+    FilterCheck,
+    classic_attribute,
 )
+from chunkwright.formats.netcdf.defining import Definer, NamedTypes, check_name
 from chunkwright.formats.netcdf.probing import is_netcdf, longest_unlimited, unlimited_lengths
 from chunkwright.formats.netcdf.regions import Decoded, Padded
 from chunkwright.formats.netcdf.scales import Attachments
-from chunkwright.formats.netcdf.types import NamedTypes
-from chunkwright.formats.tree import ArraySpec, Description, Dimension, Entry, Format, join, split
-from chunkwright.geometry.grid import Grid
-from chunkwright.geometry.types import Shape
-from chunkwright.messages import warn
+from chunkwright.model.backing import Backing, RegionBacking
+from chunkwright.model.dtypes import TEXT, enum_dtype, is_text
+from chunkwright.model.grid import Grid
+from chunkwright.model.messages import warn
+from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
+from chunkwright.model.tree import Entry, join, split
+from chunkwright.model.types import Shape
 
 __all__ = ["NetcdfTree", "is_netcdf"]
 
@@ -110,7 +107,7 @@ class NetcdfTree(Hdf5Tree):
         backing = super().backing(path, library=library)
         extent = backing.layout.shape
         if (shape := self._shape(path, extent)) == extent:
-            return _decoded(backing) if isinstance(backing, RegionStore) else backing
+            return _decoded(backing) if isinstance(backing, RegionBacking) else backing
         inner = self._regions(path)
         with self.file.guard():
             declared = self._open(path).get_create_plist().fill_value_defined()
@@ -224,7 +221,7 @@ class NetcdfTree(Hdf5Tree):
                 self.file.h5.attrs["_NCProperties"] = np.bytes_(versions)
 
     def _forget(self) -> None:
-        self._known: Catalog | None = None
+        self._known: NetcdfCatalog | None = None
         self._longest: int | None = None
         self._types = NamedTypes()
 
@@ -234,10 +231,10 @@ class NetcdfTree(Hdf5Tree):
             return bool(h5a.exists(self.file.h5.id, MARKER))
 
     @property
-    def _catalog(self) -> Catalog:
+    def _catalog(self) -> NetcdfCatalog:
         if self._known is None:
             with self.file.guard(), translated("read the dimensions of", repr(self.location)):
-                self._known = Catalog(self._open("/"))
+                self._known = NetcdfCatalog(self._open("/"))
         return self._known
 
     @contextmanager
@@ -281,12 +278,12 @@ class NetcdfTree(Hdf5Tree):
         variable = self._catalog.variables.get(path)
         return extent if variable is None or len(variable.dims) != len(extent) else variable.shape
 
-    def _regions(self, path: str) -> RegionStore:
+    def _regions(self, path: str) -> RegionBacking:
         backing = super().backing(path, library=True)
-        assert isinstance(backing, RegionStore)
+        assert isinstance(backing, RegionBacking)
         return _decoded(backing)
 
-    def _grown(self, path: str, extent: Shape) -> RegionStore:
+    def _grown(self, path: str, extent: Shape) -> RegionBacking:
         self.resize(path, extent)
         return self._regions(path)
 
@@ -322,6 +319,6 @@ class NetcdfTree(Hdf5Tree):
                 )
 
 
-def _decoded(store: RegionStore) -> RegionStore:
+def _decoded(store: RegionBacking) -> RegionBacking:
     dtype = store.layout.dtype
     return Decoded(store) if dtype.hasobject and is_text(dtype) else store

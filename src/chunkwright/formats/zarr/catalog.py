@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from chunkwright.formats.zarr.documents import Node, read_nodes, serialise
+from chunkwright.formats.zarr.documents import ZarrNode, read_nodes, serialise
 from chunkwright.formats.zarr.metadata import Json
 from chunkwright.formats.zarr.names import is_metadata, name_fault
-from chunkwright.limits import MAX_DEPTH, check_limit
-from chunkwright.stores.keys import WORK, KeyStore, ancestors, is_key, under
+from chunkwright.model.limits import MAX_DEPTH, check_limit
+from chunkwright.storage.keys import WORK, KeyStore, ancestors, is_key, under
 
 _INLINE = {"kind": "inline", "must_understand": False}
 
 
-class Catalog:
+class ZarrCatalog:
     """Nodes go by their folder. Changes stay in memory, so metadata is always written last."""
 
     def __init__(self, store: KeyStore, zarr_format: int, *, new: bool) -> None:
@@ -21,13 +21,13 @@ class Catalog:
         """Whether a new store gets consolidated metadata."""
         self.attached: dict[str, bytes] = {}
         """Files that are no part of Zarr, by key. They are written with the metadata."""
-        self._nodes: dict[str, Node | None] = {}
+        self._nodes: dict[str, ZarrNode | None] = {}
         self._added: dict[str, set[str]] = defaultdict(set)
         self._changed: set[str] = set()
         if new:
-            self.put("", Node.group(zarr_format))
+            self.put("", ZarrNode.group(zarr_format))
 
-    def get(self, folder: str) -> Node | None:
+    def get(self, folder: str) -> ZarrNode | None:
         if folder not in self._nodes:
             if self.new or (folder and not is_key(folder)):
                 return None
@@ -49,7 +49,7 @@ class Catalog:
         for name in sorted({*self.store.folders(folder)} - {*self.children(folder), WORK}):
             yield name, self.store.sizes(under(folder, name))
 
-    def put(self, folder: str, node: Node) -> None:
+    def put(self, folder: str, node: ZarrNode) -> None:
         """Add a node, or note that it has changed."""
         self._nodes[folder] = node
         self._changed.add(folder)
@@ -84,14 +84,14 @@ class Catalog:
         for folder, node in zip(folders, nodes, strict=True):
             self._nodes.setdefault(folder, node)
 
-    def _is_consolidated(self, folder: str, node: Node) -> bool:
+    def _is_consolidated(self, folder: str, node: ZarrNode) -> bool:
         if self.new:
             return not folder and self.consolidate_new
         if self.zarr_format == 3:
             return node.document.get("consolidated_metadata") is not None
         return self.store.excerpt(under(folder, ".zmetadata"), [(0, 1)]) is not None
 
-    def _consolidated(self, folder: str, top: Node) -> dict[str, Json]:
+    def _consolidated(self, folder: str, top: ZarrNode) -> dict[str, Json]:
         if self.zarr_format == 2:
             metadata = {
                 under(path, name): document
@@ -108,7 +108,7 @@ class Catalog:
         listing = {"consolidated_metadata": _INLINE | {"metadata": metadata}}
         return {"zarr.json": top.documents(3)["zarr.json"] | listing}
 
-    def _below(self, folder: str) -> Iterator[tuple[str, Node]]:
+    def _below(self, folder: str) -> Iterator[tuple[str, ZarrNode]]:
         """Every node under a group, by its path from there: level by level, as zarr-python."""
         groups = [folder]
         for group in groups:

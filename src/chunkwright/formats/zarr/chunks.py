@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chunkwright.codecs.pipeline import Pipeline
-from chunkwright.formats.backing import ChunkStore, Encoded
 from chunkwright.formats.zarr.metadata import ArrayMeta
-from chunkwright.geometry.types import Buffer, Coord, Coords
-from chunkwright.stores.keys import KeyStore
+from chunkwright.model.backing import ChunkBacking, Encoded
+from chunkwright.model.pipeline import Pipeline
+from chunkwright.model.types import Buffer, Coord, Coords
+from chunkwright.storage.keys import KeyStore
 
 
-class KeyedChunks(ChunkStore):
+class KeyedChunks(ChunkBacking):
     """It pickles without a handle, as its key store does."""
 
     concurrent_stores = True

@@ -8,17 +8,17 @@ from typing import Any, Literal
 import numpy as np
 
 from chunkwright.errors import CorruptError, FormatError, WrongTypeError
-from chunkwright.formats.tree import Description
 from chunkwright.formats.zarr.metadata import ArrayMeta, Json
-from chunkwright.geometry.types import Buffer
-from chunkwright.limits import MAX_METADATA_NBYTES
-from chunkwright.stores.keys import KeyStore, under
+from chunkwright.model.limits import MAX_METADATA_NBYTES
+from chunkwright.model.spec import Description
+from chunkwright.model.types import Buffer
+from chunkwright.storage.keys import KeyStore, under
 
 _V2_NAMES = {"array": ".zarray", "group": ".zgroup"}
 
 
 @dataclass(slots=True)
-class Node:
+class ZarrNode:
     kind: Literal["group", "array"]
     document: Json
     """Without the attributes. A change replaces it."""
@@ -29,7 +29,7 @@ class Node:
     """It takes a listing of all chunks, so a reader keeps it."""
 
     @classmethod
-    def group(cls, zarr_format: int) -> "Node":
+    def group(cls, zarr_format: int) -> "ZarrNode":
         extra = {"node_type": "group"} if zarr_format == 3 else {}
         return cls("group", {"zarr_format": zarr_format, **extra}, {})
 
@@ -56,7 +56,7 @@ def read_documents(store: KeyStore, keys: Sequence[str]) -> list[Json | None]:
     ]
 
 
-def read_nodes(store: KeyStore, folders: Sequence[str], zarr_format: int) -> list[Node | None]:
+def read_nodes(store: KeyStore, folders: Sequence[str], zarr_format: int) -> list[ZarrNode | None]:
     """From each node's own documents: consolidated copies of them may be stale."""
     names = [".zarray", ".zgroup", ".zattrs"] if zarr_format == 2 else ["zarr.json"]
     found = iter(read_documents(store, [under(each, name) for each in folders for name in names]))
@@ -105,16 +105,16 @@ def _parse(value: Buffer, label: str) -> Json:
     return document
 
 
-def _v2_node(documents: list[Json | None], label: str) -> Node | None:
+def _v2_node(documents: list[Json | None], label: str) -> ZarrNode | None:
     array, group, attrs = documents
     document = group if array is None else array
     if document is None:
         return None
     _check_format(document, 2, label)
-    return Node("group" if array is None else "array", document, attrs or {})
+    return ZarrNode("group" if array is None else "array", document, attrs or {})
 
 
-def _v3_node(documents: list[Json | None], label: str) -> Node | None:
+def _v3_node(documents: list[Json | None], label: str) -> ZarrNode | None:
     (document,) = documents
     if document is None:
         return None
@@ -124,7 +124,7 @@ def _v3_node(documents: list[Json | None], label: str) -> Node | None:
         raise _damaged(f"the metadata of {label}", f"its node_type is {kind!r:.80}")
     if not isinstance(attrs, dict):
         raise _damaged(f"the metadata of {label}", "its attributes are not a JSON object")
-    return Node(kind, document, attrs)
+    return ZarrNode(kind, document, attrs)
 
 
 def _check_format(document: Json, zarr_format: int, label: str) -> None:

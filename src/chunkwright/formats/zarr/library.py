@@ -14,18 +14,18 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 from zarr.storage import StorePath
 
 from chunkwright.errors import CorruptError, Error, UnsupportedError
-from chunkwright.formats.backing import RegionStore
+from chunkwright.formats.zarr.chunk_sizes import DecodedSizes
 from chunkwright.formats.zarr.metadata import ArrayMeta
-from chunkwright.formats.zarr.weights import ChunkWeights
-from chunkwright.geometry.grid import Box, Grid
-from chunkwright.geometry.types import Coords, Values
-from chunkwright.stores.keys import KeyStore, under
+from chunkwright.model.backing import RegionBacking
+from chunkwright.model.grid import Box, Grid
+from chunkwright.model.types import Coords, Values
+from chunkwright.storage.keys import KeyStore, under
 
 _ANY_NBYTES = 2**62
 _opening = threading.Lock()
 
 
-class LibraryArray(RegionStore):
+class LibraryArray(RegionBacking):
     """It pickles without a handle, as its key store does."""
 
     concurrent_stores = True
@@ -49,8 +49,8 @@ class LibraryArray(RegionStore):
         return self._weights.total(self.layout.grid.touched(box))
 
     @functools.cached_property
-    def _weights(self) -> ChunkWeights:
-        return ChunkWeights(self._store, self._meta)
+    def _weights(self) -> DecodedSizes:
+        return DecodedSizes(self._store, self._meta)
 
     def read(self, box: Box, out: Values) -> None:
         with self._failing(CorruptError, "decode", box, "Restore the array from a copy."):

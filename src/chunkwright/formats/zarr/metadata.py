@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import CorruptError, Error
 from chunkwright.formats.zarr import dtypes
-from chunkwright.formats.zarr.chunk_keys import ChunkKeys
-from chunkwright.formats.zarr.fills import default_fill, fill_from_json
+from chunkwright.formats.zarr.codecs import SHARDING, CodecConfig, codec_label, flattened, stage_for
+from chunkwright.formats.zarr.dtypes import default_fill, fill_from_json
+from chunkwright.formats.zarr.names import ChunkKeys
 from chunkwright.formats.zarr.shard_index import IndexFormat
-from chunkwright.formats.zarr.steps import SHARDING, Step, flattened, stage_for, step_label
-from chunkwright.geometry.grid import Grid, slab
-from chunkwright.geometry.layout import Layout
-from chunkwright.geometry.types import Shape, Values
-from chunkwright.limits import MAX_CHUNK_NBYTES, MAX_METADATA_NBYTES, MAX_RANK, check_limit
+from chunkwright.model.backing import Layout
+from chunkwright.model.grid import Grid, slab
+from chunkwright.model.limits import MAX_CHUNK_NBYTES, MAX_METADATA_NBYTES, MAX_RANK, check_limit
+from chunkwright.model.pipeline import Pipeline
+from chunkwright.model.types import Shape, Values
 
 Json: TypeAlias = dict[str, Any]
 
@@ -47,7 +47,7 @@ class ArrayMeta:
     dtype: dtypes.DType = field(default_factory=lambda: np.dtype("V1"))
     fill: Values = field(default_factory=lambda: np.zeros((), "V1"))
     order: tuple[int, ...] | None = None
-    steps: list[Step] = field(default_factory=list)
+    steps: list[CodecConfig] = field(default_factory=list)
     """The codecs of one chunk, in the order of writing."""
     pipeline: Pipeline | None = None
     """None if some codec is one that only zarr-python has."""
@@ -72,7 +72,7 @@ class ArrayMeta:
 
     @property
     def filters(self) -> tuple[str, ...]:
-        return tuple(step_label(step) for step in self.steps if step.name != "bytes")
+        return tuple(codec_label(step) for step in self.steps if step.name != "bytes")
 
 
 def parse_array(document: Json, zarr_format: int, folder: str, label: str) -> ArrayMeta:
@@ -100,7 +100,7 @@ def _parse_v2(meta: ArrayMeta) -> None:
             meta.order = tuple(reversed(range(rank)))
     with _field("filters or compressor", meta.label):
         listed = [*(document.get("filters") or ()), document["compressor"]]
-        meta.steps = [Step.from_v2(each) for each in listed if each is not None]
+        meta.steps = [CodecConfig.from_v2(each) for each in listed if each is not None]
         names = [step.name for step in meta.steps]
         try:
             meta.dtype = _sized(dtypes.from_v2(document.get("dtype"), names))
@@ -115,14 +115,14 @@ def _parse_v2(meta: ArrayMeta) -> None:
 def _parse_v3(meta: ArrayMeta) -> None:
     document = meta.document
     with _field("chunk_grid", meta.label):
-        grid = Step.from_v3(document["chunk_grid"])
+        grid = CodecConfig.from_v3(document["chunk_grid"])
         if grid.name == "regular":
             meta.chunks = _chunk_lengths(grid.settings["chunk_shape"], meta.shape)
         else:
             meta.chunks = slab(meta.shape, 2**18)
             meta.fault = f"its chunk grid, {grid.name!r}, is not a regular one"
     with _field("chunk_key_encoding", meta.label):
-        keys = Step.from_v3(document["chunk_key_encoding"])
+        keys = CodecConfig.from_v3(document["chunk_key_encoding"])
         marked = keys.name == "default"
         separator = _choice(keys.settings.get("separator", "/" if marked else "."), ".", "/")
         meta.keys = ChunkKeys(meta.keys.folder, separator, marked)
@@ -137,10 +137,10 @@ def _parse_v3(meta: ArrayMeta) -> None:
         if (name not in V3_FIELDS and not optional) or (name == "storage_transformers" and value):
             meta.fault = f"it needs the extension {name!r}"
     with _field("codecs", meta.label):
-        _parse_codecs(meta, list(map(Step.from_v3, document["codecs"])))
+        _parse_codecs(meta, list(map(CodecConfig.from_v3, document["codecs"])))
 
 
-def _parse_codecs(meta: ArrayMeta, steps: list[Step]) -> None:
+def _parse_codecs(meta: ArrayMeta, steps: list[CodecConfig]) -> None:
     if [step.name for step in steps] == [SHARDING] and not meta.fault:
         steps = _parse_sharding(meta, steps[0].settings)
     meta.steps = flattened(steps)
@@ -159,7 +159,7 @@ def _parse_codecs(meta: ArrayMeta, steps: list[Step]) -> None:
         _find_pipeline(meta, steps, serialised=False)
 
 
-def _parse_sharding(meta: ArrayMeta, settings: Json) -> list[Step]:
+def _parse_sharding(meta: ArrayMeta, settings: Json) -> list[CodecConfig]:
     meta.shards, meta.chunks = meta.chunks, _chunk_lengths(settings["chunk_shape"], meta.shape)
     if any(shard % chunk for shard, chunk in zip(meta.shards, meta.chunks, strict=True)):
         raise ValueError(f"chunks of {meta.chunks} do not divide shards of {meta.shards}")
@@ -168,10 +168,10 @@ def _parse_sharding(meta: ArrayMeta, settings: Json) -> list[Step]:
     meta.index = IndexFormat.from_settings(settings, counts)
     if meta.index is None:
         meta.reason = "its shard index has codecs that only zarr-python reads"
-    return list(map(Step.from_v3, settings["codecs"]))
+    return list(map(CodecConfig.from_v3, settings["codecs"]))
 
 
-def _find_pipeline(meta: ArrayMeta, steps: list[Step], *, serialised: bool = True) -> None:
+def _find_pipeline(meta: ArrayMeta, steps: list[CodecConfig], *, serialised: bool = True) -> None:
     stages = [stage_for(step, meta.dtype.itemsize) for step in steps]
     unknown = [step.name for step, stage in zip(steps, stages, strict=True) if stage is None]
     if any(step.name == "pickle" for step in meta.steps):

@@ -1,10 +1,14 @@
-"""Which names a Zarr store can hold. A name becomes a folder, so not all of them."""
+"""The names that a Zarr store can hold, and the keys of chunks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from unicodedata import normalize
 
+import numpy as np
+
 from chunkwright.errors import UnsupportedError
-from chunkwright.stores.keys import WORK
+from chunkwright.model.types import Coord, Coords, Shape
+from chunkwright.storage.keys import WORK, KeyStore, under
 
 NODE_NAMES = ("zarr.json", ".zarray", ".zgroup")
 """A folder that holds one of these is a group or an array."""
@@ -53,3 +57,36 @@ def is_metadata(key: str) -> bool:
 def writing_order(key: str) -> tuple[bool, int, bool]:
     """Sorts chunks first and the top's own metadata last, so that no part appears unfinished."""
     return is_metadata(key), -key.count("/"), key.rpartition("/")[2] in NODE_NAMES
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkKeys:
+    folder: str
+    separator: str
+    marked: bool
+    """Keys start with "c", as in the default encoding of format 3."""
+
+    def key(self, coord: Sequence[int]) -> str:
+        parts = ("c", *coord) if self.marked else coord or (0,)
+        return under(self.folder, self.separator.join(map(str, parts)))
+
+    def coord(self, key: str, rank: int) -> Coord | None:
+        """The position that a key in the folder stands for, or None if it is not a chunk's."""
+        parts = key[len(under(self.folder)) :].split(self.separator)[self.marked :][:rank]
+        if len(parts) == rank and all(part.isdecimal() and len(part) < 19 for part in parts):
+            coord = tuple(map(int, parts))
+            if self.key(coord) == key:
+                return coord
+        return None
+
+    def sizes(self, store: KeyStore, rank: int) -> Iterator[tuple[Coord, int]]:
+        """Each stored key's position and size, even where it lies outside the array."""
+        for key, nbytes in store.sizes(self.folder):
+            if (coord := self.coord(key, rank)) is not None:
+                yield coord, nbytes
+
+    def stored(self, store: KeyStore, counts: Shape) -> Coords:
+        """The stored positions inside a grid of `counts`, in row-major order."""
+        found = sorted(coord for coord, _ in self.sizes(store, len(counts)))
+        coords = np.array(found, np.int64).reshape(len(found), len(counts))
+        return coords[(coords < np.array(counts, np.int64)).all(axis=1)]

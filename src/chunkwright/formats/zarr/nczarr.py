@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.formats.tree import Dimension
-from chunkwright.formats.zarr.documents import Node
+from chunkwright.formats.zarr.documents import ZarrNode
 from chunkwright.formats.zarr.metadata import MALFORMED, Json
+from chunkwright.model.spec import Dimension
 
 STRUCTURE = ("_nczarr_superblock", "_nczarr_group", "_nczarr_array")
 """The entries that hold only within the whole store."""
@@ -33,7 +33,7 @@ class Nczarr:
     entries: Mapping[str, Json]
 
     @classmethod
-    def of(cls, node: Node) -> "Nczarr | None":
+    def of(cls, node: ZarrNode) -> "Nczarr | None":
         entries = {
             name.lower(): entry
             for holder in (node.document, node.attrs)
@@ -96,7 +96,7 @@ class Nczarr:
         return next((fields[s] for s in spellings if isinstance(fields.get(s), kind)), kind())
 
 
-def restate(source: Node, copy: Node) -> None:
+def restate(source: ZarrNode, copy: ZarrNode) -> None:
     """Make the copy of a node, in whatever chunks, say to netCDF-C what its source said."""
     # netCDF-C goes by spellings too, such as ">S1" for a character and "|S1" for a string.
     storage = {key: copy.document[key] for key in _STORAGE if key in copy.document}

@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing
 
 from chunkwright.errors import FormatError, MissingFileError, UnsupportedError
 from chunkwright.formats.foreign import foreign_zip
-from chunkwright.formats.tree import Mode
 from chunkwright.formats.zarr.documents import format_at
 from chunkwright.formats.zarr.transactions import (
     FolderDraft,
@@ -17,10 +16,11 @@ from chunkwright.formats.zarr.transactions import (
     Transaction,
     is_empty_folder,
 )
-from chunkwright.stores.folder import Folder
-from chunkwright.stores.keys import KeyStore
-from chunkwright.stores.s3 import Bucket, in_place, is_s3
-from chunkwright.stores.zipped import Zipped
+from chunkwright.model.tree import Mode
+from chunkwright.storage.folder import Folder
+from chunkwright.storage.keys import KeyStore
+from chunkwright.storage.s3.bucket import Bucket, in_place, is_s3
+from chunkwright.storage.zip import ZipArchive
 
 _FILE_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".h5", ".hdf5", ".he5", ".nxs", ".zip")
 
@@ -88,7 +88,7 @@ def _begin_remote(bucket: Bucket, mode: Mode, *, resumable: bool) -> Transaction
     return uploads.Upload(bucket, overwrite=mode == "w", resumable=resumable)
 
 
-def _zipped_store(location: str, mode: Mode) -> Zipped:
+def _zipped_store(location: str, mode: Mode) -> ZipArchive:
     with ExitStack() as cleanup:
         store = cleanup.enter_context(closing(_unzipped(location)))
         if format_at(store) is None:
@@ -99,9 +99,9 @@ def _zipped_store(location: str, mode: Mode) -> Zipped:
     return store
 
 
-def _unzipped(location: str) -> Zipped:
+def _unzipped(location: str) -> ZipArchive:
     """Zipping a store's folder, rather than its contents, puts the store one level down."""
-    store = Zipped(location)
+    store = ZipArchive(location)
     if format_at(store) is None:
         inner = [name for name in store.folders("") if format_at(store, name) is not None]
         if len(inner) == 1:

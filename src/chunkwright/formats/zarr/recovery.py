@@ -2,13 +2,13 @@
 
 import os
 
+from chunkwright.commit.folder.record import has_work
+from chunkwright.commit.folder.staging import recover_folder
+from chunkwright.commit.sidecars import staging_path
 from chunkwright.formats.zarr.transactions import claim, hierarchy
-from chunkwright.messages import file_error
-from chunkwright.stores import disk
-from chunkwright.stores.folder_record import has_work
-from chunkwright.stores.folder_staging import recover_folder
-from chunkwright.stores.s3 import Bucket, is_s3
-from chunkwright.stores.sidecars import aside_path
+from chunkwright.model.messages import file_error
+from chunkwright.storage.s3.bucket import Bucket, is_s3
+from chunkwright.system import disk
 
 
 def recover_zarr(location: str) -> list[str]:
@@ -24,7 +24,7 @@ def recover_zarr(location: str) -> list[str]:
 
 
 def _drop_draft(location: str) -> list[str]:
-    aside = aside_path(os.path.realpath(location))
+    aside = staging_path(os.path.realpath(location))
     if not os.path.isdir(aside):
         return []
     lock = claim(aside, location)

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from chunkwright.codecs.pipeline import ChunkDamage
 from chunkwright.errors import CorruptError
-from chunkwright.formats.backing import ChunkStore, Encoded, RegionStore
 from chunkwright.formats.zarr.metadata import ArrayMeta, parse_array
 from chunkwright.formats.zarr.routes import open_backing
-from chunkwright.geometry.grid import Box, Grid
-from chunkwright.geometry.types import Buffer, Coord, Shape, Values
-from chunkwright.stores.keys import KeyStore
+from chunkwright.model.backing import ChunkBacking, Encoded, RegionBacking
+from chunkwright.model.grid import Box, Grid
+from chunkwright.model.pipeline import ChunkDamage
+from chunkwright.model.types import Buffer, Coord, Shape, Values
+from chunkwright.storage.keys import KeyStore
 
 _MOST_PROBES = 4096
 """Up to here keys are tried one by one, so that an append need not list the whole array."""
@@ -34,7 +34,7 @@ def blank_margin(store: KeyStore, meta: ArrayMeta, shape: Shape) -> None:
         box = meta.units.box(coord)
         if not (box & kept).size:
             store.put(meta.keys.key(coord), None)
-        elif isinstance(backing, RegionStore):
+        elif isinstance(backing, RegionBacking):
             _blank_region(backing, box, kept)
         else:
             _blank_chunks(backing, box, kept)
@@ -55,7 +55,7 @@ def _units_beyond(store: KeyStore, meta: ArrayMeta, kept: Box) -> Iterator[Coord
     return map(tuple, coords[((coords + 1) * grid.chunks > kept.stop).any(axis=1)].tolist())
 
 
-def _blank_region(backing: RegionStore, box: Box, kept: Box) -> None:
+def _blank_region(backing: RegionBacking, box: Box, kept: Box) -> None:
     layout = backing.layout
     values = np.empty(box.shape, layout.dtype)
     backing.read(box, values)
@@ -64,7 +64,7 @@ def _blank_region(backing: RegionStore, box: Box, kept: Box) -> None:
         backing.write(box, blanked)
 
 
-def _blank_chunks(backing: ChunkStore, box: Box, kept: Box) -> None:
+def _blank_chunks(backing: ChunkBacking, box: Box, kept: Box) -> None:
     grid = backing.layout.grid
     coords = grid.touched(box)
     coords = coords[((coords + 1) * grid.chunks > kept.stop).any(axis=1)]
@@ -77,7 +77,9 @@ def _blank_chunks(backing: ChunkStore, box: Box, kept: Box) -> None:
         backing.store(coords, Encoded(new))
 
 
-def _blanked_chunk(backing: ChunkStore, coord: Coord, payload: Buffer, kept: Box) -> Buffer | None:
+def _blanked_chunk(
+    backing: ChunkBacking, coord: Coord, payload: Buffer, kept: Box
+) -> Buffer | None:
     """The same payload if it is blank already."""
     layout = backing.layout
     inside = (layout.grid.box(coord) & kept).shape

@@ -1,17 +1,17 @@
 """Which route serves an array."""
 
 from chunkwright.errors import UnsupportedError
-from chunkwright.formats.backing import RegionStore
-from chunkwright.formats.tree import Description
 from chunkwright.formats.zarr.chunks import KeyedChunks
-from chunkwright.formats.zarr.documents import Node
+from chunkwright.formats.zarr.documents import ZarrNode
 from chunkwright.formats.zarr.metadata import ArrayMeta, parse_array
 from chunkwright.formats.zarr.nczarr import Nczarr
 from chunkwright.formats.zarr.shards import ShardedChunks
-from chunkwright.stores.keys import KeyStore
+from chunkwright.model.backing import RegionBacking
+from chunkwright.model.spec import Description
+from chunkwright.storage.keys import KeyStore
 
 
-def array_meta(store: KeyStore, folder: str, node: Node, label: str) -> ArrayMeta:
+def array_meta(store: KeyStore, folder: str, node: ZarrNode, label: str) -> ArrayMeta:
     """Old stores of format 2 may nest their chunks in folders without saying so."""
     zarr_format = int(node.document["zarr_format"])
     nczarr = Nczarr.of(node)
@@ -23,7 +23,7 @@ def array_meta(store: KeyStore, folder: str, node: Node, label: str) -> ArrayMet
     return meta
 
 
-def open_backing(store: KeyStore, meta: ArrayMeta, *, library: bool) -> KeyedChunks | RegionStore:
+def open_backing(store: KeyStore, meta: ArrayMeta, *, library: bool) -> KeyedChunks | RegionBacking:
     if meta.pipeline is not None and not meta.fault and not library:
         if meta.index is None:
             return KeyedChunks(store, meta, meta.pipeline)

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkwright.codecs.checksums import Crc32c
-from chunkwright.formats.zarr.steps import Step
-from chunkwright.geometry.types import Buffer, Shape
-from chunkwright.stores.keys import Range
+from chunkwright.formats.zarr.codecs import CodecConfig
+from chunkwright.model.types import Buffer, Shape
+from chunkwright.storage.keys import Range
 
 Table: TypeAlias = NDArray[np.int64]
 """An offset and a length for each chunk, in row-major order. Both are -1 if it is absent."""
@@ -27,7 +27,7 @@ class IndexFormat:
     @classmethod
     def from_settings(cls, settings: dict[str, Any], counts: Shape) -> Self | None:
         """None for index codecs other than the usual ones."""
-        steps = list(map(Step.from_v3, settings["index_codecs"]))
+        steps = list(map(CodecConfig.from_v3, settings["index_codecs"]))
         at_start = {"start": True, "end": False}[settings.get("index_location", "end")]
         if [step.name for step in steps] not in (["bytes"], ["bytes", "crc32c"]):
             return None

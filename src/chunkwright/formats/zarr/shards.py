@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkwright.codecs.pipeline import Pipeline
 from chunkwright.errors import CorruptError, FileError
-from chunkwright.formats.backing import Encoded
 from chunkwright.formats.zarr.chunks import KeyedChunks
 from chunkwright.formats.zarr.metadata import ArrayMeta
 from chunkwright.formats.zarr.shard_index import IndexFormat, Table
-from chunkwright.geometry.grid import Grid
-from chunkwright.geometry.types import Buffer, Coord, Coords
-from chunkwright.stores.keys import Excerpt, KeyStore, Range
+from chunkwright.model.backing import Encoded
+from chunkwright.model.grid import Grid
+from chunkwright.model.pipeline import Pipeline
+from chunkwright.model.types import Buffer, Coord, Coords
+from chunkwright.storage.keys import Excerpt, KeyStore, Range
 
 # A gap between two chunks is read with them while that is cheaper than one more request.
 _LOCAL_GAP_NBYTES = 16 * 2**10

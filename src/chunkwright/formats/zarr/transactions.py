@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
+from chunkwright.commit.folder.overlay import CommittedFolder, folder_generation
+from chunkwright.commit.folder.record import has_work
+from chunkwright.commit.folder.staging import StagedFolder, is_abandoned, recover_folder
+from chunkwright.commit.publish import NewFolder
 from chunkwright.errors import BusyError, Error, ExistsError, FileError, FormatError, ReadOnlyError
+from chunkwright.formats.zarr.foreign_files import require_deletable
 from chunkwright.formats.zarr.names import NODE_NAMES, is_metadata, writing_order
-from chunkwright.formats.zarr.strays import require_deletable
-from chunkwright.messages import file_error, warn
-from chunkwright.stores import disk, locks
-from chunkwright.stores.folder import DraftFolder, Folder
-from chunkwright.stores.folder_overlay import CommittedFolder, folder_generation
-from chunkwright.stores.folder_record import has_work
-from chunkwright.stores.folder_staging import StagedFolder, is_abandoned, recover_folder
-from chunkwright.stores.keys import WORK, KeyStore, under
-from chunkwright.stores.publish import NewFolder
+from chunkwright.model.messages import file_error, warn
+from chunkwright.storage.folder import DraftFolder, Folder
+from chunkwright.storage.keys import WORK, KeyStore, under
+from chunkwright.system import disk, locks
 
 _CLAIM_SECONDS = 0.1
 """Long enough for a reader to clear away what a dead writer left."""
@@ -55,7 +55,7 @@ class Transaction:
     def refresh(self) -> None:
         pass
 
-    def steady(self) -> AbstractContextManager[None]:
+    def block_commits(self) -> AbstractContextManager[None]:
         return nullcontext()
 
 
@@ -73,7 +73,7 @@ class FolderReading(Transaction):
     def refresh(self) -> None:
         self.store = self._commit = CommittedFolder(self._root, self.store.location)
 
-    def steady(self) -> AbstractContextManager[None]:
+    def block_commits(self) -> AbstractContextManager[None]:
         return locks.holding_off_commits(self._root)
 
 

@@ -13,23 +13,28 @@ from chunkwright.errors import (
     OptionError,
     UnsupportedError,
 )
-from chunkwright.formats.backing import Backing
-from chunkwright.formats.tree import ArraySpec, Description, Kind, Mode, Tree, join, split
 from chunkwright.formats.zarr import routes
-from chunkwright.formats.zarr.catalog import Catalog
-from chunkwright.formats.zarr.documents import Node, format_at, json_value
+from chunkwright.formats.zarr.catalog import ZarrCatalog
+from chunkwright.formats.zarr.codecs import compression_of
+from chunkwright.formats.zarr.documents import ZarrNode, format_at, json_value
 from chunkwright.formats.zarr.encoding import array_document
+from chunkwright.formats.zarr.foreign_files import (
+    foreign_files,
+    is_like_chunk,
+    require_no_foreign_files,
+)
 from chunkwright.formats.zarr.metadata import V3_FIELDS, ArrayMeta, parse_array
 from chunkwright.formats.zarr.names import METADATA_NAMES, check_distinct, check_names, name_fault
 from chunkwright.formats.zarr.nczarr import STRUCTURE, Nczarr, restate
 from chunkwright.formats.zarr.opening import begin, is_zarr, no_store
 from chunkwright.formats.zarr.resizing import blank_margin
-from chunkwright.formats.zarr.steps import compression_of
-from chunkwright.formats.zarr.strays import array_strays, is_like_chunk, require_no_strays
 from chunkwright.formats.zarr.transactions import Transaction
-from chunkwright.geometry.types import Shape
-from chunkwright.limits import MAX_CHUNK_NBYTES
-from chunkwright.stores.keys import WORK, KeyStore, under
+from chunkwright.model.backing import Backing
+from chunkwright.model.limits import MAX_CHUNK_NBYTES
+from chunkwright.model.spec import ArraySpec, Description
+from chunkwright.model.tree import Kind, Mode, Tree, join, split
+from chunkwright.model.types import Shape
+from chunkwright.storage.keys import WORK, KeyStore, under
 
 __all__ = ["ZarrTree", "is_zarr", "open_zarr"]
 
@@ -59,7 +64,7 @@ def open_zarr(
     if mode == "w" and is_zarr(location):
         spare = (source.notes[0], source._folder("/")) if isinstance(source, ZarrTree) else None
         with closing(begin(location, "r", durable=durable, resumable=False)) as old:
-            require_no_strays(old.store, old.top, spare)
+            require_no_foreign_files(old.store, old.top, spare)
     transaction = begin(location, mode, durable=durable, resumable=resumable)
     try:
         return ZarrTree(location, transaction, zarr_format, writable=mode != "r")
@@ -89,8 +94,8 @@ class ZarrTree(Tree):
             self._transaction.refresh()
             self._start(None)
 
-    def steady(self) -> AbstractContextManager[None]:
-        return self._transaction.steady()
+    def block_commits(self) -> AbstractContextManager[None]:
+        return self._transaction.block_commits()
 
     def kind(self, path: str) -> Kind | None:
         node = self._open().get(self._folder(path))
@@ -147,11 +152,11 @@ class ZarrTree(Tree):
         catalog.put(self._folder(path), node)
 
     def create_group(self, path: str) -> None:
-        self._add(path, Node.group(self._changing().zarr_format))
+        self._add(path, ZarrNode.group(self._changing().zarr_format))
 
     def create_array(self, path: str, spec: ArraySpec) -> None:
         zarr_format = self._changing().zarr_format
-        node = Node("array", array_document(spec, zarr_format, self._label(path)), {})
+        node = ZarrNode("array", array_document(spec, zarr_format, self._label(path)), {})
         parse_array(node.document, zarr_format, "", self._label(path))  # It checks the limits.
         if zarr_format == 2 and (not spec.shape or any(name is not None for name in spec.dims)):
             node.attrs[_DIMS] = list(spec.dims)
@@ -187,7 +192,7 @@ class ZarrTree(Tree):
                 "only a store of the same Zarr format can take it."
             )
         node = source._node(path)
-        self._add(path, Node("array", node.document, copy.deepcopy(node.attrs)))
+        self._add(path, ZarrNode("array", node.document, copy.deepcopy(node.attrs)))
         # One array that it cannot parse makes zarr-python refuse a whole consolidated group.
         catalog.consolidate_new = False
         store, folder = source._open().store, source._folder(path)
@@ -284,19 +289,19 @@ class ZarrTree(Tree):
             raise no_store(transaction.store)
         self.format = "zarr2" if zarr_format == 2 else "zarr3"
         self.native_order = zarr_format == 3
-        self._catalog = Catalog(transaction.store, zarr_format, new=transaction.new)
+        self._catalog = ZarrCatalog(transaction.store, zarr_format, new=transaction.new)
 
-    def _open(self) -> Catalog:
+    def _open(self) -> ZarrCatalog:
         if self._closed:
             raise ClosedError(f"{self.location!r} was closed. Open it again.")
         return self._catalog
 
-    def _changing(self) -> Catalog:
+    def _changing(self) -> ZarrCatalog:
         catalog = self._open()
         self._transaction.check_writable()
         return catalog
 
-    def _add(self, path: str, node: Node) -> None:
+    def _add(self, path: str, node: ZarrNode) -> None:
         catalog, folder = self._changing(), self._folder(path)
         check_names(path, self.location)
         if path == "/" and catalog.new and self.kind("/") == "group" and not self.children("/"):
@@ -318,7 +323,7 @@ class ZarrTree(Tree):
         if self.kind(path) == "group":
             yield from catalog.strays(folder)
         elif self.describe(path).route != "unreadable":  # `carry` takes all that those hold.
-            for key, nbytes in sorted(array_strays(catalog.store, self._meta(path))):
+            for key, nbytes in sorted(foreign_files(catalog.store, self._meta(path))):
                 yield key.removeprefix(under(folder)), [(key, nbytes)]
 
     def _folder(self, path: str) -> str:
@@ -327,7 +332,7 @@ class ZarrTree(Tree):
     def _label(self, path: str) -> str:
         return f"{path!r} in {self.location!r}"
 
-    def _node(self, path: str) -> Node:
+    def _node(self, path: str) -> ZarrNode:
         node = self._open().get(self._folder(path))
         if node is None:
             raise MissingObjectError(f"there is no {self._label(path)}.")
@@ -344,7 +349,7 @@ class ZarrTree(Tree):
         return node.meta
 
 
-def _listed_dims(node: Node, names: Any) -> tuple[str | None, ...] | None:
+def _listed_dims(node: ZarrNode, names: Any) -> tuple[str | None, ...] | None:
     """`names` if it is a name, or a null, for each axis of an array."""
     shape = node.document.get("shape")
     if not (isinstance(names, list) and isinstance(shape, list) and len(names) == len(shape)):

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import groupby
 
+from chunkwright.commit.upload.claim import MARKER, Claim, ClaimedBucket, read_upload_record
 from chunkwright.errors import (
     BusyError,
     CorruptError,
@@ -22,9 +23,8 @@ from chunkwright.errors import (
 from chunkwright.formats.zarr.documents import format_at, read_nodes
 from chunkwright.formats.zarr.names import is_metadata, writing_order
 from chunkwright.formats.zarr.transactions import Transaction, exists, not_zarr
-from chunkwright.stores.keys import WORK, Parts, ancestors
-from chunkwright.stores.s3 import Bucket, FinishedBucket, in_place
-from chunkwright.stores.s3_claim import MARKER, Claim, ClaimedBucket, read_marker
+from chunkwright.storage.keys import WORK, Parts, ancestors
+from chunkwright.storage.s3.bucket import Bucket, FinishedBucket, in_place
 
 _ASIDE = f"{WORK}/new"
 _CHUNK_NAME = re.compile(r"(?:^|/)(?:c|(?:c\.)?[0-9]+(?:\.[0-9]+)*)$")
@@ -42,7 +42,7 @@ class _DirectBucket(ClaimedBucket):
 class BucketReading(Transaction):
     def __init__(self, url: str) -> None:
         bucket: Bucket = FinishedBucket(url)
-        if format_at(bucket) is None and (marker := read_marker(bucket)):
+        if format_at(bucket) is None and (marker := read_upload_record(bucket)):
             if marker.state != "replacing":
                 raise FormatError(
                     f"{bucket.location!r} is unfinished: its writer is at work, or was stopped. "
@@ -62,7 +62,7 @@ class Upload(Transaction):
 
     def __init__(self, bucket: Bucket, *, overwrite: bool, resumable: bool) -> None:
         self._bucket = bucket
-        if read_marker(bucket) is None:
+        if read_upload_record(bucket) is None:
             # A place that is refused is not written to, even for a moment.
             _state_for(bucket, "idle", overwrite=overwrite)
         self._claim = claim = _take(bucket, insist=overwrite or resumable)

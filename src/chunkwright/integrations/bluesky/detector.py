@@ -4,21 +4,63 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from chunkwright.codecs.compression import parse_compression
 from chunkwright.errors import BusyError, OptionError
 from chunkwright.integrations.bluesky.documents import Document, data_key, file_uri
 from chunkwright.integrations.bluesky.frames import FrameSource
-from chunkwright.integrations.bluesky.status import Status
 from chunkwright.integrations.bluesky.stream import LogStream
 from chunkwright.logs.log import Log, absolute_location
-from chunkwright.messages import file_error
-from chunkwright.units import whole_number
+from chunkwright.model.compression import parse_compression
+from chunkwright.model.messages import file_error
+from chunkwright.model.units import whole_number
 
 _SUFFIXES = {"hdf5": "h5", "zarr": "zarr"}
 _LAST_FRAME_SECONDS = 10.0
+
+
+class Status:
+    """It starts `work` on a thread, so that the engine and other devices go on meanwhile."""
+
+    def __init__(self, work: Callable[[], object] | None = None) -> None:
+        self._future: Future[None] = Future()
+        if work is None:
+            self._future.set_result(None)
+        else:
+            threading.Thread(
+                target=self._run, args=(work,), name="chunkwright", daemon=True
+            ).start()
+
+    @property
+    def done(self) -> bool:
+        return self._future.done()
+
+    @property
+    def success(self) -> bool:
+        return self.done and self._future.exception() is None
+
+    def add_callback(self, callback: Callable[[Self], object]) -> None:
+        self._future.add_done_callback(lambda _: callback(self))
+
+    def exception(self, timeout: float | None = 0.0) -> BaseException | None:
+        return self._future.exception(timeout)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Raise what the work raised."""
+        self._future.result(timeout)
+
+    def __repr__(self) -> str:
+        return f"<Status: {(self.exception() or 'done') if self.done else 'running'}>"
+
+    def _run(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._future.set_exception(error)
+        else:
+            self._future.set_result(None)
 
 
 class Detector:

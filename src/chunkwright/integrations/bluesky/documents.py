@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from chunkwright.errors import DataError, UnsupportedError
-from chunkwright.geometry.types import Shape
+from chunkwright.model.types import Shape
 
 Document: TypeAlias = dict[str, Any]
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from chunkwright.errors import DataError, WrongTypeError
-from chunkwright.geometry.types import Values
 from chunkwright.logs.frames import as_array, flatten
 from chunkwright.logs.types import ColumnType, cast, declared_dtype, type_name
+from chunkwright.model.types import Values
 
 Frame = dict[str, Values]
 

@@ -1,18 +1,85 @@
-"""A run's data, straight from its documents and files."""
+"""A run's data as lazy arrays, straight from its documents and files."""
 
+import itertools
 import os
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkwright.arrays.indexable import Indexable
 from chunkwright.errors import DataError, Error
-from chunkwright.geometry.types import Values
-from chunkwright.integrations.bluesky.array import Piece, StreamArray
 from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document, whole
 from chunkwright.integrations.bluesky.resources import Events, Files, event_shape
-from chunkwright.integrations.bluesky.run import Run, Stream
-from chunkwright.messages import warn
+from chunkwright.integrations.bluesky.run import Run, RunStream
+from chunkwright.logs.assembled import Assembled
+from chunkwright.model.grid import Box
+from chunkwright.model.messages import warn
+from chunkwright.model.types import Shape, Values
+
+
+class EventRange(NamedTuple):
+    """Events that follow one another both in a file and in the run."""
+
+    events: Events
+    start: int
+    stop: int
+
+
+class StreamArray(Indexable):
+    """Events along the first axis or, with `concat`, their frames."""
+
+    def __init__(
+        self,
+        label: str,
+        event: Shape,
+        dtype: np.dtype[Any],
+        pieces: list[EventRange],
+        *,
+        concat: bool,
+    ) -> None:
+        self._described, self._event, self._dtype, self._pieces = label, event, dtype, pieces
+        self._concat = concat and bool(event)
+        self._starts = [0, *itertools.accumulate(each.stop - each.start for each in pieces)]
+
+    @property
+    def shape(self) -> Shape:
+        if self._concat:
+            return (self._starts[-1] * self._event[0], *self._event[1:])
+        return (self._starts[-1], *self._event)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    def __getitem__(self, key: Any) -> Any:
+        step = self._pieces[0].events.chunk_events if self._pieces else 1
+        chunks = (step, *[max(length, 1) for length in self.shape[1:]])
+        read = self._read_frames if self._concat else self._read_events
+        return Assembled(self._label, self.shape, self._dtype, chunks, read)[key]
+
+    @property
+    def _label(self) -> str:
+        return self._described
+
+    def _read_events(self, box: Box, out: Values) -> None:
+        first = done = box.start[0]
+        while done < box.stop[0]:
+            at = bisect_right(self._starts, done) - 1
+            piece, count = self._pieces[at], min(box.stop[0], self._starts[at + 1]) - done
+            start = piece.start + done - self._starts[at]
+            part = Box.at((start, *box.start[1:]), (count, *box.shape[1:]))
+            out[done - first : done - first + count] = piece.events.read(part)
+            done += count
+
+    def _read_frames(self, box: Box, out: Values) -> None:
+        frames = self._event[0]
+        first, skipped = divmod(box.start[0], frames)
+        events = Box((first, 0, *box.start[1:]), (-(-box.stop[0] // frames), frames, *box.stop[1:]))
+        values = np.empty(events.shape, out.dtype)
+        self._read_events(events, values)
+        out[...] = values.reshape(-1, *box.shape[1:])[skipped : skipped + len(out)]
 
 
 def read_run(
@@ -38,7 +105,7 @@ def read_run(
         ) from error
 
 
-def _arrays(run: Run, name: str, stream: Stream, files: Files) -> dict[str, Any]:
+def _arrays(run: Run, name: str, stream: RunStream, files: Files) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     for key, described in stream.data_keys.items():
         label, datums = f"data key {key!r} of the stream {name!r}", stream.datums[key]
@@ -71,7 +138,7 @@ def _external(
         uid: Events(files.array(each), each.get("parameters") or {}, shape, label)
         for uid, each in resources.items()
     }
-    pieces: list[Piece] = []
+    pieces: list[EventRange] = []
     for datum in datums:
         piece = _piece(label, datum, sources[datum["stream_resource"]])
         if pieces and pieces[-1].events is piece.events and pieces[-1].stop == piece.start:
@@ -83,7 +150,7 @@ def _external(
     )
 
 
-def _piece(label: str, datum: Document, events: Events) -> Piece:
+def _piece(label: str, datum: Document, events: Events) -> EventRange:
     start, stop = (whole(datum["indices"][end], label) for end in ("start", "stop"))
     if not start <= stop <= events.count:
         raise DataError(
@@ -91,7 +158,7 @@ def _piece(label: str, datum: Document, events: Events) -> Piece:
             f"{list(events.shape)}, but {events.array._label}, of shape {events.array.shape}, "
             f"holds only {events.count}. Check the descriptor, and that the file is complete."
         )
-    return Piece(events, start, stop)
+    return EventRange(events, start, stop)
 
 
 def _dtype(label: str, described: Document, stored: list[np.dtype[Any]]) -> np.dtype[Any]:

@@ -9,9 +9,9 @@ from urllib.parse import unquote
 from chunkwright.arrays.array import Array
 from chunkwright.arrays.file import File, open
 from chunkwright.errors import DataError, MissingFileError, UnsupportedError, WrongTypeError
-from chunkwright.geometry.grid import Box
-from chunkwright.geometry.types import Shape, Values
 from chunkwright.integrations.bluesky.documents import ZARR, Document, whole
+from chunkwright.model.grid import Box
+from chunkwright.model.types import Shape, Values
 
 
 class Files:

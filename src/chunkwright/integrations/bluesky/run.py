@@ -11,13 +11,13 @@ from enum import Enum
 from typing import Any
 
 from chunkwright.errors import DataError, FormatError, WrongTypeError
-from chunkwright.formats.detect import location_of
 from chunkwright.integrations.bluesky.documents import Document
-from chunkwright.messages import file_error
+from chunkwright.model.messages import file_error
+from chunkwright.storage.locations import location_of
 
 
 @dataclass(slots=True)
-class Stream:
+class RunStream:
     data_keys: dict[str, Document] = field(default_factory=dict)
     datums: dict[str, list[Document]] = field(default_factory=lambda: defaultdict(list))
     """By data key, in the order of their events."""
@@ -36,11 +36,11 @@ class Run:
             raise FormatError(f"{location_of(documents)!r} holds no documents. Export them again.")
         if len(runs := {each.get("uid") for each in named["start"]}) > 1:
             raise DataError(f"the documents belong to {len(runs)} runs. Give those of one.")
-        self.streams: dict[str, Stream] = {}
+        self.streams: dict[str, RunStream] = {}
         self.resources = _by_uid(named["stream_resource"])
-        self._described: dict[str, Stream] = {}
+        self._described: dict[str, RunStream] = {}
         for uid, descriptor in _by_uid(named["descriptor"]).items():
-            stream = self.streams.setdefault(descriptor.get("name", "primary"), Stream())
+            stream = self.streams.setdefault(descriptor.get("name", "primary"), RunStream())
             stream.data_keys = descriptor["data_keys"] | stream.data_keys
             self._described[uid] = stream
         datums = list(_by_uid(named["stream_datum"]).values())
@@ -56,8 +56,8 @@ class Run:
             for key, values in page["data"].items():
                 self._stream_of(page).values[key].update(zip(page["seq_num"], values, strict=False))
 
-    def _stream_of(self, document: Document) -> Stream:
-        stream: Stream = _referred(self._described, document, "descriptor")
+    def _stream_of(self, document: Document) -> RunStream:
+        stream: RunStream = _referred(self._described, document, "descriptor")
         return stream
 
 

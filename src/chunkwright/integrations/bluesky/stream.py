@@ -8,7 +8,7 @@ from chunkwright.errors import DataError, MissingObjectError, OptionError, Unsup
 from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document, data_key, file_uri
 from chunkwright.logs.log import Log
 from chunkwright.logs.stored import StoredColumn
-from chunkwright.messages import suggestion
+from chunkwright.model.messages import suggestion
 
 
 class LogStream:

@@ -8,8 +8,8 @@ import numpy as np
 from chunkwright.datasets.block import cell_mask
 from chunkwright.datasets.casts import builtin, fits_tensor, import_torch
 from chunkwright.errors import DataError, OptionError
-from chunkwright.geometry.types import Values
-from chunkwright.messages import suggestion
+from chunkwright.model.messages import suggestion
+from chunkwright.model.types import Values
 
 
 def collate(

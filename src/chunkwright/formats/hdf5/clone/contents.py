@@ -7,17 +7,17 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5p, h5t
 from h5py._objects import ObjectID
 
-from chunkwright.formats.hdf5 import cells, references
 from chunkwright.formats.hdf5.backing import dataset_backing
-from chunkwright.formats.hdf5.capi import open_at
 from chunkwright.formats.hdf5.chunks import implies_fill
-from chunkwright.formats.hdf5.clone.storage import Original
-from chunkwright.formats.hdf5.file import Hdf5File
-from chunkwright.formats.hdf5.objects import Identities, Identity, text
-from chunkwright.formats.hdf5.reading import bytes_store, stored_boxes, stores_nothing
-from chunkwright.formats.tree import Move
-from chunkwright.geometry.grid import Box, Grid
-from chunkwright.messages import warn
+from chunkwright.formats.hdf5.clone.arrays import SourceDataset
+from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5 import cells, references
+from chunkwright.formats.hdf5.libhdf5.capi import open_at
+from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, ObjectIds, text
+from chunkwright.formats.hdf5.scanning import bytes_backing, stored_boxes, stores_nothing
+from chunkwright.model.grid import Box, Grid
+from chunkwright.model.messages import warn
+from chunkwright.model.tree import Move
 
 _SMALL_CHUNK_COUNT = 16
 
@@ -26,15 +26,15 @@ class _Waiting(NamedTuple):
     """An array or attribute with references, which can be written once all objects exist."""
 
     path: str
-    identity: Identity
+    identity: ObjectId
     attribute: bytes | None = None
 
 
 class Contents:
-    def __init__(self, source: Hdf5File, target: Hdf5File, identify: Identities, move: Move):
+    def __init__(self, source: Hdf5File, target: Hdf5File, identify: ObjectIds, move: Move):
         self._source, self._target = source, target
         self._identify, self._move = identify, move
-        self.addresses: dict[Identity, int] = {}
+        self.addresses: dict[ObjectId, int] = {}
         """Where the copy of each object lies."""
         self._waiting: list[_Waiting] = []
         self._roots: dict[str, ObjectID] = {}
@@ -50,7 +50,7 @@ class Contents:
             with cells.attribute_cells(old, type_id) as values:
                 cells.write_attribute(new, type_id, values)
 
-    def fill(self, old: Original, dcpl: h5p.PropDCID) -> None:
+    def fill(self, old: SourceDataset, dcpl: h5p.PropDCID) -> None:
         """MATLAB fills cell arrays with a reference. It cannot wait: a fill is set once."""
         chosen = old.dcpl.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
         if not (chosen and cells.has_references(old.type)):
@@ -65,13 +65,13 @@ class Contents:
                 "deleted, or comes later in the file."
             )
 
-    def array(self, old: Original, new: h5d.DatasetID) -> None:
+    def array(self, old: SourceDataset, new: h5d.DatasetID) -> None:
         count = old.space.get_simple_extent_npoints()
         if not count or stores_nothing(old.id, old.dcpl):
             return
         if cells.has_references(old.type):
             self._wait(old.path, old.id)
-        elif not cells.is_plain(old.type):
+        elif not cells.is_fixed_size(old.type):
             self._by_runs(old.path, old.id, new)
         elif not (_is_small_and_full(old, new, count) and self._at_once(old, new)):
             source = dataset_backing(old.id, self._source, raw=True, path=old.path)
@@ -79,7 +79,7 @@ class Contents:
                 target = dataset_backing(new, self._target, raw=True, path=old.path)
             self._move(old.path, source, target)
 
-    def _at_once(self, old: Original, new: h5d.DatasetID) -> bool:
+    def _at_once(self, old: SourceDataset, new: h5d.DatasetID) -> bool:
         """Copy a small array in one call, unless some chunk of the copy would hold only fill."""
         box = Box.whole(old.space.shape)
         with self._target.guard(), self._read(old.path, old.id, old.type, box) as values:
@@ -126,7 +126,7 @@ class Contents:
         type_id, pace = old.get_type(), cells.Pace(old, new)
         dcpl = new.get_create_plist()
         sparse = implies_fill(dcpl) and dcpl.fill_value_defined() == h5d.FILL_VALUE_DEFAULT
-        for box in pace.runs(stored_boxes(bytes_store(old, self._source, path))):
+        for box in pace.runs(stored_boxes(bytes_backing(old, self._source, path))):
             with self._target.guard(), self._read(path, old, type_id, box) as values:
                 pace.learn(type_id, values)
                 self._repoint(old, type_id, values)
@@ -158,7 +158,7 @@ def _has_blank_chunk(dcpl: h5p.PropDCID, type_id: h5t.TypeID, values: cells.Cell
     return not occupied.all()
 
 
-def _is_small_and_full(array: Original, copy: h5d.DatasetID, count: int) -> bool:
+def _is_small_and_full(array: SourceDataset, copy: h5d.DatasetID, count: int) -> bool:
     # On a growing axis, the chunks of a small array can be of any size.
     most = max(count, cells.chunk_cells(array.id), cells.chunk_cells(copy))
     if most * array.type.get_size() > cells.SMALL_NBYTES:

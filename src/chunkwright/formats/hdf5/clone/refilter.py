@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from h5py import h5p, h5t, h5z
 
-from chunkwright.codecs.compression import Compression
-from chunkwright.formats.hdf5.cells import is_plain
 from chunkwright.formats.hdf5.filters import filter_names, set_compression
-from chunkwright.geometry.types import Shape
+from chunkwright.formats.hdf5.libhdf5.cells import is_fixed_size
+from chunkwright.model.compression import Compression
+from chunkwright.model.types import Shape
 
 _BZIP2, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD, _BLOSC2 = 307, 32001, 32004, 32008, 32015, 32026
 _ALWAYS_EXACT = {
@@ -60,7 +60,7 @@ def keep_filters(
     old: h5p.PropDCID, new: h5p.PropDCID, type_id: h5t.TypeID, chunks: Shape
 ) -> list[str]:
     """Give `new` the filters of `old`. Returns those that could not stay, and gave way to gzip."""
-    cells, plain, dropped = math.prod(chunks), is_plain(type_id), []
+    cells, plain, dropped = math.prod(chunks), is_fixed_size(type_id), []
     for (code, flags, settings), name in zip(_filters(old), filter_names(old), strict=True):
         usable = _is_exact(code, settings) and _can_encode(code)
         if code == h5z.FILTER_SZIP:
@@ -84,5 +84,5 @@ def _can_encode(code: int) -> bool:
 
 
 def replace_filters(new: h5p.PropDCID, wanted: Compression | None, type_id: h5t.TypeID) -> None:
-    dtype: np.dtype[Any] = np.dtype(f"V{type_id.get_size()}" if is_plain(type_id) else object)
+    dtype: np.dtype[Any] = np.dtype(f"V{type_id.get_size()}" if is_fixed_size(type_id) else object)
     set_compression(new, wanted, dtype)

@@ -8,18 +8,18 @@ from h5py import h5d, h5g, h5l, h5o
 from h5py._objects import ObjectID
 
 from chunkwright.errors import MissingFileError
-from chunkwright.formats.hdf5.failures import translated
-from chunkwright.formats.hdf5.objects import (
-    Identities,
+from chunkwright.formats.hdf5.external import missing_sources
+from chunkwright.formats.hdf5.libhdf5.failures import translated
+from chunkwright.formats.hdf5.libhdf5.objects import (
+    ObjectIds,
     child_path,
     link_names,
     resolve,
     text,
 )
-from chunkwright.formats.hdf5.outside import missing_sources
 
 
-class Step(NamedTuple):
+class LinkVisit(NamedTuple):
     path: str
     depth: int
     """How many groups lie between the root and the link."""
@@ -32,7 +32,7 @@ class Step(NamedTuple):
     """No earlier step led to this object."""
 
 
-def steps(root: h5g.GroupID, identify: Identities, *, follow_links: bool) -> Iterator[Step]:
+def steps(root: h5g.GroupID, identify: ObjectIds, *, follow_links: bool) -> Iterator[LinkVisit]:
     """Depth first, without recursion, entering no group twice.
 
     A soft link in another file counts from that file's root, so it is followed too.
@@ -45,7 +45,7 @@ def steps(root: h5g.GroupID, identify: Identities, *, follow_links: bool) -> Ite
         if name is None:
             stack.pop()
             continue
-        step = Step(
+        step = LinkVisit(
             child_path(parent, name), len(stack) - 1, group, name, group.links.get_info(name)
         )
         node = None
@@ -64,7 +64,7 @@ def steps(root: h5g.GroupID, identify: Identities, *, follow_links: bool) -> Ite
             stack.append((step.path, node, identity.file != identify.home, iter(link_names(node))))
 
 
-def require_sources(root: h5g.GroupID, identify: Identities, location: str) -> None:
+def require_sources(root: h5g.GroupID, identify: ObjectIds, location: str) -> None:
     """Refuse to follow links if any of the data that they lead to is missing, and name it all."""
     lines = []
     for step in steps(root, identify, follow_links=True):
@@ -83,6 +83,6 @@ def require_sources(root: h5g.GroupID, identify: Identities, location: str) -> N
         )
 
 
-def _open(step: Step, location: str) -> ObjectID:
+def _open(step: LinkVisit, location: str) -> ObjectID:
     with translated("open", f"{step.path!r} in {location!r}"):
         return h5o.open(step.group, step.name)

@@ -1,0 +1,1 @@
+"""The CF conventions, as pure functions: masks, packing and calendars."""

@@ -1,0 +1,92 @@
+"""CF's `_FillValue`, which marks missing data, and how xarray spells it in each Zarr format.
+
+In format 3 it is an attribute, with floats in base64. In format 2 it is the array's own
+`fill_value`, which other writers set to zero and mean nothing by.
+"""
+
+import base64
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from chunkwright.cf.fills import FILL_VALUE, as_cell
+from chunkwright.model.spec import ArraySpec
+
+NO_CELL = "left out these attributes, as no cell of their array can have that value"
+MISSING_VALUE = "missing_value"
+_FLOAT_WORDS = ("NaN", "Infinity", "-Infinity")
+
+
+def declared_mask(attrs: Mapping[str, Any], dtype: np.dtype[Any]) -> Any:
+    """The `_FillValue` as a cell of the array, or None if there is none that a cell could be."""
+    if FILL_VALUE not in attrs:
+        return None
+    values = np.ravel(np.asarray(attrs[FILL_VALUE], object))
+    if values.size == 1 and isinstance(values[0], float):
+        return as_cell(float(values[0]), dtype)  # A double beside float32 means the nearest one.
+    cell = as_cell(attrs[FILL_VALUE], dtype)
+    if cell is None and dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true":
+        unsigned = as_cell(attrs[FILL_VALUE], np.dtype(f"u{dtype.itemsize}"))
+        return None if unsigned is None else unsigned.view(f"i{dtype.itemsize}")
+    return cell
+
+
+def xarray_opens(spec: ArraySpec) -> bool:
+    """xarray needs dimension names, so without them nobody takes a storage fill for a mask."""
+    return any(spec.dims) or not spec.dims
+
+
+def v2_fill_is_mask(spec: ArraySpec, attrs: Mapping[str, Any]) -> bool:
+    """Zero is every writer's default, so it counts only on data that are packed in CF's way."""
+    if spec.fill_value is None or not xarray_opens(spec) or spec.dtype.kind not in "iufSUTO":
+        return False
+    if spec.dtype.kind in "UT" and spec.fill_value == "0":
+        return False  # zarr-python 2 gave text its default too.
+    return bool(spec.fill_value) or "scale_factor" in attrs or "add_offset" in attrs
+
+
+def without_nan(spelled: Any) -> Any:
+    """A `missing_value` in JSON as numbers that mask the same cells, or None if none is needed.
+
+    NaN is missing anyway. Beside text, even the other numbers of a list would mask nothing.
+    """
+    items = spelled if isinstance(spelled, list) else [spelled]
+    kept = [float(each) if each in _FLOAT_WORDS else each for each in items if each != "NaN"]
+    return kept if len(kept) > 1 else next(iter(kept), None)
+
+
+def mask_to_json(mask: Any, dtype: np.dtype[Any]) -> Any:
+    """The attribute in format 3, or None for a type for which xarray would fail to read it."""
+    match dtype.kind:
+        case "b" | "i" | "u":
+            return mask.item()
+        case "f":
+            return _to_base64(mask)
+        case "c":
+            return [_to_base64(mask.real), _to_base64(mask.imag)]
+    return None
+
+
+def mask_from_json(value: Any, dtype: np.dtype[Any]) -> Any:
+    """A cell, from xarray's spelling or a plain one; the value itself if it is neither."""
+    try:
+        if dtype.kind == "f":
+            return dtype.type(_to_float(value))
+        if dtype.kind == "c":
+            return dtype.type(complex(*map(_to_float, value)))
+    except (ValueError, TypeError, OverflowError, struct.error):
+        return value
+    cell = as_cell(value, dtype)
+    return value if cell is None else cell
+
+
+def _to_base64(number: Any) -> str:
+    return base64.standard_b64encode(struct.pack("<d", number)).decode()
+
+
+def _to_float(value: Any) -> float:
+    if isinstance(value, str) and value not in _FLOAT_WORDS:
+        value = struct.unpack("<d", base64.standard_b64decode(value))[0]
+    return float(value)

@@ -1,0 +1,184 @@
+"""One way to store a variable that loses nothing of any file, where the files differ."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from chunkwright.cf.calendars import TimeSpan, TimeUnits
+from chunkwright.cf.coding import MISSING_ATTRS, PACKING_ATTRS, Coding
+from chunkwright.cf.fills import default_fill
+from chunkwright.errors import DataError
+from chunkwright.model.types import Values
+
+Slabs = Callable[[], Iterable[tuple[str, Coding, Values]]]
+"""Reads a variable from every file: the file, its coding, and some of its stored values."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recoding:
+    """Unpacked values of `dtype`, with one `fill` for all that is missing, counted by `clock`."""
+
+    dtype: np.dtype[Any]
+    fill: Any = None
+    clock: TimeUnits | None = None
+    masks_invalid: bool = False
+    """Values outside their own file's valid range become missing ones."""
+
+    def apply(self, coding: Coding, stored: Values) -> Values:
+        if self.dtype.kind not in "iuf":
+            return stored.astype(self.dtype)
+        values, absent = coding.decode(stored)
+        if self.masks_invalid:
+            absent = absent | coding.invalid(stored)
+        if self.clock is not None and coding.clock is not None:
+            counts, where = np.unique(values[~absent], return_inverse=True)
+            instants = coding.clock.instants(counts)
+            if instants is None:
+                raise DataError("a file's times changed while it was being joined. Run it again.")
+            values = np.zeros(stored.shape, self.dtype)
+            values[~absent] = self.clock.counts(instants, self.dtype)[where]
+        values = values.astype(self.dtype, copy=False)
+        if self.fill is not None:
+            return np.where(absent, self.fill, values)
+        if coding.unwritten is None:
+            return values
+        return np.where(stored == coding.unwritten, default_fill(self.dtype), values)
+
+    def attrs(self, original: Mapping[str, Any]) -> dict[str, Any]:
+        if self.dtype.kind not in "iuf":
+            return dict(original)
+        replaced = (*MISSING_ATTRS, *PACKING_ATTRS)
+        attrs = {name: value for name, value in original.items() if name not in replaced}
+        if self.fill is not None:
+            attrs = {"_FillValue": self.fill} | attrs
+        if self.clock is not None and "units" in attrs:
+            attrs["units"] = self.clock.units
+        return attrs
+
+
+def reconcile(
+    path: str, codings: Mapping[Coding, str], slabs: Slabs, *, unit_ns: int | None = None
+) -> Recoding | None:
+    """None if the stored values can be joined untouched.
+
+    `codings` has each distinct one with a file that uses it, that of the first file first.
+    Times are given in `unit_ns` or a finer unit, if that is named.
+    """
+    clocks = {coding.clock for coding in codings}
+    too_coarse = any(clock and unit_ns and clock.unit_ns > unit_ns for clock in clocks)
+    # Writers choose between int64 and float64 times file by file, as the values demand.
+    mixed = None not in clocks and any(c.held == "i8" for c in codings)
+    mixed = mixed and any(coding.held.kind == "f" for coding in codings)
+    retime = len(clocks) > 1 or too_coarse or mixed
+    if len(codings) == 1 and not retime:
+        return None
+    check_meanings(path, codings)
+    dtype = _common_type(path, codings, retime=retime)
+    if dtype.kind not in "iuf":
+        return Recoding(dtype)
+    if retime:
+        return _retimed(path, codings, dtype, slabs, unit_ns)
+    masks = {coding.missing for coding in codings}
+    packed = any(coding.packed for coding in codings)
+    if packed and any(c.unwritten is not None or c.valid != (None, None) for c in codings):
+        return Recoding(dtype, dtype.type("nan"), masks_invalid=True)
+    if masks == {frozenset()}:
+        return Recoding(dtype)
+    if len(masks) == 1 and len(shared := next(iter(masks))) == 1 and not packed:
+        return Recoding(dtype, dtype.type(*shared))
+    if dtype.kind == "f":
+        return Recoding(dtype, dtype.type("nan"))
+    if dtype.itemsize == 8:
+        _refuse(path, codings, "missing values", lambda coding: sorted(map(int, coding.missing)))
+    # One file's missing value may be another's data. A wider type has a value that is neither.
+    wider = np.dtype(f"i{2 * dtype.itemsize}")
+    return Recoding(wider, wider.type(np.iinfo(wider).min))
+
+
+def check_meanings(path: str, codings: Mapping[Coding, str]) -> None:
+    def units(coding: Coding) -> str | None:
+        return repr(coding.clock.units) if coding.clock else dict(coding.meaning).get("units")
+
+    if len({coding.clock is None for coding in codings}) > 1:
+        _refuse(path, codings, "units", units)
+    for name in dict.fromkeys(name for coding in codings for name, _ in coding.meaning):
+        if len({_meaning(name, coding) for coding in codings}) > 1:
+            _refuse(path, codings, name, functools.partial(_meaning, name))
+
+
+def _meaning(name: str, coding: Coding) -> str | None:
+    return dict(coding.meaning).get(name)
+
+
+def _common_type(path: str, codings: Mapping[Coding, str], *, retime: bool) -> np.dtype[Any]:
+    dtypes = [coding.unpacked for coding in codings]
+    kinds = {dtype.kind for dtype in dtypes}
+    if not (kinds <= set("iuf") or (len(kinds) == 1 and kinds <= set("SUMmc"))):
+        _refuse(path, codings, "type", lambda coding: coding.stored)
+    common = np.result_type(*dtypes)
+    wide = any(coding.held.kind in "iu" and coding.held.itemsize == 8 for coding in codings)
+    # No float holds every 64-bit integer. Times are exempt, as each of theirs is checked.
+    if common.kind == "f" and wide and not retime:
+        _refuse(path, codings, "type", _type_and_packing)
+    return common
+
+
+def _type_and_packing(coding: Coding) -> str:
+    packing = f" times {coding.scale or 1} plus {coding.offset or 0}"
+    return f"{coding.held}{packing if coding.packed else ''}"
+
+
+def _retimed(
+    path: str,
+    codings: Mapping[Coding, str],
+    dtype: np.dtype[Any],
+    slabs: Slabs,
+    unit_ns: int | None,
+) -> Recoding:
+    """The first file's units and type if they hold every moment, or else the nearest that do."""
+    clocks = [coding.clock for coding in codings if coding.clock is not None]
+    span, any_absent = TimeSpan(clocks[0].epoch_ns), False
+    earliest = math.inf
+    candidates = _candidates(clocks[0], dtype, unit_ns or clocks[0].unit_ns)
+    for location, coding, stored in slabs():
+        values, absent = coding.decode(stored)
+        instants = coding.clock.instants(np.unique(values[~absent])) if coding.clock else None
+        if instants is not None:
+            span.add(instants)
+            candidates = [each for each in candidates if span.fits(each[0].unit_ns, each[1])]
+        if instants is None or not candidates:
+            raise DataError(
+                f"cannot join {path!r}: its times in {location!r} cannot be given exactly in "
+                f"{clocks[0].units!r} or any finer unit. Give all the files the same time units."
+            )
+        any_absent, earliest = any_absent or bool(absent.any()), min([earliest, *instants])
+    if not all(clocks[0].shares_dates(clock, earliest) for clock in clocks):
+        _refuse(path, codings, "calendar", lambda coding: coding.clock and coding.clock.calendar)
+    clock, dtype = candidates[0]
+    fill = dtype.type("nan" if dtype.kind == "f" else np.iinfo(dtype).min)
+    return Recoding(dtype, fill if any_absent else None, clock)
+
+
+def _candidates(
+    first: TimeUnits, dtype: np.dtype[Any], unit_ns: int
+) -> list[tuple[TimeUnits, np.dtype[Any]]]:
+    kinds = ("f8", "i8") if dtype.kind == "f" else ("i8",)
+    # The least integer may be needed for what is missing, and for an unsigned type that is zero.
+    dtypes = [*([] if dtype.kind == "u" else [dtype]), *map(np.dtype, kinds)]
+    clocks = [clock for clock in first.and_finer() if clock.unit_ns <= unit_ns]
+    return [(clock, each) for clock in clocks for each in dtypes]
+
+
+def _refuse(
+    path: str, codings: Mapping[Coding, str], what: str, value: Callable[[Coding], object]
+) -> NoReturn:
+    first, *others = codings
+    other = next((coding for coding in others if value(coding) != value(first)), others[0])
+    raise DataError(
+        f"cannot join {path!r} without loss: it has {what} {value(first)} in {codings[first]!r}, "
+        f"but {value(other)} in {codings[other]!r}. Make the files agree, or join them apart."
+    )

@@ -1,0 +1,1 @@
+"""Deflate: the codec, and the tuning and splicing that make it fast."""

@@ -1,0 +1,1 @@
+"""Commits to a folder of keys: stage, record, roll forward."""

@@ -1,0 +1,1 @@
+"""Commits to one file, through a redo journal beside it."""

@@ -1,0 +1,248 @@
+"""The redo journal beside a file. Whoever has locked it is the file's one writer."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+from chunkwright.commit.journal import record
+from chunkwright.commit.journal.record import Extent, JournalHeader
+from chunkwright.commit.sidecars import journal_path
+from chunkwright.system import disk, locks
+from chunkwright.system.locks import Lock, Notice
+from chunkwright.system.permissions import copy_permissions
+
+NOTICE_SECONDS = 0.001
+"""From the file's time moving to the first commit. A reader need not look again any sooner."""
+
+_CLAIM_ATTEMPTS = 4
+_KEPT_NBYTES = 16 << 20
+_TICK_SECONDS = 3.0
+"""The coarsest file systems count time in steps of two seconds."""
+
+
+class JournalRecovery(NamedTuple):
+    replayed_nbytes: int = 0
+    """Of a commit that was recorded, and is now finished."""
+    dropped_nbytes: int = 0
+    """That were appended and never committed."""
+
+
+class Journal:
+    """The journal of the file at `path`, which need not exist yet. Methods raise OSError."""
+
+    def __init__(self, path: str, location: str, *, durable: bool, briefly: bool = False) -> None:
+        """`briefly` is for a reader that only tidies up: writers wait for it, it waits for none."""
+        self.path = journal_path(path)
+        self.durable = durable
+        self._header = JournalHeader()
+        self._listed = False
+        self.descriptor, self._lock = _claim(self.path, location, briefly)
+        self._seal = record.new_seal()
+        self._known = self._read_header()
+        self._unexamined = not self.empty
+        self._unseen_mtime_ns: int | None = None
+        with suppress(OSError):
+            status = os.stat(path)
+            self._unseen_mtime_ns = status.st_mtime_ns
+            copy_permissions(status, self.descriptor, also=stat.S_IRUSR | stat.S_IWUSR)
+
+    @property
+    def empty(self) -> bool:
+        return not os.fstat(self.descriptor).st_size
+
+    @property
+    def recorded(self) -> bool:
+        """Whether it may hold a commit that is not yet safe in the file."""
+        return self._unexamined or bool(self._header.table_nbytes)
+
+    def is_ours(self) -> bool:
+        """False once another writer has taken it over, which only missing locks allow."""
+        return self._read_header() == self._known
+
+    def begin(self, data: int, nbytes: int, anchor_offset: int) -> None:
+        """Note that the first `nbytes` are committed, and that no commit is under way."""
+        anchor = anchor_offset, record.anchor_crc(data, anchor_offset, nbytes)
+        inodes = os.fstat(data).st_ino, os.fstat(self.descriptor).st_ino
+        header = JournalHeader(self._header.generation, nbytes, *anchor, seal=self._seal)
+        self._put(header._replace(file_inode=inodes[0], journal_inode=inodes[1]))
+
+    def commit(
+        self, data: int, marks: Lock, extents: Sequence[Extent], nbytes: int, *, end: int
+    ) -> None:
+        """Write `extents`, which lie before `end`, to the file in order, and make it `nbytes` long.
+
+        What was appended to the file is there already. If this raises with `recorded` false,
+        the commit did not happen; if true, recovery decides.
+        """
+        extents = list(record.pieces(extents))
+        self._seal = record.new_seal()
+        header = self._header._replace(new_nbytes=nbytes, seal=self._seal, table_offset=end)
+        if os.fstat(data).st_size > header.seal_offset:
+            disk.truncate(data, header.seal_offset)
+        disk.write(data, header.seal_offset, header.seal_bytes)
+        table_nbytes, table_crc = record.write_table(self.descriptor, data, extents, end)
+        self._sync(data)
+        if self.durable and not self._listed:
+            disk.sync_folder(os.path.dirname(self.path))
+            self._listed = True
+        header = header._replace(
+            generation=header.generation + 1,
+            tail_crc=record.tail_crc(data, header.old_nbytes, nbytes),
+            table_nbytes=table_nbytes,
+            table_crc=table_crc,
+        )
+        with self._applying(data, marks):
+            self._check_undisturbed(data, header)
+            self._put(header)
+            self._sync(self.descriptor)
+            self._check_undisturbed(data, header)
+            self._apply(data, extents)
+        self._trim()
+
+    def recover(self, data: int, marks: Lock) -> JournalRecovery:
+        """Finish or undo what a dead writer left."""
+        self._header = header = record.parse_header(self._read_header(), self.path)
+        extents = record.read_commit(self.descriptor, data, header, self.path)
+        self._unexamined = False
+        if extents is None:
+            self._header = header._replace(table_nbytes=0)
+            return JournalRecovery(dropped_nbytes=self._drop_tail(data))
+        # Whatever this handle's own commits are to be, the dead writer's may have been durable.
+        durable, self.durable = self.durable, True
+        with self._applying(data, marks):
+            self._sync(data)
+            self._put(header._replace(generation=(header.generation + 1) % 2**63))
+            self._sync(self.descriptor)
+            disk.sync_folder(os.path.dirname(self.path))
+            self._apply(data, extents)
+        self.durable = durable
+        return JournalRecovery(replayed_nbytes=sum(extent.nbytes for extent in extents))
+
+    def clear(self) -> None:
+        """Forget the file, because another is about to take its name."""
+        if not self.empty:
+            disk.truncate(self.descriptor, 0)
+            self._known = b""
+            self._sync(self.descriptor)
+        self._header, self._unexamined = JournalHeader(self._header.generation + 1), False
+
+    def abandon(self, data: int, nbytes: int) -> None:
+        """Give back the space of a transaction that is not to be committed."""
+        if os.fstat(data).st_size > nbytes:
+            disk.truncate(data, nbytes)
+        self._trim()
+
+    def close(self) -> None:
+        """Let go, and remove the journal unless it is needed."""
+        try:
+            if not self.recorded and self.is_ours() and self._lock.names(self.path):
+                disk.remove(self.path)
+                if self._listed:
+                    disk.sync_folder(os.path.dirname(self.path))
+        except OSError:
+            pass  # A journal that records nothing does no harm.
+        finally:
+            self._lock.release()
+            os.close(self.descriptor)
+
+    def _read_header(self) -> bytes:
+        return os.pread(self.descriptor, record.HEADER_NBYTES, 0)
+
+    def _check_undisturbed(self, data: int, header: JournalHeader) -> None:
+        """A sync can take long enough for another program to step in."""
+        if not (record.is_sealed(data, header) and self.is_ours()):
+            raise OSError(errno.ESTALE, "another program changed the file during the commit")
+
+    def _apply(self, data: int, extents: Sequence[Extent]) -> None:
+        header = self._header
+        for offset, nbytes, source in extents:
+            disk.write(data, offset, os.pread(self.descriptor, nbytes, source))
+            if self.durable and nbytes == record.PIECE_NBYTES:
+                disk.start_writeback(data)
+        self._sync(data)
+        longer = os.fstat(data).st_size > header.new_nbytes
+        self.begin(data, header.new_nbytes, header.anchor_offset)
+        if longer:
+            ended, self._header = self._header, header
+            if header.new_nbytes < header.old_nbytes:
+                # A record that came back after a power cut would not match the shorter file.
+                self._sync(self.descriptor)
+            disk.truncate(data, header.new_nbytes)
+            self._header = ended
+
+    def _trim(self) -> None:
+        """A small journal keeps its blocks, which makes the next sync cheaper."""
+        with suppress(OSError):
+            if not self.recorded and os.fstat(self.descriptor).st_size > _KEPT_NBYTES:
+                disk.truncate(self.descriptor, record.PAYLOADS_OFFSET)
+
+    def _drop_tail(self, data: int) -> int:
+        header, nbytes = self._header, os.fstat(data).st_size
+        if not header.anchor_offset < header.old_nbytes < nbytes:
+            return 0
+        if record.anchor_crc(data, header.anchor_offset, header.old_nbytes) != header.anchor_crc:
+            return 0  # The header is out of date, so the tail may be committed or another's.
+        same_journal = os.fstat(self.descriptor).st_ino == header.journal_inode
+        if same_journal and os.fstat(data).st_ino != header.file_inode:
+            return 0  # The two were not copied together: another file has taken the name.
+        disk.truncate(data, header.old_nbytes)
+        return nbytes - header.old_nbytes
+
+    @contextmanager
+    def _applying(self, data: int, marks: Lock) -> Iterator[None]:
+        self._alert_early_readers(data)
+        marks.outwait(Notice.READING)
+        marks.put(Notice.APPLYING)
+        try:
+            yield
+        finally:
+            marks.lift(Notice.APPLYING)
+
+    def _alert_early_readers(self, data: int) -> None:
+        """Readers that found no journal watch the file's time, so it must move before its bytes."""
+        if self._unseen_mtime_ns is None:
+            return
+        deadline = time.monotonic() + _TICK_SECONDS
+        while os.fstat(data).st_mtime_ns == self._unseen_mtime_ns and time.monotonic() < deadline:
+            os.utime(data)
+            if os.fstat(data).st_mtime_ns == self._unseen_mtime_ns:
+                time.sleep(0.001)
+        time.sleep(NOTICE_SECONDS)
+        self._unseen_mtime_ns = None
+
+    def _put(self, header: JournalHeader) -> None:
+        if header.table_nbytes:
+            self._header = header  # Even a write that fails may have recorded it.
+        raw = header.pack().ljust(record.HEADER_NBYTES, b"\0")
+        disk.write(self.descriptor, 0, raw)
+        self._header, self._known = header, raw
+
+    def _sync(self, descriptor: int) -> None:
+        if self.durable:
+            disk.sync(descriptor)
+
+
+def _claim(path: str, location: str, briefly: bool) -> tuple[int, Lock]:
+    for _ in range(1 if briefly else _CLAIM_ATTEMPTS):
+        # The last holder removes the file before it lets go, perhaps while we open it.
+        with ExitStack() as undo:
+            descriptor = disk.create(path, exclusive=False)
+            undo.callback(os.close, descriptor)
+            try:
+                lock = Lock(path, os.O_RDWR)
+            except FileNotFoundError:
+                continue
+            undo.callback(lock.release)
+            if briefly:
+                lock.put(Notice.TIDYING)
+            taken = lock.take() and (not briefly or locks.is_enforced(path))
+            if taken and lock.names(path) and locks.names(path, descriptor):
+                undo.pop_all()
+                return descriptor, lock
+            if not briefly:
+                lock.outwait(Notice.TIDYING)
+    raise locks.busy(location)

@@ -1,0 +1,1 @@
+"""New stores in a bucket, which has no rename."""

@@ -1,0 +1,1 @@
+"""The job of comparing two trees, or checking one for damage."""

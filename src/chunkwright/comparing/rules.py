@@ -1,0 +1,165 @@
+"""When two objects of any formats are equal: by what they mean, as netCDF would show them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from chunkwright.cf.fills import FILL_VALUE
+from chunkwright.comparing.bits import show_value, unequal
+from chunkwright.formats.comparand import Comparand
+from chunkwright.formats.convert import differing_attrs, is_renamed, target_dtype
+from chunkwright.formats.convert.cf_tree import CfTree, cf_view
+from chunkwright.formats.convert.records import same_columns
+from chunkwright.model.backing import cell_dtype
+from chunkwright.model.dtypes import dtype_metadata, is_text
+from chunkwright.model.findings import (
+    Difference,
+    Finding,
+    Note,
+    Readable,
+    ValuesToCompare,
+    contrast,
+    only_in,
+)
+from chunkwright.model.json_values import NotJson, to_json
+from chunkwright.model.tree import join
+
+_PHONY = "phony_dim_"
+"""netCDF makes up such dimensions for axes that have none, and numbers them as it meets them."""
+
+
+class Rules:
+    """Each method is given the paths of two objects of one kind, and reports under the first."""
+
+    def __init__(self, a: Comparand, b: Comparand) -> None:
+        self.a, self.b = a, b
+        trees = a.tree, b.tree
+        self._formats = a.tree.format, b.tree.format
+        self._views = cf_view(a.tree), cf_view(b.tree)
+        self.both_netcdf = all(format.startswith("netcdf") for format in self._formats)
+        joined = any(isinstance(tree, CfTree) for tree in trees)
+        self.converted = joined or a.tree.format != b.tree.format
+        """A copy between the two goes by what objects mean, and leaves out what only HDF5 has."""
+
+    def as_stored(self, path: str) -> bool:
+        """Whether what a format hides of an object counts too."""
+        return False
+
+    def files(self) -> Iterator[Difference]:
+        """Differences that belong to no object."""
+        return iter(())
+
+    def objects(self, path: str, b_path: str) -> Iterator[Finding]:
+        kind = self.a.kind(path)
+        if kind == "array":
+            yield from self._arrays(path, b_path)
+        elif kind == "group" and self.both_netcdf:
+            yield from self._dimensions(path, b_path)
+        if kind != "type" or not self.converted:
+            yield from self.attributes(path, b_path)
+
+    def attributes(self, path: str, b_path: str) -> Iterator[Finding]:
+        return (finding for _, finding in self.differing_attributes(path, b_path))
+
+    def differing_attributes(self, path: str, b_path: str) -> Iterator[tuple[str, Finding]]:
+        a, b = self._views
+        ours, theirs = a.attrs(path), b.attrs(b_path)
+        differing = differing_attrs(a, path, b, b_path)
+        for name in differing:
+            values = [attrs[name] for attrs in (ours, theirs) if name in attrs]
+            subject = f"attribute {name!r}"
+            if len(values) == 2:
+                yield name, contrast(path, "attribute", subject, *values)
+            elif self.converted and not all(map(_is_portable, values)):
+                yield name, Note(path, f"has the {subject}, which only HDF5 can hold")
+            else:
+                yield name, only_in(path, "attribute", subject, first=name in ours)
+        for name in ours if self.both_netcdf else ():
+            # A fill counts as a cell of its array, whatever type an old writer gave it.
+            if name in theirs and name not in differing and name != FILL_VALUE:
+                x, y = (np.asarray(attrs[name]).dtype for attrs in (ours, theirs))
+                if (x.kind in "iuf" or y.kind in "iuf") and _form(x) != _form(y):
+                    yield name, contrast(path, "attribute", f"the type of attribute {name!r}", x, y)
+
+    def types(self, path: str, x: np.dtype[Any], y: np.dtype[Any]) -> list[Difference]:
+        ours, theirs = self._formats
+        if self.converted and same_columns(cell_dtype(x), cell_dtype(y)):
+            return []
+        converted = _form(target_dtype(x, theirs)), _form(target_dtype(y, ours))
+        if _form(x) != _form(y) and not (
+            self.converted and (_form(y) == converted[0] or _form(x) == converted[1])
+        ):
+            return [contrast(path, "type", "its type", _show_type(x), _show_type(y))]
+        labels = dtype_metadata(x).get("enum"), dtype_metadata(y).get("enum")
+        if ours == theirs and labels[0] != labels[1]:
+            return [contrast(path, "type", "its enumeration", *labels)]
+        return []
+
+    def values(self, path: str, b_path: str) -> Iterator[Finding]:
+        reasons = self.a.obstacle(path), self.b.obstacle(b_path)
+        if all(reasons):
+            yield Note(path, f"was not compared: {reasons[0]}")
+        elif any(reasons):
+            yield Difference(path, "values", f"cannot be compared: {''.join(reasons)}")
+        else:
+            first, second = self.a.tree.backing(path), self.b.tree.backing(b_path)
+            fills = first.layout.fill, second.layout.fill
+            if not self.converted and not self.both_netcdf and unequal(*fills):
+                yield contrast(path, "fill", "its fill value", *map(show_value, fills))
+            yield ValuesToCompare(path, Readable(first), Readable(second))
+
+    def _arrays(self, path: str, b_path: str) -> Iterator[Finding]:
+        x, y = self.a.tree.spec(path), self.b.tree.spec(b_path)
+        if (x.shape, x.null) != (y.shape, y.null):
+            shapes = ("null" if spec.null else spec.shape for spec in (x, y))
+            yield contrast(path, "shape", "its shape", *shapes)
+            return
+        axes = zip(x.dims, y.dims, x.shape, strict=True)
+        if not all(_same_dimension(*axis, converted=self.converted) for axis in axes):
+            yield contrast(path, "shape", "the naming of its axes", x.dims, y.dims)
+        yield from self.types(path, x.dtype, y.dtype) or self.values(path, b_path)
+
+    def _dimensions(self, path: str, b_path: str) -> Iterator[Difference]:
+        ours, theirs = self.a.tree.dimensions(path), self.b.tree.dimensions(b_path)
+        for name in {**ours, **theirs}:
+            # A coordinate behind a link declares its dimension only once the link is followed.
+            linked = self.a.link(join(path, name)) or self.b.link(join(b_path, name))
+            found = ours.get(name), theirs.get(name)
+            if found[0] != found[1] and not linked and not name.startswith(_PHONY):
+                shown = (f"{d[0]}{' (unlimited)' * d[1]}" if d else "missing" for d in found)
+                yield contrast(path, "shape", f"dimension {name!r}", *shown)
+
+
+def _is_portable(value: Any) -> bool:
+    try:
+        to_json(value)
+    except NotJson:
+        return False
+    return True
+
+
+def _same_dimension(first: str | None, second: str | None, length: int, *, converted: bool) -> bool:
+    if first is None or second is None or first == second:
+        return True
+    return any(
+        name.startswith(_PHONY) or (converted and is_renamed(name, other, length))
+        for name, other in ((first, second), (second, first))
+    )
+
+
+def _form(dtype: np.dtype[Any]) -> object:
+    """A type without its byte order, its padding or its way of storing text of any length."""
+    if dtype.names is not None:
+        return [(name, _form(dtype[name].base), dtype[name].shape) for name in dtype.names]
+    if not dtype.hasobject:
+        return dtype.str[1:]
+    if is_text(dtype):
+        return "text"
+    item = dtype_metadata(dtype).get("vlen")
+    return "references" if item is None else ("sequences", _form(np.dtype(item)))
+
+
+def _show_type(dtype: np.dtype[Any]) -> str:
+    item = dtype_metadata(dtype).get("vlen")
+    return str(dtype) if item is None or is_text(dtype) else f"sequences of {item}"

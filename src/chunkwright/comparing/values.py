@@ -1,0 +1,155 @@
+"""Compare the values of two arrays as the engine would copy one onto the other.
+
+A copy's strategies already solve the hard part, which is to meet maps with series in bounded
+memory without decoding each chunk many times.
+"""
+
+import itertools
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from shutil import disk_usage
+from typing import NamedTuple
+
+import numpy as np
+
+from chunkwright.comparing.bits import show_value, unequal
+from chunkwright.engine.access import Access
+from chunkwright.engine.routes import open_access
+from chunkwright.engine.transfer import Advance, Transfer, item_nbytes
+from chunkwright.engine.workers import Workers
+from chunkwright.errors import BudgetError
+from chunkwright.model.backing import RegionBacking
+from chunkwright.model.findings import Difference, Readable, ValuesToCompare, both
+from chunkwright.model.grid import Box, without
+from chunkwright.model.types import Cell, Coords, Values
+from chunkwright.model.units import KiB, MiB
+from chunkwright.planning.strategy import Strategy, choose_strategy
+
+_PIECE_NBYTES = MiB
+_SMALL_NBYTES = 256 * KiB
+
+
+class Budget(NamedTuple):
+    nbytes: int
+    held_nbytes: int
+    """How much of it is taken already."""
+    scratch: str
+
+
+def compare_values(
+    pair: ValuesToCompare, workers: Workers, budget: Budget, advance: Advance
+) -> tuple[list[Difference], int]:
+    """The first cell that differs, if any does, and how many bytes of values were looked at."""
+    first, second = (open_access(side.backing, workers) for side in (pair.first, pair.second))
+    judge = _Judge(first, second, workers, pair.significant)
+    if first.layout.nbytes and max(first.layout.chunk_nbytes, second.layout.chunk_nbytes) > MiB:
+        # Refuse before a chunk is read: for a small array too, and to check a listing of chunks.
+        _strategy(Transfer(first, judge, blank=False), budget, 1, stored=1)
+    ragged = first.layout.dtype.hasobject and first.layout.nbytes > first.layout.dtype.itemsize
+    if first.layout.nbytes <= _SMALL_NBYTES and not ragged:
+        whole = Box.whole(first.layout.shape)
+        judge.write_box(whole.start, first.read_box(whole))
+        advance(1.0)
+    else:
+        transfer = Transfer(first, judge)
+        transfer.run(_strategy(transfer, budget, workers.threads), budget.scratch, advance)
+        judge.check_rest()
+    nbytes = judge.compared * first.layout.dtype.itemsize
+    if (index := judge.first) is None:
+        return [], nbytes
+    shown = both(_show(pair.first, first, index), _show(pair.second, second, index))
+    more = f"; {judge.count - 1:,} more differ" if judge.count > 1 else ""
+    where = f" at {list(index)}" if index else ""
+    return [Difference(pair.path, "values", f"the value{where} is {shown}{more}", index)], nbytes
+
+
+def _strategy(
+    transfer: Transfer, budget: Budget, threads: int, stored: int | None = None
+) -> Strategy:
+    """The room that a copy keeps for encoding serves to decode the second array and compare."""
+    job = replace(transfer.job(spillable=True), identical=False)
+    job = job if stored is None else replace(job, stored=stored)
+    if not os.access(budget.scratch, os.W_OK) or disk_usage(budget.scratch).free < 2 * job.nbytes:
+        job = replace(job, spillable=False)
+    try:
+        return choose_strategy(job, budget.nbytes, threads, held_nbytes=budget.held_nbytes)
+    except BudgetError as error:
+        words = str(error).replace("cannot copy", "cannot compare", 1)
+        raise BudgetError(words.replace("to encode a target", "a target")) from None
+
+
+def _show(side: Readable, access: Access, index: Cell) -> str:
+    if side.show:
+        return side.show(index)
+    return show_value(access.read_box(Box.at(index, [1] * len(index))).reshape(()))
+
+
+class _Judge(Access):
+    """Stands in for the second array as the target of a copy, and compares what it is given."""
+
+    def __init__(
+        self, first: Access, second: Access, workers: Workers, significant: Values | None
+    ) -> None:
+        super().__init__(second.backing, workers)
+        self.layout = replace(second.layout, dtype=first.layout.dtype, fill=first.layout.fill)
+        self._second, self._significant = second, significant
+        self._piece_cells = _PIECE_NBYTES // item_nbytes(second.layout.dtype)
+        self._done = [np.empty((0, len(self.layout.shape)), np.int64)]
+        self._turn = threading.Lock()
+        self.first: Cell | None = None
+        self.count = self.compared = 0
+
+    def _read_box(self, box: Box, out: Values) -> None:
+        self._second.read_box(box, out)
+
+    def write_box(self, start: Cell, values: Values, only: Coords | None = None) -> None:
+        box = Box.at(start, values.shape)
+        if only is None:
+            pieces: Iterable[Box] = self.grid.within(box, self._piece_cells)
+        else:
+            self._done.append(only)
+            pieces = (self.grid.box(coord) & box for coord in only.tolist())
+        if not values.ndim:
+            self._compare([(box, values)])  # Indexing would make a scalar of it.
+        else:
+            self._compare((piece, values[piece.relative_to(start).slices]) for piece in pieces)
+
+    def check_rest(self) -> None:
+        """Compare the chunks that a copy passes over, as the first array has only fill there."""
+        size = Box.whole(self.layout.shape).size
+        if self.compared == size:
+            return
+        done = np.concatenate(self._done)
+        stored = self._second.stored()
+        if stored is None:
+            stored = self.grid.touched(Box.whole(self.layout.shape))
+        boxes = map(self.grid.box, without(stored, done))
+        self._compare((box, np.broadcast_to(self.layout.fill, box.shape)) for box in boxes)
+        blank_count = size - self.compared
+        if blank_count and unequal(self.layout.fill, self._second.layout.fill, self._significant):
+            seen = set(map(tuple, done.tolist() + stored.tolist()))
+            coords = (np.unravel_index(at, self.grid.counts) for at in itertools.count())
+            blank = next(coord for coord in coords if coord not in seen)
+            self._record(self.grid.box([int(i) for i in blank]).start, blank_count)
+
+    def _compare(self, pieces: Iterable[tuple[Box, Values]]) -> None:
+        backing = self._second.backing
+        serial = isinstance(backing, RegionBacking) and not backing.concurrent_reads
+        (Workers(1) if serial else self.workers).each(self._compare_one, pieces)
+
+    def _compare_one(self, piece: tuple[Box, Values]) -> None:
+        box, values = piece
+        differs = unequal(values, self._second.read_box(box), self._significant)
+        with self._turn:
+            self.compared += box.size
+        if differs.any():
+            at = np.unravel_index(differs.argmax(), differs.shape)
+            index = tuple(a + int(i) for a, i in zip(box.start, at, strict=True))
+            self._record(index, int(np.count_nonzero(differs)))
+
+    def _record(self, index: Cell, count: int) -> None:
+        with self._turn:
+            self.count += count
+            self.first = index if self.first is None else min(self.first, index)

@@ -1,0 +1,198 @@
+"""Compare two files, or check one for damage."""
+
+import math
+import os
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
+from typing import Any, TypeAlias
+
+from chunkwright.comparing.damage import check_structure, check_values
+from chunkwright.comparing.structure import compare_structure
+from chunkwright.comparing.values import Budget, compare_values
+from chunkwright.engine.progress import Progress
+from chunkwright.engine.workers import Workers
+from chunkwright.errors import CorruptError
+from chunkwright.formats.opening import open_tree
+from chunkwright.model.findings import (
+    Difference,
+    EqualValues,
+    Note,
+    ValuesToCheck,
+    ValuesToCompare,
+    damage,
+)
+from chunkwright.model.messages import printable
+from chunkwright.model.tree import Tree
+from chunkwright.model.units import format_count, format_size, parse_size
+from chunkwright.storage.locations import location_of
+from chunkwright.system.resources import default_budget, resident_nbytes
+
+_SHOWN_FINDINGS = 50
+
+_Path: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    """True if two files have equal contents, or if one file has no damage."""
+
+    files: tuple[str, ...]
+    differences: tuple[Difference, ...]
+    notes: tuple[Note, ...]
+    """What could not be looked at, such as an array whose filter is not installed."""
+    array_count: int
+    """How many arrays had their values read."""
+    nbytes: int
+    """The size of those values, once decoded."""
+
+    def __bool__(self) -> bool:
+        return not self.differences
+
+    def __str__(self) -> str:
+        # Damaged chunks are all named: that list is what the check is run for.
+        shown = self.differences if len(self.files) == 1 else self.differences[:_SHOWN_FINDINGS]
+        lines = [self._verdict(), *(f"  {each}" for each in shown)]
+        if hidden := len(self.differences) - len(shown):
+            lines.append(f"  and {hidden} more, which --json or to_dict() lists")
+        lines += [f"note: {path} {message}" for path, message in self.notes]
+        return "\n".join(map(printable, lines))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "equal" if len(self.files) > 1 else "intact": bool(self),
+            "files": list(self.files),
+            "arrays": self.array_count,
+            "nbytes": self.nbytes,
+            "differences": [_as_json(each) for each in self.differences],
+            "notes": [note._asdict() for note in self.notes],
+        }
+
+    def _verdict(self) -> str:
+        names, count = " and ".join(map(repr, self.files)), len(self.differences)
+        read = f"{format_count(self.array_count, 'array')}, {format_size(self.nbytes)} of values"
+        if len(self.files) > 1:
+            return f"{names} differ:" if count else f"{names} are equal: {read}."
+        if count:
+            return f"{names} is damaged in {format_count(count, 'place')}:"
+        return f"{names} is intact: {read}."
+
+
+def _as_json(difference: Difference) -> dict[str, Any]:
+    fields = asdict(difference).items()
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in fields}
+
+
+def verify(
+    a: _Path,
+    b: _Path | None = None,
+    *,
+    memory: int | str | None = None,
+    threads: int | None = None,
+    scratch: _Path | None = None,
+    progress: bool = False,
+) -> Verification:
+    """Compare the contents of two files or stores, however each is chunked and compressed.
+
+    The report is true if they are equal. Otherwise it names each difference, and for an array
+    the first index at which the values differ. Values are compared by their bits.
+
+    Given one file, decode every stored chunk. The report is true if none is damaged.
+
+    `memory` bounds what the call adds to the process. If the two files' chunks cross and the
+    values do not fit, they may pass through a file in the folder `scratch`, which is by default
+    the system's folder for temporary files.
+    """
+    return verify_locations(
+        [location_of(each) for each in (a, b) if each is not None],
+        memory=memory,
+        threads=threads,
+        scratch=None if scratch is None else location_of(scratch),
+        progress=progress,
+    )
+
+
+def verify_locations(
+    locations: list[str],
+    *,
+    memory: int | str | None,
+    threads: int | None,
+    scratch: str | None,
+    progress: bool,
+    whole_process: bool = False,
+) -> Verification:
+    """With `whole_process`, `memory` also counts what the process holds already."""
+    workers = Workers(threads)
+    with ExitStack() as stack:
+        trees = [stack.enter_context(closing(open_tree(each))) for each in locations]
+        held = resident_nbytes() if whole_process else 0
+        budget = _budget(memory, held, scratch)
+        return _run(trees, workers, budget, progress=progress)
+
+
+def compare_trees(
+    a: Tree,
+    b: Tree,
+    *,
+    memory: int | str | None = None,
+    held: int = 0,
+    threads: int | None = None,
+    scratch: str | None = None,
+    progress: bool = False,
+) -> Verification:
+    """`verify` for trees that are open. `held` bytes of `memory` are taken already."""
+    budget = _budget(memory, held, scratch)
+    return _run([a, b], Workers(threads), budget, progress=progress)
+
+
+def _budget(memory: int | str | None, held: int, scratch: str | None) -> Budget:
+    nbytes = held + default_budget() if memory is None else parse_size(memory, option="memory")
+    return Budget(nbytes, held, tempfile.gettempdir() if scratch is None else scratch)
+
+
+def _run(trees: list[Tree], workers: Workers, budget: Budget, *, progress: bool) -> Verification:
+    differences: list[Difference] = []
+    notes, sizes = [], []
+    weights = _weights(trees[0]) if progress else {}
+    with Progress(sum(weights.values()), progress) as bar:
+        for item in compare_structure(*trees) if len(trees) > 1 else check_structure(*trees):
+            if isinstance(item, Difference):
+                differences.append(item)
+            elif isinstance(item, Note):
+                notes.append(item)
+            elif isinstance(item, EqualValues):
+                sizes.append(item.nbytes)
+            else:
+                weight = weights.get(item.path, 0)
+                found, nbytes = _read(item, workers, budget, bar, weight)
+                differences += found
+                sizes.append(nbytes)
+    locations = tuple(tree.location for tree in trees)
+    return Verification(locations, tuple(differences), tuple(notes), len(sizes), sum(sizes))
+
+
+def _read(
+    item: ValuesToCompare | ValuesToCheck,
+    workers: Workers,
+    budget: Budget,
+    bar: Progress,
+    weight: int,
+) -> tuple[list[Difference], int]:
+    def advance(fraction: float) -> None:
+        bar.advance(round(fraction * weight))
+
+    try:
+        if isinstance(item, ValuesToCompare):
+            return compare_values(item, workers, budget, advance)
+        return check_values(item, workers, budget, advance)
+    except CorruptError as error:
+        return [damage(item.path, error)], 0
+
+
+def _weights(tree: Tree) -> dict[str, int]:
+    """The size of each array's values. Damage is left for the check itself to report."""
+    try:
+        specs = {each.path: tree.spec(each.path) for each in tree.walk() if each.kind == "array"}
+    except CorruptError:
+        return {}
+    return {path: math.prod(spec.shape) * spec.dtype.itemsize for path, spec in specs.items()}

@@ -1,0 +1,1 @@
+"""The job of copying a tree into another layout or format."""

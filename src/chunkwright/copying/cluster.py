@@ -1,0 +1,217 @@
+"""The same blocks as on one machine, as tasks on a Dask cluster.
+
+A task carries paths and boxes, never handles, and owns whole chunks or shards, so running it
+twice does no harm. A Zarr target is written by the workers. An HDF5 file has one writer, so
+there workers send back encoded chunks and this process stores them.
+"""
+
+import itertools
+import os
+import pickle
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from chunkwright.copying.forecast import Resources
+from chunkwright.copying.tasks import (
+    Assignment,
+    Outbox,
+    SourceRecipe,
+    halt,
+    move_block,
+    spill_block,
+)
+from chunkwright.engine.transfer import Advance, Transfer
+from chunkwright.errors import FileError, MissingDependencyError, WrongTypeError
+from chunkwright.model.backing import ChunkBacking, FlatBacking
+from chunkwright.model.grid import Grid
+from chunkwright.model.messages import warn
+from chunkwright.model.tree import Tree
+from chunkwright.planning.strategy import Strategy
+from chunkwright.storage.locations import absolute
+from chunkwright.storage.scratch import check_room
+from chunkwright.system.resources import default_budget
+
+_SMALL_NBYTES = 2**20
+"""An array this small is carried sooner than a task can be sent."""
+
+_TASKS_PER_WORKER = 3
+"""How many tasks the scheduler holds at a time, whatever the size of the job."""
+
+_PATIENCE_SECONDS = 10
+
+
+@contextmanager
+def connected(executor: Any) -> Iterator[Any]:
+    """A client, from itself or from its scheduler's address."""
+    if not isinstance(executor, str):
+        if not (hasattr(executor, "submit") and hasattr(executor, "nthreads")):
+            raise WrongTypeError(
+                f"executor={executor!r:.60} is not a Dask client. Pass a distributed.Client, or a "
+                "scheduler's address. On one machine, leave it out: threads are used anyway."
+            )
+        yield executor
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise MissingDependencyError(
+            "a cluster needs Dask. Install chunkwright's 'dask' extra."
+        ) from None
+    try:
+        client = Client(executor, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise FileError(
+            f"cannot reach a Dask scheduler at {executor!r}: {error}. Check the address."
+        ) from None
+    with client:
+        yield client
+
+
+def worker_resources(
+    client: Any, memory_nbytes: int | None, threads: int | None, scratch: str | None
+) -> Resources:
+    _await_worker(client)
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    # Dask starts to pause a worker at 80% of its limit, and the worker itself needs room.
+    limits = [worker["memory_limit"] // 2 or default_budget() // len(workers) for worker in workers]
+    threads = threads or min(worker["nthreads"] for worker in workers)
+    return Resources(memory_nbytes or min(limits), 0, threads, scratch and os.path.abspath(scratch))
+
+
+def _await_worker(client: Any) -> None:
+    if client.nthreads():
+        return
+    # An adaptive cluster starts its first worker only once a task is waiting.
+    probe = client.submit(int, pure=False)
+    try:
+        probe.result(timeout=_PATIENCE_SECONDS)
+    except TimeoutError:
+        warn("the Dask cluster has no workers yet. Waiting for the first.")
+        probe.result()
+
+
+class Cluster:
+    def __init__(self, client: Any, resources: Resources, source: Tree, *, joined: bool) -> None:
+        self._client, self._resources, self._source = client, resources, source
+        self._origin = source if joined else absolute(source.location)
+
+    def run(self, path: str, transfer: Transfer, advance: Advance) -> Strategy | None:
+        """Carry one array, or give None if it is better carried by this process."""
+        source, target = transfer.source, transfer.target.backing
+        if source.layout.nbytes < _SMALL_NBYTES or source.layout.dtype.hasobject:
+            return None
+        recipe = SourceRecipe(self._origin, path, source.layout)
+        if isinstance(target, FlatBacking) or recipe.backing_in(self._source) is None:
+            return None
+        resources, writer = self._resources, None
+        if not target.concurrent_stores:
+            if not isinstance(target, ChunkBacking):
+                return None
+            writer, target = target, Outbox(target.label, target.layout, target.pipeline)
+        workers = max(len(self._client.nthreads()), 1)
+        job = replace(
+            transfer.job(spillable=True),
+            indexed=False,
+            workers=workers,
+            returned=writer is not None,
+        )
+        strategy = resources.strategy(job)
+        count, blocks = transfer.blocks(strategy.block)
+        with self._scratch_file(strategy) as scratch:
+            assignment = Assignment(recipe, target, strategy, scratch, transfer.target.omits_fill)
+            share = 1.0
+            if strategy.read_block is not None:
+                incoming, share = Grid(transfer.shape, strategy.read_block), 0.6
+                self._each(
+                    spill_block,
+                    assignment,
+                    incoming.pieces(),
+                    lambda _: advance(0.4 / incoming.count),
+                )
+
+            def receive(parcels: Any) -> None:
+                for coords, encoded in parcels:
+                    assert writer is not None
+                    writer.store(coords, encoded)
+                advance(share / count)
+
+            self._each(move_block, assignment, blocks, receive)
+        return strategy
+
+    def _each(
+        self,
+        task: Callable[..., Any],
+        assignment: Assignment,
+        items: Iterable[Any],
+        receive: Callable[[Any], object],
+    ) -> None:
+        from distributed import KilledWorker, as_completed
+
+        client, queue = self._client, iter(items)
+        # As a task's result rather than scattered data, it can be made again if a worker dies.
+        shared = client.submit(bytes, pickle.dumps(assignment), pure=False)
+        running = as_completed(loop=client.loop)
+        unfinished = {shared}
+
+        def top_up() -> None:
+            room = _TASKS_PER_WORKER * max(len(client.nthreads()), 1) - running.count()
+            for item in itertools.islice(queue, max(room, 1)):
+                unfinished.add(future := client.submit(task, shared, item, pure=False))
+                running.add(future)
+
+        try:
+            top_up()
+            for future in running:
+                receive(future.result())
+                unfinished.remove(future)
+                future.release()
+                top_up()
+        except BaseException as error:
+            self._stop(assignment, unfinished)
+            action = f"cannot copy {assignment.target.label}"
+            if isinstance(error, KilledWorker):
+                raise FileError(
+                    f"{action}: one of its tasks has ended several workers. If they ran out of "
+                    "memory, set a lower memory for each."
+                ) from None
+            if isinstance(error, CancelledError):
+                raise FileError(
+                    f"{action}: the cluster cancelled its tasks, or the scheduler has gone. "
+                    "Check the cluster, and try again."
+                ) from None
+            raise
+
+    def _stop(self, assignment: Assignment, futures: set[Any]) -> None:
+        """See that no task writes while or after the target is cleared away.
+
+        Dask reports a task as cancelled while its thread runs on, so each worker is asked.
+        """
+        client, keys = self._client, {future.key for future in futures}
+        if client.status != "running":
+            return
+        # If the cluster is out of reach, the error that brought us here is the one to tell.
+        with suppress(Exception):
+            client.cancel(list(futures))
+            # Until the scheduler has heard, it may hand a task to a worker that joins.
+            while any(keys.intersection(held) for held in client.processing().values()):
+                time.sleep(0.02)
+            client.run(halt, assignment.name, on_error="ignore")
+
+    @contextmanager
+    def _scratch_file(self, strategy: Strategy) -> Iterator[str | None]:
+        if strategy.read_block is None or self._resources.scratch is None:
+            yield None
+            return
+        check_room(self._resources.scratch, strategy.scratch_nbytes)
+        path = os.path.join(self._resources.scratch, f".chunkwright-{uuid.uuid4().hex}.scratch")
+        try:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+            yield path
+        finally:
+            with suppress(FileNotFoundError):
+                os.remove(path)

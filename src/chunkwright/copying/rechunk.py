@@ -1,0 +1,88 @@
+"""Copy a file into new chunks, compression or format."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from chunkwright.copying.job import run
+from chunkwright.copying.report import RechunkReport
+from chunkwright.copying.request import CopyRequest
+from chunkwright.copying.sources import source_locations
+from chunkwright.model.compression import parse_compression
+from chunkwright.model.schema import Schema
+from chunkwright.model.units import parse_size
+from chunkwright.storage.locations import location_of
+
+_Path = str | os.PathLike[str]
+
+
+def rechunk(
+    source: _Path | Iterable[_Path] | Schema,
+    target: _Path,
+    *,
+    chunks: Any = None,
+    shards: Any = None,
+    arrays: str | Sequence[str] | None = None,
+    compression: str | int | None = "keep",
+    concat: str | int | None = None,
+    zarr_format: int | None = None,
+    follow_links: bool = False,
+    overwrite: bool = False,
+    verify: bool = False,
+    dry_run: bool = False,
+    resume: bool = False,
+    memory: int | str | None = None,
+    threads: int | None = None,
+    scratch: _Path | None = None,
+    executor: Any = None,
+    progress: bool = False,
+    **plan_options: Any,
+) -> RechunkReport:
+    """Write a faithful copy in another layout. It appears whole or not at all.
+
+    Args:
+        source: A path or an s3:// URL; with `concat`, several or a pattern; for a dry run,
+            also a Schema.
+        target: Its suffix chooses the format: .zarr and s3:// are Zarr, .nc is netCDF-4.
+        chunks: Lengths by dimension, a tuple for arrays of that rank, or a Plan. Or give any of
+            `plan`'s arguments, such as `reads=`. With neither, chunks are kept.
+        shards: For Zarr format 3: the same forms as `chunks`, a size, "auto" or "none".
+        arrays: Change only these arrays, or those in these groups. The rest are copied as they are.
+        compression: Such as "gzip:4", "zstd" or None.
+        concat: The dimension along which to join the sources.
+        follow_links: Copy in the data behind external links and virtual arrays.
+        overwrite: Replace the target if it exists. It may be the source.
+        verify: Compare the copy with the source before it is published.
+        dry_run: Only work out and report the plan.
+        resume: Go on with a killed rechunk to Zarr, and keep the work if this one fails too.
+        memory: The most that the call may add to the process; on a cluster, to each worker.
+        scratch: A folder for the scratch file of two passes. The default is the target's.
+        executor: A Dask distributed client, or its scheduler's address.
+        progress: Show a progress bar on standard error if the work is long.
+    """
+    return run(copy_request(**locals()))
+
+
+def copy_request(
+    source: Any,
+    target: _Path,
+    *,
+    arrays: str | Sequence[str] | None,
+    compression: str | int | None,
+    memory: int | str | None,
+    scratch: _Path | None,
+    chunks: Any,
+    shards: Any,
+    plan_options: Mapping[str, Any],
+    **as_given: Any,
+) -> CopyRequest:
+    return CopyRequest(
+        source if isinstance(source, Schema) else source_locations(source),
+        location_of(target),
+        {"chunks": chunks, "shards": shards, **plan_options},
+        arrays=[arrays] if isinstance(arrays, str) else arrays,
+        compression="keep" if compression == "keep" else parse_compression(compression),
+        memory_nbytes=None if memory is None else parse_size(memory, option="memory"),
+        scratch=None if scratch is None else location_of(scratch),
+        **as_given,
+    )

@@ -1,0 +1,113 @@
+"""A rechunk as it was asked for, and the checks that need no file to be open."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from chunkwright.copying.outline import Wanted
+from chunkwright.copying.target import nested, place
+from chunkwright.errors import ExistsError, MissingFileError, OptionError
+from chunkwright.formats.opening import format_for
+from chunkwright.model.schema import Schema
+from chunkwright.model.spec import Format
+from chunkwright.storage.locations import is_remote
+
+
+@dataclass(frozen=True, slots=True)
+class CopyRequest:
+    sources: list[str] | Schema
+    target: str
+    shape_options: Mapping[str, Any]
+    arrays: Sequence[str] | None
+    compression: Wanted
+    concat: str | int | None
+    zarr_format: int | None
+    follow_links: bool
+    overwrite: bool
+    verify: bool
+    dry_run: bool
+    resume: bool
+    memory_nbytes: int | None
+    threads: int | None
+    scratch: str | None
+    executor: Any
+    progress: bool
+    whole_process: bool = False
+    """The memory bound also counts what the process holds already."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.sources, Schema) and not self.dry_run:
+            raise OptionError("a Schema has no values to copy. Pass dry_run=True to see its plan.")
+        for name in ("resume", "zarr_format"):
+            if getattr(self, name) and not self.format.startswith("zarr"):
+                raise OptionError(
+                    f"{name} is for Zarr targets, and {self.target!r} is not one. Leave it out, "
+                    "or end the target's name in .zarr."
+                )
+        if self.scratch is not None and not os.path.isdir(self.scratch):
+            raise MissingFileError(
+                errno.ENOENT,
+                f"the scratch folder {self.scratch!r} is not there. Name a local or mounted one.",
+            )
+        if not self.dry_run:
+            self._check_target()
+
+    @property
+    def format(self) -> Format:
+        return format_for(
+            self.target, zarr_format=3 if self.zarr_format is None else self.zarr_format
+        )
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the copy is to replace its source."""
+        return not isinstance(self.sources, Schema) and place(self.sources[0]) == place(self.target)
+
+    @property
+    def scratch_folder(self) -> str | None:
+        """The system's temporary folder is often in memory, and no cluster shares it."""
+        if self.scratch is not None:
+            return self.scratch
+        if not is_remote(self.target):
+            return os.path.dirname(os.path.abspath(self.target))
+        return tempfile.gettempdir() if self.executor is None else None
+
+    def _check_target(self) -> None:
+        assert not isinstance(self.sources, Schema)
+        target = place(self.target)
+        if os.path.isdir(target) and not self.format.startswith("zarr"):
+            raise OptionError(f"cannot write {self.target!r}: it is a folder. Name a file in it.")
+        for source in map(place, self.sources):
+            if source != target and nested(source, target):
+                raise OptionError(
+                    f"cannot write {self.target!r}: it and {source!r} lie one within the other. "
+                    "Choose a place outside."
+                )
+            if source == target and (self.concat is not None or len(self.sources) > 1):
+                raise OptionError(
+                    f"{self.target!r} is both the target and one of the files to join. "
+                    "Choose a name that the sources' pattern does not match."
+                )
+        if self.shape_options.get("appends") and not self.overwrite and self._target_exists():
+            raise ExistsError(
+                errno.EEXIST,
+                f"{self.target!r} exists, and nothing was added to it: appends= (--append) only "
+                "plans the chunks of a new copy. Adding to a file is a job for `chunkwright "
+                "update`, which this release lacks. In Python, open it with cw.open(path, 'r+') "
+                "and call append on each array.",
+            )
+        if os.path.exists(target) and not self.overwrite:
+            raise ExistsError(
+                errno.EEXIST,
+                f"{self.target!r} exists. To replace it, use overwrite=True (--overwrite).",
+            )
+
+    def _target_exists(self) -> bool:
+        if not is_remote(self.target):
+            return os.path.exists(self.target)
+        from chunkwright.formats.zarr.opening import is_zarr
+
+        return is_zarr(self.target)

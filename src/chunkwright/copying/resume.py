@@ -1,0 +1,151 @@
+"""Going on with a rechunk to Zarr that was killed.
+
+A chunk or a shard appears whole or not at all, so the unfinished store is its own list of
+finished work. All that is recorded is which job it belongs to.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from chunkwright.copying.outline import Outline
+from chunkwright.copying.target import place
+from chunkwright.engine.access import Access
+from chunkwright.errors import CorruptError, FileError
+from chunkwright.formats.zarr.tree import ZarrTree, open_zarr
+from chunkwright.model.grid import Grid, distinct, overlapped
+from chunkwright.model.messages import warn
+from chunkwright.model.types import Coords
+from chunkwright.storage.folder import Folder
+from chunkwright.storage.locations import is_remote
+from chunkwright.storage.stamps import Stamps
+from chunkwright.system.resources import boot_id
+
+RECORD_VERSION = 2
+_RECORD_NAME = "rechunk.json"
+_START_AGAIN = "Run it as before to go on, or without resume (--resume) to start again."
+
+
+class Resumption:
+    """Every rechunk to Zarr leaves a record. Only one that `resume`s reads it."""
+
+    def __init__(
+        self, tree: ZarrTree, sources: list[str], inputs: Stamps, outline: Outline, *, resume: bool
+    ) -> None:
+        self._store, folder = tree.notes
+        self._key = f"{folder}/{_RECORD_NAME}"
+        self._location, self._sources, self._inputs = tree.location, sources, inputs
+        # By place, since another working directory gives the same files other names.
+        found = {place(name): stamp.digest for name, stamp in inputs.items() if stamp}
+        record = {
+            "version": RECORD_VERSION,
+            "source": _digest(iter(found.items())),
+            "options": _digest(_layouts(outline)),
+            "boot": boot_id(),
+        }
+        earlier = self._earlier(record) if resume else None
+        self._resuming = earlier is not None
+        # Chunks are synced only when the store is published, so a power cut may have torn some.
+        rebooted = earlier is not None and (
+            not record["boot"] or earlier.get("boot") != record["boot"]
+        )
+        self._distrusted = rebooted and not self._store.remote
+        if resume and earlier is None:
+            tree.rollback()
+            self._store, _ = tree.notes
+        if earlier is None:
+            self._store.put(self._key, [json.dumps(record).encode()])
+
+    def finished(self, target: Access) -> Coords | None:
+        """The chunks of an array that need not be written again."""
+        stored = target.stored() if self._resuming else None
+        if stored is None or not self._distrusted or not stored.size:
+            return stored
+        layout = target.layout
+        units = Grid(layout.shape, layout.write_unit)
+        whole = [
+            coord
+            for coord in distinct(stored * layout.chunks // layout.write_unit)
+            if _reads(target, units, coord)
+        ]
+        return overlapped(
+            np.array(whole, np.int64).reshape(-1, stored.shape[1]), units, layout.chunks
+        )
+
+    def _earlier(self, record: dict[str, Any]) -> dict[str, Any] | None:
+        try:
+            earlier = json.loads(bytes(self._store.get(self._key, 2**16) or b"null"))
+        except ValueError:
+            warn(f"the record of the unfinished {self._location!r} is damaged; starting again.")
+            return None
+        if not isinstance(earlier, dict):
+            return None
+        if earlier.get("version") not in (1, RECORD_VERSION):
+            raise FileError(
+                f"cannot resume {self._location!r}: its record has version "
+                f"{earlier.get('version')}, and this release reads up to {RECORD_VERSION}. "
+                "Upgrade, or leave out resume."
+            )
+        if earlier["version"] == 1 and self._unchanged_since_version_1(earlier.get("source")):
+            earlier["source"] = record["source"]
+        for key, change in (("source", "the source has"), ("options", "the options have")):
+            if earlier.get(key) != record[key]:
+                raise FileError(
+                    f"cannot resume {self._location!r}: {change} changed since it was begun. "
+                    + _START_AGAIN
+                )
+        return earlier
+
+    def _unchanged_since_version_1(self, digest: object) -> bool:
+        """It knows only the sources' own files. Those that they link to must be older than it."""
+        if digest != _digest(state for source in self._sources for state in _states(source)):
+            return False
+        if not isinstance(self._store, Folder):
+            return True
+        begun_ns, own = (
+            os.stat(self._store.path(self._key)).st_ctime_ns,
+            {*map(place, self._sources)},
+        )
+        linked = (name for name, stamp in self._inputs.items() if stamp and place(name) not in own)
+        return all(os.stat(name).st_ctime_ns <= begun_ns for name in linked)
+
+
+def _reads(target: Access, units: Grid, coord: Coords) -> bool:
+    try:
+        target.read_box(units.box(coord.tolist()))
+    except CorruptError:
+        return False
+    return True
+
+
+def _layouts(outline: Outline) -> Iterator[object]:
+    yield outline.format
+    for path, (_, new) in outline.specs.items():
+        yield [path, new.shape, str(new.dtype), new.chunks, new.shards, str(new.compression)]
+
+
+def _states(location: str) -> Iterator[object]:
+    """The name, size and time of change of each file or object, as version 1 has them."""
+    if is_remote(location):
+        with closing(open_zarr(location)) as tree:
+            yield from sorted(tree.notes[0].states(""))
+        return
+    location = os.path.realpath(location)
+    walked = (
+        os.path.join(folder, name) for folder, _, names in os.walk(location) for name in names
+    )
+    for path in sorted(walked) if os.path.isdir(location) else [location]:
+        status = os.lstat(path)
+        yield [path, status.st_size, status.st_mtime_ns]
+
+
+def _digest(items: Iterator[object]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(json.dumps(item).encode())
+    return digest.hexdigest()

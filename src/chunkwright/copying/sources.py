@@ -1,0 +1,89 @@
+"""What a rechunk reads: one file, or many joined along a dimension, and all that they link to."""
+
+import errno
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+from chunkwright.commit.sidecars import journal_path
+from chunkwright.errors import BusyError, Error, MissingFileError, OptionError, WrongTypeError
+from chunkwright.formats.opening import open_tree
+from chunkwright.model.tree import Tree
+from chunkwright.storage.locations import absolute, is_remote, location_of
+from chunkwright.storage.stamps import Stamps
+
+
+def source_locations(source: Any) -> list[str]:
+    """Paths, URLs and patterns, as locations. A name that exists is never taken for a pattern."""
+    # Open files and arrays can be looped over too, but what they give are not paths.
+    if isinstance(source, Mapping) or hasattr(source, "chunks"):
+        raise WrongTypeError(
+            f"cannot copy from a {type(source).__name__}. Give the path of its file, or store "
+            "its values with create_array(name, data=..., chunks=...)."
+        )
+    single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
+    locations = []
+    for location in map(location_of, [source] if single else source):
+        if is_remote(location) or os.path.lexists(location) or not glob.has_magic(location):
+            locations.append(location)
+        elif matches := sorted(glob.glob(location)):
+            locations += matches
+        else:
+            raise MissingFileError(f"no file matches {location!r}. Check the path.")
+    if not locations:
+        raise OptionError("there is no source. Name at least one file.")
+    return locations
+
+
+@contextmanager
+def open_source(locations: list[str], concat: str | int | None) -> Iterator[tuple[Tree, Stamps]]:
+    """The source, and all its inputs as they were before any was read."""
+    if concat is None and len(locations) > 1:
+        raise OptionError(
+            f"there are {len(locations):,} sources, from {locations[0]!r} to {locations[-1]!r}. "
+            "To join them, name the dimension with concat (--concat time)."
+        )
+    inputs = Stamps()
+    for location in locations:
+        if not os.path.isfile(location) or os.path.exists(journal_path(os.path.realpath(location))):
+            # Opening finishes a dead writer's commit, which must not pass for a later change.
+            open_tree(location).close()
+        inputs.add([absolute(location)])
+    if concat is None:
+        tree = open_tree(locations[0])
+    else:
+        from chunkwright.views.concat import open_joined
+
+        tree = open_joined(locations, concat, inputs)
+    with closing(tree):
+        inputs.add(tree.inputs())
+        yield tree, inputs
+
+
+@contextmanager
+def watching(source: Tree, inputs: Stamps) -> Iterator[Callable[[], None]]:
+    """Give the check that must pass, last of all, before a copy is published.
+
+    A source that changes under a copy can also make it fail in any number of ways. The change is
+    then named as the cause.
+    """
+    checked = False
+
+    def require_unchanged() -> None:
+        nonlocal checked
+        checked = True  # From here on, it may be we who replace the source.
+        if changed := inputs.changed() or (source.stale() and source.location):
+            raise BusyError(
+                errno.EAGAIN,
+                f"{changed!r} was changed while it was copied, so nothing was written. Wait for "
+                "the program that changes it to end, and try again.",
+            )
+
+    try:
+        yield require_unchanged
+    except (Error, OSError) as error:
+        if not (checked or isinstance(error, BusyError)):
+            require_unchanged()
+        raise

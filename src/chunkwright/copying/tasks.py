@@ -1,0 +1,132 @@
+"""What runs on a cluster's workers."""
+
+import asyncio
+import os
+import pickle
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+
+from chunkwright.engine.routes import open_access
+from chunkwright.engine.transfer import Block, Mover
+from chunkwright.engine.workers import Workers
+from chunkwright.errors import FileError
+from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.formats.opening import open_tree
+from chunkwright.model.backing import Backing, ChunkBacking, Encoded, Layout
+from chunkwright.model.grid import Box
+from chunkwright.model.pipeline import Pipeline
+from chunkwright.model.tree import Tree
+from chunkwright.model.types import Coords
+from chunkwright.planning.strategy import Strategy
+from chunkwright.storage.scratch import ScratchFile
+
+Parcel = tuple[Coords, Encoded]
+
+_one_at_a_time = threading.Lock()
+"""The memory bound is for a worker, so its threads share one block instead of taking one each."""
+
+_at_work: set[str] = set()
+_halted: set[str] = set()
+"""The names of assignments that this worker has a block of, and that it may begin no more of."""
+
+
+@dataclass(frozen=True, slots=True)
+class SourceRecipe:
+    origin: str | Tree
+    """A location, or a joined tree, which pickles as its files' paths."""
+    path: str
+    layout: Layout
+
+    def backing_in(self, tree: Tree) -> Backing | None:
+        """The array in the layout that the copy expects: as its values, or as its stored bytes."""
+        if (
+            isinstance(tree, Hdf5Tree)
+            and (raw := tree.raw_backing(self.path)).layout == self.layout
+        ):
+            return raw
+        backing = tree.backing(self.path)
+        return backing if backing.layout == self.layout else None
+
+
+@dataclass(eq=False)
+class Outbox(ChunkBacking):
+    """Stands in for an array that only another process may write."""
+
+    label: str
+    layout: Layout
+    pipeline: Pipeline
+    parcels: list[Parcel] = field(default_factory=list)
+    takes_masks = True
+
+    @property
+    def implies_fill(self) -> bool:
+        """The assignment says whether the real array does."""
+        return True
+
+    def fetch(self, coords: Coords) -> Encoded:
+        raise AssertionError("a block covers whole chunks, so none is read back")
+
+    def store(self, coords: Coords, chunks: Encoded) -> None:
+        payloads = [None if payload is None else bytes(payload) for payload in chunks.payloads]
+        self.parcels.append((coords, Encoded(payloads, chunks.masks)))
+
+    def stored(self) -> Coords:
+        raise AssertionError("only the writer knows what is stored")
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """What all tasks of one array have in common."""
+
+    source: SourceRecipe
+    target: Backing
+    strategy: Strategy
+    scratch: str | None
+    omits_fill: bool
+    name: str = field(default_factory=lambda: os.urandom(8).hex())
+
+
+async def halt(name: str) -> None:
+    """Return once no task of this assignment writes on this worker, or ever will again."""
+    _halted.add(name)
+    while name in _at_work:
+        await asyncio.sleep(0.02)
+
+
+def spill_block(assignment: bytes, box: Box) -> None:
+    with _working(pickle.loads(assignment)) as (mover, file):
+        assert file is not None
+        mover.spill(box, file)
+        # Workers on other machines read it next, and this one may die before it writes back.
+        os.fsync(file.fileno())
+
+
+def move_block(assignment: bytes, block: Block) -> list[Parcel]:
+    work: Assignment = pickle.loads(assignment)
+    with _working(work) as (mover, file):
+        mover.move(block, file)
+    return work.target.parcels if isinstance(work.target, Outbox) else []
+
+
+@contextmanager
+def _working(work: Assignment) -> Iterator[tuple[Mover, ScratchFile | None]]:
+    recipe, workers = work.source, Workers(work.strategy.threads)
+    with _one_at_a_time, ExitStack() as stack:
+        _at_work.add(work.name)
+        stack.callback(_at_work.discard, work.name)
+        if work.name in _halted:
+            raise FileError(f"the copy to {work.target.label} has been stopped.")
+        tree = open_tree(recipe.origin) if isinstance(recipe.origin, str) else recipe.origin
+        stack.enter_context(closing(tree))
+        if (source := recipe.backing_in(tree)) is None:
+            raise FileError(
+                f"{recipe.path!r} in {tree.location!r} is not the same on a worker as where the "
+                "job was planned. Keep the source unchanged, on storage that all workers share."
+            )
+        file = work.scratch and stack.enter_context(closing(ScratchFile.shared(work.scratch)))
+        target = open_access(work.target, workers)
+        if work.omits_fill:
+            target.omit_fill()
+        yield Mover(open_access(source, workers), target, work.strategy), file or None

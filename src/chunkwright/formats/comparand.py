@@ -1,0 +1,70 @@
+"""A tree as `verify` goes through it. A format that knows more than a tree tells overrides this."""
+
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+
+from chunkwright.model.findings import Note, ValuesToCheck
+from chunkwright.model.tree import Entry, Kind, Link, Tree, join
+
+
+class Comparand:
+    """One of the trees that are being compared or checked. Parents are asked about first."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.paths: dict[Hashable, str] = {}
+        """By its identity, the path under which each object was first met."""
+
+    def members(self, path: str, *, stored: bool) -> dict[str, str]:
+        """The paths of a group's members, by name. `stored` includes those that a format hides."""
+        return {name: join(path, name) for name in self.tree.children(path)}
+
+    def kind(self, path: str) -> Kind | None:
+        """None for a link that dangles."""
+        return self.tree.kind(path)
+
+    def link(self, path: str) -> Link | None:
+        """Its `file` is empty for an external link into the file that holds it."""
+        entry = self._links.get(path)
+        return entry.link if entry and entry.kind == "link" else None
+
+    def identity(self, path: str) -> Hashable:
+        """The same for all paths, in any tree, that lead to one object."""
+        entry = self._links.get(path)
+        return self.tree.location, entry.link.target if entry and entry.link else path
+
+    def is_home(self, path: str) -> bool:
+        """Whether an object lies in the file itself, and not behind a link to another."""
+        return True
+
+    def contents(self, path: str) -> Iterator[Note | ValuesToCheck]:
+        """Read all of an object but an array's values, which are left to the caller."""
+        if self.kind(path) == "array":
+            reason = self.obstacle(path)
+            yield (
+                Note(path, f"was not checked: {reason}")
+                if reason
+                else ValuesToCheck(path, self.tree.backing(path))
+            )
+
+    def obstacle(self, path: str) -> str:
+        """Why an array's values cannot be read, or nothing if they can."""
+        description = self.tree.describe(path)
+        return description.reason if description.route == "unreadable" else ""
+
+    def finish(self) -> None:
+        """Raise unless all that was read came from one commit."""
+
+    @cached_property
+    def _links(self) -> dict[str, Entry]:
+        return {entry.path: entry for entry in self.tree.walk() if entry.link}
+
+
+def comparand_of(tree: Tree) -> Comparand:
+    if tree.format in ("hdf5", "netcdf4"):
+        from chunkwright.formats.hdf5.comparison.comparand import Hdf5Comparand
+        from chunkwright.formats.hdf5.tree import Hdf5Tree
+
+        if isinstance(tree, Hdf5Tree):
+            return Hdf5Comparand(tree)
+    return Comparand(tree)

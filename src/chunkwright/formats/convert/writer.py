@@ -1,0 +1,280 @@
+"""One conversion: settle everything, so that a refusal comes first; then build; then move."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from chunkwright.cf.fills import FILL_VALUE
+from chunkwright.cf.masks import xarray_opens
+from chunkwright.errors import UnsupportedError
+from chunkwright.formats.convert.cf_tree import CfTree, cf_view, is_zarr_format
+from chunkwright.formats.convert.dimensions import settle_dimensions
+from chunkwright.formats.convert.extras import note_conventions, note_extensions, other_files
+from chunkwright.formats.convert.losses import Losses
+from chunkwright.formats.convert.records import DType, Recast, text_bytes
+from chunkwright.formats.convert.specs import (
+    is_valueless,
+    is_verbatim,
+    target_path,
+    target_spec,
+    type_attrs,
+)
+from chunkwright.formats.convert.text import TextSurvey
+from chunkwright.formats.convert.to_hdf5 import hdf5_attrs
+from chunkwright.formats.convert.to_zarr import zarr_attrs
+from chunkwright.formats.netcdf.regions import Decoded
+from chunkwright.formats.zarr.dtypes import BYTES
+from chunkwright.formats.zarr.tree import ZarrTree
+from chunkwright.model.backing import Backing, RegionBacking, cell_dtype
+from chunkwright.model.dtypes import dtype_metadata, is_text
+from chunkwright.model.spec import ArraySpec, Dimension, Relayout
+from chunkwright.model.tree import Entry, Move, Tree, split
+
+_KEPT_ATTRS_NBYTES = 4096
+
+_LINKS = (
+    "left out these links, which a conversion or a join does not carry. To copy what lies in "
+    "other files, use follow_links=True (--follow-links)"
+)
+_ALIASES = "left out these second names of objects that are copied under their first"
+_TYPES = "left out these named types, which a conversion or a join does not carry"
+_REFERENCES = "left out these arrays of references, which mean nothing outside their file"
+_NULL = "left out these arrays, which have no shape and no values"
+_RENAMED = "renamed these objects with underscores, as the format does not allow their names"
+_AS_TEXT = "stored these arrays of bytes as text of any length, the only kind that netCDF has"
+_AS_BYTES = "stored these arrays of text as bytes, as they are not UTF-8, which Zarr's text must be"
+_NOT_UTF8 = "these arrays hold bytes that are not UTF-8, which netCDF4 cannot read as text"
+_FIXED_TEXT = (
+    "gave the text in these records a fixed length, as the format has no other in a record"
+)
+_FLATTENED = (
+    "gave these records one field for each value, named like 'a.b' or 'a[0]', as zarr-python "
+    "would not read the records or arrays in them"
+)
+_ZERO_FILL = (
+    "took zeros for data in these arrays, as a fill_value of 0 is Zarr's default. "
+    "Give them a _FillValue attribute if zero means missing, as xarray assumes"
+)
+
+
+def convert(
+    source: Tree,
+    target: Tree,
+    relayouts: Mapping[str, Relayout],
+    move: Move,
+    *,
+    follow_links: bool = False,
+) -> None:
+    """Fill a new, empty `target`. An array that `relayouts` does not name keeps its chunks."""
+    conversion = _Conversion(source, target, relayouts, follow_links)
+    conversion.build()
+    conversion.move(move)
+
+
+class _Conversion:
+    def __init__(
+        self, source: Tree, target: Tree, relayouts: Mapping[str, Relayout], follow_links: bool
+    ) -> None:
+        self._source, self._target = source, target
+        self._verbatim = is_verbatim(source, target.format)
+        self._view = source if self._verbatim else cf_view(source)
+        self._losses = Losses()
+        self._nodes: dict[str, ArraySpec | None] = {}
+        self._carried: list[str] = []
+        self._recast: set[str] = set()
+        self._dimensions: dict[str, dict[str, Dimension]] = {}
+
+        entries = list(self._view.walk(follow_links=follow_links))
+        for entry in entries:
+            self._admit(entry, relayouts)
+        self._paths = self._target_paths()
+        self._note_unused_types(entries)
+        if target.format == "netcdf4":
+            self._settle_dimensions()
+        self._attrs = self._translate_attrs()
+        self._files: dict[str, bytes] = {}
+        if isinstance(source, ZarrTree):
+            groups = [entry.path for entry in entries if entry.kind == "group"]
+            note_conventions(source, groups, target, self._losses)
+            note_extensions(source, self._nodes, self._losses)
+            self._files = other_files(source, groups, target, self._losses)
+
+    def build(self) -> None:
+        self._losses.report()
+        for path, spec in self._nodes.items():
+            new_path = self._paths[path]
+            if spec is not None:
+                self._target.create_array(new_path, spec)
+            else:
+                if path != "/":
+                    self._target.create_group(new_path)
+                for name, dimension in self._dimensions.get(path, {}).items():
+                    self._target.create_dimension(new_path, name, dimension)
+            attrs = self._attrs[path] if path in self._attrs else self._hdf5_attrs(path, Losses())
+            for name, value in attrs.items():
+                self._target.set_attr(new_path, name, value)
+            if self._verbatim:
+                cast("ZarrTree", self._target).carry_nczarr(path, cast("ZarrTree", self._source))
+
+    def move(self, move: Move) -> None:
+        for path, spec in self._nodes.items():
+            if spec is not None:
+                move(path, self._values(path, spec), self._target.backing(self._paths[path]))
+        for path in self._carried:
+            cast("ZarrTree", self._target).carry(path, self._source)
+        for path, content in self._files.items():
+            cast("ZarrTree", self._target).attach(path, content)
+
+    def _values(self, path: str, spec: ArraySpec) -> Backing:
+        """The source's values, in a type that the engine can assign to the target's."""
+        if path in self._recast:
+            values = self._source.backing(path, library=True)
+            return Recast(cast("RegionBacking", values), cell_dtype(spec.dtype))
+        values = self._source.backing(path)
+        is_h5py_text = spec.dtype.kind == "T" and values.layout.dtype.kind == "O"
+        if is_h5py_text and isinstance(values, RegionBacking):
+            return Decoded(values, strict=True)
+        return values
+
+    def _admit(self, entry: Entry, relayouts: Mapping[str, Relayout]) -> None:
+        path = entry.path
+        if entry.kind == "group":
+            self._nodes[path] = None
+        elif entry.kind in ("link", "alias"):
+            self._losses.add(_LINKS if entry.kind == "link" else _ALIASES, path)
+        elif entry.kind == "array":
+            self._admit_array(path, relayouts.get(path))
+
+    def _admit_array(self, path: str, relayout: Relayout | None) -> None:
+        spec = self._view.spec(path)
+        if self._verbatim and (description := self._source.describe(path)).route == "unreadable":
+            self._carried.append(path)
+            self._losses.add(f"carried these arrays as they are, as {description.reason}", path)
+        elif is_valueless(spec):
+            self._losses.add(_NULL if spec.null else _REFERENCES, path)
+        else:
+            relayout = relayout or Relayout(spec.chunks, shards=spec.shards)
+            new = target_spec(self._view, path, self._target.format, relayout)
+            if (new.dtype.names or new.dtype.shape) and not self._verbatim:
+                self._note_record(path, spec.dtype, new.dtype)
+            elif is_text(new.dtype) and not self._verbatim:
+                new = self._settle_text(path, spec.dtype, new)
+            self._nodes[path] = new
+
+    def _note_record(self, path: str, old: DType, new: DType) -> None:
+        if _form(old) == _form(new):
+            return
+        self._recast.add(path)
+        if old.hasobject and not new.hasobject:
+            self._losses.add(_FIXED_TEXT, path)
+        if old.names != new.names and is_zarr_format(self._target.format):
+            self._losses.add(_FLATTENED, path)
+
+    def _settle_text(self, path: str, old: DType, new: ArraySpec) -> ArraySpec:
+        """Only Zarr makes sure that what it calls text is UTF-8."""
+        to_zarr_text = old.kind == "O" and new.dtype.kind == "T"
+        to_netcdf_text = self._target.format == "netcdf4" and new.dtype.hasobject
+        if not (to_zarr_text or (to_netcdf_text and old.kind in "SO")):
+            return new
+        if TextSurvey(self._source, path).extent().utf8:
+            return new
+        self._losses.add(_AS_BYTES if to_zarr_text else _NOT_UTF8, path)
+        if to_netcdf_text:
+            return new
+        self._recast.add(path)
+        fill = None if new.fill_value is None else text_bytes(new.fill_value)
+        return replace(new, dtype=BYTES, fill_value=fill)
+
+    def _target_paths(self) -> dict[str, str]:
+        origins: dict[str, str] = {}
+        for path in self._nodes:
+            new_path = target_path(self._source, path, self._target.format)
+            if path != "/" and split(path)[1] != split(new_path)[1]:
+                self._losses.add(_RENAMED, path)
+            if origins.setdefault(new_path, path) != path:
+                raise UnsupportedError(
+                    f"cannot convert {self._source.location!r}: {origins[new_path]!r} and {path!r} "
+                    f"would both be called {new_path!r} in the copy. Rename one, or write HDF5."
+                )
+        return {path: new_path for new_path, path in origins.items()}
+
+    def _note_unused_types(self, entries: list[Entry]) -> None:
+        """An enum's name goes with the arrays that use it."""
+        dtypes = (self._view.spec(path).dtype for path, spec in self._nodes.items() if spec)
+        types = [entry.path for entry in entries if entry.kind == "type"]
+        used = {dtype_metadata(dtype).get("enum_name") for dtype in dtypes} if types else set()
+        for path in types:
+            if split(path)[1] not in used:
+                self._losses.add(_TYPES, path)
+
+    def _settle_dimensions(self) -> None:
+        members: dict[str, dict[str, ArraySpec]] = defaultdict(dict)
+        subgroups: dict[str, set[str]] = defaultdict(set)
+        for path, spec in self._nodes.items():
+            if spec is not None:
+                members[split(path)[0]][path] = spec
+            elif path != "/":
+                subgroups[split(path)[0]].add(split(self._paths[path])[1])
+        visible: dict[str, dict[str, Dimension]] = {}
+        for group in [path for path, spec in self._nodes.items() if spec is None]:
+            inherited = visible.get(split(group)[0], {})
+            own, arrays = settle_dimensions(
+                self._view.dimensions(group),
+                inherited,
+                members[group],
+                subgroups[group],
+                self._losses,
+            )
+            self._dimensions[group], visible[group] = own, inherited | own
+            self._nodes.update(arrays)
+
+    def _translate_attrs(self) -> Mapping[str, Mapping[str, Any]]:
+        view, format, losses = self._view, self._target.format, self._losses
+        if self._verbatim:
+            return {path: view.attrs(path) for path in self._nodes}
+        if self._source.format == "zarr2" and not isinstance(self._source, CfTree):
+            self._note_zero_fills()
+        if is_zarr_format(format):
+            return zarr_attrs(view, self._nodes, format, losses)
+        translated = {}
+        for path in self._nodes:
+            attrs = self._hdf5_attrs(path, losses)
+            # Large ones are read again when they are written, so that only one object's are held.
+            if sum(map(_nbytes, attrs.values())) <= _KEPT_ATTRS_NBYTES:
+                translated[path] = attrs
+        return translated
+
+    def _hdf5_attrs(self, path: str, losses: Losses) -> dict[str, Any]:
+        view, format, spec = self._view, self._target.format, self._nodes[path]
+        attrs = dict(view.attrs(path))
+        if spec is not None:
+            original = view.spec(path).dtype
+            attrs |= type_attrs(original, format)
+            if original.kind == "S" and spec.dtype.kind != "S":
+                losses.add(_AS_TEXT, path)
+        return hdf5_attrs(path, attrs, spec.dtype if spec else None, format, losses)
+
+    def _note_zero_fills(self) -> None:
+        for path in [path for path, spec in self._nodes.items() if spec]:
+            spec = self._source.spec(path)
+            is_zero = spec.dtype.kind in "iuf" and spec.fill_value == 0
+            is_zero = is_zero and not cast("ZarrTree", self._source).nczarr(path)
+            if is_zero and xarray_opens(spec) and FILL_VALUE not in self._view.attrs(path):
+                self._losses.add(_ZERO_FILL, path)
+
+
+def _form(dtype: DType) -> object:
+    """A type without its padding and its byte order, which the engine changes by itself."""
+    if dtype.base.names is None:
+        return dtype.base.str[1:], dtype.shape
+    return [(name, _form(dtype.base[name])) for name in dtype.base.names], dtype.shape
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return sum(map(_nbytes, value.flat)) if value.dtype == object else value.nbytes
+    return sys.getsizeof(value)

@@ -1,0 +1,71 @@
+"""Appends to HDF5 arrays that stay open from one commit to the next."""
+
+from typing import Any, cast
+
+import numpy as np
+from h5py import h5a, h5t
+
+from chunkwright.formats.appending import AppendOperations
+from chunkwright.formats.hdf5.file.writing import WritingFile
+from chunkwright.formats.hdf5.libhdf5.failures import translated
+from chunkwright.formats.hdf5.libhdf5.hyperslabs import write_box
+from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.model.grid import Box
+from chunkwright.model.tree import Tree
+from chunkwright.model.types import Shape, Values
+
+
+class Hdf5AppendOperations(AppendOperations):
+    """Appends that other programs may read right through, up to any `mark_non_append`."""
+
+    def __init__(self, tree: Tree) -> None:
+        super().__init__(tree)
+        self._tree = cast(Hdf5Tree, tree)
+        self._file = cast(WritingFile, self._tree.file)
+        self._arrays: dict[str, tuple[Any, h5t.TypeID]] = {}
+        self._counters: dict[tuple[str, str], h5a.AttrID] = {}
+
+    def in_place(self, path: str) -> bool:
+        with self._file.guard():
+            return not self._array(path)[0].get_create_plist().get_nfilters()
+
+    def extend(self, path: str, start: int, values: Values) -> None:
+        shape = values.shape
+        with self._file.guard(), translated("write", self._tree.label(path)):
+            dataset, memory_type = self._array(path)
+            dataset.set_extent((start + shape[0], *shape[1:]))
+            if values.size:
+                box = Box.at((start,) + (0,) * (len(shape) - 1), shape)
+                write_box(dataset, memory_type, box, box, values)
+
+    def resize(self, path: str, shape: Shape) -> None:
+        with self._file.guard(), translated("resize", self._tree.label(path)):
+            self._array(path)[0].set_extent(shape)
+
+    def count(self, path: str, name: str, value: int) -> None:
+        # h5py would make a new attribute and rename it, which is more than an append.
+        with self._file.guard(), translated("set an attribute of", self._tree.label(path)):
+            if (path, name) not in self._counters:
+                self._counters[path, name] = h5a.open(self._tree.node(path).id, name.encode())
+            self._counters[path, name].write(np.array(value, np.int64), h5t.NATIVE_INT64)
+
+    def mark_non_append(self) -> None:
+        self._file.appending = False
+        self._forget()
+
+    def commit(self) -> None:
+        before = self._file.h5
+        self._file.commit()
+        self._file.appending = True
+        if self._file.h5 is not before:
+            self._forget()
+
+    def _array(self, path: str) -> tuple[Any, h5t.TypeID]:
+        if (found := self._arrays.get(path)) is None:
+            dataset = self._tree._own(path).id
+            found = self._arrays[path] = dataset, h5t.py_create(dataset.dtype)
+        return found
+
+    def _forget(self) -> None:
+        with self._file.guard():  # HDF5 may write as it closes an array.
+            self._arrays, self._counters = {}, {}

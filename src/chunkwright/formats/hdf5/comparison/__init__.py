@@ -1,0 +1,1 @@
+"""What only HDF5 can say when two trees are compared."""

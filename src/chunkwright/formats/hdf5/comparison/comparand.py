@@ -1,0 +1,208 @@
+"""An HDF5 file that is being compared or checked, with all that it stores."""
+
+import os
+from collections.abc import Hashable, Iterator
+from functools import partial
+from typing import Any
+
+from h5py import h5a, h5d, h5o, h5p, h5s, h5t
+from h5py._objects import ObjectID
+
+from chunkwright.formats.comparand import Comparand
+from chunkwright.formats.hdf5.backing import dataset_backing
+from chunkwright.formats.hdf5.comparison.cells import Digests, Namer, show, show_region
+from chunkwright.formats.hdf5.external import (
+    listing,
+    mappings,
+    missing_sources,
+    raw_files,
+    raw_path,
+    source_file,
+)
+from chunkwright.formats.hdf5.filters import missing_filters
+from chunkwright.formats.hdf5.libhdf5 import cells, references
+from chunkwright.formats.hdf5.libhdf5.capi import open_at
+from chunkwright.formats.hdf5.libhdf5.failures import translated
+from chunkwright.formats.hdf5.libhdf5.objects import (
+    ObjectId,
+    ObjectIds,
+    attribute_names,
+    child_path,
+    link_names,
+    resolve,
+    text,
+)
+from chunkwright.formats.hdf5.scanning import bytes_backing, open_root, require_unchanged
+from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.formats.hdf5.walk import kind_of, link_of
+from chunkwright.formats.netcdf.catalog import NON_COORDINATE
+from chunkwright.model.findings import Note, Readable, ValuesToCheck
+from chunkwright.model.grid import Box
+from chunkwright.model.tree import Kind, Link
+from chunkwright.model.types import Cell
+
+_PREFIX = NON_COORDINATE.encode()
+
+
+class Hdf5Comparand(Comparand):
+    tree: Hdf5Tree
+
+    def __init__(self, tree: Hdf5Tree) -> None:
+        super().__init__(tree)
+        self.file, self.label = tree.file, tree.label
+        with translated("open", self.label("/")):
+            self._root = open_root(self.file)
+            self.identify = ObjectIds(self._root, tree.location)
+        self._met: dict[str, Link | int] = {}
+        """Links, and addresses in this file. To open by a path costs a look-up for each group."""
+        self._latest: tuple[str, ObjectID] = "/", self._root
+
+    def members(self, path: str, *, stored: bool) -> dict[str, str]:
+        group, home, members = self.open(path), self.is_home(path), {}
+        with translated("list", self.label(path)):
+            shown = None if stored else set(self.tree.children(path))
+            # A variable that shares a dimension's name is stored with a prefix. It must win.
+            for raw in sorted(link_names(group), key=lambda raw: raw.startswith(_PREFIX)):
+                name = text(
+                    raw if shown is None or text(raw) in shown else raw.removeprefix(_PREFIX)
+                )
+                if shown is not None and name not in shown:
+                    continue
+                member = members[name] = child_path(path, _bytes(name))
+                if link := link_of(group, raw):
+                    # A copy that is yet to be published cannot be found by its own name.
+                    itself = home and link.file == os.path.basename(self.identify.home)
+                    self._met[member] = link._replace(file="") if itself else link
+                elif home:
+                    self._met[member] = group.links.get_info(raw).u
+        return members
+
+    def open(self, path: str) -> Any:
+        if self._latest[0] != path:
+            with translated("open", self.label(path)):
+                if isinstance(address := self._met.get(path), int):
+                    self._latest = path, open_at(self._root, address)
+                else:
+                    self._latest = path, h5o.open(self._root, _bytes(path))
+        return self._latest[1]
+
+    def kind(self, path: str) -> Kind | None:
+        if self.link(path) and resolve(self._root, _bytes(path)) is None:
+            return None
+        return kind_of(self.open(path))
+
+    def link(self, path: str) -> Link | None:
+        return link if isinstance(link := self._met.get(path), Link) else None
+
+    def identity(self, path: str) -> ObjectId:
+        with translated("open", self.label(path)):
+            return self.identify(self.open(path))
+
+    def is_home(self, path: str) -> bool:
+        return self.identity(path).file == self.identify.home
+
+    def contents(self, path: str) -> Iterator[Note | ValuesToCheck]:
+        node = self.open(path)
+        with translated("read", self.label(path)):
+            if isinstance(node, h5d.DatasetID):
+                array = self.array(path)
+                virtual = array.dcpl.get_layout() == h5d.VIRTUAL
+                if obstacle := array.obstacle():
+                    yield Note(path, f"was not checked: {obstacle}")
+                elif array.space.get_simple_extent_npoints() and not virtual:
+                    yield ValuesToCheck(path, array.readable().backing)
+            for name, _ in attribute_names(node, node.get_create_plist()):
+                attribute = h5a.open(node, name)
+                with cells.attribute_cells(attribute, attribute.get_type()):
+                    pass
+
+    def finish(self) -> None:
+        require_unchanged(self.file)
+
+    def array(self, path: str) -> "OpenDataset":
+        return OpenDataset(path, self, self.open(path))
+
+    def namer(self, holder: ObjectID) -> Namer:
+        return partial(self._name, holder)
+
+    def _name(self, holder: ObjectID, reference: cells.Cells) -> str:
+        referent = references.follow(reference, holder, self.identify) if reference.any() else None
+        path = self.paths.get(referent.identity) if referent else None
+        if referent is None or path is None:
+            return "<a reference to nothing>"
+        if referent.region is not None:
+            return f"<a reference to {path!r} [{show_region(referent.region)}]>"
+        if referent.attribute is not None:
+            return f"<a reference to attribute {text(referent.attribute)!r} of {path!r}>"
+        return f"<a reference to {path!r}>"
+
+
+class OpenDataset:
+    """An array, and the file through which it was reached."""
+
+    def __init__(self, path: str, side: Hdf5Comparand, array: h5d.DatasetID) -> None:
+        self.path, self.side, self.id = path, side, array
+        self.type: h5t.TypeID = array.get_type()
+        self.space: h5s.SpaceID = array.get_space()
+        self.dcpl: h5p.PropDCID = array.get_create_plist()
+        self.file = side.identify(array).file
+
+    @property
+    def limits(self) -> tuple[int | None, ...]:
+        limits = self.space.get_simple_extent_dims(maxdims=True) or ()
+        return tuple(None if limit == h5s.UNLIMITED else limit for limit in limits)
+
+    def is_small(self) -> bool:
+        """Whether its values are few, and lie in one piece in its own file."""
+        count = self.space.get_simple_extent_npoints()
+        in_one_piece = self.dcpl.get_layout() == h5d.CONTIGUOUS and self.id.get_offset() is not None
+        fits = cells.is_fixed_size(self.type) and count * self.type.get_size() <= cells.SMALL_NBYTES
+        return bool(in_one_piece and (fits or count == 1))
+
+    def obstacle(self) -> str:
+        """Why the values cannot be read, or nothing if they can."""
+        if filters := missing_filters(self.dcpl):
+            return f"it cannot be decoded without {listing(filters)}"
+        if sources := missing_sources(self.id, self.file):
+            return f"it takes values from {listing(sources)}, which cannot be found"
+        return ""
+
+    def sources(self) -> list[Hashable]:
+        """Equal for two arrays that take the same values from the same place."""
+        found: list[Hashable] = []
+        for name, offset, nbytes in raw_files(self.dcpl):
+            places = raw_path(name, self.file), os.path.join(os.path.dirname(self.file), name)
+            found.append((next(filter(os.path.isfile, places), name), offset, nbytes))
+        for index, mapping in enumerate(mappings(self.dcpl)):
+            file = source_file(mapping, self.file)
+            # What lies in the two files themselves is compared under its own path.
+            home = file == self.side.identify.home
+            where = None if home else (file, os.path.basename(mapping.file))
+            here, there = self.dcpl.get_virtual_vspace(index), self.dcpl.get_virtual_srcspace(index)
+            found.append((where, mapping.path, show_region(here), show_region(there)))
+        return found
+
+    def readable(self) -> Readable:
+        side, array, type_id = self.side, self.id, self.type
+        name = side.namer(array)
+        if cells.is_fixed_size(type_id):
+            backing = dataset_backing(array, side.file, raw=True, path=self.path)
+        else:
+            backing = Digests(array, bytes_backing(array, side.file, self.path), name)
+
+        def show_cell(index: Cell) -> str:
+            box = Box.at(index, [1] * len(index))
+            blank = isinstance(backing, Digests) and not backing.stores(box)
+            with (
+                translated("read", backing.label),
+                cells.fill_cells(self.dcpl, type_id)
+                if blank
+                else cells.array_cells(array, type_id, box, backing.label) as cell,
+            ):
+                return show(type_id, cell.reshape(-1), name)
+
+        return Readable(backing, show_cell)
+
+
+def _bytes(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")

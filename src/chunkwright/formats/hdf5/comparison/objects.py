@@ -1,0 +1,184 @@
+"""Two HDF5 objects as they are stored: all that a copy must keep, apart from layout."""
+
+from collections.abc import Callable, Collection, Iterator
+
+from h5py import h5a, h5p, h5t
+
+from chunkwright.formats.hdf5.comparison.cells import (
+    same_meanings,
+    show,
+    show_type,
+    significant_bits,
+)
+from chunkwright.formats.hdf5.comparison.comparand import Hdf5Comparand, OpenDataset
+from chunkwright.formats.hdf5.libhdf5 import capi, cells
+from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, text
+from chunkwright.formats.hdf5.scanning import bytes_backing, stored_boxes
+from chunkwright.model.findings import (
+    Difference,
+    EqualValues,
+    Finding,
+    Note,
+    ValuesToCompare,
+    both,
+    contrast,
+    only_in,
+)
+from chunkwright.model.grid import Box
+
+_ORDINARY = h5t.TypeIntegerID | h5t.TypeFloatID | h5t.TypeStringID
+
+
+def type_contrast(first: h5t.TypeID, second: h5t.TypeID) -> str:
+    """Nothing if two types are the same."""
+    if first.equal(second) and _text_forms(first) == _text_forms(second):
+        return ""
+    shown = show_type(first), show_type(second)
+    return (
+        both(*shown) if shown[0] != shown[1] else f"{shown[0]} in both files, but stored otherwise"
+    )
+
+
+def _text_forms(type_id: h5t.TypeID) -> list[tuple[int, int]]:
+    """HDF5's own comparison passes over the character set of strings of variable length."""
+    if isinstance(type_id, h5t.TypeCompoundID):
+        members = sorted(range(type_id.get_nmembers()), key=type_id.get_member_name)
+        return [form for index in members for form in _text_forms(type_id.get_member_type(index))]
+    if isinstance(type_id, h5t.TypeArrayID | h5t.TypeVlenID):
+        return _text_forms(type_id.get_super())
+    return [(type_id.get_cset(), type_id.get_strpad())] if cells.is_text(type_id) else []
+
+
+def compare_arrays(a: OpenDataset, b: OpenDataset) -> Iterator[Finding]:
+    path, shapes = a.path, (a.space.shape, b.space.shape)
+    if shapes[0] != shapes[1]:
+        yield contrast(path, "shape", "its shape", *("null" if s is None else s for s in shapes))
+    elif a.limits != b.limits:
+        yield contrast(path, "shape", "its largest shape", a.limits, b.limits)
+    if types := type_contrast(a.type, b.type):
+        yield Difference(path, "type", f"its type is {types}")
+        return
+    if (names := (_type_name(a), _type_name(b)))[0] != names[1]:
+        yield contrast(path, "type", "its type", *names)
+    yield from _fills(a, b)
+    if shapes[0] == shapes[1]:
+        yield from compare_values(a, b)
+
+
+def _type_name(array: OpenDataset) -> str:
+    if not array.type.committed():
+        return "its own"
+    path = array.side.paths.get(array.side.identify(array.type))
+    return f"the named type {path!r}" if path else "shared"
+
+
+def _fills(a: OpenDataset, b: OpenDataset) -> Iterator[Difference]:
+    names = a.side.namer(a.id), b.side.namer(b.id)
+    with cells.fill_cells(a.dcpl, a.type) as x, cells.fill_cells(b.dcpl, b.type) as y:
+        if not same_meanings(a.type, x, y, names):
+            shown = show(a.type, x, names[0]), show(b.type, y, names[1])
+            yield contrast(a.path, "fill", "its fill value", *shown)
+
+
+def are_digestible(a: OpenDataset, b: OpenDataset) -> bool:
+    """Whether both hold values of any length, and equal ones have equal digests."""
+    alike = a.type.equal(b.type) or (cells.is_text(a.type) and cells.is_text(b.type))
+    return alike and not cells.is_fixed_size(a.type) and not (a.obstacle() or b.obstacle())
+
+
+def compare_values(a: OpenDataset, b: OpenDataset) -> Iterator[Finding]:
+    """Of two arrays of one stored type and shape."""
+    if not a.space.get_simple_extent_npoints():
+        return
+    if a.is_small() and b.is_small():
+        box, names = Box.whole(a.space.shape), (a.side.namer(a.id), b.side.namer(b.id))
+        with (
+            cells.array_cells(a.id, a.type, box, a.side.label(a.path)) as x,
+            cells.array_cells(b.id, b.type, box, b.side.label(b.path)) as y,
+        ):
+            if same_meanings(a.type, x, y, names):
+                yield EqualValues(x.nbytes)
+                return
+    path, sources = a.path, a.sources()
+    obstacle = a.obstacle()
+    if sources and sources == b.sources():
+        if obstacle:
+            yield Note(path, f"has the same sources in both files, but {obstacle}")
+    elif obstacle and _stored_alike(a, b):
+        yield from _stored_chunks(a, b)
+        yield Note(path, f"was compared as stored bytes, since {obstacle}")
+    elif obstacle or (obstacle := b.obstacle()):
+        which = "first" if a.obstacle() else "second"
+        yield Difference(path, "values", f"cannot be compared: in the {which} file {obstacle}")
+    else:
+        mask = significant_bits(a.type) if cells.is_fixed_size(a.type) else None
+        yield ValuesToCompare(
+            path, a.readable(), b.readable(), None if mask is None or (mask == 0xFF).all() else mask
+        )
+
+
+def _stored_alike(a: OpenDataset, b: OpenDataset) -> bool:
+    def storage(dcpl: h5p.PropDCID) -> object:
+        filters = [dcpl.get_filter(index)[::2] for index in range(dcpl.get_nfilters())]
+        return filters and (dcpl.get_chunk(), filters)
+
+    return bool(a.dcpl.get_nfilters()) and storage(a.dcpl) == storage(b.dcpl)
+
+
+def _stored_chunks(a: OpenDataset, b: OpenDataset) -> Iterator[Difference]:
+    ours, theirs = (
+        {box.start for box in stored_boxes(bytes_backing(each.id, each.side.file, each.path))}
+        for each in (a, b)
+    )
+    for at in sorted(ours | theirs):
+        in_both = at in ours and at in theirs
+        if not in_both or a.id.read_direct_chunk(at) != b.id.read_direct_chunk(at):
+            yield Difference(a.path, "values", f"the stored chunk at {list(at)} differs", at)
+            return
+
+
+def compare_objects(path: str, a: Hdf5Comparand, b: Hdf5Comparand) -> Iterator[Finding]:
+    kind = a.kind(path)
+    if kind == "array":
+        yield from compare_arrays(a.array(path), b.array(path))
+    elif kind == "type" and (types := type_contrast(a.open(path), b.open(path))):
+        yield Difference(path, "type", f"it is {types}")
+    yield from compare_attributes(path, a, b)
+
+
+def compare_attributes(
+    path: str,
+    a: Hdf5Comparand,
+    b: Hdf5Comparand,
+    hidden: Collection[str] = (),
+    means_the_same: Callable[[str], bool] = lambda name: False,
+) -> Iterator[Difference]:
+    """`means_the_same` is asked about numbers and text that are not stored in the same form."""
+    nodes = x, y = a.open(path), b.open(path)
+    names = ours, theirs = [dict(attribute_names(node, node.get_create_plist())) for node in nodes]
+    for name in (name for name in ours | theirs if text(name) not in hidden):
+        subject = f"attribute {text(name)!r}"
+        found = [
+            h5a.open(node, name) for node, own in zip(nodes, names, strict=True) if name in own
+        ]
+        old, new, types = found[0], found[-1], [each.get_type() for each in found]
+        if len(found) == 1:
+            form = only_in(path, "attribute", subject, first=name in ours)
+        elif words := type_contrast(*types):
+            form = Difference(path, "attribute", f"the type of {subject} is {words}")
+        elif old.shape != new.shape:
+            form = contrast(path, "attribute", f"the shape of {subject}", old.shape, new.shape)
+        else:
+            type_id, namers = types[0], (a.namer(x), b.namer(y))
+            with (
+                cells.attribute_cells(old, type_id) as these,
+                cells.attribute_cells(new, type_id) as those,
+            ):
+                if not same_meanings(type_id, these, those, namers):
+                    shown = show(type_id, these, namers[0]), show(type_id, those, namers[1])
+                    yield contrast(path, "attribute", subject, *shown)
+            continue
+        if not (all(isinstance(each, _ORDINARY) for each in types) and means_the_same(text(name))):
+            yield form
+    if (comments := (capi.comment(x), capi.comment(y)))[0] != comments[1]:
+        yield contrast(path, "attribute", "its comment", *map(repr, map(text, comments)))

@@ -1,0 +1,160 @@
+"""What a file keeps elsewhere: external links, sources of virtual arrays, and raw files."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import h5py
+from h5py import h5d, h5f, h5p
+from h5py._objects import ObjectID
+
+from chunkwright.formats.hdf5.libhdf5.capi import object_header
+from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, resolve
+
+LINK_PREFIX = "HDF5_EXT_PREFIX"
+VIRTUAL_PREFIX = "HDF5_VDS_PREFIX"
+SAME_FILE = "."
+
+
+class FoundFile(NamedTuple):
+    """A file, as the folder that was searched and what was looked for in it."""
+
+    folder: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return os.path.realpath(os.path.join(self.folder, self.name))
+
+
+class VirtualSource(NamedTuple):
+    """One source of a virtual array. Its names may be patterns, in which %b counts blocks."""
+
+    file: str
+    path: str
+
+
+class RawFile(NamedTuple):
+    name: str
+    offset: int
+    nbytes: int
+
+
+def locate(name: str, holder: str, prefix_variable: str) -> FoundFile | None:
+    """Search as HDF5 does for a file that the file `holder` names."""
+    return next(
+        (each for each in places(name, holder, prefix_variable) if os.path.isfile(each.path)), None
+    )
+
+
+def places(name: str, holder: str, prefix_variable: str) -> Iterator[FoundFile]:
+    """Where HDF5 looks, in order."""
+    if os.path.isabs(name):
+        yield FoundFile("", name)
+        name = os.path.basename(name)
+    beside = os.path.dirname(os.path.abspath(holder))
+    for prefix in filter(None, os.environ.get(prefix_variable, "").split(":")):
+        yield FoundFile(prefix.replace("${ORIGIN}", beside + "/"), name)
+    for folder in (beside, os.curdir, os.path.dirname(os.path.realpath(holder))):
+        yield FoundFile(folder, name)
+
+
+def mappings(dcpl: h5p.PropDCID) -> list[VirtualSource]:
+    if dcpl.get_layout() != h5d.VIRTUAL:
+        return []
+    return [
+        VirtualSource(dcpl.get_virtual_filename(index), dcpl.get_virtual_dsetname(index))
+        for index in range(dcpl.get_virtual_count())
+    ]
+
+
+def block_name(pattern: str, number: str) -> str:
+    """The name that a virtual source's pattern gives one block."""
+    return re.sub("%[b%]", lambda match: number if match[0] == "%b" else "%", pattern)
+
+
+def first_block(pattern: str) -> str:
+    return block_name(pattern, "0")
+
+
+def is_numbered(pattern: str) -> bool:
+    return "%b" in pattern.replace("%%", "")
+
+
+def source_file(mapping: VirtualSource, holder: str) -> str | None:
+    if mapping.file == SAME_FILE:
+        return os.path.realpath(holder)
+    found = locate(first_block(mapping.file), holder, VIRTUAL_PREFIX)
+    return found.path if found else None
+
+
+def raw_files(dcpl: h5p.PropDCID) -> list[RawFile]:
+    parts = map(dcpl.get_external, range(dcpl.get_external_count()))
+    return [RawFile(os.fsdecode(name), offset, nbytes) for name, offset, nbytes in parts]
+
+
+def raw_places(name: str, holder: str) -> tuple[str, str]:
+    """Where HDF5 looks for a raw file, and where its writer may have meant: beside `holder`."""
+    beside = os.path.dirname(os.path.abspath(holder)) + "/"
+    prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", beside)
+    return os.path.join(prefix, name), os.path.join(os.path.dirname(os.path.realpath(holder)), name)
+
+
+def raw_path(name: str, holder: str) -> str:
+    """Where HDF5 looks for a raw file: unlike other files, not beside the one that names it."""
+    return os.path.realpath(raw_places(name, holder)[0])
+
+
+def missing_sources(dataset: h5d.DatasetID, holder: str) -> list[str]:
+    """What an array's values should come from but cannot, through any depth of virtual arrays.
+
+    HDF5 reads fill in place of a missing virtual source, and says nothing.
+    """
+    return list(dict.fromkeys(_missing(dataset, holder, set(), ())))
+
+
+def _missing(
+    dataset: h5d.DatasetID, holder: str, seen: set[ObjectId], chain: tuple[ObjectId, ...]
+) -> Iterator[str]:
+    """`chain` are the virtual arrays that lead to this one. HDF5 crashes if it reads a loop."""
+    dcpl = dataset.get_create_plist()
+    needed = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
+    for raw in raw_files(dcpl):
+        if needed > 0 and not os.path.isfile(raw_path(raw.name, holder)):
+            yield f"the raw file {raw.name!r}"
+        needed -= raw.nbytes
+    for mapping in dict.fromkeys(mappings(dcpl)):
+        file, path = source_file(mapping, holder), first_block(mapping.path)
+        name = os.path.basename(holder) if mapping.file == SAME_FILE else mapping.file
+        source = None
+        if file is not None:
+            source = resolve(dataset, _rooted(path)) if file == holder else _open(file, path)
+        if not isinstance(source, h5d.DatasetID):
+            yield f"{mapping.path!r} in {name!r}"
+            continue
+        found = ObjectId(
+            os.fsdecode(os.path.realpath(h5f.get_name(source))), object_header(source).address
+        )
+        if found in chain:
+            yield f"the end of a loop through {mapping.path!r} in {name!r}"
+        elif found not in seen:
+            seen.add(found)
+            yield from _missing(source, found.file, seen, (*chain, found))
+
+
+def _open(file: str, path: str) -> ObjectID | None:
+    """The file stays open for as long as the object does."""
+    try:
+        return resolve(h5py.File(file, "r").id, _rooted(path))
+    except OSError:
+        return None
+
+
+def _rooted(path: str) -> bytes:
+    return b"/" + path.encode()
+
+
+def listing(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -1,0 +1,132 @@
+"""What every open HDF5 file offers, whichever way its bytes are reached."""
+
+import os
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Self
+
+import h5py
+
+from chunkwright.commit.journal.overlay import OverlaidFile
+from chunkwright.errors import ReadOnlyError, UnsupportedError
+from chunkwright.formats.hdf5.libhdf5.capi import object_header
+from chunkwright.model.backing import PositionalReader
+from chunkwright.model.messages import file_error
+from chunkwright.model.types import Buffer
+from chunkwright.system import signals
+
+
+class Hdf5File(ABC):
+    """Keep `commit`, `rollback`, `refresh` and `close` apart from other threads' calls."""
+
+    location: str
+    writable: bool
+    h5: h5py.File
+    """After `commit`, `rollback` or `refresh` this may be another object, and its nodes dead."""
+    bytes: PositionalReader | None = None
+    """The same bytes that `h5` sees. None where only HDF5 can be asked for them."""
+    native: bool = False
+    """Whether `h5` can reach other files, through external links and virtual datasets."""
+    _guard: AbstractContextManager[None] = nullcontext()
+    _numbered: tuple[int, int] | None = None
+
+    @property
+    def number(self) -> int:
+        """What libhdf5 gives as the file of each object that lies in this one."""
+        if self._numbered is None or self._numbered[0] != self.h5.id.id:
+            self._numbered = self.h5.id.id, object_header(self.h5.id).file_number
+        return self._numbered[1]
+
+    def guard(self) -> AbstractContextManager[None]:
+        """For each batch of HDF5 calls: it raises the failures that HDF5 was not told of.
+
+        Ctrl-C waits for the outermost guard to end, so keep long work outside.
+        """
+        return self._guard
+
+    @abstractmethod
+    def native_reader(self) -> h5py.File:
+        """The last commit, read-only and `native`. It lasts as long as the transaction."""
+
+    def stale(self) -> bool:
+        """Whether another handle has committed, so that what was read may be a mixture."""
+        return False
+
+    def refresh(self) -> None:  # noqa: B027
+        """Move on to the last commit."""
+
+    def block_commits(self) -> AbstractContextManager[None]:
+        """Ask a writer to wait with its next commit."""
+        return nullcontext()
+
+    def commit(self) -> None:  # noqa: B027
+        """If it fails, the transaction is rolled back, or else the file is closed."""
+
+    def rollback(self) -> None:  # noqa: B027
+        """Forget all changes since the last commit."""
+
+    def write_user_block(self, data: Buffer) -> None:
+        raise ReadOnlyError(f"{self.location!r} is open for reading. Open it with mode 'r+'.")
+
+    @abstractmethod
+    def close(self, *, commit: bool = False) -> None:
+        """Let go of the file even if the commit fails. Closing again does nothing."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(commit=kind is None)
+
+
+class Guard:
+    """Around HDF5 calls that reach a `OverlaidFile`."""
+
+    def __init__(self, view: OverlaidFile, location: str, verb: str) -> None:
+        self._view = view
+        self._location = location
+        self._verb = verb
+
+    def __enter__(self) -> None:
+        if self._view.failure is not None:
+            self.check()
+        signals.deferred.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        signals.deferred.__exit__()
+        if self._view.failure is not None or self._view.reopened:
+            self.check()
+
+    def check(self) -> None:
+        view = self._view
+        reopened, view.reopened = view.reopened, False
+        if isinstance(view.failure, OSError):
+            raise file_error(view.failure, f"{self._verb} {self._location!r}") from None
+        if view.failure is not None:
+            raise view.failure.with_traceback(None)
+        if reopened:
+            raise UnsupportedError(
+                f"this handle on {self._location!r} cannot follow an external link or a virtual "
+                "dataset into another file. Commit, and open the file with mode 'r'."
+            )
+
+
+def open_view(
+    view: OverlaidFile,
+    path: str,
+    flags: int,
+    access: h5py.h5p.PropFAID,
+    fcpl: h5py.h5p.PropFCID | None = None,
+) -> h5py.File:
+    """HDF5 on `view`, which it creates if `fcpl` is given. `access` is used up."""
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, view)
+    try:
+        if fcpl is None:
+            identifier = h5py.h5f.open(os.fsencode(path), flags, fapl=access)
+        else:
+            identifier = h5py.h5f.create(os.fsencode(path), flags, fapl=access, fcpl=fcpl)
+    finally:
+        # Left to HDF5's own exit handler, it would touch the view after Python has ended.
+        access.close()
+    view.signature_offset = identifier.get_create_plist().get_userblock()
+    return h5py.File(identifier)

@@ -1,0 +1,89 @@
+"""Open or create an HDF5 file. docs/transactions.md says what its handles promise."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Literal, TypeAlias
+
+from h5py import h5f, h5p
+
+from chunkwright.commit.journal.claim import FileClaim, claim_file, mark_as_ours
+from chunkwright.commit.publish import NewFile
+from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.file.reading import ReadingFile
+from chunkwright.formats.hdf5.file.writing import WritingFile
+from chunkwright.model.messages import file_error
+from chunkwright.system import signals
+
+__all__ = ["Hdf5File", "WritingFile", "create_file", "open_file"]
+
+Libver: TypeAlias = tuple[int, int] | tuple[str, str]
+"""The oldest and newest versions of the format to use: h5f.LIBVER_* values, or h5py's names."""
+
+
+def open_file(
+    location: str, mode: Literal["r", "r+"] = "r", *, durable: bool = True, appending: bool = False
+) -> Hdf5File:
+    """`appending` is for logs, which other programs read while arrays grow."""
+    if mode == "r":
+        return ReadingFile(location)
+    with _setting_up(location) as cleanup:
+        update = claim_file(os.path.realpath(location), location, cleanup, durable=durable)
+        update.journal.recover(update.data, update.marks)
+        libver = _bounds(None, appending)
+        return WritingFile(location, update, cleanup.pop_all(), libver=libver, appending=appending)
+
+
+def create_file(
+    location: str,
+    *,
+    overwrite: bool,
+    fcpl: h5p.PropFCID | None = None,
+    libver: Libver | None = None,
+    durable: bool = True,
+    appending: bool = False,
+) -> WritingFile:
+    """A file that appears at its first commit."""
+    with _setting_up(location) as cleanup:
+        aside = cleanup.enter_context(NewFile(location, overwrite=overwrite, durable=durable))
+        update = FileClaim(
+            aside.descriptor, mark_as_ours(aside.path, location, cleanup), aside.journal
+        )
+        new = aside, _in_creation_order() if fcpl is None else fcpl
+        bounds = _bounds(libver, appending)
+        return WritingFile(
+            location, update, cleanup.pop_all(), libver=bounds, appending=appending, new=new
+        )
+
+
+@contextmanager
+def _setting_up(location: str) -> Iterator[ExitStack]:
+    try:
+        with signals.deferred, ExitStack() as cleanup:
+            yield cleanup
+    except OSError as error:
+        raise file_error(error, f"write {error.filename or location!r}") from None
+
+
+def _bounds(libver: Libver | None, appending: bool) -> tuple[int, int]:
+    """HDF5 writes each object in the oldest version allowed that can hold it.
+
+    1.8 brings attributes of any size, and its B-trees cost only the chunks that are stored.
+    1.10 brings the chunk index that can be read while it grows.
+    """
+    low, high = (
+        getattr(h5f, f"LIBVER_{each.upper().replace('V108', 'V18')}")
+        if isinstance(each, str)
+        else each
+        for each in libver or ("v110" if appending else "v108", "latest")
+    )
+    return low, high
+
+
+def _in_creation_order() -> h5p.PropFCID:
+    fcpl = h5p.create(h5p.FILE_CREATE)
+    order = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
+    fcpl.set_link_creation_order(order)
+    fcpl.set_attr_creation_order(order)
+    fcpl.set_obj_track_times(False)
+    return fcpl

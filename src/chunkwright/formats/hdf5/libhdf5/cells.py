@@ -1,0 +1,210 @@
+"""Values of any HDF5 type as the C library holds them in memory, with no conversion.
+
+NumPy has no twin for many types (24-bit integers, space-padded text, sequences of records with
+references inside), and h5py converts or refuses them. Cells are exact for all.
+"""
+
+import ctypes
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import numpy as np
+from h5py import h5a, h5d, h5p, h5s, h5t
+from numpy.typing import NDArray
+
+from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call, pointer
+from chunkwright.formats.hdf5.libhdf5.cell_sizes import cell_nbytes
+from chunkwright.formats.hdf5.libhdf5.failures import translated
+from chunkwright.formats.hdf5.libhdf5.hyperslabs import spaces
+from chunkwright.model.grid import Box
+from chunkwright.model.types import Shape
+from chunkwright.model.units import KiB, MiB
+
+Cells: TypeAlias = NDArray[np.uint8]
+"""The last axis runs over the bytes of one value. Values of variable length are C pointers."""
+
+SMALL_NBYTES = 64 * KiB
+"""HDF5 has read an array of this size before the engine has planned how to."""
+
+_RUN_NBYTES = 2 * MiB
+_RUN_CELLS = 256
+"""Where lengths cannot be told ahead: however short some values are, the next may be long."""
+
+_WEIGHED_CELLS = 2**14
+
+
+def is_text(type_id: h5t.TypeID) -> bool:
+    """Whether the type is a string of variable length."""
+    return isinstance(type_id, h5t.TypeStringID) and bool(type_id.is_variable_str())
+
+
+def is_fixed_size(type_id: h5t.TypeID) -> bool:
+    """Whether a value is all in its own bytes, and so means the same in any file."""
+    if isinstance(type_id, h5t.TypeCompoundID):
+        return all(is_fixed_size(type_id.get_member_type(i)) for i in range(type_id.get_nmembers()))
+    if isinstance(type_id, h5t.TypeArrayID):
+        return is_fixed_size(type_id.get_super())
+    return not (isinstance(type_id, h5t.TypeVlenID | h5t.TypeReferenceID) or is_text(type_id))
+
+
+def has_references(type_id: h5t.TypeID) -> bool:
+    return bool(type_id.detect_class(h5t.REFERENCE))
+
+
+def parts(type_id: h5t.TypeID, cells: Cells) -> Iterator[tuple[h5t.TypeID, Cells]]:
+    """Views of the members of records and the items of array types, down to what is neither."""
+    if isinstance(type_id, h5t.TypeCompoundID):
+        for index in range(type_id.get_nmembers()):
+            member, offset = type_id.get_member_type(index), type_id.get_member_offset(index)
+            yield from parts(member, cells[..., offset : offset + member.get_size()])
+    elif isinstance(type_id, h5t.TypeArrayID):
+        item, count = type_id.get_super(), math.prod(type_id.get_array_dims())
+        yield from parts(item, cells.reshape(*cells.shape[:-1], count, item.get_size()))
+    else:
+        yield type_id, cells
+
+
+def texts(cells: Cells) -> list[bytes]:
+    """The strings that cells point at, in row-major order. A null pointer is an empty string."""
+    pointers = np.ascontiguousarray(cells)
+    strings = (ctypes.c_char_p * math.prod(cells.shape[:-1])).from_address(pointers.ctypes.data)
+    return [each or b"" for each in strings[:]]
+
+
+def sequences(item: h5t.TypeID, cells: Cells) -> Iterator[Cells]:
+    """Views of the sequences that cells point at, in row-major order."""
+    size = item.get_size()
+    for length, address in np.ascontiguousarray(cells).view(np.uintp).reshape(-1, 2).tolist():
+        memory = (ctypes.c_char * (length * size)).from_address(address) if length else bytearray()
+        yield np.frombuffer(memory, np.uint8).reshape(length, size)
+
+
+def weight_nbytes(type_id: h5t.TypeID, cells: Cells) -> int:
+    """The memory that cells take, with all that they point at."""
+    total = cells.nbytes
+    for part, view in parts(type_id, cells):
+        if is_text(part):
+            total += sum(map(len, texts(view)))
+        elif isinstance(part, h5t.TypeVlenID):
+            item = part.get_super()
+            if is_fixed_size(item):
+                lengths = np.ascontiguousarray(view).view(np.uintp)[..., 0]
+                total += int(lengths.sum()) * item.get_size()
+            else:
+                total += sum(weight_nbytes(item, each) for each in sequences(item, view))
+    return total
+
+
+@contextmanager
+def _room(type_id: h5t.TypeID, shape: Shape) -> Iterator[Cells]:
+    """Empty cells. What the library allocates for them is freed on leaving."""
+    cells = np.zeros((*shape, type_id.get_size()), np.uint8)
+    try:
+        yield cells
+    finally:
+        if cells.size and not is_fixed_size(type_id):
+            space = h5s.create_simple((math.prod(shape),))
+            call("H5Treclaim", type_id, space, DEFAULT, pointer(cells))
+
+
+@contextmanager
+def attribute_cells(attribute: h5a.AttrID, type_id: h5t.TypeID) -> Iterator[Cells]:
+    shape: Shape | None = attribute.shape
+    with _room(type_id, (0,) if shape is None else shape) as cells:
+        if cells.size:
+            call("H5Aread", attribute, type_id, pointer(cells))
+        yield cells
+
+
+def write_attribute(attribute: h5a.AttrID, type_id: h5t.TypeID, cells: Cells) -> None:
+    if cells.size:
+        call("H5Awrite", attribute, type_id, pointer(cells))
+
+
+@contextmanager
+def fill_cells(dcpl: h5p.PropDCID, type_id: h5t.TypeID) -> Iterator[Cells]:
+    """The fill value; zeros where it is undefined."""
+    with _room(type_id, ()) as cells:
+        if dcpl.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
+            call("H5Pget_fill_value", dcpl, type_id, pointer(cells))
+        yield cells
+
+
+def copy_fill(source: h5p.PropDCID, target: h5p.PropDCID, type_id: h5t.TypeID) -> None:
+    defined = source.fill_value_defined()
+    if defined != h5d.FILL_VALUE_DEFAULT:
+        with fill_cells(source, type_id) as cells:
+            write_fill(target, type_id, None if defined == h5d.FILL_VALUE_UNDEFINED else cells)
+
+
+def write_fill(dcpl: h5p.PropDCID, type_id: h5t.TypeID, cells: Cells | None) -> None:
+    call("H5Pset_fill_value", dcpl, type_id, None if cells is None else pointer(cells))
+
+
+@contextmanager
+def array_cells(
+    dataset: h5d.DatasetID, type_id: h5t.TypeID, box: Box, label: str
+) -> Iterator[Cells]:
+    with _room(type_id, box.shape) as cells:
+        with translated("read", label):
+            call("H5Dread", dataset, type_id, *spaces(dataset, box), DEFAULT, pointer(cells))
+        yield cells
+
+
+def write_array(dataset: h5d.DatasetID, type_id: h5t.TypeID, box: Box, cells: Cells) -> None:
+    call("H5Dwrite", dataset, type_id, *spaces(dataset, box), DEFAULT, pointer(cells))
+
+
+def chunk_cells(dataset: h5d.DatasetID) -> int:
+    dcpl = dataset.get_create_plist()
+    return math.prod(dcpl.get_chunk()) if dcpl.get_layout() == h5d.CHUNKED else 0
+
+
+class Pace:
+    """Cuts boxes of the first of `datasets` into runs that take little memory."""
+
+    def __init__(self, *datasets: h5d.DatasetID) -> None:
+        self._dataset = datasets[0]
+        # Each run may decode its chunk again, so a long chunk is allowed long runs.
+        filtered = (each for each in datasets if each.get_create_plist().get_nfilters())
+        self._most = max([_RUN_CELLS, *(chunk_cells(each) // 64 for each in filtered)])
+        self._cells = 4
+
+    def runs(self, boxes: Iterable[Box]) -> Iterator[Box]:
+        for box in boxes:
+            done, size = 0, box.size
+            while done < size:
+                stretch = _run(box, done, _WEIGHED_CELLS)
+                yield from self._runs_in(stretch)
+                done += stretch.size
+
+    def _runs_in(self, box: Box) -> Iterator[Box]:
+        lengths = cell_nbytes(self._dataset, box) if box.size > 1 else None
+        totals = None if lengths is None else np.concatenate([[0], np.cumsum(lengths)])
+        done, size = 0, box.size
+        while done < size:
+            count = self._cells
+            if totals is not None:
+                stop = np.searchsorted(totals, totals[done] + _RUN_NBYTES, "right") - 1
+                count = max(min(count, int(stop) - done), 1)
+            run = _run(box, done, count)
+            yield run
+            done += run.size
+
+    def learn(self, type_id: h5t.TypeID, cells: Cells) -> None:
+        """Size the next run by the one just read."""
+        fitting = math.prod(cells.shape[:-1]) * _RUN_NBYTES // weight_nbytes(type_id, cells)
+        self._cells = max(1, min(fitting, 4 * self._cells, self._most))
+
+
+def _run(box: Box, first: int, cells: int) -> Box:
+    """The largest box of at most `cells` that goes on in row-major order from cell `first`."""
+    start, shape, step = list(box.start), [1] * len(box.start), 1
+    for axis, length in reversed(list(enumerate(box.shape))):
+        first, index = divmod(first, length)
+        start[axis] += index
+        shape[axis] = max(1, min(length - index, cells // step))
+        step = step * length if shape[axis] == length else cells + 1
+    return Box.at(start, shape)

@@ -1,0 +1,138 @@
+"""Where an array's chunks lie in the file, listed in one pass and trusted only once checked."""
+
+import itertools
+import math
+from collections.abc import Callable
+from ctypes import byref, c_int, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from h5py import h5d, h5s
+
+from chunkwright.codecs.loops import chunk_noter
+from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call, pointer
+from chunkwright.model.grid import Box, Grid
+from chunkwright.model.types import Coord, Coords, Shape, Values
+
+_EXTENSIBLE_ARRAY = 4
+_LISTING_STEP = 2**12
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkIndex:
+    counts: Shape
+    numbers: Values
+    """The stored chunks' places in the row-major order of the grid, ascending."""
+    entries: Values
+    """A row for each of `numbers`: its filter mask, offset and size in bytes."""
+
+    @classmethod
+    def of(cls, grid: Grid, coords: Coords, entries: Values) -> "ChunkIndex":
+        numbers = np.ravel_multi_index(tuple(coords.T), grid.counts)
+        order = np.argsort(numbers, kind="stable")
+        return cls(grid.counts, numbers[order], entries[order])
+
+    def find(self, coords: Coords) -> Values:
+        """The entries for `coords`; all zeros for a chunk that is not stored."""
+        if not len(self.numbers):
+            return np.zeros((len(coords), 3), np.int64)
+        wanted = np.ravel_multi_index(tuple(coords.T), self.counts)
+        places = np.minimum(self.numbers.searchsorted(wanted), len(self.numbers) - 1)
+        found: Values = self.entries[places] * (self.numbers[places] == wanted)[:, None]
+        return found
+
+    def entry(self, coord: Coord) -> list[int]:
+        """As `find`, and quicker for one chunk."""
+        number = 0
+        for index, count in zip(coord, self.counts, strict=True):
+            number = number * count + index
+        place = int(self.numbers.searchsorted(number))
+        if place == len(self.numbers) or self.numbers[place] != number:
+            return [0, 0, 0]
+        found: list[int] = self.entries[place].tolist()
+        return found
+
+    def coords(self) -> Coords:
+        return np.stack(np.unravel_index(self.numbers, self.counts), axis=1).astype(np.int64)
+
+
+def list_chunks(dataset: h5d.DatasetID, grid: Grid) -> tuple[Coords, Values]:
+    """The coords that libhdf5 reports, and an entry for each."""
+    rank, noter = len(grid.shape), chunk_noter()
+    table = _list_in_python(dataset, rank) if noter is None else _list_in_c(dataset, rank, noter)
+    return table[:, :rank] // np.array(grid.chunks, np.int64), table[:, rank:]
+
+
+def _list_in_c(dataset: h5d.DatasetID, rank: int, noter: c_void_p) -> Values:
+    capacity, count = -1, dataset.get_num_chunks()
+    while count > capacity:  # A writer elsewhere may have added chunks since they were counted.
+        capacity = count
+        listing = np.zeros(3 + capacity * (rank + 3), np.int64)
+        listing[:2] = rank, capacity
+        call("H5Dchunk_iter", dataset, DEFAULT, noter, pointer(listing))
+        count = int(listing[2])
+    return listing[3:].reshape(capacity, rank + 3)[:count]
+
+
+def _list_in_python(dataset: h5d.DatasetID, rank: int) -> Values:
+    pending: list[Any] = []
+    tables = []
+
+    def pack() -> None:
+        table = np.empty((len(pending), rank + 3), np.int64)
+        corners, *columns = zip(*pending, strict=True)
+        cells = itertools.chain.from_iterable(corners)
+        table[:, :rank] = np.fromiter(cells, np.uint64, len(pending) * rank).reshape(-1, rank)
+        table[:, rank:] = np.array(columns, np.uint64).T
+        tables.append(table)
+        pending.clear()
+
+    def note(info: Any) -> None:
+        pending.append(info)
+        if len(pending) == _LISTING_STEP:
+            pack()
+
+    dataset.chunk_iter(note)
+    if pending:
+        pack()
+    return np.concatenate(tables) if tables else np.empty((0, rank + 3), np.int64)
+
+
+def inside(coords: Coords, grid: Grid) -> Values:
+    return np.asarray(((coords >= 0) & (coords < grid.counts)).all(axis=1))
+
+
+def is_misnumbered(dataset: h5d.DatasetID) -> bool:
+    """Whether libhdf5 may list this array's chunks under the wrong coords.
+
+    An extensible array numbers chunks with its unlimited axis first, but is listed as if that
+    axis were in its own place. Reading a chunk by its coords is right all the same.
+    """
+    if h5s.UNLIMITED not in dataset.get_space().get_simple_extent_dims(True)[1:]:
+        return False
+    kind = c_int()
+    call("H5Dget_chunk_index_type", dataset, byref(kind))
+    return kind.value == _EXTENSIBLE_ARRAY
+
+
+def renumbered(dataset: h5d.DatasetID, grid: Grid, exists: Callable[[Coord], bool]) -> Coords:
+    """The stored chunks of a misnumbered array.
+
+    The listing has the right length, so a guess of which every chunk exists is the whole truth.
+    """
+    listed, _ = list_chunks(dataset, grid)
+    limits = dataset.get_space().get_simple_extent_dims(True)
+    axis = limits.index(h5s.UNLIMITED)
+    counts = [-(-limit // chunk) for limit, chunk in zip(limits, grid.chunks, strict=True)]
+    numbers = listed[:, axis:] @ [math.prod(counts[a + 1 :]) for a in range(axis, len(counts))]
+    guess = np.empty_like(listed)
+    for other in reversed([a for a in range(len(counts)) if a != axis]):
+        numbers, guess[:, other] = np.divmod(numbers, max(counts[other], 1))
+    guess[:, axis] = numbers
+    for coords in (guess, listed):
+        names = set(map(tuple, coords.tolist()))
+        if len(names) == len(coords) and inside(coords, grid).all() and all(map(exists, names)):
+            return coords
+    everything = grid.touched(Box.whole(grid.shape))
+    return everything[[exists(tuple(coord)) for coord in everything.tolist()]]

@@ -1,0 +1,92 @@
+"""Going through a whole file at the cost of what it stores, in memory that does not grow."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import suppress
+
+from h5py import h5d, h5f, h5g, h5o, h5p
+
+from chunkwright.errors import BusyError, UnsupportedError
+from chunkwright.formats.hdf5.backing import dataset_backing
+from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
+from chunkwright.model.backing import ChunkBacking, RegionBacking
+from chunkwright.model.grid import Box
+from chunkwright.model.units import KiB
+
+_METADATA_NBYTES = 512 * KiB
+_OFF = 0
+
+
+def hold_little_metadata(file: h5f.FileID) -> None:
+    """HDF5 grows its cache when it misses, and an entry takes many times its size in memory.
+
+    Going through a file misses all the time. Let it grow only to hold one large entry, such as
+    the names of a huge group.
+    """
+    config = file.get_mdc_config()
+    config.set_initial_size = True
+    config.min_size = config.initial_size = _METADATA_NBYTES
+    config.incr_mode = config.decr_mode = _OFF
+    file.set_mdc_config(config)
+
+
+def census(file: h5f.FileID) -> tuple[int, int]:
+    """How many objects a file has, and the most bytes of attributes on one. None is opened."""
+    sizes = []
+
+    def note(_: bytes, info: h5o.ObjInfo) -> None:
+        sizes.append(info.meta_size.attr.heap_size + info.hdr.space.total)
+
+    # Damage is for whoever opens the object to name.
+    with suppress(*LIBRARY_ERRORS):
+        note(b"/", h5o.get_info(file, b"/"))
+        h5o.visit(file, note, info=True)
+    return len(sizes), max(sizes, default=0)
+
+
+def open_root(file: Hdf5File) -> h5g.GroupID:
+    """Through a handle that can follow links into other files, where there is one."""
+    handle = file.h5
+    with suppress(UnsupportedError):
+        handle = file.native_reader()
+    hold_little_metadata(handle.id)
+    return h5g.open(handle.id, b"/")
+
+
+def require_unchanged(file: Hdf5File) -> None:
+    """Raise unless all that was read from a file was right, and came from one commit."""
+    with file.guard():
+        if file.stale():
+            raise BusyError(
+                errno.EAGAIN,
+                f"{file.location!r} was changed while it was being read. Wait for its writer to "
+                "end, and try again.",
+            )
+
+
+def user_block(file: Hdf5File) -> bytes:
+    if not (nbytes := file.h5.userblock_size):
+        return b""
+    if file.bytes is not None:
+        return file.bytes.read(0, nbytes)
+    with open(file.location, "rb") as stream:
+        return stream.read(nbytes)
+
+
+def stores_nothing(dataset: h5d.DatasetID, dcpl: h5p.PropDCID) -> bool:
+    """Whether an array in one piece was never written."""
+    in_one_piece = dcpl.get_layout() == h5d.CONTIGUOUS and not dcpl.get_external_count()
+    return bool(in_one_piece and not dataset.get_storage_size())
+
+
+def bytes_backing(dataset: h5d.DatasetID, file: Hdf5File, path: str) -> RegionBacking:
+    """It tells the grid and the stored chunks of an array of any type."""
+    store = dataset_backing(dataset, file, raw=True, library=True, path=path)
+    assert isinstance(store, RegionBacking)
+    return store
+
+
+def stored_boxes(store: ChunkBacking | RegionBacking) -> Iterator[Box]:
+    coords, layout = store.stored(), store.layout
+    return iter([Box.whole(layout.shape)]) if coords is None else map(layout.grid.box, coords)

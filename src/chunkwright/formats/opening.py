@@ -1,0 +1,131 @@
+"""Tell a location's format by its content or suffix, and open or recover it as a tree."""
+
+import os
+from typing import TYPE_CHECKING
+
+from chunkwright.commit.sidecars import journal_owner, staging_path
+from chunkwright.errors import CorruptError, FormatError, OptionError, ReadOnlyError
+from chunkwright.formats.suffixes import has_netcdf_suffix
+from chunkwright.model.messages import file_error
+from chunkwright.model.spec import Format
+from chunkwright.model.tree import Mode, Tree
+from chunkwright.storage.locations import is_remote, location_of
+
+if TYPE_CHECKING:
+    from chunkwright.formats.hdf5.file.base import Hdf5File
+
+_CLASSIC_MAGIC = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
+
+
+def format_for(location: str, *, zarr_format: int = 3) -> Format:
+    """The format of a new output. A Zarr store that is replaced stays one, whatever its name."""
+    name = location.rstrip("/").casefold()
+    if is_remote(location) or name.endswith(".zarr") or _is_zarr_folder(location):
+        if zarr_format not in (2, 3):
+            raise OptionError(f"there is no Zarr format {zarr_format!r}. Choose 2 or 3.")
+        return "zarr2" if zarr_format == 2 else "zarr3"
+    if name.endswith(".zip"):
+        raise OptionError(f"cannot write {location!r}: write a .zarr folder, and then zip it.")
+    if name != location.casefold():
+        raise OptionError(f"cannot write {location!r}: that names a folder. Name a file in it.")
+    return "netcdf4" if has_netcdf_suffix(location) else "hdf5"
+
+
+def _is_zarr_folder(location: str) -> bool:
+    if not os.path.isdir(location):
+        return False
+    from chunkwright.formats.zarr.opening import is_zarr
+
+    return is_zarr(location)
+
+
+def open_tree(
+    location: str,
+    mode: Mode = "r",
+    *,
+    zarr_format: int = 3,
+    durable: bool = True,
+    appending: bool = False,
+) -> Tree:
+    """`appending` is for logs, which other programs read while arrays grow."""
+    if mode == "a" and not is_remote(location):
+        mode = "r+" if os.path.exists(location) else "x"
+    new = mode in ("w", "x")
+    found = format_for(location, zarr_format=zarr_format) if new else _sniff(location)
+    if found.startswith("zarr"):
+        from chunkwright.formats.zarr.tree import open_zarr
+
+        return open_zarr(location, mode, zarr_format=zarr_format, durable=durable)
+    if found == "netcdf3":
+        from chunkwright.formats.netcdf.classic import ClassicTree
+
+        if mode != "r":
+            raise ReadOnlyError(
+                f"cannot update {location!r}: it is classic netCDF-3. Convert it to netCDF-4 "
+                "first, with `chunkwright rechunk`."
+            )
+        return ClassicTree(location)
+
+    from chunkwright.formats.hdf5.file.opening import create_file, open_file
+
+    file: Hdf5File
+    if new:
+        file = create_file(location, overwrite=mode == "w", durable=durable, appending=appending)
+    else:
+        file = open_file(
+            location, "r" if mode == "r" else "r+", durable=durable, appending=appending
+        )
+    try:
+        return _hdf5_tree(file, netcdf=(found == "netcdf4") if new else None)
+    except BaseException:
+        file.close()
+        raise
+
+
+def _hdf5_tree(file: "Hdf5File", *, netcdf: bool | None) -> Tree:
+    from chunkwright.formats.hdf5.tree import Hdf5Tree
+    from chunkwright.formats.netcdf.probing import is_netcdf
+    from chunkwright.formats.netcdf.tree import NetcdfTree
+
+    return NetcdfTree(file) if (is_netcdf(file) if netcdf is None else netcdf) else Hdf5Tree(file)
+
+
+def _sniff(location: str) -> Format:
+    """The family alone. Whatever is nothing else goes to HDF5, which says what is wrong with it."""
+    if is_remote(location):
+        return "zarr3"
+    try:
+        descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            magic = os.pread(descriptor, 4, 0)
+        finally:
+            os.close(descriptor)
+    except IsADirectoryError:
+        return "zarr3"
+    except OSError as error:
+        raise file_error(error, f"open {location!r}") from None
+    if magic in _CLASSIC_MAGIC:
+        return "netcdf3"
+    return "zarr3" if magic in (b"PK\x03\x04", b"PK\x05\x06") else "hdf5"
+
+
+def recover(path: str, *, force: bool = False) -> list[str]:
+    """Finish or undo what a dead writer left, and return a clause for each thing done."""
+    location = journal_owner(location_of(path))
+    places = (location, staging_path(os.path.realpath(location)))
+    if is_remote(location) or any(map(os.path.isdir, places)):
+        from chunkwright.formats.zarr.recovery import recover_zarr
+
+        done = recover_zarr(location)
+    else:
+        from chunkwright.formats.hdf5.file.recovery import recover_hdf5
+
+        try:
+            done = recover_hdf5(location, force=force)
+        except CorruptError:
+            raise
+        except FormatError:
+            done = []  # Classic netCDF and zipped Zarr, which are never written in place.
+    if not done:
+        open_tree(location).close()  # Only what opens can be said to need nothing.
+    return done

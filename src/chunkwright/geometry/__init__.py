@@ -1,1 +1,0 @@
-"""Grids, selections and schemas. Nothing here touches a file."""

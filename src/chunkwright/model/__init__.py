@@ -1,0 +1,1 @@
+"""Pure values and contracts: geometry, specs, trees, backings, units and limits."""

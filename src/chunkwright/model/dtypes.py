@@ -1,0 +1,46 @@
+"""The types that NumPy lacks, marked as h5py marks them, and text as it is stored."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+TEXT = np.dtype("O", metadata={"vlen": str})
+"""NC_STRING, marked as h5py marks it."""
+
+
+def dtype_metadata(dtype: np.dtype[Any]) -> Mapping[str, Any]:
+    """What h5py notes on a dtype for the types that NumPy lacks: "vlen", "enum" and "ref"."""
+    return dtype.metadata or {}
+
+
+def is_text(dtype: np.dtype[Any]) -> bool:
+    if dtype.kind != "O":
+        return dtype.kind in "SUT"
+    item = dtype_metadata(dtype).get("vlen", str)
+    return "ref" not in dtype_metadata(dtype) and (item is str or item is bytes)
+
+
+def enum_dtype(base: np.dtype[Any], labels: Mapping[str, int], name: str | None) -> np.dtype[Any]:
+    """Marked as h5py marks an enum, with the type's name where xarray keeps it."""
+    named = {"enum_name": name} if name else {}
+    return np.dtype(base.str, metadata={"enum": dict(labels), **named})
+
+
+class LossyText(str):
+    """Text that was not UTF-8. It reads as netCDF4 shows it, and is copied as it was stored."""
+
+    stored: bytes
+
+
+def decode_text(stored: bytes) -> str:
+    try:
+        return stored.decode().replace("\0", "")
+    except UnicodeDecodeError:
+        text = LossyText(stored.decode(errors="replace").replace("\0", ""))
+        text.stored = stored
+        return text
+
+
+def encode_text(text: str) -> bytes:
+    return text.stored if isinstance(text, LossyText) else text.encode(errors="surrogateescape")

@@ -1,0 +1,63 @@
+"""Pieces of error messages and warnings that every layer words alike."""
+
+import errno
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from chunkwright.errors import (
+    ChunkwrightWarning,
+    ExistsError,
+    FileError,
+    MissingFileError,
+    PermissionDeniedError,
+)
+
+
+def file_error(error: OSError, action: str) -> FileError:
+    """Our error for one of the system's. `action` completes "cannot ...": "read 'a.h5'"."""
+    if isinstance(error, FileError):
+        return error
+    kind, remedy = {
+        errno.ENOENT: (MissingFileError, "Check the path."),
+        errno.ENOTDIR: (MissingFileError, "Check the path."),
+        errno.EEXIST: (ExistsError, "Choose another name."),
+        errno.EISDIR: (FileError, "Name a file, not a folder."),
+        errno.EACCES: (PermissionDeniedError, "Check the permissions, or choose another place."),
+        errno.EPERM: (PermissionDeniedError, "Check the permissions, or choose another place."),
+        errno.EROFS: (PermissionDeniedError, "Choose a place that can be written."),
+        errno.ENOSPC: (FileError, "Free some space, or choose another disk."),
+        errno.EDQUOT: (FileError, "Free some of your quota, or choose another disk."),
+        errno.EFBIG: (FileError, "Raise the file size limit, or choose another disk."),
+    }.get(error.errno or 0, (FileError, ""))
+    return kind(error.errno, f"cannot {action}: {error.strerror or error}. {remedy}".rstrip())
+
+
+def suggestion(name: object, known: Iterable[object], noun: str = "names") -> str:
+    """A sentence that offers the nearest of the `known` names, or lists the first few."""
+    names = [str(each) for each in known]
+    folded = {each.casefold(): each for each in names}
+    if near := get_close_matches(str(name).casefold(), folded, n=1):
+        return f"Did you mean {folded[near[0]]!r}?"
+    if not names:
+        return f"There are no {noun}."
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return f"The {noun} are {', '.join(map(repr, names[:8]))}{more}."
+
+
+def printable(text: object) -> str:
+    """Text from a file, with what a terminal would act on or hide spelled out as escapes."""
+    return "".join(
+        char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text)
+    )
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the first caller outside this package."""
+    package = os.path.dirname(os.path.dirname(__file__))
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ChunkwrightWarning, stacklevel=level)

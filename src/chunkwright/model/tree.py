@@ -1,0 +1,211 @@
+"""One open file or store, in the same terms for every format.
+
+Objects are addressed by absolute paths such as "/" and "/model/t2m", so that a handle above
+this layer is only a path, and outlives a rollback, a fork or a pickle.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
+
+from chunkwright.errors import ReadOnlyError
+from chunkwright.model.backing import Backing
+from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
+from chunkwright.model.types import Shape
+
+Kind: TypeAlias = Literal["group", "array", "type"]
+Mode: TypeAlias = Literal["r", "r+", "a", "w", "x"]
+
+
+Move: TypeAlias = Callable[[str, Backing, Backing], None]
+"""Carry all values of the array at a path from a source to a new, empty target.
+
+Both have the same shape and dtype. Chunks that the source does not store are left out where
+the two fills agree. If both are chunk stores with equal grids and pipelines, nothing is decoded.
+"""
+
+
+class Link(NamedTuple):
+    """A name that points elsewhere, perhaps at nothing."""
+
+    target: str
+    file: str | None = None
+
+
+class Entry(NamedTuple):
+    """One name met in a walk."""
+
+    path: str
+    kind: Kind | Literal["link", "alias"]
+    link: Link | None = None
+    """Where a link points, or the first path of the object that an alias (hard link) names."""
+
+
+class Tree(ABC):
+    """Any thread may call it. The layer above keeps changes apart from one another."""
+
+    format: Format
+    location: str
+    writable: bool
+    native_order: bool = False
+    """The format's byte order is no property of its arrays, so users get their machine's."""
+
+    @abstractmethod
+    def kind(self, path: str) -> Kind | None:
+        """What `path` names once links are followed, or None if nothing."""
+
+    def is_link(self, path: str) -> bool:
+        """Whether the name is taken by a link, even one that leads nowhere."""
+        return False
+
+    def identity(self, path: str) -> Hashable:
+        """The same for all paths that lead to one object."""
+        return path
+
+    @abstractmethod
+    def children(self, path: str) -> list[str]:
+        """The names in a group, in the file's own order."""
+
+    def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
+        """`path` and all below it, parents first, visiting no object twice.
+
+        With `follow_links`, what lies in other files is met under the path of its link.
+        """
+        kind = self.kind(path)
+        if kind is not None:
+            yield Entry(path, kind)
+        if kind == "group":
+            for name in self.children(path):
+                yield from self.walk(join(path, name))
+
+    def array_paths(self, path: str = "/") -> list[str]:
+        """The arrays that `walk` meets. If their specs are wanted too, `walk` is quicker."""
+        return [entry.path for entry in self.walk(path) if entry.kind == "array"]
+
+    @abstractmethod
+    def attrs(self, path: str) -> Mapping[str, Any]:
+        """The attributes as the format's own library gives them, without its bookkeeping."""
+
+    def dimensions(self, path: str) -> Mapping[str, Dimension]:
+        """The dimensions that a group declares, in order. Only netCDF declares any."""
+        return {}
+
+    def create_dimension(self, path: str, name: str, dimension: Dimension) -> None:  # noqa: B027
+        """Declare a dimension in a group, if the format has such a thing."""
+
+    @abstractmethod
+    def spec(self, path: str) -> ArraySpec: ...
+
+    def own_shape(self, path: str) -> Shape:
+        """How far an array itself has grown. In netCDF, its neighbours can make it look longer."""
+        return self.spec(path).shape
+
+    @abstractmethod
+    def describe(self, path: str) -> Description: ...
+
+    @abstractmethod
+    def backing(self, path: str, *, library: bool = False) -> Backing:
+        """An array's values, until it is resized or the transaction ends.
+
+        `library` asks for the library route even where the fast one would do.
+        """
+
+    @abstractmethod
+    def set_attr(self, path: str, name: str, value: Any) -> None: ...
+
+    @abstractmethod
+    def delete_attr(self, path: str, name: str) -> None: ...
+
+    @abstractmethod
+    def create_group(self, path: str) -> None:
+        """Its parent exists, and it does not."""
+
+    @abstractmethod
+    def create_array(self, path: str, spec: ArraySpec) -> None:
+        """Its parent exists, and it does not. No values are stored yet."""
+
+    @abstractmethod
+    def resize(self, path: str, shape: Shape) -> None:
+        """Cells that come into view read as fill, even if they once held values."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None: ...
+
+    def inputs(self) -> Iterator[str]:
+        """Every file or store that it reads, or would read if one were there, by absolute name.
+
+        One that is not yet open is named before it is opened, so that it can be stamped first.
+        """
+        yield self.location if "://" in self.location else os.path.abspath(self.location)
+
+    def stale(self) -> bool:
+        """Whether another handle has begun a commit, so that what was read may be a mixture."""
+        return False
+
+    def refresh(self) -> None:  # noqa: B027
+        """Move on to the last commit. All backings die."""
+
+    def block_commits(self) -> AbstractContextManager[None]:
+        """Ask a writer to wait with its next commit."""
+        return nullcontext()
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Make all changes visible at once. A new file appears now. The tree stays open."""
+
+    @abstractmethod
+    def rollback(self) -> None:
+        """Forget all changes since the last commit. The tree stays open."""
+
+    @abstractmethod
+    def close(self, *, commit: bool = False) -> None:
+        """End the transaction one way or the other, and let go of the file even if that fails."""
+
+
+def join(group: str, name: str) -> str:
+    """The absolute path of `name`, which may itself be absolute or have several parts."""
+    whole = name if name.startswith("/") else f"{group}/{name}"
+    return "/" + "/".join(part for part in whole.split("/") if part not in ("", "."))
+
+
+def split(path: str) -> tuple[str, str]:
+    """The parent's path, and the last name."""
+    parent, _, name = path.rpartition("/")
+    return parent or "/", name
+
+
+class ReadOnlyTree(Tree):
+    writable = False
+
+    @abstractmethod
+    def _why_read_only(self) -> str:
+        """The cause and the way out, as sentences."""
+
+    def _refuse(self) -> NoReturn:
+        raise ReadOnlyError(f"cannot change {self.location!r}. {self._why_read_only()}")
+
+    def set_attr(self, path: str, name: str, value: Any) -> None:
+        self._refuse()
+
+    def delete_attr(self, path: str, name: str) -> None:
+        self._refuse()
+
+    def create_group(self, path: str) -> None:
+        self._refuse()
+
+    def create_array(self, path: str, spec: ArraySpec) -> None:
+        self._refuse()
+
+    def resize(self, path: str, shape: Shape) -> None:
+        self._refuse()
+
+    def delete(self, path: str) -> None:
+        self._refuse()
+
+    def commit(self) -> None:
+        """There is never anything to commit."""
+
+    def rollback(self) -> None:
+        """There is never anything to forget."""

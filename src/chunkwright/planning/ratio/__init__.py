@@ -1,0 +1,1 @@
+"""Chunks of a target size, in a given ratio along the dimensions."""

@@ -1,0 +1,299 @@
+"""The two methods of dynamic-chunks: even divisors, and scaling down in whole steps.
+
+Of the shapes whose size is within tolerance, it takes the one whose chunk counts k point most
+nearly along the unit vector of ratios r. That package tries every combination; this is a branch
+and bound with the same answer. The misfit of a shape is the least `|scale * k - r|**2` over all
+scales, the squared sine of the angle. Summed over the dimensions chosen so far it can only grow,
+and it confines the scale, hence the other counts, hence the sizes that can still be reached.
+
+The size never rises with the scale, so bisection finds what that package finds by trying all.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkwright.model.messages import warn
+from chunkwright.model.types import Shape
+
+_Floats: TypeAlias = NDArray[np.float64]
+_Rows: TypeAlias = NDArray[np.intp]
+
+_TIE = 1e-14
+_IRRELEVANT = 1e-200
+_BLOCK = 100_000
+_BEAM = 5_000
+_FEW = 5_000
+_PATIENCE = 3_000_000
+"""Partial shapes to look at before settling. Only a ratio far out of reach needs so many."""
+
+
+class RatioVariable(NamedTuple):
+    """One data variable: the dataset's dimensions that it has, by position, and its item size."""
+
+    dims: tuple[int, ...]
+    itemsize: int
+
+
+@dataclass(frozen=True, slots=True)
+class RatioProblem:
+    lengths: Shape
+    ratios: tuple[int, ...]
+    """The relative number of chunks along each dimension; -1 keeps it whole."""
+    members: tuple[RatioVariable, ...]
+    target: int
+    tolerance: float
+
+    def nbytes(self, chunks: Sequence[int]) -> int:
+        return max(
+            member.itemsize * math.prod(chunks[dim] for dim in member.dims)
+            for member in self.members
+        )
+
+
+def divisor_chunks(problem: RatioProblem) -> Shape | None:
+    """The best shape strictly within tolerance. Ties go to the longest leading chunks."""
+    margin = problem.tolerance * problem.target
+    low, high = math.floor(problem.target - margin) + 1, math.ceil(problem.target + margin) - 1
+    return _DivisorSearch(problem, low, high).run() if low <= high else None
+
+
+def divisor_nearest(problem: RatioProblem) -> list[Shape]:
+    """The best shapes of the sizes just below and just above the target, nearest first."""
+    sizes = _DivisorSearch(problem, problem.target, problem.target).all_sizes()
+    shapes = []
+    for side in (sizes[sizes <= problem.target][::-1], sizes[sizes > problem.target]):
+        # A size that one variable can have is out of reach if another is then larger.
+        found = (_DivisorSearch(problem, size, size).run() for size in side[:8])
+        shapes += [chunks] if (chunks := next(filter(None, found), None)) else []
+    shapes = shapes or [_DivisorSearch(problem, 0, math.inf).smallest()]
+    return sorted(shapes, key=lambda chunks: abs(problem.nbytes(chunks) - problem.target))
+
+
+class _Partial(NamedTuple):
+    """Many shapes, one to a row, with the same first few dimensions chosen."""
+
+    chunks: NDArray[np.int64]
+    along: _Floats
+    """The sum of r * k."""
+    square: _Floats
+    """The sum of k * k."""
+    misfit: _Floats
+    nbytes: _Floats
+    """A column for each variable."""
+
+    @property
+    def level(self) -> int:
+        return int(self.chunks.shape[1])
+
+    def take(self, rows: _Rows | slice) -> "_Partial":
+        sums = (self.along[rows], self.square[rows], self.misfit[rows])
+        return _Partial(self.chunks[rows], *sums, self.nbytes[rows])
+
+
+class _DivisorSearch:
+    def __init__(self, problem: RatioProblem, low: float, high: float) -> None:
+        self._problem = problem = replace(problem, members=_largest(problem.members))
+        self._low, self._high = float(low), float(high)
+        cut = {d: _divisors(n) for d, n in enumerate(problem.lengths) if problem.ratios[d] != -1}
+        # Dimensions that leave little choice, or that weigh most, confine the others most.
+        self._dims = sorted(cut, key=lambda d: (min(len(cut[d]), 5), -problem.ratios[d]))
+        self._options = [cut[dim] for dim in self._dims]
+        ratios = np.array([problem.ratios[dim] for dim in self._dims], np.float64)
+        self._ratios = ratios / math.hypot(*ratios)
+        self._powers = np.array(
+            [[member.dims.count(dim) for member in problem.members] for dim in self._dims]
+        ).reshape(len(self._dims), len(problem.members))
+        self._base = np.array(
+            [float(replace(problem, members=(m,)).nbytes(self.smallest())) for m in problem.members]
+        )
+        self._reachable = [self._products(member) for member in range(len(self._base))]
+        self._best: Shape | None = None
+        self._bound = 0.0
+        self._seen = 0
+
+    def smallest(self) -> Shape:
+        return self._shape([1] * len(self._dims))
+
+    def all_sizes(self) -> _Floats:
+        each = [base * levels[0] for base, levels in zip(self._base, self._reachable, strict=True)]
+        sizes = np.unique(np.concatenate(each))
+        possible: _Floats = sizes[sizes >= self._base.max()]
+        return possible
+
+    def run(self) -> Shape | None:
+        if not self._dims:
+            return self.smallest() if self._low <= self._base.max() <= self._high else None
+        zero = np.zeros(1)
+        start = _Partial(np.empty((1, 0), np.int64), zero, zero, zero, self._base[None])
+        # A tight bound prunes nearly everything, so try those first.
+        tightest = 0 if math.prod(map(len, self._options)) <= _FEW else -8
+        for self._bound in 4.0 ** np.arange(tightest, 1):
+            self._extend(start)
+            if self._best is not None:
+                break
+        if self._seen > _PATIENCE:
+            warn(
+                f"{len(self._dims)} dimensions have too many divisors to compare them all, so "
+                "the ratio may be met less closely than it could be. Try method='iterative'."
+            )
+        return self._best
+
+    def _products(self, member: int) -> list[_Floats]:
+        """For each level, the factors by which the dimensions from there on can grow a chunk."""
+        levels = [np.ones(1)]
+        for options, powers in zip(self._options[::-1], self._powers[::-1], strict=True):
+            factors = np.unique(options.astype(np.float64) ** powers[member])
+            products = np.unique(np.multiply.outer(levels[0], factors))
+            # One that is too large stays, to name the nearest size above the target.
+            kept = np.searchsorted(products, self._high / self._base[member], "right") + 1
+            levels.insert(0, products[:kept])
+        return levels
+
+    def _extend(self, partial: _Partial) -> None:
+        partial = self._branch(partial)
+        partial = partial.take(np.flatnonzero(partial.misfit <= self._bound + _TIE))
+        partial = self._unbeaten(self._viable(partial))
+        partial = partial.take(np.argsort(partial.misfit, kind="stable"))
+        if partial.level == len(self._dims):
+            self._record(partial.chunks, partial.misfit)
+            return
+        # Out of patience, follow only the most promising few: there must still be an answer.
+        rows = _BEAM if self._seen > _PATIENCE else _BLOCK
+        step = max(rows // len(self._options[partial.level]), 1)
+        for first in range(0, len(partial.misfit), step):
+            if partial.misfit[first] > self._bound + _TIE or (first and self._seen > _PATIENCE):
+                break
+            self._extend(partial.take(slice(first, first + step)))
+
+    def _branch(self, partial: _Partial) -> _Partial:
+        """Each shape, with each chunk length for the next dimension that the bound allows."""
+        level, options = partial.level, self._options[partial.level]
+        first, stop = self._span(partial, level) if level else (0, len(options))
+        places = np.arange(len(options))[:, None]
+        picks, rows = np.nonzero((first <= places) & (places < stop))
+        parents, chunks = partial.take(rows), options[picks]
+        counts = options[-1] / chunks
+        along, square = parents.along + self._ratios[level] * counts, parents.square + counts**2
+        self._seen += len(chunks)
+        return _Partial(
+            np.column_stack([parents.chunks, chunks]),
+            along,
+            square,
+            (self._ratios[: level + 1] ** 2).sum() - along**2 / square,
+            parents.nbytes * chunks[:, None].astype(np.float64) ** self._powers[level],
+        )
+
+    def _leeway(self, partial: _Partial) -> tuple[_Floats, _Floats, _Floats]:
+        """The error left for any other dimension, the best scale, and how far it may move."""
+        slack = np.sqrt(np.maximum(self._bound - partial.misfit, 0) + 100 * _TIE)
+        return slack, partial.along / partial.square, slack / np.sqrt(partial.square)
+
+    def _span(self, partial: _Partial, later: int) -> tuple[_Rows, _Rows]:
+        """Where the chunk lengths that the bound allows a later dimension start and stop."""
+        slack, scale, play = self._leeway(partial)
+        options, ratio = self._options[later].astype(np.float64), self._ratios[later]
+        shortest = options[-1] * (scale - play) / (ratio + slack)
+        longest = options[-1] * (scale + play) / np.maximum(ratio - slack, 1e-30)
+        return options.searchsorted(shortest), options.searchsorted(longest, "right")
+
+    def _viable(self, partial: _Partial) -> _Partial:
+        """The shapes that may yet reach the size without passing the bound on the misfit."""
+        least, most = np.ones_like(partial.nbytes), np.ones_like(partial.nbytes)
+        viable = np.ones(len(partial.misfit), np.bool_)
+        for later in range(partial.level, len(self._dims)):
+            first, stop = self._span(partial, later)
+            viable &= first < stop
+            factors = self._options[later][:, None].astype(np.float64) ** self._powers[later]
+            least *= factors.take(first, axis=0, mode="clip")
+            most *= factors.take(stop - 1, axis=0, mode="clip")
+        viable &= (partial.nbytes * least <= self._high).all(axis=1)
+        # A variable that must stay too small decides nothing, so it need not set shapes apart.
+        nbytes = np.where(partial.nbytes * most < self._low, _IRRELEVANT, partial.nbytes)
+        least, most = np.maximum(least, self._low / nbytes), np.minimum(most, self._high / nbytes)
+        reaches = np.zeros_like(viable)
+        for member, levels in enumerate(self._reachable):
+            first = levels[partial.level].searchsorted(least[:, member])
+            reaches |= first < levels[partial.level].searchsorted(most[:, member], "right")
+        return partial._replace(nbytes=nbytes).take(np.flatnonzero(viable & reaches))
+
+    def _unbeaten(self, partial: _Partial) -> _Partial:
+        """Without those that a shape of the same sizes beats at every scale still open to them."""
+        _, scale, play = self._leeway(partial)
+        kinds = np.vstack([np.floor(8 * np.log2(scale)), partial.nbytes.T])
+        rows = np.lexsort((partial.misfit, *kinds))
+        leads = np.diff(kinds[:, rows], prepend=np.nan).any(axis=0)
+        rivals = rows[leads][np.cumsum(leads) - 1]
+        along, square = (sums[rows] - sums[rivals] for sums in (partial.along, partial.square))
+        ends = scale[rows] + np.outer([-1, 1], play[rows])
+        beaten = (ends * (ends * square - 2 * along) > _TIE).all(axis=0) & (ends[0] > 0)
+        return partial.take(rows[~beaten])
+
+    def _record(self, chunks: NDArray[np.int64], misfit: _Floats) -> None:
+        if not len(misfit):
+            return
+        tied = [self._shape(row) for row in chunks[misfit <= misfit[0] + _TIE].tolist()]
+        if self._best is not None and misfit[0] >= self._bound - _TIE:
+            tied.append(self._best)
+        self._best, self._bound = max(tied), min(self._bound, float(misfit[0]))
+
+    def _shape(self, chosen: list[int]) -> Shape:
+        by_dim = dict(zip(self._dims, chosen, strict=True))
+        return tuple(by_dim.get(dim, n) for dim, n in enumerate(self._problem.lengths))
+
+
+def _largest(members: tuple[RatioVariable, ...]) -> tuple[RatioVariable, ...]:
+    """Without the variables whose chunk is never larger than that of another."""
+    kept: list[RatioVariable] = []
+    for member in sorted(set(members), key=lambda m: (-len(m.dims), -m.itemsize, m.dims)):
+        if not any(
+            other.itemsize >= member.itemsize
+            and all(other.dims.count(dim) >= member.dims.count(dim) for dim in member.dims)
+            for other in kept
+        ):
+            kept.append(member)
+    return tuple(kept)
+
+
+def _divisors(length: int) -> NDArray[np.int64]:
+    """In rising order."""
+    stop, step = math.isqrt(length) + 1, 2**20
+    blocks = (np.arange(first, min(first + step, stop)) for first in range(1, stop, step))
+    small = np.concatenate([block[length % block == 0] for block in blocks])
+    return np.union1d(small, length // small)
+
+
+def iterative_chunks(problem: RatioProblem) -> Shape | None:
+    """The shape nearest the target in size, if it is within tolerance, ends included."""
+    chunks = iterative_nearest(problem)[0]
+    low, high = (problem.target * (1 + sign * problem.tolerance) for sign in (-1, 1))
+    return chunks if low <= problem.nbytes(chunks) <= high else None
+
+
+def iterative_nearest(problem: RatioProblem) -> list[Shape]:
+    """The shapes on either side of the target, nearest first; the lower scale wins a tie."""
+    scales = range(1, max(_scaled(problem, 1)) + 1)
+
+    def first_within(nbytes: int) -> int:
+        return bisect_left(
+            scales, True, key=lambda s: problem.nbytes(_scaled(problem, s)) <= nbytes
+        )
+
+    below = first_within(problem.target)
+    indexes = [below] if below < len(scales) else []
+    if below > 0:
+        indexes.insert(0, first_within(problem.nbytes(_scaled(problem, scales[below - 1]))))
+    shapes = [_scaled(problem, scales[index]) for index in indexes]
+    return sorted(shapes, key=lambda chunks: abs(problem.nbytes(chunks) - problem.target))
+
+
+def _scaled(problem: RatioProblem, scale: int) -> Shape:
+    return tuple(
+        length if ratio == -1 else max(1, round(length / ratio / scale))
+        for length, ratio in zip(problem.lengths, problem.ratios, strict=True)
+    )

@@ -1,1 +1,0 @@
-"""The job of copying a file into another layout, and of checking the copy."""

@@ -1,5 +1,0 @@
-"""Many files, seen as one tree that is joined along a dimension."""
-
-from chunkwright.rechunking.join.tree import JoinedTree, open_joined
-
-__all__ = ["JoinedTree", "open_joined"]

@@ -1,0 +1,1 @@
+"""Bytes at rest: files, folders, zip archives and buckets."""

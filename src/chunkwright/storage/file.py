@@ -1,0 +1,64 @@
+"""Reads by offset, which need no lock and share no position across threads or forks."""
+
+import os
+import weakref
+
+from chunkwright.errors import ClosedError, CorruptError
+from chunkwright.model.messages import file_error
+
+
+class PositionalFile:
+    """An open file that any thread may read. It owns `descriptor`."""
+
+    def __init__(self, descriptor: int, location: str) -> None:
+        self.location = location
+        self._descriptor = descriptor
+        self._finalizer = weakref.finalize(self, os.close, descriptor)
+
+    @classmethod
+    def open(cls, location: str) -> "PositionalFile":
+        try:
+            return cls(os.open(location, os.O_RDONLY), location)
+        except OSError as error:
+            raise file_error(error, f"read {location!r}") from None
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    @property
+    def nbytes(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        try:
+            data = os.pread(self._descriptor, nbytes, offset)
+        except OSError as error:
+            raise self._failure(error) from None
+        if len(data) == nbytes:
+            return data
+        rest = bytearray(nbytes - len(data))
+        self.read_into(offset + len(data), memoryview(rest))
+        return data + rest
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer.nbytes:
+            try:
+                count = os.preadv(self._descriptor, [buffer], offset)
+            except OSError as error:
+                raise self._failure(error) from None
+            if not count:
+                raise CorruptError(
+                    f"{self.location!r} is truncated: it has {self.nbytes:,} bytes, but its data "
+                    f"reach to byte {offset + buffer.nbytes:,}. Copy or download it again."
+                )
+            offset, buffer = offset + count, buffer[count:]
+
+    def close(self) -> None:
+        # The number may be given to another file, which a late reader must not see.
+        self._descriptor = -1
+        self._finalizer()
+
+    def _failure(self, error: OSError) -> Exception:
+        if self._descriptor < 0:
+            return ClosedError(f"{self.location!r} was closed. Open it again to read it.")
+        return file_error(error, f"read {self.location!r}")

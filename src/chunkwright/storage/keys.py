@@ -1,0 +1,135 @@
+"""Values by key: all that a Zarr store asks of a folder, a zip archive or a bucket."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from chunkwright.errors import FormatError, OptionError, ReadOnlyError
+from chunkwright.model.types import Buffer
+
+WORK = ".chunkwright"
+"""The folder inside a store that holds unfinished work. It is gone once that work ends."""
+
+Range: TypeAlias = tuple[int, int]
+"""An offset and a length, in bytes. A negative offset counts from the end of the value."""
+
+Parts: TypeAlias = Sequence[Buffer]
+"""One value, in pieces that lie end to end."""
+
+_ESCAPE = re.compile(r"(?:^|/)\.{0,2}(?:/|$)|\0")
+
+
+class Excerpt(NamedTuple):
+    """Ranges of one version of a value. A range that leaves the value comes back short."""
+
+    parts: list[Buffer]
+    nbytes: int
+    """The size of the whole value."""
+    version: Hashable
+    """It differs once the value has been replaced."""
+
+
+class KeyStore(ABC):
+    """Any thread may call it. A key is a relative path, and so is a `folder`; "" is the top."""
+
+    location: str
+    remote: bool = False
+
+    @property
+    def ignores_case(self) -> bool:
+        """Whether keys that differ only in case name the same value, as on most Macs."""
+        return False
+
+    @abstractmethod
+    def get(self, key: str, limit: int) -> Buffer | None:
+        """A whole value, or None if there is none. One of over `limit` bytes is refused."""
+
+    def get_many(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
+        return [self.get(key, limit) for key in keys]
+
+    @abstractmethod
+    def excerpt(self, key: str, ranges: Sequence[Range]) -> Excerpt | None:
+        """One or more ranges of a value, or None if there is no such value."""
+
+    def excerpts(self, requests: Sequence[tuple[str, Sequence[Range]]]) -> list[Excerpt | None]:
+        return [self.excerpt(key, ranges) for key, ranges in requests]
+
+    @abstractmethod
+    def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
+        """Every key at any depth in `folder`, with the size of its value, in no set order."""
+
+    def states(self, folder: str) -> Iterator[tuple[str, int, str]]:
+        """As `sizes`, with text that differs once a value has been replaced."""
+        for key, nbytes in self.sizes(folder):
+            found = self.excerpt(key, [(0, 1)])
+            yield key, nbytes, str(found and found.version)
+
+    @abstractmethod
+    def folders(self, folder: str) -> list[str]:
+        """The names of the folders directly in `folder`."""
+
+    @abstractmethod
+    def files(self, folder: str) -> dict[str, int]:
+        """The names of the values directly in `folder`, with their sizes."""
+
+    def is_nested(self, folder: str) -> bool:
+        """Whether the numbered keys in `folder` lie in numbered folders. Any one of them tells."""
+        names = (key.removeprefix(under(folder)) for key, _ in self.sizes(folder))
+        numbered = (name for name in names if re.fullmatch(r"[0-9]+([./][0-9]+)+", name))
+        return "/" in next(numbered, "")
+
+    def put(self, key: str, parts: Parts | None) -> None:
+        """Replace a value all at once, or with None delete it."""
+        raise self._read_only()
+
+    def put_many(self, items: Sequence[tuple[str, Parts | None]]) -> None:
+        for key, parts in items:
+            self.put(key, parts)
+
+    def clear(self, folder: str) -> None:
+        """Delete every key in `folder`."""
+        raise self._read_only()
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of any handle."""
+
+    def _read_only(self) -> ReadOnlyError:
+        return ReadOnlyError(f"{self.location!r} is open for reading. Open it with mode 'r+'.")
+
+    def _check_size(self, key: str, nbytes: int, limit: int) -> None:
+        if nbytes > limit:
+            raise FormatError(
+                f"{key!r} in {self.location!r} has {nbytes:,} bytes, but at most {limit:,} can "
+                "belong there. The store may be damaged; copy or download it again."
+            )
+
+
+def is_key(key: str) -> bool:
+    """Whether `key` names something inside a store."""
+    return _ESCAPE.search(key) is None
+
+
+def checked(key: str) -> str:
+    if not is_key(key):
+        raise OptionError(f"{key!r} would lead outside the store. Use a name without '..'.")
+    return key
+
+
+def under(folder: str, name: str = "") -> str:
+    """The key of `name` in `folder`. With no name, what all keys in `folder` start with."""
+    return f"{folder}/{name}" if folder else name
+
+
+def clipped(wanted: Range, total_nbytes: int) -> Range:
+    """The part of a range that lies inside a value, counted from its start."""
+    offset, nbytes = wanted
+    offset = max(total_nbytes + offset, 0) if offset < 0 else min(offset, total_nbytes)
+    return offset, min(nbytes, total_nbytes - offset)
+
+
+def ancestors(key: str) -> Iterator[str]:
+    """The folders that hold `key`, from the nearest to the top."""
+    while key:
+        key = key.rpartition("/")[0]
+        yield key

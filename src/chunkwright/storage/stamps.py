@@ -1,0 +1,74 @@
+"""Files and stores by identity: marks that differ once their bytes may.
+
+A file is known by its inode, its size and both its times. The time of its last change of status
+counts because no program can set that back. Devices do not, as a restart may number them anew.
+"""
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from chunkwright.storage.keys import WORK
+
+
+class Stamp(NamedTuple):
+    digest: int
+    """Over the states of all its files or objects."""
+    links: tuple[str, ...] = ()
+    """The symbolic links within a folder."""
+
+
+class Stamps(dict[str, Stamp | None]):
+    """Places as they were when first seen. None stands where there was nothing."""
+
+    def add(self, locations: Iterable[str]) -> None:
+        for location in locations:
+            if location not in self:
+                self[location] = stamp(location)
+
+    def changed(self) -> str | None:
+        """A place that is no longer as it was."""
+        return next((location for location, was in self.items() if stamp(location) != was), None)
+
+
+def stamp(location: str, *, follow_links: bool = True) -> Stamp | None:
+    """That of a file, a folder or an s3:// URL. Our own unfinished work in a store is left out."""
+    if "://" in location:
+        from chunkwright.storage.s3.bucket import Bucket
+
+        objects = Bucket(location).states("")
+        return Stamp(_digest(each for each in objects if not each[0].startswith(f"{WORK}/")))
+    if not os.path.exists(location):
+        return None
+    links: list[str] = []
+    digest = _digest(_states(location, links, follow_links))
+    return Stamp(digest, tuple(sorted(links)))
+
+
+def _states(top: str, links: list[str], follow_links: bool) -> Iterator[object]:
+    """Folders count too: chunks read as fill while theirs is moved away, even if it comes back."""
+    pending, linked = [os.path.realpath(top)], set[str]()
+    while pending:
+        path = pending.pop()
+        try:
+            status = os.lstat(path)
+            yield path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if stat.S_ISDIR(status.st_mode):
+                pending += (f"{path}/{name}" for name in os.listdir(path) if name != WORK)
+            elif stat.S_ISLNK(status.st_mode) and follow_links:
+                real = os.path.realpath(path)
+                # A link to a folder around it is a loop, which no reader of a store enters.
+                if not path.startswith(os.path.join(real, "")):
+                    links.append(path)
+                    pending += {real} - linked
+                    linked.add(real)
+        except OSError as error:
+            yield path, error.errno
+
+
+def _digest(states: Iterable[object]) -> int:
+    """A sum, so that a listing of any length need not be sorted."""
+    hashes = (hashlib.blake2b(ascii(state).encode(), digest_size=16) for state in states)
+    return sum(int.from_bytes(each.digest()) for each in hashes)

@@ -1,1 +1,0 @@
-"""Bytes at rest: positional reads, atomic publishing, the journal and object storage."""

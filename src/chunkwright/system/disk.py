@@ -1,0 +1,179 @@
+"""Every change that we make to a file system, in one place so that tests can cut any one short.
+
+Call these as `disk.write(...)`, never through `from disk import`. They raise plain OSError.
+"""
+
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache
+
+from chunkwright.model.types import Buffer
+
+_AT_FDCWD = -100
+_RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
+_SYNC_FILE_RANGE_WRITE = 2
+_FEW_FILES = 64
+_LARGE_NBYTES = 64 << 10
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+
+
+def create(path: str, *, exclusive: bool = True, mode: int = 0o666) -> int:
+    """A descriptor for reading and writing a file that is made if need be."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | (os.O_EXCL if exclusive else 0)
+    return os.open(path, flags, mode)
+
+
+def make_folder(path: str) -> None:
+    os.mkdir(path)
+
+
+def write(descriptor: int, offset: int, data: Buffer) -> None:
+    """All of `data`, whose `len` must count bytes."""
+    done = os.pwrite(descriptor, data, offset)
+    while done < len(data):
+        done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
+
+
+def write_file(path: str, data: Buffer) -> None:
+    """A whole file, not synced."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        write(descriptor, 0, data)
+        if len(data) >= _LARGE_NBYTES:
+            start_writeback(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def truncate(descriptor: int, nbytes: int) -> None:
+    os.ftruncate(descriptor, nbytes)
+
+
+def start_writeback(descriptor: int) -> None:
+    """Send what was written on its way without waiting, so that a later `sync` is short."""
+    if call := _libc("sync_file_range"):
+        call(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+
+
+def sync(descriptor: int) -> None:
+    """Wait until a file's bytes and length would survive a power cut."""
+    if full := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full)  # On macOS, fsync stops at the drive's cache.
+        except OSError:
+            os.fsync(descriptor)
+    else:
+        os.fdatasync(descriptor)
+
+
+def sync_folder(path: str) -> None:
+    """Wait until the names in a folder would survive a power cut, where that can be asked."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except PermissionError:
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_file(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(path: str) -> None:
+    """Sync a folder and all that it holds."""
+    listing = []
+    count = 0
+    for folder, _, names in os.walk(path):
+        listing.append((folder, names))
+        count += len(names) + 1
+        # Each sync flushes the drive, so for many files one of the whole file system is quicker.
+        if count > _FEW_FILES and _sync_file_system(path):
+            return
+    for folder, names in listing:
+        for name in names:
+            sync_file(os.path.join(folder, name))
+        sync_folder(folder)
+
+
+def rename(source: str, target: str) -> None:
+    """Move `source` to `target`, replacing a file that is there."""
+    os.replace(source, target)
+
+
+def rename_new(source: str, target: str) -> None:
+    """Move `source` to `target`, or raise FileExistsError."""
+    if _renameat2(source, target, _RENAME_NOREPLACE):
+        return
+    try:
+        os.link(source, target)
+    except OSError:
+        # A folder, or a file system without hard links. Renaming never replaces a full folder.
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
+        os.rename(source, target)
+    else:
+        os.unlink(source)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two names in one step. False if the system cannot."""
+    return _renameat2(first, second, _RENAME_EXCHANGE)
+
+
+def remove(path: str) -> None:
+    """A file, or a folder with all that it holds. It need not exist."""
+    try:
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
+    except FileNotFoundError:
+        pass
+
+
+def _sync_file_system(path: str) -> bool:
+    call = _libc("syncfs")
+    if call is None:
+        return False
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return _succeeded(call(descriptor), path)
+    finally:
+        os.close(descriptor)
+
+
+def _renameat2(source: str, target: str, flags: int) -> bool:
+    call = _libc("renameat2")
+    if call is None:
+        return False
+    status = call(_AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target), flags)
+    return _succeeded(status, target)
+
+
+def _succeeded(status: int, path: str) -> bool:
+    """False if the system does not offer the call."""
+    if status == 0:
+        return True
+    number = ctypes.get_errno()
+    if number in _UNSUPPORTED:
+        return False
+    raise OSError(number, os.strerror(number), path)
+
+
+@cache
+def _libc(name: str) -> Callable[..., int] | None:
+    return getattr(ctypes.CDLL(None, use_errno=True), name, None)

@@ -1,0 +1,200 @@
+"""Logs and packs. They count their own rows, so a join must keep their books as well."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
+
+from chunkwright.errors import CorruptError, DataError
+from chunkwright.formats import log_layout
+from chunkwright.formats.pack_layout import COLUMNS_ATTR, VERSION_ATTR, ColumnSpec, check_version
+from chunkwright.model.spec import ArraySpec
+from chunkwright.model.tree import Tree, join
+from chunkwright.views.concat.backing import Piece
+from chunkwright.views.concat.steps import Attrs
+
+Amendments: TypeAlias = dict[str, dict[str, Any]]
+"""By path, the attributes that the whole has in place of the first file's. None removes one."""
+
+Pieces: TypeAlias = dict[str, list[Piece]]
+
+_SOURCE_TYPES_ATTR = "src_np_dtypes"
+_PADDED_ATTRS = {"length", "added_columns", "shape_suffix"}
+_REPACK = "Pack their rows anew, as in pack(itertools.chain(*datasets), path)."
+
+
+class RowTable(ABC):
+    """One file's part of a log or a pack."""
+
+    noun: ClassVar[str]
+    location: str
+    group: str
+    rows: int
+    arrays: list[str]
+    """Those that every part has."""
+    optional: dict[str, int]
+    """Those that only a part with a None needs, with the number of zeros that stand for each."""
+
+    @abstractmethod
+    def amend(self, parts: Sequence[Self], pieces: Pieces) -> Amendments:
+        """Make `pieces` and the attributes true of `parts` in a row. This is the first of them."""
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise DataError(f"cannot join the {self.noun} {self.group!r} in {self.location!r}: {cause}")
+
+
+def find_tables(tree: Tree, specs: Mapping[str, ArraySpec], attrs: Attrs) -> dict[str, RowTable]:
+    """By the paths of their groups."""
+    tables: dict[str, RowTable] = {}
+    for path in attrs.keys() - specs.keys():
+        names = attrs[path].keys()
+        if names & {log_layout.VERSION_KEY, log_layout.HOOMD_KEY} and log_layout.is_log(tree, path):
+            tables[path] = _Log(tree, path, specs, attrs)
+        elif path == "/" and (VERSION_ATTR in names or names >= _PADDED_ATTRS):
+            tables[path] = _Pack(tree.location, specs, attrs[path])
+    return tables
+
+
+class _Log(RowTable):
+    noun = "log"
+
+    def __init__(
+        self, tree: Tree, group: str, specs: Mapping[str, ArraySpec], attrs: Attrs
+    ) -> None:
+        self.location, self.group = tree.location, group
+        self.rows = log_layout.frame_count(tree, group)
+        names = log_layout.column_names(tree, group)
+        self._masks = {join(group, name): log_layout.mask_path(group, name) for name in names}
+        self.arrays = list(self._masks)
+        self.optional = dict.fromkeys(self._masks.values(), self.rows)
+        self._unseen = {path for path in self.arrays if log_layout.UNSEEN_KEY in attrs[path]}
+        for path in (*self.arrays, *self.optional):
+            if path in specs and specs[path].shape[:1] != (self.rows,):
+                self.refuse(
+                    f"it has {self.rows:,} frames, but {path!r} has the shape {specs[path].shape}. "
+                    "Open it once with chunkwright.Log, which evens its columns."
+                )
+
+    def amend(self, parts: Sequence[Self], pieces: Pieces) -> Amendments:
+        amended: Amendments = {
+            self.group: {log_layout.FRAMES_KEY: sum(part.rows for part in parts)}
+        }
+        for path, mask in self._masks.items():
+            # A column of floats has no mask, so there the blank of another type would be a value.
+            kinds = {piece.coding.stored.kind for piece in pieces[path]}
+            if mask in pieces and len(kinds) > 1 and kinds != set("iu"):
+                self.refuse(
+                    f"{path!r} holds None, and differs in type between the files. Declare its "
+                    "type with dtypes= as you log."
+                )
+            if not all(path in part._unseen for part in parts):
+                amended[path] = {log_layout.UNSEEN_KEY: None}
+        return amended
+
+
+class _Pack(RowTable):
+    noun, group = "pack", "/"
+
+    def __init__(
+        self, location: str, specs: Mapping[str, ArraySpec], attrs: Mapping[str, Any]
+    ) -> None:
+        self.location = location
+        check_version(attrs, location)
+        self._item_type, self._flat = str(attrs.get("item_type")), COLUMNS_ATTR in attrs
+        try:
+            self.rows = int(attrs["length"])
+            self._columns = [*map(ColumnSpec.from_json, json.loads(attrs.get(COLUMNS_ATTR, "[]")))]
+            self._source_types = dict(json.loads(attrs.get(_SOURCE_TYPES_ATTR, "{}")))
+        except (KeyError, TypeError, ValueError) as error:
+            raise CorruptError(
+                f"cannot join the pack {location!r}: its attributes are damaged ({error}). Pack "
+                "it anew."
+            ) from None
+        self.optional = {
+            f"/{column.path}/{role}": length
+            for column in self._columns
+            for role, length in (("outlines", 0), ("outline_offsets", self.rows + 1))
+        }
+        shapes = {
+            column.path_of(role): shape
+            for column in self._columns
+            for role, (shape, _) in column.arrays(self.rows).items()
+        }
+        if not self._flat:
+            shapes = {p: spec.shape for p, spec in specs.items() if spec.shape[:1] == (self.rows,)}
+        for path, shape in shapes.items():
+            if path not in specs or specs[path].shape != shape:
+                self.refuse(f"{path!r} is not as its attributes describe it. Pack it anew.")
+        self.arrays = [path for path in shapes if path not in self.optional]
+
+    def amend(self, parts: Sequence[Self], pieces: Pieces) -> Amendments:
+        for part in parts:
+            if part._form != self._form:
+                part.refuse(f"its items differ in form from those of {self.location!r}. {_REPACK}")
+        attrs: dict[str, Any] = {"length": sum(part.rows for part in parts)}
+        if self._flat:
+            columns = list(zip(*(part._columns for part in parts), strict=True))
+            attrs[COLUMNS_ATTR] = json.dumps([self._merged(each).to_json() for each in columns])
+            for each in columns:
+                _shift_offsets(each, pieces)
+        elif self._source_types:
+            types = {name: self._source_type(name, parts) for name in self._source_types}
+            attrs[_SOURCE_TYPES_ATTR] = json.dumps(types)
+        return {"/": attrs}
+
+    @property
+    def _form(self) -> object:
+        return self._item_type, [column.name for column in self._columns], {*self._source_types}
+
+    def _merged(self, columns: Sequence[ColumnSpec]) -> ColumnSpec:
+        first = columns[0]
+        types = {
+            (c.kind, c.dtype if c.kind == "number" else None, c.torch_dtype, len(c.largest))
+            for c in columns
+        }
+        if len(types) > 1:
+            self.refuse(f"the column {first.name!r} differs in type between the files. {_REPACK}")
+        lengths = list(zip(*(column.largest for column in columns), strict=True))
+        varying = {axis for axis, each in enumerate(lengths) if len(set(each)) > 1}
+        merged = replace(
+            first,
+            dtype=max((column.dtype for column in columns), key=lambda dtype: dtype.itemsize),
+            largest=tuple(map(max, lengths)),
+            varying=tuple(sorted(varying.union(*(column.varying for column in columns)))),
+            size=sum(column.size for column in columns),
+            text_nbytes=sum(column.text_nbytes for column in columns),
+            most_characters=max(column.most_characters for column in columns),
+            outline_size=sum(column.outline_size for column in columns),
+        )
+        if len({(c.tail, bool(c.varying), c.stores_shapes) for c in (merged, *columns)}) > 1:
+            self.refuse(f"the column {first.name!r} differs in shape between the files. {_REPACK}")
+        return merged
+
+    def _source_type(self, name: str, parts: Sequence[Self]) -> str:
+        types = {str(part._source_types[name]) for part in parts}
+        if all(each.startswith(("<U", "|S")) for each in types) and len({t[1] for t in types}) == 1:
+            return max(types, key=lambda each: int(each[2:]))
+        if len(types) > 1:
+            self.refuse(f"the column {name!r} differs in type between the files. {_REPACK}")
+        return types.pop()
+
+
+def _shift_offsets(columns: Sequence[ColumnSpec], pieces: Pieces) -> None:
+    """Each file's offsets go on from the last of the file before, which they replace."""
+    ends = {
+        "offsets": [column.size // max(math.prod(column.tail), 1) for column in columns],
+        "byte_offsets": [column.text_nbytes for column in columns],
+        "outline_offsets": [column.outline_size for column in columns],
+    }
+    for role, counts in ends.items():
+        if (each := pieces.get(f"/{columns[0].path}/{role}")) is None:
+            continue
+        shift = 0
+        for index, (piece, count) in enumerate(zip(each, counts, strict=True)):
+            surplus = int(index < len(each) - 1)
+            each[index] = piece._replace(
+                length=piece.length - surplus, surplus=surplus, shift=shift
+            )
+            shift += count
