@@ -1,4 +1,7 @@
-"""Every error derives from `Error` and from the built-in that a Python user would catch."""
+"""Every error derives from `Error` and from the built-in that a Python user would catch.
+
+Messages are for people. What code needs is a field, given by keyword so that pickling keeps it.
+"""
 
 import io
 
@@ -91,6 +94,11 @@ class ExistsError(FileError, FileExistsError, ValueError):
 class PermissionDeniedError(FileError, PermissionError):
     """The file or its folder may not be read, or may not be written."""
 
+    def __init__(self, *args: object, permission: str | None = None) -> None:
+        super().__init__(*args)
+        self.permission = permission
+        """The right that an object store's keys lack, such as "s3:PutObject", if it is known."""
+
 
 class BusyError(FileError, BlockingIOError):
     """Another writer has the file."""
@@ -106,6 +114,13 @@ class FormatError(FileError, ValueError):
 
 class CorruptError(FormatError):
     """The file is truncated or damaged."""
+
+    def __init__(self, *args: object, cause: str = "", remedy: str = "") -> None:
+        self.problem = str(args[-1]) if args else ""
+        """The message without `remedy`, for a report that gives its own advice."""
+        self.cause = cause or self.problem
+        """What is wrong, if possible without the name of the object or chunk."""
+        super().__init__(*((f"{self.problem}. {remedy}",) if remedy else args))
 
 
 class ChunkwrightWarning(UserWarning):

@@ -10,12 +10,13 @@ from chunkwright.arrays.array import Array
 from chunkwright.arrays.bulk import SelectionTarget, copy_into
 from chunkwright.arrays.meaning import warn_of_other_meaning
 from chunkwright.arrays.streams import Stream
-from chunkwright.arrays.values import cast, check_is_values, described, shared_map
+from chunkwright.arrays.values import cast, check_is_values, described
 from chunkwright.engine.transfer import item_nbytes
 from chunkwright.errors import BudgetError, DataError
 from chunkwright.model.selection import Selection, select
 from chunkwright.model.types import Shape, Values, is_sliceable
 from chunkwright.model.units import format_size
+from chunkwright.system.memory import shared_map
 
 _SMALL_NBYTES = 4 * 2**20
 """Values up to this size are simply read and cast in one piece."""

@@ -1,8 +1,7 @@
 """Values that are not in memory, copied into an array within its file's budget."""
 
 import math
-import mmap
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from chunkwright.arrays.array import Array
 from chunkwright.arrays.generated import Generated
 from chunkwright.arrays.session import Session
 from chunkwright.arrays.streams import Stream
-from chunkwright.arrays.values import cast, shared_map
+from chunkwright.arrays.values import cast
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Transfer
 from chunkwright.errors import BudgetError, ReadOnlyError
@@ -20,6 +19,7 @@ from chunkwright.model.grid import Box, slab
 from chunkwright.model.selection import Selection
 from chunkwright.model.types import Coords, Shape, Values
 from chunkwright.planning.strategy import Strategy, choose_strategy
+from chunkwright.system.memory import release_pages, shared_map
 
 _PIECE_NBYTES = 4 * 2**20
 
@@ -59,9 +59,7 @@ class SlicedSource(RegionBacking):
         ]
         out[...] = cast(self._values[tuple(key[::-1])], self.layout, self._target_label)
         if self._map is not None:
-            # Pages that were read count as this process's memory until they are given back.
-            with suppress(OSError):
-                self._map.madvise(mmap.MADV_DONTNEED)
+            release_pages(self._map)
 
     def write(self, box: Box, values: Values) -> None:
         raise ReadOnlyError(f"{self.label} cannot be written")

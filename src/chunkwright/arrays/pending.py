@@ -1,6 +1,5 @@
 """The state of a writable handle's transaction, which says whether it may be committed."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -119,10 +118,8 @@ class TransactionState:
         self._enders, self._under_way = 0, {}
 
 
-def abandon(tree: Tree, pending: TransactionState, owner: int) -> None:
+def abandon(tree: Tree, pending: TransactionState) -> None:
     """A writable handle was dropped, or the interpreter is ending. Neither commits."""
-    if os.getpid() != owner:
-        return
     # A daemon thread may be in the middle of a change. The lock is kept, to stop its next one.
     pending.lock.acquire(timeout=_EXIT_SECONDS)
     tree.close()

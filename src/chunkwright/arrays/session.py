@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from chunkwright import errors
@@ -20,7 +20,7 @@ from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Mode, Tree
 from chunkwright.model.types import Shape
 from chunkwright.storage.locations import absolute, is_remote
-from chunkwright.system import signals
+from chunkwright.system import process, signals
 from chunkwright.system.resources import default_budget
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Session:
         self._latest_attrs: tuple[str, Mapping[str, Any]] | None = None
         self._tree: Tree | None = tree
         if self.writable:
-            self._unclosed = weakref.finalize(self, abandon, tree, self.pending, os.getpid())
+            self._unclosed = process.finalize(self, partial(abandon, tree, self.pending))
 
     def _no_arrays(self) -> OpenArrays:
         return OpenArrays(
@@ -242,4 +242,4 @@ _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 _inherited: list[object] = []
 """Kept for ever, so that no finalizer acts on the parent's file."""
 _reopening = threading.Lock()
-os.register_at_fork(after_in_child=_after_fork)
+process.after_fork(_after_fork)

@@ -1,6 +1,5 @@
 """What callers give as values, sorted into the kinds that need different handling."""
 
-import mmap
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -131,15 +130,6 @@ def with_fields(records: Values, names: Any, values: Any, label: str) -> Values:
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"cannot write those values to {names!r} of {label}: {error}") from None
     return records
-
-
-def shared_map(values: Any) -> mmap.mmap | None:
-    """The map behind an array, if its pages can be given back without losing anything."""
-    while isinstance(values, np.ndarray):
-        if isinstance(values, np.memmap) and isinstance(values.base, mmap.mmap):
-            return None if values.mode == "c" else values.base
-        values = values.base
-    return None
 
 
 def _check_text(values: Values, label: str) -> None:

@@ -5,19 +5,16 @@ library inside `run`, so that `--help` answers at once.
 """
 
 import argparse
-import gc
-import os
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from types import FrameType
 
 import chunkwright
 from chunkwright.cli.output import tell
 from chunkwright.cli.shape_options import rejoined
 from chunkwright.errors import ChunkwrightWarning, Error, OptionError
+from chunkwright.system import process
 
 _COMMANDS = {
     "inspect": "show a file's arrays and how they are stored",
@@ -30,16 +27,13 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # We do no linear algebra, and starting its threads is a good part of importing NumPy.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Imports make many objects and little garbage, so frequent collections only slow the start.
-    gc.set_threshold(50_000)
+    process.tune_start_up()
     words = rejoined(sys.argv[1:] if argv is None else argv)
     if not words:
         _parser(words).print_help(sys.stderr)
         return 2
     arguments = _parser(words).parse_args(words)
-    signal.signal(signal.SIGTERM, _interrupt)
+    process.interrupt_on_sigterm()
     with warnings.catch_warnings():
         warnings.simplefilter("always", ChunkwrightWarning)
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
@@ -52,8 +46,7 @@ def _run(arguments: argparse.Namespace) -> int:
         sys.stdout.flush()
         return status
     except BrokenPipeError:
-        # The reader has what it wants. Python would complain again as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        process.discard_output(sys.stdout.fileno())  # The reader has what it wants.
         return 1
     except (Error, OSError) as error:
         tell(f"error: {error}")
@@ -64,11 +57,6 @@ def _run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         tell("interrupted. The source is untouched, and no unfinished output was published.")
         return 130
-
-
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    """A scheduler's SIGTERM cleans up as Ctrl-C does."""
-    raise KeyboardInterrupt
 
 
 class _Version(argparse.Action):

@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +14,7 @@ from chunkwright.commit.sidecars import retired_path, staging_path
 from chunkwright.errors import BusyError, ExistsError, FileError, FormatError, MissingFileError
 from chunkwright.model.messages import file_error
 from chunkwright.storage.stamps import stamp
-from chunkwright.system import disk, locks, signals
+from chunkwright.system import disk, locks, process, signals
 from chunkwright.system.permissions import copy_access, copy_access_within
 
 _precondition: ContextVar[Callable[[], None]] = ContextVar("precondition", default=lambda: None)
@@ -52,7 +51,7 @@ class StagedOutput(ABC):
         self._overwrite = overwrite
         self._durable = durable
         self._cleanup = ExitStack()
-        self._finalizer = weakref.finalize(self, _clean, self._cleanup, os.getpid())
+        self._finalizer = process.finalize(self, self._cleanup.close)
         try:
             with signals.deferred:
                 self._start(existing := self._existing())
@@ -247,8 +246,3 @@ def _discard(path: str, descriptor: int) -> None:
         if locks.names(path, descriptor):
             disk.remove(path)
     os.close(descriptor)
-
-
-def _clean(cleanup: ExitStack, owner: int) -> None:
-    if os.getpid() == owner:
-        cleanup.close()

@@ -97,6 +97,5 @@ def _damaged(path: str, access: Access, coords: Coords) -> Iterator[Difference]:
             access.read_box(box)
         except CorruptError as error:
             cells = ", ".join(f"{a}:{b}" for a, b in zip(box.start, box.stop, strict=True))
-            cause = damage(path, error).message.rpartition(access.label)[2].partition(": ")[2]
-            message = f"chunk {coord}, which holds [{cells}], is damaged: {cause or error}"
+            message = f"chunk {coord}, which holds [{cells}], is damaged: {error.cause}"
             yield Difference(path, "damage", message, box.start, coord)

@@ -19,7 +19,6 @@ from chunkwright.engine.access import Access
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Advance, Transfer, item_nbytes
 from chunkwright.engine.workers import Workers
-from chunkwright.errors import BudgetError
 from chunkwright.model.backing import RegionBacking
 from chunkwright.model.findings import Difference, Readable, ValuesToCompare, both
 from chunkwright.model.grid import Box, without
@@ -73,11 +72,9 @@ def _strategy(
     job = job if stored is None else replace(job, stored=stored)
     if not os.access(budget.scratch, os.W_OK) or disk_usage(budget.scratch).free < 2 * job.nbytes:
         job = replace(job, spillable=False)
-    try:
-        return choose_strategy(job, budget.nbytes, threads, held_nbytes=budget.held_nbytes)
-    except BudgetError as error:
-        words = str(error).replace("cannot copy", "cannot compare", 1)
-        raise BudgetError(words.replace("to encode a target", "a target")) from None
+    return choose_strategy(
+        job, budget.nbytes, threads, held_nbytes=budget.held_nbytes, verb="compare"
+    )
 
 
 def _show(side: Readable, access: Access, index: Cell) -> str:

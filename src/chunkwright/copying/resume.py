@@ -24,7 +24,7 @@ from chunkwright.model.types import Coords
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.locations import is_remote
 from chunkwright.storage.stamps import Stamps
-from chunkwright.system.resources import boot_id
+from chunkwright.system.process import boot_id
 
 RECORD_VERSION = 2
 _RECORD_NAME = "rechunk.json"

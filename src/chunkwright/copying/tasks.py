@@ -21,6 +21,7 @@ from chunkwright.model.tree import Tree
 from chunkwright.model.types import Coords
 from chunkwright.planning.strategy import Strategy
 from chunkwright.storage.scratch import ScratchFile
+from chunkwright.system import disk
 
 Parcel = tuple[Coords, Encoded]
 
@@ -100,7 +101,7 @@ def spill_block(assignment: bytes, box: Box) -> None:
         assert file is not None
         mover.spill(box, file)
         # Workers on other machines read it next, and this one may die before it writes back.
-        os.fsync(file.fileno())
+        disk.sync(file.fileno())
 
 
 def move_block(assignment: bytes, block: Block) -> list[Parcel]:

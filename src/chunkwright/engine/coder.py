@@ -109,8 +109,10 @@ class ChunkCoder:
         cells = ", ".join(f"{a}:{b}" for a, b in zip(box.start, box.stop, strict=True))
         return CorruptError(
             f"chunk {coord} of {self.store.label}, which holds [{cells}], is damaged: "
-            f"{damage.cause}. Restore the file from a good copy; `chunkwright verify FILE` "
-            "lists every damaged chunk."
+            f"{damage.cause}",
+            cause=damage.cause,
+            remedy="Restore the file from a good copy; `chunkwright verify FILE` lists every "
+            "damaged chunk.",
         )
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from chunkwright.model.units import whole_number
+from chunkwright.system import memory, process
 from chunkwright.system.resources import usable_cores
 
 T = TypeVar("T")
@@ -144,11 +144,9 @@ def _settle(futures: Iterable[Future[Any]]) -> None:
 
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
-    # glibc gives freed memory back to the system, to fault it in again for the next batch, until
-    # it has once seen a larger block freed. This one is never touched, and so costs nothing.
-    np.empty(_KEPT_STAGING_NBYTES, np.uint8)
+    memory.keep_freed_blocks(_KEPT_STAGING_NBYTES)
     return ThreadPoolExecutor(threads, thread_name_prefix="chunkwright")
 
 
 # A child inherits the pools but none of their threads.
-os.register_at_fork(after_in_child=_pool.cache_clear)
+process.after_fork(_pool.cache_clear)

@@ -10,6 +10,7 @@ from chunkwright.model.messages import file_error
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Mode, Tree
 from chunkwright.storage.locations import is_remote, location_of
+from chunkwright.system import disk
 
 if TYPE_CHECKING:
     from chunkwright.formats.hdf5.file.base import Hdf5File
@@ -97,7 +98,7 @@ def _sniff(location: str) -> Format:
     try:
         descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            magic = os.pread(descriptor, 4, 0)
+            magic = disk.pread(descriptor, 4, 0)
         finally:
             os.close(descriptor)
     except IsADirectoryError:

@@ -1,8 +1,5 @@
 """The suffixes by which a file's name tells its format."""
 
-
-
-
 _NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
 
 

@@ -1,8 +1,6 @@
 """When frames go from memory to the file, and what happens if they cannot."""
 
-import atexit
 import math
-import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -24,7 +22,7 @@ from chunkwright.logs.frames import Batch, StoredFrames, one_frame
 from chunkwright.logs.settings import LogSettings
 from chunkwright.logs.table import LogTable
 from chunkwright.model.messages import warn
-from chunkwright.system import signals
+from chunkwright.system import process, signals
 
 _GRACE = 0.1
 """The timer lets this share of the interval pass too, so that an append commits if one comes."""
@@ -54,7 +52,7 @@ class Recorder:
             self._note_commit()
             _recorders.add(self)
             # Registered last, it runs before the hooks that abandon the open file.
-            atexit.register(self._close_unwatched)
+            process.at_exit(self._close_unwatched)
             if 0 < self._interval < math.inf:
                 self._timer.start()
 
@@ -207,7 +205,7 @@ class Recorder:
     def _shut(self) -> None:
         self.closed = True
         self._stop.set()
-        atexit.unregister(self._close_unwatched)
+        process.cancel_at_exit(self._close_unwatched)
         self._buffer.clear()
         self._buffer = FrameBuffer({}, 0)
         self.table.frames = self.committed
@@ -257,4 +255,4 @@ def _after_fork() -> None:
 _recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
 _inherited: list[Recorder] = []
 """Kept for ever, so that no finalizer acts on the parent's file."""
-os.register_at_fork(after_in_child=_after_fork)
+process.after_fork(_after_fork)

@@ -1,10 +1,10 @@
 """What a comparison or a check turns up, and the work that a format leaves to the engine."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
+from chunkwright.errors import CorruptError
 from chunkwright.model.backing import Backing
 from chunkwright.model.types import Cell, Coord, Values
 
@@ -72,9 +72,9 @@ class ValuesToCheck(NamedTuple):
 Finding: TypeAlias = Difference | Note | ValuesToCompare | EqualValues | ValuesToCheck
 
 
-def damage(path: str, error: Exception) -> Difference:
-    """An error's first sentence. The rest gives a way out, which is to run this very check."""
-    return Difference(path, "damage", re.split(r"\. (?:Restore|The file may)", str(error))[0])
+def damage(path: str, error: CorruptError) -> Difference:
+    """Report an error without its remedy, which is to run this very check."""
+    return Difference(path, "damage", error.problem)
 
 
 def contrast(path: str, kind: Aspect, subject: str, first: object, second: object) -> Difference:

@@ -79,7 +79,12 @@ class Strategy:
 
 
 def choose_strategy(
-    job: TransferProblem, memory_nbytes: int, threads: int, *, held_nbytes: int = 0
+    job: TransferProblem,
+    memory_nbytes: int,
+    threads: int,
+    *,
+    held_nbytes: int = 0,
+    verb: str = "copy",
 ) -> Strategy:
     """The quickest of `strategies`. `held_nbytes` of the budget are taken already."""
     for count in range(threads, 0, -1):
@@ -91,13 +96,14 @@ def choose_strategy(
     listed = max(job.source.shard_chunks, job.target.shard_chunks, job.stored * job.indexed)
     if listed * INDEX_ENTRY_NBYTES > (floor - held_nbytes) / 2:
         raise BudgetError(
-            f"cannot copy {job.label} within memory={format_size(memory_nbytes)}: it needs room to "
+            f"cannot {verb} {job.label} within memory={format_size(memory_nbytes)}: it needs room to "
             f"list {listed:,} chunks{process}. Raise memory to {enough}"
             f"{', or choose fewer chunks to a shard' * (listed == job.target.shard_chunks)}."
         )
     raise BudgetError(
-        f"cannot copy {job.label} within memory={format_size(memory_nbytes)}: it needs room to "
-        f"decode a source chunk of {format_size(job.source.chunk_nbytes)} and to encode a target "
+        f"cannot {verb} {job.label} within memory={format_size(memory_nbytes)}: it needs room to "
+        f"decode a source chunk of {format_size(job.source.chunk_nbytes)} and "
+        f"{'to encode ' * (verb == 'copy')}a target "
         f"{'shard' if job.target.shards else 'chunk'} of {format_size(_nbytes(job, _unit(job)))}"
         f"{process}. Raise memory to {enough}, or choose smaller chunks."
     )

@@ -5,6 +5,7 @@ import weakref
 
 from chunkwright.errors import ClosedError, CorruptError
 from chunkwright.model.messages import file_error
+from chunkwright.system import disk
 
 
 class PositionalFile:
@@ -31,7 +32,7 @@ class PositionalFile:
 
     def read(self, offset: int, nbytes: int) -> bytes:
         try:
-            data = os.pread(self._descriptor, nbytes, offset)
+            data = disk.pread(self._descriptor, nbytes, offset)
         except OSError as error:
             raise self._failure(error) from None
         if len(data) == nbytes:
@@ -43,7 +44,7 @@ class PositionalFile:
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer.nbytes:
             try:
-                count = os.preadv(self._descriptor, [buffer], offset)
+                count = disk.preadv(self._descriptor, [buffer], offset)
             except OSError as error:
                 raise self._failure(error) from None
             if not count:

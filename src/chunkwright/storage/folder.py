@@ -211,9 +211,9 @@ def _gathered(parts: Parts) -> Iterator[Buffer]:
 
 
 def _read_range(descriptor: int, offset: int, nbytes: int) -> Buffer:
-    data = os.pread(descriptor, nbytes, offset)
+    data = disk.pread(descriptor, nbytes, offset)
     while len(data) < nbytes:
-        if not (more := os.pread(descriptor, nbytes - len(data), offset + len(data))):
+        if not (more := disk.pread(descriptor, nbytes - len(data), offset + len(data))):
             break
         data += more
     return data

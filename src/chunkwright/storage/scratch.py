@@ -8,6 +8,7 @@ from chunkwright.errors import FileError
 from chunkwright.model.messages import file_error
 from chunkwright.model.units import format_size
 from chunkwright.storage.file import PositionalFile
+from chunkwright.system import disk
 
 
 class ScratchFile(PositionalFile):
@@ -34,9 +35,7 @@ class ScratchFile(PositionalFile):
 
     def write(self, offset: int, data: memoryview) -> None:
         try:
-            while data.nbytes:
-                count = os.pwrite(self.fileno(), data, offset)
-                offset, data = offset + count, data[count:]
+            disk.write(self.fileno(), offset, data)
         except OSError as error:
             raise file_error(error, f"write the scratch file in {self.location!r}") from None
 

@@ -15,6 +15,7 @@ from chunkwright.model.messages import file_error
 from chunkwright.model.types import Buffer
 from chunkwright.storage.file import PositionalFile
 from chunkwright.storage.keys import Excerpt, KeyStore, Range, clipped, is_key, under
+from chunkwright.system import process
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED = 0x1
@@ -92,7 +93,7 @@ class ZipArchive(KeyStore):
         self._file.close()
 
     def _open_archive(self) -> None:
-        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._owner, self._lock = process.Owner(), threading.Lock()
         try:
             self._archive = zipfile.ZipFile(self._path)
         except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
@@ -111,7 +112,7 @@ class ZipArchive(KeyStore):
         return int(info.header_offset + len(header) + name_nbytes + extra_nbytes)
 
     def _inflate(self, info: zipfile.ZipInfo, ranges: Sequence[Range]) -> list[Buffer]:
-        if self._pid != os.getpid():  # A forked child would share the parent's file position.
+        if not self._owner.is_current:  # A forked child would share the parent's file position.
             self._open_archive()
         parts: list[Buffer] = []
         try:

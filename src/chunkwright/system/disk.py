@@ -1,6 +1,7 @@
-"""Every change that we make to a file system, in one place so that tests can cut any one short.
+"""Positional reads, and every change that we make to a file system.
 
-Call these as `disk.write(...)`, never through `from disk import`. They raise plain OSError.
+Call these as `disk.write(...)`, never through `from disk import`, so that tests can cut any change
+short. They raise plain OSError. Calls that only Linux has are looked up in the C library.
 """
 
 import ctypes
@@ -8,7 +9,7 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from chunkwright.model.types import Buffer
@@ -21,8 +22,20 @@ _LARGE_NBYTES = 64 << 10
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
+def _read_and_copy(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
+    data = os.pread(descriptor, buffers[0].nbytes, offset)
+    buffers[0][: len(data)] = data
+    return len(data)
+
+
+# Aliases, so that a small read pays for no call of ours. Either may give fewer bytes than asked.
+pread = os.pread
+preadv: Callable[[int, Sequence[memoryview], int], int] = getattr(os, "preadv", _read_and_copy)
+"""Read into a buffer. macOS has had it only since version 11."""
+
+
 def create(path: str, *, exclusive: bool = True, mode: int = 0o666) -> int:
-    """A descriptor for reading and writing a file that is made if need be."""
+    """Open a file for reading and writing, and make it if need be."""
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | (os.O_EXCL if exclusive else 0)
     return os.open(path, flags, mode)
 
@@ -32,14 +45,14 @@ def make_folder(path: str) -> None:
 
 
 def write(descriptor: int, offset: int, data: Buffer) -> None:
-    """All of `data`, whose `len` must count bytes."""
+    """Write all of `data`, whose `len` must count bytes."""
     done = os.pwrite(descriptor, data, offset)
     while done < len(data):
         done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
 
 
 def write_file(path: str, data: Buffer) -> None:
-    """A whole file, not synced."""
+    """Write a whole file, and do not sync it."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
         write(descriptor, 0, data)
@@ -135,7 +148,7 @@ def exchange(first: str, second: str) -> bool:
 
 
 def remove(path: str) -> None:
-    """A file, or a folder with all that it holds. It need not exist."""
+    """Delete a file, or a folder with all that it holds. It need not exist."""
     try:
         if os.path.isdir(path) and not os.path.islink(path):
             shutil.rmtree(path)
@@ -165,7 +178,7 @@ def _renameat2(source: str, target: str, flags: int) -> bool:
 
 
 def _succeeded(status: int, path: str) -> bool:
-    """False if the system does not offer the call."""
+    """Raise for a failed C call, or give False if the system does not offer it."""
     if status == 0:
         return True
     number = ctypes.get_errno()

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from enum import IntEnum
 
 from chunkwright.errors import BusyError
+from chunkwright.system import process
 
 _PATIENCE_SECONDS = 30.0
 _FLOCK = struct.Struct("hhqqi4x")
@@ -20,7 +21,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 class Notice(IntEnum):
     """A notice on a file: a shared lock on one byte far past its end, which blocks nobody.
 
-    Only Linux has such locks per descriptor. Elsewhere no mark is ever seen.
+    Only Linux has such locks per descriptor. Elsewhere no notice is ever seen.
     """
 
     WRITER = 2**62
@@ -45,21 +46,21 @@ class Lock:
         """Lock out all others. False if somebody has it."""
         return _flock(self.descriptor, fcntl.LOCK_EX)
 
-    def put(self, mark: Notice) -> None:
-        self._ask("F_OFD_SETLK", fcntl.F_RDLCK, mark)
+    def put(self, notice: Notice) -> None:
+        self._ask("F_OFD_SETLK", fcntl.F_RDLCK, notice)
 
-    def lift(self, mark: Notice) -> None:
-        self._ask("F_OFD_SETLK", fcntl.F_UNLCK, mark)
+    def lift(self, notice: Notice) -> None:
+        self._ask("F_OFD_SETLK", fcntl.F_UNLCK, notice)
 
-    def sees(self, mark: Notice) -> bool:
-        """Whether anybody else has put `mark` on the file."""
-        kind, _, start, _, _ = self._ask("F_OFD_GETLK", fcntl.F_WRLCK, mark)
-        return kind != fcntl.F_UNLCK and start == mark
+    def sees(self, notice: Notice) -> bool:
+        """Whether anybody else has put `notice` on the file."""
+        kind, _, start, _, _ = self._ask("F_OFD_GETLK", fcntl.F_WRLCK, notice)
+        return kind != fcntl.F_UNLCK and start == notice
 
-    def outwait(self, mark: Notice) -> None:
-        """Wait for `mark` to go, but not for ever: its owner may have been suspended."""
+    def outwait(self, notice: Notice) -> None:
+        """Wait for `notice` to go, but not for ever: its owner may have been suspended."""
         start = time.monotonic()
-        while self.sees(mark) and (waited := time.monotonic() - start) < _PATIENCE_SECONDS:
+        while self.sees(notice) and (waited := time.monotonic() - start) < _PATIENCE_SECONDS:
             time.sleep(min(max(waited / 8, 1e-4), 0.05))
 
     def release(self) -> None:
@@ -67,17 +68,17 @@ class Lock:
             # A child that is between fork and exec still shares the descriptor.
             with suppress(OSError):
                 fcntl.flock(self.descriptor, fcntl.LOCK_UN)
-            for mark in Notice:
-                self.lift(mark)
+            for notice in Notice:
+                self.lift(notice)
         self._forget()
 
     def _forget(self) -> None:
         self.descriptor = -1
         self._close()
 
-    def _ask(self, command: str, kind: int, mark: Notice) -> tuple[int, ...]:
+    def _ask(self, command: str, kind: int, notice: Notice) -> tuple[int, ...]:
         if sys.platform == "linux":
-            request = _FLOCK.pack(kind, os.SEEK_SET, mark, 1, 0)
+            request = _FLOCK.pack(kind, os.SEEK_SET, notice, 1, 0)
             with suppress(OSError, ValueError):
                 return _FLOCK.unpack(fcntl.fcntl(self.descriptor, getattr(fcntl, command), request))
         return fcntl.F_UNLCK, 0, 0, 0, 0
@@ -161,4 +162,4 @@ def _forget_all() -> None:
 
 
 _OPEN: "weakref.WeakSet[Lock]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_forget_all)
+process.after_fork(_forget_all)

@@ -82,11 +82,3 @@ def _number(path: Path) -> int | None:
 def _table(path: Path) -> dict[str, int]:
     rows = (line.split() for line in _text(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
-
-
-def boot_id() -> str:
-    """What names this start of this machine, or nothing if the system does not say."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return ""

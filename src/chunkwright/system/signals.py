@@ -7,11 +7,12 @@ through `_signal`, because `signal` wraps each result in an enum at many times t
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
-import os
 import threading
 from itertools import compress
 from types import FrameType
 from typing import Any
+
+from chunkwright.system import process
 
 _NUMBERS = sorted(_signal.valid_signals())
 _SIGACTION = ctypes.PyDLL(None).sigaction
@@ -77,4 +78,4 @@ class _Deferral:
 
 
 deferred = _Deferral()
-os.register_at_fork(after_in_child=deferred.after_fork)
+process.after_fork(deferred.after_fork)

@@ -254,9 +254,9 @@ def _sample(path: str, nbytes: int) -> bytes:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         if nbytes <= 2 * _SAMPLE_NBYTES:
-            return os.pread(descriptor, nbytes, 0)
+            return disk.pread(descriptor, nbytes, 0)
         ends = 0, nbytes - _SAMPLE_NBYTES
-        return b"".join(os.pread(descriptor, _SAMPLE_NBYTES, offset) for offset in ends)
+        return b"".join(disk.pread(descriptor, _SAMPLE_NBYTES, offset) for offset in ends)
     finally:
         os.close(descriptor)
 

@@ -27,7 +27,7 @@ from chunkwright.errors import ClosedError, FileError, UnsupportedError
 from chunkwright.model.messages import file_error
 from chunkwright.storage.folder import write_file
 from chunkwright.storage.keys import WORK, Excerpt, Parts, Range, ancestors
-from chunkwright.system import disk, locks, open_files, signals
+from chunkwright.system import disk, locks, open_files, process, signals
 
 
 class FolderRecovery(NamedTuple):
@@ -85,7 +85,7 @@ class StagedFolder(OverlaidFolder):
         `check_deletable` raises if a committed folder holds something that must not be lost.
         """
         super().__init__(root, location)
-        self._durable, self._pid = durable, os.getpid()
+        self._durable, self._owner = durable, process.Owner()
         self._is_metadata, self._check_deletable = is_metadata, check_deletable
         self._guard = threading.Lock()
         self._numbers = itertools.count()
@@ -132,7 +132,7 @@ class StagedFolder(OverlaidFolder):
 
     def commit(self, order: Callable[[str], Any]) -> None:
         """New values move into place as `order` sorts their keys. If it fails, roll back."""
-        if not self._staged and not self._removed and os.getpid() == self._pid:
+        if not self._staged and not self._removed and self._owner.is_current:
             return
         with self._changing("commit to"), signals.deferred:
             if not self._staged and not self._removed:
@@ -147,7 +147,7 @@ class StagedFolder(OverlaidFolder):
                 self._carry_out(record)
 
     def rollback(self) -> None:
-        if os.getpid() == self._pid and not self._is_in_place():
+        if self._owner.is_current and not self._is_in_place():
             self._reset()  # The staged files went with the folder, whose next opening clears them.
             return
         with self._changing("roll back"), signals.deferred:
@@ -344,7 +344,7 @@ class StagedFolder(OverlaidFolder):
 
     @contextmanager
     def _changing(self, verb: str) -> Iterator[None]:
-        if os.getpid() != self._pid:
+        if not self._owner.is_current:
             raise ClosedError(f"{self.location!r} is being written by the process that opened it.")
         try:
             self._check_place()

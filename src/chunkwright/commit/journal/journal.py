@@ -150,7 +150,7 @@ class Journal:
             os.close(self.descriptor)
 
     def _read_header(self) -> bytes:
-        return os.pread(self.descriptor, record.HEADER_NBYTES, 0)
+        return disk.pread(self.descriptor, record.HEADER_NBYTES, 0)
 
     def _check_undisturbed(self, data: int, header: JournalHeader) -> None:
         """A sync can take long enough for another program to step in."""
@@ -160,7 +160,7 @@ class Journal:
     def _apply(self, data: int, extents: Sequence[Extent]) -> None:
         header = self._header
         for offset, nbytes, source in extents:
-            disk.write(data, offset, os.pread(self.descriptor, nbytes, source))
+            disk.write(data, offset, disk.pread(self.descriptor, nbytes, source))
             if self.durable and nbytes == record.PIECE_NBYTES:
                 disk.start_writeback(data)
         self._sync(data)

@@ -13,7 +13,7 @@ from chunkwright.commit.journal.claim import Custody
 from chunkwright.commit.journal.record import PAYLOADS_OFFSET, Extent
 from chunkwright.errors import ClosedError
 from chunkwright.model.types import Buffer
-from chunkwright.system import disk
+from chunkwright.system import disk, process
 
 _WRITEBACK_NBYTES = 4 << 20
 
@@ -227,7 +227,7 @@ class OverlaidFile:
 def _read(descriptor: int, offset: int, out: memoryview) -> None:
     """What lies past the end reads as zeros."""
     while out:
-        count = os.preadv(descriptor, [out], offset)
+        count = disk.preadv(descriptor, [out], offset)
         if not count:
             out[:] = bytes(len(out))
             return
@@ -245,4 +245,4 @@ def _disown_all() -> None:
         )
 
 
-os.register_at_fork(after_in_child=_disown_all)
+process.after_fork(_disown_all)

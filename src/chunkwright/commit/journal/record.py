@@ -98,12 +98,12 @@ def anchor_crc(data: int, offset: int, nbytes: int) -> int:
 
 
 def tail_crc(data: int, old_nbytes: int, new_nbytes: int) -> int:
-    return crc32(os.pread(data, max(0, min(new_nbytes - old_nbytes, _TAIL_NBYTES)), old_nbytes))
+    return crc32(disk.pread(data, max(0, min(new_nbytes - old_nbytes, _TAIL_NBYTES)), old_nbytes))
 
 
 def is_sealed(data: int, header: JournalHeader) -> bool:
     """Whether the file ends in the commit's seal. HDF5's own writers cut that off."""
-    return os.pread(data, len(header.seal_bytes) + 1, header.seal_offset) == header.seal_bytes
+    return disk.pread(data, len(header.seal_bytes) + 1, header.seal_offset) == header.seal_bytes
 
 
 def pieces(extents: Iterable[Extent]) -> Iterator[Extent]:
@@ -116,8 +116,8 @@ def write_table(journal: int, data: int, extents: Sequence[Extent], at: int) -> 
     """Write an entry for each of the pieces, and return the table's length and checksum."""
     pending, nbytes, crc = bytearray(), 0, 0
     for number, (offset, count, source) in enumerate(extents, 1):
-        pending += _ENTRY.pack(offset, source, count, crc32(os.pread(journal, count, source)))
-        pending += _sector_crcs(os.pread(data, count, offset), offset)
+        pending += _ENTRY.pack(offset, source, count, crc32(disk.pread(journal, count, source)))
+        pending += _sector_crcs(disk.pread(data, count, offset), offset)
         if len(pending) >= PIECE_NBYTES or number == len(extents):
             disk.write(journal, at + nbytes, pending)
             nbytes, crc = nbytes + len(pending), crc32(pending, crc)
@@ -163,7 +163,7 @@ def _table_is_whole(journal: int, header: JournalHeader) -> bool:
         return False
     crc = 0
     for at in range(header.table_offset, end, PIECE_NBYTES):
-        crc = crc32(os.pread(journal, min(PIECE_NBYTES, end - at), at), crc)
+        crc = crc32(disk.pread(journal, min(PIECE_NBYTES, end - at), at), crc)
     return crc == header.table_crc
 
 
@@ -172,14 +172,18 @@ def _entries(journal: int, header: JournalHeader) -> Iterator[tuple[Extent, int,
     at, end = header.table_offset, header.table_offset + header.table_nbytes
     limit = min(header.old_nbytes, header.new_nbytes)
     while at < end:
-        raw = os.pread(journal, _ENTRY.size, at).ljust(_ENTRY.size, b"\0")
+        raw = disk.pread(journal, _ENTRY.size, at).ljust(_ENTRY.size, b"\0")
         offset, source, nbytes, crc = _ENTRY.unpack(raw)
         sectors = (offset + nbytes - 1) // _SECTOR_NBYTES - offset // _SECTOR_NBYTES + 1
         at += _ENTRY.size + 4 * sectors
         inside = offset + nbytes <= limit and source + nbytes <= header.table_offset and at <= end
         if not (inside and 0 < nbytes <= PIECE_NBYTES):
             raise _nonsense(f"names {nbytes:,} bytes at {offset:,}")
-        yield Extent(offset, nbytes, source), crc, os.pread(journal, 4 * sectors, at - 4 * sectors)
+        yield (
+            Extent(offset, nbytes, source),
+            crc,
+            disk.pread(journal, 4 * sectors, at - 4 * sectors),
+        )
 
 
 def _nonsense(claim: str) -> CorruptError:
@@ -191,7 +195,7 @@ def _nonsense(claim: str) -> CorruptError:
 
 def _is_old(journal: int, data: int, header: JournalHeader) -> bool:
     return all(
-        _sector_crcs(os.pread(data, nbytes, offset), offset) == old
+        _sector_crcs(disk.pread(data, nbytes, offset), offset) == old
         for (offset, nbytes, _), _, old in _entries(journal, header)
     )
 
@@ -209,11 +213,11 @@ def _is_old_or_new(
     for offset, nbytes, source in extents:
         sources.setdefault((offset, nbytes), []).append(source)
     for (offset, nbytes, _), _, old in _entries(journal, header):
-        now = _sector_crcs(os.pread(data, nbytes, offset), offset)
+        now = _sector_crcs(disk.pread(data, nbytes, offset), offset)
         if now == old:
             continue
         new = [
-            _sector_crcs(os.pread(journal, nbytes, at), offset) for at in sources[offset, nbytes]
+            _sector_crcs(disk.pread(journal, nbytes, at), offset) for at in sources[offset, nbytes]
         ]
         found, *allowed = (np.frombuffer(crcs, "<u4") for crcs in (now, old, *new))
         if len(now) != len(old) or not (found == allowed).any(axis=0).all():
@@ -229,7 +233,7 @@ def _tail_matches(data: int, header: JournalHeader) -> bool:
 
 
 def _crc(descriptor: int, offset: int, nbytes: int) -> int:
-    return crc32(os.pread(descriptor, nbytes, offset))
+    return crc32(disk.pread(descriptor, nbytes, offset))
 
 
 def _sector_crcs(content: bytes, offset: int) -> bytes:

@@ -15,7 +15,7 @@ from chunkwright.commit.journal.journal import NOTICE_SECONDS
 from chunkwright.commit.journal.record import HEADER_NBYTES, Extent
 from chunkwright.commit.sidecars import journal_path
 from chunkwright.errors import FormatError
-from chunkwright.system import locks, open_files, signals
+from chunkwright.system import disk, locks, open_files, signals
 
 
 class Watch:
@@ -36,7 +36,7 @@ class Watch:
         except FileNotFoundError:
             return
         self._close = weakref.finalize(self, os.close, journal)
-        header = os.pread(journal, HEADER_NBYTES, 0)
+        header = disk.pread(journal, HEADER_NBYTES, 0)
         # If a new file has taken the name, the journal is that file's.
         if locks.names(path, data):
             self.journal, self._header = journal, header
@@ -63,7 +63,9 @@ class Watch:
                 return True
             self._quiet_until = now + NOTICE_SECONDS
             return False
-        return os.pread(journal, HEADER_NBYTES, 0) != self._header or not os.fstat(journal).st_nlink
+        return (
+            disk.pread(journal, HEADER_NBYTES, 0) != self._header or not os.fstat(journal).st_nlink
+        )
 
     def unapplied(self) -> tuple[list[Extent], int] | None:
         """The commit that the file may hold only part of, and the length that it gives."""

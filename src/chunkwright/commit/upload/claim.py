@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from chunkwright.errors import BusyError, CorruptError, FileError, FormatError
 from chunkwright.storage.keys import WORK, Parts, under
 from chunkwright.storage.s3.bucket import Bucket
+from chunkwright.system import process
 
 if TYPE_CHECKING:
     from chunkwright.storage.s3.requests import Kind
@@ -55,8 +56,9 @@ class Claim:
         self._bucket, self._lock, self._ended = bucket, threading.RLock(), threading.Event()
         self.left, tag = _abandoned(bucket, insist=insist)
         state = self.left.state if self.left else "idle"
+        pid, host = process.Owner().pid, socket.gethostname()
         self.marker = UploadRecord(
-            state, os.urandom(8).hex(), socket.gethostname(), os.getpid(), _pid_space(), time.time()
+            state, os.urandom(8).hex(), host, pid, process.pid_space(), time.time()
         )
         _HELD_HERE.add(self.marker.token)
         try:
@@ -64,7 +66,7 @@ class Claim:
             # Only the record tells who won: an answer can be lost, and a condition ignored.
             if (found := read_upload_record(bucket)) is None or found.token != self.marker.token:
                 raise _busy(bucket, found)
-            if self.left and self.left.pid != os.getpid():
+            if self.left and self.left.pid != pid:
                 time.sleep(_CHECK_SECONDS)  # A dead job's tasks may still run on a cluster.
         except BaseException:
             _HELD_HERE.discard(self.marker.token)
@@ -212,31 +214,16 @@ def _is_alive(marker: UploadRecord, *, insist: bool) -> bool | None:
     if marker.token in _HELD_HERE:
         return True
     here = marker.host == socket.gethostname()
-    running = marker.pid != os.getpid() and _is_running(marker.pid)
+    running = marker.pid != process.Owner().pid and process.is_running(marker.pid)
     if marker.renewed is None:
         return running if here else not (insist or marker.state == "replacing")
     age = time.time() - marker.renewed
     if age > _SKEW_SECONDS:
         return False
-    if not here or marker.pid_space != _pid_space():
+    if not here or marker.pid_space != process.pid_space():
         return None
     # The number of a process that has long been silent may have gone to another.
     return None if running and age > _LAPSE_SECONDS else running
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        os.getpgid(pid)
-    except (OSError, OverflowError, TypeError):
-        return False
-    return True
-
-
-def _pid_space() -> str:
-    """Tells apart machines and containers that share a host name, where the system can."""
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
-    return ""
 
 
 def _busy(bucket: Bucket, marker: UploadRecord | None) -> BusyError:

@@ -5,7 +5,6 @@ file's length. Nothing that is returned points into the map.
 """
 
 import math
-import mmap
 import sys
 from collections.abc import Iterable
 
@@ -16,6 +15,7 @@ from chunkwright.model.backing import FlatBacking, PositionalReader
 from chunkwright.model.grid import Box
 from chunkwright.model.types import Buffer, Values
 from chunkwright.storage.file import PositionalFile
+from chunkwright.system.memory import map_file
 
 _LONG_NBYTES = 64 * 2**10
 """From here a read is as quick as the map, and adds nothing to the resident size."""
@@ -25,9 +25,6 @@ _WINDOW_NBYTES = 4 * 2**10
 
 _WINDOWS_NBYTES = 4 * 2**20
 _FEWEST_WINDOWS = 16
-
-_READ_AHEAD_NBYTES = 2**30
-"""Pages read ahead in a file larger than this would mostly be evicted before their turn."""
 
 
 class Rows:
@@ -94,10 +91,7 @@ class FileMap:
 
     def __init__(self, file: PositionalFile) -> None:
         self.file = file
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if len(mapped) > _READ_AHEAD_NBYTES:
-            mapped.madvise(mmap.MADV_RANDOM)
-        self.memory = memoryview(mapped)
+        self.memory = map_file(file.fileno())
 
     @classmethod
     def of(cls, file: PositionalReader) -> "FileMap | None":

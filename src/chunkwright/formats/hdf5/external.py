@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import h5py
 from h5py import h5d, h5f, h5p
-from h5py._objects import ObjectID
 
+from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, resolve
 

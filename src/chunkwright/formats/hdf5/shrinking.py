@@ -10,9 +10,8 @@ from contextlib import suppress
 import h5py
 import numpy as np
 from h5py import h5a, h5d, h5ds, h5g, h5l, h5o, h5p, h5s, h5t
-from h5py._objects import ObjectID
 
-from chunkwright.formats.hdf5.libhdf5 import capi
+from chunkwright.formats.hdf5.libhdf5 import ObjectID, capi
 from chunkwright.formats.hdf5.libhdf5.cells import is_fixed_size
 from chunkwright.formats.hdf5.libhdf5.chunk_index import (
     inside,

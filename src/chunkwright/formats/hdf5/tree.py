@@ -9,7 +9,6 @@ from typing import Any
 import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5l, h5o, h5p, h5s
-from h5py._objects import ObjectID
 
 from chunkwright.errors import Error, MissingObjectError, OptionError, UnsupportedError
 from chunkwright.formats.hdf5.attributes import Hdf5Attributes, storable
@@ -24,6 +23,7 @@ from chunkwright.formats.hdf5.filters import (
     load_plugins,
     missing_filters,
 )
+from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.libhdf5.objects import link_names, text

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from h5py import h5d, h5g, h5l
-from h5py._objects import ObjectID
 
+from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.objects import (
     ObjectId,
     ObjectIds,

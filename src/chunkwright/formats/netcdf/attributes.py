@@ -6,11 +6,11 @@ from typing import Any
 import h5py
 import numpy as np
 from h5py import h5a, h5t
-from h5py._objects import ObjectID
 
 from chunkwright.cf.fills import is_number
 from chunkwright.errors import MissingObjectError, WrongTypeError
 from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, text
 from chunkwright.formats.netcdf.data_model import RESERVED_ATTRS, attribute_value

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5r, h5s
-from h5py._objects import ObjectID
 
+from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
 from chunkwright.formats.hdf5.libhdf5.objects import child_path, link_names, resolve

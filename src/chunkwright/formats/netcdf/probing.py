@@ -3,10 +3,10 @@
 import itertools
 
 from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t
-from h5py._objects import ObjectID
 
 from chunkwright.cf.fills import default_fill, is_number
 from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import raw_fill
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, translated
 from chunkwright.formats.hdf5.libhdf5.objects import visit_links

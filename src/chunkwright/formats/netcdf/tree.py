@@ -9,11 +9,11 @@ from typing import Any
 import h5py
 import numpy as np
 from h5py import h5a, h5d
-from h5py._objects import ObjectID
 
 from chunkwright.cf.fills import FILL_VALUE, as_cell, default_fill
 from chunkwright.errors import DataError, OptionError
 from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.objects import text
 from chunkwright.formats.hdf5.shrinking import is_costly

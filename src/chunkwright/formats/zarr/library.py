@@ -53,11 +53,11 @@ class LibraryArray(RegionBacking):
         return DecodedSizes(self._store, self._meta)
 
     def read(self, box: Box, out: Values) -> None:
-        with self._failing(CorruptError, "decode", box, "Restore the array from a copy."):
+        with self._failing("decode", box):
             out[...] = self._array[:].reshape(()) if self._as_row else self._array[box.slices]
 
     def write(self, box: Box, values: Values) -> None:
-        with self._failing(UnsupportedError, "encode", box, "Check the values and the codecs."):
+        with self._failing("encode", box):
             if self._as_row:
                 self._array[:] = values.reshape(1)
             else:
@@ -100,15 +100,19 @@ class LibraryArray(RegionBacking):
             return zarr.Array(zarr.AsyncArray(document, place, config))
 
     @contextlib.contextmanager
-    def _failing(self, kind: type[Error], verb: str, box: Box, remedy: str) -> Iterator[None]:
+    def _failing(self, verb: str, box: Box) -> Iterator[None]:
         try:
             yield
         except Error:
             raise
         except Exception as error:
-            raise kind(
-                f"zarr-python cannot {verb} cells {box.start} to {box.stop} of {self.label} "
-                f"({type(error).__name__}: {error!s:.200}). {remedy}"
+            cause = f"{type(error).__name__}: {error!s:.200}"
+            cells = f"cells {box.start} to {box.stop} of {self.label}"
+            problem = f"zarr-python cannot {verb} {cells} ({cause})"
+            if verb == "encode":
+                raise UnsupportedError(f"{problem}. Check the values and the codecs.") from error
+            raise CorruptError(
+                problem, cause=cause, remedy="Restore the array from a copy."
             ) from error
 
 

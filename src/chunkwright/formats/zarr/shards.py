@@ -235,7 +235,9 @@ class ShardedChunks(KeyedChunks):
             index = _Index(self._format.decode(excerpt.parts[0], excerpt.nbytes), excerpt.version)
         except ValueError as error:
             raise CorruptError(
-                f"shard {key!r} of {self.label} is damaged: {error}. Restore it from a copy."
+                f"shard {key!r} of {self.label} is damaged: {error}",
+                cause=str(error),
+                remedy="Restore it from a copy.",
             ) from None
         if len(self._cache) * (self._format.nbytes + _CACHE_ENTRY_NBYTES) > _CACHE_NBYTES:
             self._cache.clear()

@@ -3,7 +3,6 @@
 import errno
 import os
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -18,7 +17,7 @@ from chunkwright.formats.zarr.names import NODE_NAMES, is_metadata, writing_orde
 from chunkwright.model.messages import file_error, warn
 from chunkwright.storage.folder import DraftFolder, Folder
 from chunkwright.storage.keys import WORK, KeyStore, under
-from chunkwright.system import disk, locks
+from chunkwright.system import disk, locks, process
 
 _CLAIM_SECONDS = 0.1
 """Long enough for a reader to clear away what a dead writer left."""
@@ -97,7 +96,7 @@ class FolderUpdate(Transaction):
             self._release()
             raise
         super().__init__(self._staged, top)
-        self._finalizer = weakref.finalize(self, _abandon, self._staged, self._release, os.getpid())
+        self._finalizer = process.finalize(self, partial(_abandon, self._staged, self._release))
 
     def check_writable(self) -> None:
         pass
@@ -258,9 +257,8 @@ def _holds(folder: str, names: tuple[str, ...]) -> bool:
     return any(os.path.isfile(f"{folder}/{name}") for name in names)
 
 
-def _abandon(staged: StagedFolder, release: Callable[[], None], owner: int) -> None:
-    if os.getpid() == owner:
-        try:
-            staged.close()
-        finally:
-            release()
+def _abandon(staged: StagedFolder, release: Callable[[], None]) -> None:
+    try:
+        staged.close()
+    finally:
+        release()

@@ -7,9 +7,9 @@ store, the whole new one is first written aside, so that at all times one of the
 import hashlib
 import os
 import re
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 
 from chunkwright.commit.upload.claim import MARKER, Claim, ClaimedBucket, read_upload_record
@@ -25,6 +25,7 @@ from chunkwright.formats.zarr.names import is_metadata, writing_order
 from chunkwright.formats.zarr.transactions import Transaction, exists, not_zarr
 from chunkwright.storage.keys import WORK, Parts, ancestors
 from chunkwright.storage.s3.bucket import Bucket, FinishedBucket, in_place
+from chunkwright.system import process
 
 _ASIDE = f"{WORK}/new"
 _CHUNK_NAME = re.compile(r"(?:^|/)(?:c|(?:c\.)?[0-9]+(?:\.[0-9]+)*)$")
@@ -79,7 +80,7 @@ class Upload(Transaction):
             raise
         direct = _DirectBucket(bucket.location, "", claim.marker.token)
         super().__init__(direct if state == "direct" else claim.store(_ASIDE))
-        self._finalizer = weakref.finalize(self, _abandon, claim, keep=resumable)
+        self._finalizer = process.finalize(self, partial(_abandon, claim, keep=resumable))
 
     def check_writable(self) -> None:
         pass
@@ -173,7 +174,7 @@ def _check_deletable(bucket: Bucket, keys: Iterable[str]) -> None:
     try:
         bucket.delete([f"{key}.{os.urandom(8).hex()}" for key in keys])
     except PermissionDeniedError as error:
-        if "s3:DeleteObject" not in str(error):
+        if error.permission != "s3:DeleteObject":
             raise
         raise PermissionDeniedError(
             f"cannot write {bucket.location!r}: these keys have no permission to delete there, "
@@ -274,8 +275,6 @@ def _replace(claim: Claim, sizes: dict[str, int] | None = None) -> None:
 
 
 def _abandon(claim: Claim, *, keep: bool) -> None:
-    if os.getpid() != claim.marker.pid:
-        return
     try:
         # If the server cannot be reached, the marker stays, and the next run clears up.
         with suppress(FileError):

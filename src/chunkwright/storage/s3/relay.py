@@ -6,9 +6,7 @@ ever. Such a process has a fresh interpreter make its requests, which ends when 
 
 import copyreg
 import functools
-import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +15,7 @@ from contextlib import suppress
 from typing import IO, Any, TypeVar, cast
 
 from chunkwright.errors import FileError
+from chunkwright.system import process
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -50,9 +49,9 @@ class _Relay:
         return result
 
     def _stop(self) -> None:
-        process, self._process = self._process, None
-        with suppress(OSError), process:
-            process.kill()
+        child, self._process = self._process, None
+        with suppress(OSError), child:
+            child.kill()
 
 
 _relays: list[_Relay] = []
@@ -72,7 +71,7 @@ def relayed(method: _Method) -> _Method:
 
 
 def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    process.ignore_ctrl_c()
     # Using the first of each place again keeps its connections open.
     known: dict[bytes, Any] = {}
     with suppress(EOFError, BrokenPipeError):
@@ -104,4 +103,4 @@ def _after_fork() -> None:
         _relays.append(_Relay())
 
 
-os.register_at_fork(after_in_child=_after_fork)
+process.after_fork(_after_fork)

@@ -189,7 +189,8 @@ def _failure(text: str, verb: str, place: str, *, signed: bool) -> FileError:
         if verb in ("write", "delete") and not _WRONG_KEYS.search(text):
             right = "s3:PutObject" if verb == "write" else "s3:DeleteObject"
             return PermissionDeniedError(
-                f"{said} These keys have no permission to {verb} there. Ask for {right}."
+                f"{said} These keys have no permission to {verb} there. Ask for {right}.",
+                permission=right,
             )
         return PermissionDeniedError(
             f"{said} Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE; for a "

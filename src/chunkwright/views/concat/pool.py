@@ -1,6 +1,5 @@
 """The few files of a join that are open at any one time."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from chunkwright.formats.opening import open_tree
 from chunkwright.model.backing import Backing
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape
+from chunkwright.system import process
 
 _MOST_IDLE = 16
 """An open HDF5 file holds a descriptor or two and about a megabyte of caches."""
@@ -60,7 +60,7 @@ class FilePool:
 
     @contextmanager
     def borrow(self, location: str) -> Iterator[OpenFile]:
-        if self._pid != os.getpid():
+        if not self._owner.is_current:
             self._start()
         with self._lock:
             if (file := self._files.get(location)) is None:
@@ -75,14 +75,14 @@ class FilePool:
                 self._close_idle(keep=_MOST_IDLE)
 
     def close(self) -> None:
-        if self._pid == os.getpid():
+        if self._owner.is_current:
             with self._lock:
                 self._close_idle(keep=0)
 
     def _start(self) -> None:
         self._lock = threading.Lock()
         self._files: OrderedDict[str, OpenFile] = OrderedDict()
-        self._pid = os.getpid()
+        self._owner = process.Owner()
 
     def _close_idle(self, *, keep: int) -> None:
         idle = [location for location, file in self._files.items() if not file.users]

@@ -1,6 +1,5 @@
 """The joined tree: the first file's structure, with the joined arrays as long as all files."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,6 +22,7 @@ from chunkwright.model.tree import Entry, Kind, Tree, split
 from chunkwright.model.types import Values
 from chunkwright.storage.locations import absolute
 from chunkwright.storage.stamps import Stamps
+from chunkwright.system import process
 from chunkwright.views.concat.backing import JoinedBacking, Piece, with_length
 from chunkwright.views.concat.pool import FilePool, open_member
 from chunkwright.views.concat.sorting import check_apart, check_numbering, ordering
@@ -73,7 +73,7 @@ class JoinedTree(CfTree):
         }
         self._inputs = inputs
         self._pool = FilePool()
-        self._opened: tuple[int, Tree] | None = None
+        self._opened: tuple[process.Owner, Tree] | None = None
         self._optional = survey.optional
         self._axes = self._axes | self._add_optional(members)
         try:
@@ -206,13 +206,13 @@ class JoinedTree(CfTree):
     def close(self, *, commit: bool = False) -> None:
         self._pool.close()
         opened, self._opened = self._opened, None
-        if opened is not None and opened[0] == os.getpid():
+        if opened is not None and opened[0].is_current:
             opened[1].close()
 
     @property
     def _first(self) -> Tree:
-        if self._opened is None or self._opened[0] != os.getpid():
-            self._opened = os.getpid(), open_member(self.locations[0])
+        if self._opened is None or not self._opened[0].is_current:
+            self._opened = process.Owner(), open_member(self.locations[0])
         return self._opened[1]
 
     def _length(self, path: str) -> int:

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 from h5py import h5a, h5d, h5g, h5p, h5t
-from h5py._objects import ObjectID
 
 from chunkwright.formats.hdf5.backing import dataset_backing
 from chunkwright.formats.hdf5.chunks import implies_fill
 from chunkwright.formats.hdf5.clone.arrays import SourceDataset
 from chunkwright.formats.hdf5.file.base import Hdf5File
-from chunkwright.formats.hdf5.libhdf5 import cells, references
+from chunkwright.formats.hdf5.libhdf5 import ObjectID, cells, references
 from chunkwright.formats.hdf5.libhdf5.capi import open_at
 from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, ObjectIds, text
 from chunkwright.formats.hdf5.scanning import bytes_backing, stored_boxes, stores_nothing

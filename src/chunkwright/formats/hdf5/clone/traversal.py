@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from h5py import h5d, h5g, h5l, h5o
-from h5py._objects import ObjectID
 
 from chunkwright.errors import MissingFileError
 from chunkwright.formats.hdf5.external import missing_sources
+from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.objects import (
     ObjectIds,

@@ -6,7 +6,6 @@ from contextlib import closing
 from functools import cache
 
 from h5py import h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5t
-from h5py._objects import ObjectID
 
 from chunkwright.errors import Error, UnsupportedError
 from chunkwright.formats.hdf5.clone.arrays import (
@@ -28,7 +27,7 @@ from chunkwright.formats.hdf5.clone.properties import (
 from chunkwright.formats.hdf5.clone.traversal import LinkVisit, require_sources, steps
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.file.opening import create_file
-from chunkwright.formats.hdf5.libhdf5 import capi
+from chunkwright.formats.hdf5.libhdf5 import ObjectID, capi
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged
 from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, ObjectIds, attribute_names
 from chunkwright.formats.hdf5.scanning import (

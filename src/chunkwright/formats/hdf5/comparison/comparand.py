@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from h5py import h5a, h5d, h5o, h5p, h5s, h5t
-from h5py._objects import ObjectID
 
 from chunkwright.formats.comparand import Comparand
 from chunkwright.formats.hdf5.backing import dataset_backing
@@ -20,7 +19,7 @@ from chunkwright.formats.hdf5.external import (
     source_file,
 )
 from chunkwright.formats.hdf5.filters import missing_filters
-from chunkwright.formats.hdf5.libhdf5 import cells, references
+from chunkwright.formats.hdf5.libhdf5 import ObjectID, cells, references
 from chunkwright.formats.hdf5.libhdf5.capi import open_at
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.objects import (

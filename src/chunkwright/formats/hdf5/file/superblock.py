@@ -1,7 +1,6 @@
 """The few fields of an HDF5 superblock that say whether the file is whole and who has it."""
 
 import errno
-import os
 import shlex
 import struct
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from chunkwright.errors import CorruptError, FileError, FormatError
 from chunkwright.formats.foreign import HEAD_NBYTES, foreign_file
+from chunkwright.system import disk
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _WRITING, _SWMR_WRITING = 1, 4
@@ -76,7 +76,7 @@ def find(read: Callable[[int, int], bytes], nbytes: int, location: str) -> Super
 
 def read_from(descriptor: int, nbytes: int, location: str) -> Superblock:
     """The superblock of an open file, which must reach as far as that says."""
-    found = find(lambda offset, count: os.pread(descriptor, count, offset), nbytes, location)
+    found = find(lambda offset, count: disk.pread(descriptor, count, offset), nbytes, location)
     if found.end > nbytes and not found.flagged:
         if not found.intact:
             raise damaged(location, "its superblock does not match its checksum")
@@ -91,7 +91,7 @@ def truncated(location: str, nbytes: int, end: int) -> CorruptError:
 
 
 def damaged(location: str, cause: object) -> CorruptError:
-    return CorruptError(f"{location!r} is damaged: {cause}. Restore it from a copy.")
+    return CorruptError(f"{location!r} is damaged: {cause}", remedy="Restore it from a copy.")
 
 
 def flagged_error(location: str, superblock: Superblock) -> FileError:

@@ -1,10 +1,10 @@
 """The order in which a commit's writes reach the file, for readers that know of no journal."""
 
-import os
 from collections.abc import Iterable, Iterator
 
 from chunkwright.commit.journal.record import Extent
 from chunkwright.formats.hdf5.file.superblock import Superblock
+from chunkwright.system import disk
 
 _COMPARED_NBYTES = 64 << 10
 _RAW, _INDEX_HEADER, _OBJECT_HEADER = 0, 6, 7
@@ -31,7 +31,7 @@ def changed(extents: Iterable[Extent], journal: int, data: int) -> list[Extent]:
         Extent(offset, nbytes, source)
         for offset, nbytes, source in extents
         if nbytes > _COMPARED_NBYTES
-        or os.pread(journal, nbytes, source) != os.pread(data, nbytes, offset)
+        or disk.pread(journal, nbytes, source) != disk.pread(data, nbytes, offset)
     ]
 
 
@@ -47,7 +47,9 @@ def without(extents: Iterable[Extent], superblock: Superblock) -> Iterator[Exten
 
 def for_appends(extents: Iterable[Extent], journal: int) -> list[Extent]:
     """Values, then the indexes that find them, then the shapes that bring them into view."""
-    return sorted(extents, key=lambda each: _rank(os.pread(journal, 16, each.source), each.nbytes))
+    return sorted(
+        extents, key=lambda each: _rank(disk.pread(journal, 16, each.source), each.nbytes)
+    )
 
 
 def _rank(start: bytes, nbytes: int) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view
 from chunkwright.formats.hdf5.libhdf5.native import open_native
 from chunkwright.model.messages import file_error
 from chunkwright.model.types import Buffer
-from chunkwright.system import disk, signals
+from chunkwright.system import disk, process, signals
 
 
 class WritingFile(Hdf5File):
@@ -44,7 +44,7 @@ class WritingFile(Hdf5File):
         self._libver = libver
         self._new = new
         self._path = os.path.realpath(location)
-        self._owner = os.getpid()
+        self._owner = process.Owner()
         self._native_reader: h5py.File | None = None
         self._handles = ExitStack()
         self._finalizer = weakref.finalize(self, _let_go, self._handles, cleanup, self._owner)
@@ -119,7 +119,7 @@ class WritingFile(Hdf5File):
     def close(self, *, commit: bool = False) -> None:
         with signals.deferred:
             try:
-                if commit and self._finalizer.alive and os.getpid() == self._owner:
+                if commit and self._finalizer.alive and self._owner.is_current:
                     self._store(closing=True)
             finally:
                 self._close_native_reader()
@@ -236,7 +236,7 @@ class WritingFile(Hdf5File):
             self._native_reader = None
 
     def _check_open(self) -> None:
-        if os.getpid() != self._owner or not self._finalizer.alive:
+        if not self._owner.is_current or not self._finalizer.alive:
             raise ClosedError(
                 f"this handle on {self.location!r} is closed, or belongs to another process. "
                 "Open the file again."
@@ -249,8 +249,10 @@ def _abandon(h5: h5py.File, view: OverlaidFile) -> None:
         h5.close()
 
 
-def _drop_tail(view: OverlaidFile, update: FileClaim, custody: Custody, owner: int) -> None:
-    if os.getpid() != owner:
+def _drop_tail(
+    view: OverlaidFile, update: FileClaim, custody: Custody, owner: process.Owner
+) -> None:
+    if not owner.is_current:
         return
     # A commit that is recorded needs its appended bytes. Those of none are harmless if they stay.
     with suppress(OSError):
@@ -259,8 +261,8 @@ def _drop_tail(view: OverlaidFile, update: FileClaim, custody: Custody, owner: i
                 update.journal.abandon(update.data, view.committed_nbytes)
 
 
-def _let_go(handles: ExitStack, cleanup: ExitStack, owner: int) -> None:
+def _let_go(handles: ExitStack, cleanup: ExitStack, owner: process.Owner) -> None:
     with signals.deferred:
         handles.close()
-        if os.getpid() == owner:
+        if owner.is_current:
             cleanup.close()

@@ -12,8 +12,10 @@ _WRITING = ("write", "create", "resize", "delete", "set")
 
 def damaged(action: str, label: str, error: BaseException) -> CorruptError:
     return CorruptError(
-        f"cannot {action} {label}: {_words(error)}. The file may be damaged: restore it from a "
-        "good copy, or run `chunkwright verify FILE` to see what can still be read."
+        f"cannot {action} {label}: {_words(error)}",
+        cause=_words(error),
+        remedy="The file may be damaged: restore it from a good copy, or run `chunkwright verify "
+        "FILE` to see what can still be read.",
     )
 
 

@@ -1,0 +1,98 @@
+"""This process and others: what belongs to it, what a fork inherits, and what runs at exit.
+
+A forked child has copies of its parent's handles, and none of its threads. It must never close,
+commit or clean up what is the parent's. So whatever writes has an `Owner` or is closed by
+`finalize`, and whatever holds threads or locks is reset by an `after_fork` hook.
+"""
+
+import atexit
+import gc
+import os
+import signal
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+at_exit, cancel_at_exit = atexit.register, atexit.unregister
+"""Hooks run last to first, and so before the finalizers of what was opened earlier."""
+
+
+class Owner:
+    """The process that made this object."""
+
+    __slots__ = ("pid",)
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+
+    @property
+    def is_current(self) -> bool:
+        """False in a child, even one forked by C code that ran no `after_fork` hook."""
+        return self.pid == os.getpid()
+
+
+def finalize(holder: object, close: Callable[[], object]) -> "weakref.finalize[Any, Any]":
+    """Call `close` once, when asked, when `holder` is dropped or at exit, but never in a child."""
+    owner = Owner()
+    return weakref.finalize(holder, lambda: owner.is_current and close())
+
+
+def after_fork(hook: Callable[[], object]) -> None:
+    """Run `hook` in each forked child, after the hooks that were given before it."""
+    os.register_at_fork(after_in_child=hook)
+
+
+def is_running(pid: int) -> bool:
+    """Whether a process has that number, whoever its user is."""
+    try:
+        os.getpgid(pid)
+    except (OSError, OverflowError, TypeError):
+        return False
+    return True
+
+
+def boot_id() -> str:
+    """Name this start of this machine. Empty if the system does not say."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return ""
+
+
+def pid_space() -> str:
+    """Tell apart machines and containers that share a host name. Empty if the system cannot."""
+    with suppress(OSError):
+        if boot := boot_id():
+            return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    return ""
+
+
+# The rest changes the whole process, and so is only for processes of our own.
+
+
+def tune_start_up() -> None:
+    """Make the imports of a command quicker. It must come before NumPy's."""
+    # We do no linear algebra, and starting its threads is a good part of importing NumPy.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make many objects and little garbage, so frequent collections only slow the start.
+    gc.set_threshold(50_000)
+
+
+def interrupt_on_sigterm() -> None:
+    """Let a scheduler's SIGTERM clean up as Ctrl-C does."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+
+
+def ignore_ctrl_c() -> None:
+    """Leave Ctrl-C, which a terminal sends to a whole process group, to the parent."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def discard_output(descriptor: int) -> None:
+    """Send all that is still written to a broken pipe nowhere, or Python complains at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
