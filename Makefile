@@ -7,16 +7,21 @@ BUILD_FILES := pyproject.toml setup.py $(wildcard src/chunkwright/codecs/*.[ch])
 PIP := -m pip install --quiet
 TESTERS := pytest hypothesis
 CONDA := micromamba create --yes --quiet --override-channels -c conda-forge
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint test-peers test-versions bench clean
+# Many tests start a process, which must not have to compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow lint test-peers test-versions bench clean
 
 demo: .venv/.base
 	.venv/bin/chunkwright demo
 
-# Many tests start a process, which must not have to compile the source again.
 test: .venv/.test
-	.venv/bin/python -m compileall -q src
-	.venv/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	.venv/bin/python $(PYTEST) -m 'not slow'
+
+test-slow: .venv/.test
+	.venv/bin/python $(PYTEST) -m slow
 
 lint: .venv/.lint
 	.venv/bin/ruff check .
@@ -37,8 +42,8 @@ test-peers: .venv/.peers .peers/s3/.ready .peers/hoomd/.ready .peers/bluesky/.re
 	.peers/torch/bin/python -m pytest -q $(TORCH_TESTS)
 
 test-versions: .peers/newest/.ready .peers/lowest/.ready
-	.peers/newest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-	.peers/lowest/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	.peers/newest/bin/python $(PYTEST) -m 'not slow'
+	.peers/lowest/bin/python $(PYTEST) -m 'not slow'
 
 # nccopy, h5repack and ncks come from the system: Debian's netcdf-bin, hdf5-tools and nco.
 bench: .peers/bench/.ready .peers/hoomd/.ready .peers/torch/.ready
