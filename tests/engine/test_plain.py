@@ -12,8 +12,8 @@ from chunkwright.engine import access, flat, unfiltered
 from chunkwright.errors import CorruptError
 from chunkwright.formats.hdf5 import backing
 from chunkwright.formats.hdf5 import chunks as hdf5_plain
-from chunkwright.formats.hdf5.chunks import Hdf5Chunks
 from chunkwright.formats.hdf5.libhdf5 import hyperslabs
+from chunkwright.formats.hdf5.libhdf5.direct_chunks import DirectChunks
 
 
 def scale_down(patch, data):
@@ -79,7 +79,7 @@ def large(tmp_path):
 @pytest.mark.parametrize("mode", ["r", "r+"])
 def test_a_small_read_takes_no_whole_chunk(large, mode, monkeypatch):
     path, values = large
-    monkeypatch.setattr(Hdf5Chunks, "_ask", lambda *_: pytest.fail("a whole chunk was read"))
+    monkeypatch.setattr(DirectChunks, "read", lambda *_: pytest.fail("a whole chunk was read"))
     with cw.open(path, mode) as file:
         for key in [(1, 2, 3), (3, 5), np.s_[:, 7, 9], np.s_[:, ::200, 4], np.s_[2, [1, 599]]]:
             assert_same(file["a"][key], values[key])

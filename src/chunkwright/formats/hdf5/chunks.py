@@ -16,15 +16,14 @@ from h5py import h5d, h5i, h5p, h5t
 
 from chunkwright.errors import CorruptError
 from chunkwright.formats.hdf5.file.base import Hdf5File
-from chunkwright.formats.hdf5.libhdf5.capi import read_chunk, stored_nbytes, unfiltered_nbytes
 from chunkwright.formats.hdf5.libhdf5.chunk_index import (
     ChunkIndex,
     inside,
     is_misnumbered,
     list_chunks,
-    renumbered,
 )
-from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
+from chunkwright.formats.hdf5.libhdf5.direct_chunks import DirectChunks
+from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import (
     VIEW_CALL_NBYTES,
     read_box,
@@ -41,14 +40,12 @@ from chunkwright.model.backing import (
 )
 from chunkwright.model.grid import Box
 from chunkwright.model.pipeline import Pipeline
-from chunkwright.model.types import Buffer, Cell, Coord, Coords, Values
+from chunkwright.model.types import Buffer, Coord, Coords, Values
 
 _ASKED_PER_LISTED = 4
 """Asking for one chunk takes about as long as listing this many."""
 
 _FEWEST_WORTH_LISTING = 16
-_UNSTORED = ("chunk storage is not allocated", "chunk address isn't defined")
-"""libhdf5 tells a chunk that was never written from one that it cannot read only by its words."""
 
 _GAP_NBYTES = 8 * 2**10
 """Reading through a gap this long is as quick as a second read."""
@@ -89,9 +86,7 @@ class Hdf5Chunks(ChunkBacking):
         self._index: ChunkIndex | None = None
         self._asked = 0
         self._listing = threading.Lock()
-        self._has_index: bool | None = None
-        self._latest: tuple[Cell, int] | None = None
-        """The corner and the mask of the chunk that was written last."""
+        self._direct = DirectChunks(dataset, layout, label, filtered=bool(pipeline.stages))
 
     @property
     def implies_fill(self) -> bool:
@@ -109,78 +104,23 @@ class Hdf5Chunks(ChunkBacking):
         if self._index is not None:
             return self._read(self._index.find(coords))
         with self._file.guard():
-            found = [self._ask(coord) for coord in coords.tolist()]
+            found = [self._direct.read(coord) for coord in coords.tolist()]
         return Encoded([payload for payload, _ in found], [mask for _, mask in found])
 
     def fetch_one(self, coord: Coord) -> tuple[Buffer | None, int]:
         with self._file.guard():
-            return self._ask(coord)
+            return self._direct.read(coord)
 
     def store(self, coords: Coords, chunks: Encoded) -> None:
-        corners = (coords * self.layout.chunks).tolist()
-        masks = chunks.masks or [0] * len(corners)
-        write = self._dataset.write_direct_chunk
-        # The sizes of a chunk that skipped its compressor, without a checksum and with one.
-        nbytes = self.layout.chunk_nbytes
-        unfiltered = (nbytes, nbytes + 4) if self.pipeline.stages else ()
-        with self._file.guard(), translated("write", self.label):
-            for corner, payload, mask in zip(corners, chunks.payloads, masks, strict=True):
-                if payload is None:
-                    continue
-                if mask or len(payload) in unfiltered:
-                    self._make_way(corner, len(payload), mask)
-                write(corner, payload, mask)
-                self._has_index, self._latest = True, (tuple(corner), mask)
-            if self._latest is not None and self.pipeline.stages:
-                self._look_elsewhere(self._latest[0])
-
-    def _make_way(self, corner: list[int], nbytes: int, mask: int) -> None:
-        """libhdf5 keeps a chunk's old mask if its size does not change, so change its size."""
-        old, old_mask = self._ask(tuple(map(operator.floordiv, corner, self.layout.chunks)))
-        if old is not None and len(old) == nbytes and old_mask != mask:
-            self._dataset.write_direct_chunk(corner, bytes(nbytes + 1), mask)
-
-    def _look_elsewhere(self, corner: Cell) -> None:
-        """libhdf5 remembers the last chunk that it looked up, with the mask from before a write."""
-        counts = self.layout.grid.counts
-        if (axis := next((a for a, count in enumerate(counts) if count > 1), None)) is not None:
-            other = list(corner)
-            other[axis] = 0 if corner[axis] else self.layout.chunks[axis]
-            stored_nbytes(self._dataset, other)
+        with self._file.guard():
+            self._direct.write(coords, chunks)
 
     def stored(self) -> Coords:
         self._load_index()
         if self._index is not None:
             return self._index.coords()
-        grid = self.layout.grid
-        with self._file.guard(), translated("list the chunks of", self.label):
-            if is_misnumbered(self._dataset):
-                return renumbered(self._dataset, grid, lambda c: self._ask(c)[0] is not None)
-            coords, _ = list_chunks(self._dataset, grid)
-        return coords[inside(coords, grid)]
-
-    def _ask(self, coord: Coord) -> tuple[Buffer | None, int]:
-        corner = tuple(map(operator.mul, coord, self.layout.chunks))
-        if not self._is_indexed(corner):
-            return None, 0
-        try:
-            if self.pipeline.stages:
-                mask, payload = self._dataset.read_direct_chunk(corner)
-            else:
-                mask, payload = read_chunk(self._dataset, corner, self.layout.chunk_nbytes)
-        except (*LIBRARY_ERRORS, MemoryError) as error:
-            if any(words in str(error) for words in _UNSTORED):
-                return None, 0
-            raise damaged(f"read chunk {tuple(coord)} of", self.label, error) from None
-        return payload, self._latest[1] if self._latest and self._latest[0] == corner else mask
-
-    def _is_indexed(self, corner: Cell) -> bool:
-        """With no index at all, libhdf5 leaves sizes unset, and h5py allocates what lies there."""
-        if self._has_index is None:
-            sized = stored_nbytes(self._dataset, corner) != 0
-            with translated("read", self.label):
-                self._has_index = sized or self._dataset.get_num_chunks() > 0
-        return self._has_index
+        with self._file.guard():
+            return self._direct.stored()
 
     def _load_index(self) -> None:
         """It is tried once."""
@@ -206,7 +146,7 @@ class Hdf5Chunks(ChunkBacking):
                 (payload,), _ = self._read(entries[row : row + 1])
             except CorruptError:
                 return False
-            asked, mask = self._ask(coords[row].tolist())
+            asked, mask = self._direct.read(coords[row].tolist())
             if (bytes(asked or b""), mask) != (bytes(payload or b""), entries[row, 0]):
                 return False
         return True
@@ -283,10 +223,8 @@ class Hdf5UnfilteredChunks(Hdf5Chunks, UnfilteredBacking):
         return widened(box, own, layout.dtype.itemsize)
 
     def _is_whole(self, box: Box) -> bool:
-        """Whether the chunk of `box` is stored, at full size. libhdf5 would not notice."""
         steps = zip(box.start, self.layout.chunks, strict=True)
-        corner, full = tuple([at - at % step for at, step in steps]), self.layout.chunk_nbytes
-        return self._is_indexed(corner) and unfiltered_nbytes(self._dataset, corner) == full
+        return self._direct.has_full_size(tuple([at - at % step for at, step in steps]))
 
     def _agrees(self, coords: Coords, entries: Values) -> bool:
         """To compare such chunks costs more than most reads, and only a user block needs it."""

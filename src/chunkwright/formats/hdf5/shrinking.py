@@ -12,7 +12,7 @@ import numpy as np
 from h5py import h5a, h5d, h5ds, h5g, h5l, h5o, h5p, h5s, h5t
 
 from chunkwright.formats.hdf5.libhdf5 import ObjectID, capi
-from chunkwright.formats.hdf5.libhdf5.cells import is_fixed_size
+from chunkwright.formats.hdf5.libhdf5.cells import attribute_cells, is_fixed_size, write_attribute
 from chunkwright.formats.hdf5.libhdf5.chunk_index import (
     inside,
     is_misnumbered,
@@ -140,11 +140,8 @@ def _copy_attributes(old: h5d.DatasetID, new: h5d.DatasetID) -> None:
             attribute = h5a.open(old, name)
             type_id, space = attribute.get_type(), attribute.get_space()
             copy = capi.create_attribute(new, name, type_id, space, charset)
-            if count := space.get_simple_extent_npoints():
-                values = np.zeros(count * type_id.get_size(), np.uint8)
-                capi.call("H5Aread", attribute, type_id, capi.pointer(values))
-                capi.call("H5Awrite", copy, type_id, capi.pointer(values))
-                capi.call("H5Treclaim", type_id, space, capi.DEFAULT, capi.pointer(values))
+            with attribute_cells(attribute, type_id) as cells:
+                write_attribute(copy, type_id, cells)
 
 
 def _attachments(dataset: h5py.Dataset) -> list[tuple[h5d.DatasetID, h5d.DatasetID, int]]:
