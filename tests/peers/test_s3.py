@@ -205,7 +205,7 @@ def test_a_second_writer_is_refused_and_so_is_a_change_after_the_commit(s3):
         with pytest.raises(BusyError, match="may still be at work"):
             open_zarr(s3.url, "w")
         add(tree, "/a", VALUES, (3, 8))
-        tree.commit()
+        tree.transaction.commit()
         with pytest.raises(UnsupportedError, match="in place"):
             write(tree, "/a", -VALUES)
     assert values_at(s3.url) == VALUES.tolist()

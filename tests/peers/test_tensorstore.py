@@ -36,7 +36,7 @@ def test_it_reads_our_names_fill_checksums_and_updates(tmp_path):
     options = {"fill_value": np.nan, "compression": "zstd+checksum", "dims": ("y", None)}
     with opened(tmp_path, "w") as tree:
         add(tree, "/", VALUES.astype("f4"), (2, 3), shards=(4, 6), **options)
-        tree.commit()
+        tree.transaction.commit()
         tree.resize("/", (3, 10))
         tree.resize("/", (7, 10))
         write(tree, "/", np.ones((1, 1)), (6, 9))

@@ -210,7 +210,7 @@ def test_an_unreadable_array_stops_nothing_else_and_can_be_carried_over(tmp_path
 def test_no_name_leads_outside_the_store_or_onto_its_metadata(tmp_path, name):
     zarr.create_array(tmp_path / "x", data=VALUES)
     with opened(tmp_path / "a.zarr", "x") as tree:
-        tree.commit()
+        tree.transaction.commit()
         before = files_in(tmp_path)
         assert tree.kind(f"/{name}") is None
         with pytest.raises(UnsupportedError, match="cannot hold the name"):

@@ -39,7 +39,7 @@ def test_a_writer_reads_its_own_changes_and_nobody_else_does(store):
         assert (stock_array(store, "g/a")[...] == VALUES).all()
         tree.delete("/g")
         assert (tree.children("/"), tree.kind("/g/a")) == (["new"], None)
-        tree.rollback()
+        tree.transaction.rollback()
         assert (read(tree, "/g/a") == VALUES).all()
     assert files_in(store) == before
 
@@ -60,7 +60,7 @@ def test_a_read_that_is_not_stale_afterwards_is_from_one_commit(store):
         with opened(store, "r+", durable=False) as tree:
             for number in range(1, 60):
                 write(tree, "/g/a", VALUES * number)
-                tree.commit()
+                tree.transaction.commit()
 
     seen = set()
     with opened(store) as reader, ThreadPoolExecutor(1) as pool:
@@ -112,10 +112,10 @@ def test_a_new_store_appears_at_its_first_commit_and_goes_on_from_there(tmp_path
     location = tmp_path / "new.zarr"
     tree = open_zarr(str(location), "a")
     add(tree, "/dropped", VALUES, (2, 2))
-    tree.rollback()
+    tree.transaction.rollback()
     add(tree, "/a", VALUES, (2, 2))
     assert not location.exists()
-    tree.commit()
+    tree.transaction.commit()
     with pytest.raises(BusyError):
         open_zarr(str(location), "r+")
     write(tree, "/a", -VALUES)
@@ -163,7 +163,7 @@ def test_a_reader_cannot_write(store):
 @pytest.mark.parametrize("options", [{}, {"shards": (6, 4)}, {"library": True}])
 def test_another_process_can_fill_a_new_store_through_a_pickled_backing(tmp_path, options):
     script = (
-        "import pickle, sys; from chunkwright.engine.access import open_access\n"
+        "import pickle, sys; from chunkwright.engine.routes import open_access\n"
         "backing, values = pickle.load(sys.stdin.buffer)\n"
         "access = open_access(backing); access.write_box((0, 0), values); access.flush()"
     )

@@ -147,7 +147,7 @@ def written(
                 for query in sample.workload.queries:
                     if query.append_axis is not None:
                         appends[path, query] = time_appends(access, query, sample.values)
-            tree.commit()
+            tree.transaction.commit()
         finally:
             tree.close()
         tree = open_tree(location)

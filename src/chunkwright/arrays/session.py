@@ -158,7 +158,7 @@ class Session:
             self._prepare_commit("Roll back; the file still holds its last commit.")
             with signals.deferred:
                 pending.fail()  # Unless it ends well.
-                self.tree.commit()
+                self.tree.transaction.commit()
                 pending.clear()
                 pending.new_file = False
 
@@ -172,7 +172,7 @@ class Session:
                 self.changes += 1
                 pending.fail()  # Unless it ends well.
                 self._forget_all()
-                self.tree.rollback()
+                self.tree.transaction.rollback()
                 pending.clear()
 
     def close(self, *, commit: bool) -> None:

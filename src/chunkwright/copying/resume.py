@@ -56,7 +56,7 @@ class Resumption:
         )
         self._distrusted = rebooted and not self._store.remote
         if resume and earlier is None:
-            tree.rollback()
+            tree.transaction.rollback()
             self._store, _ = tree.notes
         if earlier is None:
             self._store.put(self._key, [json.dumps(record).encode()])

@@ -29,7 +29,7 @@ class AppendOperations:
         """Call this before any change that is more than an append."""
 
     def commit(self) -> None:
-        self.tree.commit()
+        self.tree.transaction.commit()
 
 
 def append_operations(tree: Tree) -> AppendOperations:

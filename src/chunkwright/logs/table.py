@@ -51,7 +51,7 @@ class LogTable:
                     self.tree.set_attr(column.path, log_layout.COLUMN_KEY, name)
         except (OptionError, UnsupportedError):
             self._growth.mark_non_append()
-            self.tree.rollback()
+            self.tree.transaction.rollback()
             raise
         self.columns = columns
 

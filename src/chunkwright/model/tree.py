@@ -7,12 +7,14 @@ this layer is only a path, and outlives a rollback, a fork or a pickle.
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 from chunkwright.errors import ReadOnlyError
 from chunkwright.model.backing import Backing
 from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
+from chunkwright.model.transaction import Snapshot, Transaction
 from chunkwright.model.types import Shape
 
 Kind: TypeAlias = Literal["group", "array", "type"]
@@ -44,13 +46,27 @@ class Entry(NamedTuple):
 
 
 class Tree(ABC):
-    """Any thread may call it. The layer above keeps changes apart from one another."""
+    """Groups, arrays and attributes. Only a tree that has a transaction can be changed.
+
+    Any thread may call it. The layer above keeps changes apart from one another.
+    """
 
     format: Format
     location: str
-    writable: bool
+    snapshot = Snapshot()
+    """The commit that it reads."""
+    _transaction: Transaction | None = None
     native_order: bool = False
     """The format's byte order is no property of its arrays, so users get their machine's."""
+
+    @cached_property
+    def writable(self) -> bool:
+        return self._transaction is not None
+
+    @property
+    def transaction(self) -> Transaction:
+        """The changes since the last commit. It raises for a tree that is only read."""
+        return self._transaction or self._refuse()
 
     @abstractmethod
     def kind(self, path: str) -> Kind | None:
@@ -112,26 +128,26 @@ class Tree(ABC):
         `library` asks for the library route even where the fast one would do.
         """
 
-    @abstractmethod
-    def set_attr(self, path: str, name: str, value: Any) -> None: ...
+    def set_attr(self, path: str, name: str, value: Any) -> None:
+        self._refuse()
 
-    @abstractmethod
-    def delete_attr(self, path: str, name: str) -> None: ...
+    def delete_attr(self, path: str, name: str) -> None:
+        self._refuse()
 
-    @abstractmethod
     def create_group(self, path: str) -> None:
-        """Its parent exists, and it does not."""
+        """Add an empty group. Its parent exists, and it does not."""
+        self._refuse()
 
-    @abstractmethod
     def create_array(self, path: str, spec: ArraySpec) -> None:
-        """Its parent exists, and it does not. No values are stored yet."""
+        """Add an array with no values stored. Its parent exists, and it does not."""
+        self._refuse()
 
-    @abstractmethod
     def resize(self, path: str, shape: Shape) -> None:
-        """Cells that come into view read as fill, even if they once held values."""
+        """Change a shape. Cells that come into view read as fill, even if they once held values."""
+        self._refuse()
 
-    @abstractmethod
-    def delete(self, path: str) -> None: ...
+    def delete(self, path: str) -> None:
+        self._refuse()
 
     def inputs(self) -> Iterator[str]:
         """Every file or store that it reads, or would read if one were there, by absolute name.
@@ -142,26 +158,22 @@ class Tree(ABC):
 
     def stale(self) -> bool:
         """Whether another handle has begun a commit, so that what was read may be a mixture."""
-        return False
+        return self.snapshot.stale()
 
-    def refresh(self) -> None:  # noqa: B027
+    def refresh(self) -> None:
         """Move on to the last commit. All backings die."""
+        self.snapshot.refresh()
 
     def block_commits(self) -> AbstractContextManager[None]:
         """Ask a writer to wait with its next commit."""
-        return nullcontext()
-
-    @abstractmethod
-    def commit(self) -> None:
-        """Make all changes visible at once. A new file appears now. The tree stays open."""
-
-    @abstractmethod
-    def rollback(self) -> None:
-        """Forget all changes since the last commit. The tree stays open."""
+        return self.snapshot.block_commits()
 
     @abstractmethod
     def close(self, *, commit: bool = False) -> None:
-        """End the transaction one way or the other, and let go of the file even if that fails."""
+        """Close the transaction, if it has one, and let go of the file even if that fails."""
+
+    def _refuse(self) -> NoReturn:
+        raise ReadOnlyError(f"{self.location!r} is open for reading. Open it with mode 'r+'.")
 
 
 def join(group: str, name: str) -> str:
@@ -174,38 +186,3 @@ def split(path: str) -> tuple[str, str]:
     """The parent's path, and the last name."""
     parent, _, name = path.rpartition("/")
     return parent or "/", name
-
-
-class ReadOnlyTree(Tree):
-    writable = False
-
-    @abstractmethod
-    def _why_read_only(self) -> str:
-        """The cause and the way out, as sentences."""
-
-    def _refuse(self) -> NoReturn:
-        raise ReadOnlyError(f"cannot change {self.location!r}. {self._why_read_only()}")
-
-    def set_attr(self, path: str, name: str, value: Any) -> None:
-        self._refuse()
-
-    def delete_attr(self, path: str, name: str) -> None:
-        self._refuse()
-
-    def create_group(self, path: str) -> None:
-        self._refuse()
-
-    def create_array(self, path: str, spec: ArraySpec) -> None:
-        self._refuse()
-
-    def resize(self, path: str, shape: Shape) -> None:
-        self._refuse()
-
-    def delete(self, path: str) -> None:
-        self._refuse()
-
-    def commit(self) -> None:
-        """There is never anything to commit."""
-
-    def rollback(self) -> None:
-        """There is never anything to forget."""

@@ -19,14 +19,11 @@ from chunkwright.model.backing import Backing, cell_dtype
 from chunkwright.model.dtypes import TEXT, decode_text, enum_dtype
 from chunkwright.model.json_values import to_json, with_bytes, with_type
 from chunkwright.model.spec import ArraySpec, Description, Dimension
-from chunkwright.model.tree import Kind, ReadOnlyTree, Tree, join, split
+from chunkwright.model.tree import Kind, Tree, join, split
 
 
-class CfTree(ReadOnlyTree):
+class CfTree(Tree):
     """A tree that gives attributes as netCDF does, whatever format stores its values."""
-
-    def _why_read_only(self) -> str:
-        return "It is a view of other files. Change those."
 
 
 def is_zarr_format(format: str) -> bool:

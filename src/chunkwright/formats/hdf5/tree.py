@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,7 @@ from chunkwright.formats.hdf5.shrinking import shrink_sparse
 from chunkwright.formats.hdf5.walk import Meet, kind_of, walk
 from chunkwright.model.backing import Backing
 from chunkwright.model.spec import ArraySpec, Description, Format
+from chunkwright.model.transaction import Transaction
 from chunkwright.model.tree import Entry, Kind, Tree, split
 from chunkwright.model.types import Shape
 
@@ -47,9 +48,9 @@ class Hdf5Tree(Tree):
     format: Format = "hdf5"
 
     def __init__(self, file: Hdf5File) -> None:
-        self.file = file
+        self.file = self.snapshot = file
         self.location = file.location
-        self.writable = file.writable
+        self._transaction = file if isinstance(file, Transaction) else None
         self._specs: dict[str, ArraySpec] = {}
         self._walks: dict[tuple[str, bool], list[Entry]] = {}
         self._latest: tuple[str, Any] = "", None
@@ -219,21 +220,9 @@ class Hdf5Tree(Tree):
             arrays = [self._open(path).get_create_plist() for path in paths]
         yield from other_files(self.location, links, arrays)
 
-    def stale(self) -> bool:
-        return self.file.stale()
-
     def refresh(self) -> None:
         self._latest, self._specs, self._walks = ("", None), {}, {}
         self.file.refresh()
-
-    def block_commits(self) -> AbstractContextManager[None]:
-        return self.file.block_commits()
-
-    def commit(self) -> None:
-        self.file.commit()
-
-    def rollback(self) -> None:
-        self.file.rollback()
 
     def close(self, *, commit: bool = False) -> None:
         self._latest = "", None

@@ -14,7 +14,7 @@ from chunkwright.model.backing import FlatBacking, Layout
 from chunkwright.model.grid import slab
 from chunkwright.model.messages import warn
 from chunkwright.model.spec import ArraySpec, Description, Dimension
-from chunkwright.model.tree import Kind, ReadOnlyTree
+from chunkwright.model.tree import Kind, Tree
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import MiB
 from chunkwright.storage.file import PositionalFile
@@ -229,7 +229,7 @@ class _Parser:
         )
 
 
-class ClassicTree(ReadOnlyTree):
+class ClassicTree(Tree):
     format = "netcdf3"
     native_order = True
 
@@ -295,9 +295,6 @@ class ClassicTree(ReadOnlyTree):
         if self.kind(path) != "array":
             raise MissingObjectError(f"there is no variable {path!r} in {self.location!r}.")
         return self._header.variables[path[1:]]
-
-    def _why_read_only(self) -> str:
-        return "Classic netCDF is only read. Rechunk it to netCDF-4, and change the copy."
 
 
 def _fill(variable: ClassicVariable) -> Values:

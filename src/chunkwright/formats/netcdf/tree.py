@@ -41,19 +41,22 @@ from chunkwright.model.dtypes import TEXT, enum_dtype, is_text
 from chunkwright.model.grid import Grid
 from chunkwright.model.messages import warn
 from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
+from chunkwright.model.transaction import Participant
 from chunkwright.model.tree import Entry, join, split
 from chunkwright.model.types import Shape
 
 __all__ = ["NetcdfTree", "is_netcdf"]
 
 
-class NetcdfTree(Hdf5Tree):
+class NetcdfTree(Hdf5Tree, Participant):
     format: Format = "netcdf4"
 
     def __init__(self, file: Hdf5File) -> None:
         super().__init__(file)
         self._check_filter = FilterCheck(repr(self.location))
         self._start()
+        if self.writable:
+            self.transaction.enlist(self)
 
     def children(self, path: str) -> list[str]:
         paths = [join(path, name) for name in super().children(path)]
@@ -185,29 +188,14 @@ class NetcdfTree(Hdf5Tree):
         if not is_group or self._catalog.has_phony:  # Their names depend on all the others.
             self._forget()
 
-    def commit(self) -> None:
-        self._store_attachments()
-        super().commit()
-
-    def close(self, *, commit: bool = False) -> None:
-        try:
-            if commit:
-                self._store_attachments()
-        except BaseException:
-            super().close()
-            raise
-        self._attachments = Attachments()
-        super().close(commit=commit)
-
-    def rollback(self) -> None:
-        super().rollback()
+    def after_rollback(self) -> None:
         self._start()
 
     def refresh(self) -> None:
         super().refresh()
         self._forget()
 
-    def _store_attachments(self) -> None:
+    def before_commit(self) -> None:
         if self._attachments.pending:
             with self.file.guard(), translated("write the dimensions of", repr(self.location)):
                 self._attachments.store(self.file.h5)

@@ -29,6 +29,7 @@ from chunkwright.formats.zarr.nczarr import STRUCTURE, Nczarr, restate
 from chunkwright.formats.zarr.opening import begin, is_zarr, no_store
 from chunkwright.formats.zarr.resizing import blank_margin
 from chunkwright.formats.zarr.transactions import Transaction
+from chunkwright.model import transaction as contract
 from chunkwright.model.backing import Backing
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.spec import ArraySpec, Description
@@ -77,25 +78,26 @@ class ZarrTree(Tree):
     def __init__(
         self, location: str, transaction: Transaction, zarr_format: int, *, writable: bool
     ) -> None:
-        self.location, self.writable = location, writable
-        self._transaction, self._closed = transaction, False
+        self.location = location
+        self._transaction = _Changes(self) if writable else None
+        self._protocol, self._closed = transaction, False
         self._start(zarr_format if transaction.new else None)
 
     @property
     def notes(self) -> tuple[KeyStore, str]:
         """A store and a folder in it for a job's own keys, which go when a new store appears."""
-        return self._transaction.store, f"{WORK}/notes"
+        return self._protocol.store, f"{WORK}/notes"
 
     def stale(self) -> bool:
-        return self._transaction.stale()
+        return self._protocol.stale()
 
     def refresh(self) -> None:
         if self.stale():
-            self._transaction.refresh()
+            self._protocol.refresh()
             self._start(None)
 
     def block_commits(self) -> AbstractContextManager[None]:
-        return self._transaction.block_commits()
+        return self._protocol.block_commits()
 
     def kind(self, path: str) -> Kind | None:
         node = self._open().get(self._folder(path))
@@ -244,13 +246,10 @@ class ZarrTree(Tree):
             raise UnsupportedError(f"cannot delete the top of {self.location!r}. Remove the store.")
         catalog.remove(self._folder(path))
 
-    def commit(self) -> None:
-        self._commit(last=False)
-
-    def rollback(self) -> None:
+    def _rollback(self) -> None:
         zarr_format = self._open().zarr_format
         try:
-            self._transaction.rollback()
+            self._protocol.rollback()
         finally:
             self._start(zarr_format)
 
@@ -262,28 +261,28 @@ class ZarrTree(Tree):
                 self._commit(last=True)
         finally:
             self._closed = True
-            self._transaction.close()
+            self._protocol.close()
 
     def _commit(self, *, last: bool) -> None:
         catalog = self._open()
         try:
-            self._transaction = self._transaction.commit(catalog.pending(), last=last)
+            self._protocol = self._protocol.commit(catalog.pending(), last=last)
         except BaseException:
-            if not self._transaction.new:
+            if not self._protocol.new:
                 with suppress(OSError):
-                    self.rollback()  # Or the metadata would outlive the chunks that it describes.
+                    self._rollback()  # Or the metadata would outlive the chunks that it describes.
             raise
         if catalog.new:
             self._start(catalog.zarr_format)
-            if self._transaction.top:
+            if self._protocol.top:
                 # It appeared inside a larger store, whose consolidated metadata must learn of it.
-                self._catalog.put(self._transaction.top, self._node("/"))
+                self._catalog.put(self._protocol.top, self._node("/"))
                 self._commit(last=last)
         else:
             catalog.mark_committed()
 
     def _start(self, zarr_format: int | None) -> None:
-        transaction = self._transaction
+        transaction = self._protocol
         zarr_format = zarr_format or format_at(transaction.store, transaction.top)
         if zarr_format is None:
             raise no_store(transaction.store)
@@ -298,7 +297,7 @@ class ZarrTree(Tree):
 
     def _changing(self) -> ZarrCatalog:
         catalog = self._open()
-        self._transaction.check_writable()
+        self._protocol.check_writable()
         return catalog
 
     def _add(self, path: str, node: ZarrNode) -> None:
@@ -327,7 +326,7 @@ class ZarrTree(Tree):
                 yield key.removeprefix(under(folder)), [(key, nbytes)]
 
     def _folder(self, path: str) -> str:
-        return f"{self._transaction.top}{path}".strip("/")
+        return f"{self._protocol.top}{path}".strip("/")
 
     def _label(self, path: str) -> str:
         return f"{path!r} in {self.location!r}"
@@ -347,6 +346,24 @@ class ZarrTree(Tree):
                 self._open().store, self._folder(path), node, self._label(path)
             )
         return node.meta
+
+
+class _Changes(contract.Transaction):
+    def __init__(self, tree: ZarrTree) -> None:
+        self._tree, self.location = tree, tree.location
+
+    @property
+    def closed(self) -> bool:
+        return self._tree._closed
+
+    def _commit(self, *, last: bool) -> None:
+        self._tree._commit(last=last)
+
+    def _rollback(self) -> None:
+        self._tree._rollback()
+
+    def _release(self) -> None:
+        self._tree.close()
 
 
 def _listed_dims(node: ZarrNode, names: Any) -> tuple[str | None, ...] | None:

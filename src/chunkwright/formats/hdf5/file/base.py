@@ -12,12 +12,13 @@ from chunkwright.errors import ReadOnlyError, UnsupportedError
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.model.backing import PositionalReader
 from chunkwright.model.messages import file_error
+from chunkwright.model.transaction import Snapshot
 from chunkwright.model.types import Buffer
 from chunkwright.system import signals
 
 
-class Hdf5File(ABC):
-    """Keep `commit`, `rollback`, `refresh` and `close` apart from other threads' calls."""
+class Hdf5File(Snapshot, ABC):
+    """An open HDF5 file. Keep `refresh` and `close` apart from other threads' calls."""
 
     location: str
     writable: bool
@@ -47,23 +48,6 @@ class Hdf5File(ABC):
     @abstractmethod
     def native_reader(self) -> h5py.File:
         """The last commit, read-only and `native`. It lasts as long as the transaction."""
-
-    def stale(self) -> bool:
-        """Whether another handle has committed, so that what was read may be a mixture."""
-        return False
-
-    def refresh(self) -> None:  # noqa: B027
-        """Move on to the last commit."""
-
-    def block_commits(self) -> AbstractContextManager[None]:
-        """Ask a writer to wait with its next commit."""
-        return nullcontext()
-
-    def commit(self) -> None:  # noqa: B027
-        """If it fails, the transaction is rolled back, or else the file is closed."""
-
-    def rollback(self) -> None:  # noqa: B027
-        """Forget all changes since the last commit."""
 
     def write_user_block(self, data: Buffer) -> None:
         raise ReadOnlyError(f"{self.location!r} is open for reading. Open it with mode 'r+'.")

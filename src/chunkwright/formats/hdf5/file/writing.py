@@ -11,17 +11,22 @@ from chunkwright.commit.journal.claim import Custody, FileClaim
 from chunkwright.commit.journal.overlay import OverlaidFile
 from chunkwright.commit.journal.record import Extent
 from chunkwright.commit.publish import NewFile
-from chunkwright.errors import ClosedError, DataError, Error, FileError, UnsupportedError
+from chunkwright.errors import DataError, Error, FileError, UnsupportedError
 from chunkwright.formats.hdf5.file import superblock, write_order
 from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view
 from chunkwright.formats.hdf5.libhdf5.native import open_native
 from chunkwright.model.messages import file_error
+from chunkwright.model.transaction import Transaction
 from chunkwright.model.types import Buffer
 from chunkwright.system import disk, process, signals
 
 
-class WritingFile(Hdf5File):
-    """Dropping it, or leaving the interpreter, forgets the transaction."""
+class WritingFile(Transaction, Hdf5File):
+    """An HDF5 file whose changes go through a journal.
+
+    A commit that fails is rolled back, or else closes the file. Dropping the file, or leaving
+    the interpreter, rolls back.
+    """
 
     writable = True
 
@@ -85,9 +90,15 @@ class WritingFile(Hdf5File):
             with self.guard():
                 self._view.write_at(0, bytes(data))
 
-    def commit(self) -> None:
-        self._check_open()
+    @property
+    def closed(self) -> bool:
+        return not self._owner.is_current or not self._finalizer.alive
+
+    def _commit(self, *, last: bool) -> None:
         with signals.deferred:
+            if last:
+                self._store(closing=True)
+                return
             try:
                 # HDF5 puts its records of free space in order only as it closes a file.
                 persistent = self.h5.id.get_create_plist().get_file_space_strategy()[1]
@@ -104,8 +115,7 @@ class WritingFile(Hdf5File):
                         self.rollback()
                 raise
 
-    def rollback(self) -> None:
-        self._check_open()
+    def _rollback(self) -> None:
         with signals.deferred:
             try:
                 self._close_native_reader()
@@ -116,14 +126,10 @@ class WritingFile(Hdf5File):
                 self._finalizer()
                 raise
 
-    def close(self, *, commit: bool = False) -> None:
+    def _release(self) -> None:
         with signals.deferred:
-            try:
-                if commit and self._finalizer.alive and self._owner.is_current:
-                    self._store(closing=True)
-            finally:
-                self._close_native_reader()
-                self._finalizer()
+            self._close_native_reader()
+            self._finalizer()
 
     def _attach(self, nbytes: int) -> None:
         """Open HDF5 on the first `nbytes`, which are committed."""
@@ -234,13 +240,6 @@ class WritingFile(Hdf5File):
         if self._native_reader is not None:
             self._native_reader.close()
             self._native_reader = None
-
-    def _check_open(self) -> None:
-        if not self._owner.is_current or not self._finalizer.alive:
-            raise ClosedError(
-                f"this handle on {self.location!r} is closed, or belongs to another process. "
-                "Open the file again."
-            )
 
 
 def _abandon(h5: h5py.File, view: OverlaidFile) -> None:
