@@ -1,4 +1,4 @@
-"""How a log lies in a file. docs/logs.md describes it for other programs."""
+"""How a log lies in a file. docs/formats.md describes it for other programs."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What a pack says about itself, and where its columns lie. docs/datasets.md describes it."""
+"""What a pack says about itself, and where its columns lie. docs/formats.md describes it."""
 
 import json
 import math
