@@ -15,7 +15,8 @@ from support.corpus import corpus_files
 
 import chunkwright as cw
 from chunkwright.advice.inspection import flags, inspect, mended_chunks
-from chunkwright.planning.subject import Subject
+from chunkwright.model.spec import ArraySpec
+from chunkwright.planning.variable import Variable
 
 
 def arrays(path):
@@ -119,11 +120,9 @@ def test_mended_chunks_are_never_flagged(format):
     for _ in range(1500):
         rank = rng.randint(1, 5)
         shape, chunks = (tuple(int(10 ** rng.uniform(0, 4)) for _ in range(rank)) for _ in "sc")
-        subject = Subject("/a", shape, np.dtype("f4"), (None,) * rank, shape, chunks)
-        mended = Subject(
-            "/a", shape, subject.dtype, subject.dims, shape, mended_chunks(subject, format)
-        )
-        assert not list(flags(mended, format)), subject
+        before = Variable("/a", ArraySpec.of(shape, np.dtype("f4"), chunks))
+        mended = Variable("/a", ArraySpec.of(shape, np.dtype("f4"), mended_chunks(before, format)))
+        assert not list(flags(mended, format)), before
 
 
 @pytest.mark.parametrize("path", corpus_files("hdf5", "netcdf", "nexus", "zarr"))

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 
 import chunkwright as cw
+from chunkwright.codecs.speeds import codec_speed
 from chunkwright.model.grid import Box, Grid
-from chunkwright.planning.costs import CostModel, SizeRange, codec_named, storage_named
+from chunkwright.planning.costs import CostModel, SizeRange, storage_named
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.fitting import Timing, fitted_to_appends, fitted_to_reads
-from chunkwright.planning.planner import plan_array
 from chunkwright.planning.search import best_chunks
 from chunkwright.planning.workload import Query, Workload, chunks_appended, chunks_read
 
 SERIES, MAPS = {"time": -1}, {"lat": -1, "lon": -1}
-MODEL = CostModel(storage_named("local"), codec_named("gzip"))
+MODEL = CostModel(storage_named("local"), codec_speed("gzip"))
 
 
 def era5(time=8760, **options):
@@ -171,7 +171,7 @@ def test_an_empty_dimension_is_planned_as_it_will_be():
     plan = cw.plan(era5(time=0), reads=[SERIES])
     assert plan.chunks["time"] == 1024
     assert "as if it were 1,024 long" in str(plan)
-    (length,) = plan_array((0,), "f8", unlimited=[0], reads=[{0: -1}], appends=[{0: 1}])
+    length = cw.plan(np.empty(0), reads=[{0: -1}], appends=[{0: 1}], format="hdf5").chunks[0]
     assert 2**15 <= length * 8 <= 2**20
 
 
@@ -202,7 +202,9 @@ def test_chunks_that_are_as_good_as_any_are_kept():
 
 @pytest.mark.parametrize("shape", [(3,) * 32, (2**40, 2**40), (10**6,) * 8, (1, 1, 10**9, 1), (5,)])
 def test_any_rank_and_size_can_be_planned(shape):
-    chunks = plan_array(shape, "f4", reads=[{0: -1}, {-1: -1}])
+    dims = {f"d{axis}": length for axis, length in enumerate(shape)}
+    schema = cw.Schema(dims, {"a": (tuple(dims), "f4")})
+    chunks = cw.plan(schema, reads=[{0: -1}, {-1: -1}], format="hdf5").arrays["a"].chunks
     assert all(1 <= chunk <= length for chunk, length in zip(chunks, shape, strict=True))
     assert min(2**15, math.prod(shape) * 4) <= math.prod(chunks) * 4 <= 2**20
 

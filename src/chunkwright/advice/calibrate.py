@@ -36,12 +36,16 @@ _CACHED_SECONDS = 150e-6
 
 
 def calibration(source: Source, array: ArrayPlan, request: PlanRequest) -> Calibration:
-    subject, workload, tree = array._subject, array._workload, source.tree
+    variable, workload, tree = array._variable, array._workload, source.tree
     assert workload is not None
-    own = open_access(tree.backing(subject.path), Workers(1)) if tree and subject.chunks else None
+    own = (
+        open_access(tree.backing(variable.path), Workers(1))
+        if tree and variable.spec.chunks
+        else None
+    )
     # First, while the file may still be out of the page cache.
     slower = _slowness(own, request.storage) if own else 1.0
-    sample = take_sample(source, subject, workload, [array.chunks], _SAMPLE_NBYTES)
+    sample = take_sample(source, variable, workload, [array.chunks], _SAMPLE_NBYTES)
     proposed = _from_sample(sample, array.chunks, request)
     present = _from_own_chunks(own, replace(workload, model=proposed)) if own else proposed
     return Calibration(
@@ -55,8 +59,11 @@ def _from_sample(sample: Sample, planned: Shape, request: PlanRequest) -> CostMo
     sizes = (min(32 * KiB, sample.values.nbytes // 8), 512 * KiB)
     cubes = [cube_chunks(shape, workload.itemsize, nbytes) for nbytes in sizes]
     # The array itself is never written to, so appends to its chunks are timed here too.
-    own, appended = sample.subject.chunks, any(q.append_axis is not None for q in workload.queries)
-    present = [own] if own and appended and sample.subject.nbytes_of(own) >= 8 * KiB else []
+    own, appended = (
+        sample.variable.spec.chunks,
+        any(q.append_axis is not None for q in workload.queries),
+    )
+    present = [own] if own and appended and sample.variable.nbytes_of(own) >= 8 * KiB else []
     shapes = list(dict.fromkeys(map(sample.fit, [planned, *cubes, *present])))
     scan = slab(shape, max(4 * MiB // workload.itemsize, 1))
     boxes = [*_boxes(workload), (1, *shape[1:]), scan]

@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from chunkwright.advice.tables import chunks_text, dtype_text, number_text, shape_text, table_lines
+from chunkwright.model.compression import Compression
 from chunkwright.model.grid import Grid
 from chunkwright.model.messages import printable
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_seconds, format_size
-from chunkwright.planning.proposal import ArrayPlan, Comparison, Measurement
+from chunkwright.planning.proposal import ArrayPlan, Measurement, QueryCosts
 from chunkwright.planning.request import PlanRequest
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 from chunkwright.planning.workload import Estimate
 
 _MOST_KINDS = 6
@@ -48,11 +49,13 @@ def sections(
 ) -> list[Section]:
     kinds: dict[ArrayPlan, list[str]] = {}
     for each in arrays:
-        nameless = replace(each, _subject=replace(each._subject, path=""))
-        kinds.setdefault(nameless, []).append(each._subject.name)
+        # Arrays share a table if it would read the same, and it shows no settings of a codec.
+        spec = replace(each._variable.spec, compression=Compression(each._variable.spec.codec))
+        nameless = replace(each, _variable=replace(each._variable, path="", spec=spec))
+        kinds.setdefault(nameless, []).append(each._variable.name)
     # Where there is data to speak of, its coordinates need only a line.
-    indexes = [names[0] for kind, names in kinds.items() if kind._subject.index]
-    data = [(kind, names) for kind, names in kinds.items() if not kind._subject.index]
+    indexes = [names[0] for kind, names in kinds.items() if kind._variable.index]
+    data = [(kind, names) for kind, names in kinds.items() if not kind._variable.index]
     found = [_array(kind, names) for kind, names in data[:_MOST_KINDS]]
     if indexes:
         notes = [*notes, f"Coordinates in one chunk: {_names(indexes)}."]
@@ -105,16 +108,16 @@ def _names(names: Sequence[str]) -> str:
 
 
 def _array(array: ArrayPlan, names: Sequence[str]) -> Section:
-    subject = array._subject
-    sharded = bool(subject.shards or array.shards)
+    variable = array._variable
+    sharded = bool(variable.spec.shards or array.shards)
     labels = ["chunks", "chunk size", "chunk count"]
     labels += ["shards", "shard size", "shard count"] if sharded else []
     layouts: dict[str, tuple[Shape | None, Shape | None]] = {}
-    if subject.stored or subject.chunks:
-        layouts["present"] = (subject.chunks, subject.shards)
+    if variable.has_layout:
+        layouts["present"] = (variable.spec.chunks, variable.spec.shards)
     layouts["proposed"] = (array.chunks, array.shards)
     columns = [
-        [*_unit(subject, chunks, "contiguous"), *(_unit(subject, shards, "none") * sharded)]
+        [*_unit(variable, chunks, "contiguous"), *(_unit(variable, shards, "none") * sharded)]
         for chunks, shards in layouts.values()
     ]
     rows = [["", *layouts], *map(list, zip(labels, *columns, strict=True))]
@@ -126,23 +129,23 @@ def _array(array: ArrayPlan, names: Sequence[str]) -> Section:
         sides.append([each.proposed.seconds for each in comparisons])
         means = [array._workload.mean(seconds) for seconds in sides if seconds]
         rows.append(_time_row("weighted mean time", means))
-    codec = "uncompressed" if subject.codec == "none" else subject.codec
+    codec = "uncompressed" if variable.spec.codec == "none" else variable.spec.codec
     facts = [
-        shape_text(subject.shape, subject.dims),
-        dtype_text(subject.dtype),
-        format_size(subject.nbytes),
+        shape_text(variable.spec.shape, variable.spec.dims),
+        dtype_text(variable.spec.dtype),
+        format_size(variable.nbytes),
     ]
     return Section(f"{_names(names)}: {', '.join([*facts, codec])}", rows)
 
 
-def _unit(subject: Subject, shape: Shape | None, otherwise: str) -> list[str]:
+def _unit(variable: Variable, shape: Shape | None, otherwise: str) -> list[str]:
     if shape is None:
         return [otherwise, "-", "-"]
-    count = Grid(subject.shape, shape).count
-    return [shape_text(shape), format_size(subject.nbytes_of(shape)), f"{count:,}"]
+    count = Grid(variable.spec.shape, shape).count
+    return [shape_text(shape), format_size(variable.nbytes_of(shape)), f"{count:,}"]
 
 
-def _query_rows(comparison: Comparison, *, weighted: bool) -> Iterator[list[str]]:
+def _query_rows(comparison: QueryCosts, *, weighted: bool) -> Iterator[list[str]]:
     query = comparison.query
     sides: list[Estimate] = [side for side in (comparison.present, comparison.proposed) if side]
     coded = "decoded" if query.append_axis is None else "encoded"
@@ -212,22 +215,29 @@ def _method(method: str, request: PlanRequest) -> str:
 
 
 def _caveats(lead: ArrayPlan, request: PlanRequest) -> Iterator[str]:
-    subject, workload = lead._subject, lead._workload
+    variable, workload = lead._variable, lead._workload
     if lead.shards and request.shards is None:
         smallest = format_size(request.storage.file_nbytes)
         yield f"Chunks under {smallest} are too small for a file each, so shards gather them."
     if workload is None:
         return
     low, high = request.sizes
-    if subject.nbytes_of(workload.shape) < low:
-        yield f"{subject.name} is smaller than that, so it is one chunk."
-    elif not low <= subject.nbytes_of(lead.chunks) <= high:
-        yield f"No shape of {subject.name} has such a size, so this is the nearest."
-    if subject.stored and subject.chunks != lead.chunks and request.reads and not request.appends:
-        present = workload.as_stored.mean_seconds(subject.chunks)
+    if variable.nbytes_of(workload.shape) < low:
+        yield f"{variable.name} is smaller than that, so it is one chunk."
+    elif not low <= variable.nbytes_of(lead.chunks) <= high:
+        yield f"No shape of {variable.name} has such a size, so this is the nearest."
+    if (
+        variable.stored
+        and variable.spec.chunks != lead.chunks
+        and request.reads
+        and not request.appends
+    ):
+        present = workload.as_stored.mean_seconds(variable.spec.chunks)
         if present <= workload.mean_seconds(lead.chunks):
-            yield f"As it is stored now, {subject.name} is predicted to read at least as fast."
-    for key, length, planned in zip(subject.keys, subject.whole, workload.shape, strict=True):
+            yield f"As it is stored now, {variable.name} is predicted to read at least as fast."
+    for key, length, planned in zip(
+        variable.keys, variable.spec.whole, workload.shape, strict=True
+    ):
         if planned != length:
             yield f"Dimension {key} is unlimited, and is planned as if it were {planned:,} long."
     place = _STORAGE_WORDS[request.storage.name]

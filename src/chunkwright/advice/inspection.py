@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from chunkwright.advice.pytables import indexed_arrays
 from chunkwright.advice.snippets import shell_path, shell_word
-from chunkwright.advice.survey import subject_of, with_role
+from chunkwright.advice.survey import variable_of, with_role
 from chunkwright.advice.tables import dtype_text, number_text, shape_text, table_lines
 from chunkwright.errors import Error
 from chunkwright.formats.opening import format_for, open_tree
@@ -21,7 +21,7 @@ from chunkwright.model.units import KiB, MiB, format_count, format_size
 from chunkwright.planning.costs import SizeRange
 from chunkwright.planning.default import even
 from chunkwright.planning.request import HDF5_CACHE_NBYTES
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 from chunkwright.storage.locations import is_remote, location_of
 
 _TINY_NBYTES, _TINY_COUNT = 8 * KiB, 16
@@ -52,12 +52,15 @@ class Flag(NamedTuple):
     message: str
 
 
-def flags(subject: Subject, format: Format) -> Iterator[Flag]:
-    if subject.chunks is None or not subject.nbytes:
+def flags(variable: Variable, format: Format) -> Iterator[Flag]:
+    if variable.spec.chunks is None or not variable.nbytes:
         return
-    nbytes, count = subject.nbytes_of(subject.chunks), Grid(subject.shape, subject.chunks).count
+    nbytes, count = (
+        variable.nbytes_of(variable.spec.chunks),
+        Grid(variable.spec.shape, variable.spec.chunks).count,
+    )
     size = format_size(nbytes)
-    files = _family(format) == "zarr" and not subject.shards
+    files = _family(format) == "zarr" and not variable.spec.shards
     if files and nbytes < _SMALL_FILE_NBYTES and count >= _SMALL_FILE_COUNT:
         cost = "each is a file of its own, which is slow to list, copy and open"
         yield Flag("tiny", f"{count:,} tiny chunks of {size}: {cost}.")
@@ -66,13 +69,13 @@ def flags(subject: Subject, format: Format) -> Iterator[Flag]:
         yield Flag("tiny", f"{count:,} tiny chunks of {size}: {cost}.")
     if nbytes > _HUGE_NBYTES[_family(format)]:
         yield Flag("huge", f"huge chunks of {size}: the smallest read may load all of one.")
-    if nbytes * count >= max(2 * subject.nbytes, subject.nbytes + _WASTE_NBYTES):
-        times = number_text(nbytes * count / subject.nbytes)
+    if nbytes * count >= max(2 * variable.nbytes, variable.nbytes + _WASTE_NBYTES):
+        times = number_text(nbytes * count / variable.nbytes)
         yield Flag(
             "overhang",
             f"chunks reach far past the array's edge: they hold {times} times its cells.",
         )
-    if format in _CACHES and nbytes > _CACHES[format][0] and not subject.index:
+    if format in _CACHES and nbytes > _CACHES[format][0] and not variable.index:
         yield Flag(
             "cache",
             f"a chunk of {size} is larger than {_CACHES[format][1]}: "
@@ -80,19 +83,22 @@ def flags(subject: Subject, format: Format) -> Iterator[Flag]:
         )
 
 
-def mended_chunks(subject: Subject, format: Format) -> Shape:
+def mended_chunks(variable: Variable, format: Format) -> Shape:
     """Of a sound size, and in the present proportions, since those may suit the reads."""
-    assert subject.chunks is not None
-    (low, high), whole = _SOUND[_family(format)], subject.whole
-    chunks = [even(length, chunk) for length, chunk in zip(whole, subject.chunks, strict=True)]
-    while math.prod(chunks) * subject.itemsize > high and max(chunks) > 1:
+    assert variable.spec.chunks is not None
+    (low, high), whole = _SOUND[_family(format)], variable.spec.whole
+    chunks = [
+        even(length, chunk) for length, chunk in zip(whole, variable.spec.chunks, strict=True)
+    ]
+    while math.prod(chunks) * variable.itemsize > high and max(chunks) > 1:
         axis = chunks.index(max(chunks))
         chunks[axis] = even(whole[axis], -(-chunks[axis] // 2))
-    while math.prod(chunks) * subject.itemsize < low and tuple(chunks) != whole:
+    while math.prod(chunks) * variable.itemsize < low and tuple(chunks) != whole:
         short = [axis for axis in range(len(whole)) if chunks[axis] < whole[axis]]
         # An axis that is cut into single steps was meant to be, so it is the last to grow.
         axis = min(
-            short, key=lambda a: (chunks[a] == 1, chunks[a] / (subject.chunks or whole)[a], -a)
+            short,
+            key=lambda a: (chunks[a] == 1, chunks[a] / (variable.spec.chunks or whole)[a], -a),
         )
         chunks[axis] = even(whole[axis], 2 * chunks[axis])
     return tuple(chunks)
@@ -102,16 +108,14 @@ def _family(format: Format) -> str:
     return "zarr" if format.startswith("zarr") else "hdf5"
 
 
-class _Array(NamedTuple):
+class _Examined(NamedTuple):
+    """One array, how it is stored, and what is wrong with that."""
+
     spec: ArraySpec
     description: Description
     flags: tuple[Flag, ...]
     command: str | None
     """It mends all the flags."""
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.spec.shape) * self.spec.dtype.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +123,7 @@ class Inspection:
     location: str
     format: Format
     entries: list[Entry]
-    arrays: dict[str, _Array]
+    arrays: dict[str, _Examined]
     damaged: dict[str, str]
     """Why an array could not even be described, by its path."""
     command: str | None
@@ -142,7 +146,7 @@ class Inspection:
         }
 
     def __str__(self) -> str:
-        nbytes = sum(each.nbytes for each in self.arrays.values())
+        nbytes = sum(each.spec.nbytes for each in self.arrays.values())
         stored = sum(each.description.stored_nbytes for each in self.arrays.values())
         count = len(self.arrays) + len(self.damaged)
         arrays = format_count(count, "array")
@@ -202,15 +206,17 @@ def inspect(path: str | os.PathLike[str], *, follow_links: bool = False) -> Insp
         tree.close()
 
 
-def _examined(tree: Tree, path: str, number: int, follow_links: bool, fixed: bool) -> _Array:
+def _examined(tree: Tree, path: str, number: int, follow_links: bool, fixed: bool) -> _Examined:
     """An array whose chunks are `fixed` gets no flags, since no command may mend them."""
     spec, description = tree.spec(path), tree.describe(path)
-    subject = with_role(subject_of(path, spec, tree.format), labels=False, named=False)
-    found = () if fixed or description.route == "unreadable" else tuple(flags(subject, tree.format))
+    variable = with_role(variable_of(path, spec, tree.format), labels=False, named=False)
+    found = (
+        () if fixed or description.route == "unreadable" else tuple(flags(variable, tree.format))
+    )
     if not found:
-        return _Array(spec, description, (), None)
-    chunks = "x".join(map(str, mended_chunks(subject, tree.format)))
-    return _Array(spec, description, found, _command(tree, [path], chunks, number, follow_links))
+        return _Examined(spec, description, (), None)
+    chunks = "x".join(map(str, mended_chunks(variable, tree.format)))
+    return _Examined(spec, description, found, _command(tree, [path], chunks, number, follow_links))
 
 
 def _command(tree: Tree, paths: list[str], chunks: str, number: int, follow_links: bool) -> str:
@@ -237,7 +243,7 @@ def _target(tree: Tree, number: int) -> str:
     return f"{stem}-rechunked{number + 1 if number else ''}{suffix}"
 
 
-def _array_cells(array: _Array, format: Format) -> list[str]:
+def _array_cells(array: _Examined, format: Format) -> list[str]:
     spec, description = array.spec, array.description
     # Every axis of a Zarr array can grow, so saying so tells nothing.
     limits = () if format.startswith("zarr") else spec.maxshape
@@ -248,14 +254,14 @@ def _array_cells(array: _Array, format: Format) -> list[str]:
         chunks = f"{shape_text(spec.chunks)} ({format_size(nbytes)})"
         chunks += f" in shards of {shape_text(spec.shards)}" if spec.shards else ""
     stored = format_size(description.stored_nbytes)
-    if array.nbytes and description.stored_nbytes != array.nbytes and not spec.dtype.hasobject:
-        stored += f" ({description.stored_nbytes / array.nbytes:.0%})"
+    if spec.nbytes and description.stored_nbytes != spec.nbytes and not spec.dtype.hasobject:
+        stored += f" ({description.stored_nbytes / spec.nbytes:.0%})"
     route = description.route + (f": {description.reason}" if description.reason else "")
     filters = ", ".join(description.filters) or "-"
     return [shape, dtype_text(spec.dtype), chunks, filters, stored, route]
 
 
-def _array_dict(path: str, array: _Array) -> dict[str, Any]:
+def _array_dict(path: str, array: _Examined) -> dict[str, Any]:
     spec, description = array.spec, array.description
     chunks = spec.chunks
     return {
@@ -264,7 +270,7 @@ def _array_dict(path: str, array: _Array) -> dict[str, Any]:
         "maxshape": None if spec.null else list(spec.maxshape),
         "dims": list(spec.dims),
         "dtype": str(spec.dtype),
-        "nbytes": array.nbytes,
+        "nbytes": spec.nbytes,
         "chunks": list(chunks) if chunks else None,
         "chunk_nbytes": math.prod(chunks) * spec.dtype.itemsize if chunks else None,
         "chunk_count": Grid(spec.shape, chunks).count if chunks else None,

@@ -7,10 +7,10 @@ from typing import Any
 from chunkwright.advice.explanation import NOTHING_TO_CHUNK
 from chunkwright.advice.plan import Plan
 from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
-from chunkwright.advice.survey import naming_links, survey_schema, survey_tree
+from chunkwright.advice.survey import naming_links, recompressed, survey_schema, survey_tree
 from chunkwright.advice.tables import shape_text
+from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
-from chunkwright.model.compression import parse_compression
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.messages import warn
 from chunkwright.model.schema import Schema
@@ -23,7 +23,7 @@ from chunkwright.planning.grammar import Lengths, parse_shape
 from chunkwright.planning.planner import choose_chunks, default_for
 from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.shards import choose_shards
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 
 _ONLY_FOR_PLAN = ("measure", "plot", "calibrate", "format")
 
@@ -55,113 +55,109 @@ def choose_layouts(
     if chunks is None and arrays is None and not (request.asks_for_chunks or zarr):
         return {}
     if isinstance(tree, Schema):
-        subjects, dims = survey_schema(tree, arrays), tree.dims
+        variables, dims = survey_schema(tree, arrays), tree.dims
     else:
         by_ratio, dims = request.ratio is not None, {}
-        subjects = survey_tree(tree, arrays=arrays, follow_links=follow_links, coordinates=by_ratio)
-    if not subjects and (chunks is not None or request.asks_for_chunks):
+        variables = survey_tree(
+            tree, arrays=arrays, follow_links=follow_links, coordinates=by_ratio
+        )
+    if not variables and (chunks is not None or request.asks_for_chunks):
         warn(f"no chunks change. {NOTHING_TO_CHUNK}")
         chunks, request = None, read_request({"format": target_format})
-    subjects = recompressed(subjects, compression)
+    variables = recompressed(variables, compression)
     with naming_links(None if isinstance(tree, Schema) else tree, follow_links=follow_links):
-        if subjects and isinstance(request.shards, Lengths):
-            request.shards.check(subjects)
+        if variables and isinstance(request.shards, Lengths):
+            request.shards.check(variables)
         if request.asks_for_chunks or (
             isinstance(chunks, str) and chunks.strip().lower() == "auto"
         ):
-            chunks = Plan(*choose_chunks(subjects, request, dims=dims))
+            chunks = Plan(*choose_chunks(variables, request, codec_speed, dims=dims))
             if chunks.method == "iterative" and request.method == "auto":
                 warn("no even divisors give that size, so the iterative method chose the chunks.")
-        chosen = _Chosen(chunks, subjects, request)
-    layouts = {subject.path: chosen.layout(subject) for subject in subjects}
+        chosen = _Chosen(chunks, variables, request)
+    layouts = {variable.path: chosen.layout(variable) for variable in variables}
     if not isinstance(tree, Schema) and any(layouts.values()):
         indexed = indexed_arrays(tree, list(tree.walk(follow_links=follow_links)))
-        kept = [each.path for each in subjects if each.path in indexed and _recut(each, layouts)]
+        kept = [each.path for each in variables if each.path in indexed and _recut(each, layouts)]
         warn_of_kept_chunks(kept)
         layouts |= dict.fromkeys(kept)
     if zarr and arrays is not None and not isinstance(tree, Schema):
         others = survey_tree(tree, follow_links=follow_links)
         plain = _Chosen(None, others, replace(request, shards=None))
-        layouts = {subject.path: plain.layout(subject) for subject in others} | layouts
+        layouts = {variable.path: plain.layout(variable) for variable in others} | layouts
     return {path: layout for path, layout in layouts.items() if layout is not None}
 
 
-def _recut(subject: Subject, layouts: dict[str, Relayout | None]) -> bool:
-    layout = layouts[subject.path]
-    return layout is not None and layout.chunks != subject.chunks
-
-
-def recompressed(subjects: list[Subject], compression: Any) -> list[Subject]:
-    """The same arrays with the codec that they are to have."""
-    if isinstance(compression, str) and compression == "keep":
-        return subjects
-    parsed = parse_compression(compression)
-    return [replace(each, codec=parsed.name if parsed else "none") for each in subjects]
+def _recut(variable: Variable, layouts: dict[str, Relayout | None]) -> bool:
+    layout = layouts[variable.path]
+    return layout is not None and layout.chunks != variable.spec.chunks
 
 
 class _Chosen:
     """What `chunks` means for each array, be it a plan, some lengths or nothing."""
 
-    def __init__(self, chunks: Any, subjects: Sequence[Subject], request: PlanRequest) -> None:
+    def __init__(self, chunks: Any, variables: Sequence[Variable], request: PlanRequest) -> None:
         self._request = request
         self._plan = chunks if isinstance(chunks, Plan) else None
         self._lengths: Lengths | None = None
         self._seen: set[tuple[str, tuple[str | None, ...]]] = set()
         if self._plan is not None:
-            self._seen = {(each.path, each.dims) for each in self._plan._subjects}
-            self._lengths = _plan_lengths(self._plan, subjects, self._seen)
+            self._seen = {(each.path, each.spec.dims) for each in self._plan._variables}
+            self._lengths = _plan_lengths(self._plan, variables, self._seen)
         elif chunks is not None:
             self._lengths = parse_shape(chunks, "chunks")
-            self._lengths.check(subjects)
+            self._lengths.check(variables)
 
-    def layout(self, subject: Subject) -> Relayout | None:
+    def layout(self, variable: Variable) -> Relayout | None:
         """None if nothing changes."""
-        request, chunks = self._request, self._asked(subject)
+        request, chunks = self._request, self._asked(variable)
         planned = self._plan is not None and chunks is not None
-        if chunks is None and subject.chunks is None and request.format.startswith("zarr"):
-            chunks = subject.whole if subject.index else default_for(subject, request.format)
+        if chunks is None and variable.spec.chunks is None and request.format.startswith("zarr"):
+            chunks = (
+                variable.spec.whole if variable.index else default_for(variable, request.format)
+            )
             planned = True
-        if (chunks := chunks or subject.chunks) is None:
+        if (chunks := chunks or variable.spec.chunks) is None:
             return None
-        if chunks != subject.chunks:
-            _check_size(subject, chunks)
+        if chunks != variable.spec.chunks:
+            _check_size(variable, chunks)
         if request.format != "zarr3":
             # HDF5 allows no chunk longer than a fixed axis, so one of length 0 allows none.
-            barren = request.format != "zarr2" and 0 in subject.maxshape
-            return None if barren or chunks == subject.chunks else Relayout(chunks)
-        shards = self._shards(subject, chunks, planned=planned)
-        same = (chunks, shards) == (subject.chunks, subject.shards)
+            barren = request.format != "zarr2" and 0 in variable.spec.maxshape
+            return None if barren or chunks == variable.spec.chunks else Relayout(chunks)
+        shards = self._shards(variable, chunks, planned=planned)
+        same = (chunks, shards) == (variable.spec.chunks, variable.spec.shards)
         return None if same else Relayout(chunks, shards=shards)
 
-    def _asked(self, subject: Subject) -> Shape | None:
-        if self._plan is not None and (subject.path, subject.dims) in self._seen:
-            own = self._plan.arrays.get(subject.name)
-            if own is None or not subject.index:
-                return subject.fit(own.chunks) if own else None
-        return explicit_chunks(subject, self._lengths) if self._lengths else None
+    def _asked(self, variable: Variable) -> Shape | None:
+        if self._plan is not None and (variable.path, variable.spec.dims) in self._seen:
+            own = self._plan.arrays.get(variable.name)
+            if own is None or not variable.index:
+                return variable.spec.fit(own.chunks) if own else None
+        return explicit_chunks(variable, self._lengths) if self._lengths else None
 
-    def _shards(self, subject: Subject, chunks: Shape, *, planned: bool) -> Shape | None:
+    def _shards(self, variable: Variable, chunks: Shape, *, planned: bool) -> Shape | None:
         request, plan = self._request, self._plan
         if (
             plan
             and plan._request.format == "zarr3"
             and request.shards in (None, plan._request.shards)
         ):
-            own = plan.arrays.get(subject.name)
+            own = plan.arrays.get(variable.name)
             if own and own.chunks == chunks:
                 return own.shards
-        return choose_shards(subject, chunks, request.shards, request.storage, planned=planned)
+        return choose_shards(variable, chunks, request.shards, request.storage, planned=planned)
 
 
 def _plan_lengths(
-    plan: Plan, subjects: Sequence[Subject], seen: set[tuple[str, tuple[str | None, ...]]]
+    plan: Plan, variables: Sequence[Variable], seen: set[tuple[str, tuple[str | None, ...]]]
 ) -> Lengths:
     """For arrays that the plan has not seen. Its axis numbers hold only for the same rank."""
     numbered = any(isinstance(key, int) for key in plan.chunks)
     rank = len(next(iter(plan.arrays.values())).chunks) if numbered else None
     lengths = Lengths("the plan", tuple(plan.chunks.items()), rank)
     if plan.arrays and not any(
-        (each.path, each.dims) in seen or lengths.on(each) for each in subjects
+        (each.path, each.spec.dims) in seen or lengths.on(each) for each in variables
     ):
         raise OptionError(
             f"the plan is for {', '.join(map(repr, plan.chunks))}, and no array here has "
@@ -170,10 +166,10 @@ def _plan_lengths(
     return lengths
 
 
-def _check_size(subject: Subject, chunks: Shape) -> None:
-    if subject.nbytes_of(chunks) > MAX_CHUNK_NBYTES:
+def _check_size(variable: Variable, chunks: Shape) -> None:
+    if variable.nbytes_of(chunks) > MAX_CHUNK_NBYTES:
         raise OptionError(
-            f"chunks of {shape_text(chunks, subject.dims)} for {subject.name!r} would hold "
-            f"{format_size(subject.nbytes_of(chunks))}, and a chunk must be under 4 GiB. "
+            f"chunks of {shape_text(chunks, variable.spec.dims)} for {variable.name!r} would hold "
+            f"{format_size(variable.nbytes_of(chunks))}, and a chunk must be under 4 GiB. "
             "Give shorter lengths for more of its dimensions, or plan from the reads."
         )

@@ -19,17 +19,17 @@ _LOOKED_AT = 2000
 
 
 def measurement(source: Source, array: ArrayPlan, request: PlanRequest) -> Measurement:
-    subject, workload = array._subject, array._workload
+    variable, workload = array._variable, array._workload
     assert workload is not None
     shapes = _contenders(array, request)
-    sample = take_sample(source, subject, workload, shapes, _SAMPLE_NBYTES)
+    sample = take_sample(source, variable, workload, shapes, _SAMPLE_NBYTES)
     # Shapes that differ only beyond the sample's edge would be the same experiment.
     tried: dict[Shape | None, tuple[Shape | None, str]] = {}
     for chunks in shapes:
         tried.setdefault(sample.fit(chunks), (chunks, "runner-up" if tried else "proposed"))
-    if subject.chunks != array.chunks and subject.chunks:
-        tried.setdefault(sample.fit(subject.chunks), (subject.chunks, "present"))
-    elif subject.stored and not subject.chunks and not request.format.startswith("zarr"):
+    if variable.spec.chunks != array.chunks and variable.spec.chunks:
+        tried.setdefault(sample.fit(variable.spec.chunks), (variable.spec.chunks, "present"))
+    elif variable.stored and not variable.spec.chunks and not request.format.startswith("zarr"):
         tried[None] = (None, "present")
     small = sample.workload
     reads = [query for query in small.queries if query.append_axis is None]
@@ -49,7 +49,7 @@ def measurement(source: Source, array: ArrayPlan, request: PlanRequest) -> Measu
             )
             for path, (fitted, (chunks, role)) in zip(copies.paths, tried.items(), strict=True)
         ]
-    return Measurement(subject.name, small, tuple(trials))
+    return Measurement(variable.name, small, tuple(trials))
 
 
 def _predicted(workload: Workload, chunks: Shape | None) -> tuple[float, ...]:

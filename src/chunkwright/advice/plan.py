@@ -9,7 +9,7 @@ from chunkwright.advice.snippets import Origin, snippets
 from chunkwright.planning.grammar import Key
 from chunkwright.planning.proposal import ArrayPlan, Measurement
 from chunkwright.planning.request import PlanRequest
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -30,7 +30,7 @@ class Plan:
     arrays: dict[str, ArrayPlan]
     method: str
     _request: PlanRequest
-    _subjects: tuple[Subject, ...]
+    _variables: tuple[Variable, ...]
     _origin: Origin | None = None
     _measurement: Measurement | None = None
 
@@ -40,7 +40,7 @@ class Plan:
         lead = next(iter(self.arrays.values()), None)
         if lead is None or lead.shards is None:
             return None
-        return dict(zip(lead._subject.keys, lead.shards, strict=True))
+        return dict(zip(lead._variable.keys, lead.shards, strict=True))
 
     def to_dict(self) -> dict[str, Any]:
         """All that the plan says, in the types of JSON."""
@@ -76,7 +76,7 @@ class Plan:
         )
 
     def _notes(self) -> list[str]:
-        arrays, kept = list(self.arrays.values()), len(self._subjects) - len(self.arrays)
+        arrays, kept = list(self.arrays.values()), len(self._variables) - len(self.arrays)
         return notes(arrays, self.method, self._request, kept, self._measurement)
 
     def _snippets(self) -> dict[str, str]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from chunkwright.advice.calibrate import calibration
-from chunkwright.advice.layouts import recompressed
 from chunkwright.advice.measure import measurement
 from chunkwright.advice.plan import Plan
 from chunkwright.advice.plot import check_picture, draw
@@ -14,7 +13,8 @@ from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
 from chunkwright.advice.samples import can_sample
 from chunkwright.advice.snippets import Origin
 from chunkwright.advice.sources import Source, open_source
-from chunkwright.advice.survey import naming_links
+from chunkwright.advice.survey import naming_links, recompressed
+from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
 from chunkwright.model.messages import warn
 from chunkwright.planning.planner import choose_chunks
@@ -100,14 +100,14 @@ def plan(
                 "shards": shards,
             }
         )
-        subjects = recompressed(opened.subjects, compression)
+        variables = recompressed(opened.variables, compression)
         if tree is not None:
             indexed = indexed_arrays(tree, list(tree.walk(follow_links=follow_links)))
-            warn_of_kept_chunks(each.path for each in subjects if each.path in indexed)
-            subjects = [each for each in subjects if each.path not in indexed]
-        opened = replace(opened, subjects=subjects, compression=compression)
+            warn_of_kept_chunks(each.path for each in variables if each.path in indexed)
+            variables = [each for each in variables if each.path not in indexed]
+        opened = replace(opened, variables=variables)
         with naming_links(tree, follow_links=follow_links):
-            found = Plan(*choose_chunks(subjects, request, dims=opened.dims))
+            found = Plan(*choose_chunks(variables, request, codec_speed, dims=opened.dims))
         if calibrate or measure or plot is not None:
             found = with_evidence(found, opened, calibrate=calibrate, measure=measure, plot=plot)
         return replace(found, _origin=Origin(tree.location, tree.format) if tree else None)
@@ -138,10 +138,12 @@ def with_evidence(
     if calibrate:
         largest: dict[str, ArrayPlan] = {}
         for array in _sampled(plan, source):
-            largest.setdefault(array._subject.codec, array)
+            largest.setdefault(array._variable.spec.codec, array)
         chosen = list(largest.items())[:_MOST_CODECS]
         models = {codec: calibration(source, array, request) for codec, array in chosen}
-        plan = Plan(*choose_chunks(source.subjects, request, dims=source.dims, models=models))
+        plan = Plan(
+            *choose_chunks(source.variables, request, codec_speed, dims=source.dims, models=models)
+        )
     if measure:
         plan = replace(plan, _measurement=measurement(source, _sampled(plan, source)[0], request))
     if plot is not None:
@@ -154,6 +156,6 @@ def _sampled(plan: Plan, source: Source) -> list[ArrayPlan]:
     return [
         each
         for each in plan.arrays.values()
-        if each._workload and can_sample(each._subject)
-        if tree is None or tree.describe(each._subject.path).route != "unreadable"
+        if each._workload and can_sample(each._variable)
+        if tree is None or tree.describe(each._variable.path).route != "unreadable"
     ]

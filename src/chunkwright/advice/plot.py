@@ -62,7 +62,7 @@ def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    subject, workload = array._subject, array._workload
+    variable, workload = array._variable, array._workload
     assert workload is not None
     count = len(workload.queries)
     labels = [f"predicted time to {printable(query.label)}" for query in workload.queries]
@@ -84,7 +84,7 @@ def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
     handles, names = figure.axes[0].get_legend_handles_labels()
     handles[0] = Line2D([], [], marker="o", markersize=4, color="0.5", linestyle="")
     figure.legend(handles, names, loc="outside lower center", ncols=2, frameon=False)
-    title = f"{subject.name}: {shape_text(subject.shape, subject.dims)}"
+    title = f"{variable.name}: {shape_text(variable.spec.shape, variable.spec.dims)}"
     figure.suptitle(printable(title), parse_math=False)
     return figure
 
@@ -96,19 +96,19 @@ def _points(array: ArrayPlan, sizes: SizeRange) -> Values:
     rows = [
         [*(workload.estimate(query, chunks).seconds for query in workload.queries), nbytes]
         for chunks in shapes
-        for nbytes in [array._subject.nbytes_of(chunks)]
+        for nbytes in [array._variable.nbytes_of(chunks)]
     ]
     return np.array(sorted(rows, key=lambda row: -row[-1]), np.float64)
 
 
 def _marks(array: ArrayPlan) -> list[_Mark]:
-    subject, comparisons = array._subject, array._comparisons()
+    variable, comparisons = array._variable, array._comparisons()
     marks = []
     if present := [each.present.seconds for each in comparisons if each.present]:
-        label = f"present: {chunks_text(subject.chunks)}"
-        figures = [*present, subject.nbytes_of(subject.chunks or subject.whole)]
+        label = f"present: {chunks_text(variable.spec.chunks)}"
+        figures = [*present, variable.nbytes_of(variable.spec.chunks or variable.spec.whole)]
         marks.append(_Mark(label, figures, {"marker": "s", "s": 90, "color": _PRESENT}))
-    figures = [*(each.proposed.seconds for each in comparisons), subject.nbytes_of(array.chunks)]
+    figures = [*(each.proposed.seconds for each in comparisons), variable.nbytes_of(array.chunks)]
     style = {"marker": "*", "s": 340, "color": _CHOSEN}
     return [*marks, _Mark(f"chosen: {shape_text(array.chunks)}", figures, style)]
 

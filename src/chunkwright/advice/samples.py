@@ -24,7 +24,7 @@ from chunkwright.model.types import Cell, Shape, Values
 from chunkwright.planning.costs import storage_named
 from chunkwright.planning.request import PlanRequest
 from chunkwright.planning.shards import ShardChoice, choose_shards
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 from chunkwright.planning.workload import Query, Workload
 
 _MOST_READS = 40
@@ -82,11 +82,10 @@ def _mean_read(
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    subject: Subject
+    variable: Variable
     values: Values
     workload: Workload
     """With each query cut down to fit, and on a local disk, as the copies are."""
-    compression: Compression | None
 
     def fit(self, chunks: Shape) -> Shape:
         return tuple(map(min, chunks, self.values.shape))
@@ -101,18 +100,22 @@ class Copies:
     append_seconds: dict[tuple[str, Query], float]
 
 
-def can_sample(subject: Subject) -> bool:
-    return subject.nbytes > 0 and subject.dtype.kind in "biufcSVmM" and not subject.dtype.hasobject
+def can_sample(variable: Variable) -> bool:
+    return (
+        variable.nbytes > 0
+        and variable.spec.dtype.kind in "biufcSVmM"
+        and not variable.spec.dtype.hasobject
+    )
 
 
 def take_sample(
-    source: Source, subject: Subject, workload: Workload, shapes: Sequence[Shape], nbytes: int
+    source: Source, variable: Variable, workload: Workload, shapes: Sequence[Shape], nbytes: int
 ) -> Sample:
     """At most `nbytes`, and long enough for the queries and for `shapes` where that allows."""
     assert source.read is not None
     needs = tuple(map(max, *shapes, *(query.extents for query in workload.queries)))
-    shape = _sample_shape(subject, needs, nbytes)
-    values = source.read(subject.path, Box.at(_corner(source, subject, shape), shape))
+    shape = _sample_shape(variable, needs, nbytes)
+    values = source.read(variable.path, Box.at(_corner(source, variable, shape), shape))
     if values.dtype.kind in "mM":
         values = values.view(np.int64)
     queries = tuple(q._replace(extents=tuple(map(min, q.extents, shape))) for q in workload.queries)
@@ -120,7 +123,7 @@ def take_sample(
     if model.storage.name != "local":
         model, present = replace(model, storage=storage_named("local")), None
     small = Workload(shape, workload.itemsize, queries, model, present)
-    return Sample(subject, values, small, source.compression_of(subject))
+    return Sample(variable, values, small)
 
 
 @contextmanager
@@ -158,42 +161,49 @@ def written(
 
 
 def _spec(sample: Sample, chunks: Shape | None, request: PlanRequest) -> ArraySpec:
-    shape, shards = sample.values.shape, None
+    """The sample as it is written in `chunks`. A codec that cannot be written stands in as gzip."""
+    spec, shards = ArraySpec.of(sample.values.shape, sample.values.dtype), None
     if chunks and request.format == "zarr3":
-        like = replace(sample.subject, shape=shape, chunks=None, shards=None)
+        like = replace(sample.variable, spec=spec)
         growing = [q.append_axis for q in sample.workload.queries if q.append_axis is not None]
         choice: ShardChoice = "none" if request.shards == "none" else None
         shards = choose_shards(like, chunks, choice, request.storage, planned=True, growing=growing)
-    compression = sample.compression if chunks else None
-    dims = (None,) * len(shape)
-    return ArraySpec(shape, sample.values.dtype, chunks, dims, shape, None, compression, shards)
+    compression = sample.variable.spec.compression if chunks else None
+    if compression and compression.foreign:
+        compression = Compression("gzip")
+    return replace(spec, chunks=chunks, compression=compression, shards=shards)
 
 
-def _sample_shape(subject: Subject, needs: Shape, nbytes: int) -> Shape:
+def _sample_shape(variable: Variable, needs: Shape, nbytes: int) -> Shape:
     """Halve the axis with most to spare, until the block is small and quick enough to fetch."""
-    shape, stored = list(subject.shape), subject.chunks or (1,) * len(subject.shape)
+    shape, stored = (
+        list(variable.spec.shape),
+        variable.spec.chunks or (1,) * len(variable.spec.shape),
+    )
     while True:
         counts = Grid(tuple(shape), stored).counts
-        if math.prod(shape) * subject.itemsize > nbytes and max(shape) > 1:
+        if math.prod(shape) * variable.itemsize > nbytes and max(shape) > 1:
             axes = [axis for axis, length in enumerate(shape) if length > 1]
-        elif math.prod(counts) * subject.nbytes_of(stored) > _DECODE_FACTOR * nbytes:
+        elif math.prod(counts) * variable.nbytes_of(stored) > _DECODE_FACTOR * nbytes:
             axes = [axis for axis, count in enumerate(counts) if count > 1]
         else:
             axes = []
         if not axes:
             return tuple(shape)
-        axis = max(axes, key=lambda a: (shape[a] / min(needs[a], subject.shape[a]), shape[a]))
+        axis = max(axes, key=lambda a: (shape[a] / min(needs[a], variable.spec.shape[a]), shape[a]))
         half = -(-shape[axis] // 2)
         shape[axis] = needs[axis] if half < needs[axis] < shape[axis] else half
 
 
-def _corner(source: Source, subject: Subject, shape: Shape) -> Cell:
+def _corner(source: Source, variable: Variable, shape: Shape) -> Cell:
     """Around the middle of what is stored: edges are often masked, and holes cost nothing."""
-    chunks = subject.chunks or (1,) * len(shape)
-    middle = source.middle_of(subject)
+    chunks = variable.spec.chunks or (1,) * len(shape)
+    middle = source.middle_of(variable)
     return tuple(
         max(min(centre - length // 2, whole - length), 0) // chunk * chunk
         if length > chunk
         else min(centre // chunk * chunk, whole - length)
-        for centre, length, whole, chunk in zip(middle, shape, subject.shape, chunks, strict=True)
+        for centre, length, whole, chunk in zip(
+            middle, shape, variable.spec.shape, chunks, strict=True
+        )
     )

@@ -33,7 +33,7 @@ class Origin(NamedTuple):
 
 
 def snippets(arrays: Sequence[ArrayPlan], format: str, origin: Origin | None) -> dict[str, str]:
-    data = [each for each in arrays if not each._subject.index]
+    data = [each for each in arrays if not each._variable.index]
     if not data:
         return {}
     return {"xarray": _xarray(data, format), "h5py": _h5py(data), "nccopy": _nccopy(data, origin)}
@@ -60,7 +60,7 @@ def _left_out(count: int) -> list[str]:
 def _xarray(arrays: Sequence[ArrayPlan], format: str) -> str:
     alike: dict[str, list[str]] = {}
     for each in arrays[:_MOST_NAMES]:
-        alike.setdefault(_encoding(each, format), []).append(each._subject.name)
+        alike.setdefault(_encoding(each, format), []).append(each._variable.name)
     shown = list(alike.items())[:_MOST_STATEMENTS]
     lines = []
     if any("/" in name.strip("/") for _, names in shown for name in names):
@@ -74,7 +74,7 @@ def _xarray(arrays: Sequence[ArrayPlan], format: str) -> str:
 
 def _encoding(array: ArrayPlan, format: str) -> str:
     if format.startswith("zarr"):
-        sharded = array.shards or array._subject.shards
+        sharded = array.shards or array._variable.spec.shards
         return f"chunks={array.chunks}" + (f", shards={array.shards}" if sharded else "")
     # xarray drops chunksizes, without a word, unless original_shape is the variable's.
     return f"chunksizes={array.chunks}, contiguous=False, original_shape=ds[name].shape"
@@ -82,27 +82,29 @@ def _encoding(array: ArrayPlan, format: str) -> str:
 
 def _h5py(arrays: Sequence[ArrayPlan]) -> str:
     shown = arrays[:_MOST_STATEMENTS]
-    plugins = any("hdf5plugin" in _H5PY_FILTERS.get(each._subject.codec, "") for each in shown)
+    plugins = any(
+        "hdf5plugin" in _H5PY_FILTERS.get(each._variable.spec.codec, "") for each in shown
+    )
     lines = ["import hdf5plugin"] * plugins + [_create_dataset(each) for each in shown]
     return "\n".join(lines + _left_out(len(arrays) - len(shown)))
 
 
 def _create_dataset(array: ArrayPlan) -> str:
-    subject = array._subject
-    dtype = subject.dtype
+    variable = array._variable
+    dtype = variable.spec.dtype
     spelled = dtype.descr if dtype.names else dtype.name if dtype.kind in "biufc" else dtype.str
     spelled = "int64" if dtype.kind in "mM" else spelled
     words = [
-        repr("data" if subject.name == "/" else subject.name),
-        f"shape={subject.shape}",
+        repr("data" if variable.name == "/" else variable.name),
+        f"shape={variable.spec.shape}",
         f"dtype={'h5py.string_dtype()' if dtype.kind in 'OTU' else repr(spelled)}",
         f"chunks={array.chunks}",
     ]
-    if subject.maxshape != subject.shape or 0 in subject.shape:
-        limits = tuple(limit or None for limit in subject.maxshape)
+    if variable.spec.maxshape != variable.spec.shape or 0 in variable.spec.shape:
+        limits = tuple(limit or None for limit in variable.spec.maxshape)
         words.append(f"maxshape={limits}")
-    if subject.codec in _H5PY_FILTERS and dtype.kind not in "OTU":
-        words.append(_H5PY_FILTERS[subject.codec])
+    if variable.spec.codec in _H5PY_FILTERS and dtype.kind not in "OTU":
+        words.append(_H5PY_FILTERS[variable.spec.codec])
     return f"f.create_dataset({', '.join(words)})"
 
 
@@ -110,11 +112,13 @@ def _nccopy(arrays: Sequence[ArrayPlan], origin: Origin | None) -> str:
     """By dimension if that says it all, and else by variable."""
     # nccopy refuses a chunk that is longer than the data, even along an unlimited dimension.
     cut = {
-        each._subject: tuple(map(min, each.chunks, each._subject.shape))
+        each._variable: tuple(map(min, each.chunks, each._variable.spec.shape))
         for each in arrays
-        if each._subject.nbytes
+        if each._variable.nbytes
     }
-    pairs = [pair for each, chunks in cut.items() for pair in zip(each.dims, chunks, strict=True)]
+    pairs = [
+        pair for each, chunks in cut.items() for pair in zip(each.spec.dims, chunks, strict=True)
+    ]
     by_dim, left_out = dict(pairs), 0
     simple = all(re.fullmatch(r"[\w.-]+", str(dim or "")) and by_dim[dim] == n for dim, n in pairs)
     if pairs and simple and not any("/" in each.name for each in cut):

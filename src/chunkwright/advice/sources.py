@@ -14,16 +14,15 @@ from chunkwright.advice.survey import (
     survey_schema,
     survey_tree,
     survey_xarray,
-    variable_at,
+    xarray_variable,
 )
 from chunkwright.errors import WrongTypeError
 from chunkwright.formats.opening import open_tree
-from chunkwright.model.compression import Compression, parse_compression
 from chunkwright.model.grid import Box
 from chunkwright.model.schema import Schema
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Cell, Values, is_sliceable
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 from chunkwright.storage.locations import is_remote, location_of
 
 if TYPE_CHECKING:
@@ -32,33 +31,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    subjects: list[Subject]
+    variables: list[Variable]
     dims: Mapping[str, int] = field(default_factory=dict)
     """In the source's own order, where it has one."""
     tree: Tree | None = None
     read: Callable[[str, Box], Values] | None = None
     """Some values of the array at a path. None if there are none."""
-    compression: Any = "keep"
-    """What the arrays are to be compressed with."""
 
-    def compression_of(self, subject: Subject) -> Compression | None:
-        """That of a copy. A codec that cannot be written stands in as gzip."""
-        if not (isinstance(self.compression, str) and self.compression == "keep"):
-            return parse_compression(self.compression)
-        if self.tree is not None:
-            own = self.tree.spec(subject.path).compression
-        else:
-            own = None if subject.codec == "none" else Compression(subject.codec)
-        return Compression("gzip") if own and own.foreign else own
-
-    def middle_of(self, subject: Subject) -> Cell:
+    def middle_of(self, variable: Variable) -> Cell:
         """The middle cell or, if the array has holes, one in the middle of the chunks it stores."""
-        if self.tree is not None and subject.chunks and not is_remote(self.tree.location):
-            access = _access(self.tree, subject.path)
+        if self.tree is not None and variable.spec.chunks and not is_remote(self.tree.location):
+            access = _access(self.tree, variable.path)
             stored = access.stored()
             if stored is not None and 0 < len(stored) < access.grid.count:
                 return access.grid.box(stored[len(stored) // 2]).start
-        return tuple(length // 2 for length in subject.shape)
+        return tuple(length // 2 for length in variable.spec.shape)
 
 
 @contextmanager
@@ -78,8 +65,8 @@ def open_source(source: Any, arrays: Sequence[str] | None, **survey: bool) -> It
     elif _is_from(source, "chunkwright") and hasattr(source, "_session"):
         yield _of_tree(source._session.tree, source.name, arrays, survey)
     elif is_sliceable(source):
-        subjects = survey_array(source)
-        yield Source(subjects, read=lambda _, box: np.asarray(source[box.slices]))
+        variables = survey_array(source)
+        yield Source(variables, read=lambda _, box: np.asarray(source[box.slices]))
     else:
         raise WrongTypeError(
             f"cannot plan for a {type(source).__name__}. Give a path, an array, one of our groups, "
@@ -95,8 +82,8 @@ def _is_from(source: object, package: str) -> bool:
 def _of_tree(
     tree: Tree, root: str, arrays: Sequence[str] | None, survey: dict[str, bool]
 ) -> Source:
-    subjects = survey_tree(tree, root=root, arrays=arrays, **survey)
-    return Source(subjects, tree=tree, read=partial(_read_tree, tree))
+    variables = survey_tree(tree, root=root, arrays=arrays, **survey)
+    return Source(variables, tree=tree, read=partial(_read_tree, tree))
 
 
 def _access(tree: Tree, path: str) -> "Access":
@@ -110,4 +97,4 @@ def _read_tree(tree: Tree, path: str, box: Box) -> Values:
 
 
 def _read_xarray(source: Any, path: str, box: Box) -> Values:
-    return np.asarray(variable_at(source, path)[box.slices].values)
+    return np.asarray(xarray_variable(source, path)[box.slices].values)

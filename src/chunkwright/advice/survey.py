@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 
 from chunkwright.errors import OptionError, WrongTypeError
+from chunkwright.model.compression import Compression, parse_compression
 from chunkwright.model.messages import suggestion
 from chunkwright.model.schema import Schema
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.tree import Entry, Tree, join, split
 from chunkwright.model.types import Shape
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 
 _LINK_HOPS = 16
+
+_ASSUMED = Compression("gzip")
+"""The compression of an array whose source does not tell."""
 
 _ENCODINGS = {
     "zlib": "gzip",
@@ -35,7 +39,7 @@ def survey_tree(
     arrays: Sequence[str] | None = None,
     follow_links: bool = False,
     coordinates: bool = False,
-) -> list[Subject]:
+) -> list[Variable]:
     """The arrays that can have chunks, of those named in `arrays` or else of all under `root`.
 
     `coordinates` reads attributes too, to tell which arrays only label others.
@@ -43,10 +47,10 @@ def survey_tree(
     entries = list(tree.walk(root, follow_links=follow_links))
     paths, named = select_paths(entries, arrays, root)
     found = (_stored(tree, path, follow_links=follow_links) for path in paths)
-    subjects = [each for each in found if each is not None]
-    labels = _labels(tree, subjects) if coordinates else set()
+    variables = [each for each in found if each is not None]
+    labels = _labels(tree, variables) if coordinates else set()
     return [
-        with_role(each, labels=each.path in labels, named=each.path in named) for each in subjects
+        with_role(each, labels=each.path in labels, named=each.path in named) for each in variables
     ]
 
 
@@ -92,69 +96,80 @@ def select_paths(
     return [path for path in paths if path in chosen], named
 
 
-def survey_schema(schema: Schema, arrays: Sequence[str] | None = None) -> list[Subject]:
+def survey_schema(schema: Schema, arrays: Sequence[str] | None = None) -> list[Variable]:
     """An empty dimension is taken to be unlimited, as it is in netCDF."""
-    subjects = []
+    variables = []
     for name, (dims, dtype) in (schema.coords | schema.variables).items():
         shape, chunks = schema.shape(name), None
         limits = tuple(None if d in schema.unlimited else schema.dims[d] or None for d in dims)
         if schema.chunks is not None:
             chunks = tuple(schema.chunks.get(dim, max(schema.dims[dim], 1)) for dim in dims)
-        subject = Subject(join("/", str(name)), shape, dtype, dims, limits, chunks)
-        subjects.append(replace(subject, coordinate=name not in schema.variables))
-    return selected(subjects, arrays)
+        spec = ArraySpec(shape, dtype, chunks, dims, limits, compression=_ASSUMED)
+        coordinate = name not in schema.variables
+        variables.append(Variable(join("/", str(name)), spec, coordinate=coordinate))
+    return selected(variables, arrays)
 
 
-def survey_array(array: Any) -> list[Subject]:
+def survey_array(array: Any) -> list[Variable]:
     """Another library's array, of which only the shape and the type are certain."""
     shape = tuple(map(int, array.shape))
     limits = tuple(length or None for length in shape)
-    return selected([Subject("/array", shape, array.dtype, (None,) * len(shape), limits)], None)
+    spec = ArraySpec.of(shape, array.dtype, maxshape=limits, compression=_ASSUMED)
+    return selected([Variable("/array", spec)], None)
 
 
-def _stored(tree: Tree, path: str, *, follow_links: bool) -> Subject | None:
+def _stored(tree: Tree, path: str, *, follow_links: bool) -> Variable | None:
     spec = tree.spec(path)
     if spec.null or not spec.shape or (spec.elsewhere and not follow_links):
         return None
-    return subject_of(path, spec, tree.format)
+    return variable_of(path, spec, tree.format)
 
 
-def subject_of(path: str, spec: ArraySpec, format: Format) -> Subject:
-    codec = spec.compression.name if spec.compression else "none"
-    # Any Zarr array can be resized, which says nothing about whether this one will be.
-    limits = tuple(n or None for n in spec.shape) if "zarr" in format else spec.maxshape
-    return Subject(
-        path, spec.shape, spec.dtype, spec.dims, limits, spec.chunks, spec.shards, codec, True
-    )
+def variable_of(path: str, spec: ArraySpec, format: Format) -> Variable:
+    """An array of a file, as the planner sees it."""
+    if "zarr" in format:
+        # Any Zarr array can be resized, which says nothing about whether this one will be.
+        spec = replace(spec, maxshape=tuple(length or None for length in spec.shape))
+    return Variable(path, spec, stored=True)
 
 
-def _labels(tree: Tree, subjects: Iterable[Subject]) -> set[str]:
+def recompressed(variables: list[Variable], compression: Any) -> list[Variable]:
+    """The same arrays with the compression that they are to have."""
+    if isinstance(compression, str) and compression == "keep":
+        return variables
+    parsed = parse_compression(compression)
+    return [replace(each, spec=replace(each.spec, compression=parsed)) for each in variables]
+
+
+def _labels(tree: Tree, variables: Iterable[Variable]) -> set[str]:
     """The arrays that a CF `coordinates` attribute names."""
     labels = set()
-    for subject in subjects:
-        names = tree.attrs(subject.path).get("coordinates") if len(subject.shape) > 1 else None
+    for variable in variables:
+        names = (
+            tree.attrs(variable.path).get("coordinates") if len(variable.spec.shape) > 1 else None
+        )
         names = names.decode(errors="replace") if isinstance(names, bytes) else names
         if isinstance(names, str):
-            labels |= {join(split(subject.path)[0], name) for name in names.split()}
+            labels |= {join(split(variable.path)[0], name) for name in names.split()}
     return labels
 
 
-def with_role(subject: Subject, *, labels: bool, named: bool) -> Subject:
+def with_role(variable: Variable, *, labels: bool, named: bool) -> Variable:
     """An array that was `named` is data, even if it `labels` others or its own dimension."""
-    index = subject.dims == (split(subject.path)[1],)
+    index = variable.spec.dims == (split(variable.path)[1],)
     if named or not (labels or index):
-        return replace(subject, coordinate=False) if subject.coordinate else subject
-    return replace(subject, coordinate=True, index=index)
+        return replace(variable, coordinate=False) if variable.coordinate else variable
+    return replace(variable, coordinate=True, index=index)
 
 
-def selected(subjects: list[Subject], arrays: Sequence[str] | None) -> list[Subject]:
+def selected(variables: list[Variable], arrays: Sequence[str] | None) -> list[Variable]:
     """Those that can have chunks and are named in `arrays`, with their roles filled in."""
-    paths, named = select_paths([Entry(each.path, "array") for each in subjects], arrays)
+    paths, named = select_paths([Entry(each.path, "array") for each in variables], arrays)
     chosen = set(paths)
     return [
         with_role(each, labels=each.coordinate, named=each.path in named)
-        for each in subjects
-        if each.path in chosen and each.shape
+        for each in variables
+        if each.path in chosen and each.spec.shape
     ]
 
 
@@ -180,25 +195,25 @@ def _hint(name: str, paths: Sequence[str]) -> str:
     return suggestion(name.lstrip("/"), [path[1:] or "/" for path in paths], "arrays")
 
 
-def survey_xarray(source: Any, arrays: Sequence[str] | None = None) -> list[Subject]:
+def survey_xarray(source: Any, arrays: Sequence[str] | None = None) -> list[Variable]:
     """From a Dataset, DataArray, Variable or DataTree."""
     if hasattr(source, "subtree"):
         found = [
-            subject
+            variable
             for node in source.subtree
-            for subject in _dataset(node.to_dataset(inherit=False), node.path)
+            for variable in _of_dataset(node.to_dataset(inherit=False), node.path)
         ]
     elif hasattr(source, "data_vars"):
-        found = _dataset(source, "/")
+        found = _of_dataset(source, "/")
     else:
         name = getattr(source, "name", None)
-        own = _variable(join("/", "data" if name is None else str(name)), source, set())
-        coords = _dataset(source.coords.to_dataset(), "/") if hasattr(source, "coords") else []
+        own = _of_xarray(join("/", "data" if name is None else str(name)), source, set())
+        coords = _of_dataset(source.coords.to_dataset(), "/") if hasattr(source, "coords") else []
         found = [own, *(each for each in coords if each.path != own.path)]
     return selected(found, arrays)
 
 
-def variable_at(source: Any, path: str) -> Any:
+def xarray_variable(source: Any, path: str) -> Any:
     """What `survey_xarray` listed under `path`."""
     if hasattr(source, "subtree"):
         return source[path].variable
@@ -207,25 +222,27 @@ def variable_at(source: Any, path: str) -> Any:
     return named.get(path, source)
 
 
-def _dataset(dataset: Any, group: str) -> list[Subject]:
+def _of_dataset(dataset: Any, group: str) -> list[Variable]:
     unlimited = dataset.encoding.get("unlimited_dims") or ()
     unlimited = {unlimited} if isinstance(unlimited, str) else set(unlimited)
     return [
         replace(
-            _variable(join(group, str(name)), each, unlimited), coordinate=name in dataset.coords
+            _of_xarray(join(group, str(name)), each, unlimited), coordinate=name in dataset.coords
         )
         for name, each in dataset.variables.items()
     ]
 
 
-def _variable(path: str, variable: Any, unlimited: set[str]) -> Subject:
+def _of_xarray(path: str, variable: Any, unlimited: set[str]) -> Variable:
     dims, shape, encoding = tuple(variable.dims), tuple(variable.shape), variable.encoding
     limits = tuple(None if d in unlimited else n or None for d, n in zip(dims, shape, strict=True))
     # Dates with a time zone, categories and the like have a dtype that is not NumPy's.
     dtype = variable.dtype if isinstance(variable.dtype, np.dtype) else np.dtype(object)
     codec = next((name for key, name in _ENCODINGS.items() if encoding.get(key)), None)
-    codec = codec or ("none" if encoding.get("zlib") is False else "gzip")
-    return Subject(path, shape, dtype, dims, limits, _present(variable), codec=codec)
+    unknown = None if encoding.get("zlib") is False else _ASSUMED
+    compression = Compression(codec) if codec else unknown
+    spec = ArraySpec(shape, dtype, _present(variable), dims, limits, compression=compression)
+    return Variable(path, spec)
 
 
 def _present(variable: Any) -> Shape | None:

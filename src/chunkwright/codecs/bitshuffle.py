@@ -14,6 +14,7 @@ from chunkwright.codecs.buffers import (
     require_filled,
     require_header,
 )
+from chunkwright.codecs.speeds import SPEEDS, encode_rate
 from chunkwright.codecs.zstd import Zstd
 from chunkwright.model.pipeline import BadStream, Codec, allocate
 from chunkwright.model.types import Buffer
@@ -30,7 +31,7 @@ class Bitshuffle(Codec):
     block_items: int = 0
     """0 is the filter's default."""
 
-    decode_rate = 1.5e9
+    speed = SPEEDS["bitshuffle"]
 
     @property
     def name(self) -> str:
@@ -38,7 +39,7 @@ class Bitshuffle(Codec):
 
     @property
     def encode_rate(self) -> float:
-        return Zstd(self.level).encode_rate if self.inner == "zstd" else 700e6
+        return encode_rate("zstd", self.level) if self.inner == "zstd" else self.speed.encode_rate
 
     @property
     def _block_nbytes(self) -> int:

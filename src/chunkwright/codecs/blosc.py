@@ -7,6 +7,7 @@ import imagecodecs
 import numpy as np
 
 from chunkwright.codecs.buffers import claimed, require_header
+from chunkwright.codecs.speeds import SPEEDS, blosc_encode_rate
 from chunkwright.model.compression import ShuffleKind
 from chunkwright.model.pipeline import BadStream, Codec
 from chunkwright.model.types import Buffer
@@ -31,7 +32,7 @@ class Blosc(Codec):
     block_nbytes: int = 0
     """0 lets Blosc choose."""
 
-    decode_rate = 3e9
+    speed = SPEEDS["blosc"]
 
     @property
     def name(self) -> str:
@@ -39,7 +40,7 @@ class Blosc(Codec):
 
     @property
     def encode_rate(self) -> float:
-        return 1e9 if self.inner in ("lz4", "blosclz", "snappy") else 80e6
+        return blosc_encode_rate(self.inner)
 
     def encode(self, data: Buffer) -> Buffer:
         # imagecodecs takes the item size from the buffer, whatever `typesize` says.

@@ -3,6 +3,7 @@
 import bz2
 from dataclasses import dataclass
 
+from chunkwright.codecs.speeds import SPEEDS
 from chunkwright.model.pipeline import BadStream, Codec
 from chunkwright.model.types import Buffer
 
@@ -11,8 +12,7 @@ from chunkwright.model.types import Buffer
 class Bzip2(Codec):
     level: int = 9
 
-    decode_rate = 40e6
-    encode_rate = 12e6
+    speed = SPEEDS["bzip2"]
 
     @property
     def name(self) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import imagecodecs
 
 from chunkwright.codecs.buffers import require_header
+from chunkwright.codecs.speeds import SPEEDS
 from chunkwright.model.pipeline import BadStream, Codec
 from chunkwright.model.types import Buffer
 
@@ -35,7 +36,7 @@ class Fletcher32(_Checksum):
     """HDF5's Fletcher checksum, which numcodecs shares."""
 
     name = "fletcher32"
-    decode_rate = encode_rate = 3e9
+    speed = SPEEDS[name]
 
     def _digests(self, data: Buffer) -> tuple[bytes, ...]:
         digest = imagecodecs.h5checksum_fletcher32(data).to_bytes(4, "little")
@@ -46,7 +47,7 @@ class Fletcher32(_Checksum):
 @dataclass(frozen=True, slots=True)
 class Crc32c(_Checksum):
     name = "crc32c"
-    decode_rate = encode_rate = 5e9
+    speed = SPEEDS[name]
 
     def _digests(self, data: Buffer) -> tuple[bytes, ...]:
         import google_crc32c

@@ -17,6 +17,7 @@ from chunkwright.codecs.buffers import (
     require_filled,
     require_header,
 )
+from chunkwright.codecs.speeds import SPEEDS
 from chunkwright.model.pipeline import BadStream, Codec, allocate
 from chunkwright.model.types import Buffer
 
@@ -96,8 +97,7 @@ class Hdf5Lz4(Codec):
     """0 is the filter's default."""
 
     name = "lz4"
-    decode_rate = 3e9
-    encode_rate = 700e6
+    speed = SPEEDS[name]
 
     def encode(self, data: Buffer) -> Buffer:
         block_nbytes = min(self.block_nbytes or _DEFAULT_BLOCK_NBYTES, len(data))
@@ -136,8 +136,7 @@ class NumcodecsLz4(Codec):
     acceleration: int = 1
 
     name = "lz4"
-    decode_rate = 3e9
-    encode_rate = 700e6
+    speed = SPEEDS[name]
 
     def encode(self, data: Buffer) -> Buffer:
         payload: bytes = imagecodecs.lz4_encode(data, self.acceleration, header=True)
@@ -155,8 +154,7 @@ class Lzf(Codec):
     """h5py's filter, which is skipped for a chunk that it cannot shrink."""
 
     name = "lzf"
-    decode_rate = 700e6
-    encode_rate = 350e6
+    speed = SPEEDS[name]
 
     def encode(self, data: Buffer) -> Buffer | None:
         payload = imagecodecs.lzf_encode(data, out=allocate(self.bound(len(data))))

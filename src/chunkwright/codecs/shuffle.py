@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from chunkwright.codecs import kernel
+from chunkwright.codecs.speeds import SPEEDS
 from chunkwright.model.pipeline import BadStream, Codec, allocate
 from chunkwright.model.types import Buffer
 
@@ -14,7 +15,7 @@ class Shuffle(Codec):
     itemsize: int
 
     name = "shuffle"
-    decode_rate = encode_rate = 8e9
+    speed = SPEEDS[name]
 
     @property
     def planes(self) -> int:

@@ -7,6 +7,7 @@ from typing import Self
 import imagecodecs
 
 from chunkwright.codecs.buffers import SHARED_CALL_NBYTES, require_filled
+from chunkwright.codecs.speeds import SPEEDS, encode_rate
 from chunkwright.model.pipeline import Codec
 from chunkwright.model.types import Buffer
 
@@ -26,7 +27,7 @@ class Zstd(Codec):
     tuned_level: int | None = field(default=None, compare=False)
     """A quicker level that did as well as `level` on a sample."""
 
-    decode_rate = 1e9
+    speed = SPEEDS["zstd"]
 
     @property
     def name(self) -> str:
@@ -34,7 +35,7 @@ class Zstd(Codec):
 
     @property
     def encode_rate(self) -> float:
-        return 250e6 if self.level <= 4 else 60e6 if self.level <= 12 else 6e6
+        return encode_rate("zstd", self.level)
 
     def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:
         if not 1 < self.level <= _HIGHEST_TUNED or sum(map(len, sample)) > _MOST_SAMPLED_NBYTES:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import numpy as np
-
 from chunkwright.advice.layouts import choose_layouts
 from chunkwright.advice.pytables import recompressible
 from chunkwright.advice.survey import select_paths, survey_schema
@@ -81,11 +79,8 @@ def outline_schema(
     )
     specs = {}
     for each in survey_schema(schema):
-        unnamed = (None,) * len(each.shape)
         codec = Compression("zstd" if format.startswith("zarr") else "gzip")
-        old = ArraySpec(
-            each.shape, np.dtype(each.dtype), each.chunks, unnamed, each.shape, None, codec
-        )
+        old = ArraySpec.of(each.spec.shape, each.spec.dtype, each.spec.chunks, compression=codec)
         relayout = replace(relayouts.get(each.path, Relayout(old.chunks)), compression=compression)
         specs[each.path] = old, _relaid(old, relayout)
     return Outline(format, relayouts, specs)

@@ -3,17 +3,18 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from chunkwright.arrays.group import Group
+from chunkwright.codecs.speeds import codec_speed
 from chunkwright.datasets.block import RowBlock, padded, widths
 from chunkwright.errors import DataError
 from chunkwright.formats.pack_layout import COLUMNS_ATTR, ColumnSpec, shape_suffix
 from chunkwright.model.compression import Compression
 from chunkwright.model.grid import slab
+from chunkwright.model.spec import ArraySpec
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import KiB, MiB
 from chunkwright.planning.planner import plan_array
@@ -29,24 +30,10 @@ _MOST_CHUNK_NBYTES = 4 * MiB
 _PADDING_NBYTES = 4 * MiB
 
 
-@dataclass(frozen=True, slots=True)
-class NewArray:
-    """An array to be created."""
-
-    shape: Shape
-    dtype: np.dtype[Any]
-    by_row: bool = True
-    """Its first axis counts rows, not their values."""
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
 class Writer(Protocol):
     def attrs(self) -> dict[str, Any]: ...
 
-    def arrays(self) -> dict[str, NewArray]: ...
+    def arrays(self) -> dict[str, ArraySpec]: ...
 
     def pieces(self, spec: ColumnSpec, block: RowBlock) -> Iterator[tuple[str, Values]]:
         """What a block adds to the end of each array, by path."""
@@ -60,9 +47,9 @@ class FlatWriter:
     def attrs(self) -> dict[str, Any]:
         return {COLUMNS_ATTR: json.dumps([spec.to_json() for spec in self._specs])}
 
-    def arrays(self) -> dict[str, NewArray]:
+    def arrays(self) -> dict[str, ArraySpec]:
         return {
-            spec.path_of(role): NewArray(shape, dtype, shape[0] - self._length in (0, 1))
+            spec.path_of(role): ArraySpec.of(shape, dtype)
             for spec in self._specs
             for role, (shape, dtype) in spec.arrays(self._length).items()
         }
@@ -122,12 +109,12 @@ class PaddedWriter:
             "store_str_as_vlen": False,
         }
 
-    def arrays(self) -> dict[str, NewArray]:
-        arrays = {s.name: NewArray((self._length, *s.largest), s.dtype) for s in self._specs}
+    def arrays(self) -> dict[str, ArraySpec]:
+        arrays = {s.name: ArraySpec.of((self._length, *s.largest), s.dtype) for s in self._specs}
         for spec in self._specs:
             if spec.varying:
                 dtype = np.dtype(np.int32 if max(spec.largest) < 2**31 else np.int64)
-                arrays[spec.name + self._suffix] = NewArray(
+                arrays[spec.name + self._suffix] = ArraySpec.of(
                     (self._length, len(spec.largest)), dtype
                 )
         return arrays
@@ -155,7 +142,11 @@ class Output:
     """
 
     def __init__(
-        self, root: Group, arrays: dict[str, NewArray], length: int, compression: Compression | None
+        self,
+        root: Group,
+        arrays: dict[str, ArraySpec],
+        length: int,
+        compression: Compression | None,
     ) -> None:
         self._filled = dict.fromkeys(arrays, 0)
         self._arrays = {}
@@ -178,19 +169,20 @@ class Output:
             self._arrays[path][start : start + len(values)] = values
 
 
-def _block_rows(arrays: dict[str, NewArray], length: int, compression: Compression) -> int:
+def _block_rows(arrays: dict[str, ArraySpec], length: int, compression: Compression) -> int:
     """How many rows share their chunks. It is planned as if all columns were one array."""
     row_nbytes = sum(stored.nbytes for stored in arrays.values()) // max(length, 1)
     least, most = _BLOCK_NBYTES
     if row_nbytes >= least or length * row_nbytes <= most:
         return 1 if row_nbytes >= least else max(length, 1)
-    row = f"V{max(row_nbytes, 1)}"
-    return plan_array((length,), row, codec=compression.name, reads=[{0: 1}], size=(least, most))[0]
+    rows = ArraySpec.of((length,), np.dtype(f"V{max(row_nbytes, 1)}"))
+    return plan_array(rows, codec_speed(compression.name), reads=[{0: 1}], size=(least, most))[0]
 
 
-def _chunks(stored: NewArray, block_rows: int, length: int) -> Shape:
+def _chunks(stored: ArraySpec, block_rows: int, length: int) -> Shape:
     count, *tail = stored.shape
-    step = block_rows if stored.by_row else block_rows * count // length // CHUNKS_PER_BLOCK
+    by_row = count - length in (0, 1)  # Offsets have one entry more than there are rows.
+    step = block_rows if by_row else block_rows * count // length // CHUNKS_PER_BLOCK
     step = max(step, 1)
     step *= -(-_LEAST_CHUNK_NBYTES // (step * stored.nbytes // count))
     return slab((min(step, count), *tail), max(_MOST_CHUNK_NBYTES // stored.dtype.itemsize, 1))

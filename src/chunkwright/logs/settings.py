@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from numbers import Real
 
+import numpy as np
+
+from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
 from chunkwright.formats.log_layout import DEFAULT_GROUP, hoomd_chunks
 from chunkwright.logs.types import NUMBERS, ColumnType, DType
@@ -68,19 +71,12 @@ class LogSettings:
             chunks = _planned(column.shape, itemsize, codec, self.reads, format)
         if format == "hdf5" and compression and column.frame_nbytes >= _OWN_CHUNK_NBYTES:
             chunks = (1, *chunks[1:])
-        dims = (None,) * len(shape)
-        return ArraySpec(shape, column.dtype, chunks, dims, (None, *shape[1:]), None, compression)
+        limits = (None, *column.shape)
+        return ArraySpec.of(shape, column.dtype, chunks, maxshape=limits, compression=compression)
 
 
 @lru_cache
 def _planned(frame: Shape, itemsize: int, codec: str, reads: str, format: Format) -> Shape:
     read = dict.fromkeys(range(len(frame) + 1), -1) | ({0: 1} if reads == "frames" else {})
-    return plan_array(
-        (0, *frame),
-        f"V{itemsize}",
-        unlimited=(0,),
-        codec=codec,
-        reads=[read],
-        appends=[{0: 1}],
-        format=format,
-    )
+    spec = ArraySpec.of((0, *frame), np.dtype(f"V{itemsize}"), maxshape=(None, *frame))
+    return plan_array(spec, codec_speed(codec), reads=[read], appends=[{0: 1}], format=format)

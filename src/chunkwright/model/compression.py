@@ -3,7 +3,7 @@
 import operator
 import re
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from chunkwright.errors import OptionError
 from chunkwright.model.messages import suggestion
@@ -64,6 +64,19 @@ class Compression:
     def foreign(self) -> bool:
         """It was found in a file, and cannot be asked for by name."""
         return self.name not in _NAMES
+
+
+class CodecSpeed(NamedTuple):
+    """What a codec costs on one core. `codecs/speeds.py` has the figures."""
+
+    chunk_seconds: float
+    """Finding one chunk and starting its decoder."""
+    decode_rate: float
+    """Decoded bytes a second."""
+    encode_rate: float
+    """Bytes a second before encoding, at the default level."""
+    stored_share: float
+    """Stored bytes for each decoded byte."""
 
 
 def parse_compression(value: object) -> Compression | None:

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from chunkwright.model.compression import CodecSpeed
 from chunkwright.model.types import Buffer
 
 DAMAGE = (RuntimeError, ValueError, IndexError, OverflowError)
@@ -24,16 +25,16 @@ class Codec(ABC):
 
     __slots__ = ()
 
-    decode_rate: ClassVar[float]
-    """Rough decoded bytes a second, on one core."""
+    speed: ClassVar[CodecSpeed]
 
     @property
     @abstractmethod
     def name(self) -> str: ...
 
     @property
-    @abstractmethod
-    def encode_rate(self) -> float: ...
+    def encode_rate(self) -> float:
+        """Rough bytes a second on one core, at its own settings."""
+        return self.speed.encode_rate
 
     @property
     def planes(self) -> int:
@@ -107,7 +108,7 @@ class Pipeline:
     @property
     def decode_rate(self) -> float:
         """Rough decoded bytes a second, on one core."""
-        return 1 / (1 / _COPY_RATE + sum(1 / stage.decode_rate for stage in self.stages))
+        return 1 / (1 / _COPY_RATE + sum(1 / stage.speed.decode_rate for stage in self.stages))
 
     @property
     def encode_rate(self) -> float:

@@ -12,7 +12,9 @@ from chunkwright.model.messages import suggestion
 from chunkwright.model.types import Shape
 
 
-class Variable(NamedTuple):
+class Declaration(NamedTuple):
+    """A variable as a `Schema` is given it."""
+
     dims: tuple[str, ...]
     dtype: np.dtype[Any]
 
@@ -29,8 +31,8 @@ class Schema:
     """
 
     dims: dict[str, int]
-    variables: dict[str, Variable]
-    coords: dict[str, Variable]
+    variables: dict[str, Declaration]
+    coords: dict[str, Declaration]
     unlimited: frozenset[str]
     chunks: dict[str, int] | None
 
@@ -62,7 +64,7 @@ class Schema:
         variable = self.variables[name] if name in self.variables else self.coords[name]
         return tuple(self.dims[dim] for dim in variable.dims)
 
-    def _variable(self, name: str, value: Any) -> Variable:
+    def _variable(self, name: str, value: Any) -> Declaration:
         try:
             dims, dtype = (value["dims"], value["dtype"]) if isinstance(value, Mapping) else value
             dims, dtype = (dims,) if isinstance(dims, str) else tuple(dims), np.dtype(dtype)
@@ -71,7 +73,7 @@ class Schema:
                 f"variable {name!r} must be its dimensions and a dtype, "
                 f"such as (('time', 'lat'), 'f4'), not {value!r}."
             ) from error
-        return Variable(self._known(dims, f"variable {name!r}"), dtype)
+        return Declaration(self._known(dims, f"variable {name!r}"), dtype)
 
     def _known(self, names: Iterable[str], owner: str) -> tuple[str, ...]:
         names = (names,) if isinstance(names, str) else tuple(names)

@@ -1,5 +1,6 @@
 """The format-neutral description of an array."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -13,7 +14,7 @@ Format: TypeAlias = Literal["hdf5", "netcdf4", "netcdf3", "zarr2", "zarr3"]
 
 @dataclass(frozen=True, slots=True)
 class ArraySpec:
-    """An array as it is, or as it is to be created."""
+    """The one description of an array: as it is, as it is planned, or as it is to be created."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -34,8 +35,46 @@ class ArraySpec:
     encoding: Any = field(default=None, compare=False)
     """The exact codecs, in terms that only the format knows. Other formats ignore it."""
 
+    @classmethod
+    def of(
+        cls, shape: Shape, dtype: np.dtype[Any], chunks: Shape | None = None, **others: Any
+    ) -> "ArraySpec":
+        """A spec whose axes have no names and cannot grow, unless `others` says so."""
+        return cls(
+            shape, dtype, chunks, **{"dims": (None,) * len(shape), "maxshape": shape} | others
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all its values, as NumPy counts it."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def whole(self) -> Shape:
+        """The one chunk that holds it all."""
+        return tuple(max(length, 1) for length in self.shape)
+
+    @property
+    def unlimited(self) -> frozenset[int]:
+        """The axes that may grow without limit."""
+        return frozenset(axis for axis, limit in enumerate(self.maxshape) if limit is None)
+
+    @property
+    def codec(self) -> str:
+        """The name of its compressor, or "none"."""
+        return self.compression.name if self.compression else "none"
+
+    def fit(self, chunks: Shape) -> Shape:
+        """`chunks`, with -1 spelled out, and no longer than the array can ever become."""
+        return tuple(
+            max(length if chunk == -1 else chunk if limit is None else min(chunk, limit), 1)
+            for chunk, length, limit in zip(chunks, self.shape, self.maxshape, strict=True)
+        )
+
 
 class Dimension(NamedTuple):
+    """A named axis that the arrays of a netCDF group share."""
+
     length: int
     unlimited: bool
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from chunkwright.errors import OptionError
+from chunkwright.model.compression import CodecSpeed
 from chunkwright.model.messages import suggestion
 from chunkwright.model.units import KiB, MiB
 
@@ -37,17 +38,6 @@ class Storage(NamedTuple):
     """The smallest chunk that deserves a file or an object of its own."""
 
 
-class CodecSpeed(NamedTuple):
-    name: str
-    chunk_seconds: float
-    """Finding one chunk and starting its decoder."""
-    decode_rate: float
-    """Decoded bytes a second on one core."""
-    encode_rate: float
-    stored_share: float
-    """Stored bytes for each decoded byte."""
-
-
 _STORAGES = {
     "local": Storage("local", 2e-6, 1, 8e9, SizeRange(32 * KiB, 4 * MiB), 1 * MiB),
     "parallel": Storage("parallel", 1e-3, 4, 1e9, SizeRange(256 * KiB, 16 * MiB), 4 * MiB),
@@ -58,24 +48,6 @@ _STORAGE_ALIASES = {
     **dict.fromkeys(["lustre", "gpfs", "pfs", "parallel-fs", "parallel-file-system"], "parallel"),
     **dict.fromkeys(["s3", "cloud", "object-storage", "object-store"], "object"),
 }
-
-# The first three are measured, and the rest rough. Real data inflates at 0.6 to 2.4 GB/s.
-# Calibration replaces them with a file's own.
-_CODECS = {
-    codec.name: codec
-    for codec in (
-        CodecSpeed("none", 3e-6, 40e9, 20e9, 1.0),
-        CodecSpeed("gzip", 22e-6, 1.5e9, 170e6, 0.35),
-        CodecSpeed("zstd", 6e-6, 2.4e9, 500e6, 0.35),
-        CodecSpeed("blosc", 8e-6, 3e9, 800e6, 0.45),
-        CodecSpeed("lz4", 5e-6, 4e9, 700e6, 0.55),
-        CodecSpeed("bitshuffle", 10e-6, 2e9, 700e6, 0.45),
-        CodecSpeed("lzf", 5e-6, 800e6, 300e6, 0.55),
-        CodecSpeed("szip", 15e-6, 200e6, 200e6, 0.45),
-        CodecSpeed("bzip2", 50e-6, 40e6, 12e6, 0.3),
-    )
-}
-_OTHER_CODEC = CodecSpeed("other", 15e-6, 400e6, 100e6, 0.4)
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +107,3 @@ def storage_named(name: object) -> Storage:
     if preset is None:
         raise OptionError(f"storage={name!r} is not known. {suggestion(name, _STORAGES, 'kinds')}")
     return preset
-
-
-def codec_named(name: str) -> CodecSpeed:
-    return _CODECS.get(name) or _OTHER_CODEC._replace(name=name)

@@ -6,38 +6,38 @@ from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.grammar import Lengths
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 
 _WHOLE_NBYTES = 64 * MiB
 """The largest chunk that the unnamed axes of a contiguous array are left whole for."""
 
 
-def explicit_chunks(subject: Subject, lengths: Lengths) -> Shape | None:
-    """The chunks of `subject`, or None if `lengths` names none of its axes.
+def explicit_chunks(variable: Variable, lengths: Lengths) -> Shape | None:
+    """The chunks of `variable`, or None if `lengths` names none of its axes.
 
     An axis that is not named keeps its chunk length.
     """
-    asked = lengths.on(subject)
+    asked = lengths.on(variable)
     if not asked:
         return None
-    if subject.index:
-        return index_chunks(subject)
-    kept = subject.chunks or subject.whole
-    fitted = subject.fit(tuple(asked.get(axis, length) for axis, length in enumerate(kept)))
-    if subject.chunks or subject.nbytes_of(fitted) <= _WHOLE_NBYTES:
+    if variable.index:
+        return index_chunks(variable)
+    kept = variable.spec.chunks or variable.spec.whole
+    fitted = variable.spec.fit(tuple(asked.get(axis, length) for axis, length in enumerate(kept)))
+    if variable.spec.chunks or variable.nbytes_of(fitted) <= _WHOLE_NBYTES:
         return tuple(fitted[axis] if axis in asked else n for axis, n in enumerate(kept))
     others = [axis for axis in range(len(kept)) if axis not in asked]
-    block_nbytes = subject.itemsize * math.prod(fitted[axis] for axis in asked)
+    block_nbytes = variable.itemsize * math.prod(fitted[axis] for axis in asked)
     cut = default_chunks([kept[axis] for axis in others], block_nbytes, format="zarr")
     chosen = dict(zip(others, cut, strict=True))
     return tuple(chosen.get(axis, length) for axis, length in enumerate(fitted))
 
 
-def index_chunks(subject: Subject) -> Shape | None:
+def index_chunks(variable: Variable) -> Shape | None:
     """One chunk for a coordinate variable, or None if it is as good as that already."""
-    (length,) = subject.shape
-    if subject.stored and (subject.chunks is None or subject.chunks[0] >= length):
+    (length,) = variable.spec.shape
+    if variable.stored and (variable.spec.chunks is None or variable.spec.chunks[0] >= length):
         return None
     if length == 0:
-        return default_chunks((0,), subject.itemsize, unlimited=subject.unlimited)
-    return (min(length, max(_WHOLE_NBYTES // subject.itemsize, 1)),)
+        return default_chunks((0,), variable.itemsize, unlimited=variable.spec.unlimited)
+    return (min(length, max(_WHOLE_NBYTES // variable.itemsize, 1)),)

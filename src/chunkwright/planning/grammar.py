@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.model.messages import suggestion
 from chunkwright.model.units import parse_size
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 
 Key = str | int
 """A dimension's name or an axis number. Digits are a number unless they are a name."""
@@ -44,51 +44,51 @@ class Lengths:
             return "x".join(str(length) for _, length in self.items)
         return ",".join(f"{key}={length}" for key, length in self.items)
 
-    def on(self, subject: Subject) -> dict[int, int]:
-        """The number for each axis of `subject` that is named."""
-        if self.rank not in (None, len(subject.shape)):
+    def on(self, variable: Variable) -> dict[int, int]:
+        """The number for each axis of `variable` that is named."""
+        if self.rank not in (None, len(variable.spec.shape)):
             return {}
         found: dict[int, int] = {}
         for key, length in self.items:
-            for axis in _axes(key, subject):
+            for axis in _axes(key, variable):
                 if found.setdefault(axis, length) != length:
                     raise OptionError(
-                        f"{self.option} gives axis {axis} of {subject.name!r} twice, "
+                        f"{self.option} gives axis {axis} of {variable.name!r} twice, "
                         f"as {found[axis]} and as {length}. Give it once."
                     )
         return found
 
-    def unknown(self, subjects: Sequence[Subject]) -> list[Key]:
-        return [key for key, _ in self.items if not any(_axes(key, each) for each in subjects)]
+    def unknown(self, variables: Sequence[Variable]) -> list[Key]:
+        return [key for key, _ in self.items if not any(_axes(key, each) for each in variables)]
 
     def without(self, keys: Sequence[Key]) -> "Lengths":
         return replace(self, items=tuple(item for item in self.items if item[0] not in keys))
 
-    def check(self, subjects: Sequence[Subject]) -> None:
+    def check(self, variables: Sequence[Variable]) -> None:
         """Refuse a name or a rank that no array has, since it would silently do nothing."""
-        ranks = sorted({len(each.shape) for each in subjects})
+        ranks = sorted({len(each.spec.shape) for each in variables})
         if self.rank is not None and self.rank not in ranks:
             raise OptionError(
                 f"{self.option}={self} is for arrays of rank {self.rank}, and there are none. "
                 f"{_ranks(ranks)} Give one length for each axis, or name the dimensions."
             )
-        for key in self.unknown(subjects):
+        for key in self.unknown(variables):
             if isinstance(key, int) or AXIS_NUMBER.fullmatch(key):
                 raise OptionError(
                     f"{self.option} names axis {key}, which no array has. "
                     f"{_ranks(ranks)} Axes are counted from 0; a shape is written like 24x50x50."
                 )
             raise OptionError(
-                f"{self.option} names the unknown dimension {key!r}. {_hint(key, subjects)}"
+                f"{self.option} names the unknown dimension {key!r}. {_hint(key, variables)}"
             )
 
 
-def _axes(key: Key, subject: Subject) -> list[int]:
+def _axes(key: Key, variable: Variable) -> list[int]:
     if isinstance(key, str):
-        if key in subject.dims or not AXIS_NUMBER.fullmatch(key):
-            return [axis for axis, dim in enumerate(subject.dims) if dim == key]
+        if key in variable.spec.dims or not AXIS_NUMBER.fullmatch(key):
+            return [axis for axis, dim in enumerate(variable.spec.dims) if dim == key]
         key = int(key)
-    rank = len(subject.shape)
+    rank = len(variable.spec.shape)
     return [key % rank] if -rank <= key < rank else []
 
 
@@ -96,8 +96,8 @@ def _ranks(ranks: Sequence[int]) -> str:
     return f"The arrays have rank {' or '.join(map(str, ranks))}."
 
 
-def _hint(key: str, subjects: Sequence[Subject]) -> str:
-    names = list(dict.fromkeys(_names(subjects)))
+def _hint(key: str, variables: Sequence[Variable]) -> str:
+    names = list(dict.fromkeys(_names(variables)))
     if not names:
         return "The arrays have no dimension names: use axis numbers, counted from 0."
     folded = key.casefold()
@@ -110,8 +110,8 @@ def _hint(key: str, subjects: Sequence[Subject]) -> str:
     return f"Did you mean {near[0]!r}?" if near else suggestion(key, names, "dimensions")
 
 
-def _names(subjects: Sequence[Subject]) -> Iterator[str]:
-    return (dim for each in subjects for dim in each.dims if dim is not None)
+def _names(variables: Sequence[Variable]) -> Iterator[str]:
+    return (dim for each in variables for dim in each.spec.dims if dim is not None)
 
 
 class Pattern(NamedTuple):

@@ -1,16 +1,15 @@
 """Plan the chunks of many arrays, or of one, by whichever method a request calls for."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import DTypeLike
-
+from chunkwright.model.compression import CodecSpeed
 from chunkwright.model.messages import warn
+from chunkwright.model.spec import ArraySpec
 from chunkwright.model.types import Shape
-from chunkwright.planning.costs import Calibration, CostModel, codec_named
+from chunkwright.planning.costs import Calibration, CostModel
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.explicit import index_chunks
 from chunkwright.planning.grammar import Key, Pattern
@@ -19,7 +18,7 @@ from chunkwright.planning.ratio import solving
 from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.search import best_chunks
 from chunkwright.planning.shards import choose_shards
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 from chunkwright.planning.workload import Query, Workload
 
 _GROWN = 1024
@@ -30,68 +29,70 @@ _MOST_BOUNDS = 4
 
 
 def workload_of(
-    subject: Subject, request: PlanRequest, model: CostModel, lead: Subject
+    variable: Variable, request: PlanRequest, model: CostModel, lead: Variable
 ) -> Workload | None:
     """None if no read or append concerns the array. `lead` is the largest that one does.
 
     With a size but no reads, the workload is a line along each axis, which favours none.
     """
-    shape = _planned_shape(subject, request)
+    shape = _planned_shape(variable, request)
     if request.reads or request.appends:
-        bounds = _bounds(subject, lead)
-        reads = (_read(each, subject, shape, bounds) for each in request.reads)
+        bounds = _bounds(variable, lead)
+        reads = (_read(each, variable, shape, bounds) for each in request.reads)
         queries = [query for query in reads if query]
-        queries += [query for each in request.appends if (query := _append(each, subject, shape))]
+        queries += [query for each in request.appends if (query := _append(each, variable, shape))]
     else:
-        queries = [_box(subject, shape, {axis: -1}, 1.0) for axis in range(len(shape))]
+        queries = [_box(variable, shape, {axis: -1}, 1.0) for axis in range(len(shape))]
     if not any(query.weight for query in queries):
         return None
-    return Workload(shape, subject.itemsize, tuple(queries), model)
+    return Workload(shape, variable.itemsize, tuple(queries), model)
 
 
-def _planned_shape(subject: Subject, request: PlanRequest) -> Shape:
+def _planned_shape(variable: Variable, request: PlanRequest) -> Shape:
     """An unlimited axis that is empty, or is appended to, grows until it can fill any chunk."""
-    appended = {axis for pattern in request.appends for axis in pattern.lengths.on(subject)}
-    shape = list(subject.whole)
-    for axis in sorted(subject.unlimited):
-        if axis in appended or subject.shape[axis] == 0:
-            record_nbytes = math.prod(shape) // shape[axis] * subject.itemsize
+    appended = {axis for pattern in request.appends for axis in pattern.lengths.on(variable)}
+    shape = list(variable.spec.whole)
+    for axis in sorted(variable.spec.unlimited):
+        if axis in appended or variable.spec.shape[axis] == 0:
+            record_nbytes = math.prod(shape) // shape[axis] * variable.itemsize
             shape[axis] = max(shape[axis], _GROWN, request.sizes.high // record_nbytes)
     return tuple(shape)
 
 
-def _bounds(subject: Subject, lead: Subject) -> dict[int, int]:
+def _bounds(variable: Variable, lead: Variable) -> dict[int, int]:
     """A short last axis that the data lacks holds bounds, which are read together."""
-    last, dim = len(subject.shape) - 1, subject.dims[-1]
-    own = dim is not None and dim not in lead.dims
-    return {last: -1} if own and last and subject.shape[last] <= _MOST_BOUNDS else {}
+    last, dim = len(variable.spec.shape) - 1, variable.spec.dims[-1]
+    own = dim is not None and dim not in lead.spec.dims
+    return {last: -1} if own and last and variable.spec.shape[last] <= _MOST_BOUNDS else {}
 
 
-def _read(pattern: Pattern, subject: Subject, shape: Shape, bounds: dict[int, int]) -> Query | None:
-    named = pattern.lengths.on(subject)
+def _read(
+    pattern: Pattern, variable: Variable, shape: Shape, bounds: dict[int, int]
+) -> Query | None:
+    named = pattern.lengths.on(variable)
     if pattern.lengths.items and not named:
         return None
-    return _box(subject, shape, bounds | named, pattern.weight)
+    return _box(variable, shape, bounds | named, pattern.weight)
 
 
-def _box(subject: Subject, shape: Shape, named: dict[int, int], weight: float) -> Query:
+def _box(variable: Variable, shape: Shape, named: dict[int, int], weight: float) -> Query:
     extents = tuple(
         n if named.get(a) == -1 else min(named.get(a, 1), n) for a, n in enumerate(shape)
     )
-    whole = [_spoken(subject, axis) for axis in sorted(named) if named[axis] == -1]
+    whole = [_spoken(variable, axis) for axis in sorted(named) if named[axis] == -1]
     words = [f"all of {', '.join(whole)}"] if whole else []
-    words += [f"{n} of {_spoken(subject, axis)}" for axis, n in sorted(named.items()) if n != -1]
+    words += [f"{n} of {_spoken(variable, axis)}" for axis, n in sorted(named.items()) if n != -1]
     return Query(extents, weight, label=f"read {', '.join(words) or 'one value'}")
 
 
-def _spoken(subject: Subject, axis: int) -> str:
-    return f"axis {axis}" if subject.dims[axis] is None else str(subject.dims[axis])
+def _spoken(variable: Variable, axis: int) -> str:
+    return f"axis {axis}" if variable.spec.dims[axis] is None else str(variable.spec.dims[axis])
 
 
-def _append(pattern: Pattern, subject: Subject, shape: Shape) -> Query | None:
-    for axis, steps in pattern.lengths.on(subject).items():
+def _append(pattern: Pattern, variable: Variable, shape: Shape) -> Query | None:
+    for axis, steps in pattern.lengths.on(variable).items():
         extents = (*shape[:axis], min(steps, shape[axis]), *shape[axis + 1 :])
-        return Query(extents, pattern.weight, axis, f"append {steps} to {_spoken(subject, axis)}")
+        return Query(extents, pattern.weight, axis, f"append {steps} to {_spoken(variable, axis)}")
     return None
 
 
@@ -102,128 +103,129 @@ class ChunkChoice(NamedTuple):
     arrays: dict[str, ArrayPlan]
     method: str
     request: PlanRequest
-    subjects: tuple[Subject, ...]
+    variables: tuple[Variable, ...]
 
 
-def plan_array(
-    shape: Shape,
-    dtype: DTypeLike,
-    *,
-    unlimited: Collection[int] = (),
-    codec: str = "gzip",
-    **options: Any,
-) -> Shape:
+def plan_array(spec: ArraySpec, speed: CodecSpeed, **options: Any) -> Shape:
     """The chunks for one new array. `options` are those of `plan`, with axis numbers."""
-    maxshape = tuple(None if axis in unlimited else n for axis, n in enumerate(shape))
-    subject = Subject("/array", shape, np.dtype(dtype), (None,) * len(shape), maxshape, codec=codec)
-    plan = choose_chunks([subject], read_request({"format": "hdf5", **options}))
-    return plan.arrays["array"].chunks if shape else ()
+    request = read_request({"format": "hdf5", **options})
+    plan = choose_chunks([Variable("/array", spec)], request, lambda _: speed)
+    return plan.arrays["array"].chunks if spec.shape else ()
 
 
 def choose_chunks(
-    subjects: Sequence[Subject],
+    variables: Sequence[Variable],
     request: PlanRequest,
+    speed_of: Callable[[str], CodecSpeed],
     *,
     dims: Mapping[str, int] | None = None,
     models: Mapping[str, Calibration] | None = None,
 ) -> ChunkChoice:
-    """`dims` gives the order of the dimensions, and any that no array has.
+    """Choose the chunks and shards of each variable, by the method that `request` calls for.
 
-    `models` are calibrated ones, by codec. Other codecs take the request's preset.
+    `dims` gives the order of the dimensions, and any that no array has. `models` are calibrated
+    ones, by codec. Other codecs cost what `speed_of` says of their name.
     """
-    planner = _Planner([each for each in subjects if each.shape], request, models or {})
+    variables = [each for each in variables if each.spec.shape]
+    planner = _Planner(variables, request, models or {})
     dims = dims or {}
-    if not planner.subjects:
+    if not planner.variables:
         method = "default"
     elif request.ratio is not None:
         method = planner.by_ratio(dims)
     elif request.asks_for_chunks:
-        method = planner.by_workload()
+        method = planner.by_workload(speed_of)
     else:
         method = planner.by_default()
     planner.gather_indexes()
-    lengths = _unplanned(planner.subjects, dims) | planner.lengths
-    letters = _letters(planner.subjects)
+    lengths = _unplanned(planner.variables, dims) | planner.lengths
+    letters = _letters(planner.variables)
     lengths = {key: length for key, length in lengths.items() if key not in letters}
-    return ChunkChoice(lengths, planner.arrays, method, request, tuple(planner.subjects))
+    return ChunkChoice(lengths, planner.arrays, method, request, tuple(planner.variables))
 
 
-def _unplanned(subjects: Sequence[Subject], dims: Mapping[str, int]) -> dict[Key, int]:
+def _unplanned(variables: Sequence[Variable], dims: Mapping[str, int]) -> dict[Key, int]:
     """A dimension that no plan concerns stays as its largest array has it."""
     lengths: dict[Key, int] = {name: max(length, 1) for name, length in dims.items()}
-    lengths |= {dim: 1 for each in subjects for dim in each.dims if dim is not None}
-    for subject in sorted(subjects, key=lambda each: (not each.index, each.nbytes)):
-        kept = subject.whole if subject.index else subject.chunks or subject.whole
-        lengths |= {d: n for d, n in zip(subject.dims, kept, strict=True) if d is not None}
+    lengths |= {dim: 1 for each in variables for dim in each.spec.dims if dim is not None}
+    for variable in sorted(variables, key=lambda each: (not each.index, each.nbytes)):
+        kept = (
+            variable.spec.whole if variable.index else variable.spec.chunks or variable.spec.whole
+        )
+        lengths |= {d: n for d, n in zip(variable.spec.dims, kept, strict=True) if d is not None}
     return lengths
 
 
-def _letters(subjects: Sequence[Subject]) -> set[str | None]:
+def _letters(variables: Sequence[Variable]) -> set[str | None]:
     """The dimensions that only spell out netCDF's strings, and that xarray therefore hides."""
-    spelling = [each.stored and each.dtype == "S1" for each in subjects]
-    pairs = list(zip(subjects, spelling, strict=True))
-    others = {dim for each, spells in pairs for dim in (each.dims[:-1] if spells else each.dims)}
-    return {each.dims[-1] for each, spells in pairs if spells} - others
+    spelling = [each.stored and each.spec.dtype == "S1" for each in variables]
+    pairs = list(zip(variables, spelling, strict=True))
+    others = {
+        dim for each, spells in pairs for dim in (each.spec.dims[:-1] if spells else each.spec.dims)
+    }
+    return {each.spec.dims[-1] for each, spells in pairs if spells} - others
 
 
 class _Planner:
     def __init__(
-        self, subjects: list[Subject], request: PlanRequest, models: Mapping[str, Calibration]
+        self, variables: list[Variable], request: PlanRequest, models: Mapping[str, Calibration]
     ) -> None:
-        self.subjects = subjects
+        self.variables = variables
         self.arrays: dict[str, ArrayPlan] = {}
         self.lengths: dict[Key, int] = {}
         """By dimension. The largest array that has a dimension decides."""
         self._request = request
         self._models = models
-        data = [each for each in subjects if not each.index]
+        data = [each for each in variables if not each.index]
         self._data = sorted(data, key=lambda each: (each.coordinate, -each.nbytes))
 
     def by_default(self) -> str:
-        for subject in self._data:
-            self._add(subject, default_for(subject, self._request.format))
+        for variable in self._data:
+            self._add(variable, default_for(variable, self._request.format))
         return "default"
 
-    def by_workload(self) -> str:
+    def by_workload(self, speed_of: Callable[[str], CodecSpeed]) -> str:
         request = self._request
         for pattern in (*request.reads, *request.appends):
-            pattern.lengths.check(self.subjects)
+            pattern.lengths.check(self.variables)
         found: dict[tuple[Workload, tuple[Shape, ...]], Shape] = {}
-        for subject in self._data:
-            preset = CostModel(request.storage, codec_named(subject.codec))
-            model, present = self._models.get(subject.codec, (preset, None))
-            lead = next((each._subject for each in self.arrays.values()), subject)
-            workload = workload_of(subject, request, model, lead)
-            if workload and not self._flat_suits(subject, lead, workload):
+        for variable in self._data:
+            preset = CostModel(request.storage, speed_of(variable.spec.codec))
+            model, present = self._models.get(variable.spec.codec, (preset, None))
+            lead = next((each._variable for each in self.arrays.values()), variable)
+            workload = workload_of(variable, request, model, lead)
+            if workload and not self._flat_suits(variable, lead, workload):
                 workload = replace(workload, present_model=present)
-                key = (workload, self._preferred(subject, workload.shape))
+                key = (workload, self._preferred(variable, workload.shape))
                 if key not in found:
                     found[key] = best_chunks(workload, request.sizes, key[1])
-                self._add(subject, found[key], workload)
+                self._add(variable, found[key], workload)
         return "workload"
 
-    def _flat_suits(self, subject: Subject, lead: Subject, workload: Workload) -> bool:
+    def _flat_suits(self, variable: Variable, lead: Variable, workload: Workload) -> bool:
         """No chunks beat a contiguous array that is only ever read whole, such as a mask."""
-        flat = subject.stored and not subject.chunks and subject.codec == "none"
-        stays = not subject.unlimited and not self._request.format.startswith("zarr")
-        lesser = None not in subject.dims and set(subject.dims) < set(lead.dims)
-        whole = all(query.extents == subject.shape for query in workload.queries)
+        flat = variable.stored and not variable.spec.chunks and variable.spec.codec == "none"
+        stays = not variable.spec.unlimited and not self._request.format.startswith("zarr")
+        lesser = None not in variable.spec.dims and set(variable.spec.dims) < set(lead.spec.dims)
+        whole = all(query.extents == variable.spec.shape for query in workload.queries)
         return flat and stays and lesser and whole
 
-    def _preferred(self, subject: Subject, shape: Shape) -> tuple[Shape, ...]:
+    def _preferred(self, variable: Variable, shape: Shape) -> tuple[Shape, ...]:
         """Chunks that line up with those of larger arrays suit dask; kept ones copy fastest."""
         shared = tuple(
-            min(self.lengths.get(k, n), n) for k, n in zip(subject.keys, shape, strict=True)
+            min(self.lengths.get(k, n), n) for k, n in zip(variable.keys, shape, strict=True)
         )
-        named = bool(self.arrays) and None not in subject.dims
-        return tuple(chunks for chunks in (shared if named else None, subject.chunks) if chunks)
+        named = bool(self.arrays) and None not in variable.spec.dims
+        return tuple(
+            chunks for chunks in (shared if named else None, variable.spec.chunks) if chunks
+        )
 
     def by_ratio(self, dims: Mapping[str, int]) -> str:
         request = self._request
-        used = {dim for each in self.subjects for dim in each.dims}
-        lengths = solving.checked_ratio(request, self.subjects, [d for d in dims if d not in used])
+        used = {dim for each in self.variables for dim in each.spec.dims}
+        lengths = solving.checked_ratio(request, self.variables, [d for d in dims if d not in used])
         named = [
-            (each, solving.given_ratios(each, lengths)) for each in solving.families(self.subjects)
+            (each, solving.given_ratios(each, lengths)) for each in solving.families(self.variables)
         ]
         named = [pair for pair in named if pair[1] or not lengths.items]
         if not named:
@@ -252,30 +254,32 @@ class _Planner:
             warn(f"no shape for {missed[0]!r}{more} is within tolerance, so the nearest is used.")
 
     def _add_family(self, family: solving.Family, chunks: dict[Key, int]) -> None:
-        for subject in sorted(family.subjects, key=lambda each: (each.coordinate, -each.nbytes)):
-            if not subject.index:
-                self._add(subject, tuple(chunks[key] for key in subject.keys))
+        for variable in sorted(family.variables, key=lambda each: (each.coordinate, -each.nbytes)):
+            if not variable.index:
+                self._add(variable, tuple(chunks[key] for key in variable.keys))
 
     def gather_indexes(self) -> None:
-        for subject in self.subjects:
-            concerned = subject.index and (subject.dims[0] in self.lengths or not self.arrays)
-            if concerned and (chunks := index_chunks(subject)):
-                self.arrays[subject.name] = ArrayPlan(chunks, None, subject)
-
-    def _add(self, subject: Subject, chunks: Shape, workload: Workload | None = None) -> None:
-        request, chunks, shards = self._request, subject.fit(chunks), None
-        if request.format == "zarr3":
-            growing = {axis for each in request.appends for axis in each.lengths.on(subject)}
-            shards = choose_shards(
-                subject, chunks, request.shards, request.storage, planned=True, growing=growing
+        for variable in self.variables:
+            concerned = variable.index and (
+                variable.spec.dims[0] in self.lengths or not self.arrays
             )
-        for key, length in zip(subject.keys, chunks, strict=True):
+            if concerned and (chunks := index_chunks(variable)):
+                self.arrays[variable.name] = ArrayPlan(chunks, None, variable)
+
+    def _add(self, variable: Variable, chunks: Shape, workload: Workload | None = None) -> None:
+        request, chunks, shards = self._request, variable.spec.fit(chunks), None
+        if request.format == "zarr3":
+            growing = {axis for each in request.appends for axis in each.lengths.on(variable)}
+            shards = choose_shards(
+                variable, chunks, request.shards, request.storage, planned=True, growing=growing
+            )
+        for key, length in zip(variable.keys, chunks, strict=True):
             if isinstance(key, str) or not self.arrays:
                 self.lengths.setdefault(key, length)
-        self.arrays[subject.name] = ArrayPlan(chunks, shards, subject, workload)
+        self.arrays[variable.name] = ArrayPlan(chunks, shards, variable, workload)
 
 
-def default_for(subject: Subject, format: str) -> Shape:
+def default_for(variable: Variable, format: str) -> Shape:
     """An array that has records already is planned as it stands, since it may never grow."""
-    growing = [axis for axis in subject.unlimited if subject.shape[axis] <= 1]
-    return default_chunks(subject.shape, subject.itemsize, unlimited=growing, format=format)
+    growing = [axis for axis in variable.spec.unlimited if variable.spec.shape[axis] <= 1]
+    return default_chunks(variable.spec.shape, variable.itemsize, unlimited=growing, format=format)

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 from chunkwright.model.grid import Grid
 from chunkwright.model.types import Shape
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 from chunkwright.planning.workload import Estimate, Query, Workload
 
 
-class Comparison(NamedTuple):
+class QueryCosts(NamedTuple):
+    """What one query costs before and after."""
+
     query: Query
     present: Estimate | None
     """None if the array is not stored anywhere yet."""
@@ -59,19 +61,20 @@ class ArrayPlan:
 
     chunks: Shape
     shards: Shape | None
-    _subject: Subject = field(repr=False)
+    _variable: Variable = field(repr=False)
     _workload: Workload | None = field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        subject = self._subject
-        known = subject.stored or subject.chunks is not None
+        variable = self._variable
         return {
-            "shape": list(subject.shape),
-            "dims": list(subject.dims),
-            "dtype": str(subject.dtype),
-            "codec": subject.codec,
-            "present": _layout(subject, subject.chunks, subject.shards) if known else None,
-            "proposed": _layout(subject, self.chunks, self.shards),
+            "shape": list(variable.spec.shape),
+            "dims": list(variable.spec.dims),
+            "dtype": str(variable.spec.dtype),
+            "codec": variable.spec.codec,
+            "present": _layout(variable, variable.spec.chunks, variable.spec.shards)
+            if variable.has_layout
+            else None,
+            "proposed": _layout(variable, self.chunks, self.shards),
             "workload": [
                 {
                     "query": each.query.label,
@@ -84,27 +87,28 @@ class ArrayPlan:
             ],
         }
 
-    def _comparisons(self) -> list[Comparison]:
-        subject, workload = self._subject, self._workload
+    def _comparisons(self) -> list[QueryCosts]:
+        variable, workload = self._variable, self._workload
         if workload is None:
             return []
-        known = subject.stored or subject.chunks is not None
         return [
-            Comparison(
+            QueryCosts(
                 query,
-                workload.as_stored.estimate(query, subject.chunks) if known else None,
+                workload.as_stored.estimate(query, variable.spec.chunks)
+                if variable.has_layout
+                else None,
                 workload.estimate(query, self.chunks),
             )
             for query in workload.queries
         ]
 
 
-def _layout(subject: Subject, chunks: Shape | None, shards: Shape | None) -> dict[str, Any]:
+def _layout(variable: Variable, chunks: Shape | None, shards: Shape | None) -> dict[str, Any]:
     return {
         "chunks": list(chunks) if chunks else None,
-        "chunk_nbytes": subject.nbytes_of(chunks) if chunks else None,
-        "chunk_count": Grid(subject.shape, chunks).count if chunks else None,
+        "chunk_nbytes": variable.nbytes_of(chunks) if chunks else None,
+        "chunk_count": Grid(variable.spec.shape, chunks).count if chunks else None,
         "shards": list(shards) if shards else None,
-        "shard_nbytes": subject.nbytes_of(shards) if shards else None,
-        "shard_count": Grid(subject.shape, shards).count if shards else None,
+        "shard_nbytes": variable.nbytes_of(shards) if shards else None,
+        "shard_count": Grid(variable.spec.shape, shards).count if shards else None,
     }

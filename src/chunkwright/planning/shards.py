@@ -14,7 +14,7 @@ from chunkwright.model.units import MiB, parse_size
 from chunkwright.planning.costs import Storage
 from chunkwright.planning.default import even
 from chunkwright.planning.grammar import Lengths, parse_shape
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 
 ShardChoice: TypeAlias = Lengths | int | Literal["auto", "none"] | None
 """A shape, a size, or a word. None leaves it to the planner whether to shard at all."""
@@ -40,7 +40,7 @@ def parse_shards(value: Any) -> ShardChoice:
 
 
 def choose_shards(
-    subject: Subject,
+    variable: Variable,
     chunks: Shape,
     choice: ShardChoice,
     storage: Storage,
@@ -48,28 +48,34 @@ def choose_shards(
     planned: bool,
     growing: Collection[int] = (),
 ) -> Shape | None:
-    """The shards for `subject` in `chunks`, which were `planned` or else asked for.
+    """The shards for `variable` in `chunks`, which were `planned` or else asked for.
 
     An append rewrites a whole shard, so shards are one chunk deep along `growing` axes.
     """
-    if choice == "none" or subject.index:
+    if choice == "none" or variable.index:
         return None
-    if isinstance(choice, Lengths) and (asked := choice.on(subject)):
-        return _multiples(subject, chunks, asked, planned=planned)
+    if isinstance(choice, Lengths) and (asked := choice.on(variable)):
+        return _multiples(variable, chunks, asked, planned=planned)
     if isinstance(choice, int):
-        return _of_size(subject, chunks, choice // subject.nbytes_of(chunks), growing)
-    if choice != "auto" and chunks == subject.chunks and (subject.shards or not planned):
-        return subject.shards
-    small = subject.nbytes_of(chunks) < storage.file_nbytes
-    if choice == "auto" or (small and (planned or subject.shards)):
+        return _of_size(variable, chunks, choice // variable.nbytes_of(chunks), growing)
+    if (
+        choice != "auto"
+        and chunks == variable.spec.chunks
+        and (variable.spec.shards or not planned)
+    ):
+        return variable.spec.shards
+    small = variable.nbytes_of(chunks) < storage.file_nbytes
+    if choice == "auto" or (small and (planned or variable.spec.shards)):
         nbytes = max(_SHARD_NBYTES, 8 * storage.file_nbytes)
-        count = min(nbytes // subject.nbytes_of(chunks), _MOST_CHUNKS)
-        return _of_size(subject, chunks, count, growing)
+        count = min(nbytes // variable.nbytes_of(chunks), _MOST_CHUNKS)
+        return _of_size(variable, chunks, count, growing)
     return None
 
 
-def _of_size(subject: Subject, chunks: Shape, most: int, growing: Collection[int]) -> Shape | None:
-    counts = Grid(subject.whole, chunks).counts
+def _of_size(
+    variable: Variable, chunks: Shape, most: int, growing: Collection[int]
+) -> Shape | None:
+    counts = Grid(variable.spec.whole, chunks).counts
     room = tuple(1 if axis in growing else count for axis, count in enumerate(counts))
     per_shard = [even(n, limit) for n, limit in zip(room, slab(room, max(most, 1)), strict=True)]
     if math.prod(per_shard) == 1:
@@ -77,24 +83,24 @@ def _of_size(subject: Subject, chunks: Shape, most: int, growing: Collection[int
     return tuple(count * chunk for count, chunk in zip(per_shard, chunks, strict=True))
 
 
-def _multiples(subject: Subject, chunks: Shape, asked: dict[int, int], *, planned: bool) -> Shape:
+def _multiples(variable: Variable, chunks: Shape, asked: dict[int, int], *, planned: bool) -> Shape:
     """An axis that is not named keeps its shard length if it can, and else holds one chunk."""
     shards = []
-    for axis, (chunk, length) in enumerate(zip(chunks, subject.whole, strict=True)):
-        kept = subject.shards[axis] if subject.shards else chunk
+    for axis, (chunk, length) in enumerate(zip(chunks, variable.spec.whole, strict=True)):
+        kept = variable.spec.shards[axis] if variable.spec.shards else chunk
         shard = asked.get(axis, chunk if kept % chunk else kept)
         if shard == -1 or (shard >= length and shard % chunk):
             shard = length
         elif shard % chunk:
-            _off_grid(subject, axis, chunk, shard, planned=planned)
+            _off_grid(variable, axis, chunk, shard, planned=planned)
         shards.append(-(-shard // chunk) * chunk)
     return tuple(shards)
 
 
-def _off_grid(subject: Subject, axis: int, chunk: int, shard: int, *, planned: bool) -> None:
+def _off_grid(variable: Variable, axis: int, chunk: int, shard: int, *, planned: bool) -> None:
     above = -(-shard // chunk) * chunk
     fault = (
-        f"a shard holds whole chunks, but along {subject.keys[axis]!r} of {subject.name!r} "
+        f"a shard holds whole chunks, but along {variable.keys[axis]!r} of {variable.name!r} "
         f"the chunk is {chunk} long and the shard {shard}."
     )
     if not planned:

@@ -10,7 +10,8 @@ import imagecodecs
 from chunkwright.codecs import loops
 from chunkwright.codecs.buffers import require_header
 from chunkwright.codecs.deflate.splicing import Framing
-from chunkwright.codecs.deflate.tuning import Tuning, libdeflate_rate, tune
+from chunkwright.codecs.deflate.tuning import Tuning, tune
+from chunkwright.codecs.speeds import SPEEDS, encode_rate
 from chunkwright.model.pipeline import BadStream, Codec
 from chunkwright.model.types import Buffer
 
@@ -26,7 +27,7 @@ class Deflate(Codec):
     framing: Framing = "zlib"
     tuning: Tuning | None = field(default=None, compare=False)
 
-    decode_rate = 1.5e9
+    speed = SPEEDS["gzip"]
 
     def __post_init__(self) -> None:
         if self.level == zlib.Z_DEFAULT_COMPRESSION:
@@ -38,7 +39,7 @@ class Deflate(Codec):
 
     @property
     def encode_rate(self) -> float:
-        return self.tuning.rate if self.tuning else libdeflate_rate(min(self.level, 9))
+        return self.tuning.rate if self.tuning else encode_rate("gzip", self.level)
 
     def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:
         return replace(self, tuning=tune(sample, min(self.level, 9), planes))

@@ -12,6 +12,7 @@ import numpy as np
 
 from chunkwright.codecs.buffers import pieces
 from chunkwright.codecs.deflate.splicing import Encoder, Recipe, is_noise, last_piece, open_piece
+from chunkwright.codecs.speeds import ISAL_RATE, ISAL_RUNS_RATE, LEVEL_RATES
 from chunkwright.model.types import Buffer
 
 # The aim is 2% over all the data. The rest is left for what the sample did not show.
@@ -19,17 +20,8 @@ _TOLERANCE = 1.016
 _EXCERPT_NBYTES = 640_000
 _MOST_PLANES = 16
 _CALL_SECONDS = 12e-6
-_RATES: dict[Encoder, float] = {
-    "isal": 1100e6,
-    "isal runs": 1050e6,
-    1: 230e6,
-    2: 185e6,
-    4: 165e6,
-    5: 150e6,
-    6: 100e6,
-    7: 60e6,
-    9: 20e6,
-}
+_RATES: dict[Encoder, float] = {"isal": ISAL_RATE, "isal runs": ISAL_RUNS_RATE}
+_RATES.update(LEVEL_RATES["gzip"].items())
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +36,6 @@ class Tuning:
         """Whether a chunk is like the sampled ones, or else too small to matter beside them."""
         least, most = self.ratios
         return least / 1.3 <= ratio <= most * 1.3 or ratio < least / 20
-
-
-def libdeflate_rate(level: int) -> float:
-    return _RATES[next(each for each in range(level, 10) if each in _RATES)]
 
 
 def tune(sample: Sequence[Buffer], level: int, planes: int) -> Tuning | None:

@@ -19,7 +19,7 @@ from chunkwright.planning.ratio.methods import (
     iterative_nearest,
 )
 from chunkwright.planning.request import PlanRequest
-from chunkwright.planning.subject import Subject
+from chunkwright.planning.variable import Variable
 
 _METHODS = ("whole", "divisors", "iterative")
 _SOLVERS = {"divisors": divisor_chunks, "iterative": iterative_chunks}
@@ -36,52 +36,56 @@ class Family:
     """Arrays that agree on the length of each dimension, as those of one xarray Dataset do."""
 
     lengths: dict[Key, int] = field(default_factory=dict)
-    subjects: list[Subject] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
     unlimited: set[Key] = field(default_factory=set)
 
     @property
-    def data(self) -> list[Subject]:
-        return [each for each in self.subjects if not each.coordinate] or self.subjects
+    def data(self) -> list[Variable]:
+        return [each for each in self.variables if not each.coordinate] or self.variables
 
-    def admit(self, subject: Subject) -> bool:
+    def admit(self, variable: Variable) -> bool:
         """A variable that is behind the others along an unlimited dimension still belongs."""
-        unlimited = {subject.keys[axis] for axis in subject.unlimited}
-        own = dict(zip(subject.keys, subject.shape, strict=True))
+        unlimited = {variable.keys[axis] for axis in variable.spec.unlimited}
+        own = dict(zip(variable.keys, variable.spec.shape, strict=True))
         clashes = {key for key, length in own.items() if self.lengths.get(key, length) != length}
         if clashes - (unlimited & self.unlimited):
             return False
         self.lengths |= {key: max(length, self.lengths.get(key, 0)) for key, length in own.items()}
         self.unlimited |= unlimited
-        self.subjects.append(subject)
+        self.variables.append(variable)
         return True
 
 
-def families(subjects: Sequence[Subject]) -> list[Family]:
+def families(variables: Sequence[Variable]) -> list[Family]:
     """Split by group, and then by length. The one with the largest array comes first."""
     found: dict[object, list[Family]] = {}
-    for subject in subjects:
+    for variable in variables:
         # Two unnamed axes have nothing to do with one another, unless the arrays look alike.
-        unnamed = None in subject.dims
-        key = (subject.dims, subject.shape) if unnamed else subject.path.rpartition("/")[0]
+        unnamed = None in variable.spec.dims
+        key = (
+            (variable.spec.dims, variable.spec.shape)
+            if unnamed
+            else variable.path.rpartition("/")[0]
+        )
         near = found.setdefault(key, [])
-        if not any(family.admit(subject) for family in near):
+        if not any(family.admit(variable) for family in near):
             near.append(Family())
-            near[-1].admit(subject)
+            near[-1].admit(variable)
     every = [family for near in found.values() for family in near]
     return sorted(every, key=lambda family: -max(each.nbytes for each in family.data))
 
 
 def checked_ratio(
-    request: PlanRequest, subjects: Sequence[Subject], spare: Sequence[Key]
+    request: PlanRequest, variables: Sequence[Variable], spare: Sequence[Key]
 ) -> Lengths:
     """Without the dimensions that no array has. `spare` ones are declared, though unused."""
     assert request.ratio is not None
     ratio = request.ratio.without(spare)
-    if request.allow_extra_dims and (extra := ratio.unknown(subjects)):
+    if request.allow_extra_dims and (extra := ratio.unknown(variables)):
         warn(f"the ratio names {_listed(extra)}, which the data lacks; that part is ignored.")
         ratio = ratio.without(extra)
     try:
-        ratio.check(subjects)
+        ratio.check(variables)
     except OptionError as error:
         raise OptionError(
             f"{error} To ignore it, set allow_extra_dims (--allow-extra-dims)."
