@@ -16,7 +16,7 @@ from chunkwright.model.backing import Backing, FlatBacking, Layout, RegionBackin
 from chunkwright.model.grid import Box, slab
 from chunkwright.model.messages import file_error
 from chunkwright.model.types import Shape, Values
-from chunkwright.storage.file import PositionalFile
+from chunkwright.storage.file import LocalFile
 from chunkwright.storage.scratch import ScratchFile
 
 _PIECE_NBYTES = 4 * 2**20
@@ -74,8 +74,8 @@ class Stream:
                     offset += len(piece)
                 yield FlatBacking("the stream", layout, scratch, 0)
 
-    def _file(self) -> PositionalFile:
-        file = PositionalFile.open(os.fspath(self._origin))
+    def _file(self) -> LocalFile:
+        file = LocalFile.open(os.fspath(self._origin))
         if (nbytes := file.nbytes) != self._nbytes:
             file.close()
             raise self._wrong_length(f"{file.location!r} has {nbytes:,} bytes")

@@ -10,7 +10,8 @@ import numpy as np
 
 from chunkwright.engine.access import Access
 from chunkwright.engine.workers import Workers, even_slices, staging
-from chunkwright.model.backing import FlatBacking, PositionalReader
+from chunkwright.model.backing import FlatBacking
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.grid import Box, Grid, row_major_strides, slab
 from chunkwright.model.types import Shape, Values
 
@@ -41,21 +42,21 @@ class StridedReader:
             return _CALL_NBYTES + span
         return min(self._cost(shape, axis) for axis in range(len(shape)))
 
-    def read(self, file: PositionalReader, offset: int, out: Values, cores: int) -> None:
+    def read(self, source: ByteSource, offset: int, out: Values, cores: int) -> None:
         """Fill `out` with the box whose first cell lies at `offset`."""
         if (span := self._span_nbytes(out.shape)) <= _CALL_NBYTES or out.size == 1:
-            self._read_run(file, offset, span, out)
+            self._read_run(source, offset, span, out)
             return
         axis = min(range(out.ndim), key=lambda axis: self._cost(out.shape, axis))
         if axis and (span := self._span_nbytes(out.shape[axis:])) <= _CALL_NBYTES:
-            self._read_short_runs(file, offset, span, out, axis)
+            self._read_short_runs(source, offset, span, out, axis)
             return
         cuts = list(even_slices(out.shape[axis], max(_RUN_NBYTES // self._strides[axis], 1)))
 
         def read(run: Any) -> None:
             part, first = out[run], (*run[:-1], run[-1].start)
             self._read_run(
-                file, offset + self.offset_of(first), self._span_nbytes(part.shape), part
+                source, offset + self.offset_of(first), self._span_nbytes(part.shape), part
             )
 
         runs = itertools.product(*map(range, out.shape[:axis]), cuts)
@@ -63,7 +64,7 @@ class StridedReader:
         Workers(cores if longest >= LONG_RUN_NBYTES else 1).each(read, runs)
 
     def _read_short_runs(
-        self, file: PositionalReader, offset: int, span: int, out: Values, axis: int
+        self, source: ByteSource, offset: int, span: int, out: Values, axis: int
     ) -> None:
         """One run for each index of the axes before `axis`, copied to `out` many at a time."""
         counts, most = out.shape[:axis], min(_RUN_NBYTES // span, _MOST_RUNS)
@@ -71,7 +72,7 @@ class StridedReader:
         for box in [Box.whole(counts)] if few else Grid(counts, slab(counts, most)).pieces():
             steps = zip(box.start, box.stop, self._strides, strict=False)
             places = itertools.product([offset], *[range(a * s, b * s, s) for a, b, s in steps])
-            runs = b"".join([file.read(place, span) for place in map(sum, places)])
+            runs = b"".join(source.read_batch([(source, [(at, span) for at in map(sum, places)])]))
             part = out[box.slices]
             packed = row_major_strides(part.shape[:axis], span)
             strides = (*packed, *self._strides[axis:])
@@ -88,12 +89,12 @@ class StridedReader:
         strides = self._strides[len(self._strides) - len(shape) :]
         return self._itemsize + sum(map(operator.mul, shape, strides)) - sum(strides)
 
-    def _read_run(self, file: PositionalReader, offset: int, nbytes: int, out: Values) -> None:
+    def _read_run(self, source: ByteSource, offset: int, nbytes: int, out: Values) -> None:
         if nbytes == out.nbytes and out.flags.c_contiguous:
-            file.read_into(offset, out.reshape(-1).view(np.uint8).data)
+            source.read_into(offset, out.reshape(-1).view(np.uint8).data)
             return
         run = staging(nbytes)
-        file.read_into(offset, run)
+        source.read_into(offset, run)
         strides = self._strides[len(self._strides) - out.ndim :]
         out[...] = np.ndarray(out.shape, out.dtype, run, strides=strides)
 
@@ -108,4 +109,4 @@ class FlatAccess(Access):
 
     def _read_box(self, box: Box, out: Values) -> None:
         offset = self.backing.offset + self._reader.offset_of(box.start)
-        self._reader.read(self.backing.file, offset, out, self.cores)
+        self._reader.read(self.backing.source, offset, out, self.cores)

@@ -65,7 +65,7 @@ class UnfilteredAccess(ChunkAccess):
             return pays and self.backing.read_part(box, out)
         if pays := self._pays(coord, self._reader.cost(out.shape), out.nbytes):
             offset = place.offset - self._reader.offset_of(origin)
-            self._reader.read(place.file, offset, out, self.cores)
+            self._reader.read(place.source, offset, out, self.cores)
         return pays
 
     def _gather(self, selection: Selection, gathered: Values) -> None:

@@ -8,10 +8,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Buffer, Coord, Coords, Shape, Values
@@ -124,16 +125,10 @@ class ChunkBacking(ABC):
         return len(self.stored())
 
 
-class PositionalReader(Protocol):
-    """Bytes by offset. Any thread may call it; a read past the end raises CorruptError."""
-
-    def read(self, offset: int, nbytes: int) -> bytes: ...
-
-    def read_into(self, offset: int, buffer: memoryview) -> None: ...
-
-
 class Place(NamedTuple):
-    file: PositionalReader
+    """Where some bytes start."""
+
+    source: ByteSource
     offset: int
 
 
@@ -163,7 +158,7 @@ class FlatBacking:
 
     label: str
     layout: Layout
-    file: PositionalReader
+    source: ByteSource
     offset: int
     record_nbytes: int | None = None
     """The step along the first axis, where other bytes lie between one index and the next."""

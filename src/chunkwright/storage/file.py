@@ -1,15 +1,17 @@
-"""Reads by offset, which need no lock and share no position across threads or forks."""
+"""A local file as a byte source."""
 
 import os
 import weakref
+from collections.abc import Hashable
 
-from chunkwright.errors import ClosedError, CorruptError
+from chunkwright.errors import ClosedError
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
 from chunkwright.system import disk
 
 
-class PositionalFile:
-    """An open file that any thread may read. It owns `descriptor`."""
+class LocalFile(ByteSource):
+    """An open file, which owns `descriptor`. Reads share no position across threads or forks."""
 
     def __init__(self, descriptor: int, location: str) -> None:
         self.location = location
@@ -17,7 +19,7 @@ class PositionalFile:
         self._finalizer = weakref.finalize(self, os.close, descriptor)
 
     @classmethod
-    def open(cls, location: str) -> "PositionalFile":
+    def open(cls, location: str) -> "LocalFile":
         try:
             return cls(os.open(location, os.O_RDONLY), location)
         except OSError as error:
@@ -29,6 +31,10 @@ class PositionalFile:
     @property
     def nbytes(self) -> int:
         return os.fstat(self._descriptor).st_size
+
+    @property
+    def identity(self) -> Hashable:
+        return file_identity(os.fstat(self._descriptor))
 
     def read(self, offset: int, nbytes: int) -> bytes:
         try:
@@ -48,10 +54,7 @@ class PositionalFile:
             except OSError as error:
                 raise self._failure(error) from None
             if not count:
-                raise CorruptError(
-                    f"{self.location!r} is truncated: it has {self.nbytes:,} bytes, but its data "
-                    f"reach to byte {offset + buffer.nbytes:,}. Copy or download it again."
-                )
+                raise self._truncated(offset + buffer.nbytes)
             offset, buffer = offset + count, buffer[count:]
 
     def close(self) -> None:
@@ -63,3 +66,8 @@ class PositionalFile:
         if self._descriptor < 0:
             return ClosedError(f"{self.location!r} was closed. Open it again to read it.")
         return file_error(error, f"read {self.location!r}")
+
+
+def file_identity(status: os.stat_result) -> Hashable:
+    """What differs once a file has been written to or replaced, but not once it is renamed."""
+    return status.st_ino, status.st_mtime_ns, status.st_size

@@ -8,14 +8,15 @@ from contextlib import suppress
 from functools import cached_property
 
 from chunkwright.errors import FileError, FormatError
+from chunkwright.model.bytes import Range
 from chunkwright.model.messages import file_error
 from chunkwright.model.types import Buffer
+from chunkwright.storage.file import file_identity
 from chunkwright.storage.keys import (
     WORK,
     Excerpt,
     KeyStore,
     Parts,
-    Range,
     ancestors,
     checked,
     clipped,
@@ -103,7 +104,7 @@ class Folder(KeyStore):
                 os.close(descriptor)
         except OSError as error:
             raise file_error(error, f"read {key!r} in {self.location!r}") from None
-        return Excerpt(parts, nbytes, (status.st_ino, status.st_mtime_ns, nbytes))
+        return Excerpt(parts, nbytes, file_identity(status))
 
     def _entries(self, folder: str) -> Iterator[os.DirEntry[str]]:
         try:

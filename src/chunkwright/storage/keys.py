@@ -1,23 +1,35 @@
 """Values by key: all that a Zarr store asks of a folder, a zip archive or a bucket."""
 
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
-from chunkwright.errors import FormatError, OptionError, ReadOnlyError
+from chunkwright.errors import FileError, FormatError, OptionError, ReadOnlyError
+from chunkwright.model.bytes import ByteSource, Range
 from chunkwright.model.types import Buffer
 
 WORK = ".chunkwright"
 """The folder inside a store that holds unfinished work. It is gone once that work ends."""
 
-Range: TypeAlias = tuple[int, int]
-"""An offset and a length, in bytes. A negative offset counts from the end of the value."""
-
 Parts: TypeAlias = Sequence[Buffer]
 """One value, in pieces that lie end to end."""
 
 _ESCAPE = re.compile(r"(?:^|/)\.{0,2}(?:/|$)|\0")
+_PROBE = ((0, 1),)
+"""Enough of a value to learn its size and identity."""
+
+
+class ReplacedError(FileError):
+    """A value is no longer the one that was first read."""
+
+    @classmethod
+    def of(cls, location: str) -> Self:
+        return cls(
+            f"{location!r} was replaced while it was being read. Try again when its writer has "
+            "finished."
+        )
 
 
 class Excerpt(NamedTuple):
@@ -26,7 +38,7 @@ class Excerpt(NamedTuple):
     parts: list[Buffer]
     nbytes: int
     """The size of the whole value."""
-    version: Hashable
+    identity: Hashable
     """It differs once the value has been replaced."""
 
 
@@ -50,10 +62,15 @@ class KeyStore(ABC):
 
     @abstractmethod
     def excerpt(self, key: str, ranges: Sequence[Range]) -> Excerpt | None:
-        """One or more ranges of a value, or None if there is no such value."""
+        """Ranges of a value, or None if there is none. A negative offset counts from its end."""
 
     def excerpts(self, requests: Sequence[tuple[str, Sequence[Range]]]) -> list[Excerpt | None]:
         return [self.excerpt(key, ranges) for key, ranges in requests]
+
+    def source(self, key: str) -> "StoredValue | None":
+        """A value as it is now, or None if there is none."""
+        found = self.excerpt(key, _PROBE)
+        return found and StoredValue(self, key, found)
 
     @abstractmethod
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
@@ -62,8 +79,8 @@ class KeyStore(ABC):
     def states(self, folder: str) -> Iterator[tuple[str, int, str]]:
         """As `sizes`, with text that differs once a value has been replaced."""
         for key, nbytes in self.sizes(folder):
-            found = self.excerpt(key, [(0, 1)])
-            yield key, nbytes, str(found and found.version)
+            found = self.excerpt(key, _PROBE)
+            yield key, nbytes, str(found and found.identity)
 
     @abstractmethod
     def folders(self, folder: str) -> list[str]:
@@ -103,6 +120,49 @@ class KeyStore(ABC):
                 f"{key!r} in {self.location!r} has {nbytes:,} bytes, but at most {limit:,} can "
                 "belong there. The store may be damaged; copy or download it again."
             )
+
+
+class StoredValue(ByteSource):
+    """A file in a folder, a zip member or an object, as it was when `seen` was read.
+
+    Once it has been replaced, every read raises ReplacedError, so two versions are never mixed.
+    """
+
+    def __init__(self, store: KeyStore, key: str, seen: Excerpt) -> None:
+        self.location, self.remote = under(store.location, key), store.remote
+        self.store, self.key = store, key
+        self._nbytes, self._identity = seen.nbytes, seen.identity
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    @property
+    def identity(self) -> Hashable:
+        return self._identity
+
+    def read(self, offset: int, nbytes: int) -> Buffer:
+        ranges = [(offset, nbytes)]
+        return self._parts(ranges, self.store.excerpt(self.key, ranges))[0] if nbytes else b""
+
+    @classmethod
+    def read_batch(cls, requests: Sequence[tuple[Self, Sequence[Range]]]) -> list[Buffer]:
+        """Ask each store once. A value of which no range is wanted is still checked."""
+        parts: list[Buffer] = []
+        for store, group in itertools.groupby(requests, lambda request: request[0].store):
+            some = list(group)
+            excerpts = store.excerpts([(value.key, ranges or _PROBE) for value, ranges in some])
+            for (value, ranges), excerpt in zip(some, excerpts, strict=True):
+                parts += value._parts(ranges, excerpt)
+        return parts
+
+    def _parts(self, ranges: Sequence[Range], excerpt: Excerpt | None) -> list[Buffer]:
+        if excerpt is None or excerpt.identity != self._identity:
+            raise ReplacedError.of(self.location)
+        for (offset, nbytes), part in zip(ranges, excerpt.parts, strict=False):
+            if len(part) != nbytes:
+                raise self._truncated(offset + nbytes)
+        return excerpt.parts if ranges else []
 
 
 def is_key(key: str) -> bool:

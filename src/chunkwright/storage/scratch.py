@@ -7,11 +7,11 @@ import tempfile
 from chunkwright.errors import FileError
 from chunkwright.model.messages import file_error
 from chunkwright.model.units import format_size
-from chunkwright.storage.file import PositionalFile
+from chunkwright.storage.file import LocalFile
 from chunkwright.system import disk
 
 
-class ScratchFile(PositionalFile):
+class ScratchFile(LocalFile):
     @classmethod
     def create(cls, folder: str, nbytes: int) -> "ScratchFile":
         """It has no name, so it vanishes with the process however that ends."""

@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from chunkwright.errors import CorruptError, UnsupportedError
+from chunkwright.model.bytes import Range
 from chunkwright.model.messages import file_error
 from chunkwright.model.types import Buffer
-from chunkwright.storage.file import PositionalFile
-from chunkwright.storage.keys import Excerpt, KeyStore, Range, clipped, is_key, under
+from chunkwright.storage.file import LocalFile
+from chunkwright.storage.keys import Excerpt, KeyStore, clipped, is_key, under
 from chunkwright.system import process
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -28,7 +29,7 @@ class ZipArchive(KeyStore):
     def __init__(self, path: str, top: str = "") -> None:
         self.location = path
         self._path = os.path.abspath(path)
-        self._file = PositionalFile.open(path)
+        self._file = LocalFile.open(path)
         self._open_archive()
         self._members = {info.filename: info for info in self._archive.infolist()}
         self._top = ""

@@ -24,9 +24,10 @@ from chunkwright.commit.folder.record import (
 )
 from chunkwright.commit.journal.claim import moved
 from chunkwright.errors import ClosedError, FileError, UnsupportedError
+from chunkwright.model.bytes import Range
 from chunkwright.model.messages import file_error
 from chunkwright.storage.folder import write_file
-from chunkwright.storage.keys import WORK, Excerpt, Parts, Range, ancestors
+from chunkwright.storage.keys import WORK, Excerpt, Parts, ancestors
 from chunkwright.system import disk, locks, open_files, process, signals
 
 
@@ -169,7 +170,7 @@ class StagedFolder(OverlaidFolder):
         found = super()._read(key, ranges, limit)
         self._check_place()
         if self._is_metadata(key) and not (key in self._staged or is_covered(key, self._removed)):
-            self._versions_beside(key).setdefault(key, found and found.version)
+            self._versions_beside(key).setdefault(key, found and found.identity)
         return found
 
     def _open(self, key: str) -> int | None:

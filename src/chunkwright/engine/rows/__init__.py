@@ -33,9 +33,9 @@ def open_rows(backings: Sequence[Backing], workers: Workers, cache_nbytes: int) 
             share = 0.75 * widths[access] * access.layout.shape[0] / total + 0.25 / len(widths)
             return CachedRows(access, widths[access], int(share * cache_nbytes))
         if isinstance(backing, FlatBacking) and access.layout.nbytes:
-            if id(backing.file) not in maps:
-                maps[id(backing.file)] = FileMap.of(backing.file)
-            if (mapped := maps[id(backing.file)]) and mapped.covers(backing):
+            if id(backing.source) not in maps:
+                maps[id(backing.source)] = FileMap.of(backing.source)
+            if (mapped := maps[id(backing.source)]) and mapped.covers(backing):
                 return MappedRows(access, mapped)
         return Rows(access)
 

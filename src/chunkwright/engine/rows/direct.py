@@ -11,10 +11,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from chunkwright.engine.access import Access
-from chunkwright.model.backing import FlatBacking, PositionalReader
+from chunkwright.model.backing import FlatBacking
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.grid import Box
 from chunkwright.model.types import Buffer, Values
-from chunkwright.storage.file import PositionalFile
+from chunkwright.storage.file import LocalFile
 from chunkwright.system.memory import map_file
 
 _LONG_NBYTES = 64 * 2**10
@@ -89,15 +90,15 @@ def is_stretch(rows: Values) -> bool:
 class FileMap:
     """One for all arrays of a file, since each map holds a descriptor."""
 
-    def __init__(self, file: PositionalFile) -> None:
+    def __init__(self, file: LocalFile) -> None:
         self.file = file
         self.memory = map_file(file.fileno())
 
     @classmethod
-    def of(cls, file: PositionalReader) -> "FileMap | None":
+    def of(cls, source: ByteSource) -> "FileMap | None":
         """None if the file system, or a limit on address space, allows no map."""
         try:
-            return cls(file) if isinstance(file, PositionalFile) else None
+            return cls(source) if isinstance(source, LocalFile) else None
         except (OSError, ValueError):
             return None
 

@@ -14,12 +14,13 @@ from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import read_pipeline
 from chunkwright.formats.hdf5.libhdf5.capi import edge_chunks_unfiltered, raw_fill
 from chunkwright.formats.hdf5.regions import Hdf5Regions, is_home
-from chunkwright.model.backing import Backing, FlatBacking, Layout, PositionalReader, cell_dtype
+from chunkwright.model.backing import Backing, FlatBacking, Layout, cell_dtype
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.grid import slab
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Shape, Values
-from chunkwright.storage.file import PositionalFile
+from chunkwright.storage.file import LocalFile
 
 _SLAB_NBYTES = 64 * 2**10
 """What scattered reads take at a time from an array that has no chunks."""
@@ -56,9 +57,9 @@ def dataset_backing(
         if storage == h5d.CHUNKED:
             large = not route.stages and LEAST_NBYTES <= layout.chunk_nbytes <= MAX_CHUNK_NBYTES
             store = Hdf5UnfilteredChunks if large else Hdf5Chunks
-            return store(node, file, partial(_reader, node, file), label, layout, route)
-        if 0 < layout.nbytes == node.get_storage_size() and (reader := _reader(node, file)):
-            return FlatBacking(label, layout, reader, node.get_offset())
+            return store(node, file, partial(_source, node, file), label, layout, route)
+        if 0 < layout.nbytes == node.get_storage_size() and (source := _source(node, file)):
+            return FlatBacking(label, layout, source, node.get_offset())
     return Hdf5Regions(node, file, label, layout, raw=raw)
 
 
@@ -165,8 +166,9 @@ def _fill(
     return fill
 
 
-def _reader(dataset: h5d.DatasetID, file: Hdf5File) -> PositionalReader | None:
+def _source(dataset: h5d.DatasetID, file: Hdf5File) -> ByteSource | None:
+    """The bytes of the file that holds an array. None if only libhdf5 has them all."""
     if is_home(dataset, file):
         return file.bytes
     other = h5i.get_file_id(dataset)
-    return None if other.get_intent() else PositionalFile.open(os.fsdecode(other.name))
+    return None if other.get_intent() else LocalFile.open(os.fsdecode(other.name))

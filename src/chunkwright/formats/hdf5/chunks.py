@@ -16,12 +16,7 @@ from h5py import h5d, h5i, h5p, h5t
 
 from chunkwright.errors import CorruptError
 from chunkwright.formats.hdf5.file.base import Hdf5File
-from chunkwright.formats.hdf5.libhdf5.chunk_index import (
-    ChunkIndex,
-    inside,
-    is_misnumbered,
-    list_chunks,
-)
+from chunkwright.formats.hdf5.libhdf5.chunk_index import inside, is_misnumbered, list_chunks
 from chunkwright.formats.hdf5.libhdf5.direct_chunks import DirectChunks
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import (
@@ -30,25 +25,18 @@ from chunkwright.formats.hdf5.libhdf5.hyperslabs import (
     widened,
     write_box,
 )
-from chunkwright.model.backing import (
-    ChunkBacking,
-    Encoded,
-    Layout,
-    Place,
-    PositionalReader,
-    UnfilteredBacking,
-)
+from chunkwright.model.backing import ChunkBacking, Encoded, Layout, Place, UnfilteredBacking
+from chunkwright.model.bytes import ByteSource
+from chunkwright.model.chunk_map import ChunkIndex, chunk_numbers
 from chunkwright.model.grid import Box
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Buffer, Coord, Coords, Values
+from chunkwright.storage.ranges import read_chunks
 
 _ASKED_PER_LISTED = 4
 """Asking for one chunk takes about as long as listing this many."""
 
 _FEWEST_WORTH_LISTING = 16
-
-_GAP_NBYTES = 8 * 2**10
-"""Reading through a gap this long is as quick as a second read."""
 
 LEAST_NBYTES = 256 * 2**10
 """Smaller chunks are as quickly read whole, in batches."""
@@ -69,20 +57,22 @@ def implies_fill(dcpl: h5p.PropDCID) -> bool:
 
 
 class Hdf5Chunks(ChunkBacking):
+    """`open_source` gives the bytes of the array's file, and is called at most once."""
+
     takes_masks = True
 
     def __init__(
         self,
         dataset: h5d.DatasetID,
         file: Hdf5File,
-        open_reader: Callable[[], PositionalReader | None] | None,
+        open_source: Callable[[], ByteSource | None] | None,
         label: str,
         layout: Layout,
         pipeline: Pipeline,
     ) -> None:
         self.label, self.layout, self.pipeline = label, layout, pipeline
-        self._dataset, self._file, self._open_reader = dataset, file, open_reader
-        self._reader: PositionalReader | None = None
+        self._dataset, self._file, self._open_source = dataset, file, open_source
+        self.remote = file.bytes is not None and file.bytes.remote
         self._index: ChunkIndex | None = None
         self._asked = 0
         self._listing = threading.Lock()
@@ -102,7 +92,7 @@ class Hdf5Chunks(ChunkBacking):
 
     def fetch(self, coords: Coords) -> Encoded:
         if self._index is not None:
-            return self._read(self._index.find(coords))
+            return read_chunks(self._index.find(coords))
         with self._file.guard():
             found = [self._direct.read(coord) for coord in coords.tolist()]
         return Encoded([payload for payload, _ in found], [mask for _, mask in found])
@@ -118,71 +108,60 @@ class Hdf5Chunks(ChunkBacking):
     def stored(self) -> Coords:
         self._load_index()
         if self._index is not None:
-            return self._index.coords()
+            return self._index.stored()
         with self._file.guard():
             return self._direct.stored()
 
     def _load_index(self) -> None:
-        """It is tried once."""
+        """Load the chunk index, or note that it cannot be trusted. Later calls do nothing."""
         with self._listing:
-            open_reader, self._open_reader = self._open_reader, None
-            if open_reader is None:
+            open_source, self._open_source = self._open_source, None
+            if open_source is None or (source := open_source()) is None:
                 return
-            grid, self._reader = self.layout.grid, open_reader()
+            grid = self.layout.grid
             with translated("list the chunks of", self.label):
-                if self._reader is None or grid.count >= 2**63 or is_misnumbered(self._dataset):
+                if grid.count >= 2**63 or is_misnumbered(self._dataset):
                     return
                 coords, entries = list_chunks(self._dataset, grid)
-            if inside(coords, grid).all() and self._agrees(coords, entries):
-                self._index = ChunkIndex.of(grid, coords, entries)
+            if inside(coords, grid).all() and self._agrees(source, coords, entries):
+                ranges, masks = entries[:, 1:], entries[:, 0]
+                self._index = ChunkIndex.of(source, grid.counts, coords, ranges, masks)
 
-    def _agrees(self, coords: Coords, entries: Values) -> bool:
-        """Some versions of libhdf5 list addresses that leave out the user block."""
-        largest = 4 * self.layout.chunk_nbytes + 2**16
-        if len(entries) and (entries.min() < 0 or entries[:, 2].max() > largest):
+    def _agrees(self, source: ByteSource, coords: Coords, entries: Values) -> bool:
+        """Whether a listing is plausible, and three of its chunks are those that libhdf5 reads.
+
+        Some versions of libhdf5 list addresses that leave out the user block.
+        """
+        sizes, largest = entries[:, 2], 4 * self.layout.chunk_nbytes + 2**16
+        if len(entries) and (entries.min() < 0 or not 0 < sizes.min() <= sizes.max() <= largest):
             return False
         for row in {0, len(coords) // 2, len(coords) - 1} if len(coords) else ():
+            mask, offset, nbytes = entries[row].tolist()
             try:
-                (payload,), _ = self._read(entries[row : row + 1])
+                payload = source.read(offset, nbytes)
             except CorruptError:
                 return False
-            asked, mask = self._direct.read(coords[row].tolist())
-            if (bytes(asked or b""), mask) != (bytes(payload or b""), entries[row, 0]):
+            asked, asked_mask = self._direct.read(coords[row].tolist())
+            if (bytes(asked or b""), asked_mask) != (bytes(payload), mask):
                 return False
         return True
 
-    def _read(self, entries: Values) -> Encoded:
-        assert self._reader is not None
-        masks, offsets, sizes = entries.T
-        order = np.flatnonzero(sizes)
-        order = order[np.argsort(offsets[order], kind="stable")]
-        starts = offsets[order]
-        stops = starts + sizes[order]
-        gaps = starts[1:] - stops[:-1]
-        breaks = (np.flatnonzero((gaps < 0) | (gaps > _GAP_NBYTES)) + 1).tolist()
-        places, firsts, lasts = order.tolist(), starts.tolist(), stops.tolist()
-        payloads: list[Buffer | None] = [None] * len(entries)
-        for a, b in zip([0, *breaks], [*breaks, len(places)], strict=True) if places else ():
-            base = firsts[a]
-            run = memoryview(self._reader.read(base, lasts[b - 1] - base))
-            for place, first, last in zip(places[a:b], firsts[a:b], lasts[a:b], strict=True):
-                payloads[place] = run[first - base : last - base]
-        return Encoded(payloads, masks.tolist() if masks.any() else None)
-
 
 class Hdf5UnfilteredChunks(Hdf5Chunks, UnfilteredBacking):
+    """Large chunks with no filter, whose parts are read by offset or by hyperslab."""
+
     def expect(self, count: int) -> None:
         self._asked += count
         if self._asked * self.layout.chunk_nbytes >= self.layout.grid.count * _LISTED_NBYTES:
             self._load_index()
 
     def locate(self, coord: Coord) -> Place | None:
-        if self._index is None and self._open_reader is not None:
+        if self._index is None and self._open_source is not None:
             self.expect(1)
-        if self._index is None or self._reader is None:
+        if self._index is None:
             return None
-        _, offset, nbytes = self._index.entry(coord)
-        return Place(self._reader, offset) if nbytes == self.layout.chunk_nbytes else None
+        offset, nbytes = self._index.range_of(coord)
+        return Place(self._index.source, offset) if nbytes == self.layout.chunk_nbytes else None
 
     def part_cost(self, box: Box) -> float:
         if self._is_cached:
@@ -207,7 +186,7 @@ class Hdf5UnfilteredChunks(Hdf5Chunks, UnfilteredBacking):
 
     @cached_property
     def _is_cached(self) -> bool:
-        """libhdf5 reads the whole of a chunk that fits its cache, and keeps it there."""
+        """Whether a chunk fits libhdf5's cache, so that to read a part is to read it whole."""
         cache_nbytes: int = self._dataset.get_access_plist().get_chunk_cache()[1]
         return self.layout.chunk_nbytes <= cache_nbytes
 
@@ -226,10 +205,10 @@ class Hdf5UnfilteredChunks(Hdf5Chunks, UnfilteredBacking):
         steps = zip(box.start, self.layout.chunks, strict=True)
         return self._direct.has_full_size(tuple([at - at % step for at, step in steps]))
 
-    def _agrees(self, coords: Coords, entries: Values) -> bool:
-        """To compare such chunks costs more than most reads, and only a user block needs it."""
+    def _agrees(self, source: ByteSource, coords: Coords, entries: Values) -> bool:
+        """Check sizes alone, unless there is a user block: to compare such chunks is slow."""
         if h5i.get_file_id(self._dataset).get_create_plist().get_userblock():
-            return super()._agrees(coords, entries)
-        numbers = np.ravel_multi_index(tuple(coords.T), self.layout.grid.counts)
+            return super()._agrees(source, coords, entries)
+        numbers = chunk_numbers(coords, self.layout.grid.counts)
         sized = (entries[:, 2] == self.layout.chunk_nbytes).all() and (entries >= 0).all()
         return bool(sized) and len(np.unique(numbers)) == len(numbers)

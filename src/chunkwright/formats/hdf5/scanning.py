@@ -69,7 +69,7 @@ def user_block(file: Hdf5File) -> bytes:
     if not (nbytes := file.h5.userblock_size):
         return b""
     if file.bytes is not None:
-        return file.bytes.read(0, nbytes)
+        return bytes(file.bytes.read(0, nbytes))
     with open(file.location, "rb") as stream:
         return stream.read(nbytes)
 

@@ -11,13 +11,14 @@ from chunkwright.cf.fills import FILL_VALUE, default_fill
 from chunkwright.errors import CorruptError, FormatError, MissingObjectError
 from chunkwright.formats.netcdf.data_model import attribute_value
 from chunkwright.model.backing import FlatBacking, Layout
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.grid import slab
 from chunkwright.model.messages import warn
 from chunkwright.model.spec import ArraySpec, Description, Dimension
 from chunkwright.model.tree import Kind, Tree
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import MiB
-from chunkwright.storage.file import PositionalFile
+from chunkwright.storage.file import LocalFile
 
 _MAGICS = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 
@@ -51,8 +52,8 @@ class ClassicHeader:
         return tuple(self.dimensions[name].length for name in variable.dims)
 
 
-def read_header(file: PositionalFile) -> ClassicHeader:
-    parser = _Parser(file)
+def read_header(source: ByteSource) -> ClassicHeader:
+    parser = _Parser(source)
     record_count = parser.record_count()
     lengths = parser.dimensions()
     attrs = parser.attributes()
@@ -90,14 +91,14 @@ def _whole_records(records: list[ClassicVariable], record_nbytes: int, file_nbyt
 class _Parser:
     """Reads the fields in turn. No count is believed that the rest of the file could not hold."""
 
-    def __init__(self, file: PositionalFile) -> None:
-        self._file = file
-        self.file_nbytes = file.nbytes
+    def __init__(self, source: ByteSource) -> None:
+        self._source = source
+        self.file_nbytes = source.nbytes
         self._buffer, self._buffer_offset, self._offset = b"", 0, 0
         magic = self._take(4)
         if magic not in _MAGICS:
             raise FormatError(
-                f"{file.location!r} is not a classic netCDF file of version 1, 2 or 5: "
+                f"{source.location!r} is not a classic netCDF file of version 1, 2 or 5: "
                 f"it starts with {magic!r}."
             )
         self._count_nbytes = 8 if magic[3] == 5 else 4
@@ -184,7 +185,7 @@ class _Parser:
         if name in taken or name == ".":
             self._damaged(f"the name {name!r} is illegal or comes twice")
         if name != stored:
-            warn(f"{stored!r} in {self._file.location!r} is called {name!r} here, for its slash.")
+            warn(f"{stored!r} in {self._source.location!r} is called {name!r} here, for its slash.")
         return name
 
     def _name(self) -> str:
@@ -211,20 +212,21 @@ class _Parser:
             self._truncated(f"its header reaches to byte {self._offset + nbytes:,}")
         start = self._offset - self._buffer_offset
         if start + nbytes > len(self._buffer):
-            self._buffer = self._file.read(self._offset, min(max(nbytes, _READ_AHEAD_NBYTES), left))
+            ahead = min(max(nbytes, _READ_AHEAD_NBYTES), left)
+            self._buffer = bytes(self._source.read(self._offset, ahead))
             self._buffer_offset, start = self._offset, 0
         self._offset += nbytes
         return self._buffer[start : start + nbytes]
 
     def _damaged(self, why: str) -> NoReturn:
         raise CorruptError(
-            f"the netCDF header of {self._file.location!r} is damaged near byte "
+            f"the netCDF header of {self._source.location!r} is damaged near byte "
             f"{self._offset:,}: {why}. Copy or download it again."
         )
 
     def _truncated(self, why: str) -> NoReturn:
         raise CorruptError(
-            f"{self._file.location!r} is truncated or damaged: it has {self.file_nbytes:,} "
+            f"{self._source.location!r} is truncated or damaged: it has {self.file_nbytes:,} "
             f"bytes, but {why}. Copy or download it again."
         )
 
@@ -234,12 +236,11 @@ class ClassicTree(Tree):
     native_order = True
 
     def __init__(self, location: str) -> None:
-        self.location = location
-        self._file = PositionalFile.open(location)
+        self.location, self._source = location, LocalFile.open(location)
         try:
-            self._header = read_header(self._file)
+            self._header = read_header(self._source)
         except BaseException:
-            self._file.close()
+            self._source.close()
             raise
 
     def kind(self, path: str) -> Kind | None:
@@ -283,13 +284,13 @@ class ClassicTree(Tree):
         return FlatBacking(
             f"{path!r} in {self.location!r}",
             Layout(shape, variable.dtype, unit, _fill(variable)),
-            self._file,
+            self._source,
             variable.offset,
             step_nbytes if interleaved else None,
         )
 
     def close(self, *, commit: bool = False) -> None:
-        self._file.close()
+        self._source.close()
 
     def _variable(self, path: str) -> ClassicVariable:
         if self.kind(path) != "array":

@@ -3,9 +3,10 @@
 from chunkwright.formats.zarr.codecs import SHARDING
 from chunkwright.formats.zarr.metadata import ArrayMeta
 from chunkwright.formats.zarr.shards import ShardedChunks
+from chunkwright.model.bytes import ByteSource, Range
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Coords
-from chunkwright.storage.keys import KeyStore, Range
+from chunkwright.storage.keys import KeyStore, ReplacedError
 
 _HEAD_NBYTES = 18
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -23,26 +24,32 @@ class DecodedSizes:
         self._shards = meta.index and ShardedChunks(store, meta, Pipeline(), meta.index)
 
     def total(self, coords: Coords) -> int | None:
-        """None if the codecs do not tell."""
+        """The decoded bytes of some chunks. None if the codecs do not tell, or a shard changed."""
         if len(self._codecs) > 1 or (self._meta.shards and not self._shards):
             return None
         # Only gzip notes the size at the end.
         back = 4 + self._trailer_nbytes if self._codecs == ["gzip"] else 0
-        requests: list[tuple[str, list[Range]]] = []
         if self._shards:
-            places = list(self._shards.places(coords))
+            sources, numbers, ranges, _ = self._shards.chunk_map(coords)
+            stored = ranges[:, 1] > 0
             if not self._codecs:
-                return sum(nbytes for _, (_, nbytes) in places)
-            for key, (offset, nbytes) in places:
-                part = (offset + nbytes - back, 4) if back else (offset, min(nbytes, _HEAD_NBYTES))
-                requests.append((key, [part]))
+                return int(ranges[stored, 1].sum())
+            requests: list[tuple[ByteSource, list[Range]]] = [
+                (sources[number], [(at + n - back, 4) if back else (at, min(n, _HEAD_NBYTES))])
+                for number, (at, n) in zip(numbers[stored], ranges[stored].tolist(), strict=True)
+            ]
+            try:
+                notes = sources[0].read_batch(requests) if requests else []
+            except ReplacedError:
+                return None
         else:
             part = (-back, back) if back else (0, _HEAD_NBYTES)
-            requests += [(self._meta.keys.key(coord), [part]) for coord in coords.tolist()]
-        sizes = [
-            _noted(self._codecs[0], bytes(found.parts[0])) if self._codecs else found.nbytes
-            for found in filter(None, self._store.excerpts(requests))
-        ]
+            keys = map(self._meta.keys.key, coords.tolist())
+            found = list(filter(None, self._store.excerpts([(key, [part]) for key in keys])))
+            if not self._codecs:
+                return sum(each.nbytes for each in found)
+            notes = [each.parts[0] for each in found]
+        sizes = [_noted(self._codecs[0], bytes(note)) for note in notes]
         return None if None in sizes else sum(filter(None, sizes))
 
 

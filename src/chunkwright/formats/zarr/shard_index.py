@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from chunkwright.codecs.checksums import Crc32c
 from chunkwright.formats.zarr.codecs import CodecConfig
+from chunkwright.model.bytes import Range
 from chunkwright.model.types import Buffer, Shape
-from chunkwright.storage.keys import Range
 
 Table: TypeAlias = NDArray[np.int64]
 """An offset and a length for each chunk, in row-major order. Both are -1 if it is absent."""

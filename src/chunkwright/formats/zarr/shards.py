@@ -1,7 +1,9 @@
 """The fast route to an array whose chunks lie in shards."""
 
+import operator
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +14,14 @@ from chunkwright.formats.zarr.chunks import KeyedChunks
 from chunkwright.formats.zarr.metadata import ArrayMeta
 from chunkwright.formats.zarr.shard_index import IndexFormat, Table
 from chunkwright.model.backing import Encoded
+from chunkwright.model.bytes import ByteSource
+from chunkwright.model.chunk_map import ChunkIndex, ChunkMap, chunk_numbers
 from chunkwright.model.grid import Grid
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Buffer, Coord, Coords
-from chunkwright.storage.keys import Excerpt, KeyStore, Range
+from chunkwright.storage.keys import Excerpt, KeyStore, ReplacedError, StoredValue
+from chunkwright.storage.ranges import read_chunks
 
-# A gap between two chunks is read with them while that is cheaper than one more request.
-_LOCAL_GAP_NBYTES = 16 * 2**10
-_REMOTE_GAP_NBYTES = 256 * 2**10
 _CACHE_NBYTES = 8 * 2**20
 _CACHE_ENTRY_NBYTES = 512
 _LISTING_BATCH = 64
@@ -27,11 +29,6 @@ _ATTEMPTS = 4
 _BATCH_CHUNKS = 4096
 _SMALL_NBYTES = 4096
 """Smaller payloads are joined, as each object would take a good part of their size again."""
-
-
-class _Index(NamedTuple):
-    table: Table
-    version: Hashable
 
 
 class _Share(NamedTuple):
@@ -43,37 +40,6 @@ class _Share(NamedTuple):
     """Places in the request."""
     slots: NDArray[np.int64]
     """Places in the shard's index."""
-
-
-class _Reads:
-    """The fewest ranges that cover the stored chunks of a share."""
-
-    def __init__(self, share: _Share, table: Table, gap_nbytes: int) -> None:
-        entries = table[share.slots]
-        order = np.argsort(entries[:, 0], kind="stable")[np.count_nonzero(entries[:, 0] < 0) :]
-        self.rows = share.rows[order]
-        starts = entries[order, 0]
-        stops = starts + entries[order, 1]
-        reach = np.maximum.accumulate(stops)
-        gaps = starts[1:] - reach[:-1]
-        # Gaps take memory too, so together they may not be much larger than the chunks.
-        wasted_nbytes = gaps[gaps <= gap_nbytes].sum()
-        if wasted_nbytes > (stops - starts).sum() + 4 * gap_nbytes:
-            gap_nbytes = int((stops - starts).mean())
-        begins = np.ones(len(order), bool)
-        begins[1:] = gaps > gap_nbytes
-        self._run = np.cumsum(begins) - 1
-        firsts, lasts = starts[begins], reach[np.roll(begins, -1)]
-        self.ranges: list[Range] = list(
-            zip(firsts.tolist(), (lasts - firsts).tolist(), strict=True)
-        )
-        self._starts, self._stops = starts - firsts[self._run], stops - firsts[self._run]
-
-    def deal(self, parts: list[Buffer], payloads: list[Buffer | None]) -> None:
-        views = [memoryview(part) for part in parts]
-        columns = self.rows, self._run, self._starts, self._stops
-        for row, run, start, stop in zip(*(column.tolist() for column in columns), strict=True):
-            payloads[row] = views[run][start:stop]
 
 
 class _Draft:
@@ -98,7 +64,7 @@ class _Draft:
 
 
 class ShardedChunks(KeyedChunks):
-    """Indexes are cached, and each read checks that its shard is still the one indexed."""
+    """Chunks in shards. Indexes are cached; a read checks that its shard is the one indexed."""
 
     def __init__(
         self, store: KeyStore, meta: ArrayMeta, pipeline: Pipeline, index: IndexFormat
@@ -106,44 +72,43 @@ class ShardedChunks(KeyedChunks):
         super().__init__(store, meta, pipeline)
         self._format, self._shards = index, meta.units
         self._arguments = store, meta, pipeline, index
-        self._cache: dict[str, _Index] = {}
+        self._cache: dict[str, ChunkIndex] = {}
         self._locks = [threading.Lock() for _ in range(16)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardedChunks, self._arguments
 
     def fetch(self, coords: Coords) -> Encoded:
-        payloads: list[Buffer | None] = [None] * len(coords)
-        shares = self._shares(coords)
-        for _ in range(_ATTEMPTS):
-            if not (shares := self._read(shares, payloads)):
-                return Encoded(payloads)
-        raise FileError(
-            f"shard {shares[0].key!r} of {self.label} keeps being replaced while it is read. "
-            "Try again when its writer has finished."
-        )
+        with suppress(ReplacedError):
+            return read_chunks(self.chunk_map(coords))
+        # Shard by shard, so that a busy writer cannot spoil every attempt at a large batch.
+        payloads: dict[int, Buffer | None] = {}
+        for share in self._shares(coords):
+            fetched = self._fetch_afresh(share.key, coords[share.rows])
+            payloads.update(zip(share.rows.tolist(), fetched.payloads, strict=True))
+        return Encoded([payloads[row] for row in range(len(coords))])
 
     def fetch_one(self, coord: Coord) -> tuple[Buffer | None, int]:
-        shard, slot = [], 0
-        for position, count in zip(coord, self._format.counts, strict=True):
-            shard.append(position // count)
-            slot = slot * count + position % count
-        key = self._keys.key(shard)
-        if (index := self._indexes([key])[0]) is None:
+        counts = self._format.counts
+        key = self._keys.key(list(map(operator.floordiv, coord, counts)))
+        if (index := self._cache.get(key) or self._indexes([key])[0]) is None:
             return None, 0
-        offset, nbytes = index.table[slot].tolist()
+        offset, nbytes = index.range_of(list(map(operator.mod, coord, counts)))
         if nbytes > 0:
-            excerpt = self._store.excerpt(key, [(offset, nbytes)])
-            if excerpt is not None and excerpt.version == index.version:
-                return excerpt.parts[0], 0
+            with suppress(ReplacedError):
+                return index.source.read(offset, nbytes), 0
         return self.fetch(np.array([coord], np.int64)).payloads[0], 0
 
-    def places(self, coords: Coords) -> Iterator[tuple[str, Range]]:
-        """The key and the range of each chunk that is stored."""
-        for share in self._shares(coords):
-            if (index := self._indexes([share.key])[0]) is not None:
-                entries = index.table[share.slots].tolist()
-                yield from ((share.key, (at, nbytes)) for at, nbytes in entries if nbytes > 0)
+    def chunk_map(self, coords: Coords) -> ChunkMap:
+        """Where chunks lie. Only the indexes of their own shards are read."""
+        shares = self._shares(coords)
+        sources: list[ByteSource] = []
+        numbers, ranges = np.zeros(len(coords), np.intp), np.full((len(coords), 2), -1)
+        for share, index in zip(shares, self._indexes([s.key for s in shares]), strict=True):
+            if index is not None:
+                numbers[share.rows], ranges[share.rows] = len(sources), index.ranges[share.slots]
+                sources.append(index.source)
+        return ChunkMap(sources, numbers, ranges)
 
     def store(self, coords: Coords, chunks: Encoded) -> None:
         for share in self._shares(coords):
@@ -178,7 +143,7 @@ class ShardedChunks(KeyedChunks):
             batch = shards[start : start + step]
             for shard, index in zip(batch, self._indexes(self._named(batch)), strict=True):
                 if index is not None:
-                    present = index.table[:, 0].reshape(self._format.counts) >= 0
+                    present = index.ranges[:, 0].reshape(self._format.counts) >= 0
                     yield shard * self._format.counts, present[self._inside(shard.tolist())]
 
     def _inside(self, shard: Sequence[int]) -> tuple[slice, ...]:
@@ -188,9 +153,7 @@ class ShardedChunks(KeyedChunks):
         if not len(coords):
             return []
         shards, inner = np.divmod(coords, np.array(self._format.counts, np.int64))
-        slots = np.zeros(len(coords), np.int64)
-        for axis, count in enumerate(self._format.counts):
-            slots = slots * count + inner[:, axis]
+        slots = chunk_numbers(inner, self._format.counts)
         groups = [np.arange(len(coords))]
         if (shards != shards[0]).any():
             order = np.lexsort(shards.T[::-1])
@@ -201,27 +164,18 @@ class ShardedChunks(KeyedChunks):
             for place, rows in zip(places, groups, strict=True)
         ]
 
-    def _read(self, shares: list[_Share], payloads: list[Buffer | None]) -> list[_Share]:
-        """Fill in `payloads`, and return the shares whose index turned out to be stale."""
-        gap_nbytes = _REMOTE_GAP_NBYTES if self.remote else _LOCAL_GAP_NBYTES
-        indexes = self._indexes([share.key for share in shares])
-        jobs = [
-            (share, index, _Reads(share, index.table, gap_nbytes))
-            for share, index in zip(shares, indexes, strict=True)
-            if index is not None
-        ]
-        # Where only absent chunks are wanted, one byte shows whether they still are absent.
-        requests = [(share.key, reads.ranges or [(0, 1)]) for share, _, reads in jobs]
-        stale = []
-        for (share, index, reads), got in zip(jobs, self._store.excerpts(requests), strict=True):
-            if got is not None and got.version == index.version:
-                reads.deal(got.parts, payloads)
-            else:
-                self._cache.pop(share.key, None)
-                stale.append(share)
-        return stale
+    def _fetch_afresh(self, key: str, coords: Coords) -> Encoded:
+        """Fetch chunks of one shard, with its index read anew."""
+        for _ in range(_ATTEMPTS):
+            self._cache.pop(key, None)
+            with suppress(ReplacedError):
+                return read_chunks(self.chunk_map(coords))
+        raise FileError(
+            f"shard {key!r} of {self.label} keeps being replaced while it is read. Try again when "
+            "its writer has finished."
+        )
 
-    def _indexes(self, keys: Sequence[str]) -> list[_Index | None]:
+    def _indexes(self, keys: Sequence[str]) -> list[ChunkIndex | None]:
         found = [self._cache.get(key) for key in keys]
         missing = [at for at, index in enumerate(found) if index is None]
         if missing:
@@ -230,9 +184,9 @@ class ShardedChunks(KeyedChunks):
                 found[at] = None if excerpt is None else self._remember(keys[at], excerpt)
         return found
 
-    def _remember(self, key: str, excerpt: Excerpt) -> _Index:
+    def _remember(self, key: str, excerpt: Excerpt) -> ChunkIndex:
         try:
-            index = _Index(self._format.decode(excerpt.parts[0], excerpt.nbytes), excerpt.version)
+            table = self._format.decode(excerpt.parts[0], excerpt.nbytes)
         except ValueError as error:
             raise CorruptError(
                 f"shard {key!r} of {self.label} is damaged: {error}",
@@ -241,6 +195,7 @@ class ShardedChunks(KeyedChunks):
             ) from None
         if len(self._cache) * (self._format.nbytes + _CACHE_ENTRY_NBYTES) > _CACHE_NBYTES:
             self._cache.clear()
+        index = ChunkIndex(StoredValue(self._store, key, excerpt), self._format.counts, table)
         self._cache[key] = index
         return index
 

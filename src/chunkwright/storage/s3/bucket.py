@@ -13,8 +13,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from chunkwright.errors import FileError, MissingDependencyError, OptionError, UnsupportedError
+from chunkwright.model.bytes import Range
 from chunkwright.model.types import Buffer
-from chunkwright.storage.keys import Excerpt, KeyStore, Parts, Range, checked, is_key, under
+from chunkwright.storage.keys import Excerpt, KeyStore, Parts, ReplacedError, checked, is_key, under
 from chunkwright.storage.s3.relay import relayed
 
 if TYPE_CHECKING:
@@ -250,11 +251,8 @@ class Bucket(KeyStore):
         return self._read(key, fetch)
 
     def _joined(self, key: str, replies: list[Excerpt | None]) -> Excerpt | None:
-        if len({reply and reply.version for reply in replies}) > 1:
-            raise FileError(
-                f"{key!r} in {self.location!r} was replaced while it was being read. "
-                "Try again when its writer has finished."
-            )
+        if len({reply and reply.identity for reply in replies}) > 1:
+            raise ReplacedError.of(under(self.location, key))
         parts = [reply.parts[0] for reply in replies if reply]
         return replies[0]._replace(parts=parts) if replies[0] else None
 

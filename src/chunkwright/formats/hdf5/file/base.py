@@ -10,7 +10,7 @@ import h5py
 from chunkwright.commit.journal.overlay import OverlaidFile
 from chunkwright.errors import ReadOnlyError, UnsupportedError
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
-from chunkwright.model.backing import PositionalReader
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
 from chunkwright.model.transaction import Snapshot
 from chunkwright.model.types import Buffer
@@ -24,7 +24,7 @@ class Hdf5File(Snapshot, ABC):
     writable: bool
     h5: h5py.File
     """After `commit`, `rollback` or `refresh` this may be another object, and its nodes dead."""
-    bytes: PositionalReader | None = None
+    bytes: ByteSource | None = None
     """The same bytes that `h5` sees. None where only HDF5 can be asked for them."""
     native: bool = False
     """Whether `h5` can reach other files, through external links and virtual datasets."""

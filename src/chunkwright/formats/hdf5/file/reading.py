@@ -15,7 +15,7 @@ from chunkwright.formats.hdf5.file import superblock
 from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view
 from chunkwright.formats.hdf5.libhdf5.native import close_native, open_native
 from chunkwright.model.messages import file_error
-from chunkwright.storage.file import PositionalFile
+from chunkwright.storage.file import LocalFile
 from chunkwright.system import locks, signals
 
 _ATTEMPTS = 50
@@ -33,7 +33,7 @@ class ReadingFile(Hdf5File):
         self._closer: weakref.finalize[..., ReadingFile] | None = None
         self._swmr = False
         self._name, self._path, descriptor = _open(location)
-        self._file = PositionalFile(descriptor, location)
+        self._file = LocalFile(descriptor, location)
         try:
             locks.share(descriptor, location)
             self.refresh()

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable
 from ctypes import byref, c_int, c_void_p
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,48 +12,10 @@ from h5py import h5d, h5s
 from chunkwright.codecs.loops import chunk_noter
 from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call, pointer
 from chunkwright.model.grid import Box, Grid
-from chunkwright.model.types import Coord, Coords, Shape, Values
+from chunkwright.model.types import Coord, Coords, Values
 
 _EXTENSIBLE_ARRAY = 4
 _LISTING_STEP = 2**12
-
-
-@dataclass(frozen=True, slots=True)
-class ChunkIndex:
-    counts: Shape
-    numbers: Values
-    """The stored chunks' places in the row-major order of the grid, ascending."""
-    entries: Values
-    """A row for each of `numbers`: its filter mask, offset and size in bytes."""
-
-    @classmethod
-    def of(cls, grid: Grid, coords: Coords, entries: Values) -> "ChunkIndex":
-        numbers = np.ravel_multi_index(tuple(coords.T), grid.counts)
-        order = np.argsort(numbers, kind="stable")
-        return cls(grid.counts, numbers[order], entries[order])
-
-    def find(self, coords: Coords) -> Values:
-        """The entries for `coords`; all zeros for a chunk that is not stored."""
-        if not len(self.numbers):
-            return np.zeros((len(coords), 3), np.int64)
-        wanted = np.ravel_multi_index(tuple(coords.T), self.counts)
-        places = np.minimum(self.numbers.searchsorted(wanted), len(self.numbers) - 1)
-        found: Values = self.entries[places] * (self.numbers[places] == wanted)[:, None]
-        return found
-
-    def entry(self, coord: Coord) -> list[int]:
-        """As `find`, and quicker for one chunk."""
-        number = 0
-        for index, count in zip(coord, self.counts, strict=True):
-            number = number * count + index
-        place = int(self.numbers.searchsorted(number))
-        if place == len(self.numbers) or self.numbers[place] != number:
-            return [0, 0, 0]
-        found: list[int] = self.entries[place].tolist()
-        return found
-
-    def coords(self) -> Coords:
-        return np.stack(np.unravel_index(self.numbers, self.counts), axis=1).astype(np.int64)
 
 
 def list_chunks(dataset: h5d.DatasetID, grid: Grid) -> tuple[Coords, Values]:

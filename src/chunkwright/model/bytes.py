@@ -1,0 +1,49 @@
+"""Bytes at rest, wherever they lie: a file, a zip member, an object or a file object."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Self, TypeAlias
+
+from chunkwright.errors import CorruptError
+from chunkwright.model.types import Buffer
+
+Range: TypeAlias = tuple[int, int]
+"""An offset and a length, in bytes."""
+
+
+class ByteSource(ABC):
+    """Bytes that any thread may read by offset. A read past the end raises CorruptError."""
+
+    location: str
+    """Its name in messages."""
+    remote: bool = False
+    """Reads wait on a network, so they should be few, long and sent together."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def identity(self) -> Hashable:
+        """A value that differs whenever the bytes that a read would give may differ."""
+
+    @abstractmethod
+    def read(self, offset: int, nbytes: int) -> Buffer: ...
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(offset, buffer.nbytes)
+
+    @classmethod
+    def read_batch(cls, requests: Sequence[tuple[Self, Sequence[Range]]]) -> list[Buffer]:
+        """Read ranges of sources of this kind, all at once where that is quicker, and in order."""
+        return [source.read(at, nbytes) for source, ranges in requests for at, nbytes in ranges]
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of any handle of its own."""
+
+    def _truncated(self, end: int) -> CorruptError:
+        return CorruptError(
+            f"{self.location!r} is truncated: it has {self.nbytes:,} bytes, but its data reach to "
+            f"byte {end:,}. Copy or download it again."
+        )
