@@ -15,7 +15,7 @@ _ROOM_NBYTES = 2**30
 _CPU_SECONDS = 20
 _JOBS = (
     *("advice.inspection", "advice.planning", "cli.demonstration", "comparing.verify"),
-    *("formats.hdf5.clone", "comparing.hdf5"),
+    *("formats.hdf5.clone", "formats.comparison.hdf5.rules"),
     *("formats.convert", "formats.netcdf.tree"),
 )
 

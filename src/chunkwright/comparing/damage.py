@@ -1,4 +1,4 @@
-"""Check one tree: read every object, decode every stored chunk, and name each that fails."""
+"""Decode every stored chunk of an array, and name each that fails."""
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -12,35 +12,15 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Advance, item_nbytes
 from chunkwright.engine.workers import Workers, even_slices
 from chunkwright.errors import BudgetError, CorruptError
-from chunkwright.formats.comparand import comparand_of
 from chunkwright.model.backing import RegionBacking
-from chunkwright.model.findings import Difference, Note, ValuesToCheck, damage
+from chunkwright.model.findings import Difference, ValuesToCheck
 from chunkwright.model.grid import Box
-from chunkwright.model.tree import Tree
 from chunkwright.model.types import Coords
 from chunkwright.model.units import MiB, format_size
 from chunkwright.planning.footprint import batch_count
 
 _COPIES_OF_A_CHUNK = 3
 """As it is stored, between two filters, and decoded."""
-
-
-def check_structure(tree: Tree) -> Iterator[Difference | Note | ValuesToCheck]:
-    """It goes on past each damaged object. What lies in other files is only looked for."""
-    side, waiting = comparand_of(tree), ["/"]
-    while waiting:
-        path = waiting.pop()
-        try:
-            if link := side.link(path):
-                if link.file and side.kind(path) is None:
-                    yield Note(path, f"links to {link.target!r} in {link.file!r}, which is missing")
-            elif side.paths.setdefault(side.identity(path), path) == path:
-                if side.kind(path) == "group":
-                    waiting += reversed(side.members(path, stored=True).values())
-                yield from side.contents(path)
-        except CorruptError as error:
-            yield damage(path, error)
-    side.finish()
 
 
 def check_values(

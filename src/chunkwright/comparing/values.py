@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkwright.comparing.bits import show_value, unequal
 from chunkwright.engine.access import Access
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Advance, Transfer, item_nbytes
 from chunkwright.engine.workers import Workers
+from chunkwright.formats.comparison.bits import show_value, unequal
 from chunkwright.model.backing import RegionBacking
 from chunkwright.model.findings import Difference, Readable, ValuesToCompare, both
 from chunkwright.model.grid import Box, without

@@ -7,12 +7,12 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
-from chunkwright.comparing.damage import check_structure, check_values
-from chunkwright.comparing.structure import compare_structure
+from chunkwright.comparing.damage import check_values
 from chunkwright.comparing.values import Budget, compare_values
 from chunkwright.engine.progress import Progress
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import CorruptError
+from chunkwright.formats.comparison.structure import check_structure, compare_structure
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.findings import (
     Difference,

@@ -31,7 +31,7 @@ from chunkwright.system.resources import default_budget, resident_nbytes
 
 if TYPE_CHECKING:
     from chunkwright.copying.cluster import Cluster
-    from chunkwright.formats.hdf5.tree import Hdf5Tree
+    from chunkwright.formats.hdf5.tree import Hdf5Based
 
 _VERIFY_NBYTES = 16 * 2**20
 """What a copy leaves resident while it is verified. It is set aside first, to refuse in time."""
@@ -188,9 +188,9 @@ def _copy(
 
     if outline.cloned:
         from chunkwright.formats.hdf5.clone import clone
-        from chunkwright.formats.hdf5.tree import Hdf5Tree
+        from chunkwright.formats.hdf5.tree import Hdf5Based
 
-        assert isinstance(source, Hdf5Tree)
+        assert isinstance(source, Hdf5Based)
         clone(
             source,
             order.target,
@@ -231,7 +231,7 @@ def _open_target(
     if not outline.format.startswith("zarr"):
         from chunkwright.formats.hdf5.scanning import hold_little_metadata
 
-        target = cast("Hdf5Tree", open_tree(order.target, mode))
+        target = cast("Hdf5Based", open_tree(order.target, mode))
         with target.file.guard():
             hold_little_metadata(target.file.h5.id)
         return target

@@ -12,7 +12,7 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Block, Mover
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import FileError
-from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.formats.hdf5.tree import Hdf5Based
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.backing import Backing, ChunkBacking, Encoded, Layout
 from chunkwright.model.grid import Box
@@ -43,7 +43,7 @@ class SourceRecipe:
     def backing_in(self, tree: Tree) -> Backing | None:
         """The array in the layout that the copy expects: as its values, or as its stored bytes."""
         if (
-            isinstance(tree, Hdf5Tree)
+            isinstance(tree, Hdf5Based)
             and (raw := tree.raw_backing(self.path)).layout == self.layout
         ):
             return raw

@@ -88,7 +88,8 @@ def _hdf5_tree(file: "Hdf5File", *, netcdf: bool | None) -> Tree:
     from chunkwright.formats.netcdf.probing import is_netcdf
     from chunkwright.formats.netcdf.tree import NetcdfTree
 
-    return NetcdfTree(file) if (is_netcdf(file) if netcdf is None else netcdf) else Hdf5Tree(file)
+    tree = Hdf5Tree(file)
+    return NetcdfTree(tree) if (is_netcdf(file) if netcdf is None else netcdf) else tree
 
 
 def _sniff(location: str) -> Format:

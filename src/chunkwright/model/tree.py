@@ -128,6 +128,10 @@ class Tree(ABC):
         `library` asks for the library route even where the fast one would do.
         """
 
+    def own_backing(self, path: str) -> Backing:
+        """An array's values as far as its `own_shape`, which may be quicker to open."""
+        return self.backing(path)
+
     def set_attr(self, path: str, name: str, value: Any) -> None:
         self._refuse()
 

@@ -1,6 +1,5 @@
 """Copy a tree from any format to any other, keeping what its attributes mean."""
 
-from chunkwright.formats.convert.compare import differing_attrs
 from chunkwright.formats.convert.dimensions import is_renamed
 from chunkwright.formats.convert.extras import needs_its_format
 from chunkwright.formats.convert.specs import target_dtype, target_path, target_spec
@@ -8,7 +7,6 @@ from chunkwright.formats.convert.writer import convert
 
 __all__ = [
     "convert",
-    "differing_attrs",
     "is_renamed",
     "needs_its_format",
     "target_dtype",

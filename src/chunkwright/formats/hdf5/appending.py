@@ -62,7 +62,7 @@ class Hdf5AppendOperations(AppendOperations):
 
     def _array(self, path: str) -> tuple[Any, h5t.TypeID]:
         if (found := self._arrays.get(path)) is None:
-            dataset = self._tree._own(path).id
+            dataset = self._tree.own_node(path).id
             found = self._arrays[path] = dataset, h5t.py_create(dataset.dtype)
         return found
 

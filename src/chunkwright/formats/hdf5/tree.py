@@ -1,6 +1,7 @@
 """An HDF5 file as a tree."""
 
 import os
+from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -29,8 +30,9 @@ from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, t
 from chunkwright.formats.hdf5.libhdf5.objects import link_names, text
 from chunkwright.formats.hdf5.regions import absent_sources, is_home
 from chunkwright.formats.hdf5.shrinking import shrink_sparse
-from chunkwright.formats.hdf5.walk import Meet, kind_of, walk
+from chunkwright.formats.hdf5.walk import Follow, kind_of, walk
 from chunkwright.model.backing import Backing
+from chunkwright.model.dtypes import encode_text
 from chunkwright.model.spec import ArraySpec, Description, Format
 from chunkwright.model.transaction import Transaction
 from chunkwright.model.tree import Entry, Kind, Tree, split
@@ -44,7 +46,29 @@ _STORAGE = {
 }
 
 
-class Hdf5Tree(Tree):
+class Hdf5Based(Tree):
+    """A tree that is stored in one HDF5 file, and so can be cloned and compared as it is stored."""
+
+    file: Hdf5File
+
+    @abstractmethod
+    def node(self, path: str) -> Any:
+        """The h5py object at `path`."""
+
+    @abstractmethod
+    def raw_backing(self, path: str) -> Backing:
+        """An array's values as the bytes that the file holds, whatever their type."""
+
+    def adopt_linked(self, copy: h5py.File) -> None:
+        """Make what a clone took in from other files fit with the rest of `copy`."""
+
+    def label(self, path: str) -> str:
+        return f"{path!r} in {self.location!r}"
+
+
+class Hdf5Tree(Hdf5Based):
+    """An HDF5 file as h5py shows it. It is also the reader on which netCDF's rules sit."""
+
     format: Format = "hdf5"
 
     def __init__(self, file: Hdf5File) -> None:
@@ -57,87 +81,82 @@ class Hdf5Tree(Tree):
         """What was last looked up is what is opened next, and opening is most of a small read."""
 
     def node(self, path: str) -> Any:
-        """The h5py object at `path`."""
-        node = self._open(path)
+        node = self.open(path)
         wrap = {"array": h5py.Dataset, "group": h5py.Group, "type": h5py.Datatype}[kind_of(node)]
         return wrap(node)
 
-    def label(self, path: str) -> str:
-        return f"{path!r} in {self.location!r}"
-
     def kind(self, path: str) -> Kind | None:
-        with self.file.guard():
-            node = self._resolve(self.file.h5.id, _bytes(path))
-        if not self.writable:
-            self._latest = path, node
+        node = self.find(path)
         return None if node is None else kind_of(node)
 
     def is_link(self, path: str) -> bool:
         with self.file.guard():
-            return _link_type(self.file.h5.id, _bytes(path)) not in (None, h5l.TYPE_HARD)
+            return _link_type(self.file.h5.id, encode_text(path)) not in (None, h5l.TYPE_HARD)
 
     def identity(self, path: str) -> Hashable:
-        return object_header(self._open(path))[:2]
+        return object_header(self.open(path))[:2]
 
     def children(self, path: str) -> list[str]:
         with self.file.guard(), translated("list", self.label(path)):
-            return [text(name) for name in link_names(self._open(path))]
+            return [text(name) for name in link_names(self.open(path))]
 
     def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
-        return iter(self._walked(path, follow_links, self._meet))
+        return iter(self.entries(path, follow_links=follow_links, read_specs=True))
 
     def array_paths(self, path: str = "/") -> list[str]:
-        return [entry.path for entry in self._walked(path, False, None) if entry.kind == "array"]
+        return [entry.path for entry in self.entries(path) if entry.kind == "array"]
 
-    def _walked(self, path: str, follow_links: bool, meet: Meet | None) -> list[Entry]:
-        if self.writable:
-            return self._entries(path, follow_links, None)
-        if (path, follow_links) not in self._walks:
-            self._walks[path, follow_links] = self._entries(path, follow_links, meet)
-        return self._walks[path, follow_links]
-
-    def _entries(self, path: str, follow_links: bool, meet: Meet | None) -> list[Entry]:
+    def entries(
+        self, path: str, *, follow_links: bool = False, read_specs: bool = False
+    ) -> list[Entry]:
+        """List what `walk` yields. `read_specs` saves opening each array again for its spec."""
+        if entries := self._walks.get((path, follow_links)):
+            return entries
         with self.file.guard(), translated("list", self.label(path)):
-            top, resolve = self._open(path), self._resolve
-            return [*walk(top, path, self.location, resolve, follow_links=follow_links, meet=meet)]
-
-    def _meet(self, path: str, array: ObjectID) -> None:
-        """Whoever walks asks for the specs next, and to open an array again costs as much."""
-        self._latest = path, array
-        with suppress(Error):
-            self.spec(path)
+            top = self.open(path)
+            entries = [Entry(path, kind_of(top))]
+            if isinstance(top, h5g.GroupID):
+                follow: Follow = "outward" if follow_links else "never"
+                for visit in walk(top, self.location, path, follow=follow, lapl=self._lapl):
+                    entries.append(visit.entry)
+                    if read_specs and visit.is_new_array and not self.writable:
+                        self._latest = visit.path, visit.node
+                        with suppress(Error):
+                            self.spec(visit.path)
+        if not self.writable:
+            self._walks[path, follow_links] = entries
+        return entries
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         return Hdf5Attributes(self.node(path), self.file, self.label(path))
 
     def spec(self, path: str) -> ArraySpec:
         if self.writable:
-            return self._read_spec(path)
+            return self.read_spec(path)
         if path not in self._specs:
-            self._specs[path] = self._read_spec(path)
+            self._specs[path] = self.read_spec(path)
         return self._specs[path]
 
-    def _read_spec(self, path: str) -> ArraySpec:
+    def read_spec(self, path: str, dims: tuple[str, ...] | None = None) -> ArraySpec:
+        """Read an array's spec from the file. `dims` names its axes, if there are that many."""
         with self.file.guard(), translated("read", self.label(path)):
             node = self._open_array(path)
             dcpl, space = node.get_create_plist(), node.get_space()
             null = space.get_simple_extent_type() == h5s.NULL
             limits = (0,) if null else space.get_simple_extent_dims(True)
             layout, storage = stored_layout(node, dcpl)[0], dcpl.get_layout()
+            rank = len(layout.shape)
             return ArraySpec(
                 layout.shape,
                 layout.shown_dtype,
                 layout.chunks if storage == h5d.CHUNKED else None,
-                self.dims(path, node, len(layout.shape)),
+                dims if dims is not None and len(dims) == rank else axis_names(path, node, rank),
                 tuple(None if limit == h5s.UNLIMITED else limit for limit in limits),
                 layout.shown(layout.fill.copy())[()],
                 compression_of(dcpl),
                 null=null,
                 elsewhere=storage == h5d.VIRTUAL or dcpl.get_external_count() > 0,
             )
-
-    def dims(self, path: str, node: h5d.DatasetID, rank: int) -> tuple[str | None, ...]:
-        return axis_names(path, node, rank)
 
     def describe(self, path: str) -> Description:
         with self.file.guard(), translated("read", self.label(path)):
@@ -163,37 +182,36 @@ class Hdf5Tree(Tree):
             return dataset_backing(node, self.file, library=library, path=path)
 
     def raw_backing(self, path: str) -> Backing:
-        """An array's values as the bytes that the file holds, whatever their type."""
         with self.file.guard(), translated("read", self.label(path)):
             return dataset_backing(self._open_array(path), self.file, raw=True, path=path)
 
     def set_attr(self, path: str, name: str, value: Any) -> None:
         value = storable(value, name, self.label(path))
         with self.file.guard(), translated(f"set the attribute {name!r} of", self.label(path)):
-            self._own(path).attrs[name] = value
+            self.own_node(path).attrs[name] = value
 
     def delete_attr(self, path: str, name: str) -> None:
         with self.file.guard(), translated(f"delete the attribute {name!r} of", self.label(path)):
-            del self._own(path).attrs[name]
+            del self.own_node(path).attrs[name]
 
     def create_group(self, path: str) -> None:
         parent, name = split(path)
         with self.file.guard(), translated("create", self.label(path)):
-            self._own(parent).create_group(name, track_order=True)
+            self.own_node(parent).create_group(name, track_order=True)
 
     def create_array(self, path: str, spec: ArraySpec) -> None:
         parent, name = split(path)
         with self.file.guard(), translated("create", self.label(path)):
-            dataset = create_dataset(self._own(parent), name, spec, self.label(path))
+            dataset = create_dataset(self.own_node(parent), name, spec, self.label(path))
             if any(spec.dims) and not spec.null:
                 labels = [dim or "" for dim in spec.dims]
                 # The dimension scale functions of libhdf5 take only this type, whatever the text.
                 kind = h5py.string_dtype("ascii")
-                dataset.attrs["DIMENSION_LABELS"] = np.array([*map(_bytes, labels)], kind)
+                dataset.attrs["DIMENSION_LABELS"] = np.array([*map(encode_text, labels)], kind)
 
     def resize(self, path: str, shape: Shape) -> None:
         with self.file.guard(), translated("resize", self.label(path)):
-            dataset = self._own(path)
+            dataset = self.own_node(path)
             limits = zip(shape, dataset.maxshape, strict=True)
             if dataset.chunks is None or any(most is not None and n > most for n, most in limits):
                 raise OptionError(
@@ -207,7 +225,7 @@ class Hdf5Tree(Tree):
     def delete(self, path: str) -> None:
         parent, name = split(path)
         with self.file.guard(), translated("delete", self.label(path)):
-            self._own(parent).id.unlink(_bytes(name))
+            self.own_node(parent).id.unlink(encode_text(name))
 
     def inputs(self) -> Iterator[str]:
         from chunkwright.formats.hdf5.inputs import other_files
@@ -217,7 +235,7 @@ class Hdf5Tree(Tree):
         links = (entry.link for entry in entries if entry.link is not None)
         paths = [e.path for e in entries if e.kind == "array" and self.spec(e.path).elsewhere]
         with self.file.guard():
-            arrays = [self._open(path).get_create_plist() for path in paths]
+            arrays = [self.open(path).get_create_plist() for path in paths]
         yield from other_files(self.location, links, arrays)
 
     def refresh(self) -> None:
@@ -228,7 +246,8 @@ class Hdf5Tree(Tree):
         self._latest = "", None
         self.file.close(commit=commit)
 
-    def _own(self, path: str) -> Any:
+    def own_node(self, path: str) -> Any:
+        """The h5py object at `path`, to be changed. It raises for one in another file."""
         node = self.node(path)
         if not is_home(node.id, self.file):
             raise UnsupportedError(
@@ -237,36 +256,41 @@ class Hdf5Tree(Tree):
             )
         return node
 
-    def _open(self, path: str) -> Any:
+    def find(self, path: str) -> ObjectID | None:
+        """Open an object. None if a name is absent or a link dangles; any other failure raises."""
         latest_path, node = self._latest
         if latest_path == path and node is not None:
             return node
         with self.file.guard():
-            node = self._resolve(self.file.h5.id, _bytes(path))
-        if node is None:
-            raise MissingObjectError(f"there is no {self.label(path)}")
+            try:
+                node = h5o.open(self.file.h5.id, encode_text(path), lapl=self._lapl)
+            except LIBRARY_ERRORS as error:
+                if _link_type(self.file.h5.id, encode_text(path)) == h5l.TYPE_HARD:
+                    raise damaged("open", self.label(path), error) from None
+                return None
         if not self.writable:
             self._latest = path, node
         return node
 
+    def open(self, path: str) -> Any:
+        """Open an object that must be there."""
+        if (node := self.find(path)) is None:
+            raise MissingObjectError(f"there is no {self.label(path)}")
+        return node
+
     def _open_array(self, path: str) -> Any:
-        node = self._open(path)
+        node = self.open(path)
         if not isinstance(node, h5d.DatasetID):
             raise MissingObjectError(f"{self.label(path)} is not an array")
         if not self.file.native and is_home(node, self.file):
             sources = mappings(node.get_create_plist())
             if any(source.file != SAME_FILE for source in sources):
-                return h5o.open(self.file.native_reader().id, _bytes(path))
+                return h5o.open(self.file.native_reader().id, encode_text(path))
         return node
 
-    def _resolve(self, group: ObjectID, name: bytes) -> ObjectID | None:
-        """None if a name is absent or a link dangles. An object that will not open is damage."""
-        try:
-            return h5o.open(group, name, lapl=None if self.file.native else self._links)
-        except LIBRARY_ERRORS as error:
-            if _link_type(group, name) == h5l.TYPE_HARD:
-                raise damaged("open", self.label(text(name)), error) from None
-            return None
+    @property
+    def _lapl(self) -> h5p.PropLAID | None:
+        return None if self.file.native else self._links
 
     @cached_property
     def _links(self) -> h5p.PropLAID:
@@ -278,10 +302,6 @@ class Hdf5Tree(Tree):
         links.set_elink_acc_flags(h5f.ACC_RDONLY)
         links.set_elink_prefix(os.fsencode(os.path.dirname(os.path.abspath(self.location))))
         return links
-
-
-def _bytes(name: str) -> bytes:
-    return name.encode("utf-8", "surrogateescape")
 
 
 def _link_type(group: ObjectID, name: bytes) -> int | None:

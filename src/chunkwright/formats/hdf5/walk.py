@@ -1,10 +1,12 @@
-"""Every name in an HDF5 file, through any depth, cycle or dangling link."""
+"""The one walk of an HDF5 file: every link, through any depth, cycle or dangling link."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, TypeAlias
 
-from h5py import h5d, h5g, h5l
+from h5py import h5d, h5g, h5l, h5o, h5p
 
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
+from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged
 from chunkwright.formats.hdf5.libhdf5.objects import (
     ObjectId,
     ObjectIds,
@@ -14,8 +16,79 @@ from chunkwright.formats.hdf5.libhdf5.objects import (
 )
 from chunkwright.model.tree import Entry, Kind, Link
 
-Resolve = Callable[[ObjectID, bytes], ObjectID | None]
-Meet = Callable[[str, ObjectID], None]
+Follow: TypeAlias = Literal["never", "outward", "always"]
+
+
+class Visit(NamedTuple):
+    """One link that a walk meets."""
+
+    path: str
+    depth: int
+    """How many groups lie between the top of the walk and the link."""
+    name: bytes
+    info: h5l.LinkInfo
+    link: Link | None
+    """Where it points, unless it is a hard link."""
+    node: ObjectID | None = None
+    """The open object that it leads to. None for a link that is not followed, or that dangles."""
+    identity: ObjectId | None = None
+    earlier: str | None = None
+    """The path under which the walk has met that object already."""
+
+    @property
+    def is_new_array(self) -> bool:
+        return self.earlier is None and isinstance(self.node, h5d.DatasetID)
+
+    @property
+    def entry(self) -> Entry:
+        if self.node is None:
+            return Entry(self.path, "link", self.link)
+        if self.earlier is not None:
+            return Entry(self.path, "alias", Link(self.earlier))
+        return Entry(self.path, kind_of(self.node))
+
+
+def walk(
+    top: h5g.GroupID,
+    location: str,
+    path: str = "/",
+    *,
+    follow: Follow = "never",
+    lapl: h5p.PropLAID | None = None,
+    skip_damaged: bool = False,
+) -> Iterator[Visit]:
+    """Yield each link below the group `top`, depth first, entering no group twice.
+
+    `follow` is about external links, and the soft links of other files, which count from their
+    own roots. With "outward", one that leads back into the file at `location` stays a link.
+    """
+    identify = ObjectIds(top, location)
+    first_paths = {identify(top): path}
+    groups = [(top, path, False, iter(link_names(top)))]
+    while groups:
+        group, parent, foreign, names = groups[-1]
+        if (name := next(names, None)) is None:
+            groups.pop()
+            continue
+        path, info = child_path(parent, name), group.links.get_info(name)
+        link, node = link_of(group, name, info), None
+        if link is None or (follow != "never" and (foreign or link.file is not None)):
+            try:
+                node = h5o.open(group, name, lapl=lapl)
+            except LIBRARY_ERRORS as error:
+                if link is None and not skip_damaged:
+                    raise damaged("open", f"{path!r} in {location!r}", error) from None
+        met = path, len(groups) - 1, name, info, link
+        identity = None if node is None else identify(node)
+        if identity is None or (link and follow == "outward" and identity.file == identify.home):
+            yield Visit(*met)
+            continue
+        earlier = first_paths.get(identity)
+        yield Visit(*met, node, identity, earlier)
+        if earlier is None:
+            first_paths[identity] = path
+            if isinstance(node, h5g.GroupID):
+                groups.append((node, path, identity.file != identify.home, iter(link_names(node))))
 
 
 def kind_of(node: ObjectID) -> Kind:
@@ -24,51 +97,13 @@ def kind_of(node: ObjectID) -> Kind:
     return "group" if isinstance(node, h5g.GroupID) else "type"
 
 
-def walk(
-    top: ObjectID,
-    path: str,
-    location: str,
-    resolve: Resolve,
-    *,
-    follow_links: bool,
-    meet: Meet | None = None,
-) -> Iterator[Entry]:
-    """`meet` is shown each array while it is open."""
-    identify = ObjectIds(top, location)
-    first_paths: dict[ObjectId, str] = {identify(top): path}
-    yield Entry(path, kind_of(top))
-    groups = [(top, path, iter(link_names(top)))] if kind_of(top) == "group" else []
-    while groups:
-        group, group_path, names = groups[-1]
-        if (name := next(names, None)) is None:
-            groups.pop()
-            continue
-        path, link = child_path(group_path, name), link_of(group, name)
-        follow = link is None or (
-            follow_links and (link.file is not None or identify(group).file != identify.home)
-        )
-        node = resolve(group, name) if follow else None
-        if node is None and link is None:
-            raise OSError(f"{path!r} cannot be opened")
-        if node is None or (link is not None and identify(node).file == identify.home):
-            yield Entry(path, "link", link)
-        elif (first := first_paths.setdefault(identify(node), path)) != path:
-            yield Entry(path, "alias", Link(first))
-        else:
-            yield Entry(path, kind_of(node))
-            if kind_of(node) == "group":
-                groups.append((node, path, iter(link_names(node))))
-            elif meet and kind_of(node) == "array":
-                meet(path, node)
-
-
-def link_of(group: h5g.GroupID, name: bytes) -> Link | None:
-    kind = group.links.get_info(name).type
-    if kind == h5l.TYPE_HARD:
+def link_of(group: h5g.GroupID, name: bytes, info: h5l.LinkInfo) -> Link | None:
+    """Where a link points, or None for a hard link."""
+    if info.type == h5l.TYPE_HARD:
         return None
-    if kind == h5l.TYPE_SOFT:
+    if info.type == h5l.TYPE_SOFT:
         return Link(text(group.links.get_val(name)))
-    if kind == h5l.TYPE_EXTERNAL:
+    if info.type == h5l.TYPE_EXTERNAL:
         file, target = group.links.get_val(name)
         return Link(text(target), text(file))
     return Link("(a user-defined link)")

@@ -10,18 +10,22 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5r, h5s
+from h5py import h5a, h5d, h5g, h5r, h5s
 
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
-from chunkwright.formats.hdf5.libhdf5.objects import child_path, link_names, resolve
+from chunkwright.formats.hdf5.walk import walk
 from chunkwright.formats.netcdf.attributes import read_attribute
+from chunkwright.model.dtypes import encode_text
 from chunkwright.model.spec import Dimension
 from chunkwright.model.tree import join, split
 from chunkwright.model.types import Shape
 
 DIMENSION_ONLY = "This is a netCDF dimension but not a netCDF variable."
+DIMENSION_NUMBER = b"_Netcdf4Dimid"
+COORDINATES = b"_Netcdf4Coordinates"
+"""The attributes that number a scale, and that list the numbers of a variable's dimensions."""
 _PHONY = "phony_dim_"
 NON_COORDINATE = "_nc4_non_coord_"
 """The prefix of a variable that has the name of a dimension without being its coordinate."""
@@ -85,9 +89,9 @@ class _Declared(Mapping[str, Dimension]):
 
 
 class NetcdfCatalog:
-    """Reading it opens every dataset, so it waits until a name or a length is needed."""
+    """All dimensions and variables of a file. Reading it opens every dataset."""
 
-    def __init__(self, root: h5g.GroupID) -> None:
+    def __init__(self, root: h5g.GroupID, location: str) -> None:
         self.dims: dict[str, DimensionScale] = {}
         self.variables: dict[str, NetcdfVariable] = {}
         self.unnumbered: list[DimensionScale] = []
@@ -95,17 +99,23 @@ class NetcdfCatalog:
         self.has_phony = False
         self._by_group: dict[str, dict[str, DimensionScale]] = defaultdict(dict)
         self._alike: dict[tuple[str, Dimension, bool], list[DimensionScale]] = defaultdict(list)
-        self._next_number = 0
+        self.next_number = 0
         # An open dataset takes some 80 kB, so each is opened twice rather than all being held.
-        paths, by_address = [], {}
-        for path, node in datasets(root):
-            paths.append(path)
-            if is_scale(node):
-                by_address[object_header(node).address] = self._read_dim(path, node)
-        scales = set(self.dims)
+        paths, scales = [], {}
+        for visit in walk(root, location, skip_damaged=True):
+            if isinstance(visit.node, h5d.DatasetID):
+                paths.append(visit.path)
+                if is_scale(visit.node):
+                    scales[visit.path] = _read_scale(visit.node)
+        by_address = {}
+        for path in _in_group_order(list(scales), subgroups_first=False):
+            address, dimension, number = scales[path]
+            by_address[address] = self.add_dim(path, *dimension, number)
+            if number is None:
+                self.unnumbered.append(by_address[address])
         by_number = {dim.number: dim for dim in self.dims.values()}
-        for path in _subgroups_first(paths):
-            node = h5d.open(root, path.encode("utf-8", "surrogateescape"))
+        for path in _in_group_order(paths, subgroups_first=True):
+            node = h5d.open(root, encode_text(path))
             if not (path in scales and is_dimension_only(node)):
                 dims = _numbered_dims(node, by_number) or _attached_dims(node, by_address)
                 self.add_variable(path, node.shape or (), self._completed(path, node, dims))
@@ -120,6 +130,11 @@ class NetcdfCatalog:
         found = self._alike[group, dimension, unnamed]
         return (dim for dim in found if self.dims.get(dim.path) is dim)
 
+    def hides(self, stored_path: str) -> bool:
+        """Whether a dataset is there only to declare a dimension."""
+        dim, variable = self.dims.get(stored_path), self.variables.get(stored_path)
+        return dim is not None and not dim.phony and (variable is None or not variable.is_scale)
+
     def visible(self, group: str, name: str) -> DimensionScale | None:
         """The dimension of that name in the group, or else in the nearest one above."""
         dim = self.dims.get(join(group, name))
@@ -128,8 +143,8 @@ class NetcdfCatalog:
     def add_dim(
         self, path: str, length: int, unlimited: bool, number: int | None = None
     ) -> DimensionScale:
-        number = self._next_number if number is None else number
-        self._next_number = max(self._next_number, number + 1)
+        number = self.next_number if number is None else number
+        self.next_number = max(self.next_number, number + 1)
         dim = self.dims[path] = DimensionScale(path, number, length, unlimited)
         group, name = split(path)
         self._by_group[group][name] = dim
@@ -144,7 +159,7 @@ class NetcdfCatalog:
         return dims
 
     def phony_name(self) -> str:
-        return f"{_PHONY}{self._next_number}"
+        return f"{_PHONY}{self.next_number}"
 
     def add_variable(
         self, stored_path: str, extent: Shape, dims: list[DimensionScale]
@@ -168,14 +183,6 @@ class NetcdfCatalog:
             _discount(dim.extents, old)
             dim.extents[new] += 1
         variable.extent = extent
-
-    def _read_dim(self, path: str, node: h5d.DatasetID) -> DimensionScale:
-        numbered = h5a.exists(node, b"_Netcdf4Dimid")
-        number = int(read_attribute(node, b"_Netcdf4Dimid")) if numbered else None
-        dim = self.add_dim(path, node.shape[0], unlimited_axes(node)[0], number)
-        if not numbered:
-            self.unnumbered.append(dim)
-        return dim
 
     def _completed(
         self, path: str, node: h5d.DatasetID, found: list[DimensionScale | None]
@@ -201,29 +208,16 @@ def _discount(counts: Counter[int], length: int) -> None:
         del counts[length]
 
 
+def non_coordinate_path(path: str) -> str:
+    """Where a variable is stored if a dimension's dataset has its name."""
+    group, name = split(path)
+    return join(group, NON_COORDINATE + name)
+
+
 def shown_path(stored_path: str) -> str:
+    """The path by which netCDF knows what is stored at `stored_path`."""
     group, name = split(stored_path)
     return join(group, name.removeprefix(NON_COORDINATE) or name)
-
-
-def datasets(root: h5g.GroupID) -> Iterator[tuple[str, h5d.DatasetID]]:
-    """Those of a group first, then those of its subgroups, as the library reads them."""
-    groups, seen = [("/", root)], {object_header(root)[:2]}
-    while groups:
-        path, group = groups.pop()
-        subgroups = []
-        for name in link_names(group):
-            node = (
-                resolve(group, name) if group.links.get_info(name).type == h5l.TYPE_HARD else None
-            )
-            if isinstance(node, h5d.DatasetID):
-                yield child_path(path, name), node
-            elif (
-                isinstance(node, h5g.GroupID) and (identity := object_header(node)[:2]) not in seen
-            ):
-                seen.add(identity)
-                subgroups.append((child_path(path, name), node))
-        groups += reversed(subgroups)
 
 
 def unlimited_axes(node: h5d.DatasetID) -> list[bool]:
@@ -242,14 +236,27 @@ def is_dimension_only(node: ObjectID) -> bool:
     return str(read_attribute(node, b"NAME")).startswith(DIMENSION_ONLY)
 
 
-def _subgroups_first(paths: list[str]) -> list[str]:
-    """The order in which the library numbers phony dimensions."""
+def _read_scale(node: h5d.DatasetID) -> tuple[int, Dimension, int | None]:
+    """A scale's address, its dimension, and the number that the library gave it, if any."""
+    numbered = h5a.exists(node, DIMENSION_NUMBER)
+    number = int(read_attribute(node, DIMENSION_NUMBER)) if numbered else None
+    return object_header(node).address, Dimension(node.shape[0], unlimited_axes(node)[0]), number
+
+
+def _in_group_order(paths: list[str], *, subgroups_first: bool) -> list[str]:
+    """Sort the paths of a walk so that each group's own come before or after its subgroups'.
+
+    The library numbers scales in the first order, and phony dimensions in the second.
+    """
     ranks: dict[tuple[str, ...], int] = {}
 
     def place(path: str) -> list[float]:
         groups = tuple(path.split("/")[1:-1])
         above = (groups[: depth + 1] for depth in range(len(groups)))
-        return [*(ranks.setdefault(group, len(ranks)) for group in above), math.inf]
+        return [
+            *(ranks.setdefault(group, len(ranks)) for group in above),
+            math.inf if subgroups_first else -1,
+        ]
 
     return sorted(paths, key=place)
 
@@ -257,9 +264,9 @@ def _subgroups_first(paths: list[str]) -> list[str]:
 def _numbered_dims(
     node: h5d.DatasetID, by_number: dict[int, DimensionScale]
 ) -> list[DimensionScale | None] | None:
-    if not h5a.exists(node, b"_Netcdf4Coordinates"):
+    if not h5a.exists(node, COORDINATES):
         return None
-    numbers = np.ravel(read_attribute(node, b"_Netcdf4Coordinates")).tolist()
+    numbers = np.ravel(read_attribute(node, COORDINATES)).tolist()
     dims = [by_number.get(number) for number in numbers]
     return dims if len(dims) == node.rank and None not in dims else None
 

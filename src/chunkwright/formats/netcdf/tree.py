@@ -1,6 +1,7 @@
 """An HDF5 file as netCDF-4 sees it."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -8,22 +9,26 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d
+from h5py import h5a, h5d, h5f, h5g, h5i
 
 from chunkwright.cf.fills import FILL_VALUE, as_cell, default_fill
-from chunkwright.errors import DataError, OptionError
-from chunkwright.formats.hdf5.file.base import Hdf5File
-from chunkwright.formats.hdf5.libhdf5 import ObjectID
+from chunkwright.errors import DataError, MissingObjectError, OptionError
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.objects import text
+from chunkwright.formats.hdf5.regions import is_home
+from chunkwright.formats.hdf5.scanning import open_root
 from chunkwright.formats.hdf5.shrinking import is_costly
-from chunkwright.formats.hdf5.tree import Hdf5Tree
-from chunkwright.formats.hdf5.walk import Meet, walk
+from chunkwright.formats.hdf5.tree import Hdf5Based, Hdf5Tree
+from chunkwright.formats.hdf5.walk import walk
 from chunkwright.formats.netcdf.attributes import NetcdfAttributes, storable
 from chunkwright.formats.netcdf.catalog import (
-    NON_COORDINATE,
+    COORDINATES,
+    DIMENSION_NUMBER,
     NetcdfCatalog,
+    NetcdfVariable,
     is_dimension_only,
+    is_scale,
+    non_coordinate_path,
     shown_path,
 )
 from chunkwright.formats.netcdf.data_model import (
@@ -37,55 +42,81 @@ from chunkwright.formats.netcdf.probing import is_netcdf, longest_unlimited, unl
 from chunkwright.formats.netcdf.regions import Decoded, Padded
 from chunkwright.formats.netcdf.scales import Attachments
 from chunkwright.model.backing import Backing, RegionBacking
-from chunkwright.model.dtypes import TEXT, enum_dtype, is_text
+from chunkwright.model.dtypes import TEXT, encode_text, enum_dtype, is_text
 from chunkwright.model.grid import Grid
 from chunkwright.model.messages import warn
 from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
 from chunkwright.model.transaction import Participant
-from chunkwright.model.tree import Entry, join, split
+from chunkwright.model.tree import Entry, Kind, join, split
 from chunkwright.model.types import Shape
 
-__all__ = ["NetcdfTree", "is_netcdf"]
 
+class NetcdfTree(Hdf5Based, Participant):
+    """netCDF's rules over an HDF5 reader: shared dimensions, hidden datasets, flat attributes.
 
-class NetcdfTree(Hdf5Tree, Participant):
+    Its own paths are netCDF's. The reader takes stored paths, which differ for a variable that
+    has a dimension's name without being its coordinate.
+    """
+
     format: Format = "netcdf4"
 
-    def __init__(self, file: Hdf5File) -> None:
-        super().__init__(file)
+    def __init__(self, hdf5: Hdf5Tree) -> None:
+        self._hdf5, self.file, self.location = hdf5, hdf5.file, hdf5.location
+        self.snapshot = hdf5.snapshot
+        if hdf5.writable:
+            self._transaction = hdf5.transaction
+            self._transaction.enlist(self)
         self._check_filter = FilterCheck(repr(self.location))
         self._start()
-        if self.writable:
-            self.transaction.enlist(self)
+
+    def node(self, path: str) -> Any:
+        return self._hdf5.node(self._stored(path))
+
+    def kind(self, path: str) -> Kind | None:
+        stored = self._find(path)
+        return None if stored is None else self._hdf5.kind(stored)
+
+    def is_link(self, path: str) -> bool:
+        return self._hdf5.is_link(path)
+
+    def identity(self, path: str) -> Hashable:
+        return self._hdf5.identity(self._stored(path))
 
     def children(self, path: str) -> list[str]:
-        paths = [join(path, name) for name in super().children(path)]
-        return [split(shown_path(each))[1] for each in paths if not self._is_hidden(each)]
+        names = self._hdf5.children(path)
+        catalog, group = self._catalog_of(path)
+        shown = (name for name in names if not catalog.hides(join(group, name)))
+        return [split(shown_path(join(path, name)))[1] for name in shown]
 
-    def _entries(self, path: str, follow_links: bool, meet: Meet | None) -> list[Entry]:
-        """Nothing is met: stored paths are not those by which variables are asked for."""
-        with self.file.guard(), translated("list", self.label(path)):
-            top, resolve = self._open(path), super()._resolve
-            entries = list(walk(top, path, self.location, resolve, follow_links=follow_links))
-        shown = (
-            entry for entry in entries if entry.path == path or not self._is_hidden(entry.path)
-        )
-        return [entry._replace(path=shown_path(entry.path)) for entry in shown]
+    def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
+        top, *below = self._hdf5.entries(self._stored(path), follow_links=follow_links)
+        yield top._replace(path=path)
+        for entry in below:
+            linked = follow_links and entry.kind == "array"
+            catalog, stored = (
+                self._catalog_of(entry.path) if linked else (self._catalog, entry.path)
+            )
+            if not catalog.hides(stored):
+                yield entry._replace(path=shown_path(entry.path))
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         return NetcdfAttributes(self._open(path), self.file, self.label(path))
 
     def dimensions(self, path: str) -> Mapping[str, Dimension]:
-        return self._catalog.declared(path)
-
-    def dims(self, path: str, node: h5d.DatasetID, rank: int) -> tuple[str | None, ...]:
-        variable = self._catalog.variables.get(path)
-        if variable is None or len(variable.dims) != rank:
-            return super().dims(path, node, rank)
-        return tuple(dim.name for dim in variable.dims)
+        catalog, group = self._catalog_of(path)
+        return catalog.declared(group)
 
     def spec(self, path: str) -> ArraySpec:
-        spec = super().spec(path)
+        if self.writable:
+            return self._read_spec(path)
+        if path not in self._specs:
+            self._specs[path] = self._read_spec(path)
+        return self._specs[path]
+
+    def _read_spec(self, path: str) -> ArraySpec:
+        variable = self._variable(path)
+        dims = tuple(dim.name for dim in variable.dims) if variable else None
+        spec = self._hdf5.read_spec(self._stored(path), dims)
         spec = replace(spec, shape=self._shape(path, spec.shape))
         if spec.dtype.hasobject and is_text(spec.dtype):
             return replace(spec, dtype=TEXT, fill_value=as_cell(spec.fill_value, TEXT))
@@ -100,17 +131,17 @@ class NetcdfTree(Hdf5Tree, Participant):
             return tuple(self._open(path).shape or ())
 
     def describe(self, path: str) -> Description:
-        description, extent = super().describe(path), self.own_shape(path)
+        description, extent = self._hdf5.describe(self._stored(path)), self.own_shape(path)
         if description.route != "fast" or self._shape(path, extent) == extent:
             return description
         reason = "it is shorter than its unlimited dimension"
         return description._replace(route="library", reason=reason)
 
     def backing(self, path: str, *, library: bool = False) -> Backing:
-        backing = super().backing(path, library=library)
+        backing = self._hdf5.backing(self._stored(path), library=library)
         extent = backing.layout.shape
         if (shape := self._shape(path, extent)) == extent:
-            return _decoded(backing) if isinstance(backing, RegionBacking) else backing
+            return _decoded(backing)
         inner = self._regions(path)
         with self.file.guard():
             declared = self._open(path).get_create_plist().fill_value_defined()
@@ -119,6 +150,30 @@ class NetcdfTree(Hdf5Tree, Participant):
             fill = default_fill(fill.dtype)
         layout = replace(inner.layout, shape=shape, fill=fill)
         return Padded(inner, layout, partial(self._grown, path))
+
+    def own_backing(self, path: str) -> Backing:
+        return _decoded(self._hdf5.backing(self._stored(path)))
+
+    def raw_backing(self, path: str) -> Backing:
+        return self._hdf5.raw_backing(self._stored(path))
+
+    def inputs(self) -> Iterator[str]:
+        return self._hdf5.inputs()
+
+    def adopt_linked(self, copy: h5py.File) -> None:
+        """Renumber the dimensions that came from other files, each of which counts from 0."""
+        home, offsets = os.path.realpath(self.location), dict[NetcdfCatalog, int]()
+        for visit in walk(open_root(self.file), self.location, follow="always"):
+            if not (visit.is_new_array and visit.identity and visit.identity.file != home):
+                continue
+            attrs = copy[encode_text(visit.path)].attrs
+            # A variable's scales may have stayed behind. Only a scale has no other list of them.
+            if COORDINATES in attrs and not is_scale(visit.node):
+                del attrs[COORDINATES]
+            for name in filter(attrs.__contains__, (DIMENSION_NUMBER, COORDINATES)):
+                taken = sum(each.next_number for each in (self._catalog, *offsets))
+                offset = offsets.setdefault(self._catalog_of(visit.path)[0], taken)
+                attrs.modify(name, attrs[name] + offset)
 
     def set_attr(self, path: str, name: str, value: Any) -> None:
         label = self.label(path)
@@ -136,9 +191,12 @@ class NetcdfTree(Hdf5Tree, Participant):
                 stored = classic_attribute(stored, action)
         self._store_attr(path, name, stored)
 
+    def delete_attr(self, path: str, name: str) -> None:
+        self._hdf5.delete_attr(self._stored(path), name)
+
     def _store_attr(self, path: str, name: str, stored: Any) -> None:
         with self.file.guard(), translated(f"set the attribute {name!r} of", self.label(path)):
-            self._own(path).attrs[name] = stored
+            self._hdf5.own_node(self._stored(path)).attrs[name] = stored
 
     def create_dimension(self, path: str, name: str, dimension: Dimension) -> None:
         check_name(name, f"a dimension in {self.location!r}")
@@ -148,17 +206,17 @@ class NetcdfTree(Hdf5Tree, Participant):
     def create_group(self, path: str) -> None:
         with self._defining("create", path) as definer:
             definer.check_free(path)
-        super().create_group(path)
+        self._hdf5.create_group(path)
 
     def create_array(self, path: str, spec: ArraySpec) -> None:
         if spec.shape and not spec.dtype.hasobject:
             self._check_filter(path, spec.compression)
         with self._defining("create", path) as definer:
-            self._own(split(path)[0])
+            self._hdf5.own_node(split(path)[0])
             definer.create_variable(path, spec)
 
     def resize(self, path: str, shape: Shape) -> None:
-        """It sets this variable's own records. A dimension is as long as its longest variable."""
+        """Set this variable's own records. A dimension is as long as its longest variable."""
         variable = self._catalog.variables.get(path)
         for dim, length in zip(variable.dims, shape, strict=True) if variable else ():
             if not dim.unlimited and length != dim.length:
@@ -168,8 +226,8 @@ class NetcdfTree(Hdf5Tree, Participant):
                 )
         with self.file.guard(), translated("resize", self.label(path)):
             if self._attachments.pending and is_costly(self.node(path), shape):
-                self._store_attachments()  # They name the dataset, which may be replaced.
-        super().resize(path, shape)
+                self.before_commit()  # They name the dataset, which may be replaced.
+        self._hdf5.resize(self._stored(path), shape)
         if variable is not None:
             self._catalog.resize(variable, shape)
 
@@ -178,11 +236,11 @@ class NetcdfTree(Hdf5Tree, Participant):
             if path in self._catalog.variables:
                 definer.delete_variable(path)
                 return
-            self._own(split(path)[0])
+            self._hdf5.own_node(split(path)[0])
             is_group = self.kind(path) == "group" and not self.is_link(path)
             if is_group:
                 definer.release_group(list(self.walk(path)))
-        super().delete(path)
+        self._hdf5.delete(path)
         self._attachments.forget(path)
         self._types = NamedTypes()
         if not is_group or self._catalog.has_phony:  # Their names depend on all the others.
@@ -192,8 +250,11 @@ class NetcdfTree(Hdf5Tree, Participant):
         self._start()
 
     def refresh(self) -> None:
-        super().refresh()
+        self._hdf5.refresh()
         self._forget()
+
+    def close(self, *, commit: bool = False) -> None:
+        self._hdf5.close(commit=commit)
 
     def before_commit(self) -> None:
         if self._attachments.pending:
@@ -210,6 +271,10 @@ class NetcdfTree(Hdf5Tree, Participant):
 
     def _forget(self) -> None:
         self._known: NetcdfCatalog | None = None
+        self._linked: dict[str, NetcdfCatalog] = {}
+        """The catalogs of the files that links lead to."""
+        self._specs: dict[str, ArraySpec] = {}
+        self._found: dict[str, str | None] = {}
         self._longest: int | None = None
         self._types = NamedTypes()
 
@@ -222,8 +287,28 @@ class NetcdfTree(Hdf5Tree, Participant):
     def _catalog(self) -> NetcdfCatalog:
         if self._known is None:
             with self.file.guard(), translated("read the dimensions of", repr(self.location)):
-                self._known = NetcdfCatalog(self._open("/"))
+                self._known = NetcdfCatalog(self._hdf5.open("/"), self.location)
         return self._known
+
+    def _catalog_of(self, stored_path: str) -> tuple[NetcdfCatalog, str]:
+        """The catalog of the file in which an object lies, and the object's path in that file."""
+        if stored_path == "/" or shown_path(stored_path) in self._catalog.variables:
+            return self._catalog, stored_path
+        with self.file.guard(), translated("read the dimensions of", self.label(stored_path)):
+            node = self._hdf5.find(stored_path)
+            if node is None or is_home(node, self.file):
+                return self._catalog, stored_path
+            if (name := os.path.realpath(os.fsdecode(h5f.get_name(node)))) not in self._linked:
+                self._linked[name] = NetcdfCatalog(h5g.open(node, b"/"), name)
+            return self._linked[name], text(h5i.get_name(node))
+
+    def _variable(self, path: str) -> NetcdfVariable | None:
+        """The variable at `path`. What a link leads to counts if all its axes have scales."""
+        if variable := self._catalog.variables.get(path):
+            return variable
+        catalog, stored = self._catalog_of(self._stored(path))
+        variable = catalog.variables.get(shown_path(stored))
+        return None if variable is None or any(dim.phony for dim in variable.dims) else variable
 
     @contextmanager
     def _defining(self, action: str, path: str, *, anew: bool = False) -> Iterator[Definer]:
@@ -238,38 +323,48 @@ class NetcdfTree(Hdf5Tree, Participant):
                 classic=self._classic and not anew,
             )
 
-    def _resolve(self, group: ObjectID, name: bytes) -> ObjectID | None:
-        node = super()._resolve(group, name)
-        if node is None:
-            return None
-        if not (is_dimension_only(node) if self._known is None else self._is_hidden(text(name))):
-            return node
-        parent, slash, last = name.rpartition(b"/")
-        return super()._resolve(group, parent + slash + NON_COORDINATE.encode() + last)
+    def _find(self, path: str) -> str | None:
+        """The stored path for `path`, or None if that is the name of a dimension alone."""
+        if self._known is not None and (variable := self._known.variables.get(path)):
+            return variable.stored_path
+        if path in self._found:
+            return self._found[path]
+        stored: str | None = path
+        with self.file.guard(), translated("open", self.label(path)):
+            if is_dimension_only(self._hdf5.find(path)):
+                aside = non_coordinate_path(path)
+                stored = None if self._hdf5.find(aside) is None else aside
+        if not self.writable:
+            self._found[path] = stored
+        return stored
 
-    def _is_hidden(self, stored_path: str) -> bool:
-        dim, variable = (
-            self._catalog.dims.get(stored_path),
-            self._catalog.variables.get(stored_path),
-        )
-        return dim is not None and not dim.phony and (variable is None or not variable.is_scale)
+    def _stored(self, path: str) -> str:
+        if (stored := self._find(path)) is None:
+            raise MissingObjectError(f"there is no {self.label(path)}")
+        return stored
+
+    def _open(self, path: str) -> Any:
+        return self._hdf5.open(self._stored(path))
+
+    def _open_array(self, path: str) -> Any:
+        return self._open(path)
 
     def _shape(self, path: str, extent: Shape) -> Shape:
-        """Most variables can be seen to be whole without working out a single dimension."""
+        """A variable's shape. Most can be seen to be whole without reading the catalog."""
         if self._known is None and not self.writable:
             with self.file.guard(), translated("read", self.label(path)):
-                lengths = unlimited_lengths(self._open(path))
+                lengths = unlimited_lengths(node := self._open(path))
                 if lengths and self._longest is None:
                     self._longest = longest_unlimited(self.file)
-            if not lengths or min(lengths) >= (self._longest or 0):
+            if not lengths or (min(lengths) >= (self._longest or 0) and is_home(node, self.file)):
                 return extent
-        variable = self._catalog.variables.get(path)
+        variable = self._variable(path)
         return extent if variable is None or len(variable.dims) != len(extent) else variable.shape
 
     def _regions(self, path: str) -> RegionBacking:
-        backing = super().backing(path, library=True)
+        backing = _decoded(self._hdf5.backing(self._stored(path), library=True))
         assert isinstance(backing, RegionBacking)
-        return _decoded(backing)
+        return backing
 
     def _grown(self, path: str, extent: Shape) -> RegionBacking:
         self.resize(path, extent)
@@ -307,6 +402,8 @@ class NetcdfTree(Hdf5Tree, Participant):
                 )
 
 
-def _decoded(store: RegionBacking) -> RegionBacking:
-    dtype = store.layout.dtype
-    return Decoded(store) if dtype.hasobject and is_text(dtype) else store
+def _decoded(backing: Backing) -> Backing:
+    dtype = backing.layout.dtype
+    if isinstance(backing, RegionBacking) and dtype.hasobject and is_text(dtype):
+        return Decoded(backing)
+    return backing

@@ -1,5 +1,6 @@
 """Make every object, link and attribute of a file again in a new one, in the same order."""
 
+import errno
 import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -7,7 +8,7 @@ from functools import cache
 
 from h5py import h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5t
 
-from chunkwright.errors import Error, UnsupportedError
+from chunkwright.errors import Error, MissingFileError, UnsupportedError
 from chunkwright.formats.hdf5.clone.arrays import (
     CopyMethod,
     SourceDataset,
@@ -24,7 +25,7 @@ from chunkwright.formats.hdf5.clone.properties import (
     unshared_space,
     unshared_type,
 )
-from chunkwright.formats.hdf5.clone.traversal import LinkVisit, require_sources, steps
+from chunkwright.formats.hdf5.external import missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.file.opening import create_file
 from chunkwright.formats.hdf5.libhdf5 import ObjectID, capi
@@ -36,8 +37,10 @@ from chunkwright.formats.hdf5.scanning import (
     require_unchanged,
     user_block,
 )
-from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.formats.hdf5.tree import Hdf5Based
+from chunkwright.formats.hdf5.walk import Visit, walk
 from chunkwright.formats.opening import open_tree
+from chunkwright.model.dtypes import encode_text
 from chunkwright.model.spec import Relayout
 from chunkwright.model.tree import Move, Tree
 
@@ -45,7 +48,7 @@ _NO_CHANGE = (None, Relayout(None), Relayout(None, None))
 
 
 def clone(
-    source: Hdf5Tree,
+    source: Hdf5Based,
     target: str,
     relayouts: Mapping[str, Relayout],
     move: Move,
@@ -63,12 +66,15 @@ def clone(
     root = open_root(source.file)
     identify = ObjectIds(root, source.location)
     if follow_links:
-        require_sources(root, identify, source.location)
+        _require_sources(root, source.location)
     fcpl, libver = file_properties(source.file.h5.id, root)
     output = create_file(target, overwrite=overwrite, fcpl=fcpl, libver=libver)
     try:
         copier = _Copier(source, output, identify, relayouts, move, follow_links)
         copier.run(root, done)
+        if follow_links:
+            with output.guard():
+                source.adopt_linked(output.h5)
         output.write_user_block(user_block(source.file))
         if check is not None:
             output.native_reader().close()  # This puts all its bytes on disk.
@@ -82,10 +88,28 @@ def clone(
     output.close(commit=True)
 
 
+def _require_sources(root: h5g.GroupID, location: str) -> None:
+    """Refuse to follow links if any of the data that they lead to is missing, and name it all."""
+    lines = []
+    for visit in walk(root, location, follow="always"):
+        if (link := visit.link) and link.file is not None and visit.node is None:
+            lines.append(f"{visit.path!r} links to {link.target!r} in {link.file!r}")
+        elif visit.identity and visit.is_new_array:
+            missing = missing_sources(visit.node, visit.identity.file)
+            lines += [f"{visit.path!r} takes values from {each}" for each in missing]
+    if lines:
+        raise MissingFileError(
+            errno.ENOENT,
+            f"cannot follow the links of {location!r}, because these are missing:\n  "
+            + "\n  ".join(lines)
+            + "\nPut the files back, or leave out --follow-links to keep the links as they are.",
+        )
+
+
 class _Copier:
     def __init__(
         self,
-        source: Hdf5Tree,
+        source: Hdf5Based,
         target: Hdf5File,
         identify: ObjectIds,
         relayouts: Mapping[str, Relayout],
@@ -104,7 +128,7 @@ class _Copier:
         self._rebase = Rebase(source.location, target.location)
         self._file = target.h5.id
         self._groups: list[h5g.GroupID] = []
-        """The copies of the groups that lead to the present step."""
+        """The copies of the groups that lead to the present visit."""
         self._types: dict[ObjectId, h5t.TypeID] = {}
         """They stay open, because one that is not yet linked or used would vanish."""
         self._path = "/"
@@ -116,11 +140,13 @@ class _Copier:
                 hold_little_metadata(self._file)
                 self._groups.append(h5g.open(self._file, b"/"))
                 self._adopt("/", root, root.get_create_plist(), self._groups[0])
-            for step in steps(root, self._identify, follow_links=self._follow_links):
-                self._path = step.path
-                self._take(step)
-                if step.first and isinstance(step.node, h5d.DatasetID):
-                    done(step.path)
+            for visit in walk(
+                root, self._source.location, follow="always" if self._follow_links else "never"
+            ):
+                self._path = visit.path
+                self._take(visit)
+                if visit.is_new_array:
+                    done(visit.path)
             self._contents.finish()
         except Error:
             raise
@@ -130,51 +156,52 @@ class _Copier:
             self._groups.clear()
             self._types.clear()
 
-    def _take(self, step: LinkVisit) -> None:
+    def _take(self, visit: Visit) -> None:
         with self._target.guard():
-            del self._groups[step.depth + 1 :]
-            parent, lcpl = self._groups[-1], _link_properties(step.info.cset)
-            if step.node is None:
-                self._link(step, parent, lcpl)
-            elif isinstance(step.node, h5t.TypeID):
-                h5o.link(self._stored_type(step.path, step.node), parent, step.name, lcpl)
-            elif not step.first:
-                address = self._contents.addresses[self._identify(step.node)]
-                h5o.link(capi.open_at(self._file, address), parent, step.name, lcpl)
-            elif isinstance(step.node, h5g.GroupID):
-                self._match_format(step.node)
-                old = step.node.get_create_plist()
+            del self._groups[visit.depth + 1 :]
+            parent, lcpl = self._groups[-1], _link_properties(visit.info.cset)
+            if visit.node is None:
+                self._link(visit, parent, lcpl)
+            elif isinstance(visit.node, h5t.TypeID):
+                h5o.link(self._stored_type(visit.path, visit.node), parent, visit.name, lcpl)
+            elif visit.earlier is not None:
+                address = self._contents.addresses[self._identify(visit.node)]
+                h5o.link(capi.open_at(self._file, address), parent, visit.name, lcpl)
+            elif isinstance(visit.node, h5g.GroupID):
+                self._match_format(visit.node)
+                old = visit.node.get_create_plist()
                 gcpl = carry_order(old, h5p.create(h5p.GROUP_CREATE))
-                self._groups.append(h5g.create(parent, step.name, lcpl, gcpl))
-                self._adopt(step.path, step.node, old, self._groups[-1])
-        if step.first and isinstance(step.node, h5d.DatasetID):
-            self._array(step, step.node, parent, lcpl)
+                self._groups.append(h5g.create(parent, visit.name, lcpl, gcpl))
+                self._adopt(visit.path, visit.node, old, self._groups[-1])
+        if visit.is_new_array:
+            self._array(visit, visit.node, parent, lcpl)
 
-    def _link(self, step: LinkVisit, parent: h5g.GroupID, lcpl: h5p.PropLCID) -> None:
-        if step.info.type == h5l.TYPE_SOFT:
-            parent.links.create_soft(step.name, step.group.links.get_val(step.name), lcpl)
-        elif step.info.type == h5l.TYPE_EXTERNAL:
-            file, path = step.group.links.get_val(step.name)
-            file = os.fsencode(self._rebase.link(os.fsdecode(file)))
-            parent.links.create_external(step.name, file, path, lcpl)
+    def _link(self, visit: Visit, parent: h5g.GroupID, lcpl: h5p.PropLCID) -> None:
+        assert visit.link is not None
+        target = encode_text(visit.link.target)
+        if visit.info.type == h5l.TYPE_SOFT:
+            parent.links.create_soft(visit.name, target, lcpl)
+        elif visit.link.file is not None:
+            file = os.fsencode(self._rebase.link(os.fsdecode(encode_text(visit.link.file))))
+            parent.links.create_external(visit.name, file, target, lcpl)
         else:
             raise UnsupportedError(
-                f"cannot copy {step.path!r} of {self._source.location!r}: it is a user-defined "
-                f"link (class {step.info.type}), which only its own program can make. "
+                f"cannot copy {visit.path!r} of {self._source.location!r}: it is a user-defined "
+                f"link (class {visit.info.type}), which only its own program can make. "
                 "Delete it from a copy of the file first."
             )
 
     def _array(
-        self, step: LinkVisit, node: h5d.DatasetID, parent: h5g.GroupID, lcpl: h5p.PropLCID
+        self, visit: Visit, node: h5d.DatasetID, parent: h5g.GroupID, lcpl: h5p.PropLCID
     ) -> None:
         identity = self._identify(node)
-        path, relayout = self._planned.get(identity, (step.path, None))
+        path, relayout = self._planned.get(identity, (visit.path, None))
         type_id, dcpl = node.get_type(), node.get_create_plist()
         old = SourceDataset(path, identity.file, node, type_id, node.get_space(), dcpl)
         if relayout in _NO_CHANGE and is_self_contained(old):
             with self._target.guard():
-                h5o.copy(node, b".", parent, step.name, lcpl=lcpl)
-                self._contents.addresses[identity] = parent.links.get_info(step.name).u
+                h5o.copy(node, b".", parent, visit.name, lcpl=lcpl)
+                self._contents.addresses[identity] = parent.links.get_info(visit.name).u
             return
         new_dcpl, carry = choose_storage(
             old, relayout, self._rebase, follow_links=self._follow_links
@@ -182,12 +209,12 @@ class _Copier:
         with self._target.guard():
             self._match_format(node)
             if carry is CopyMethod.BYTES:
-                new = copy_as_stored(old, self._target.location, parent, step.name, lcpl)
+                new = copy_as_stored(old, self._target.location, parent, visit.name, lcpl)
             else:
                 self._contents.fill(old, new_dcpl)
                 type_id = self._stored_type(path, type_id)
                 new = create_array(
-                    parent, step.name, type_id, unshared_space(old.space), new_dcpl, lcpl
+                    parent, visit.name, type_id, unshared_space(old.space), new_dcpl, lcpl
                 )
             self._adopt(path, node, dcpl, new)
         if carry is CopyMethod.VALUES:

@@ -7,9 +7,9 @@ from typing import Any
 
 from h5py import h5a, h5d, h5o, h5p, h5s, h5t
 
-from chunkwright.formats.comparand import Comparand
+from chunkwright.formats.comparison.comparand import Comparand
+from chunkwright.formats.comparison.hdf5.cells import Digests, Namer, show, show_region
 from chunkwright.formats.hdf5.backing import dataset_backing
-from chunkwright.formats.hdf5.comparison.cells import Digests, Namer, show, show_region
 from chunkwright.formats.hdf5.external import (
     listing,
     mappings,
@@ -32,9 +32,10 @@ from chunkwright.formats.hdf5.libhdf5.objects import (
     text,
 )
 from chunkwright.formats.hdf5.scanning import bytes_backing, open_root, require_unchanged
-from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.formats.hdf5.tree import Hdf5Based
 from chunkwright.formats.hdf5.walk import kind_of, link_of
 from chunkwright.formats.netcdf.catalog import NON_COORDINATE
+from chunkwright.model.dtypes import encode_text
 from chunkwright.model.findings import Note, Readable, ValuesToCheck
 from chunkwright.model.grid import Box
 from chunkwright.model.tree import Kind, Link
@@ -44,9 +45,9 @@ _PREFIX = NON_COORDINATE.encode()
 
 
 class Hdf5Comparand(Comparand):
-    tree: Hdf5Tree
+    tree: Hdf5Based
 
-    def __init__(self, tree: Hdf5Tree) -> None:
+    def __init__(self, tree: Hdf5Based) -> None:
         super().__init__(tree)
         self.file, self.label = tree.file, tree.label
         with translated("open", self.label("/")):
@@ -67,13 +68,14 @@ class Hdf5Comparand(Comparand):
                 )
                 if shown is not None and name not in shown:
                     continue
-                member = members[name] = child_path(path, _bytes(name))
-                if link := link_of(group, raw):
+                member = members[name] = child_path(path, encode_text(name))
+                info = group.links.get_info(raw)
+                if link := link_of(group, raw, info):
                     # A copy that is yet to be published cannot be found by its own name.
                     itself = home and link.file == os.path.basename(self.identify.home)
                     self._met[member] = link._replace(file="") if itself else link
                 elif home:
-                    self._met[member] = group.links.get_info(raw).u
+                    self._met[member] = info.u
         return members
 
     def open(self, path: str) -> Any:
@@ -82,11 +84,11 @@ class Hdf5Comparand(Comparand):
                 if isinstance(address := self._met.get(path), int):
                     self._latest = path, open_at(self._root, address)
                 else:
-                    self._latest = path, h5o.open(self._root, _bytes(path))
+                    self._latest = path, h5o.open(self._root, encode_text(path))
         return self._latest[1]
 
     def kind(self, path: str) -> Kind | None:
-        if self.link(path) and resolve(self._root, _bytes(path)) is None:
+        if self.link(path) and resolve(self._root, encode_text(path)) is None:
             return None
         return kind_of(self.open(path))
 
@@ -201,7 +203,3 @@ class OpenDataset:
                 return show(type_id, cell.reshape(-1), name)
 
         return Readable(backing, show_cell)
-
-
-def _bytes(name: str) -> bytes:
-    return name.encode("utf-8", "surrogateescape")

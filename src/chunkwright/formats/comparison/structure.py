@@ -1,11 +1,11 @@
-"""The one walk by which any two trees are compared: names, links and second names."""
+"""Go through two trees side by side, or through one, by names, links and second names."""
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
-from chunkwright.comparing.rules import Rules
 from chunkwright.errors import CorruptError
-from chunkwright.formats.comparand import Comparand, comparand_of
+from chunkwright.formats.comparison.comparand import Comparand
+from chunkwright.formats.comparison.rules import Rules
 from chunkwright.formats.convert import target_path
 from chunkwright.model.findings import Difference, Finding, Note, contrast, damage, only_in
 from chunkwright.model.tree import Link, Tree, split
@@ -14,13 +14,17 @@ _NOUNS = {"group": "a group", "array": "an array", "type": "a type", None: "noth
 
 
 def compare_structure(first: Tree, second: Tree) -> Iterator[Finding]:
-    """A `Pair` can be read until the next item is asked for."""
-    a, b = comparand_of(first), comparand_of(second)
-    rules = Rules(a, b)
-    if type(a) is type(b) is not Comparand:
-        from chunkwright.comparing.hdf5 import Hdf5Rules
+    """Yield how two trees differ, and the arrays whose values are yet to be compared.
 
-        rules = Hdf5Rules(a, b)
+    Those can be read until the next item is asked for.
+    """
+    a, b = _comparand(first), _comparand(second)
+    rules_type = Rules
+    if type(a) is type(b) is not Comparand:
+        from chunkwright.formats.comparison.hdf5.rules import Hdf5Rules
+
+        rules_type = Hdf5Rules
+    rules = rules_type(a, b)
     # References are compared by the paths of what they point at, so all is matched up first.
     matching = _Matching(rules)
     yield from matching.run()
@@ -29,6 +33,37 @@ def compare_structure(first: Tree, second: Tree) -> Iterator[Finding]:
     yield from rules.files()
     a.finish()
     b.finish()
+
+
+def check_structure(tree: Tree) -> Iterator[Finding]:
+    """Read every object, going on past damage, and yield the arrays that are yet to be decoded.
+
+    What lies in other files is only looked for.
+    """
+    side, waiting = _comparand(tree), ["/"]
+    while waiting:
+        path = waiting.pop()
+        try:
+            if link := side.link(path):
+                if link.file and side.kind(path) is None:
+                    yield Note(path, f"links to {link.target!r} in {link.file!r}, which is missing")
+            elif side.paths.setdefault(side.identity(path), path) == path:
+                if side.kind(path) == "group":
+                    waiting += reversed(side.members(path, stored=True).values())
+                yield from side.contents(path)
+        except CorruptError as error:
+            yield damage(path, error)
+    side.finish()
+
+
+def _comparand(tree: Tree) -> Comparand:
+    if tree.format in ("hdf5", "netcdf4"):
+        from chunkwright.formats.comparison.hdf5.comparand import Hdf5Comparand
+        from chunkwright.formats.hdf5.tree import Hdf5Based
+
+        if isinstance(tree, Hdf5Based):
+            return Hdf5Comparand(tree)
+    return Comparand(tree)
 
 
 def _past_damage(

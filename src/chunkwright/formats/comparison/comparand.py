@@ -58,13 +58,3 @@ class Comparand:
     @cached_property
     def _links(self) -> dict[str, Entry]:
         return {entry.path: entry for entry in self.tree.walk() if entry.link}
-
-
-def comparand_of(tree: Tree) -> Comparand:
-    if tree.format in ("hdf5", "netcdf4"):
-        from chunkwright.formats.hdf5.comparison.comparand import Hdf5Comparand
-        from chunkwright.formats.hdf5.tree import Hdf5Tree
-
-        if isinstance(tree, Hdf5Tree):
-            return Hdf5Comparand(tree)
-    return Comparand(tree)

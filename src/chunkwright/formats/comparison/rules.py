@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from chunkwright.cf.fills import FILL_VALUE
-from chunkwright.comparing.bits import show_value, unequal
-from chunkwright.formats.comparand import Comparand
-from chunkwright.formats.convert import differing_attrs, is_renamed, target_dtype
+from chunkwright.formats.comparison.attributes import differing_attrs
+from chunkwright.formats.comparison.bits import show_value, unequal
+from chunkwright.formats.comparison.comparand import Comparand
+from chunkwright.formats.convert import is_renamed, target_dtype
 from chunkwright.formats.convert.cf_tree import CfTree, cf_view
 from chunkwright.formats.convert.records import same_columns
 from chunkwright.model.backing import cell_dtype
@@ -23,6 +24,7 @@ from chunkwright.model.findings import (
     only_in,
 )
 from chunkwright.model.json_values import NotJson, to_json
+from chunkwright.model.structure import axis_mismatches
 from chunkwright.model.tree import join
 
 _PHONY = "phony_dim_"
@@ -111,13 +113,16 @@ class Rules:
 
     def _arrays(self, path: str, b_path: str) -> Iterator[Finding]:
         x, y = self.a.tree.spec(path), self.b.tree.spec(b_path)
-        if (x.shape, x.null) != (y.shape, y.null):
-            shapes = ("null" if spec.null else spec.shape for spec in (x, y))
-            yield contrast(path, "shape", "its shape", *shapes)
+
+        def same_name(axis: int) -> bool:
+            return _same_dimension(x.dims[axis], y.dims[axis], x.shape[axis], self.converted)
+
+        found = {each.aspect: each[2:] for each in axis_mismatches(path, x, y, same_name=same_name)}
+        if "shape" in found:
+            yield contrast(path, "shape", "its shape", *found["shape"])
             return
-        axes = zip(x.dims, y.dims, x.shape, strict=True)
-        if not all(_same_dimension(*axis, converted=self.converted) for axis in axes):
-            yield contrast(path, "shape", "the naming of its axes", x.dims, y.dims)
+        if "dims" in found:
+            yield contrast(path, "shape", "the naming of its axes", *found["dims"])
         yield from self.types(path, x.dtype, y.dtype) or self.values(path, b_path)
 
     def _dimensions(self, path: str, b_path: str) -> Iterator[Difference]:
@@ -139,8 +144,8 @@ def _is_portable(value: Any) -> bool:
     return True
 
 
-def _same_dimension(first: str | None, second: str | None, length: int, *, converted: bool) -> bool:
-    if first is None or second is None or first == second:
+def _same_dimension(first: str | None, second: str | None, length: int, converted: bool) -> bool:
+    if first is None or second is None:
         return True
     return any(
         name.startswith(_PHONY) or (converted and is_renamed(name, other, length))

@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Iterator
 
 from h5py import h5a, h5p, h5t
 
-from chunkwright.formats.hdf5.comparison.cells import (
+from chunkwright.formats.comparison.hdf5.cells import (
     same_meanings,
     show,
     show_type,
     significant_bits,
 )
-from chunkwright.formats.hdf5.comparison.comparand import Hdf5Comparand, OpenDataset
+from chunkwright.formats.comparison.hdf5.comparand import Hdf5Comparand, OpenDataset
 from chunkwright.formats.hdf5.libhdf5 import capi, cells
 from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, text
 from chunkwright.formats.hdf5.scanning import bytes_backing, stored_boxes
@@ -137,13 +137,16 @@ def _stored_chunks(a: OpenDataset, b: OpenDataset) -> Iterator[Difference]:
             return
 
 
-def compare_objects(path: str, a: Hdf5Comparand, b: Hdf5Comparand) -> Iterator[Finding]:
+def compare_objects(
+    path: str, a: Hdf5Comparand, b: Hdf5Comparand, hidden: Collection[str]
+) -> Iterator[Finding]:
+    """Compare two objects of one kind, with all their attributes but the `hidden`."""
     kind = a.kind(path)
     if kind == "array":
         yield from compare_arrays(a.array(path), b.array(path))
     elif kind == "type" and (types := type_contrast(a.open(path), b.open(path))):
         yield Difference(path, "type", f"it is {types}")
-    yield from compare_attributes(path, a, b)
+    yield from compare_attributes(path, a, b, hidden)
 
 
 def compare_attributes(

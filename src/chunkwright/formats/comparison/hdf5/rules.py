@@ -3,23 +3,28 @@
 from collections.abc import Iterator
 from functools import cache
 
-from chunkwright.comparing.bits import unequal
-from chunkwright.comparing.rules import Rules
-from chunkwright.formats.comparand import Comparand
-from chunkwright.formats.hdf5.comparison.comparand import Hdf5Comparand
-from chunkwright.formats.hdf5.comparison.objects import (
+from chunkwright.formats.comparison.bits import unequal
+from chunkwright.formats.comparison.comparand import Comparand
+from chunkwright.formats.comparison.hdf5.comparand import Hdf5Comparand
+from chunkwright.formats.comparison.hdf5.objects import (
     are_digestible,
     compare_attributes,
     compare_objects,
     compare_values,
     type_contrast,
 )
+from chunkwright.formats.comparison.rules import Rules
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.scanning import user_block
+from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.formats.netcdf.catalog import COORDINATES, DIMENSION_NUMBER
 from chunkwright.formats.netcdf.data_model import RESERVED_ATTRS
 from chunkwright.formats.netcdf.probing import is_netcdf
 from chunkwright.formats.netcdf.tree import NetcdfTree
 from chunkwright.model.findings import Difference, Finding, ValuesToCompare
+
+_RENUMBERED = DIMENSION_NUMBER.decode(), COORDINATES.decode()
+"""A copy changes these attributes in what it takes in from another file."""
 
 
 class Hdf5Rules(Rules):
@@ -38,7 +43,7 @@ class Hdf5Rules(Rules):
                 and not is_netcdf(theirs.file, named=False)
                 and is_netcdf(ours.file, named=True)
             ):
-                ours.tree = NetcdfTree(ours.file)
+                ours.tree = NetcdfTree(Hdf5Tree(ours.file))
         super().__init__(a, b)
 
     def as_stored(self, path: str) -> bool:
@@ -51,7 +56,7 @@ class Hdf5Rules(Rules):
         a, b = self.a, self.b
         with translated("compare", f"{a.label(path)} with {b.tree.location!r}"):
             if self.as_stored(path):
-                yield from compare_objects(path, a, b)
+                yield from compare_objects(path, a, b, _RENUMBERED if self.both_netcdf else ())
                 return
             if a.kind(path) == "type" and not self.converted:
                 yield from self.types(path, a.open(path).dtype, b.open(path).dtype)
