@@ -108,7 +108,7 @@ class ChunkCoder:
         box = self.layout.grid.box(coord)
         cells = ", ".join(f"{a}:{b}" for a, b in zip(box.start, box.stop, strict=True))
         return CorruptError(
-            f"chunk {coord} of {self.store.label}, which holds [{cells}], is damaged: "
+            f"chunk {coord} of {self.store.label_of(coord)}, which holds [{cells}], is damaged: "
             f"{damage.cause}",
             cause=damage.cause,
             remedy="Restore the file from a good copy; `chunkwright verify FILE` lists every "

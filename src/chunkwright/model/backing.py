@@ -93,6 +93,10 @@ class ChunkBacking(ABC):
         """Whether every reader gets the layout's fill from a chunk that is not stored."""
         return False
 
+    def label_of(self, coord: Coord) -> str:
+        """The label for a message about one chunk, which may lie in one file of many."""
+        return self.label
+
     def expect(self, count: int) -> None:  # noqa: B027
         """Learn that about `count` chunks will be fetched, in time to load an index if it pays."""
 

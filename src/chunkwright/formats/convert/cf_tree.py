@@ -1,6 +1,6 @@
 """A Zarr store as a netCDF user would think of it, so that all formats can be treated alike."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -31,7 +31,18 @@ def is_zarr_format(format: str) -> bool:
 
 
 def cf_view(tree: Tree) -> Tree:
-    return _ZarrView(tree) if is_zarr_format(tree.format) and not isinstance(tree, CfTree) else tree
+    return tree if isinstance(tree, CfTree) or not is_zarr_format(tree.format) else _ZarrView(tree)
+
+
+def attrs_for_copy(tree: Tree, path: str) -> dict[str, Any]:
+    """Read all attributes of an object, with what h5py leaves unsaid about their types."""
+    attrs = tree.attrs(path)
+    if tree.format == "hdf5":
+        from chunkwright.formats.hdf5.attributes import Hdf5Attributes
+
+        if isinstance(attrs, Hdf5Attributes):
+            return attrs.for_copy()
+    return dict(attrs)
 
 
 def original_dtype(view: Tree, path: str) -> DType:
@@ -103,6 +114,12 @@ class _ZarrView(CfTree):
 
     def backing(self, path: str, *, library: bool = False) -> Backing:
         return self._tree.backing(path, library=library)
+
+    def inputs(self) -> Iterator[str]:
+        return self._tree.inputs()
+
+    def stale(self) -> bool:
+        return self._tree.stale()
 
     def close(self, *, commit: bool = False) -> None:
         self._tree.close()
