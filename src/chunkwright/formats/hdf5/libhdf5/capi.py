@@ -1,7 +1,8 @@
 """The calls of libhdf5 that h5py does not wrap, or wraps with a conversion in the way.
 
 They go to the very library that h5py has loaded, under h5py's lock, with h5py's identifiers.
-A failure is an OSError with the library's own words, as it is in h5py.
+A failure is an OSError with the library's own words, as it is in h5py. A function that this libhdf5
+lacks is a MissingDependencyError, so a caller with another way asks `has` first.
 """
 
 import ctypes
@@ -12,9 +13,10 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5f, h5i, h5p, h5r, h5s, h5t
+from h5py import h5a, h5d, h5f, h5i, h5o, h5p, h5r, h5s, h5t
 from h5py._objects import ObjectID, phil
 
+from chunkwright.errors import MissingDependencyError
 from chunkwright.model.types import Buffer, Cell, Values
 
 DEFAULT = c_int64(0)
@@ -24,7 +26,7 @@ _DONT_FILTER_PARTIAL_CHUNKS = 0x0002
 _BASIC_AND_HEADER_INFO = 0x0001 | 0x0008
 
 
-class _Error(ctypes.Structure):
+class _ErrorRecord(ctypes.Structure):
     _fields_ = (
         ("codes", c_int64 * 3),
         ("line", c_uint),
@@ -43,13 +45,29 @@ class _ObjectInfo(ctypes.Structure):
     )
 
 
-_ErrorVisitor = ctypes.PYFUNCTYPE(c_int, c_uint, ctypes.POINTER(_Error), c_void_p)
+_ErrorVisitor = ctypes.PYFUNCTYPE(c_int, c_uint, ctypes.POINTER(_ErrorRecord), c_void_p)
+
+
+def _library() -> ctypes.PyDLL:
+    # A look-up in one of h5py's extensions also searches the libraries that it links.
+    return ctypes.PyDLL(h5py.h5p.__file__)
+
+
+@cache
+def has(name: str) -> bool:
+    """Whether this libhdf5 exports a symbol."""
+    return hasattr(_library(), name)
 
 
 @cache
 def _function(name: str, returns: Any) -> Any:
-    # A look-up in one of h5py's extensions also searches the libraries that it links.
-    function = ctypes.PyDLL(h5py.h5p.__file__)[name]
+    if not has(name):
+        raise MissingDependencyError(
+            f"this job needs {name}, which h5py's libhdf5 {h5py.version.hdf5_version} lacks. "
+            "Install h5py from a wheel, or build it against HDF5 1.14 or later.",
+            name=name,
+        )
+    function = _library()[name]
     function.restype = returns
     return function
 
@@ -90,10 +108,12 @@ def _last_error() -> str:
 
 def edge_chunks_unfiltered(dcpl: h5p.PropDCID) -> bool | None:
     """Whether chunks that reach past the array skip the filters. None if HDF5 cannot be asked."""
+    if not has("H5Pget_chunk_opts"):
+        return None
     options = c_uint()
     try:
         call("H5Pget_chunk_opts", dcpl, byref(options))
-    except (OSError, AttributeError):
+    except OSError:
         return None
     return bool(options.value & _DONT_FILTER_PARTIAL_CHUNKS)
 
@@ -107,8 +127,8 @@ def raw_fill(dcpl: h5p.PropDCID, type_id: h5t.TypeID) -> bytes:
 
 
 def read_chunk(dataset: h5d.DatasetID, corner: Cell, likely_nbytes: int) -> tuple[int, Buffer]:
-    """As `read_direct_chunk`, which overruns its buffer if an unfiltered chunk is too long."""
-    if h5py.version.hdf5_version_tuple < (2, 0, 0):
+    """A chunk's mask and bytes. h5py overruns its buffer if an unfiltered chunk is too long."""
+    if not has("H5Dread_chunk2"):
         found: tuple[int, bytes] = dataset.read_direct_chunk(corner)
         return found
     where, mask, nbytes = (c_uint64 * len(corner))(*corner), c_uint(), c_size_t(likely_nbytes)
@@ -120,7 +140,7 @@ def read_chunk(dataset: h5d.DatasetID, corner: Cell, likely_nbytes: int) -> tupl
 
 
 def stored_nbytes(dataset: h5d.DatasetID, corner: Sequence[int]) -> int | None:
-    """0 if the array has no index yet, and None if the index gives no such chunk."""
+    """A chunk's size: 0 if the array has no index yet, and None if the index lacks the chunk."""
     where, nbytes = (c_uint64 * len(corner))(*corner), c_uint64()
     try:
         call("H5Dget_chunk_storage_size", dataset, where, byref(nbytes))
@@ -131,7 +151,7 @@ def stored_nbytes(dataset: h5d.DatasetID, corner: Sequence[int]) -> int | None:
 
 def unfiltered_nbytes(dataset: h5d.DatasetID, corner: Cell) -> int | None:
     """As `stored_nbytes`, but the size that `read_chunk` would find for a chunk with no filter."""
-    if h5py.version.hdf5_version_tuple < (2, 0, 0):
+    if not has("H5Dread_chunk2"):
         return stored_nbytes(dataset, corner)
     where, mask, nbytes = (c_uint64 * len(corner))(*corner), c_uint(), c_size_t()
     try:
@@ -150,6 +170,9 @@ class ObjectHeader(NamedTuple):
 
 def object_header(node: ObjectID) -> ObjectHeader:
     """Where an object lies. `h5o.get_info` would walk the whole chunk index to tell."""
+    if not has("H5Oget_info2"):  # It is deprecated, and a build may leave it out.
+        slow = h5o.get_info(node)
+        return ObjectHeader(slow.fileno, slow.addr, slow.hdr.version)
     info = _ObjectInfo()
     call("H5Oget_info2", node, byref(info), _BASIC_AND_HEADER_INFO)
     return ObjectHeader(info.file_number, info.address, info.version)
@@ -173,10 +196,11 @@ def comment(node: ObjectID) -> bytes:
 def create_attribute(
     node: ObjectID, name: bytes, type_id: h5t.TypeID, space: h5s.SpaceID, name_charset: int
 ) -> h5a.AttrID:
+    """Create an attribute whose name has a character set. h5py marks every name as ASCII."""
     if name_charset == h5t.CSET_ASCII:
         return h5a.create(node, name, type_id, space)
-    kind = c_int64.in_dll(ctypes.PyDLL(h5py.h5p.__file__), "H5P_CLS_ATTRIBUTE_CREATE_ID_g")
-    acpl = c_int64(call("H5Pcreate", kind, returns=c_int64))
+    kind = ctypes.cast(_function("H5P_CLS_ATTRIBUTE_CREATE_ID_g", None), ctypes.POINTER(c_int64))
+    acpl = c_int64(call("H5Pcreate", kind.contents, returns=c_int64))
     try:
         call("H5Pset_char_encoding", acpl, name_charset)
         return opened("H5Acreate2", node, name, type_id, space, acpl, DEFAULT)

@@ -14,7 +14,7 @@ from h5py import h5d, h5t
 from h5py._objects import phil
 from numpy.typing import NDArray
 
-from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call, pointer
+from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call, has, pointer
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import spaces
 from chunkwright.model.grid import Box
 from chunkwright.system import signals
@@ -28,7 +28,7 @@ _Conversion = ctypes.PYFUNCTYPE(c_int, c_int64, c_int64, ctypes.POINTER(c_int), 
 
 def cell_nbytes(dataset: h5d.DatasetID, box: Box) -> NDArray[np.int64] | None:
     """The bytes that each cell of `box` points at. None for what is nested or cannot be read."""
-    if (twin := _twin(dataset.get_type())) is None:
+    if not has("H5Tregister") or (twin := _twin(dataset.get_type())) is None:
         return None
     type_id, item_nbytes = twin
     stored = np.zeros((*box.shape, len(item_nbytes), _STORED_NBYTES // 4), "<u4")
@@ -70,7 +70,7 @@ def _twin(type_id: h5t.TypeID) -> tuple[h5t.TypeID, list[int]] | None:
 
 @cache
 def _bits() -> h5t.TypeID:
-    """No other conversion leads from variable length to this class, so ours displaces none."""
+    """An opaque cell. Nothing else converts variable lengths to bits, so we displace nothing."""
     bits = h5t.STD_B8LE.copy()
     bits.set_size(_STORED_NBYTES)
     return bits
@@ -79,6 +79,6 @@ def _bits() -> h5t.TypeID:
 def _convert_nothing(
     source: int, target: int, command: "ctypes._Pointer[c_int]", *_: object
 ) -> int:
-    """Files with short addresses have smaller cells, and are turned down."""
+    """Leave the stored bytes as they are. It turns down the smaller cells of short addresses."""
     fits = command[0] != _INIT or call("H5Tget_size", c_int64(source)) == _STORED_NBYTES
     return 0 if fits else -1

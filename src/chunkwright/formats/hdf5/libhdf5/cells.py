@@ -14,7 +14,7 @@ import numpy as np
 from h5py import h5a, h5d, h5p, h5s, h5t
 from numpy.typing import NDArray
 
-from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call, pointer
+from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call, has, pointer
 from chunkwright.formats.hdf5.libhdf5.cell_sizes import cell_nbytes
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import spaces
@@ -50,6 +50,7 @@ def is_fixed_size(type_id: h5t.TypeID) -> bool:
 
 
 def has_references(type_id: h5t.TypeID) -> bool:
+    """Whether the type holds a reference, at any depth."""
     return bool(type_id.detect_class(h5t.REFERENCE))
 
 
@@ -106,11 +107,13 @@ def _room(type_id: h5t.TypeID, shape: Shape) -> Iterator[Cells]:
     finally:
         if cells.size and not is_fixed_size(type_id):
             space = h5s.create_simple((math.prod(shape),))
-            call("H5Treclaim", type_id, space, DEFAULT, pointer(cells))
+            reclaim = "H5Treclaim" if has("H5Treclaim") else "H5Dvlen_reclaim"  # Before HDF5 1.12.
+            call(reclaim, type_id, space, DEFAULT, pointer(cells))
 
 
 @contextmanager
 def attribute_cells(attribute: h5a.AttrID, type_id: h5t.TypeID) -> Iterator[Cells]:
+    """Read an attribute. What the cells point at is freed on leaving."""
     shape: Shape | None = attribute.shape
     with _room(type_id, (0,) if shape is None else shape) as cells:
         if cells.size:
@@ -147,6 +150,7 @@ def write_fill(dcpl: h5p.PropDCID, type_id: h5t.TypeID, cells: Cells | None) -> 
 def array_cells(
     dataset: h5d.DatasetID, type_id: h5t.TypeID, box: Box, label: str
 ) -> Iterator[Cells]:
+    """Read a box. What the cells point at is freed on leaving."""
     with _room(type_id, box.shape) as cells:
         with translated("read", label):
             call("H5Dread", dataset, type_id, *spaces(dataset, box), DEFAULT, pointer(cells))
@@ -158,6 +162,7 @@ def write_array(dataset: h5d.DatasetID, type_id: h5t.TypeID, box: Box, cells: Ce
 
 
 def chunk_cells(dataset: h5d.DatasetID) -> int:
+    """How many cells a chunk has; 0 if the array is not chunked."""
     dcpl = dataset.get_create_plist()
     return math.prod(dcpl.get_chunk()) if dcpl.get_layout() == h5d.CHUNKED else 0
 

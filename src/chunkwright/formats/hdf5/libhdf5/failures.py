@@ -20,7 +20,7 @@ def damaged(action: str, label: str, error: BaseException) -> CorruptError:
 
 
 class translated:
-    """Around calls into h5py. `action` and `label` complete "cannot ..."."""
+    """Turns what h5py raises in a block into our errors. `action` and `label` follow "cannot"."""
 
     __slots__ = ("action", "label")
 

@@ -12,7 +12,7 @@ from chunkwright.model.limits import MAX_PATH_LENGTH, check_limit
 
 
 class ObjectId(NamedTuple):
-    """The same for an object whichever links lead to it."""
+    """Identifies an object, whichever links lead to it."""
 
     file: str
     address: int
@@ -52,7 +52,7 @@ def resolve(group: ObjectID, name: bytes) -> ObjectID | None:
 
 
 def link_names(group: h5g.GroupID) -> list[bytes]:
-    """In the order of creation where the group remembers it, and otherwise by name."""
+    """A group's members, in the order of creation if it remembers that, and otherwise by name."""
     tracked = group.get_create_plist().get_link_creation_order()
     names: list[bytes] = []
     group.links.iterate(names.append, idx_type=h5.INDEX_CRT_ORDER if tracked else h5.INDEX_NAME)
@@ -77,7 +77,7 @@ def visit_links(root: h5g.GroupID, visit: Callable[[bytes, h5l.LinkInfo], bool |
 
 
 def attribute_names(node: ObjectID, plist: h5p.PropID) -> list[tuple[bytes, int]]:
-    """With their character sets; in the order of creation if that is known, or else as stored."""
+    """Names and their character sets, in the order of creation if known, or else as stored."""
     names: list[tuple[bytes, int]] = []
     tracked = plist.get_attr_creation_order()
     order = {"index_type": h5.INDEX_CRT_ORDER} if tracked else {"order": h5.ITER_NATIVE}

@@ -42,7 +42,7 @@ def each_reference(type_id: h5t.TypeID, cells: Cells) -> Iterator[Cells]:
 
 
 def follow(reference: Cells, file: ObjectID, identify: ObjectIds) -> Referent | None:
-    """None if there is nothing to follow. An object's address is given without a look at it."""
+    """What a reference points at, or None if it dangles. A bare address is not checked."""
     if reference.size == _OBJECT_NBYTES:
         return Referent(ObjectId(identify(file).file, int(reference.view(np.uint64)[0])))
     at = pointer(reference)
