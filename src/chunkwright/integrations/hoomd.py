@@ -14,7 +14,7 @@ from chunkwright.errors import (
     WrongTypeError,
 )
 from chunkwright.formats.log_layout import HOOMD_GROUP
-from chunkwright.logs.log import Log, absolute_location
+from chunkwright.logs.log import Log, absolute_location, log_with
 from chunkwright.logs.settings import LogSettings
 
 try:
@@ -39,6 +39,8 @@ class _UnfitFrameError(DataError, RuntimeError):
 
 
 class _Logging(Action):  # type: ignore[misc]
+    """The action behind HDF5Log. It has a log open while it is attached."""
+
     flags = (
         Action.Flags.ROTATIONAL_KINETIC_ENERGY,
         Action.Flags.PRESSURE_TENSOR,
@@ -53,9 +55,10 @@ class _Logging(Action):  # type: ignore[misc]
         self._previous_step: int | None = None
 
     def expect(self, trigger: Any) -> None:
-        """A run keeps the interpreter's lock, and so stops the log's timer, until it calls Python.
+        """Note the trigger, so that the last frame before a pause can be committed.
 
-        A trigger written in Python is called at each step. With any other we must look ahead.
+        A run keeps the interpreter's lock, and so stops the log's timer, until it calls Python. A
+        trigger written in Python is called at each step. With any other we must look ahead.
         """
         timed = self._settings.commit_seconds is not None
         self._trigger = trigger if timed and _is_built_in(trigger) else None
@@ -69,7 +72,7 @@ class _Logging(Action):  # type: ignore[misc]
         location = absolute_location(filename)
         if mode == "r+" and not os.path.exists(location):
             raise MissingFileError(f"there is no {location!r}. Check the path, or use mode 'a'.")
-        self._log = Log._from_settings(replace(self._settings, location=location))
+        self._log = log_with(replace(self._settings, location=location))
         # Only the first attachment may erase, or insist on a new file.
         self._settings = replace(self._settings, mode="a")
 
@@ -207,7 +210,7 @@ class HDF5Log(CustomWriter):  # type: ignore[misc]
 
 
 def _is_built_in(trigger: Any) -> bool:
-    """Such a trigger has no state, so it may be asked about any step."""
+    """Whether a trigger is made of HOOMD's own, which may be asked about any step."""
     if type(trigger) in (And, Or):
         return all(map(_is_built_in, trigger.triggers))
     if type(trigger) is Not:
@@ -216,5 +219,5 @@ def _is_built_in(trigger: Any) -> bool:
 
 
 def _values(logged: Mapping[str, Any]) -> dict[str, Any]:
-    """The logger's leaves are pairs of a value and its category."""
+    """The logged values, without the category that the logger pairs each with."""
     return {key: _values(v) if isinstance(v, dict) else v[0] for key, v in logged.items()}

@@ -38,7 +38,7 @@ class ChunkwrightBackend(BackendEntrypoint):
         group: str | None = None,
         threads: int | None = None,
     ) -> xr.Dataset:
-        store = _Store(_manager(filename_or_obj, threads), group or "/")
+        store = _DataStore(_manager(filename_or_obj, threads), group or "/")
         try:
             return StoreBackendEntrypoint().open_dataset(
                 store,
@@ -59,7 +59,7 @@ class ChunkwrightBackend(BackendEntrypoint):
     ) -> dict[str, xr.Dataset]:
         with cw.open(filename_or_obj) as file:
             top = file[group or "/"].name
-            paths = [each.path for each in file._session.tree.walk(top) if each.kind == "group"]
+            paths = [each.path for each in _tree(file).walk(top) if each.kind == "group"]
         datasets = {}
         for path in paths:
             name = "/" + path.removeprefix(top).strip("/")
@@ -75,14 +75,19 @@ class ChunkwrightBackend(BackendEntrypoint):
 
 
 def _manager(path: Any, threads: int | None) -> CachingFileManager[Any]:
-    """It bounds how many files are open, and reopens one that was closed or pickled."""
+    """A handle that reopens its file after a close or a pickle, and bounds how many are open."""
     from chunkwright.storage.locations import absolute, location_of
 
     location = absolute(location_of(path))
     return CachingFileManager(cw.open, location, mode="r", kwargs={"threads": threads})
 
 
-class _Store(AbstractDataStore):
+def _tree(file: cw.File) -> Any:
+    """The file's metadata. The public interface shows neither links nor netCDF's dimensions."""
+    return file._session.tree
+
+
+class _DataStore(AbstractDataStore):
     def __init__(self, manager: CachingFileManager[Any], group: str) -> None:
         self._manager, self._group = manager, group
         self._unlimited: set[str] = set()
@@ -91,7 +96,7 @@ class _Store(AbstractDataStore):
         from chunkwright.formats.convert.cf_tree import cf_view
 
         with self._manager.acquire_context() as file:
-            node, tree = file[self._group], cf_view(file._session.tree)
+            node, tree = file[self._group], cf_view(_tree(file))
             bare = isinstance(node, cw.Array)
             members = {os.path.basename(node.name) or "data": node} if bare else node
             dimensions = {} if bare else tree.dimensions(node.name)
@@ -134,12 +139,12 @@ class _Store(AbstractDataStore):
         if spec.dtype.kind == "S" and "_FillValue" in attrs:
             attrs["_FillValue"] = np.bytes_(attrs["_FillValue"])
         dtype = np.dtype("O", metadata={"element_type": str}) if text else array.dtype
-        values = _Values(self._manager, array.name, spec.shape, dtype, text)
+        values = _LazyArray(self._manager, array.name, spec.shape, dtype, text)
         return xr.Variable(dims, indexing.LazilyIndexedArray(values), attrs, encoding)
 
 
 def _storage_encoding(spec: Any, dims: list[str]) -> dict[str, Any]:
-    """In the netcdf4 engine's terms, so that saving the dataset keeps its chunks and its gzip."""
+    """The chunks and the gzip in the netcdf4 engine's terms, so that saving keeps them."""
     if spec.chunks is None:
         return {"contiguous": True, "chunksizes": None} if spec.shape else {}
     encoding = {
@@ -153,7 +158,7 @@ def _storage_encoding(spec: Any, dims: list[str]) -> dict[str, Any]:
     return encoding
 
 
-class _Values(BackendArray):
+class _LazyArray(BackendArray):
     def __init__(
         self,
         manager: CachingFileManager[Any],
@@ -175,7 +180,7 @@ class _Values(BackendArray):
         return self._read(key.tuple)
 
     def _read_outer(self, key: tuple[Any, ...]) -> Any:
-        """Each index array picks along its own axis, whatever the others do."""
+        """Read with each index array picking along its own axis."""
         listed = [axis for axis, term in enumerate(key) if isinstance(term, np.ndarray)]
         crossed = dict(zip(listed, np.ix_(*[key[axis] for axis in listed]), strict=True))
         single = [axis for axis, term in enumerate(key) if isinstance(term, int | np.integer)]
@@ -187,6 +192,7 @@ class _Values(BackendArray):
 
     def _read(self, key: tuple[Any, ...]) -> Any:
         with self._manager.acquire_context() as file:
+            # `file[path]` would look the array up again for each read.
             values = cw.Array(file._session, self._path)[(*key, ...)]
         if not self._text:
             return values

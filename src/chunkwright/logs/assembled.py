@@ -13,7 +13,7 @@ from chunkwright.model.types import Shape, Values
 
 
 class Assembled(RegionBacking):
-    """Values that `read` gives a box at a time."""
+    """A read-only array whose values `read` gives a box at a time."""
 
     whole_boxes = True
 

@@ -17,6 +17,8 @@ _PYTHON_TYPES = {"f8": (float,), "i8": (int,), "b1": (bool,), "c16": (complex, f
 
 
 class _Slot:
+    """One column's part of the buffer."""
+
     def __init__(self, name: str, column: ColumnType, capacity: int) -> None:
         self.name, self.column = name, column
         self.values = np.empty((capacity, *column.shape), column.dtype)
@@ -31,6 +33,7 @@ class _Slot:
 
 
 def _bounds(column: ColumnType) -> dict[type, tuple[float, float]]:
+    """For Python's int and float, the range that the column takes with no further check."""
     if column.dtype.kind in "iu":
         return {int: (np.iinfo(column.dtype).min, np.iinfo(column.dtype).max)}
     if column.dtype.kind != "f" or column.dtype.itemsize > 8:
@@ -40,12 +43,15 @@ def _bounds(column: ColumnType) -> dict[type, tuple[float, float]]:
     return {int: (-exact, exact)} | ({float: (-largest, largest)} if column.declared else {})
 
 
-_Plan: TypeAlias = dict[str, tuple[tuple[type, ...], Any, "_Slot | _Plan"]]
+_Nesting: TypeAlias = dict[str, tuple[tuple[type, ...], Any, "_Slot | _Nesting"]]
 """Nested as the frames are: for each key, its slot's `scalars`, its `values` and the slot."""
 
 
 class FrameBuffer:
-    """A frame is copied to the row after the last, and counts only once all of it is there."""
+    """Holds frames until they are written.
+
+    A frame is copied to the row after the last, and counts only once all of it is there.
+    """
 
     def __init__(self, columns: Mapping[str, ColumnType], nbytes: int) -> None:
         frame_nbytes = sum(column.frame_nbytes + 1 for column in columns.values())
@@ -57,29 +63,29 @@ class FrameBuffer:
         self.limit = self.capacity
         """The count at which it is full. Long strings bring that forward."""
         self._slots = {name: _Slot(name, each, self.capacity) for name, each in columns.items()}
-        self._plan: _Plan = {}
+        self._nesting: _Nesting = {}
         self._nbytes = self._text_room = nbytes
-        self._edition = 0
+        self._generation = 0
 
     def learn(self, frame: Mapping[str, Any]) -> None:
         """Expect frames that are nested like this one."""
-        self._plan = self._plan_for(frame, "") if self.capacity else {}
+        self._nesting = self._nesting_of(frame, "") if self.capacity else {}
 
     def take(self, frame: Any) -> bool:
         """Add a frame that needs no change to the log. False if it may, or is faulty."""
-        row, edition = self.count, self._edition
+        row, generation = self.count, self._generation
         try:
-            taken = self._plan and self._copy(frame, self._plan, row)
+            taken = self._nesting and self._copy(frame, self._nesting, row)
         except (Error, LookupError, TypeError, AttributeError, OverflowError):
             return False
         # A signal handler may have used the log meanwhile.
-        if not taken or self.count != row or self._edition != edition:
+        if not taken or self.count != row or self._generation != generation:
             return False
         self.count = row + 1
         return True
 
     def put(self, blocks: Mapping[str, StoredFrames], count: int) -> None:
-        """There is room for them, and signals are deferred."""
+        """Add checked frames. The caller has made room for them, and has deferred signals."""
         rows = slice(self.count, self.count + count)
         for name, (values, missing) in blocks.items():
             slot = self._slots[name]
@@ -91,7 +97,7 @@ class FrameBuffer:
         self.count += count
 
     def blocks(self) -> dict[str, StoredFrames]:
-        """Views, which last until `clear`."""
+        """The waiting frames of each column, as views that last until `clear`."""
         rows = slice(self.count)
         return {
             name: StoredFrames(s.values[rows], s.missing[rows]) for name, s in self._slots.items()
@@ -103,13 +109,13 @@ class FrameBuffer:
             if slot.values.dtype.kind not in NUMBERS:
                 slot.values = np.empty_like(slot.values)
         self.count, self.limit, self._text_room = 0, self.capacity, self._nbytes
-        self._edition += 1
+        self._generation += 1
 
-    def _copy(self, frame: Any, plan: _Plan, row: int) -> bool:
-        if len(frame) != len(plan) or not (type(frame) is dict or isinstance(frame, Mapping)):
+    def _copy(self, frame: Any, nesting: _Nesting, row: int) -> bool:
+        if len(frame) != len(nesting) or not (type(frame) is dict or isinstance(frame, Mapping)):
             return False
         for key, value in frame.items():
-            scalars, values, slot = plan[key]
+            scalars, values, slot = nesting[key]
             if type(value) in scalars:
                 values[row] = value
             elif isinstance(slot, dict):
@@ -120,6 +126,7 @@ class FrameBuffer:
         return True
 
     def _convert(self, value: Any, slot: _Slot, row: int) -> bool:
+        """Store a value that needs checking first. False if it does not fit as things are."""
         column, bounds = slot.column, slot.bounds.get(type(value))
         if bounds and bounds[0] <= value <= bounds[1]:
             slot.values[row] = value
@@ -139,16 +146,17 @@ class FrameBuffer:
         return True
 
     def _note_text(self, values: Any) -> None:
+        """Count the memory of strings, and call the buffer full once they have used theirs."""
         self._text_room -= sum(map(len, values.ravel().tolist()))
         if self._text_room < 0:
             self.limit = 0
 
-    def _plan_for(self, frame: Mapping[str, Any], prefix: str) -> _Plan:
-        plan: _Plan = {}
+    def _nesting_of(self, frame: Mapping[str, Any], prefix: str) -> _Nesting:
+        nesting: _Nesting = {}
         for key, value in frame.items():
             if isinstance(value, Mapping):
-                plan[key] = (), None, self._plan_for(value, f"{prefix}{key}/")
+                nesting[key] = (), None, self._nesting_of(value, f"{prefix}{key}/")
             else:
                 slot = self._slots[prefix + key]
-                plan[key] = slot.scalars, slot.values if slot.scalars else None, slot
-        return plan
+                nesting[key] = slot.scalars, slot.values if slot.scalars else None, slot
+        return nesting

@@ -15,8 +15,8 @@ from chunkwright.model.tree import join
 from chunkwright.model.types import Shape, Values
 
 
-class Snapshot:
-    """The number of frames that a reader and its columns agree on."""
+class LogState:
+    """What a reader shares with its columns: the file, the group and the number of frames."""
 
     def __init__(self, session: Session, group: str) -> None:
         self.session, self.group, self.frames = session, group, 0
@@ -29,13 +29,13 @@ class Column(Indexable):
     None gives masked arrays, and None for a single cell that has no value.
     """
 
-    def __init__(self, snapshot: Snapshot, name: str) -> None:
-        self._snapshot, self._session, self._name = snapshot, snapshot.session, name
-        self._path, self._mask_path = join(snapshot.group, name), mask_path(snapshot.group, name)
+    def __init__(self, state: LogState, name: str) -> None:
+        self._state, self._session, self._name = state, state.session, name
+        self._path, self._mask_path = join(state.group, name), mask_path(state.group, name)
         self._masked: tuple[object, bool] = None, False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Column, (self._snapshot, self._name)
+        return Column, (self._state, self._name)
 
     @property
     def name(self) -> str:
@@ -44,7 +44,7 @@ class Column(Indexable):
     @property
     def shape(self) -> Shape:
         stored = self._session.reading(self._session.spec, self._path).shape
-        return (self._snapshot.frames, *stored[1:])
+        return (self._state.frames, *stored[1:])
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -66,11 +66,12 @@ class Column(Indexable):
         return f"column {self._name!r} of the log in {self._session.options.location!r}"
 
     def _whole(self) -> Any:
-        """Dropping the mask would pass blanks off as values."""
+        """All values, with None where masked. Dropping the mask would pass blanks off as data."""
         values = self[...]
         return np.array(values.tolist(), object) if np.ma.is_masked(values) else np.asarray(values)
 
     def _read(self, key: Any) -> Any:
+        """Index the stored array itself if it needs no mask, padding, cutting or decoding."""
         shape, dtype = self.shape, self.dtype
         length = self._length(self._path)
         complete = length >= shape[0] and (has_nan(dtype) or not self._has_mask())

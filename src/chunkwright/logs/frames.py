@@ -1,4 +1,4 @@
-"""From what the user gives to checked rows for each column."""
+"""Turn what the user gives into checked frames for each column."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +15,7 @@ _EXACT_INTEGERS = 2**53
 
 
 class ColumnFrames(NamedTuple):
-    """Some frames of one column."""
+    """Some frames of one column, as they were given."""
 
     values: Values | None
     """Those that are not None."""
@@ -38,11 +38,11 @@ class StoredFrames(NamedTuple):
         return StoredFrames(self.values[span], None if self.missing is None else self.missing[span])
 
 
-Batch: TypeAlias = dict[str, ColumnFrames]
+FrameBatch: TypeAlias = dict[str, ColumnFrames]
 
 
 def flatten(nested: Any, prefix: str = "", flat: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The leaves, by names such as "atoms/position"."""
+    """The leaves of a nested mapping, by names such as "atoms/position"."""
     if not isinstance(nested, Mapping):
         raise WrongTypeError(f"a mapping from column names is needed, not {nested!r:.60}")
     flat = {} if flat is None else flat
@@ -59,6 +59,7 @@ def flatten(nested: Any, prefix: str = "", flat: dict[str, Any] | None = None) -
 
 
 def check_names(names: Collection[str]) -> None:
+    """Refuse names that cannot be the paths of arrays in one group."""
     if not names:
         raise DataError("the frame is empty. Give it at least one value.")
     for name in names:
@@ -73,11 +74,13 @@ def check_names(names: Collection[str]) -> None:
                 raise DataError(f"{parent!r} cannot be a column and hold {name!r}. Rename one.")
 
 
-def one_frame(frame: Any) -> Batch:
+def one_frame(frame: Any) -> FrameBatch:
+    """A batch of the one frame that `append` was given."""
     return {name: _one(name, value) for name, value in flatten(frame).items()}
 
 
-def many_frames(columns: Any) -> Batch:
+def many_frames(columns: Any) -> FrameBatch:
+    """A batch of the columns that `extend` was given, which must be equally long."""
     batch = {name: _many(name, values) for name, values in flatten(columns).items()}
     first = next(iter(batch), "")
     for name, rows in batch.items():
@@ -92,7 +95,7 @@ def many_frames(columns: Any) -> Batch:
 def filled(
     rows: ColumnFrames, values: Values | None, dtype: DType, shape: tuple[int, ...]
 ) -> StoredFrames:
-    """`values`, which are those of `rows` in `dtype`, with a blank for each None."""
+    """Merge `values`, which are those of `rows` in `dtype`, with a blank for each None."""
     if rows.missing is None:
         assert values is not None
         return StoredFrames(values)
@@ -103,7 +106,7 @@ def filled(
 
 
 def as_array(name: str, value: Any) -> Values:
-    """Numbers in the machine's byte order, TEXT or BYTES. It may share memory with `value`."""
+    """`value` as an array of native numbers, TEXT or BYTES, which may share its memory."""
     if np.ma.is_masked(value):
         raise _partly_missing(name)
     try:
@@ -156,6 +159,7 @@ def _within_rank(name: str, values: Values, *, frame_axes: int) -> Values:
 
 
 def _is_none(value: Any) -> bool:
+    """Whether a value is None, or an array of which all is None or masked."""
     if isinstance(value, np.ndarray) and value.size:
         if np.ma.isMaskedArray(value):
             return bool(np.ma.getmaskarray(value).all())
@@ -164,6 +168,7 @@ def _is_none(value: Any) -> bool:
 
 
 def _from_objects(name: str, objects: Values) -> Values:
+    """An array of Python objects as one of text, bytes or numbers."""
     items = objects.ravel().tolist()
     for kind, dtype in ((str, TEXT), (bytes, BYTES)):
         if all(isinstance(item, kind) for item in items):
@@ -187,12 +192,12 @@ def _from_objects(name: str, objects: Values) -> Values:
 
 
 def _plain(item: str | bytes) -> str | bytes:
-    """Without its subclass, which may print as something else."""
+    """The string without its subclass, which may print as something else."""
     return str.__str__(item) if isinstance(item, str) else bytes(item)
 
 
 def _check_integers(name: str, given: Any, array: Values) -> None:
-    """NumPy rounds the integers in a list that also has floats, or that no integer type holds."""
+    """Refuse a list whose integers NumPy has rounded to give it one type."""
     if (large := abs(array.real) >= np.float64(_EXACT_INTEGERS)).any():
         for item in np.asarray(given, object)[large]:
             if isinstance(item, int | np.integer) and int(float(item)) != int(item):

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
@@ -12,6 +12,7 @@ from chunkwright.formats.log_layout import group_path
 from chunkwright.logs.frames import flatten, many_frames
 from chunkwright.logs.recorder import Recorder
 from chunkwright.logs.settings import BUFFER_NBYTES, LogSettings
+from chunkwright.logs.table import AnnouncedColumn
 from chunkwright.logs.types import declared_dtype
 from chunkwright.model.compression import parse_compression
 from chunkwright.model.units import parse_size
@@ -72,12 +73,6 @@ class Log:
             zarr_format=zarr_format,
         )
         self._start(settings)
-
-    @classmethod
-    def _from_settings(cls, settings: LogSettings) -> Self:
-        log = cls.__new__(cls)
-        log._start(settings)
-        return log
 
     def _start(self, settings: LogSettings) -> None:
         self._recorder = Recorder(settings)
@@ -151,7 +146,24 @@ class Log:
         return f"<chunkwright.Log {self.group!r} in {self.path!r}: {len(self):,} frames, {state}>"
 
 
+def log_with(settings: LogSettings) -> Log:
+    """Open a log with settings that its constructor does not offer, such as HOOMD's layout."""
+    log = Log.__new__(Log)
+    log._start(settings)
+    return log
+
+
+def announce(log: Log, names: Collection[str] | None) -> dict[str, AnnouncedColumn]:
+    """Describe some columns, or all, to other programs. Their types then no longer widen."""
+    with log._recorder.lock:
+        return log._recorder.table.announce(names)
+
+
+def is_zarr(log: Log) -> bool:
+    return log._recorder.table.tree.format.startswith("zarr")
+
+
 def absolute_location(path: object) -> str:
-    """A log outlasts changes of the working folder."""
+    """The absolute path, since a log outlasts changes of the working folder."""
     location = location_of(path)
     return location if is_remote(location) else str(Path(location).absolute())

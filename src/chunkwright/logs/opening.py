@@ -1,4 +1,4 @@
-"""From a path and a mode to a writable tree that holds the log."""
+"""Open or start a log for writing, and spare whatever else its file holds."""
 
 import os
 from collections.abc import Collection, Iterable
@@ -25,7 +25,7 @@ _OWN_ATTRS = {FRAMES_KEY, HOOMD_KEY, VERSION_KEY}
 
 
 def open_log(settings: LogSettings) -> AppendOperations:
-    """A new log is not committed yet."""
+    """Open the file, and start the log in it if need be. A new log is not committed yet."""
     if is_remote(settings.location):
         raise UnsupportedError(
             f"cannot log to {settings.location!r}: object storage takes no appends. Log to a "
@@ -44,17 +44,18 @@ def open_log(settings: LogSettings) -> AppendOperations:
                 f"cannot log to {settings.location!r}: a log is HDF5 or Zarr, not netCDF. Name a "
                 ".h5 or .zarr file."
             )
-        growth = append_operations(tree)
+        appends = append_operations(tree)
         if settings.mode == "w" or not is_log(tree, settings.group):
-            growth.mark_non_append()
+            appends.mark_non_append()
             _start(tree, settings)
     except BaseException:
         tree.close()
         raise
-    return growth
+    return appends
 
 
 def make_groups(tree: Tree, path: str) -> None:
+    """Create a group and those above it, where they are absent."""
     kind = tree.kind(path)
     if kind is None and not tree.is_link(path):
         make_groups(tree, split(path)[0])
@@ -68,7 +69,7 @@ def delete_columns(tree: Tree, group: str, names: Collection[str]) -> None:
     check_replaceable(tree, group, names)
     for path in _with_masks(tree, group, names):
         tree.delete(path)
-        while (path := split(path)[0]) != group and _is_spent(tree, group, path):
+        while (path := split(path)[0]) != group and _is_emptied(tree, group, path):
             tree.delete(path)
 
 
@@ -83,11 +84,12 @@ def check_replaceable(tree: Tree, group: str, names: Collection[str]) -> None:
 
 
 def _with_masks(tree: Tree, group: str, names: Iterable[str]) -> list[str]:
+    """The paths of these columns and of their masks, where they exist."""
     paths = (path for name in names for path in (join(group, name), mask_path(group, name)))
     return [path for path in paths if tree.kind(path) == "array"]
 
 
-def _is_spent(tree: Tree, group: str, path: str) -> bool:
+def _is_emptied(tree: Tree, group: str, path: str) -> bool:
     return not tree.children(path) and not _holds_extras(tree, group, path)
 
 
@@ -98,6 +100,7 @@ def _holds_extras(tree: Tree, group: str, path: str) -> bool:
 
 
 def _other_file(tree: Tree, path: str) -> str | None:
+    """The name of a file in the folder of `path` that is no part of its store, if any."""
     if not tree.format.startswith("zarr"):
         return None
     from chunkwright.formats.zarr.tree import ZarrTree
@@ -107,6 +110,7 @@ def _other_file(tree: Tree, path: str) -> str | None:
 
 
 def _file_mode(settings: LogSettings) -> Mode:
+    """The mode in which to open the file, for the mode of the log."""
     location = settings.location
     if settings.mode == "x":
         return "x"
@@ -120,7 +124,10 @@ def _file_mode(settings: LogSettings) -> Mode:
 
 
 def _holds_only_the_log(settings: LogSettings) -> bool:
-    """Such a file is replaced, which gives its space back. One that cannot be read is refused."""
+    """Whether the file can be replaced whole, which gives its space back.
+
+    It raises for a file that cannot be read.
+    """
     if os.path.isfile(settings.location):
         with suppress(OSError), open(settings.location, "rb") as file:
             if file.read(4) != b"\x89HDF":  # It has a user block, if it is HDF5 at all.
@@ -142,6 +149,7 @@ def _holds_only_the_log(settings: LogSettings) -> bool:
 
 
 def _start(tree: Tree, settings: LogSettings) -> None:
+    """Make the group an empty log, deleting the columns of one that is there."""
     group = above = settings.group
     while above != "/":
         if is_log(tree, above := split(above)[0]):

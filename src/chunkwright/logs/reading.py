@@ -10,7 +10,7 @@ from chunkwright.arrays.indexable import ROWS_NBYTES
 from chunkwright.arrays.session import OpenOptions, Session
 from chunkwright.errors import DataError, MissingObjectError
 from chunkwright.formats import log_layout
-from chunkwright.logs.column import Column, Snapshot, unmasked
+from chunkwright.logs.column import Column, LogState, unmasked
 from chunkwright.model.messages import suggestion
 from chunkwright.storage.locations import location_of
 
@@ -26,32 +26,32 @@ def read_log(path: str | os.PathLike[str], *, group: str | None = None) -> "LogR
     session = Session(OpenOptions(location_of(path)))
     try:
         found = session.reading(lambda: log_layout.find_log(session.tree, wanted))
-        return LogReader(Snapshot(session, found))
+        return LogReader(LogState(session, found))
     except BaseException:
         session.close(commit=False)
         raise
 
 
 class LogReader(Mapping[str, Column]):
-    """Every column has `frames` frames, and keeps that length until `refresh`."""
+    """A log's columns by name. Each has `frames` frames, and keeps that length until `refresh`."""
 
     # A mapping's equality would compare all the columns.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._session = snapshot, snapshot.session
+    def __init__(self, state: LogState) -> None:
+        self._state, self._session = state, state.session
         self._columns: dict[str, Column] = {}
         self.refresh()
 
     @property
     def frames(self) -> int:
-        return self._snapshot.frames
+        return self._state.frames
 
     def refresh(self) -> int:
         """Take in what has been committed since, and give the new number of frames."""
-        self._snapshot.frames, names = self._session.reading(self._look)
-        self._columns = {name: Column(self._snapshot, name) for name in names}
+        self._state.frames, names = self._session.reading(self._read_state)
+        self._columns = {name: Column(self._state, name) for name in names}
         return self.frames
 
     def follow(self, start: int = 0, *, timeout: float | None = None) -> Iterator[dict[str, Any]]:
@@ -103,10 +103,11 @@ class LogReader(Mapping[str, Column]):
 
     @property
     def _label(self) -> str:
-        return f"the log {self._snapshot.group!r} in {self._session.options.location!r}"
+        return f"the log {self._state.group!r} in {self._session.options.location!r}"
 
-    def _look(self) -> tuple[int, list[str]]:
-        tree, group = self._session.tree, self._snapshot.group
+    def _read_state(self) -> tuple[int, list[str]]:
+        """The number of frames and the names of the columns, as of one commit."""
+        tree, group = self._session.tree, self._state.group
         frames = log_layout.frame_count(tree, group)
         if 0 < self.frames == frames:
             return frames, list(self._columns)

@@ -1,4 +1,4 @@
-"""When frames go from memory to the file, and what happens if they cannot."""
+"""Decide when frames go from memory to the file, and close the log if they cannot."""
 
 import math
 import threading
@@ -18,7 +18,7 @@ from chunkwright.errors import (
     UnsupportedError,
 )
 from chunkwright.logs.buffer import FrameBuffer
-from chunkwright.logs.frames import Batch, StoredFrames, one_frame
+from chunkwright.logs.frames import FrameBatch, StoredFrames, one_frame
 from chunkwright.logs.settings import LogSettings
 from chunkwright.logs.table import LogTable
 from chunkwright.model.messages import warn
@@ -31,10 +31,11 @@ _SHORTEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS, _DROP_SECONDS = 0.01, 3600.0, 5.0
 
 
 class Recorder:
-    """The thread that appends also commits; a timer steps in only when appends pause.
+    """Buffers a log's frames, and commits them when they are due.
 
-    A second thread would give up the interpreter's lock at each of a commit's many system calls,
-    and wait milliseconds each time for a busy caller to hand it back.
+    The thread that appends also commits; a timer steps in only when appends pause. A second thread
+    would give up the interpreter's lock at each of a commit's many system calls, and wait
+    milliseconds each time for a busy caller to hand it back.
     """
 
     def __init__(self, settings: LogSettings) -> None:
@@ -45,14 +46,14 @@ class Recorder:
         self._unreported: Error | None = None
         self._stop, self._dropped = threading.Event(), False
         self._interval = math.inf if settings.commit_seconds is None else settings.commit_seconds
-        self._timer = threading.Thread(target=self._watch, name="chunkwright-log", daemon=True)
+        self._timer = threading.Thread(target=self._run_timer, name="chunkwright-log", daemon=True)
         with signals.deferred:
             self.table = LogTable(settings, self.commit)
             self._new_buffer()
             self._note_commit()
             _recorders.add(self)
             # Registered last, it runs before the hooks that abandon the open file.
-            process.at_exit(self._close_unwatched)
+            process.at_exit(self._close_or_warn)
             if 0 < self._interval < math.inf:
                 self._timer.start()
 
@@ -73,10 +74,10 @@ class Recorder:
                 or buffer.count >= self._room
                 or monotonic() >= self._due
             ):
-                self._catch_up()
+                self._flush_if_due()
 
-    def add(self, batch: Batch) -> None:
-        """All of the frames, or none."""
+    def add(self, batch: FrameBatch) -> None:
+        """Add all of the frames or none, creating or widening columns as they need."""
         with self.lock, signals.deferred:
             self._check()
             count = max((rows.length for rows in batch.values()), default=1)
@@ -94,14 +95,14 @@ class Recorder:
                         self.table.columns[name].change(column)
                     self._new_buffer()
                 self._put(blocks, count)
-            self._catch_up()
+            self._flush_if_due()
 
     def commit(self, *, last: bool = False) -> None:
         with self.lock:
             self._check()
             if self.frames > self.committed:
                 with self._changing():
-                    self._spill()
+                    self._write_buffer()
                     self.table.commit(last=last)
                     self._note_commit()
 
@@ -110,28 +111,29 @@ class Recorder:
             with self.lock, signals.deferred:
                 if not self.closed or self._unreported:
                     self.commit(last=True)
-                    self._let_go()
+                    self._close_file()
         finally:
             if self._stop.is_set() and self._timer.is_alive() and not self._on_timer():
                 self._timer.join()
 
     def drop(self) -> None:
-        """For the garbage collector, which may strike in a commit, or hold what one waits for."""
+        """Close for the garbage collector, which may strike in a commit or hold up another."""
         if self._on_timer() or not self.lock.acquire(timeout=_DROP_SECONDS):
             self._dropped = True
             return
         try:
-            self._close_unwatched()
+            self._close_or_warn()
         finally:
             self.lock.release()
 
     def _check(self) -> None:
+        """Raise if the log is closed: the timer's failure once, and then ClosedError."""
         if self.closed:
             error, self._unreported = self._unreported, None
             raise error or ClosedError(self._refusal)
 
-    def _close_unwatched(self) -> None:
-        """Nobody is there to catch an error."""
+    def _close_or_warn(self) -> None:
+        """Close where nobody is there to catch an error."""
         try:
             self.close()
         except Error as error:
@@ -140,7 +142,7 @@ class Recorder:
     def _put(self, blocks: dict[str, StoredFrames], count: int) -> None:
         buffer = self._buffer
         if count > buffer.limit - buffer.count:
-            self._spill()
+            self._write_buffer()
         if count <= buffer.capacity:
             buffer.put(blocks, count)
             return
@@ -149,14 +151,14 @@ class Recorder:
             self.table.append(parts, span.stop - span.start)
         self._measure_room()
 
-    def _catch_up(self) -> None:
+    def _flush_if_due(self) -> None:
         if self._buffer.count >= self._room or monotonic() >= self._due:
             self.commit()
         elif self._buffer.count >= self._buffer.limit:
             with self._changing():
-                self._spill()
+                self._write_buffer()
 
-    def _spill(self) -> None:
+    def _write_buffer(self) -> None:
         if self._buffer.count:
             self.table.append(self._buffer.blocks(), self._buffer.count)
             self._buffer.clear()
@@ -172,12 +174,12 @@ class Recorder:
         self._measure_room()
 
     def _measure_room(self) -> None:
-        """How many frames the buffer may hold before their number calls for a commit."""
+        """Work out how many frames may wait before `commit_frames` calls for a commit."""
         self._room = (self.settings.commit_frames or math.inf) + self.committed - self.table.frames
 
     @contextmanager
     def _changing(self, *, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-        """A failure closes the log. Going on would hide a gap where the lost frames were."""
+        """Close the log if the block fails. Going on would hide the gap of the lost frames."""
         frames = self.frames
         with signals.deferred:
             try:
@@ -193,25 +195,25 @@ class Recorder:
                     "carry on, open it again with mode 'a'."
                 )
                 with suppress(Exception):
-                    self._let_go()
+                    self._close_file()
                 if isinstance(error, OSError):
                     raise FileError(error.errno, self._refusal) from error
                 raise
 
-    def _let_go(self) -> None:
-        self._shut()
+    def _close_file(self) -> None:
+        self._mark_closed()
         self.table.tree.close()
 
-    def _shut(self) -> None:
+    def _mark_closed(self) -> None:
         self.closed = True
         self._stop.set()
-        process.cancel_at_exit(self._close_unwatched)
+        process.cancel_at_exit(self._close_or_warn)
         self._buffer.clear()
         self._buffer = FrameBuffer({}, 0)
         self.table.frames = self.committed
 
-    def _watch(self) -> None:
-        while not self._stop.wait(self._patience()):
+    def _run_timer(self) -> None:
+        while not self._stop.wait(self._timer_wait()):
             # Whoever has the lock may be waiting for this thread to end.
             if not self.lock.acquire(timeout=_SHORTEST_WAIT_SECONDS):
                 continue
@@ -225,7 +227,8 @@ class Recorder:
             finally:
                 self.lock.release()
 
-    def _patience(self) -> float:
+    def _timer_wait(self) -> float:
+        """How many seconds the timer sleeps before it looks again."""
         left = self._due - monotonic()
         if left < 0 and self.table.frames + self._buffer.count == self.committed:
             left = self._interval  # The next append is overdue, and will commit itself.
@@ -236,14 +239,14 @@ class Recorder:
         return threading.current_thread() is self._timer
 
     def _leave_parent(self) -> None:
-        """In a forked child, which must not write the frames that its parent will."""
+        """Close a forked child's copy, which must not write what its parent will."""
         _inherited.append(self)
         self.lock, self._stop, self._unreported = threading.RLock(), threading.Event(), None
         self._refusal = (
             f"{self.settings.label} belongs to the process that opened it, not to a forked child. "
             "Send the frames to that process, or give the child a log of its own."
         )
-        self._shut()
+        self._mark_closed()
 
 
 def _after_fork() -> None:

@@ -26,13 +26,13 @@ _MASK = ColumnType(np.dtype(bool), ())
 
 
 class StoredColumn:
-    """Its values and, from its first None on, a mask of the same length."""
+    """Appends to a column's array and, from its first None on, to a mask of that length."""
 
     type: ColumnType
 
-    def __init__(self, growth: AppendOperations, settings: LogSettings, name: str) -> None:
-        """Call `create` or `resume` next."""
-        self._growth, self._tree, self._settings = growth, growth.tree, settings
+    def __init__(self, appends: AppendOperations, settings: LogSettings, name: str) -> None:
+        """Name a column. Call `create` or `resume` next."""
+        self._appends, self._tree, self._settings = appends, appends.tree, settings
         self._workers = Workers(settings.threads)
         self.path = join(settings.group, name)
         self._mask_path = log_layout.mask_path(settings.group, name)
@@ -76,7 +76,7 @@ class StoredColumn:
     def declare(self) -> None:
         """Keep its present type for good."""
         if not self.type.declared:
-            self._growth.mark_non_append()
+            self._appends.mark_non_append()
             self._tree.set_attr(self.path, log_layout.DECLARED_KEY, 1)
             self.type = replace(self.type, declared=True)
 
@@ -88,17 +88,18 @@ class StoredColumn:
         if self._mask is not None:
             self._mask.append(np.zeros(len(values), bool) if missing is None else missing)
 
-    def seal(self, *, last: bool) -> None:
+    def flush(self, *, last: bool) -> None:
+        """Write the part-filled chunks, ahead of a commit."""
         self._values.seal(last=last)
         if self._mask is not None:
             self._mask.seal(last=last)
 
     def fits(self, dtype: DType) -> bool:
-        """Whether `dtype` holds all that is sealed."""
+        """Whether `dtype` holds every value that has been appended."""
         return all(cast(values, dtype) is not None for values in self._present())
 
     def change(self, column: ColumnType) -> None:
-        """Store what is sealed again, under a type that it `fits`."""
+        """Store the column again, by way of a scratch file, under a type that it `fits`."""
         if self.type.unseen:
             length = self._values.length
             self._replace(column, self._settings.compression)
@@ -119,7 +120,8 @@ class StoredColumn:
                 self.append(StoredFrames(*pickle.load(scratch)))
 
     def _replace(self, column: ColumnType, compression: Compression | None) -> None:
-        self._growth.mark_non_append()
+        """Put an empty array with the same attributes in the column's place."""
+        self._appends.mark_non_append()
         attrs = dict(self._tree.attrs(self.path))
         attrs.pop(log_layout.UNSEEN_KEY, None)
         self._tree.delete(self.path)
@@ -131,17 +133,18 @@ class StoredColumn:
             self._tree.set_attr(self.path, key, value)
 
     def _create(self, path: str, column: ColumnType, compression: Compression | None) -> Appender:
-        self._growth.mark_non_append()
+        self._appends.mark_non_append()
         make_groups(self._tree, split(path)[0])
         self._tree.create_array(path, self._settings.spec(column, self._tree.format, compression))
-        return Appender(self._growth, path, self._workers)
+        return Appender(self._appends, path, self._workers)
 
     def _cut(self, path: str, length: int) -> Appender:
+        """Cut an array down to `length` if it is longer, and get ready to append to it."""
         shape = self._tree.spec(path).shape
         if shape[0] > length:
-            self._growth.mark_non_append()
+            self._appends.mark_non_append()
             self._tree.resize(path, (length, *shape[1:]))
-        return Appender(self._growth, path, self._workers)
+        return Appender(self._appends, path, self._workers)
 
     def _start_mask(self) -> None:
         self._mask = self._create(self._mask_path, _MASK, None)
@@ -159,6 +162,7 @@ class StoredColumn:
             self._repeat(self._mask, _MASK, True, length)
 
     def _repeat(self, array: Appender, column: ColumnType, value: object, length: int) -> None:
+        """Append `value` until the array has `length` frames."""
         for span in self._spans(length - array.length, column):
             array.append(np.full((span.stop - span.start, *column.shape), value, column.dtype))
 
@@ -168,9 +172,10 @@ class StoredColumn:
         return even_slices(count, max(most, 1))
 
     def _blocks(self) -> Iterator[tuple[Values, Values]]:
-        self.seal(last=False)
+        """All stored frames and which of them are None, a few at a time."""
+        self.flush(last=False)
         # Until an array is opened anew, libhdf5 misreports the mask of the chunk last written.
-        self._growth.mark_non_append()
+        self._appends.mark_non_append()
         values = open_access(self._tree.backing(self.path), self._workers)
         mask = self._mask and open_access(self._tree.backing(self._mask_path), self._workers)
         for span in self._spans(self._values.length, self.type):
@@ -178,6 +183,7 @@ class StoredColumn:
             yield values.read(span), missing.astype(bool)
 
     def _present(self) -> Iterator[Values]:
+        """The stored values that are not None, a few at a time."""
         for values, missing in self._blocks():
             yield values[~np.isnan(values)] if has_nan(values.dtype) else values[~missing]
 

@@ -1,33 +1,41 @@
 """All of a log's columns in the file, and whether new frames fit them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from chunkwright.errors import DataError, OptionError, UnsupportedError
+from chunkwright.errors import DataError, MissingObjectError, OptionError, UnsupportedError
 from chunkwright.formats import log_layout
 from chunkwright.formats.zarr.dtypes import dtype_fault
-from chunkwright.logs.frames import Batch, ColumnFrames, StoredFrames, check_names, filled
+from chunkwright.logs.frames import ColumnFrames, FrameBatch, StoredFrames, check_names, filled
 from chunkwright.logs.opening import check_replaceable, delete_columns, open_log
 from chunkwright.logs.settings import LogSettings
 from chunkwright.logs.stored import StoredColumn
 from chunkwright.logs.types import ColumnType, DType, cast, type_name, wider
 from chunkwright.model.messages import suggestion
 from chunkwright.model.tree import join, split
-from chunkwright.model.types import Values
+from chunkwright.model.types import Shape, Values
+
+
+class AnnouncedColumn(NamedTuple):
+    path: str
+    type: ColumnType
+    chunks: Shape
 
 
 class LogTable:
+    """Creates, resumes and widens the columns, and commits them with their count of frames."""
+
     def __init__(self, settings: LogSettings, commit_all: Callable[[], None]) -> None:
-        """`commit_all` hands over and commits the frames that wait in memory."""
+        """Open the log. `commit_all` writes and commits the frames that wait in memory."""
         self.settings = settings
         self._commit_all = commit_all
-        self._growth = open_log(settings)
-        self.tree = self._growth.tree
+        self._appends = open_log(settings)
+        self.tree = self._appends.tree
         self.columns: dict[str, StoredColumn] = {}
-        self.announced: set[str] = set()
-        """Columns whose types others have been told, so that they must stay as they are."""
+        self._announced: set[str] = set()
         try:
             self.frames = log_layout.frame_count(self.tree, settings.group)
             self._resume()
@@ -36,27 +44,27 @@ class LogTable:
             self.tree.close()
             raise
 
-    def create(self, batch: Batch) -> None:
+    def create(self, batch: FrameBatch) -> None:
         """Make the columns for the first frames. A refusal leaves none."""
         check_names(batch)
         self._check_declared(list(batch))
         for name in batch:
             self._check_free(name)
         types = {name: self._first_type(name, rows) for name, rows in batch.items()}
-        columns = {name: StoredColumn(self._growth, self.settings, name) for name in batch}
+        columns = {name: StoredColumn(self._appends, self.settings, name) for name in batch}
         try:
             for name, column in columns.items():
                 column.create(types[name], self.settings.compression)
                 if not log_layout.is_hoomds(self.tree, self.settings.group):
                     self.tree.set_attr(column.path, log_layout.COLUMN_KEY, name)
         except (OptionError, UnsupportedError):
-            self._growth.mark_non_append()
+            self._appends.mark_non_append()
             self.tree.transaction.rollback()
             raise
         self.columns = columns
 
-    def fit(self, batch: Batch) -> tuple[dict[str, StoredFrames], dict[str, ColumnType]]:
-        """What to store, and the new types that columns need first. This changes no values."""
+    def fit(self, batch: FrameBatch) -> tuple[dict[str, StoredFrames], dict[str, ColumnType]]:
+        """Give what to store, and the new types that columns need first. It changes no values."""
         if batch.keys() != self.columns.keys():
             raise self._other_columns(batch)
         blocks, changes = {}, {}
@@ -78,17 +86,36 @@ class LogTable:
 
     def commit(self, *, last: bool = False) -> None:
         for column in self.columns.values():
-            column.seal(last=last)
+            column.flush(last=last)
         if self.frames:
-            self._growth.count(self.settings.group, log_layout.FRAMES_KEY, self.frames)
-        self._growth.commit()
+            self._appends.count(self.settings.group, log_layout.FRAMES_KEY, self.frames)
+        self._appends.commit()
+
+    def announce(self, names: Collection[str] | None) -> dict[str, AnnouncedColumn]:
+        """Describe some columns, or all, to other programs. Their types then no longer widen."""
+        label = self.settings.label
+        if not self.columns:
+            raise DataError(f"{label} has no columns to describe yet. Append a frame first.")
+        announced = {}
+        for name in self.columns if names is None else names:
+            if (column := self.columns.get(name)) is None:
+                hint = suggestion(name, self.columns, "columns")
+                raise MissingObjectError(f"{label} has no column {name!r}. {hint}")
+            if column.masked or column.type.unseen:
+                raise DataError(
+                    f"the column {name!r} of {label} holds None, which a stream would show as a "
+                    "value. Log NaN in a column of floats, or leave it out with keys=."
+                )
+            announced[name] = AnnouncedColumn(column.path, column.type, column.chunks)
+        self._announced.update(announced)
+        return announced
 
     def _resume(self) -> None:
         group = self.settings.group
         names = log_layout.own_columns(self.tree, group)
         if not self.frames and log_layout.is_hoomds(self.tree, group):
             if names:  # HOOMD leaves these when its first frame fails.
-                self._growth.mark_non_append()
+                self._appends.mark_non_append()
                 delete_columns(self.tree, group, names)
             return
         self._check_count(names)
@@ -96,13 +123,13 @@ class LogTable:
             return
         self._check_declared(names)
         for name in names:
-            self.columns[name] = column = StoredColumn(self._growth, self.settings, name)
+            self.columns[name] = column = StoredColumn(self._appends, self.settings, name)
             column.resume(self.frames)
             if (dtype := self.settings.dtypes.get(name)) is not None:
                 self._declare(name, dtype)
 
     def _check_count(self, names: list[str]) -> None:
-        """Only HOOMD leaves rows that are no frames. Any others that `frames` misses are data."""
+        """Refuse columns longer than `frames`. Only HOOMD leaves rows that are not data."""
         group = self.settings.group
         surplus = not log_layout.is_hoomds(self.tree, group) and any(
             self.tree.spec(join(group, name)).shape[0] > self.frames for name in names
@@ -115,6 +142,7 @@ class LogTable:
             )
 
     def _check_free(self, name: str) -> None:
+        """Refuse a new column whose path is taken by something else."""
         path = join(self.settings.group, name)
         kinds: tuple[str | None, ...] = (None,)
         while path != self.settings.group:
@@ -146,7 +174,7 @@ class LogTable:
                 )
 
     def _check_storable(self, name: str, dtype: DType) -> None:
-        """Once the change is under way, a refusal would close the log."""
+        """Refuse a type that the format lacks now, while the log can still go on."""
         if self.tree.format.startswith("zarr") and (fault := dtype_fault(dtype)):
             raise UnsupportedError(
                 f"the column {name!r} of {self.settings.label} cannot hold this value: {fault}. "
@@ -157,9 +185,12 @@ class LogTable:
         declared = self.settings.dtypes.get(name)
         dtype = np.dtype("f8") if declared is None else declared
         column = ColumnType(dtype, (), declared is not None, unseen=True)
-        return column if rows.values is None else self._settled(name, column, rows.values)[0]
+        return column if rows.values is None else self._first_fit(name, column, rows.values)[0]
 
-    def _settled(self, name: str, column: ColumnType, values: Values) -> tuple[ColumnType, Values]:
+    def _first_fit(
+        self, name: str, column: ColumnType, values: Values
+    ) -> tuple[ColumnType, Values]:
+        """The type that a column takes from its first values, and those values in it."""
         dtype = column.dtype if column.declared else values.dtype
         column = ColumnType(dtype, values.shape[1:], column.declared)
         if (fitted := cast(values, dtype, rounding=True)) is None:
@@ -167,10 +198,11 @@ class LogTable:
         return column, fitted
 
     def _fit(self, name: str, values: Values) -> tuple[ColumnType, Values]:
+        """The type that a column needs for `values`, widened if need be, and those in it."""
         stored = self.columns[name]
         column = stored.type
         if column.unseen:
-            return self._settled(name, column, values)
+            return self._first_fit(name, column, values)
         if values.shape[1:] != column.shape:
             raise DataError(
                 f"the column {name!r} of {self.settings.label} has the shape {column.shape}, not "
@@ -178,7 +210,7 @@ class LogTable:
             )
         if (fitted := cast(values, column.dtype, rounding=column.declared)) is not None:
             return column, fitted
-        if not column.declared and name not in self.announced:
+        if not column.declared and name not in self._announced:
             for dtype in wider(column.dtype, values):
                 self._commit_all()
                 if stored.fits(dtype):
@@ -191,7 +223,7 @@ class LogTable:
         )
         if column.declared:
             cause = "it was declared so"
-        elif name in self.announced:
+        elif name in self._announced:
             cause = "its readers were told so"
         else:
             cause = "no type holds both that and its earlier values"
@@ -201,7 +233,7 @@ class LogTable:
             "other dtypes=."
         )
 
-    def _other_columns(self, batch: Batch) -> DataError:
+    def _other_columns(self, batch: FrameBatch) -> DataError:
         added = [name for name in batch if name not in self.columns]
         lacking = [name for name in self.columns if name not in batch]
         faults = [

@@ -43,6 +43,7 @@ def column_dtype(stored: DType) -> DType | None:
 
 
 def declared_dtype(given: Any, name: str) -> DType:
+    """The column type for one that the user names in `dtypes=`."""
     try:
         dtype: DType | None = None if given is None else np.dtype(given)
     except (TypeError, ValueError):
@@ -60,12 +61,12 @@ def type_name(dtype: DType) -> str:
 
 
 def has_nan(dtype: DType) -> bool:
-    """Such a column keeps None as NaN. The others need a mask."""
+    """Whether the type has NaN, which then stands for None. Other columns need a mask."""
     return dtype.kind in "fc"
 
 
 def blank(dtype: DType) -> Any:
-    """What stands for None: as far from a likely value as the type allows."""
+    """The value that is stored for None: as far from a likely one as the type allows."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
     return {"f": np.nan, "c": complex(np.nan, np.nan), "b": False, "O": b""}.get(dtype.kind, "")

@@ -22,7 +22,7 @@ _LAST_FRAME_SECONDS = 10.0
 
 
 class Status:
-    """It starts `work` on a thread, so that the engine and other devices go on meanwhile."""
+    """The state of `work`, which runs on a thread so that the engine and other devices go on."""
 
     def __init__(self, work: Callable[[], object] | None = None) -> None:
         self._future: Future[None] = Future()
@@ -153,7 +153,7 @@ class Detector:
         return self.describe()
 
     def read(self) -> dict[str, Document]:
-        """All values are in the file."""
+        """No readings: all values are in the file."""
         return {}
 
     def read_configuration(self) -> dict[str, Document]:

@@ -15,8 +15,8 @@ HDF5, ZARR = "application/x-hdf5", "application/x-zarr"
 _JSON_TYPES = {"b": "boolean", "i": "integer", "u": "integer", "f": "number", "c": "number"}
 
 
-def whole(number: Any, label: str) -> int:
-    """A length or an index. In JSON, 3.0 is an integer too."""
+def checked_count(number: Any, label: str) -> int:
+    """A length or an index from a document, as an int. In JSON, 3.0 is an integer too."""
     if not (isinstance(number, Real) and float(number) >= 0 and float(number).is_integer()):
         raise DataError(
             f"{label} has {number!r:.60} for a length or an index. Give a whole number."
@@ -25,11 +25,12 @@ def whole(number: Any, label: str) -> int:
 
 
 def file_uri(path: str) -> str:
-    """Tiled does not decode percent escapes, so there are none."""
+    """The URI of a local path, with no percent escapes, since Tiled does not decode them."""
     return f"file://localhost{path}"
 
 
 def data_key(key: str, source: str, dtype: np.dtype[Any], shape: Shape) -> Document:
+    """A descriptor's entry for a stream of numbers."""
     if dtype.kind not in _JSON_TYPES:
         raise UnsupportedError(
             f"{key!r} cannot be streamed: it is not numbers. Leave it out, or put it in the "

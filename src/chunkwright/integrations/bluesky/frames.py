@@ -37,12 +37,12 @@ class FrameSource:
         self._types = self._example
 
     def drop_early_frame(self) -> None:
-        """A callable shows the present, so a frame taken before the motors moved is no use."""
+        """Forget a frame that a callable gave before the motors moved."""
         if self.endless:
             self._early = None
 
     def types(self) -> dict[str, ColumnType]:
-        """Those of one frame. If need be it takes one early, to look at."""
+        """The types of one frame, by data key. If need be it takes a frame early, to look."""
         if self._types is None:
             self._early = self._take()
             if self._early is None:
@@ -79,6 +79,7 @@ class FrameSource:
             return None
 
     def _checked(self) -> Frame | None:
+        """The next frame in the types of this run, or None if there are no more."""
         if (frame := self._take()) is None:
             return None
         types = self._types = self._types or self._types_of(frame)

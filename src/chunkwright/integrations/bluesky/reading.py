@@ -10,9 +10,14 @@ import numpy as np
 
 from chunkwright.arrays.indexable import Indexable
 from chunkwright.errors import DataError, Error
-from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document, whole
-from chunkwright.integrations.bluesky.resources import Events, Files, event_shape
-from chunkwright.integrations.bluesky.run import Run, RunStream
+from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document, checked_count
+from chunkwright.integrations.bluesky.resources import (
+    DataFiles,
+    EventArray,
+    event_shape,
+    parameters_of,
+)
+from chunkwright.integrations.bluesky.run import RunDocuments, RunStream
 from chunkwright.logs.assembled import Assembled
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import warn
@@ -22,13 +27,13 @@ from chunkwright.model.types import Shape, Values
 class EventRange(NamedTuple):
     """Events that follow one another both in a file and in the run."""
 
-    events: Events
+    events: EventArray
     start: int
     stop: int
 
 
 class StreamArray(Indexable):
-    """Events along the first axis or, with `concat`, their frames."""
+    """A lazy array with events along its first axis or, with `concat`, their frames."""
 
     def __init__(
         self,
@@ -95,7 +100,7 @@ def read_run(
         remap: For data that has moved, the new folder for each old one.
     """
     try:
-        run, files = Run(documents), Files(remap or {})
+        run, files = RunDocuments(documents), DataFiles(remap or {})
         return {name: _arrays(run, name, stream, files) for name, stream in run.streams.items()}
     except KeyError as error:
         if isinstance(error, Error):
@@ -105,22 +110,22 @@ def read_run(
         ) from error
 
 
-def _arrays(run: Run, name: str, stream: RunStream, files: Files) -> dict[str, Any]:
+def _arrays(run: RunDocuments, name: str, stream: RunStream, files: DataFiles) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     for key, described in stream.data_keys.items():
         label, datums = f"data key {key!r} of the stream {name!r}", stream.datums[key]
         kinds = {run.resources[each["stream_resource"]].get("mimetype") for each in datums}
         external = described.get("external")
         if not external:
-            arrays[key] = _internal(stream.values[key])
+            arrays[key] = _inline_values(stream.values[key])
         elif external == "STREAM:" and kinds <= {HDF5, ZARR}:
-            arrays[key] = _external(label, described, datums, run, files)
+            arrays[key] = _stream_array(label, described, datums, run, files)
         else:
             warn(f"{label} is left out: only streams in HDF5 and Zarr are read. Use Tiled for it.")
     return arrays
 
 
-def _internal(by_number: dict[int, Any]) -> Values:
+def _inline_values(by_number: dict[int, Any]) -> Values:
     values = [by_number[number] for number in sorted(by_number)]
     try:
         return np.array(values)
@@ -128,19 +133,16 @@ def _internal(by_number: dict[int, Any]) -> Values:
         return np.fromiter(values, object, len(values))
 
 
-def _external(
-    label: str, described: Document, datums: list[Document], run: Run, files: Files
+def _stream_array(
+    label: str, described: Document, datums: list[Document], run: RunDocuments, files: DataFiles
 ) -> StreamArray:
     resources = {each["stream_resource"]: run.resources[each["stream_resource"]] for each in datums}
-    parameters = next((each.get("parameters") or {} for each in resources.values()), {})
+    parameters = next(map(parameters_of, resources.values()), {})
     shape = event_shape(described, parameters, label)
-    sources = {
-        uid: Events(files.array(each), each.get("parameters") or {}, shape, label)
-        for uid, each in resources.items()
-    }
+    sources = {uid: EventArray(files.array(r), r, shape, label) for uid, r in resources.items()}
     pieces: list[EventRange] = []
     for datum in datums:
-        piece = _piece(label, datum, sources[datum["stream_resource"]])
+        piece = _event_range(label, datum, sources[datum["stream_resource"]])
         if pieces and pieces[-1].events is piece.events and pieces[-1].stop == piece.start:
             piece = piece._replace(start=pieces.pop().start)
         pieces.append(piece)
@@ -150,18 +152,19 @@ def _external(
     )
 
 
-def _piece(label: str, datum: Document, events: Events) -> EventRange:
-    start, stop = (whole(datum["indices"][end], label) for end in ("start", "stop"))
+def _event_range(label: str, datum: Document, events: EventArray) -> EventRange:
+    start, stop = (checked_count(datum["indices"][end], label) for end in ("start", "stop"))
     if not start <= stop <= events.count:
         raise DataError(
             f"{label} has the events {start}:{stop}, each declared with the shape "
-            f"{list(events.shape)}, but {events.array._label}, of shape {events.array.shape}, "
+            f"{list(events.shape)}, but {events.label}, of shape {events.array.shape}, "
             f"holds only {events.count}. Check the descriptor, and that the file is complete."
         )
     return EventRange(events, start, stop)
 
 
 def _dtype(label: str, described: Document, stored: list[np.dtype[Any]]) -> np.dtype[Any]:
+    """The type of the stored values, with a warning if the descriptor declares another."""
     try:
         declared: np.dtype[Any] | None = np.dtype(described["dtype_numpy"])
     except (KeyError, TypeError, ValueError):

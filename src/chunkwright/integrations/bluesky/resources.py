@@ -1,4 +1,4 @@
-"""From a stream resource to the events in its file."""
+"""Find a stream resource's file, and read its array as events."""
 
 import math
 import os
@@ -6,33 +6,32 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from chunkwright.arrays.array import Array
-from chunkwright.arrays.file import File, open
+import chunkwright as cw
 from chunkwright.errors import DataError, MissingFileError, UnsupportedError, WrongTypeError
-from chunkwright.integrations.bluesky.documents import ZARR, Document, whole
+from chunkwright.integrations.bluesky.documents import ZARR, Document, checked_count
 from chunkwright.model.grid import Box
 from chunkwright.model.types import Shape, Values
 
 
-class Files:
-    """Each file is opened once, wherever its folder has moved to."""
+class DataFiles:
+    """Opens each of a run's files once, wherever its folder has moved to."""
 
     def __init__(self, remap: Mapping[Any, Any]) -> None:
         if not isinstance(remap, Mapping):
             raise WrongTypeError(f"remap={remap!r:.60} is no mapping. Give {{OLD: NEW_FOLDER}}.")
         moves = [(_path(old).rstrip("/"), _path(new).rstrip("/")) for old, new in remap.items()]
         self._moves = sorted(moves, key=lambda move: -len(move[0]))
-        self._open: dict[str, File] = {}
+        self._open: dict[str, cw.File] = {}
 
-    def array(self, resource: Document) -> Array:
-        parameters, uri = resource.get("parameters") or {}, resource["uri"]
+    def array(self, resource: Document) -> cw.Array:
+        parameters, uri = parameters_of(resource), resource["uri"]
         if parameters.get("template"):
             raise UnsupportedError(f"cannot read {uri!r}: it is a series of files. Use Tiled.")
         if uri not in self._open:
-            self._open[uri] = open(self._locate(uri))
+            self._open[uri] = cw.open(self._locate(uri))
         zarr = resource["mimetype"] == ZARR
         name = "/" if zarr else parameters.get("path") or parameters["dataset"]
-        if not isinstance(found := self._open[uri][name], Array):
+        if not isinstance(found := self._open[uri][name], cw.Array):
             raise DataError(f"{name!r} in {uri!r} is a group. The resource must name an array.")
         return found
 
@@ -54,28 +53,29 @@ class Files:
         return path
 
 
-class Events:
+class EventArray:
     """An array seen as events of `shape`, whether it has a row for each or for each frame."""
 
-    def __init__(self, array: Array, parameters: Document, shape: Shape, label: str) -> None:
+    def __init__(self, array: cw.Array, resource: Document, shape: Shape, label: str) -> None:
         self.array, self.shape = array, shape
-        self._picks = _picks(parameters.get("slice"), array.shape, label)
+        self.label = f"{array.name!r} in {resource['uri']!r}"
+        self._picks = _picks(parameters_of(resource).get("slice"), array.shape, label)
         seen = [len(pick) for pick in self._picks if isinstance(pick, range)]
-        frame = _long(seen[1:])
-        if seen and frame == _long(shape):
+        frame = _squeezed(seen[1:])
+        if seen and frame == _squeezed(shape):
             self._rows = 1
-        elif seen and shape and frame == _long(shape[1:]):
+        elif seen and shape and frame == _squeezed(shape[1:]):
             self._rows = shape[0]
         else:
             raise DataError(
                 f"{label} is declared with the shape {list(shape)} for an event, but "
-                f"{array._label} has the shape {tuple(seen)}. Correct the descriptor, or check "
+                f"{self.label} has the shape {tuple(seen)}. Correct the descriptor, or check "
                 "the file."
             )
         self.count = seen[0] // max(self._rows, 1)
 
     def read(self, box: Box) -> Values:
-        """`box` has the events along its first axis, and then the axes of `shape`."""
+        """Read a box that has the events along its first axis, and then the axes of `shape`."""
         events, *inner = box.slices
         rows = self._rows
         first = slice(events.start * rows, events.stop * rows)
@@ -99,15 +99,19 @@ class Events:
         return max((self.array.chunks or (frames,))[0] // max(self._rows, 1), 1)
 
 
+def parameters_of(resource: Document) -> Document:
+    return resource.get("parameters") or {}
+
+
 def event_shape(data_key: Document, parameters: Document, label: str) -> Shape:
-    """As Tiled has it."""
+    """The shape of one event, as Tiled works it out."""
     shape = list(data_key.get("shape") or ())
     if None in shape or -1 in shape:
         raise UnsupportedError(f"{label} has the open shape {shape}. Give every length.")
     frames = parameters.get("multiplier") or parameters.get("frame_per_point")
     if frames and shape[:1] != [frames]:
         shape = [frames, *shape[shape[:1] == [1] :]]
-    return () if shape == [1] else tuple(whole(length, label) for length in shape)
+    return () if shape == [1] else tuple(checked_count(length, label) for length in shape)
 
 
 def _picks(text: str | None, shape: Shape, label: str) -> list[range | int]:
@@ -134,7 +138,7 @@ def _as_slice(span: range) -> slice:
     return slice(span.start, None if span.stop < 0 else span.stop, span.step)
 
 
-def _long(shape: Shape | list[int]) -> list[int]:
+def _squeezed(shape: Shape | list[int]) -> list[int]:
     return [length for length in shape if length != 1]
 
 

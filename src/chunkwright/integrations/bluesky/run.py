@@ -25,8 +25,8 @@ class RunStream:
     """What the events themselves hold, by data key and sequence number."""
 
 
-class Run:
-    """Documents may come in any order, and more than once."""
+class RunDocuments:
+    """The streams and resources of one run. Documents may come in any order, or twice."""
 
     def __init__(self, documents: Any) -> None:
         named: dict[str, list[Document]] = defaultdict(list)
@@ -62,6 +62,7 @@ class Run:
 
 
 def _pairs(documents: Any) -> Iterator[tuple[str, Document]]:
+    """Each (name, document), from pairs, from lines of JSON or from a file of those."""
     if isinstance(documents, str | bytes | os.PathLike):
         documents = _lines(location_of(documents))
     elif not isinstance(documents, Iterable) or isinstance(documents, Mapping):

@@ -1,14 +1,14 @@
 """The documents that point Bluesky's consumers at a log."""
 
 import os
+import threading
 import uuid
 from collections.abc import Iterable, Mapping
 
-from chunkwright.errors import DataError, MissingObjectError, OptionError, UnsupportedError
+from chunkwright.errors import OptionError, UnsupportedError
 from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document, data_key, file_uri
-from chunkwright.logs.log import Log
-from chunkwright.logs.stored import StoredColumn
-from chunkwright.model.messages import suggestion
+from chunkwright.logs.log import Log, announce, is_zarr
+from chunkwright.logs.table import AnnouncedColumn
 
 
 class LogStream:
@@ -26,8 +26,7 @@ class LogStream:
         self, log: Log, *, keys: Iterable[str] | Mapping[str, str] | None = None, start: int = 0
     ) -> None:
         self._log, self._start = log, start
-        self._table = log._recorder.table
-        self._zarr = self._table.tree.format.startswith("zarr")
+        self._zarr, self._lock = is_zarr(log), threading.RLock()
         keys = [keys] if isinstance(keys, str) else keys
         self._keys = keys if keys is None or isinstance(keys, Mapping) else _default_keys(keys)
         self._resources: dict[str, str] = {}
@@ -46,12 +45,8 @@ class LogStream:
         return max(self._log.committed - self._start, 0)
 
     def data_keys(self) -> dict[str, Document]:
-        """For the stream's descriptor. The log must have a frame, committed or not."""
-        with self._log._recorder.lock:
-            return {
-                key: data_key(key, self._uri(column), column.type.dtype, column.type.shape)
-                for key, column in self._columns().items()
-            }
+        """The data keys for the descriptor. The log must have a frame, committed or not."""
+        return {key: self._data_key(key, column) for key, column in self._columns().items()}
 
     def documents(
         self, index: int | None = None, *, descriptor: Document | None = None
@@ -61,7 +56,7 @@ class LogStream:
         The first that there are come with a stream_resource for each key. A RunEngine fills in
         the run, the descriptor and the sequence numbers; without one, give the `descriptor`.
         """
-        with self._log._recorder.lock:
+        with self._lock:
             start = self._announced
             stop = self.index if index is None else min(index, self.index)
             if stop <= start:
@@ -88,8 +83,8 @@ class LogStream:
             "seq_nums": {"start": numbers[0], "stop": numbers[1]},
         }
 
-    def _resource(self, key: str, column: StoredColumn) -> Document:
-        data_key(key, "", column.type.dtype, column.type.shape)  # It refuses what cannot stream.
+    def _resource(self, key: str, column: AnnouncedColumn) -> Document:
+        self._data_key(key, column)  # It refuses what cannot stream.
         parameters: Document = {"chunk_shape": column.chunks, "join_method": "stack"}
         if not self._zarr:
             parameters["dataset"] = column.path
@@ -103,26 +98,21 @@ class LogStream:
             "parameters": parameters,
         }
 
-    def _uri(self, column: StoredColumn) -> str:
+    def _data_key(self, key: str, column: AnnouncedColumn) -> Document:
+        return data_key(key, self._uri(column), column.type.dtype, column.type.shape)
+
+    def _uri(self, column: AnnouncedColumn) -> str:
         return file_uri(os.path.realpath(self._log.path) + (column.path if self._zarr else ""))
 
-    def _columns(self) -> dict[str, StoredColumn]:
-        columns, label = self._table.columns, self._table.settings.label
-        if not columns:
-            raise DataError(f"{label} has no columns to describe yet. Append a frame first.")
+    def _columns(self) -> dict[str, AnnouncedColumn]:
+        """The columns to stream, by data key."""
+        columns = announce(self._log, self._keys)
         keys = _default_keys(columns) if self._keys is None else self._keys
         if len(set(keys.values())) < len(keys):
-            raise OptionError(f"two columns of {label} have one data key. Name them with keys=.")
-        for name in keys:
-            if name not in columns:
-                hint = suggestion(name, columns, "columns")
-                raise MissingObjectError(f"{label} has no column {name!r}. {hint}")
-            if columns[name].masked or columns[name].type.unseen:
-                raise DataError(
-                    f"the column {name!r} of {label} holds None, which a stream would show as a "
-                    "value. Log NaN in a column of floats, or leave it out with keys=."
-                )
-        self._table.announced.update(keys)
+            raise OptionError(
+                f"two columns of the log {self._log.group!r} in {self._log.path!r} have one data "
+                "key. Name them with keys=."
+            )
         return {key: columns[name] for name, key in keys.items()}
 
 
