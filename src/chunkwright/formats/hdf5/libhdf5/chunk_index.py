@@ -10,7 +10,7 @@ import numpy as np
 from h5py import h5d, h5s
 
 from chunkwright.codecs.loops import chunk_noter
-from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call, pointer
+from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call, has, pointer
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.types import Coord, Coords, Values
 
@@ -20,7 +20,7 @@ _LISTING_STEP = 2**12
 
 def list_chunks(dataset: h5d.DatasetID, grid: Grid) -> tuple[Coords, Values]:
     """The coords that libhdf5 reports, and an entry for each."""
-    rank, noter = len(grid.shape), chunk_noter()
+    rank, noter = len(grid.shape), chunk_noter() if has("H5Dchunk_iter") else None
     table = _list_in_python(dataset, rank) if noter is None else _list_in_c(dataset, rank, noter)
     return table[:, :rank] // np.array(grid.chunks, np.int64), table[:, rank:]
 
@@ -54,13 +54,18 @@ def _list_in_python(dataset: h5d.DatasetID, rank: int) -> Values:
         if len(pending) == _LISTING_STEP:
             pack()
 
-    dataset.chunk_iter(note)
+    if has("H5Dchunk_iter"):
+        dataset.chunk_iter(note)
+    else:  # Each of these calls walks the index from its start.
+        for number in range(dataset.get_num_chunks()):
+            note(dataset.get_chunk_info(number))
     if pending:
         pack()
     return np.concatenate(tables) if tables else np.empty((0, rank + 3), np.int64)
 
 
 def inside(coords: Coords, grid: Grid) -> Values:
+    """For each of `coords`, whether it lies in the grid."""
     return np.asarray(((coords >= 0) & (coords < grid.counts)).all(axis=1))
 
 
@@ -72,15 +77,18 @@ def is_misnumbered(dataset: h5d.DatasetID) -> bool:
     """
     if h5s.UNLIMITED not in dataset.get_space().get_simple_extent_dims(True)[1:]:
         return False
+    if not has("H5Dget_chunk_index_type"):
+        return True
     kind = c_int()
     call("H5Dget_chunk_index_type", dataset, byref(kind))
     return kind.value == _EXTENSIBLE_ARRAY
 
 
 def renumbered(dataset: h5d.DatasetID, grid: Grid, exists: Callable[[Coord], bool]) -> Coords:
-    """The stored chunks of a misnumbered array.
+    """The coords of the stored chunks of a misnumbered array.
 
-    The listing has the right length, so a guess of which every chunk exists is the whole truth.
+    It guesses them by undoing libhdf5's mistake. The listing has the right length, so the guess is
+    right if each chunk in it exists. Failing that, it asks for every chunk of the grid.
     """
     listed, _ = list_chunks(dataset, grid)
     limits = dataset.get_space().get_simple_extent_dims(True)
