@@ -1,1 +1,1 @@
-"""Functions from trees to a tree. They pick or combine data, and copy nothing."""
+"""Trees over other trees. They pick or combine data, and copy nothing."""

@@ -1,5 +1,5 @@
-"""Many files, seen as one tree that is joined along a dimension."""
+"""Many trees, seen as one that is joined along a dimension."""
 
-from chunkwright.views.concat.tree import JoinedTree, open_joined
+from chunkwright.views.concat.tree import ConcatView, open_joined
 
-__all__ = ["JoinedTree", "open_joined"]
+__all__ = ["ConcatView", "open_joined"]

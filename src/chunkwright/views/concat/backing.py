@@ -1,100 +1,219 @@
-"""The values of one joined array, read from whichever files a box reaches."""
+"""The values of one joined array: as stored chunks where those align, or else decoded."""
 
 import bisect
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
 
 from chunkwright.cf.coding import Coding
-from chunkwright.cf.recoding import Recoding
-from chunkwright.errors import DataError, ReadOnlyError
-from chunkwright.model.backing import Layout, RegionBacking
-from chunkwright.model.grid import Box
-from chunkwright.model.types import Shape, Values
-from chunkwright.views.concat.pool import FilePool
+from chunkwright.cf.recoding import Recoding, reconcile
+from chunkwright.engine.coder import ChunkCoder
+from chunkwright.errors import ReadOnlyError
+from chunkwright.model.backing import Backing, ChunkBacking, Encoded, Layout, RegionBacking
+from chunkwright.model.grid import Box, Grid, group_rows, row_major_strides
+from chunkwright.model.pipeline import allocate
+from chunkwright.model.types import Buffer, Coord, Coords, Values
+from chunkwright.views.concat.parts import ChunkFormat, PartPool, Piece, slabs
+from chunkwright.views.concat.steps import inserted, with_length, without
 
 
-class Piece(NamedTuple):
-    location: str
-    length: int
-    coding: Coding
-    values: Values | None
-    """All that the file stores of the array, where that is little."""
-    step: bool
-    """The file holds one step, and its array lacks the joined axis."""
-    shift: int = 0
-    """What to add to offsets, for the values that earlier files put before theirs."""
-    surplus: int = 0
-    """How many steps the file stores beyond `length`."""
-    absent: bool = False
-    """The file lacks the array, which is as good as zeros."""
+@dataclass(slots=True)
+class JoinedArray:
+    """The pieces of one array in order, and the coding that they are given in."""
+
+    path: str
+    axis: int
+    pieces: list[Piece]
+    pool: PartPool
+    recoding: Recoding | None = None
+
+    @property
+    def length(self) -> int:
+        return sum(piece.length for piece in self.pieces)
+
+    def slabs(self) -> Iterator[tuple[str, Coding, Values]]:
+        """All stored values, a few at a time, with the location and the coding of their part."""
+        for piece in self.pieces:
+            if piece.values is not None:
+                yield piece.part.location, piece.coding, piece.values
+            elif not piece.absent:
+                with self.pool.borrow(self.path, piece) as access:
+                    yield from ((piece.part.location, piece.coding, each) for each in slabs(access))
+
+    def reconcile(self, unit_ns: int | None = None) -> None:
+        """Choose a coding that holds every piece, with times in `unit_ns` or a finer unit."""
+        codings: dict[Coding, str] = {}
+        for piece in self.pieces:
+            codings.setdefault(piece.coding, piece.part.location)
+        self.recoding = reconcile(self.path, codings, self.slabs, unit_ns=unit_ns)
+
+    def backing(self, layout: Layout, *, library: bool) -> Backing:
+        """`layout` has the shape of the whole, and the chunks of the first piece."""
+        # No chunk of any part is longer than that part, whatever its metadata say.
+        longest = max(1, *(piece.length for piece in self.pieces))
+        chunks = with_length(layout.chunks, self.axis, min(layout.chunks[self.axis], longest))
+        regions = JoinedRegions(self, replace(layout, chunks=chunks))
+        format = None if library else self._aligned_format()
+        if format is None or format.dtype != layout.dtype:
+            return regions
+        return JoinedChunks(self, regions, format)
+
+    def _aligned_format(self) -> ChunkFormat | None:
+        """The format of all chunks, if each stored one is a chunk of the whole just as it is."""
+        pieces = [piece for piece in self.pieces if piece.length]
+        formats = set()
+        for piece in pieces:
+            format, stored = piece.format, 1 if piece.step else piece.shape[self.axis]
+            if format is None or piece.shift or piece.length != stored:
+                return None
+            if piece.step:
+                if format.order is not None:
+                    return None
+                format = format._replace(chunks=inserted(format.chunks, self.axis, 1))
+            if piece is not pieces[-1] and piece.length % format.chunks[self.axis]:
+                return None
+            formats.add(format)
+        return formats.pop() if len(formats) == 1 and self.recoding is None else None
 
 
-def with_length(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
+class JoinedRegions(RegionBacking):
+    """Decoded values, read from whichever parts a box reaches."""
 
-
-def _without(shape: Shape, axis: int) -> Shape:
-    return (*shape[:axis], *shape[axis + 1 :])
-
-
-class JoinedBacking(RegionBacking):
     concurrent_reads = True
 
-    def __init__(
-        self,
-        path: str,
-        layout: Layout,
-        axis: int,
-        pieces: Sequence[Piece],
-        recoding: Recoding | None,
-        pool: FilePool,
-    ) -> None:
-        self.label = f"{path!r} in {len(pieces)} joined files"
-        self.layout = layout
-        self._path, self._axis, self._recoding, self._pool = path, axis, recoding, pool
-        self._pieces = [piece for piece in pieces if piece.length]
-        self._starts = [0, *itertools.accumulate(piece.length for piece in self._pieces)]
+    def __init__(self, array: JoinedArray, layout: Layout) -> None:
+        self.label = f"{array.path!r} in {len(array.pieces)} joined files"
+        self.layout, self._array = layout, array
+        self.pieces = [piece for piece in array.pieces if piece.length]
+        self.starts = [0, *itertools.accumulate(piece.length for piece in self.pieces)]
 
     def read(self, box: Box, out: Values) -> None:
-        axis = self._axis
-        first = bisect.bisect_right(self._starts, box.start[axis]) - 1
-        for index in range(first, bisect.bisect_left(self._starts, box.stop[axis])):
-            piece = self._pieces[index]
-            corner = with_length((0,) * len(box.start), axis, self._starts[index])
-            whole = Box.at(corner, with_length(self.layout.shape, axis, piece.length))
-            part = box & whole
-            shape = with_length(whole.shape, axis, piece.length + piece.surplus)
-            room = out[part.relative_to(box.start).slices]
-            self._read_piece(piece, shape, part.relative_to(corner), room)
+        axis = self._array.axis
+        first = bisect.bisect_right(self.starts, box.start[axis]) - 1
+        for index in range(first, bisect.bisect_left(self.starts, box.stop[axis])):
+            piece = self.pieces[index]
+            corner = with_length((0,) * len(box.start), axis, self.starts[index])
+            inside = box & Box.at(corner, with_length(self.layout.shape, axis, piece.length))
+            room = out[inside.relative_to(box.start).slices]
+            self._read_piece(piece, inside.relative_to(corner), room)
             if piece.shift:
                 room += piece.shift
 
     def write(self, box: Box, values: Values) -> None:
         raise ReadOnlyError(f"{self.label} cannot be written.")
 
-    def _read_piece(self, piece: Piece, shape: Shape, box: Box, out: Values) -> None:
+    def _read_piece(self, piece: Piece, box: Box, out: Values) -> None:
+        array = self._array
         if piece.absent:
             out[...] = 0
             return
-        if piece.values is not None:
-            out[...] = self._recoded(piece, piece.values[box.slices])
-            return
         if piece.step:
-            axis = self._axis
-            box = Box(_without(box.start, axis), _without(box.stop, axis))
-            shape, out = _without(shape, axis), out.squeeze(axis)
-        with self._pool.borrow(piece.location) as file:
-            access = file.access(self._path, shape)
-            if access.layout.shape != shape:
-                raise DataError(
-                    f"{access.label} had the shape {shape} when the join began, and now has "
-                    f"{access.layout.shape}. Join the files once nothing is writing to them."
-                )
-            if self._recoding is None and access.layout.dtype == out.dtype:
-                access.read_box(box, out)
-            else:
-                out[...] = self._recoded(piece, access.read_box(box))
+            box = Box(without(box.start, array.axis), without(box.stop, array.axis))
+            out = out.squeeze(array.axis)
+        if piece.values is not None:
+            stored = box.of(piece.values)
+        else:
+            with array.pool.borrow(array.path, piece) as access:
+                if array.recoding is None and access.layout.dtype == out.dtype:
+                    access.read_box(box, out)
+                    return
+                stored = access.read_box(box)
+        out[...] = stored if array.recoding is None else array.recoding.apply(piece.coding, stored)
 
-    def _recoded(self, piece: Piece, stored: Values) -> Values:
-        return stored if self._recoding is None else self._recoding.apply(piece.coding, stored)
+
+class JoinedChunks(ChunkBacking):
+    """The stored chunks of aligned parts, handed on undecoded with their masks.
+
+    A part with another fill than the whole has its unstored chunks and its edge chunks encoded
+    anew. The first would read as the wrong fill, and the padding of the second would show as
+    values once the copy grew.
+    """
+
+    def __init__(self, array: JoinedArray, regions: JoinedRegions, format: ChunkFormat) -> None:
+        self.label, self.pipeline = regions.label, format.pipeline
+        self.layout = replace(regions.layout, chunks=format.chunks, order=format.order)
+        self.remote = any(piece.remote for piece in array.pieces)
+        self._array, self._regions, self._pieces = array, regions, regions.pieces
+        self._firsts = np.array(regions.starts[:-1]) // format.chunks[array.axis]
+        """For each piece, the coord of its first chunk along the joined axis."""
+
+    def label_of(self, coord: Coord) -> str:
+        index = np.searchsorted(self._firsts, coord[self._array.axis], "right") - 1
+        return f"{self.label}, from {self._pieces[index].part.location!r}"
+
+    def fetch(self, coords: Coords) -> Encoded:
+        axis = self._array.axis
+        owners = np.searchsorted(self._firsts, coords[:, axis], "right") - 1
+        payloads: list[Buffer | None] = [None] * len(coords)
+        masks = [0] * len(coords)
+        for rows in group_rows(owners[:, None]):
+            piece, own = self._pieces[owners[rows[0]]], coords[rows]
+            own[:, axis] -= self._firsts[owners[rows[0]]]
+            found = self._fetch(piece, np.delete(own, axis, 1) if piece.step else own)
+            refills = self._refills(piece)
+            for row, payload, mask in zip(
+                rows.tolist(), found.payloads, _masks(found), strict=True
+            ):
+                if refills:
+                    box = self.layout.grid.box(coords[row])
+                    if payload is None or box.shape != self.layout.chunks:
+                        payload, mask = self._encode(box)
+                payloads[row], masks[row] = payload, mask
+        return Encoded(payloads, masks if any(masks) else None)
+
+    def store(self, coords: Coords, chunks: Encoded) -> None:
+        raise ReadOnlyError(f"{self.label} cannot be written.")
+
+    def stored(self) -> Coords:
+        axis, found = self._array.axis, [np.empty((0, len(self.layout.shape)), np.int64)]
+        for piece, first in zip(self._pieces, self._firsts, strict=True):
+            if (count := self._count(piece)) == (grid := _grid(piece)).count:
+                own = grid.touched(Box.whole(piece.shape))
+            elif count:
+                with self._array.pool.borrow(self._array.path, piece) as access:
+                    own = cast("ChunkBacking", access.backing).stored()
+            else:
+                continue
+            found.append(np.insert(own, axis, 0, 1) if piece.step else own.copy())
+            found[-1][:, axis] += first
+        return np.concatenate(found)
+
+    def stored_count(self) -> int:
+        return sum(map(self._count, self._pieces))
+
+    def _count(self, piece: Piece) -> int:
+        return _grid(piece).count if self._refills(piece) else piece.stored_count
+
+    def _refills(self, piece: Piece) -> bool:
+        return piece.fill != self.layout.fill.tobytes()
+
+    def _fetch(self, piece: Piece, coords: Coords) -> Encoded:
+        if (kept := piece.chunks) is not None:
+            rows = (coords @ np.array(row_major_strides(_grid(piece).counts), np.int64)).tolist()
+            masks = kept.masks and [kept.masks[row] for row in rows]
+            return Encoded([kept.payloads[row] for row in rows], masks)
+        with self._array.pool.borrow(self._array.path, piece) as access:
+            backing = cast("ChunkBacking", access.backing)
+            backing.expect(len(coords))
+            return backing.fetch(coords)
+
+    def _encode(self, box: Box) -> tuple[Buffer, int]:
+        """The payload and the mask of the chunk at `box`, padded with the fill of the whole."""
+        coder = ChunkCoder(self)
+        values = coder.to_array(None)
+        self._regions.read(box, box.of(values, box.start))
+        chunk = coder.from_array(values, allocate(coder.nbytes))
+        (payload,), masks = self.pipeline.encode([chunk], fused=coder.fused)
+        return payload, masks[0] if masks else 0
+
+
+def _grid(piece: Piece) -> Grid:
+    assert piece.format is not None
+    return Grid(piece.shape, piece.format.chunks)
+
+
+def _masks(chunks: Encoded) -> Sequence[int]:
+    return chunks.masks or [0] * len(chunks.payloads)

@@ -28,7 +28,7 @@ class CoordinateRange(NamedTuple):
 def coordinate_range(
     stored: Values, coding: Coding, path: str, location: str
 ) -> CoordinateRange | None:
-    """None for a coordinate that is empty, or is text and so has no order of its own."""
+    """Measure a coordinate. None if it is empty, or is text and so has no order of its own."""
     if not stored.size or stored.dtype.kind not in "iufMm":
         return None
     values, absent = coding.decode(stored)
@@ -56,8 +56,8 @@ def ordering(extents: Sequence[CoordinateRange | None]) -> list[int]:
     return ranked + [index for index in range(len(extents)) if index not in known]
 
 
-def check_numbering(locations: Sequence[str]) -> None:
-    """For files that nothing orders but their names, which a pattern sorts as text."""
+def _check_numbering(locations: Sequence[str]) -> None:
+    """Warn if numbered files are in the order of text, as a pattern sorts them."""
     if list(locations) != sorted(locations):
         return
     for a, b in itertools.pairwise(locations):
@@ -73,9 +73,12 @@ def _numbered(name: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def check_apart(extents: Sequence[CoordinateRange | None], path: str) -> None:
-    """`extents` are in order."""
-    known = [extent for extent in extents if extent is not None]
+def check_order(
+    extents: Sequence[CoordinateRange | None], locations: Sequence[str], path: str | None
+) -> None:
+    """Refuse sorted files whose coordinate at `path` overlaps, or both rises and falls."""
+    if not (known := [extent for extent in extents if extent is not None]):
+        _check_numbering(locations)
     directed = {extent.direction: extent for extent in known}
     if 1 in directed and -1 in directed:
         raise DataError(

@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 
 
 def is_step(specs: Mapping[str, ArraySpec], dim: str | int) -> bool:
+    """Whether a file has `dim` only as a scalar."""
     if any(dim in spec.dims for spec in specs.values()):
         return False
     return any(split(path)[1] == dim and not spec.shape for path, spec in specs.items())
@@ -56,6 +57,7 @@ def named_by(attrs: Attrs, names: tuple[str, ...]) -> dict[str, str]:
 
 
 def with_axis(spec: ArraySpec, axis: int, dim: str) -> ArraySpec:
+    """The spec of a step's array once it has gained the dimension."""
     return replace(
         spec,
         shape=inserted(spec.shape, axis, 1),
@@ -65,6 +67,14 @@ def with_axis(spec: ArraySpec, axis: int, dim: str) -> ArraySpec:
         maxshape=inserted(spec.maxshape, axis, 1),
         encoding=None,
     )
+
+
+def with_length(shape: tuple[_T, ...], axis: int, length: _T) -> tuple[_T, ...]:
+    return inserted(without(shape, axis), axis, length)
+
+
+def without(items: tuple[_T, ...], axis: int) -> tuple[_T, ...]:
+    return (*items[:axis], *items[axis + 1 :])
 
 
 def inserted(items: tuple[_T, ...], axis: int, item: _T) -> tuple[_T, ...]:

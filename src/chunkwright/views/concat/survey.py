@@ -1,11 +1,9 @@
-"""One look at every file: what it holds must match the first, but for its length and coding."""
+"""One look at every part: what it holds must match the first, but for its length and coding."""
 
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,17 +12,17 @@ from chunkwright.cf.coding import TIME_ATTRS, Coding, read_coding, spell
 from chunkwright.cf.ranges import Ranges
 from chunkwright.cf.recoding import check_meanings
 from chunkwright.engine.routes import open_access
-from chunkwright.errors import DataError, OptionError
-from chunkwright.model.grid import Box, Grid, slab
+from chunkwright.errors import DataError, OptionError, UnsupportedError
+from chunkwright.model.backing import ChunkBacking, Encoded
+from chunkwright.model.grid import Box
 from chunkwright.model.messages import suggestion
-from chunkwright.model.spec import ArraySpec, Description
-from chunkwright.model.tree import Tree, split
-from chunkwright.model.types import Values
+from chunkwright.model.spec import ArraySpec
+from chunkwright.model.structure import Mismatch, mismatches
+from chunkwright.model.tree import Entry, Link, Tree, split
 from chunkwright.model.units import KiB, MiB
-from chunkwright.storage.stamps import Stamps
-from chunkwright.views.concat.backing import Piece, with_length
+from chunkwright.views.concat.links import destinations
+from chunkwright.views.concat.parts import ChunkFormat, Piece, slabs
 from chunkwright.views.concat.pointers import check_pointers
-from chunkwright.views.concat.pool import open_member
 from chunkwright.views.concat.sorting import CoordinateRange, coordinate_range
 from chunkwright.views.concat.steps import (
     BOUNDS_ATTRS,
@@ -36,52 +34,44 @@ from chunkwright.views.concat.steps import (
     with_axis,
 )
 from chunkwright.views.concat.tables import RowTable, find_tables
+from chunkwright.views.view import release
 
 _KEPT_NBYTES = 64 * KiB
 _ALL_KEPT_NBYTES = 24 * MiB
 """Keeping small arrays saves opening a file again for each. These bound one file, and all."""
 
+_PAYLOAD_NBYTES = 48
+"""What Python spends on a kept chunk besides its bytes."""
 
-@dataclass(frozen=True, slots=True)
-class Member:
-    """All that is remembered of one file."""
 
-    location: str
-    pieces: tuple[Piece, ...]
-    """In the order of `Survey.axes`."""
+class PartSummary(NamedTuple):
+    """All that is remembered of one part."""
+
+    part: Tree
+    pieces: Mapping[str, Piece]
     extent: CoordinateRange | None
     tables: Mapping[str, RowTable]
-    optional: Mapping[str, Piece]
-    """Its pieces of the arrays that a log or a pack may lack."""
-
-
-class OptionalNode(NamedTuple):
-    """An array that a log or a pack may lack, or a group of such, as some file has it."""
-
-    attrs: Mapping[str, Any]
-    spec: ArraySpec | None = None
-    description: Description | None = None
+    optional: Sequence[str]
+    """The arrays that it has but a log or a pack may lack, and the groups that hold only such."""
 
 
 class _Misjudged(Exception):
     """Files of one step do not say which arrays lie along the dimension. A later file has."""
 
-    def __init__(self, model: str, varying: Set[str]) -> None:
+    def __init__(self, model: Tree, varying: Set[str]) -> None:
         self.model, self.varying = model, varying
 
 
-def survey_files(locations: Sequence[str], dim: str | int, inputs: Stamps) -> "Survey":
-    """All that the files link to is added to `inputs`."""
-    model = locations[0]
+def survey_parts(parts: Sequence[Tree], dim: str | int, *, follow_links: bool) -> "Survey":
+    """Compare all parts with the first, releasing each before the next is opened."""
+    model = parts[0]
     varying: Set[str] = set()
     while True:
-        with closing(open_member(model)) as tree:
-            survey = Survey(tree, dim, len(locations), varying)
         try:
-            for location in locations:
-                with closing(open_member(location)) as tree:
-                    inputs.add(tree.inputs())
-                    survey.add(tree)
+            survey = Survey(model, dim, len(parts), varying, follow_links=follow_links)
+            for part in parts:
+                survey.add(part)
+                release(part)
         except _Misjudged as correction:
             model, varying = correction.model, correction.varying
         else:
@@ -89,10 +79,18 @@ def survey_files(locations: Sequence[str], dim: str | int, inputs: Stamps) -> "S
 
 
 class Survey:
-    def __init__(self, model: Tree, dim: str | int, file_count: int, varying: Set[str]) -> None:
-        """`varying` has the labels that are known to differ between files of one step."""
-        self._model, self._varying = model.location, varying
-        self._nodes, self._specs, attrs = _contents(model)
+    """What the parts have in common, and what each adds. It refuses a part that does not fit.
+
+    `varying` has the labels that are known to differ between files of one step.
+    """
+
+    def __init__(
+        self, model: Tree, dim: str | int, file_count: int, varying: Set[str], *, follow_links: bool
+    ) -> None:
+        self._model, self._varying, self._follow_links = model, varying, follow_links
+        nodes, self._specs, attrs, self.links = self._contents(model)
+        self.disputed_links: set[str] = set()
+        """Those that some part lacks, or has with another destination."""
         self.dim: str | int
         self.axes: dict[str, int]
         """The joined arrays, each with the axis along which it is joined."""
@@ -105,66 +103,75 @@ class Survey:
             self.dim, self.axes = _find_axes(self._specs, dim, model.location)
         tables = find_tables(model, self._specs, attrs)
         self._tables = self._join_tables(tables)
-        self.optional: dict[str, OptionalNode] = {}
-        for path in _optional_nodes(self._nodes, [tables[group] for group in self._tables]):
-            del self._nodes[path]
+        self._structure = nodes | self._specs
+        for path in _optional_nodes(nodes, [tables[group] for group in self._tables]):
+            del self._structure[path]
             self.axes.pop(path, None)
         if file_count > 1:
             check_pointers(self._specs, attrs, self.axes, self.dim, model.location)
         named = [path for path in self.axes if is_index(path, self._specs[path])]
         self.coordinate = min(named, key=lambda path: path.count("/"), default=None)
-        self.members: list[Member] = []
+        self.summaries: list[PartSummary] = []
         self.ranges = Ranges()
         self.bounds: dict[str, str] = {}
         """The path of each array of cell bounds, with that of its coordinate."""
         self.differing_attrs: dict[str, set[str]] = defaultdict(set)
         self._attrs: dict[str, dict[str, str]] = {}
         self._static: dict[str, tuple[str, Coding, bytes]] = {}
+        self._formats: dict[ChunkFormat | None, ChunkFormat | None] = {}
         self._room_nbytes = min(_KEPT_NBYTES, _ALL_KEPT_NBYTES // file_count)
 
     def add(self, tree: Tree) -> None:
-        nodes, specs, attrs = _contents(tree)
+        nodes, specs, attrs, links = self._contents(tree)
+        self.disputed_links |= {path for path, _ in self.links.items() ^ links.items()}
         tables = self._tables_of(tree, specs, attrs)
-        optional = {}
-        for path in _optional_nodes(nodes, tables.values()):
+        optional, extra = _optional_nodes(nodes, tables.values()), {}
+        for path in optional:
             del nodes[path]
-            own, spec = attrs.pop(path), specs.pop(path, None)
-            if spec is None:
-                self.optional.setdefault(path, OptionalNode(own))
-                continue
-            if path not in self.optional:
-                self.optional[path] = OptionalNode(
-                    own, replace(spec, encoding=None), tree.describe(path)
-                )
-            coding = read_coding(spec.dtype, own, spec.fill_value)
-            optional[path] = Piece(tree.location, spec.shape[0], coding, None, step=False)
-        self._check_names(nodes, tree.location)
+            own = attrs.pop(path)
+            if spec := specs.pop(path, None):
+                coding = read_coding(spec.dtype, own, spec.fill_value)
+                extra[path] = Piece(tree, spec.shape, spec.shape[0], coding)
+        stored_specs = specs
         if step := is_step(specs, self.dim):
             specs = self._with_axes(specs)
-        elif self._stacks:
-            raise _Misjudged(tree.location, set())
+        found = list(mismatches(self._structure, nodes | specs, self.axes))
+        lacking = [each for each in found if each.aspect == "kind"]
+        if self._stacks and not step and not lacking:
+            raise _Misjudged(tree, set())
+        for mismatch in lacking or found:
+            self._refuse(mismatch, self._model.location, tree.location)
         self.bounds |= named_by(attrs, BOUNDS_ATTRS)
         for path, each in attrs.items():
             self._compare_attrs(path, each)
-        pieces, kept = {}, self._keep(tree, specs)
+        pieces = {}
         for path, spec in specs.items():
-            self._check_shape(path, spec, tree.location)
             # Cell bounds are in the units of their coordinate, and need not say so.
             bounded = attrs[self.bounds.get(path, path)]
             inherited = {name: bounded[name] for name in TIME_ATTRS if name in bounded}
             coding = read_coding(spec.dtype, {**inherited, **attrs[path]}, spec.fill_value)
             if path in self.axes:
                 length = spec.shape[self.axes[path]]
-                pieces[path] = Piece(tree.location, length, coding, kept.get(path), step)
+                pieces[path] = Piece(tree, stored_specs[path].shape, length, coding, step)
                 self.ranges.add(path, coding, attrs[path])
             else:
                 self._check_static(tree, path, coding)
         if isinstance(self.dim, int):
             self._check_lengths(pieces, tables.values(), tree.location)
-        ordered = tuple(pieces[path] for path in self.axes)
-        self.members.append(
-            Member(tree.location, ordered, self._extent(tree, pieces), tables, optional)
-        )
+        self._note_storage(tree, pieces)
+        extent = self._extent(tree, pieces)
+        self.summaries.append(PartSummary(tree, pieces | extra, extent, tables, optional))
+
+    def _contents(
+        self, tree: Tree
+    ) -> tuple[dict[str, Entry], dict[str, ArraySpec], dict[str, dict[str, Any]], dict[str, Link]]:
+        """A part's groups and arrays, with their specs and attributes, and its links."""
+        list(tree.inputs())  # A file is stamped as it is named, which must be before it is read.
+        entries = list(tree.walk(follow_links=self._follow_links))
+        nodes = {e.path: e for e in entries if e.kind in ("group", "array")}
+        specs = {path: tree.spec(path) for path, entry in nodes.items() if entry.kind == "array"}
+        attrs = {path: dict(tree.attrs(path)) for path in nodes}
+        return nodes, specs, attrs, destinations(tree, entries)
 
     def _join_tables(self, tables: Mapping[str, RowTable]) -> list[str]:
         """Settle the axes of logs and packs, and give the groups of those that gain rows."""
@@ -191,49 +198,66 @@ class Survey:
         tables = find_tables(tree, specs, attrs)
         for group, table in tables.items():
             if group not in self._tables and any(self.axes.get(p) == 0 for p in table.arrays):
-                table.refuse(f"{self._model!r} has no such {table.noun}. Join files of one kind.")
+                table.refuse(
+                    f"{self._model.location!r} has no such {table.noun}. Join files of one kind."
+                )
         if lacking := [group for group in self._tables if group not in tables]:
             raise DataError(
-                f"cannot join: {lacking[0]!r} is a log or a pack in {self._model!r}, but not in "
-                f"{tree.location!r}. Join files of one kind."
+                f"cannot join: {lacking[0]!r} is a log or a pack in {self._model.location!r}, "
+                f"but not in {tree.location!r}. Join files of one kind."
             )
         return {group: tables[group] for group in self._tables}
 
     def _with_axes(self, specs: dict[str, ArraySpec]) -> dict[str, ArraySpec]:
-        dim = str(self.dim)
-        return specs | {path: with_axis(specs[path], axis, dim) for path, axis in self.axes.items()}
-
-    def _keep(self, tree: Tree, specs: Mapping[str, ArraySpec]) -> dict[str, Values]:
-        """The values of the smallest joined arrays, as many as there is room for."""
-        sizes = {
-            path: math.prod(spec.shape) * spec.dtype.itemsize
+        return {
+            path: with_axis(spec, self.axes[path], str(self.dim)) if path in self.axes else spec
             for path, spec in specs.items()
-            if path in self.axes and not spec.dtype.hasobject
         }
-        kept, room = {}, self._room_nbytes
-        for path in sorted(sizes, key=sizes.__getitem__):
-            if (room := room - sizes[path]) >= 0:
-                kept[path] = _whole(tree, path).reshape(specs[path].shape)
-        return kept
+
+    def _note_storage(self, tree: Tree, pieces: dict[str, Piece]) -> None:
+        """Note how each piece is stored, and keep the smallest, as many as there is room for."""
+        room = self._room_nbytes
+        for path, piece in sorted(pieces.items(), key=lambda item: _nbytes(item[1])):
+            try:
+                backing = tree.backing(path)
+            except UnsupportedError:
+                continue  # Whoever reads the array is told why that cannot be done.
+            whole = Box.whole(piece.shape)
+            if not backing.layout.dtype.hasobject and (room := room - _nbytes(piece)) >= 0:
+                piece = piece._replace(values=open_access(backing).read_box(whole))
+            if isinstance(backing, ChunkBacking):
+                format, layout = ChunkFormat.of(backing), backing.layout
+                piece = piece._replace(
+                    format=self._formats.setdefault(format, format),
+                    fill=layout.fill.tobytes(),
+                    stored_count=backing.stored_count(),
+                    remote=backing.remote,
+                )
+                if (nbytes := layout.grid.count * (layout.chunk_nbytes + _PAYLOAD_NBYTES)) <= room:
+                    payloads, masks = backing.fetch(layout.grid.touched(whole))
+                    own = [None if each is None else bytes(each) for each in payloads]
+                    piece, room = piece._replace(chunks=Encoded(own, masks)), room - nbytes
+            pieces[path] = piece
 
     def _extent(self, tree: Tree, pieces: Mapping[str, Piece]) -> CoordinateRange | None:
         if (path := self.coordinate) is None:
             return None
-        kept = pieces[path].values
-        values = _whole(tree, path).ravel() if kept is None else kept
-        return coordinate_range(values, pieces[path].coding, path, tree.location)
+        if (values := pieces[path].values) is None:
+            values = open_access(tree.backing(path)).read_box(Box.whole(pieces[path].shape))
+        return coordinate_range(values.ravel(), pieces[path].coding, path, tree.location)
 
     def _check_lengths(
         self, pieces: Mapping[str, Piece], tables: Collection[RowTable], location: str
     ) -> None:
-        """With no names, arrays were taken to share the axis because their lengths agreed."""
+        """Refuse arrays that were taken to share a nameless axis, if their lengths now differ."""
         if tables:
             rows, own = {t.rows for t in tables}, {path for t in tables for path in t.arrays}
             for path in pieces.keys() - own:
                 if pieces[path].length not in rows:
                     raise DataError(
                         f"cannot join along axis 0: {path!r} has one value for each row in "
-                        f"{self._model!r}, but not in {location!r}. Move it to a file of its own."
+                        f"{self._model.location!r}, but not in {location!r}. Move it to a file "
+                        "of its own."
                     )
             return
         paths = list({piece.length: path for path, piece in pieces.items()}.values())
@@ -242,25 +266,6 @@ class Survey:
                 f"cannot join along axis {self.dim}: in {location!r}, {paths[0]!r} and "
                 f"{paths[1]!r} differ in length there. Name the dimensions."
             )
-
-    def _check_names(self, nodes: Mapping[str, str], location: str) -> None:
-        for path in self._nodes | dict(nodes):
-            if self._nodes.get(path) != nodes.get(path):
-                has, lacks = (location, self._model) if path in nodes else (self._model, location)
-                kind = nodes.get(path) or self._nodes[path]
-                raise DataError(
-                    f"cannot join: {has!r} has the {kind} {path!r}, but {lacks!r} does not. "
-                    "Join files that hold the same variables."
-                )
-
-    def _check_shape(self, path: str, spec: ArraySpec, location: str) -> None:
-        model, axis = self._specs[path], self.axes.get(path)
-        places = self._model, location
-        if spec.dims != model.dims:
-            self._mismatch(path, f"dimensions {model.dims}", f"{spec.dims}", *places)
-        shape = spec.shape if axis is None else with_length(spec.shape, axis, model.shape[axis])
-        if shape != model.shape:
-            self._mismatch(path, f"the shape {model.shape}", f"{spec.shape}", *places)
 
     def _check_static(self, tree: Tree, path: str, coding: Coding) -> None:
         digest = _digest(tree, path, coding)
@@ -272,9 +277,20 @@ class Survey:
             return
         if self._stacks and path not in self._varying and not is_index(path, self._specs[path]):
             raise _Misjudged(self._model, {*self._varying, path})
-        self._mismatch(path, "one set of values", "another", first, tree.location)
+        self._differs(path, "one set of values", "another", first, tree.location)
 
-    def _mismatch(self, path: str, one: str, other: str, first: str, location: str) -> NoReturn:
+    def _refuse(self, mismatch: Mismatch, first: str, location: str) -> NoReturn:
+        path, aspect, ours, theirs = mismatch
+        if aspect != "kind":
+            noun = "dimensions" if aspect == "dims" else "the shape"
+            self._differs(path, f"{noun} {ours}", f"{theirs}", first, location)
+        has, lacks = (location, first) if theirs else (first, location)
+        raise DataError(
+            f"cannot join: {has!r} has the {theirs or ours} {path!r}, but {lacks!r} does not. "
+            "Join files that hold the same variables."
+        )
+
+    def _differs(self, path: str, one: str, other: str, first: str, location: str) -> NoReturn:
         raise DataError(
             f"cannot join along {self.dim!r}: {path!r} has {one} in {first!r}, but {other} "
             f"in {location!r}. The files must share one grid, and all that does not lie along "
@@ -287,26 +303,11 @@ class Survey:
         self.differing_attrs[path] |= {name for name, _ in first.items() ^ spelled.items()}
 
 
-def slabs(tree: Tree, path: str) -> Iterator[Values]:
-    """An array's values in row-major order, a bounded part at a time."""
-    access = open_access(tree.backing(path))
-    shape = access.layout.shape
-    step = slab(shape, 4 * MiB // max(access.layout.dtype.itemsize, 8))
-    return (access.read_box(box) for box in Grid(shape, step).pieces())
+def _nbytes(piece: Piece) -> int:
+    return math.prod(piece.shape) * piece.coding.stored.itemsize
 
 
-def _whole(tree: Tree, path: str) -> Values:
-    access = open_access(tree.backing(path))
-    return access.read_box(Box.whole(access.layout.shape))
-
-
-def _contents(tree: Tree) -> tuple[dict[str, str], dict[str, ArraySpec], dict[str, dict[str, Any]]]:
-    nodes: dict[str, str] = {e.path: e.kind for e in tree.walk() if e.kind in ("group", "array")}
-    specs = {path: tree.spec(path) for path, kind in nodes.items() if kind == "array"}
-    return nodes, specs, {path: dict(tree.attrs(path)) for path in nodes}
-
-
-def _optional_nodes(nodes: Mapping[str, str], tables: Iterable[RowTable]) -> list[str]:
+def _optional_nodes(nodes: Iterable[str], tables: Iterable[RowTable]) -> list[str]:
     """The optional arrays that a file has, and the groups that are there only to hold them."""
     optional: set[str] = set()
     for table in tables:
@@ -326,7 +327,7 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
 def _find_axes(
     specs: Mapping[str, ArraySpec], dim: str | int, location: str
 ) -> tuple[str | int, dict[str, int]]:
-    """An axis number counts on the largest array, and stands for that axis's name if it has one."""
+    """Find the arrays along `dim`. A number counts on the largest, and stands for a name there."""
     if not isinstance(dim, str):
         main = max(specs.values(), key=lambda s: (len(s.shape), math.prod(s.shape)), default=None)
         if main is None or not -len(main.shape) <= dim < len(main.shape):
@@ -350,9 +351,9 @@ def _find_axes(
 
 
 def _digest(tree: Tree, path: str, coding: Coding) -> bytes:
-    """Equal for equal values, however each file types, packs, masks or dates them."""
+    """Hash an array's values, so that type, packing, mask and time units make no difference."""
     digest = hashlib.sha256()
-    for stored in slabs(tree, path):
+    for stored in slabs(open_access(tree.backing(path))):
         if stored.dtype.kind in "OSTU":
             digest.update(repr([spell(each) for each in stored.flat]).encode(errors="replace"))
         elif stored.dtype.kind not in "iuf":

@@ -12,7 +12,7 @@ from chunkwright.formats import log_layout
 from chunkwright.formats.pack_layout import COLUMNS_ATTR, VERSION_ATTR, ColumnSpec, check_version
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Tree, join
-from chunkwright.views.concat.backing import Piece
+from chunkwright.views.concat.parts import Piece
 from chunkwright.views.concat.steps import Attrs
 
 Amendments: TypeAlias = dict[str, dict[str, Any]]
@@ -46,7 +46,7 @@ class RowTable(ABC):
 
 
 def find_tables(tree: Tree, specs: Mapping[str, ArraySpec], attrs: Attrs) -> dict[str, RowTable]:
-    """By the paths of their groups."""
+    """Find the logs and the pack in a tree, by the paths of their groups."""
     tables: dict[str, RowTable] = {}
     for path in attrs.keys() - specs.keys():
         names = attrs[path].keys()
@@ -182,7 +182,7 @@ class _Pack(RowTable):
 
 
 def _shift_offsets(columns: Sequence[ColumnSpec], pieces: Pieces) -> None:
-    """Each file's offsets go on from the last of the file before, which they replace."""
+    """Make each file's offsets go on from the last of the file before, which they replace."""
     ends = {
         "offsets": [column.size // max(math.prod(column.tail), 1) for column in columns],
         "byte_offsets": [column.text_nbytes for column in columns],
@@ -193,8 +193,6 @@ def _shift_offsets(columns: Sequence[ColumnSpec], pieces: Pieces) -> None:
             continue
         shift = 0
         for index, (piece, count) in enumerate(zip(each, counts, strict=True)):
-            surplus = int(index < len(each) - 1)
-            each[index] = piece._replace(
-                length=piece.length - surplus, surplus=surplus, shift=shift
-            )
+            length = piece.length - (index < len(each) - 1)
+            each[index] = piece._replace(length=length, shift=shift)
             shift += count

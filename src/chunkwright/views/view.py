@@ -1,0 +1,140 @@
+"""The base of all views, and the view that opens a file only while it is needed."""
+
+import threading
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NoReturn
+
+from chunkwright.errors import ReadOnlyError
+from chunkwright.formats.convert.cf_tree import CfTree, attrs_for_copy, cf_view
+from chunkwright.formats.opening import open_tree
+from chunkwright.model.backing import Backing
+from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
+from chunkwright.model.tree import Entry, Kind, Tree, join
+from chunkwright.storage.locations import absolute
+from chunkwright.storage.stamps import Stamps
+from chunkwright.system import process
+
+
+class View(CfTree):
+    """A read-only tree that shows its first source as it is, but for what a subclass overrides.
+
+    It owns its sources: it closes them, and no other view may share them. It pickles if they do.
+    """
+
+    def __init__(self, *sources: Tree) -> None:
+        self.sources = [cf_view(source) for source in sources]
+        self.location = sources[0].location
+        if len(sources) > 1:
+            self.location += f" and {len(sources) - 1} more"
+
+    def source_of(self, path: str) -> Tree:
+        """The tree that answers for a path."""
+        return self.sources[0]
+
+    def shows(self, path: str) -> bool:
+        """Whether a name of the source is part of the view."""
+        return True
+
+    @cached_property
+    def format(self) -> Format:  # type: ignore[override]
+        return self.source_of("/").format
+
+    def kind(self, path: str) -> Kind | None:
+        return self.source_of(path).kind(path) if self.shows(path) else None
+
+    def identity(self, path: str) -> Hashable:
+        return self.source_of(path).identity(path)
+
+    def origin(self, path: str) -> str:
+        return self.source_of(path).origin(path)
+
+    def children(self, path: str) -> list[str]:
+        names = self.source_of(path).children(path)
+        return [name for name in names if self.shows(join(path, name))]
+
+    def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
+        entries = self.source_of(path).walk(path, follow_links=follow_links)
+        return (entry for entry in entries if self.shows(entry.path))
+
+    def attrs(self, path: str) -> dict[str, Any]:
+        return attrs_for_copy(self.source_of(path), path)
+
+    def dimensions(self, path: str) -> Mapping[str, Dimension]:
+        return self.source_of(path).dimensions(path)
+
+    def spec(self, path: str) -> ArraySpec:
+        return self.source_of(path).spec(path)
+
+    def describe(self, path: str) -> Description:
+        return self.source_of(path).describe(path)
+
+    def backing(self, path: str, *, library: bool = False) -> Backing:
+        return self.source_of(path).backing(path, library=library)
+
+    def inputs(self) -> Iterator[str]:
+        return (name for source in self.sources for name in source.inputs())
+
+    def stale(self) -> bool:
+        return any(source.stale() for source in self.sources)
+
+    def release(self) -> None:
+        """Close the files that can be opened again on demand. All backings die."""
+        for source in self.sources:
+            release(source)
+
+    def close(self, *, commit: bool = False) -> None:
+        self.release()
+        for source in self.sources:
+            source.close()
+
+    def _refuse(self) -> NoReturn:
+        raise ReadOnlyError(f"{self.location!r} is a view of other files. Change those.")
+
+
+def release(tree: Tree) -> None:
+    """Release a view. Any other tree stays open, as it could not be opened again."""
+    if isinstance(tree, View):
+        tree.release()
+
+
+class FileView(View):
+    """A file or store that is opened on first use, and again after a release, a fork or a pickle.
+
+    It goes stale if a file changes after `inputs` first named it, and added it to `stamps`.
+    """
+
+    def __init__(self, location: str, stamps: Stamps | None = None) -> None:
+        self.sources = []
+        self.location = absolute(location)  # A worker may have another working directory.
+        self._stamps = Stamps() if stamps is None else stamps
+        self._inputs: list[str] = []
+        self._opened: tuple[process.Owner, Tree] | None = None
+        self._opening = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileView, (self.location,)
+
+    def source_of(self, path: str) -> Tree:
+        with self._opening:
+            if self._opened is None or not self._opened[0].is_current:
+                self._opened = process.Owner(), cf_view(open_tree(self.location))
+            return self._opened[1]
+
+    def own_backing(self, path: str) -> Backing:
+        return self.source_of(path).own_backing(path)
+
+    def inputs(self) -> Iterator[str]:
+        if not self._inputs:
+            self._stamps.add([self.location])
+            self._inputs = list(self.source_of("/").inputs())
+            self._stamps.add(self._inputs)
+        return iter(self._inputs)
+
+    def stale(self) -> bool:
+        return Stamps({name: self._stamps[name] for name in self._inputs}).changed() is not None
+
+    def release(self) -> None:
+        opened, self._opened = self._opened, None
+        if opened is not None and opened[0].is_current:
+            opened[1].close()
