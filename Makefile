@@ -12,7 +12,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # Many tests start a process, which must not have to compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint test-peers test-versions bench clean
+.PHONY: demo test test-slow lint test-peers test-versions bench bench-all clean
 
 demo: .venv/.base
 	.venv/bin/chunkwright demo
@@ -45,13 +45,14 @@ test-versions: .peers/newest/.ready .peers/lowest/.ready
 	.peers/newest/bin/python $(PYTEST) -m 'not slow'
 	.peers/lowest/bin/python $(PYTEST) -m 'not slow'
 
-# nccopy, h5repack and ncks come from the system: Debian's netcdf-bin, hdf5-tools and nco.
-bench: .peers/bench/.ready .peers/hoomd/.ready .peers/torch/.ready
+# The command-line peers and the real fields come from Debian's packages.
+bench: .peers/bench/.ready .peers/torch/.ready
 	@for tool in nccopy h5repack ncks; do command -v $$tool >/dev/null || \
-		{ echo "$$tool is missing. Install netcdf-bin, hdf5-tools and nco."; exit 1; }; done
-	for part in hdf5 zarr_stores advice commits logs extremes; do \
-		.peers/bench/bin/python -m benchmarks.$$part || exit 1; done
-	.peers/torch/bin/python -m benchmarks.packed
+		{ echo "$$tool is missing. Install netcdf-bin, hdf5-tools, nco and ferret-datasets."; exit 1; }; done
+	.peers/bench/bin/python -m benchmarks $(ARGS)
+
+bench-all: .peers/hoomd/.ready
+	$(MAKE) bench ARGS='--slow $(ARGS)'
 
 clean:
 	rm -rf .venv .peers build dist src/*.egg-info src/chunkwright/codecs/*.so

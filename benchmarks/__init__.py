@@ -1,1 +1,1 @@
-"""Speed as ratios to peers, measured in one run. docs/benchmarks.md gives method and figures."""
+"""Speed as ratios to peers. docs/benchmarks.md gives the method, and how to add a row."""
