@@ -84,7 +84,7 @@ def _manager(path: Any, threads: int | None) -> CachingFileManager[Any]:
 
 def _tree(file: cw.File) -> Any:
     """The file's metadata. The public interface shows neither links nor netCDF's dimensions."""
-    return file._session.tree
+    return file._session.tree  # noqa: SLF001
 
 
 class _DataStore(AbstractDataStore):
@@ -193,7 +193,7 @@ class _LazyArray(BackendArray):
     def _read(self, key: tuple[Any, ...]) -> Any:
         with self._manager.acquire_context() as file:
             # `file[path]` would look the array up again for each read.
-            values = cw.Array(file._session, self._path)[(*key, ...)]
+            values = cw.Array(file._session, self._path)[(*key, ...)]  # noqa: SLF001
         if not self._text:
             return values
         texts = [each.decode() if isinstance(each, bytes) else each for each in values.flat]

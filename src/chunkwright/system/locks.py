@@ -31,7 +31,7 @@ class Notice(IntEnum):
 
 
 class Lock:
-    """Owns a descriptor that serves for locks alone, so that a forked child can close it."""
+    """A descriptor that serves for locks alone, so that a forked child can close it."""
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         self.descriptor = os.open(path, flags)
@@ -40,6 +40,7 @@ class Lock:
         _OPEN.add(self)
 
     def names(self, path: str) -> bool:
+        """Whether `path` is still a name of the locked file."""
         return names(path, self.descriptor)
 
     def take(self) -> bool:
@@ -131,6 +132,7 @@ def holding_off_commits(path: str) -> Iterator[None]:
 
 
 def busy(location: str) -> BusyError:
+    """The error for a second writer."""
     return BusyError(
         errno.EAGAIN,
         f"cannot write {location!r}: another writer has it open. Close that handle or wait for "

@@ -13,13 +13,15 @@ _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "z
 
 
 class Writers(NamedTuple):
+    """Whether a file has a writer, and how we know or why we do not."""
+
     present: bool | None
     """None if there is no telling."""
     reason: str = ""
 
 
 def find_writers(path: str) -> Writers:
-    """The caller must not itself have `path`, a real path, open for writing."""
+    """Look for processes that write to a real path, which the caller must not be writing."""
     if sys.platform != "linux":
         return Writers(None, "this system cannot list the programs that have it open")
     pids, complete = _processes_writing(os.stat(path))
@@ -48,7 +50,7 @@ def is_local(path: str) -> bool:
 
 
 def _lease(path: str) -> bool | None:
-    """The kernel grants a read lease only if nobody writes, in whatever container."""
+    """Whether the kernel grants a read lease, as it does if nobody in any container writes."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         # The default signal for a broken lease would end us; this one is ignored.
@@ -64,7 +66,7 @@ def _lease(path: str) -> bool | None:
 
 
 def _processes_writing(status: os.stat_result) -> tuple[list[int], bool]:
-    """And whether every process could be looked at."""
+    """The processes that have the file open to write, and whether all could be seen."""
     pids, complete = [], True
     try:
         processes = [name for name in os.listdir("/proc") if name.isdigit()]
@@ -86,6 +88,7 @@ def _processes_writing(status: os.stat_result) -> tuple[list[int], bool]:
 
 
 def _file_system(path: str) -> str:
+    """The type of the file system that holds `path`, such as "ext4"."""
     longest, kind = -1, "unknown"
     with suppress(OSError), open("/proc/self/mounts", "rb") as mounts:
         for line in mounts:

@@ -1,4 +1,4 @@
-"""What replaces a file or a folder takes over who may use it, and its extended attributes."""
+"""Give a new file or folder the owner, mode and extended attributes of the one that it replaces."""
 
 import os
 import stat
@@ -26,7 +26,7 @@ def copy_access(old: str, descriptor: int, *, also: int = 0) -> None:
 
 
 def copy_access_within(old: str, new: str) -> None:
-    """Do the same for all in the folder `new` that has a namesake of its kind in `old`."""
+    """Copy access to all in the folder `new` that has a namesake of its kind in `old`."""
     pending = [(old, new)]
     while pending:
         old, new = pending.pop()
@@ -51,7 +51,7 @@ def _rights(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _attribute_names(file: str | int) -> list[str]:
-    """There are none where the file system lacks them, or Python does, as on macOS."""
+    """The extended attributes: none if the file system or Python lacks them, as on macOS."""
     with suppress(OSError, AttributeError):
         return [name for name in os.listxattr(file) if name not in _BOUND_TO_CONTENT]
     return []

@@ -13,6 +13,7 @@ _MOST_DEFAULT_THREADS = 16
 
 
 def usable_cores() -> int:
+    """The default number of threads: the cores that affinity and quotas allow, up to 16."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(allowed, _quota_cores(), _MOST_DEFAULT_THREADS)
 

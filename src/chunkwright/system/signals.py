@@ -31,7 +31,7 @@ def _swap_handler(number: int, handler: Any) -> None:
 
 
 class _Deferral:
-    """A re-entrant context manager. Handlers run as the outermost block ends."""
+    """Defers signal handlers until the outermost of its blocks ends."""
 
     def __init__(self) -> None:
         self._depth = 0

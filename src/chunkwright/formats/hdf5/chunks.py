@@ -16,7 +16,7 @@ from h5py import h5d, h5i, h5p, h5t
 
 from chunkwright.errors import CorruptError
 from chunkwright.formats.hdf5.file.base import Hdf5File
-from chunkwright.formats.hdf5.libhdf5.chunk_index import inside, is_misnumbered, list_chunks
+from chunkwright.formats.hdf5.libhdf5.chunk_index import inside, is_listable, list_chunks
 from chunkwright.formats.hdf5.libhdf5.direct_chunks import DirectChunks
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import (
@@ -120,7 +120,7 @@ class Hdf5Chunks(ChunkBacking):
                 return
             grid = self.layout.grid
             with translated("list the chunks of", self.label):
-                if grid.count >= 2**63 or is_misnumbered(self._dataset):
+                if grid.count >= 2**63 or not is_listable(self._dataset):
                     return
                 coords, entries = list_chunks(self._dataset, grid)
             if inside(coords, grid).all() and self._agrees(source, coords, entries):

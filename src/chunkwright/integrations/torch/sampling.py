@@ -29,7 +29,7 @@ class RowGroups(NamedTuple):
 
 def blocks_in(dataset: Any) -> RowGroups:
     if isinstance(dataset, Dataset):
-        return RowGroups(*dataset._reading(lambda table: blocks_of(table.arrays, table.length)))
+        return RowGroups(*dataset._reading(lambda table: blocks_of(table.arrays, table.length)))  # noqa: SLF001
     parts: list[RowGroups] = []
     grouping = Grouping.of(_labels(dataset, parts))
     held = min((part.held for part in parts if part.held is not None), default=None)

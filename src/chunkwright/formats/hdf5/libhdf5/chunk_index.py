@@ -69,6 +69,11 @@ def inside(coords: Coords, grid: Grid) -> Values:
     return np.asarray(((coords >= 0) & (coords < grid.counts)).all(axis=1))
 
 
+def is_listable(dataset: h5d.DatasetID) -> bool:
+    """Whether libhdf5 lists this array's chunks in one pass, and under the right coords."""
+    return has("H5Dchunk_iter") and not is_misnumbered(dataset)
+
+
 def is_misnumbered(dataset: h5d.DatasetID) -> bool:
     """Whether libhdf5 may list this array's chunks under the wrong coords.
 

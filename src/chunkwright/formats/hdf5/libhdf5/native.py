@@ -29,7 +29,10 @@ _FILLINGS: "weakref.WeakValueDictionary[object, _Filling]" = weakref.WeakValueDi
 def open_native(
     path: str, state: Hashable, *, swmr: bool = False, needed: bool = False
 ) -> h5py.File | None:
-    """None if a handle on another state has the cache. `needed` also tries the default driver."""
+    """Open a file whose cache shows `state`, or give None if another state holds the cache.
+
+    With `needed`, the default driver is tried too.
+    """
     flags = h5f.ACC_RDONLY | (h5f.ACC_SWMR_READ if swmr else 0)
     for driver in ("log", "sec2") if needed else ("log",):
         with h5py._objects.phil:
@@ -53,7 +56,7 @@ def open_native(
 
 
 def close_native(file: h5py.File) -> None:
-    """h5py's own `close` first searches for objects to close, though mostly there are none."""
+    """Close a handle, without h5py's search for open objects where there are none."""
     with h5py._objects.phil:
         if file.id and h5f.get_obj_count(file.id, h5f.OBJ_ALL | h5f.OBJ_LOCAL) == 1:
             file.id._close()
