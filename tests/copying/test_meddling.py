@@ -13,8 +13,8 @@ import pytest
 import zarr
 
 import chunkwright as cw
-from chunkwright.copying import job
-from chunkwright.copying.carrier import Carrier
+from chunkwright.copying import rechunk
+from chunkwright.copying.execution import Execution
 from chunkwright.errors import BusyError
 from chunkwright.system import disk
 
@@ -25,8 +25,8 @@ ROUNDS = 1
 
 DEEDS = ("rewrite", "backdate", "append", "replace", "rename", "delete")
 MOMENTS = {
-    "planning": [(job, "_forecast")],
-    "copying": [(Carrier, "done"), (Carrier, "__call__")],
+    "planning": [(rechunk, "plan_copy")],
+    "copying": [(Execution, "done")],
     "syncing": [(disk, "sync"), (disk, "sync_tree")],
 }
 

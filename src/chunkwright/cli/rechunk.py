@@ -41,12 +41,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from chunkwright.copying import job
-    from chunkwright.copying.rechunk import copy_request
+    from chunkwright.copying import rechunk
 
     options = shape_options.options(arguments)
     concat = arguments.concat
-    order = copy_request(
+    request = rechunk.copy_request(
         arguments.sources,
         arguments.target,
         arrays=options.pop("arrays", None),
@@ -55,5 +54,5 @@ def run(arguments: argparse.Namespace) -> int:
         whole_process=True,
         **{name: getattr(arguments, name) for name in _AS_GIVEN},
     )
-    show(job.run(order), as_json=arguments.json)
+    show(rechunk.run(request), as_json=arguments.json)
     return 0

@@ -13,10 +13,10 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
-from chunkwright.copying.forecast import Resources
+from chunkwright.copying.plan import Resources
+from chunkwright.copying.request import CopyRequest
 from chunkwright.copying.tasks import (
     Assignment,
     Outbox,
@@ -27,17 +27,13 @@ from chunkwright.copying.tasks import (
 )
 from chunkwright.engine.transfer import Advance, Transfer
 from chunkwright.errors import FileError, MissingDependencyError, WrongTypeError
-from chunkwright.model.backing import ChunkBacking, FlatBacking
+from chunkwright.model.backing import Backing, ChunkBacking, FlatBacking
 from chunkwright.model.grid import Grid
 from chunkwright.model.messages import warn
 from chunkwright.model.tree import Tree
 from chunkwright.planning.strategy import Strategy
-from chunkwright.storage.locations import absolute
 from chunkwright.storage.scratch import check_room
 from chunkwright.system.resources import default_budget
-
-_SMALL_NBYTES = 2**20
-"""An array this small is carried sooner than a task can be sent."""
 
 _TASKS_PER_WORKER = 3
 """How many tasks the scheduler holds at a time, whatever the size of the job."""
@@ -46,8 +42,15 @@ _PATIENCE_SECONDS = 10
 
 
 @contextmanager
-def connected(executor: Any) -> Iterator[Any]:
-    """A client, from itself or from its scheduler's address."""
+def connect(request: CopyRequest) -> Iterator["Cluster"]:
+    """Reach the request's cluster, and find out what each of its workers may use."""
+    with _client(request.executor) as client:
+        yield Cluster(client, _worker_resources(client, request))
+
+
+@contextmanager
+def _client(executor: Any) -> Iterator[Any]:
+    """Give a client, from itself or from its scheduler's address."""
     if not isinstance(executor, str):
         if not (hasattr(executor, "submit") and hasattr(executor, "nthreads")):
             raise WrongTypeError(
@@ -72,15 +75,14 @@ def connected(executor: Any) -> Iterator[Any]:
         yield client
 
 
-def worker_resources(
-    client: Any, memory_nbytes: int | None, threads: int | None, scratch: str | None
-) -> Resources:
+def _worker_resources(client: Any, request: CopyRequest) -> Resources:
     _await_worker(client)
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     # Dask starts to pause a worker at 80% of its limit, and the worker itself needs room.
     limits = [worker["memory_limit"] // 2 or default_budget() // len(workers) for worker in workers]
-    threads = threads or min(worker["nthreads"] for worker in workers)
-    return Resources(memory_nbytes or min(limits), 0, threads, scratch and os.path.abspath(scratch))
+    threads = request.threads or min(worker["nthreads"] for worker in workers)
+    scratch = request.scratch_folder and os.path.abspath(request.scratch_folder)
+    return Resources(request.memory_nbytes or min(limits), 0, threads, scratch, len(workers))
 
 
 def _await_worker(client: Any) -> None:
@@ -96,31 +98,26 @@ def _await_worker(client: Any) -> None:
 
 
 class Cluster:
-    def __init__(self, client: Any, resources: Resources, source: Tree, *, joined: bool) -> None:
-        self._client, self._resources, self._source = client, resources, source
-        self._origin = source if joined else absolute(source.location)
+    """Runs the blocks of a transfer as tasks."""
 
-    def run(self, path: str, transfer: Transfer, advance: Advance) -> Strategy | None:
-        """Carry one array, or give None if it is better carried by this process."""
-        source, target = transfer.source, transfer.target.backing
-        if source.layout.nbytes < _SMALL_NBYTES or source.layout.dtype.hasobject:
-            return None
-        recipe = SourceRecipe(self._origin, path, source.layout)
-        if isinstance(target, FlatBacking) or recipe.backing_in(self._source) is None:
-            return None
-        resources, writer = self._resources, None
+    def __init__(self, client: Any, resources: Resources) -> None:
+        self._client, self.resources = client, resources
+
+    def run(
+        self,
+        origin: str | Tree,
+        opener: Callable[[Tree], Backing],
+        transfer: Transfer,
+        strategy: Strategy,
+        advance: Advance,
+    ) -> None:
+        """Move one array, whose source each worker opens in `origin` with `opener`."""
+        recipe = SourceRecipe(origin, opener, transfer.source.layout)
+        target, writer = transfer.target.backing, None
+        assert not isinstance(target, FlatBacking)
         if not target.concurrent_stores:
-            if not isinstance(target, ChunkBacking):
-                return None
+            assert isinstance(target, ChunkBacking)
             writer, target = target, Outbox(target.label, target.layout, target.pipeline)
-        workers = max(len(self._client.nthreads()), 1)
-        job = replace(
-            transfer.job(spillable=True),
-            indexed=False,
-            workers=workers,
-            returned=writer is not None,
-        )
-        strategy = resources.strategy(job)
         count, blocks = transfer.blocks(strategy.block)
         with self._scratch_file(strategy) as scratch:
             assignment = Assignment(recipe, target, strategy, scratch, transfer.target.omits_fill)
@@ -141,7 +138,6 @@ class Cluster:
                 advance(share / count)
 
             self._each(move_block, assignment, blocks, receive)
-        return strategy
 
     def _each(
         self,
@@ -204,11 +200,11 @@ class Cluster:
 
     @contextmanager
     def _scratch_file(self, strategy: Strategy) -> Iterator[str | None]:
-        if strategy.read_block is None or self._resources.scratch is None:
+        if strategy.read_block is None or self.resources.scratch is None:
             yield None
             return
-        check_room(self._resources.scratch, strategy.scratch_nbytes)
-        path = os.path.join(self._resources.scratch, f".chunkwright-{uuid.uuid4().hex}.scratch")
+        check_room(self.resources.scratch, strategy.scratch_nbytes)
+        path = os.path.join(self.resources.scratch, f".chunkwright-{uuid.uuid4().hex}.scratch")
         try:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
             yield path

@@ -2,23 +2,21 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkwright.copying.outline import Outline
 from chunkwright.copying.request import CopyRequest
 from chunkwright.errors import BudgetError, Error
+from chunkwright.formats.metadata import censuses, limit_metadata_cache
+from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
 from chunkwright.model.units import KiB, MiB, format_size
-from chunkwright.storage.keys import under
 from chunkwright.system.resources import resident_nbytes
 
-if TYPE_CHECKING:
-    from chunkwright.formats.hdf5.tree import Hdf5Tree
-    from chunkwright.formats.zarr.tree import ZarrTree
+_VERIFY_NBYTES = 16 * MiB
+"""What a copy leaves resident while it is verified. It is set aside first, to refuse in time."""
 
 _SLACK_NBYTES = 8 * MiB
 _PLANNED_NBYTES = 3 * KiB
@@ -52,75 +50,51 @@ class _Weight(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Overhead:
-    order: CopyRequest
-    before_nbytes: int
+    """Keeps account of the memory that a copy takes besides values, and refuses too much."""
+
+    request: CopyRequest
+    before_nbytes: int = field(default_factory=resident_nbytes)
     """The resident size of the process when the job began."""
 
     @property
     def held_nbytes(self) -> int:
-        """How much of the budget is in use now."""
-        return max(resident_nbytes() - (0 if self.order.whole_process else self.before_nbytes), 0)
+        """How much of the budget is in use now, or set aside for verifying."""
+        before_nbytes = 0 if self.request.whole_process else self.before_nbytes
+        return max(resident_nbytes() - before_nbytes, 0) + _VERIFY_NBYTES * self.request.verify
 
-    def admit(self, source: Tree) -> None:
+    def admit_source(self, source: Tree) -> None:
         """Raise unless the source can be gone through and planned within the budget."""
-        if self.order.concat is not None:
-            return
-        if source.format in ("hdf5", "netcdf4"):
-            self._admit_hdf5(cast("Hdf5Tree", source))
-        elif source.format.startswith("zarr") and self.order.memory_nbytes:
-            self._admit_zarr(cast("ZarrTree", source))
+        limit_metadata_cache(source)
+        copies = _ATTRIBUTE_COPIES + 2 * self.request.verify
+        for found in censuses(source) if self.request.memory_nbytes else ():
+            nbytes = found.objects * _PLANNED_NBYTES + found.json_nbytes * _PARSED_COPIES
+            self._require(nbytes, source, f"the metadata of {found.objects:,} groups and arrays")
+            self._require(found.attribute_nbytes * copies, source, "its attributes")
 
-    def to_come(self, source: Tree, outline: Outline) -> int:
-        """What building the target will add. It raises if that alone is too much."""
-        if not self.order.memory_nbytes:
+    def admit_target(self, source: Tree, format: Format, *, cloned: bool) -> int:
+        """Raise unless the target can be built within the budget. Return what that will add."""
+        request, to_zarr = self.request, format.startswith("zarr")
+        if not request.memory_nbytes:
             return 0
-        format, cloned = outline.format, outline.cloned
-        ragged = any(spec.dtype.hasobject for specs in outline.specs.values() for spec in specs)
-        if ragged and any(each.startswith("zarr") for each in (source.format, format)):
-            import_module("chunkwright.formats.zarr.library")  # So that it is counted as held.
-        entries = source.walk(follow_links=self.order.follow_links)
+        entries = source.walk(follow_links=request.follow_links)
         paths = [entry.path for entry in entries if entry.kind in ("group", "array")]
-        each = _BUILT_NBYTES + _VERIFIED_NBYTES * self.order.verify
-        kept, passing = len(paths) * each, len(paths) * _SPELLED_NBYTES * format.startswith("zarr")
-        self._require(kept + passing, source, f"its {len(paths):,} groups and arrays")
+        built = len(paths) * (_BUILT_NBYTES + _VERIFIED_NBYTES * request.verify)
+        passing, translated = len(paths) * _SPELLED_NBYTES * to_zarr, 0
+        self._require(built + passing, source, f"its {len(paths):,} groups and arrays")
         for path in () if cloned else paths:
             items, nbytes = _weigh(_readable(source, path))
-            if format.startswith("zarr"):
-                kept += (items * _JSON_ITEM_NBYTES + 5 * nbytes) * (1 + self.order.verify)
+            if to_zarr:
+                built += (items * _JSON_ITEM_NBYTES + 5 * nbytes) * (1 + request.verify)
             else:
-                kept += min(nbytes + items * _ITEM_NBYTES, _KEPT_NBYTES)
+                translated += min(nbytes + items * _ITEM_NBYTES, _KEPT_NBYTES)
                 passing = max(passing, nbytes * _ATTRIBUTE_COPIES)
-        self._require(kept + passing, source, "its attributes")
-        return kept
-
-    def _admit_hdf5(self, source: "Hdf5Tree") -> None:
-        from chunkwright.formats.hdf5.scanning import census, hold_little_metadata
-
-        with source.file.guard():
-            hold_little_metadata(source.file.h5.id)
-            if not self.order.memory_nbytes:
-                return
-            count, attribute_nbytes = census(source.file.h5.id)
-        self._require(count * _PLANNED_NBYTES, source, f"its {count:,} groups and arrays")
-        copies = _ATTRIBUTE_COPIES + 2 * self.order.verify
-        self._require(attribute_nbytes * copies, source, "its attributes")
-
-    def _admit_zarr(self, source: "ZarrTree") -> None:
-        store, groups = source.notes[0], ["/"]
-        names = ("zarr.json",) if source.format == "zarr3" else (".zattrs",)
-        for group in groups:
-            folders = [under(group[1:], name) for name in store.folders(group[1:])]
-            found = store.excerpts([(under(each, n), [(0, 1)]) for each in folders for n in names])
-            nbytes = sum(each.nbytes for each in found if each) * _PARSED_COPIES
-            what = f"the metadata of {len(folders):,} groups and arrays"
-            self._require(nbytes + len(folders) * _PLANNED_NBYTES, source, what)
-            paths = (f"/{under(group[1:], name)}" for name in source.children(group))
-            groups += [path for path in paths if source.kind(path) == "group"]
+        self._require(built + translated + passing, source, "its attributes")
+        return built  # The writer holds what it has translated by the time that the plan measures.
 
     def _require(self, nbytes: int, source: Tree, what: str) -> None:
-        limit = self.order.memory_nbytes
+        limit = self.request.memory_nbytes
         # What is small is left for the plan of each array to refuse, which knows the whole figure.
-        if not limit or nbytes < MiB or self.order.executor is not None:
+        if not limit or nbytes < MiB or self.request.executor is not None:
             return
         if (held := self.held_nbytes) + nbytes + _SLACK_NBYTES > limit:
             raise BudgetError(
@@ -131,7 +105,7 @@ class Overhead:
 
 
 def _readable(source: Tree, path: str) -> list[Any]:
-    """An attribute that cannot be read is for the conversion to report."""
+    """The values of an object's attributes. One that cannot be read is for the writer to report."""
     values = []
     with suppress(Error):
         attrs = source.attrs(path)

@@ -1,17 +1,25 @@
 """Copy a file into new chunks, compression or format."""
 
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from chunkwright.copying.job import run
+from chunkwright.copying.execution import Execution
+from chunkwright.copying.overhead import Overhead
+from chunkwright.copying.planner import plan_copy, plan_schema
 from chunkwright.copying.report import RechunkReport
 from chunkwright.copying.request import CopyRequest
-from chunkwright.copying.sources import source_locations
+from chunkwright.copying.sources import open_source, source_locations
+from chunkwright.copying.target import require_as_found, require_unread
 from chunkwright.model.compression import parse_compression
+from chunkwright.model.messages import warning_once
 from chunkwright.model.schema import Schema
 from chunkwright.model.units import parse_size
-from chunkwright.storage.locations import location_of
+from chunkwright.storage.locations import is_remote, location_of
+from chunkwright.storage.stamps import Stamps
 
 _Path = str | os.PathLike[str]
 
@@ -63,6 +71,36 @@ def rechunk(
     return run(copy_request(**locals()))
 
 
+def run(request: CopyRequest) -> RechunkReport:
+    """Open the sources, plan the copy and, unless it is a dry run, execute the plan."""
+    began, overhead = time.perf_counter(), Overhead(request)
+    with ExitStack() as stack:
+        stack.enter_context(warning_once())
+        found = Stamps()
+        if not (request.dry_run or request.in_place or is_remote(request.target)):
+            found.add([request.target])  # Planning may take long, and until then nothing guards it.
+        cluster = workers = None
+        if request.executor is not None:
+            from chunkwright.copying.cluster import connect
+
+            cluster = stack.enter_context(connect(request))
+            workers = cluster.resources
+        if isinstance(request.sources, Schema):
+            return plan_schema(request, request.sources, overhead, workers).report()
+
+        source = stack.enter_context(
+            open_source(request.sources, concat=request.concat, follow_links=request.follow_links)
+        )
+        if not request.dry_run:
+            require_unread(request.target, source.inputs, in_place=request.in_place)
+        plan, writer = plan_copy(request, source.tree, overhead, workers)
+        if request.dry_run:
+            return plan.report()
+        require_as_found(found)
+        Execution(request, plan, writer, source, cluster).run()
+    return replace(plan.report(), seconds=time.perf_counter() - began, verified=request.verify)
+
+
 def copy_request(
     source: Any,
     target: _Path,
@@ -76,6 +114,7 @@ def copy_request(
     plan_options: Mapping[str, Any],
     **as_given: Any,
 ) -> CopyRequest:
+    """Parse the arguments of `rechunk`."""
     return CopyRequest(
         source if isinstance(source, Schema) else source_locations(source),
         location_of(target),

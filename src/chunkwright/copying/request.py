@@ -5,19 +5,24 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from chunkwright.copying.outline import Wanted
 from chunkwright.copying.target import nested, place
 from chunkwright.errors import ExistsError, MissingFileError, OptionError
 from chunkwright.formats.opening import format_for
+from chunkwright.formats.writers import has_remote_store
+from chunkwright.model.compression import Compression
 from chunkwright.model.schema import Schema
 from chunkwright.model.spec import Format
 from chunkwright.storage.locations import is_remote
 
+Wanted = Compression | Literal["keep"] | None
+
 
 @dataclass(frozen=True, slots=True)
 class CopyRequest:
+    """The arguments of `rechunk`, parsed and checked."""
+
     sources: list[str] | Schema
     target: str
     shape_options: Mapping[str, Any]
@@ -68,7 +73,7 @@ class CopyRequest:
 
     @property
     def scratch_folder(self) -> str | None:
-        """The system's temporary folder is often in memory, and no cluster shares it."""
+        """Where two passes keep their file. The system's own is often in memory, and unshared."""
         if self.scratch is not None:
             return self.scratch
         if not is_remote(self.target):
@@ -106,8 +111,4 @@ class CopyRequest:
             )
 
     def _target_exists(self) -> bool:
-        if not is_remote(self.target):
-            return os.path.exists(self.target)
-        from chunkwright.formats.zarr.opening import is_zarr
-
-        return is_zarr(self.target)
+        return (has_remote_store if is_remote(self.target) else os.path.exists)(self.target)

@@ -9,21 +9,24 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
-from chunkwright.copying.outline import Outline
+from chunkwright.copying.plan import CopyPlan
+from chunkwright.copying.sources import OpenSource
 from chunkwright.copying.target import place
 from chunkwright.engine.access import Access
 from chunkwright.errors import CorruptError, FileError
-from chunkwright.formats.zarr.tree import ZarrTree, open_zarr
+from chunkwright.formats.convert import target_dtype
+from chunkwright.formats.opening import open_tree
 from chunkwright.model.grid import Grid, distinct, overlapped
 from chunkwright.model.messages import warn
+from chunkwright.model.tree import Tree
 from chunkwright.model.types import Coords
 from chunkwright.storage.folder import Folder
+from chunkwright.storage.keys import KeyStore
 from chunkwright.storage.locations import is_remote
-from chunkwright.storage.stamps import Stamps
 from chunkwright.system.process import boot_id
 
 RECORD_VERSION = 2
@@ -31,21 +34,29 @@ _RECORD_NAME = "rechunk.json"
 _START_AGAIN = "Run it as before to go on, or without resume (--resume) to start again."
 
 
-class Resumption:
-    """Every rechunk to Zarr leaves a record. Only one that `resume`s reads it."""
+class _Store(Protocol):
+    """A tree that lies in a key store."""
 
-    def __init__(
-        self, tree: ZarrTree, sources: list[str], inputs: Stamps, outline: Outline, *, resume: bool
-    ) -> None:
-        self._store, folder = tree.notes
+    @property
+    def notes(self) -> tuple[KeyStore, str]: ...
+
+
+class Resumption:
+    """Tells which chunks of a new store an earlier run of the same plan has finished.
+
+    Every rechunk to Zarr leaves a record of its plan. Only one that `resume`s reads it.
+    """
+
+    def __init__(self, tree: Tree, source: OpenSource, plan: CopyPlan, *, resume: bool) -> None:
+        self._store, folder = cast("_Store", tree).notes
         self._key = f"{folder}/{_RECORD_NAME}"
-        self._location, self._sources, self._inputs = tree.location, sources, inputs
+        self._location, self._sources, self._inputs = tree.location, source.locations, source.inputs
         # By place, since another working directory gives the same files other names.
-        found = {place(name): stamp.digest for name, stamp in inputs.items() if stamp}
+        found = {place(name): stamp.digest for name, stamp in source.inputs.items() if stamp}
         record = {
             "version": RECORD_VERSION,
             "source": _digest(iter(found.items())),
-            "options": _digest(_layouts(outline)),
+            "options": _digest(_layouts(plan)),
             "boot": boot_id(),
         }
         earlier = self._earlier(record) if resume else None
@@ -57,7 +68,7 @@ class Resumption:
         self._distrusted = rebooted and not self._store.remote
         if resume and earlier is None:
             tree.transaction.rollback()
-            self._store, _ = tree.notes
+            self._store, _ = cast("_Store", tree).notes
         if earlier is None:
             self._store.put(self._key, [json.dumps(record).encode()])
 
@@ -123,17 +134,22 @@ def _reads(target: Access, units: Grid, coord: Coords) -> bool:
     return True
 
 
-def _layouts(outline: Outline) -> Iterator[object]:
-    yield outline.format
-    for path, (_, new) in outline.specs.items():
-        yield [path, new.shape, str(new.dtype), new.chunks, new.shards, str(new.compression)]
+def _layouts(plan: CopyPlan) -> Iterator[object]:
+    """What a record holds of a plan: the layouts, and not the strategies, which may change."""
+    yield plan.format
+    for path, array in plan.arrays.items():
+        old, new = array.source, array.target
+        # Text is recorded as text, even where it proves not to be UTF-8 and is stored as bytes.
+        as_bytes = old.dtype.kind == new.dtype.kind == "O"
+        dtype = target_dtype(old.dtype, plan.format) if as_bytes else new.dtype
+        yield [path, new.shape, str(dtype), new.chunks, new.shards, str(new.compression)]
 
 
 def _states(location: str) -> Iterator[object]:
     """The name, size and time of change of each file or object, as version 1 has them."""
     if is_remote(location):
-        with closing(open_zarr(location)) as tree:
-            yield from sorted(tree.notes[0].states(""))
+        with closing(open_tree(location)) as tree:
+            yield from sorted(cast("_Store", tree).notes[0].states(""))
         return
     location = os.path.realpath(location)
     walked = (

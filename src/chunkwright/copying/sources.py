@@ -5,6 +5,7 @@ import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from chunkwright.commit.sidecars import journal_path
@@ -16,7 +17,7 @@ from chunkwright.storage.stamps import Stamps
 
 
 def source_locations(source: Any) -> list[str]:
-    """Paths, URLs and patterns, as locations. A name that exists is never taken for a pattern."""
+    """Expand paths, URLs and patterns. A name that exists is never taken for a pattern."""
     # Open files and arrays can be looped over too, but what they give are not paths.
     if isinstance(source, Mapping) or hasattr(source, "chunks"):
         raise WrongTypeError(
@@ -37,53 +38,72 @@ def source_locations(source: Any) -> list[str]:
     return locations
 
 
+@dataclass(frozen=True, slots=True)
+class OpenSource:
+    """All the sources of a request as one tree, and the state of every file behind it."""
+
+    tree: Tree
+    locations: list[str]
+    inputs: Stamps
+    """Every file and store that the tree reads, as it was before it was read."""
+    origin: str | Tree
+    """What a worker needs to open the same tree: a location, or a view, which pickles."""
+
+    @contextmanager
+    def watched(self) -> Iterator[Callable[[], None]]:
+        """Give the check that must pass, last of all, before a copy is published.
+
+        A source that changes under a copy can also make it fail in any number of ways. The change
+        is then named as the cause.
+        """
+        checked = False
+
+        def require_unchanged() -> None:
+            nonlocal checked
+            checked = True  # From here on, it may be we who replace the source.
+            if changed := self.inputs.changed() or (self.tree.stale() and self.tree.location):
+                raise BusyError(
+                    errno.EAGAIN,
+                    f"{changed!r} was changed while it was copied, so nothing was written. Wait "
+                    "for the program that changes it to end, and try again.",
+                )
+
+        try:
+            yield require_unchanged
+        except (Error, OSError) as error:
+            if not (checked or isinstance(error, BusyError)):
+                require_unchanged()
+            raise
+
+
 @contextmanager
-def open_source(locations: list[str], concat: str | int | None) -> Iterator[tuple[Tree, Stamps]]:
-    """The source, and all its inputs as they were before any was read."""
+def open_source(
+    locations: list[str], *, concat: str | int | None, follow_links: bool
+) -> Iterator[OpenSource]:
+    """Open sources as one tree. Views are applied here, and no later step knows of them."""
     if concat is None and len(locations) > 1:
         raise OptionError(
             f"there are {len(locations):,} sources, from {locations[0]!r} to {locations[-1]!r}. "
             "To join them, name the dimension with concat (--concat time)."
         )
+    inputs = _stamped(locations)
+    origin: str | Tree
+    if concat is None:
+        tree, origin = open_tree(locations[0]), absolute(locations[0])
+    else:
+        from chunkwright.views.concat import open_joined
+
+        tree = origin = open_joined(locations, concat, inputs, follow_links=follow_links)
+    with closing(tree):
+        inputs.add(tree.inputs())
+        yield OpenSource(tree, locations, inputs, origin)
+
+
+def _stamped(locations: list[str]) -> Stamps:
     inputs = Stamps()
     for location in locations:
         if not os.path.isfile(location) or os.path.exists(journal_path(os.path.realpath(location))):
             # Opening finishes a dead writer's commit, which must not pass for a later change.
             open_tree(location).close()
         inputs.add([absolute(location)])
-    if concat is None:
-        tree = open_tree(locations[0])
-    else:
-        from chunkwright.views.concat import open_joined
-
-        tree = open_joined(locations, concat, inputs)
-    with closing(tree):
-        inputs.add(tree.inputs())
-        yield tree, inputs
-
-
-@contextmanager
-def watching(source: Tree, inputs: Stamps) -> Iterator[Callable[[], None]]:
-    """Give the check that must pass, last of all, before a copy is published.
-
-    A source that changes under a copy can also make it fail in any number of ways. The change is
-    then named as the cause.
-    """
-    checked = False
-
-    def require_unchanged() -> None:
-        nonlocal checked
-        checked = True  # From here on, it may be we who replace the source.
-        if changed := inputs.changed() or (source.stale() and source.location):
-            raise BusyError(
-                errno.EAGAIN,
-                f"{changed!r} was changed while it was copied, so nothing was written. Wait for "
-                "the program that changes it to end, and try again.",
-            )
-
-    try:
-        yield require_unchanged
-    except (Error, OSError) as error:
-        if not (checked or isinstance(error, BusyError)):
-            require_unchanged()
-        raise
+    return inputs

@@ -4,7 +4,7 @@ import asyncio
 import os
 import pickle
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
@@ -12,7 +12,6 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Block, Mover
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import FileError
-from chunkwright.formats.hdf5.tree import Hdf5Based
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.backing import Backing, ChunkBacking, Encoded, Layout
 from chunkwright.model.grid import Box
@@ -35,20 +34,24 @@ _halted: set[str] = set()
 
 @dataclass(frozen=True, slots=True)
 class SourceRecipe:
+    """How a worker opens the array that it is to read."""
+
     origin: str | Tree
-    """A location, or a joined tree, which pickles as its files' paths."""
-    path: str
+    """A location, or a view, which pickles as its files' paths."""
+    opener: Callable[[Tree], Backing]
     layout: Layout
 
-    def backing_in(self, tree: Tree) -> Backing | None:
-        """The array in the layout that the copy expects: as its values, or as its stored bytes."""
-        if (
-            isinstance(tree, Hdf5Based)
-            and (raw := tree.raw_backing(self.path)).layout == self.layout
-        ):
-            return raw
-        backing = tree.backing(self.path)
-        return backing if backing.layout == self.layout else None
+    @contextmanager
+    def opened(self) -> Iterator[Backing]:
+        origin = self.origin
+        with closing(open_tree(origin) if isinstance(origin, str) else origin) as tree:
+            backing = self.opener(tree)
+            if backing.layout != self.layout:
+                raise FileError(
+                    f"{backing.label} is not the same on a worker as where the job was planned. "
+                    "Keep the source unchanged, on storage that all workers share."
+                )
+            yield backing
 
 
 @dataclass(eq=False)
@@ -113,19 +116,13 @@ def move_block(assignment: bytes, block: Block) -> list[Parcel]:
 
 @contextmanager
 def _working(work: Assignment) -> Iterator[tuple[Mover, ScratchFile | None]]:
-    recipe, workers = work.source, Workers(work.strategy.threads)
+    workers = Workers(work.strategy.threads)
     with _one_at_a_time, ExitStack() as stack:
         _at_work.add(work.name)
         stack.callback(_at_work.discard, work.name)
         if work.name in _halted:
             raise FileError(f"the copy to {work.target.label} has been stopped.")
-        tree = open_tree(recipe.origin) if isinstance(recipe.origin, str) else recipe.origin
-        stack.enter_context(closing(tree))
-        if (source := recipe.backing_in(tree)) is None:
-            raise FileError(
-                f"{recipe.path!r} in {tree.location!r} is not the same on a worker as where the "
-                "job was planned. Keep the source unchanged, on storage that all workers share."
-            )
+        source = stack.enter_context(work.source.opened())
         file = work.scratch and stack.enter_context(closing(ScratchFile.shared(work.scratch)))
         target = open_access(work.target, workers)
         if work.omits_fill:

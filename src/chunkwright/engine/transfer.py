@@ -11,7 +11,8 @@ from chunkwright.engine.access import Access
 from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.ragged import RaggedReader
 from chunkwright.engine.spill import Spill
-from chunkwright.model.backing import Backing, ChunkBacking, FlatBacking, RegionBacking
+from chunkwright.model.backing import Backing, RegionBacking
+from chunkwright.model.copying import Blueprint
 from chunkwright.model.grid import Box, Grid, group_rows, overlapped, without
 from chunkwright.model.types import Coords, Shape, Values
 from chunkwright.planning.footprint import Endpoint
@@ -122,8 +123,9 @@ class Transfer:
     ) -> None:
         self.source, self.target = source, target
         self.shape = source.layout.shape
-        self._same_fill = _fills_agree(source.layout.fill, target.layout.fill)
-        self._sparse = only_stored or (blank and self._same_fill)
+        self._sparse = only_stored or (
+            blank and fills_agree(source.layout.fill, target.layout.fill)
+        )
         stored = source.stored() if self._sparse else None
         self._stored_count = source.grid.count if stored is None else len(stored)
         self._needed = None
@@ -139,16 +141,9 @@ class Transfer:
         return not math.prod(self.shape) or (self._needed is not None and not len(self._needed))
 
     def job(self, *, spillable: bool) -> TransferProblem:
-        return TransferProblem(
-            self.source.label,
-            self.shape,
-            endpoint_of(self.source.backing),
-            endpoint_of(self.target.backing, writing=True),
-            self._stored_count,
-            identical=self._identical(),
-            spillable=spillable and not self.source.layout.dtype.hasobject,
-            indexed=isinstance(self.source.backing, ChunkBacking),
-        )
+        ends = Blueprint.of(self.source.backing), Blueprint.of(self.target.backing)
+        label, stored = self.source.label, self._stored_count
+        return problem_of(label, *ends, stored, sparse=self._sparse, spillable=spillable)
 
     def run(self, strategy: Strategy, scratch: str | None, advance: Advance = _unheard) -> None:
         mover = Mover(self.source, self.target, strategy)
@@ -181,17 +176,29 @@ class Transfer:
             for coords in groups
         )
 
-    def _identical(self) -> bool:
-        a, b = self.source.backing, self.target.backing
-        return (
-            isinstance(a, ChunkBacking)
-            and isinstance(b, ChunkBacking)
-            and self._same_fill
-            and self._sparse
-            and a.pipeline == b.pipeline
-            and (a.layout.chunks, a.layout.order) == (b.layout.chunks, b.layout.order)
-            and a.layout.dtype == b.layout.dtype
-        )
+
+def problem_of(
+    label: str, source: Blueprint, target: Blueprint, stored: int, *, sparse: bool, spillable: bool
+) -> TransferProblem:
+    """The problem of moving `stored` chunks. `sparse`: those that are not stored may stay so."""
+    a, b = source.layout, target.layout
+    identical = (
+        sparse
+        and source.pipeline is not None
+        and (source.pipeline, a.chunks, a.order) == (target.pipeline, b.chunks, b.order)
+        and a.dtype == b.dtype
+        and fills_agree(a.fill, b.fill)
+    )
+    return TransferProblem(
+        label,
+        a.shape,
+        _endpoint(source, writing=False),
+        _endpoint(target, writing=True),
+        stored,
+        identical=identical,
+        spillable=spillable and not a.dtype.hasobject,
+        indexed=source.pipeline is not None,
+    )
 
 
 def _must_weigh(source: Backing) -> bool:
@@ -204,13 +211,13 @@ def _touching(coords: Coords, box: Box, grid: Grid) -> Coords:
     return coords[((coords >= firsts) & (coords < stops)).all(axis=1)]
 
 
-def endpoint_of(backing: Backing, *, writing: bool = False) -> Endpoint:
-    layout = backing.layout
-    if not isinstance(backing, ChunkBacking):
-        rate = _FLAT_RATE if isinstance(backing, FlatBacking) else _LIBRARY_RATE
+def _endpoint(end: Blueprint, *, writing: bool) -> Endpoint:
+    layout = end.layout
+    if end.pipeline is None:
+        rate = _FLAT_RATE if end.flat else _LIBRARY_RATE
         return Endpoint(layout.chunks, item_nbytes(layout.dtype), rate, layout.shards, library=True)
-    rate = backing.pipeline.encode_rate if writing else backing.pipeline.decode_rate
-    return Endpoint(layout.chunks, layout.dtype.itemsize, rate, layout.shards, backing.remote)
+    rate = end.pipeline.encode_rate if writing else end.pipeline.decode_rate
+    return Endpoint(layout.chunks, layout.dtype.itemsize, rate, layout.shards, end.remote)
 
 
 def item_nbytes(dtype: np.dtype[Any]) -> int:
@@ -224,7 +231,8 @@ def converted(values: Values, dtype: np.dtype[Any]) -> Values:
     return values.astype(dtype, copy=False)
 
 
-def _fills_agree(ours: Values, theirs: Values) -> bool:
+def fills_agree(ours: Values, theirs: Values) -> bool:
+    """Whether an unstored chunk reads the same with either fill, bit for bit."""
     if ours.dtype.hasobject or theirs.dtype.hasobject:
         return bool(np.array_equal(ours.astype(object)[()], theirs.astype(object)[()]))
     return converted(ours.copy(), theirs.dtype).tobytes() == theirs.tobytes()

@@ -4,7 +4,9 @@ import errno
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 
 from chunkwright.errors import (
@@ -14,6 +16,8 @@ from chunkwright.errors import (
     MissingFileError,
     PermissionDeniedError,
 )
+
+_warned: ContextVar[set[str] | None] = ContextVar("warned", default=None)
 
 
 def file_error(error: OSError, action: str) -> FileError:
@@ -54,8 +58,22 @@ def printable(text: object) -> str:
     )
 
 
+@contextmanager
+def warning_once() -> Iterator[None]:
+    """Within it, `warn` repeats no message. It is for work that is rehearsed before it is done."""
+    token = _warned.set(set())
+    try:
+        yield
+    finally:
+        _warned.reset(token)
+
+
 def warn(message: str) -> None:
     """Warn, pointing at the first caller outside this package."""
+    if (warned := _warned.get()) is not None:
+        if message in warned:
+            return
+        warned.add(message)
     package = os.path.dirname(os.path.dirname(__file__))
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(package):

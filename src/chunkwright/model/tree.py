@@ -6,7 +6,7 @@ this layer is only a path, and outlives a rollback, a fork or a pickle.
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
@@ -19,14 +19,6 @@ from chunkwright.model.types import Shape
 
 Kind: TypeAlias = Literal["group", "array", "type"]
 Mode: TypeAlias = Literal["r", "r+", "a", "w", "x"]
-
-
-Move: TypeAlias = Callable[[str, Backing, Backing], None]
-"""Carry all values of the array at a path from a source to a new, empty target.
-
-Both have the same shape and dtype. Chunks that the source does not store are left out where
-the two fills agree. If both are chunk stores with equal grids and pipelines, nothing is decoded.
-"""
 
 
 class Link(NamedTuple):

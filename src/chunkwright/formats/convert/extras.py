@@ -7,6 +7,7 @@ from typing import Any
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.zarr.tree import ZarrTree
+from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
 from chunkwright.model.units import MiB
 
@@ -34,17 +35,17 @@ _OME = (
 
 
 def other_files(
-    source: ZarrTree, groups: Iterable[str], target: Tree, losses: Losses
+    source: ZarrTree, groups: Iterable[str], target: str, format: Format, losses: Losses
 ) -> dict[str, bytes]:
     """The files to put in `target`, by path. Those that it cannot take are named."""
     carried: dict[str, bytes] = {}
-    room = _CARRIED_NBYTES if isinstance(target, ZarrTree) else 0
+    room = _CARRIED_NBYTES if format.startswith("zarr") else 0
     for node in (*groups, *source.array_paths()):
         for path, files in source.other_files(node, room):
             if files is not None:
                 carried |= files
                 room -= sum(map(len, files.values()))
-            elif os.path.realpath(source.location) == os.path.realpath(target.location):
+            elif os.path.realpath(source.location) == os.path.realpath(target):
                 raise UnsupportedError(
                     f"cannot replace {source.location!r} with its copy, which would lack {path!r}: "
                     "that is no part of Zarr. Move it out first, or write to another name."
@@ -54,8 +55,10 @@ def other_files(
     return carried
 
 
-def note_conventions(source: ZarrTree, groups: Iterable[str], target: Tree, losses: Losses) -> None:
-    if isinstance(target, ZarrTree) and source.format != target.format:
+def note_conventions(
+    source: ZarrTree, groups: Iterable[str], format: Format, losses: Losses
+) -> None:
+    if format.startswith("zarr") and source.format != format:
         for group in groups:
             if cause := _bond(source, group):
                 losses.add(cause, group)

@@ -1,9 +1,11 @@
-"""One conversion: settle everything, so that a refusal comes first; then build; then move."""
+"""A conversion: settle everything, so that a refusal comes first; then build; then fill."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from chunkwright.cf.fills import FILL_VALUE
 from chunkwright.cf.masks import xarray_opens
 from chunkwright.errors import UnsupportedError
+from chunkwright.formats.blueprints import Blueprints
 from chunkwright.formats.convert.cf_tree import CfTree, cf_view, is_zarr_format
 from chunkwright.formats.convert.dimensions import settle_dimensions
 from chunkwright.formats.convert.extras import note_conventions, note_extensions, other_files
@@ -26,13 +29,17 @@ from chunkwright.formats.convert.specs import (
 from chunkwright.formats.convert.text import TextSurvey
 from chunkwright.formats.convert.to_hdf5 import hdf5_attrs
 from chunkwright.formats.convert.to_zarr import zarr_attrs
+from chunkwright.formats.metadata import limit_metadata_cache
+from chunkwright.formats.netcdf.data_model import FilterCheck
 from chunkwright.formats.netcdf.regions import Decoded
+from chunkwright.formats.opening import open_tree
 from chunkwright.formats.zarr.dtypes import BYTES
-from chunkwright.formats.zarr.tree import ZarrTree
+from chunkwright.formats.zarr.tree import ZarrTree, open_zarr
 from chunkwright.model.backing import Backing, RegionBacking, cell_dtype
+from chunkwright.model.copying import Blueprint, CopyRun, CopyWriter, kept_layout
 from chunkwright.model.dtypes import dtype_metadata, is_text
-from chunkwright.model.spec import ArraySpec, Dimension, Relayout
-from chunkwright.model.tree import Entry, Move, Tree, split
+from chunkwright.model.spec import ArraySpec, Dimension, Format, Relayout
+from chunkwright.model.tree import Entry, Mode, Tree, split
 
 _KEPT_ATTRS_NBYTES = 4096
 
@@ -61,26 +68,20 @@ _ZERO_FILL = (
 )
 
 
-def convert(
-    source: Tree,
-    target: Tree,
-    relayouts: Mapping[str, Relayout],
-    move: Move,
-    *,
-    follow_links: bool = False,
-) -> None:
-    """Fill a new, empty `target`. An array that `relayouts` does not name keeps its chunks."""
-    conversion = _Conversion(source, target, relayouts, follow_links)
-    conversion.build()
-    conversion.move(move)
+class Conversion(CopyWriter):
+    """The writer of a copy between any two formats, through the `Tree` of each."""
 
-
-class _Conversion:
     def __init__(
-        self, source: Tree, target: Tree, relayouts: Mapping[str, Relayout], follow_links: bool
+        self,
+        source: Tree,
+        target: str,
+        format: Format,
+        relayouts: Mapping[str, Relayout],
+        *,
+        follow_links: bool,
     ) -> None:
-        self._source, self._target = source, target
-        self._verbatim = is_verbatim(source, target.format)
+        self._source, self._location, self.format = source, target, format
+        self._verbatim = is_verbatim(source, format)
         self._view = source if self._verbatim else cf_view(source)
         self._losses = Losses()
         self._nodes: dict[str, ArraySpec | None] = {}
@@ -93,52 +94,79 @@ class _Conversion:
             self._admit(entry, relayouts)
         self._paths = self._target_paths()
         self._note_unused_types(entries)
-        if target.format == "netcdf4":
+        if format == "netcdf4":
             self._settle_dimensions()
         self._attrs = self._translate_attrs()
         self._files: dict[str, bytes] = {}
         if isinstance(source, ZarrTree):
             groups = [entry.path for entry in entries if entry.kind == "group"]
-            note_conventions(source, groups, target, self._losses)
+            note_conventions(source, groups, format, self._losses)
             note_extensions(source, self._nodes, self._losses)
-            self._files = other_files(source, groups, target, self._losses)
-
-    def build(self) -> None:
+            self._files = other_files(source, groups, target, format, self._losses)
         self._losses.report()
+        self._describe_arrays(follow_links)
+
+    def opener(self, path: str) -> Callable[[Tree], Backing]:
+        dtype = cast("ArraySpec", self._nodes[path]).dtype
+        return partial(_values, path=path, dtype=dtype, recast=path in self._recast)
+
+    def write(self, run: CopyRun, *, overwrite: bool, resumable: bool) -> None:
+        with closing(self._open_target("w" if overwrite else "x", resumable)) as target:
+            run.begin(target)
+            self._build(target)
+            self._fill(target, run)
+            run.check(target)
+            target.close(commit=True)
+
+    def _describe_arrays(self, follow_links: bool) -> None:
+        self.specs, self.blueprints = {}, {}
+        blueprint = Blueprints(self._location, self.format)
+        check_filter = FilterCheck(repr(self._location))
+        for path, kind, *_ in self._source.walk(follow_links=follow_links):
+            if kind != "array":
+                continue
+            old, new = self._source.spec(path), self._nodes.get(path)
+            self.specs[path] = old, new or old
+            if new is not None:
+                values = Blueprint.of(self.opener(path)(self._source))
+                self.blueprints[path] = values, blueprint(self._paths[path], new)
+                if self.format == "netcdf4":
+                    check_filter(self._paths[path], new.compression)
+
+    def _open_target(self, mode: Mode, resumable: bool) -> Tree:
+        if is_zarr_format(self.format):
+            version = int(self.format[-1])
+            return open_zarr(
+                self._location, mode, zarr_format=version, resumable=resumable, source=self._source
+            )
+        limit_metadata_cache(target := open_tree(self._location, mode))
+        return target
+
+    def _build(self, target: Tree) -> None:
         for path, spec in self._nodes.items():
             new_path = self._paths[path]
             if spec is not None:
-                self._target.create_array(new_path, spec)
+                target.create_array(new_path, spec)
             else:
                 if path != "/":
-                    self._target.create_group(new_path)
+                    target.create_group(new_path)
                 for name, dimension in self._dimensions.get(path, {}).items():
-                    self._target.create_dimension(new_path, name, dimension)
+                    target.create_dimension(new_path, name, dimension)
             attrs = self._attrs[path] if path in self._attrs else self._hdf5_attrs(path, Losses())
             for name, value in attrs.items():
-                self._target.set_attr(new_path, name, value)
+                target.set_attr(new_path, name, value)
             if self._verbatim:
-                cast("ZarrTree", self._target).carry_nczarr(path, cast("ZarrTree", self._source))
+                cast("ZarrTree", target).carry_nczarr(path, cast("ZarrTree", self._source))
 
-    def move(self, move: Move) -> None:
-        for path, spec in self._nodes.items():
-            if spec is not None:
-                move(path, self._values(path, spec), self._target.backing(self._paths[path]))
+    def _fill(self, target: Tree, run: CopyRun) -> None:
+        for path in self.blueprints:
+            run.move(path, self.opener(path)(self._source), target.backing(self._paths[path]))
+            run.done(path)
         for path in self._carried:
-            cast("ZarrTree", self._target).carry(path, self._source)
+            cast("ZarrTree", target).carry(path, self._source)
+            run.done(path)
         for path, content in self._files.items():
-            cast("ZarrTree", self._target).attach(path, content)
-
-    def _values(self, path: str, spec: ArraySpec) -> Backing:
-        """The source's values, in a type that the engine can assign to the target's."""
-        if path in self._recast:
-            values = self._source.backing(path, library=True)
-            return Recast(cast("RegionBacking", values), cell_dtype(spec.dtype))
-        values = self._source.backing(path)
-        is_h5py_text = spec.dtype.kind == "T" and values.layout.dtype.kind == "O"
-        if is_h5py_text and isinstance(values, RegionBacking):
-            return Decoded(values, strict=True)
-        return values
+            cast("ZarrTree", target).attach(path, content)
 
     def _admit(self, entry: Entry, relayouts: Mapping[str, Relayout]) -> None:
         path = entry.path
@@ -157,8 +185,8 @@ class _Conversion:
         elif is_valueless(spec):
             self._losses.add(_NULL if spec.null else _REFERENCES, path)
         else:
-            relayout = relayout or Relayout(spec.chunks, shards=spec.shards)
-            new = target_spec(self._view, path, self._target.format, relayout)
+            relayout = relayout or kept_layout(spec, self.format)
+            new = target_spec(self._view, path, self.format, relayout)
             if (new.dtype.names or new.dtype.shape) and not self._verbatim:
                 self._note_record(path, spec.dtype, new.dtype)
             elif is_text(new.dtype) and not self._verbatim:
@@ -171,13 +199,13 @@ class _Conversion:
         self._recast.add(path)
         if old.hasobject and not new.hasobject:
             self._losses.add(_FIXED_TEXT, path)
-        if old.names != new.names and is_zarr_format(self._target.format):
+        if old.names != new.names and is_zarr_format(self.format):
             self._losses.add(_FLATTENED, path)
 
     def _settle_text(self, path: str, old: DType, new: ArraySpec) -> ArraySpec:
         """Only Zarr makes sure that what it calls text is UTF-8."""
         to_zarr_text = old.kind == "O" and new.dtype.kind == "T"
-        to_netcdf_text = self._target.format == "netcdf4" and new.dtype.hasobject
+        to_netcdf_text = self.format == "netcdf4" and new.dtype.hasobject
         if not (to_zarr_text or (to_netcdf_text and old.kind in "SO")):
             return new
         if TextSurvey(self._source, path).extent().utf8:
@@ -192,7 +220,7 @@ class _Conversion:
     def _target_paths(self) -> dict[str, str]:
         origins: dict[str, str] = {}
         for path in self._nodes:
-            new_path = target_path(self._source, path, self._target.format)
+            new_path = target_path(self._source, path, self.format)
             if path != "/" and split(path)[1] != split(new_path)[1]:
                 self._losses.add(_RENAMED, path)
             if origins.setdefault(new_path, path) != path:
@@ -233,7 +261,7 @@ class _Conversion:
             self._nodes.update(arrays)
 
     def _translate_attrs(self) -> Mapping[str, Mapping[str, Any]]:
-        view, format, losses = self._view, self._target.format, self._losses
+        view, format, losses = self._view, self.format, self._losses
         if self._verbatim:
             return {path: view.attrs(path) for path in self._nodes}
         if self._source.format == "zarr2" and not isinstance(self._source, CfTree):
@@ -249,7 +277,7 @@ class _Conversion:
         return translated
 
     def _hdf5_attrs(self, path: str, losses: Losses) -> dict[str, Any]:
-        view, format, spec = self._view, self._target.format, self._nodes[path]
+        view, format, spec = self._view, self.format, self._nodes[path]
         attrs = dict(view.attrs(path))
         if spec is not None:
             original = view.spec(path).dtype
@@ -265,6 +293,17 @@ class _Conversion:
             is_zero = is_zero and not cast("ZarrTree", self._source).nczarr(path)
             if is_zero and xarray_opens(spec) and FILL_VALUE not in self._view.attrs(path):
                 self._losses.add(_ZERO_FILL, path)
+
+
+def _values(source: Tree, *, path: str, dtype: DType, recast: bool) -> Backing:
+    """An array's values, in a type that the engine can assign to the target's `dtype`."""
+    if recast:
+        return Recast(cast("RegionBacking", source.backing(path, library=True)), cell_dtype(dtype))
+    values = source.backing(path)
+    is_h5py_text = dtype.kind == "T" and values.layout.dtype.kind == "O"
+    if is_h5py_text and isinstance(values, RegionBacking):
+        return Decoded(values, strict=True)
+    return values
 
 
 def _form(dtype: DType) -> object:

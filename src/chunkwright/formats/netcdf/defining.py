@@ -309,6 +309,12 @@ def _fits(dim: DimensionScale, axis: Dimension) -> bool:
     return axis == (dim.length, False)
 
 
+def stored_spec(spec: ArraySpec, label: str) -> ArraySpec:
+    """The spec of a new variable's dataset, where its dimensions are as the spec's axes say."""
+    axes = zip(spec.shape, spec.maxshape, strict=True)
+    return _with_limits(_storable(spec, label), [most != n or not n for n, most in axes])
+
+
 def _storable(spec: ArraySpec, label: str) -> ArraySpec:
     dtype: np.dtype[Any] = TEXT if is_text(spec.dtype) and spec.dtype != "S1" else spec.dtype
     # A boolean is an enum to HDF5, and netCDF reads it as one.

@@ -199,6 +199,11 @@ def _fitting_index(
         set_oldest_format(file, oldest)
 
 
+def holds_no_values(array: SourceDataset) -> bool:
+    """Whether an array has no cells, or lies in one piece that was never written."""
+    return not array.space.get_simple_extent_npoints() or stores_nothing(array.id, array.dcpl)
+
+
 def is_self_contained(array: SourceDataset) -> bool:
     """Whether an array is small, and neither it nor an attribute points at another object.
 

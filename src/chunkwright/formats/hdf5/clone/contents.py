@@ -8,15 +8,15 @@ from h5py import h5a, h5d, h5g, h5p, h5t
 
 from chunkwright.formats.hdf5.backing import dataset_backing
 from chunkwright.formats.hdf5.chunks import implies_fill
-from chunkwright.formats.hdf5.clone.arrays import SourceDataset
+from chunkwright.formats.hdf5.clone.arrays import SourceDataset, holds_no_values
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.libhdf5 import ObjectID, cells, references
 from chunkwright.formats.hdf5.libhdf5.capi import open_at
 from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, ObjectIds, text
-from chunkwright.formats.hdf5.scanning import bytes_backing, stored_boxes, stores_nothing
+from chunkwright.formats.hdf5.scanning import bytes_backing, stored_boxes
+from chunkwright.model.copying import CopyRun
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.messages import warn
-from chunkwright.model.tree import Move
 
 _SMALL_CHUNK_COUNT = 16
 
@@ -30,9 +30,9 @@ class _Waiting(NamedTuple):
 
 
 class Contents:
-    def __init__(self, source: Hdf5File, target: Hdf5File, identify: ObjectIds, move: Move):
+    def __init__(self, source: Hdf5File, target: Hdf5File, identify: ObjectIds) -> None:
         self._source, self._target = source, target
-        self._identify, self._move = identify, move
+        self._identify = identify
         self.addresses: dict[ObjectId, int] = {}
         """Where the copy of each object lies."""
         self._waiting: list[_Waiting] = []
@@ -64,19 +64,19 @@ class Contents:
                 "deleted, or comes later in the file."
             )
 
-    def array(self, old: SourceDataset, new: h5d.DatasetID) -> None:
-        count = old.space.get_simple_extent_npoints()
-        if not count or stores_nothing(old.id, old.dcpl):
+    def array(self, old: SourceDataset, new: h5d.DatasetID, run: CopyRun | None) -> None:
+        """Copy an array's values: by the run, unless there is none or libhdf5 must or may."""
+        if holds_no_values(old):
             return
         if cells.has_references(old.type):
             self._wait(old.path, old.id)
-        elif not cells.is_fixed_size(old.type):
+        elif run is None or not cells.is_fixed_size(old.type):
             self._by_runs(old.path, old.id, new)
-        elif not (_is_small_and_full(old, new, count) and self._at_once(old, new)):
+        elif not (_is_small_and_full(old, new) and self._at_once(old, new)):
             source = dataset_backing(old.id, self._source, raw=True, path=old.path)
             with self._target.guard():
                 target = dataset_backing(new, self._target, raw=True, path=old.path)
-            self._move(old.path, source, target)
+            run.move(old.path, source, target)
 
     def _at_once(self, old: SourceDataset, new: h5d.DatasetID) -> bool:
         """Copy a small array in one call, unless some chunk of the copy would hold only fill."""
@@ -157,8 +157,9 @@ def _has_blank_chunk(dcpl: h5p.PropDCID, type_id: h5t.TypeID, values: cells.Cell
     return not occupied.all()
 
 
-def _is_small_and_full(array: SourceDataset, copy: h5d.DatasetID, count: int) -> bool:
+def _is_small_and_full(array: SourceDataset, copy: h5d.DatasetID) -> bool:
     # On a growing axis, the chunks of a small array can be of any size.
+    count = array.space.get_simple_extent_npoints()
     most = max(count, cells.chunk_cells(array.id), cells.chunk_cells(copy))
     if most * array.type.get_size() > cells.SMALL_NBYTES:
         return False

@@ -2,9 +2,11 @@
 
 import errno
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple, cast
 
 from h5py import h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5t
 
@@ -15,6 +17,7 @@ from chunkwright.formats.hdf5.clone.arrays import (
     choose_storage,
     copy_as_stored,
     create_array,
+    holds_no_values,
     is_self_contained,
 )
 from chunkwright.formats.hdf5.clone.contents import Contents
@@ -29,7 +32,8 @@ from chunkwright.formats.hdf5.external import missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.file.opening import create_file
 from chunkwright.formats.hdf5.libhdf5 import ObjectID, capi
-from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged
+from chunkwright.formats.hdf5.libhdf5.cells import is_fixed_size
+from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, ObjectIds, attribute_names
 from chunkwright.formats.hdf5.scanning import (
     hold_little_metadata,
@@ -38,54 +42,149 @@ from chunkwright.formats.hdf5.scanning import (
     user_block,
 )
 from chunkwright.formats.hdf5.tree import Hdf5Based
+from chunkwright.formats.hdf5.trials import Trials
 from chunkwright.formats.hdf5.walk import Visit, walk
 from chunkwright.formats.opening import open_tree
+from chunkwright.model.backing import Backing
+from chunkwright.model.copying import Blueprint, CopyRun, CopyWriter, relaid
 from chunkwright.model.dtypes import encode_text
 from chunkwright.model.spec import Relayout
-from chunkwright.model.tree import Move, Tree
+from chunkwright.model.tree import Tree
 
 _NO_CHANGE = (None, Relayout(None), Relayout(None, None))
 
 
-def clone(
-    source: Hdf5Based,
-    target: str,
-    relayouts: Mapping[str, Relayout],
-    move: Move,
-    *,
-    overwrite: bool,
-    follow_links: bool,
-    done: Callable[[str], None],
-    check: Callable[[Tree], None] | None = None,
-) -> None:
-    """Copy a file, storing the arrays named in `relayouts` anew. It appears whole or not at all.
+class _Planned(NamedTuple):
+    """What was decided about one of the source tree's arrays."""
 
-    `done` hears of each array, as `move` is spared those that are small or not plain bytes.
-    `check` sees the finished copy, and can stop it from appearing by raising.
-    """
-    root = open_root(source.file)
-    identify = ObjectIds(root, source.location)
-    if follow_links:
-        _require_sources(root, source.location)
-    fcpl, libver = file_properties(source.file.h5.id, root)
-    output = create_file(target, overwrite=overwrite, fcpl=fcpl, libver=libver)
-    try:
-        copier = _Copier(source, output, identify, relayouts, move, follow_links)
-        copier.run(root, done)
-        if follow_links:
-            with output.guard():
-                source.adopt_linked(output.h5)
-        output.write_user_block(user_block(source.file))
-        if check is not None:
-            output.native_reader().close()  # This puts all its bytes on disk.
-            with closing(open_tree(output.path)) as copy:
-                copy.location = target
-                check(copy)
-        require_unchanged(source.file)
-    except BaseException:
-        output.close(commit=False)
-        raise
-    output.close(commit=True)
+    path: str
+    relayout: Relayout | None
+    whole: bool
+    """libhdf5 copies it in one call, with its attributes."""
+
+
+class Clone(CopyWriter):
+    """The writer of an HDF5 file's copy in which nothing changes but the layout of its arrays."""
+
+    def __init__(
+        self,
+        source: Hdf5Based,
+        target: str,
+        relayouts: Mapping[str, Relayout],
+        *,
+        follow_links: bool,
+    ) -> None:
+        self._source, self._location, self._follow_links = source, target, follow_links
+        self.format, self.specs, self.blueprints = source.format, {}, {}
+        self._planned: dict[ObjectId, _Planned] = {}
+        for path, kind, *_ in source.walk(follow_links=follow_links):
+            if kind == "array":
+                spec, relayout = source.spec(path), relayouts.get(path)
+                self.specs[path] = spec, relaid(spec, relayout) if relayout else spec
+        self._rehearse(relayouts)
+
+    def opener(self, path: str) -> Callable[[Tree], Backing]:
+        return partial(_values, path=path, raw=not self.specs[path][0].dtype.hasobject)
+
+    def write(self, run: CopyRun, *, overwrite: bool, resumable: bool) -> None:
+        source, root = self._source, open_root(self._source.file)
+        fcpl, libver = file_properties(source.file.h5.id, root)
+        output = create_file(self._location, overwrite=overwrite, fcpl=fcpl, libver=libver)
+        try:
+            _Copier(source, root, output, self._planned, run, self._follow_links).copy()
+            if self._follow_links:
+                with output.guard():
+                    source.adopt_linked(output.h5)
+            output.write_user_block(user_block(source.file))
+            if run.verifies:
+                output.native_reader().close()  # This puts all its bytes on disk.
+                with closing(open_tree(output.path)) as copy:
+                    copy.location = self._location
+                    run.check(copy)
+            require_unchanged(source.file)
+        except BaseException:
+            output.close(commit=False)
+            raise
+        output.close(commit=True)
+
+    def _rehearse(self, relayouts: Mapping[str, Relayout]) -> None:
+        """Go through the file as the copy will, to settle each array and meet each refusal."""
+        source, root = self._source, open_root(self._source.file)
+        if self._follow_links:
+            _require_sources(root, source.location)
+        rebase, trials = Rebase(source.location, self._location), Trials()
+        paths = self._paths(root)
+        for visit in _visits(root, source.location, self._follow_links):
+            if visit.node is None:
+                _rebased(visit, rebase, source.location)
+            if visit.identity is None or not visit.is_new_array:
+                continue
+            if (path := visit.path if paths is None else paths.get(visit.identity)) is None:
+                continue
+            with translated("copy", source.label(path)):
+                old, relayout = _dataset(path, visit), relayouts.get(path)
+                relayout = None if relayout in _NO_CHANGE else relayout
+                whole = relayout is None and is_self_contained(old)
+                self._planned[visit.identity] = _Planned(path, relayout, whole)
+                if not whole and (ends := self._ends(old, relayout, rebase, trials)):
+                    self.blueprints[path] = ends
+
+    def _paths(self, root: h5g.GroupID) -> dict[ObjectId, str] | None:
+        """The tree's name for each of its arrays, or None where that is the first in the file.
+
+        netCDF renames some datasets and hides others.
+        """
+        if self._source.format == "hdf5" and not self._follow_links:
+            return None
+        identify = ObjectIds(root, self._source.location)
+        return {identify(self._source.node(path).id): path for path in self.specs}
+
+    def _ends(
+        self, old: SourceDataset, relayout: Relayout | None, rebase: Rebase, trials: Trials
+    ) -> tuple[Blueprint, Blueprint] | None:
+        """The blueprints of an array and its copy, or None if no value will be decoded."""
+        dcpl, method = choose_storage(old, relayout, rebase, follow_links=self._follow_links)
+        if method is not CopyMethod.VALUES or holds_no_values(old):
+            return None
+        plain = is_fixed_size(old.type)
+        if not (plain or self.specs[old.path][0].dtype.hasobject):
+            return None  # NumPy has nothing like its type, and libhdf5 moves it.
+        source = Blueprint.of(self.opener(old.path)(self._source))
+        if dcpl.get_layout() != h5d.CHUNKED:
+            return source, Blueprint(source.layout, None)
+        layout = replace(source.layout, chunks=dcpl.get_chunk())
+        return source, Blueprint(layout, trials.pipeline(dcpl, old.type) if plain else None)
+
+
+def _values(source: Tree, *, path: str, raw: bool) -> Backing:
+    return cast("Hdf5Based", source).raw_backing(path) if raw else source.backing(path)
+
+
+def _visits(root: h5g.GroupID, location: str, follow_links: bool) -> Iterator[Visit]:
+    return walk(root, location, follow="always" if follow_links else "never")
+
+
+def _dataset(path: str, visit: Visit) -> SourceDataset:
+    assert visit.identity is not None and visit.node is not None
+    node, file = visit.node, visit.identity.file
+    return SourceDataset(
+        path, file, node, node.get_type(), node.get_space(), node.get_create_plist()
+    )
+
+
+def _rebased(visit: Visit, rebase: Rebase, location: str) -> tuple[bytes | None, bytes]:
+    """The file and the path at which the copy of a link is to point. A soft link has no file."""
+    assert visit.link is not None
+    target = encode_text(visit.link.target)
+    if visit.info.type == h5l.TYPE_SOFT:
+        return None, target
+    if visit.link.file is None:
+        raise UnsupportedError(
+            f"cannot copy {visit.path!r} of {location!r}: it is a user-defined "
+            f"link (class {visit.info.type}), which only its own program can make. "
+            "Delete it from a copy of the file first."
+        )
+    return os.fsencode(rebase.link(os.fsdecode(encode_text(visit.link.file)))), target
 
 
 def _require_sources(root: h5g.GroupID, location: str) -> None:
@@ -107,24 +206,21 @@ def _require_sources(root: h5g.GroupID, location: str) -> None:
 
 
 class _Copier:
+    """Makes each object and link again in the new file."""
+
     def __init__(
         self,
         source: Hdf5Based,
+        root: h5g.GroupID,
         target: Hdf5File,
-        identify: ObjectIds,
-        relayouts: Mapping[str, Relayout],
-        move: Move,
+        planned: Mapping[ObjectId, _Planned],
+        run: CopyRun,
         follow_links: bool,
     ) -> None:
-        self._source, self._target, self._identify = source, target, identify
-        self._follow_links = follow_links
-        self._planned: dict[ObjectId, tuple[str, Relayout | None]] = {
-            identify(source.node(path).id): (path, each)
-            for path, each in relayouts.items()
-            if each not in _NO_CHANGE
-        }
-        """An array may have been planned under another name than the one that we meet first."""
-        self._contents = Contents(source.file, target, identify, move)
+        self._source, self._root, self._target = source, root, target
+        self._planned, self._run, self._follow_links = planned, run, follow_links
+        self._identify = ObjectIds(root, source.location)
+        self._contents = Contents(source.file, target, self._identify)
         self._rebase = Rebase(source.location, target.location)
         self._file = target.h5.id
         self._groups: list[h5g.GroupID] = []
@@ -134,19 +230,16 @@ class _Copier:
         self._path = "/"
         self._oldest_format = target.h5.libver[0] == "earliest"
 
-    def run(self, root: h5g.GroupID, done: Callable[[str], None]) -> None:
+    def copy(self) -> None:
+        root = self._root
         try:
             with self._target.guard():
                 hold_little_metadata(self._file)
                 self._groups.append(h5g.open(self._file, b"/"))
                 self._adopt("/", root, root.get_create_plist(), self._groups[0])
-            for visit in walk(
-                root, self._source.location, follow="always" if self._follow_links else "never"
-            ):
+            for visit in _visits(root, self._source.location, self._follow_links):
                 self._path = visit.path
                 self._take(visit)
-                if visit.is_new_array:
-                    done(visit.path)
             self._contents.finish()
         except Error:
             raise
@@ -174,51 +267,55 @@ class _Copier:
                 self._groups.append(h5g.create(parent, visit.name, lcpl, gcpl))
                 self._adopt(visit.path, visit.node, old, self._groups[-1])
         if visit.is_new_array:
-            self._array(visit, visit.node, parent, lcpl)
+            self._array(visit, parent, lcpl)
 
     def _link(self, visit: Visit, parent: h5g.GroupID, lcpl: h5p.PropLCID) -> None:
-        assert visit.link is not None
-        target = encode_text(visit.link.target)
-        if visit.info.type == h5l.TYPE_SOFT:
+        file, target = _rebased(visit, self._rebase, self._source.location)
+        if file is None:
             parent.links.create_soft(visit.name, target, lcpl)
-        elif visit.link.file is not None:
-            file = os.fsencode(self._rebase.link(os.fsdecode(encode_text(visit.link.file))))
-            parent.links.create_external(visit.name, file, target, lcpl)
         else:
-            raise UnsupportedError(
-                f"cannot copy {visit.path!r} of {self._source.location!r}: it is a user-defined "
-                f"link (class {visit.info.type}), which only its own program can make. "
-                "Delete it from a copy of the file first."
-            )
+            parent.links.create_external(visit.name, file, target, lcpl)
 
-    def _array(
-        self, visit: Visit, node: h5d.DatasetID, parent: h5g.GroupID, lcpl: h5p.PropLCID
-    ) -> None:
-        identity = self._identify(node)
-        path, relayout = self._planned.get(identity, (visit.path, None))
-        type_id, dcpl = node.get_type(), node.get_create_plist()
-        old = SourceDataset(path, identity.file, node, type_id, node.get_space(), dcpl)
-        if relayout in _NO_CHANGE and is_self_contained(old):
-            with self._target.guard():
-                h5o.copy(node, b".", parent, visit.name, lcpl=lcpl)
-                self._contents.addresses[identity] = parent.links.get_info(visit.name).u
+    def _array(self, visit: Visit, parent: h5g.GroupID, lcpl: h5p.PropLCID) -> None:
+        assert visit.identity is not None
+        if (planned := self._planned.get(visit.identity)) is None:
+            # The tree hides it, as netCDF does a bare dimension, so the plan has no word on it.
+            self._remake(visit, _dataset(visit.path, visit), None, None, parent, lcpl)
             return
-        new_dcpl, carry = choose_storage(
+        if planned.whole:
+            with self._target.guard():
+                h5o.copy(visit.node, b".", parent, visit.name, lcpl=lcpl)
+                self._contents.addresses[visit.identity] = parent.links.get_info(visit.name).u
+        else:
+            old = _dataset(planned.path, visit)
+            self._remake(visit, old, planned.relayout, self._run, parent, lcpl)
+        self._run.done(planned.path)
+
+    def _remake(
+        self,
+        visit: Visit,
+        old: SourceDataset,
+        relayout: Relayout | None,
+        run: CopyRun | None,
+        parent: h5g.GroupID,
+        lcpl: h5p.PropLCID,
+    ) -> None:
+        new_dcpl, method = choose_storage(
             old, relayout, self._rebase, follow_links=self._follow_links
         )
         with self._target.guard():
-            self._match_format(node)
-            if carry is CopyMethod.BYTES:
+            self._match_format(old.id)
+            if method is CopyMethod.BYTES:
                 new = copy_as_stored(old, self._target.location, parent, visit.name, lcpl)
             else:
                 self._contents.fill(old, new_dcpl)
-                type_id = self._stored_type(path, type_id)
+                type_id = self._stored_type(old.path, old.type)
                 new = create_array(
                     parent, visit.name, type_id, unshared_space(old.space), new_dcpl, lcpl
                 )
-            self._adopt(path, node, dcpl, new)
-        if carry is CopyMethod.VALUES:
-            self._contents.array(old, new)
+            self._adopt(old.path, old.id, old.dcpl, new)
+        if method is CopyMethod.VALUES:
+            self._contents.array(old, new, run)
         with self._target.guard():
             del new
 

@@ -1,0 +1,131 @@
+"""Execute a plan: its writer builds the target, and hands each array here to be moved."""
+
+from typing import TYPE_CHECKING
+
+from chunkwright.commit.publish import check_precondition, publishing_only_if
+from chunkwright.copying.plan import ArrayCopy, CopyPlan
+from chunkwright.copying.request import CopyRequest
+from chunkwright.copying.sources import OpenSource
+from chunkwright.copying.target import require_as_found
+from chunkwright.engine.progress import Progress
+from chunkwright.engine.routes import open_access
+from chunkwright.engine.transfer import Transfer
+from chunkwright.engine.workers import Workers
+from chunkwright.errors import FileError
+from chunkwright.formats.writers import has_remote_store
+from chunkwright.model.backing import Backing, FlatBacking
+from chunkwright.model.copying import CopyWriter
+from chunkwright.model.tree import Tree
+from chunkwright.storage.locations import is_remote
+from chunkwright.storage.stamps import Stamps
+
+if TYPE_CHECKING:
+    from chunkwright.copying.cluster import Cluster
+    from chunkwright.copying.resume import Resumption
+
+
+class Execution:
+    """One run of a plan, as the `CopyRun` that its writer calls. It decides nothing."""
+
+    def __init__(
+        self,
+        request: CopyRequest,
+        plan: CopyPlan,
+        writer: CopyWriter,
+        source: OpenSource,
+        cluster: "Cluster | None",
+    ) -> None:
+        self.verifies = request.verify
+        self._request, self._plan, self._writer = request, plan, writer
+        self._source, self._cluster = source, cluster
+        self._workers = Workers(plan.local.threads)
+        self._progress = Progress(plan.nbytes, request.progress)
+        self._unmoved = set(plan.arrays)
+        self._resumption: Resumption | None = None
+        self._replaced = Stamps()
+        """The remote store that the copy is to replace, if there is one."""
+
+    def run(self) -> None:
+        request = self._request
+        with self._progress, self._source.watched() as unchanged, publishing_only_if(unchanged):
+            self._writer.write(self, overwrite=request.overwrite, resumable=request.resume)
+
+    def begin(self, target: Tree) -> None:
+        request = self._request
+        if self._plan.format.startswith("zarr"):
+            from chunkwright.copying.resume import Resumption
+
+            self._resumption = Resumption(target, self._source, self._plan, resume=request.resume)
+        if is_remote(request.target) and not request.in_place and has_remote_store(request.target):
+            self._replaced.add([request.target])
+
+    def move(self, path: str, source: Backing, target: Backing) -> None:
+        array, transfer = self._plan.arrays[path], self._transfer(source, target)
+        if transfer.idle:
+            return
+        _require_as_planned(array, transfer)
+        self._unmoved.discard(path)
+
+        def advance(fraction: float) -> None:
+            self._progress.advance(fraction * array.source.nbytes)
+
+        if array.on_cluster:
+            assert self._cluster is not None
+            opener = self._writer.opener(path)
+            self._cluster.run(self._source.origin, opener, transfer, array.strategy, advance)
+        else:
+            transfer.run(array.strategy, self._plan.local.scratch, advance)
+
+    def done(self, path: str) -> None:
+        if path in self._unmoved:
+            self._progress.advance(self._plan.arrays[path].source.nbytes)
+
+    def check(self, copy: Tree) -> None:
+        if self.verifies:
+            self._verify(copy)
+        if is_remote(self._request.target):  # An upload has no rename to wait for.
+            require_as_found(self._replaced)
+            check_precondition()
+
+    def _transfer(self, source: Backing, target: Backing) -> Transfer:
+        assert not isinstance(target, FlatBacking)
+        reading, writing = (open_access(end, self._workers) for end in (source, target))
+        finished = self._resumption.finished(writing) if self._resumption else None
+        # A chunk that a power cut has torn must be replaced, even by fill.
+        if finished is None or len(finished) == target.stored_count():
+            writing.omit_fill()
+        # In a file that is open for reading, libhdf5 fails on an unstored chunk of filled text.
+        text = target.layout.dtype.hasobject
+        dense = text and not (target.concurrent_stores or target.implies_fill)
+        return Transfer(reading, writing, blank=not dense, finished=finished)
+
+    def _verify(self, copy: Tree) -> None:
+        from chunkwright.comparing.verify import compare_trees
+
+        self._progress.close()  # The comparison has a bar of its own.
+        resources = self._plan.local
+        verification = compare_trees(
+            self._source.tree,
+            copy,
+            memory=resources.memory_nbytes,
+            held=resources.held_nbytes,
+            threads=resources.threads,
+            scratch=resources.scratch,
+            progress=self._request.progress,
+        )
+        if not verification:
+            raise FileError(
+                f"the copy differs from its source, so it was not published.\n{verification}"
+            )
+
+
+def _require_as_planned(array: ArrayCopy, transfer: Transfer) -> None:
+    """Refuse to follow a strategy that was chosen for other arrays: it could garble values."""
+    planned, found = array.problem, transfer.job(spillable=array.problem.spillable)
+    units = {(each.shape, each.target.chunks, each.target.shards) for each in (planned, found)}
+    if len(units) > 1 or (planned.identical and not found.identical):
+        raise FileError(
+            f"cannot copy {transfer.source.label}: it or its copy is not stored as was planned, so "
+            "nothing was written. Unless the source has just changed, this is a fault in "
+            f"Chunkwright. Please report it: planned {planned}, found {found}."
+        )

@@ -1,0 +1,191 @@
+"""Make the plan of a copy: first each array's layout, then a strategy that fits the budget."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from chunkwright.advice.layouts import choose_layouts
+from chunkwright.advice.pytables import recompressible
+from chunkwright.advice.survey import select_paths, survey_schema
+from chunkwright.copying.overhead import Overhead
+from chunkwright.copying.plan import ArrayCopy, CopyPlan, Resources
+from chunkwright.copying.request import CopyRequest, Wanted
+from chunkwright.engine.transfer import fills_agree, item_nbytes, problem_of
+from chunkwright.engine.workers import Workers
+from chunkwright.formats.blueprints import Blueprints
+from chunkwright.formats.writers import copy_format, is_cloned, writer_for
+from chunkwright.model.backing import FlatBacking
+from chunkwright.model.compression import Compression
+from chunkwright.model.copying import Blueprint, CopyWriter, kept_layout, relaid
+from chunkwright.model.grid import slab
+from chunkwright.model.schema import Schema
+from chunkwright.model.spec import ArraySpec, Format, Relayout
+from chunkwright.model.tree import Tree
+from chunkwright.model.units import KiB, MiB
+from chunkwright.planning.default import default_chunks
+from chunkwright.planning.footprint import Endpoint
+from chunkwright.planning.strategy import Strategy, TransferProblem
+from chunkwright.storage.locations import is_remote
+from chunkwright.system.resources import default_budget
+
+_FEW_CHUNKS = 1024
+_FEW_NBYTES = 8 * MiB
+"""Within both limits, which chunks are stored is not worth a listing: it barely changes a plan."""
+
+_LARGE_SHARD_CHUNKS = 2**16
+_TASK_NBYTES = MiB
+"""A smaller array is copied sooner than a task can be sent to a cluster."""
+
+_SLAB_NBYTES = 64 * KiB
+_SCHEMA = "a schema"
+
+_Ends = tuple[Blueprint, Blueprint]
+
+
+def plan_copy(
+    request: CopyRequest, source: Tree, overhead: Overhead, cluster: Resources | None
+) -> tuple[CopyPlan, CopyWriter]:
+    """Plan to copy a tree, and make the writer that goes with the plan. Nothing is written."""
+    overhead.admit_source(source)
+    format = copy_format(source, request.format, chosen=request.zarr_format is not None)
+    relayouts = _relayouts(request, source, format)
+    building_nbytes = overhead.admit_target(source, format, cloned=is_cloned(source, format))
+    writer = writer_for(
+        source, request.target, format, relayouts, follow_links=request.follow_links
+    )
+
+    def count_stored(path: str) -> int:
+        backing = writer.opener(path)(source)
+        flat = isinstance(backing, FlatBacking)
+        return backing.layout.grid.count if flat else backing.stored_count()
+
+    # Only now are all the libraries loaded that the copy needs, and so counted as held.
+    local = _local_resources(request, overhead.held_nbytes + building_nbytes)
+    planner = _Planner(source.location, local, cluster, count_stored)
+    arrays = {
+        path: planner.array(path, old, new, writer.blueprints.get(path))
+        for path, (old, new) in writer.specs.items()
+    }
+    return CopyPlan(source.location, request.target, format, arrays, local, cluster), writer
+
+
+def plan_schema(
+    request: CopyRequest, schema: Schema, overhead: Overhead, cluster: Resources | None
+) -> CopyPlan:
+    """Plan to copy data that is only described. It is taken to be compressed, and all stored."""
+    from chunkwright.formats.convert import target_dtype
+
+    format = request.format
+    as_is, as_copied = Blueprints(_SCHEMA, format), Blueprints(request.target, format)
+    relayouts = choose_layouts(schema, target_format=format, **_layout_options(request))
+    local = _local_resources(request, overhead.held_nbytes)
+    planner, arrays = _Planner(_SCHEMA, local, cluster, None), {}
+    codec = Compression("zstd" if format.startswith("zarr") else "gzip")
+    for each in survey_schema(schema):
+        path, spec = each.path, each.spec
+        old = ArraySpec.of(spec.shape, spec.dtype, spec.chunks, compression=codec)
+        relayout = relayouts.get(path, Relayout(old.chunks))
+        new = relaid(old, replace(relayout, compression=request.compression))
+        dtype = target_dtype(spec.dtype, format)
+        ends = as_is(path, replace(old, dtype=dtype)), as_copied(path, replace(new, dtype=dtype))
+        arrays[path] = planner.array(path, old, new, ends)
+    return CopyPlan(_SCHEMA, request.target, format, arrays, local, cluster)
+
+
+def _local_resources(request: CopyRequest, held_nbytes: int) -> Resources:
+    memory_nbytes = request.memory_nbytes or held_nbytes + default_budget()
+    threads = Workers(request.threads).threads
+    return Resources(memory_nbytes, held_nbytes, threads, request.scratch_folder)
+
+
+def _layout_options(request: CopyRequest) -> dict[str, Any]:
+    options = {**request.shape_options, "arrays": request.arrays}
+    if is_remote(request.target) and options.get("storage") is None and options.get("reads"):
+        options["storage"] = "object"
+    return options | {"compression": request.compression}
+
+
+def _relayouts(request: CopyRequest, source: Tree, format: Format) -> Mapping[str, Relayout]:
+    """The new chunks, shards and compression of each array that is to change."""
+    follow_links, compression = request.follow_links, request.compression
+    relayouts = choose_layouts(
+        source, target_format=format, follow_links=follow_links, **_layout_options(request)
+    )
+    if compression != "keep":
+        paths = select_paths(list(source.walk(follow_links=follow_links)), request.arrays)[0]
+        for path in recompressible(source, paths, compression) if format == "hdf5" else paths:
+            spec = source.spec(path)
+            relayout = relayouts.get(path) or kept_layout(spec, format)
+            relayouts[path] = _recompressed(spec, relayout, compression, format)
+    return relayouts
+
+
+def _recompressed(
+    spec: ArraySpec, relayout: Relayout, compression: Wanted, format: Format
+) -> Relayout:
+    """Add a compression to a relayout, and the chunks that it needs if there are none."""
+    if relayout.chunks is None and compression is not None and spec.shape and all(spec.shape):
+        chunks = default_chunks(spec.shape, max(spec.dtype.itemsize, 1), format=format)
+        relayout = replace(relayout, chunks=chunks)
+    return replace(relayout, compression=compression)
+
+
+class _Planner:
+    """Chooses where each array's values move, and by which strategy."""
+
+    def __init__(
+        self,
+        location: str,
+        local: Resources,
+        cluster: Resources | None,
+        count_stored: Callable[[str], int] | None,
+    ) -> None:
+        self._location, self._local, self._cluster = location, local, cluster
+        self._count_stored = count_stored
+        self._solved: dict[tuple[TransferProblem, Resources], tuple[TransferProblem, Strategy]] = {}
+
+    def array(self, path: str, old: ArraySpec, new: ArraySpec, ends: _Ends | None) -> ArrayCopy:
+        cluster = self._cluster if ends and _suits_cluster(*ends) else None
+        resources = cluster or self._local
+        problem = _as_stored(old) if ends is None else self._problem(path, ends, resources)
+        if ends and cluster:
+            returned = not ends[1].concurrent_stores
+            problem = replace(problem, indexed=False, workers=cluster.workers, returned=returned)
+        # Files of very many arrays mostly repeat a few kinds.
+        if (kind := (problem, resources)) not in self._solved:
+            self._solved[kind] = problem, self._strategy(path, problem, resources)
+        return ArrayCopy(old, new, *self._solved[kind], on_cluster=cluster is not None)
+
+    def _problem(self, path: str, ends: _Ends, resources: Resources) -> TransferProblem:
+        source, target = (end.layout for end in ends)
+        sparse, count = fills_agree(source.fill, target.fill), source.grid.count
+        spillable = resources.scratch is not None
+        problem = problem_of("", *ends, count, sparse=sparse, spillable=spillable)
+        if self._count_stored is None:
+            # A schema is planned as for a cluster's workers, which hold no list of chunks.
+            return replace(problem, indexed=False)
+        few = count <= _FEW_CHUNKS and source.nbytes <= _FEW_NBYTES
+        if few or not sparse:
+            return problem
+        if problem.source.shard_chunks > _LARGE_SHARD_CHUNKS:
+            # Counting reads the index of a shard, so that must fit.
+            self._strategy(path, replace(problem, stored=0), resources)
+        return replace(problem, stored=self._count_stored(path))
+
+    def _strategy(self, path: str, problem: TransferProblem, resources: Resources) -> Strategy:
+        label = repr(path) if self._count_stored is None else f"{path!r} in {self._location!r}"
+        return resources.strategy(replace(problem, label=label))
+
+
+def _suits_cluster(source: Blueprint, target: Blueprint) -> bool:
+    """Whether workers can write the target themselves, or encode chunks for its one writer."""
+    large = source.layout.nbytes >= _TASK_NBYTES and not source.layout.dtype.hasobject
+    return large and (target.concurrent_stores or target.pipeline is not None)
+
+
+def _as_stored(spec: ArraySpec) -> TransferProblem:
+    """The problem of an array that its writer copies whole, with no chunk through the engine."""
+    itemsize = item_nbytes(spec.dtype)
+    end = Endpoint(spec.chunks or slab(spec.shape, _SLAB_NBYTES // itemsize), itemsize, math.inf)
+    return TransferProblem("", spec.shape, end, end, stored=0, identical=True)

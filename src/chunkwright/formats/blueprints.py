@@ -1,0 +1,59 @@
+"""How each format would store a new array, found out without writing one."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from chunkwright.model.copying import Blueprint
+from chunkwright.model.spec import ArraySpec, Format
+from chunkwright.storage.locations import is_remote
+
+if TYPE_CHECKING:
+    from chunkwright.formats.hdf5.trials import Trials
+
+
+class Blueprints:
+    """Gives the blueprint of an array that `Tree.create_array` would make at a location.
+
+    It runs the format's own code for that, and so raises and warns as the creation would.
+    """
+
+    def __init__(self, location: str, format: Format) -> None:
+        self._location, self._format = location, format
+        self._tried: dict[tuple[ArraySpec, bytes], Blueprint] = {}
+
+    def __call__(self, path: str, spec: ArraySpec) -> Blueprint:
+        label = f"{path!r} in {self._location!r}"
+        return (self._zarr if self._format.startswith("zarr") else self._hdf5)(spec, label)
+
+    def _zarr(self, spec: ArraySpec, label: str) -> Blueprint:
+        from chunkwright.formats.zarr.encoding import array_document
+        from chunkwright.formats.zarr.metadata import parse_array
+
+        version = int(self._format[-1])
+        meta = parse_array(array_document(spec, version, label), version, "", label)
+        if meta.pipeline is None:
+            # The copy will load it, so the memory budget must count it.
+            import chunkwright.formats.zarr.library  # noqa: F401
+        remote = meta.pipeline is not None and is_remote(self._location)
+        return Blueprint(meta.layout, meta.pipeline, remote, concurrent_stores=True)
+
+    def _hdf5(self, spec: ArraySpec, label: str) -> Blueprint:
+        if self._format == "netcdf4":
+            from chunkwright.formats.netcdf.defining import stored_spec
+
+            spec = stored_spec(spec, label)
+        if spec.dtype.hasobject or spec.dtype.metadata:
+            return self._trials.blueprint(spec, label)
+        # Specs are equal whatever their fills.
+        kind = spec, b"" if spec.fill_value is None else np.asarray(spec.fill_value).tobytes()
+        if kind not in self._tried:
+            self._tried[kind] = self._trials.blueprint(spec, label)
+        return self._tried[kind]
+
+    @cached_property
+    def _trials(self) -> "Trials":
+        from chunkwright.formats.hdf5.trials import Trials
+
+        return Trials()
