@@ -10,6 +10,7 @@ import pytest
 
 import chunkwright as cw
 from chunkwright import errors
+from chunkwright.model.transaction import Transaction
 
 SHAPE = (32, 2**16)
 SECONDS = 10
@@ -95,11 +96,10 @@ def test_a_failed_append_never_cuts_off_a_later_one(file):
 
 
 def test_ctrl_c_that_waited_for_a_commit_spoils_nothing(file, monkeypatch):
-    tree = type(file._session.tree)
-    real = tree.commit
+    real = Transaction.commit
     file["a"][0] = 1
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tree, "commit", lambda t: (os.kill(os.getpid(), signal.SIGINT), real(t)))
+        patch.setattr(Transaction, "commit", lambda t: (os.kill(os.getpid(), signal.SIGINT), real(t)))
         file.commit()
     file["a"][1] = 2
     file.commit()

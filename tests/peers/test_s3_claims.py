@@ -11,7 +11,7 @@ from support.buckets import VALUES, stock_values, upload
 import chunkwright as cw
 from chunkwright.commit.upload import claim
 from chunkwright.errors import BusyError, ExistsError, FileError
-from chunkwright.formats.zarr.recovery import recover_zarr
+from chunkwright.formats.zarr.opening import recover_zarr
 
 RECORD = ".chunkwright/upload.json"
 

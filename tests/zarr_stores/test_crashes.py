@@ -14,7 +14,7 @@ from support.folder_crashes import Drive, before_each_step
 from support.zarr_trees import add, files_in, opened, read, write
 
 from chunkwright.errors import CorruptError, FileError, FormatError
-from chunkwright.formats.zarr.recovery import recover_zarr
+from chunkwright.formats.zarr.opening import recover_zarr
 from chunkwright.system import locks
 
 VALUES = np.arange(1, 9, dtype="i2").reshape(4, 2)

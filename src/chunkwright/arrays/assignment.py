@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.arrays.array import Array
+from chunkwright.arrays.stored import StoredArray
 from chunkwright.arrays.bulk import SelectionTarget, copy_into
 from chunkwright.arrays.meaning import warn_of_other_meaning
 from chunkwright.arrays.streams import Stream
@@ -22,10 +22,10 @@ _SMALL_NBYTES = 4 * 2**20
 """Values up to this size are simply read and cast in one piece."""
 
 
-def assign(array: Array, key: Any, values: Any, *, blank: bool = False) -> None:
-    """`blank` says that the array is new, and will be deleted if this fails."""
+def assign(array: StoredArray, key: Any, values: Any, *, blank: bool = False) -> None:
+    """Do `array[key] = values`. A `blank` array is new, and is deleted if this fails."""
     session = array._session
-    if isinstance(values, Array) and not blank:
+    if isinstance(values, StoredArray) and not blank:
         warn_of_other_meaning(array, values)
     if isinstance(values, np.ndarray):
         values = _unmasked(values, array)
@@ -51,7 +51,8 @@ def assign(array: Array, key: Any, values: Any, *, blank: bool = False) -> None:
             copy_into(SelectionTarget(array, layout, selection), values, session, blank=blank)
 
 
-def append(array: Array, values: Any, axis: int) -> None:
+def append(array: StoredArray, values: Any, axis: int) -> None:
+    """Grow `array` along `axis` by `values`, and shrink it again if they cannot be written."""
     session, name = array._session, array.name
     values = described(values, array.dtype, array._label)
     with session.pending.steps(), ExitStack() as stack:
@@ -68,7 +69,7 @@ def append(array: Array, values: Any, axis: int) -> None:
         assign(array, (*[slice(None)] * axis, place), values)
 
 
-def _shrink(array: Array, grown: Shape, before: Shape) -> bool:
+def _shrink(array: StoredArray, grown: Shape, before: Shape) -> bool:
     """Take back an append. False if another thread has appended behind it."""
     with array._session.writing() as tree:
         now = tree.own_shape(array.name)
@@ -77,7 +78,7 @@ def _shrink(array: Array, grown: Shape, before: Shape) -> bool:
     return now in (grown, before)
 
 
-def _appended(array: Array, shape: Shape, axis: int) -> int | None:
+def _appended(array: StoredArray, shape: Shape, axis: int) -> int | None:
     """How many steps values of that shape add, or None if they are one step without the axis."""
     own = array.shape
     others = (*own[:axis], *own[axis + 1 :])
@@ -91,7 +92,7 @@ def _appended(array: Array, shape: Shape, axis: int) -> int | None:
     return shape[axis]
 
 
-def _write(array: Array, key: Any, values: Any) -> None:
+def _write(array: StoredArray, key: Any, values: Any) -> None:
     with array._session.writing():
         access = array._session.access(array.name)
         layout, label = access.layout, access.label
@@ -100,7 +101,7 @@ def _write(array: Array, key: Any, values: Any) -> None:
         access.write(key, cast(values, layout, label))
 
 
-def _unmasked(values: Any, array: Array) -> Any:
+def _unmasked(values: Any, array: StoredArray) -> Any:
     """Masked cells become missing ones in netCDF. Other formats have no such thing."""
     if not hasattr(values, "filled") or array._session.tree.format != "netcdf4":
         return values
@@ -116,23 +117,23 @@ def _in_cell(value: Any, dtype: np.dtype[Any]) -> Values:
     return cell
 
 
-def _must_load(array: Array, selection: Selection, values: Any) -> bool:
+def _must_load(array: StoredArray, selection: Selection, values: Any) -> bool:
     size = math.prod(values.shape)
-    sparse_source = isinstance(values, Array) and size * values.dtype.itemsize > 2**16
+    sparse_source = isinstance(values, StoredArray) and size * values.dtype.itemsize > 2**16
     small = size * item_nbytes(values.dtype) <= _SMALL_NBYTES and not sparse_source
     broadcast_stream = isinstance(values, Stream) and size != math.prod(selection.shape)
     return small or broadcast_stream or selection.point_shape is not None or _is_same(array, values)
 
 
-def _is_same(array: Array, values: Any) -> bool:
-    if not isinstance(values, Array) or values._session is not array._session:
+def _is_same(array: StoredArray, values: Any) -> bool:
+    if not isinstance(values, StoredArray) or values._session is not array._session:
         return False
     session = array._session
     identity = session.tree.identity
     return session.reading(lambda: bool(identity(values.name) == identity(array.name)))
 
 
-def _loaded(values: Any, array: Array) -> Values:
+def _loaded(values: Any, array: StoredArray) -> Values:
     if isinstance(values, np.ndarray) and values.dtype == array.dtype:
         return values
     nbytes = math.prod(values.shape) * (values.dtype.itemsize + array.dtype.itemsize)

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.arrays.array import Array
+from chunkwright.arrays.stored import StoredArray
 from chunkwright.arrays.generated import Generated
+from chunkwright.arrays.meaning import warn_of_other_meaning
 from chunkwright.arrays.session import Session
 from chunkwright.arrays.streams import Stream
 from chunkwright.arrays.values import cast
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Transfer
-from chunkwright.errors import BudgetError, ReadOnlyError
+from chunkwright.errors import BudgetError, DataError, ReadOnlyError
 from chunkwright.model.backing import Backing, Layout, RegionBacking
 from chunkwright.model.grid import Box, slab
 from chunkwright.model.selection import Selection
@@ -34,7 +35,7 @@ class SlicedSource(RegionBacking):
         target, self._target_label = into.layout, into.label
         self.label = f"the values of shape {tuple(values.shape)} to {into.label}"
         shape, chunks = target.shape, _chunks_of(values)
-        self._as_it_is = isinstance(values, Array) and values.shape == shape
+        self._as_it_is = isinstance(values, StoredArray) and values.shape == shape
         if isinstance(values, Generated | np.ndarray) and self._map is None:
             chunks = target.chunks
         elif chunks is None or tuple(values.shape) != shape:
@@ -43,7 +44,7 @@ class SlicedSource(RegionBacking):
         self.layout = Layout(shape, target.dtype, chunks, target.fill)
         self.concurrent_reads = isinstance(values, Generated | np.ndarray)
         # Ours and Dask's read a large box on all cores.
-        self.whole_boxes = isinstance(values, Array) or hasattr(values, "dask")
+        self.whole_boxes = isinstance(values, StoredArray) or hasattr(values, "dask")
 
     def read(self, box: Box, out: Values) -> None:
         # The source makes a copy or two of what it is asked for, which the budget does not count.
@@ -81,7 +82,7 @@ class SelectionTarget(RegionBacking):
 
     whole_boxes = True
 
-    def __init__(self, array: Array, layout: Layout, selection: Selection) -> None:
+    def __init__(self, array: StoredArray, layout: Layout, selection: Selection) -> None:
         self._array, self._selection = array, selection
         self.label, self.written = array._label, False
         # Both shapes have the same lengths above 1 in the same order; that pairs their axes.
@@ -116,7 +117,7 @@ class SelectionTarget(RegionBacking):
 
 
 def _chunks_of(values: Any) -> Shape | None:
-    """h5py, zarr and we give a length for each axis; Dask and xarray give every block's."""
+    """The chunk shape of a foreign array, if any. Dask and xarray list every block's length."""
     chunks = getattr(values, "chunks", None)
     if not isinstance(chunks, tuple) or len(chunks) != len(values.shape):
         return None
@@ -124,7 +125,7 @@ def _chunks_of(values: Any) -> Shape | None:
 
 
 def copy_into(target: SelectionTarget, values: Any, session: Session, *, blank: bool) -> None:
-    """`blank` says that the array is new, and will be deleted if this fails."""
+    """Copy `values` a block at a time. A `blank` array is new, and is deleted if this fails."""
 
     def transfer(source: Backing) -> Transfer:
         ends = open_access(source, session.workers), open_access(target, session.workers)
@@ -144,14 +145,39 @@ def copy_into(target: SelectionTarget, values: Any, session: Session, *, blank: 
                 source = stack.enter_context(values._backing(target, folder, in_order))
             else:
                 source = SlicedSource(values, target)
-            run_transfer(transfer(source), session)
+            _run(transfer(source), session)
     except BaseException:
         if target.written:
             session.pending.fail()
         raise
 
 
-def run_transfer(transfer: Transfer, session: Session) -> None:
+def merge(array: StoredArray, delta: StoredArray) -> None:
+    """Copy into `array` just the chunks that `delta` stores."""
+    warn_of_other_meaning(array, delta)
+    with array._session.writing():
+        for name in ("shape", "chunks"):
+            if getattr(array, name) != getattr(delta, name):
+                raise DataError(
+                    f"cannot merge {delta._label} into {array._label}: its {name} is "
+                    f"{getattr(delta, name)}, not {getattr(array, name)}. Create it like that."
+                )
+        if not np.can_cast(delta.dtype, array.dtype):
+            raise DataError(
+                f"cannot merge {delta._label} into {array._label}: {delta.dtype} values do not "
+                f"all fit in {array.dtype}. Create it like its target."
+            )
+
+        def take() -> None:
+            source, target = delta._session.access(delta.name), array._session.access(array.name)
+            _run(Transfer(source, target, only_stored=True), array._session)
+
+        # A second attempt would not take back the chunks of the first, so ask that none be needed.
+        with delta._session.tree.block_commits():
+            delta._session.reading(take)
+
+
+def _run(transfer: Transfer, session: Session) -> None:
     if transfer.idle:
         return
     strategy = _strategy(transfer, session)
@@ -162,7 +188,7 @@ def run_transfer(transfer: Transfer, session: Session) -> None:
 
 
 def _strategy(transfer: Transfer, session: Session) -> Strategy:
-    """A copy that does not fit beside the write buffer takes the whole budget."""
+    """Choose how to copy: beside the write buffer if that fits, or else in the whole budget."""
     job, cores = transfer.job(spillable=session.scratch is not None), session.workers.threads
     try:
         return choose_strategy(job, session.spare_memory, cores)

@@ -127,11 +127,7 @@ class StagedOutput(ABC):
         if isinstance(error, FileError):
             return error
         if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
-            return ExistsError(
-                errno.EEXIST,
-                f"{self.location!r} exists already. Choose another name, or replace it with "
-                "--overwrite (in Python, overwrite=True or mode 'w').",
-            )
+            return exists_already(self.location)
         if error.errno == errno.ENOENT:
             return MissingFileError(
                 errno.ENOENT,
@@ -231,6 +227,14 @@ class NewFolder(StagedOutput):
             disk.sync_folder(os.path.dirname(self.target))
         with suppress(OSError):
             disk.remove(old)
+
+
+def exists_already(location: str) -> ExistsError:
+    return ExistsError(
+        errno.EEXIST,
+        f"{location!r} exists already. Choose another name, or replace it with --overwrite "
+        "(in Python, overwrite=True or mode 'w').",
+    )
 
 
 def changed_meanwhile(location: str, *, created: bool) -> BusyError:

@@ -6,7 +6,7 @@ from chunkwright.engine.coder import ChunkCoder
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
 from chunkwright.engine.writer import ChunkWriter
-from chunkwright.formats.appending import AppendOperations
+from chunkwright.model.appending import AppendOperations
 from chunkwright.model.backing import ChunkBacking, Encoded
 from chunkwright.model.grid import Box
 from chunkwright.model.pipeline import Pipeline, allocate

@@ -1,35 +1,9 @@
-"""Arrays that grow along their first axis, over many small commits."""
+"""Choose the quickest way to append to a tree's arrays."""
 
+from chunkwright.model.appending import AppendOperations
 from chunkwright.model.tree import Tree
-from chunkwright.model.types import Shape, Values
 
-
-class AppendOperations:
-    """The changes that a log makes again and again. A format may have quicker ways to them."""
-
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
-
-    def in_place(self, path: str) -> bool:
-        """Whether `extend` can add to a part-filled chunk without storing it anew."""
-        return False
-
-    def extend(self, path: str, start: int, values: Values) -> None:
-        """Lengthen an `in_place` array from `start` by `values`."""
-        raise NotImplementedError
-
-    def resize(self, path: str, shape: Shape) -> None:
-        self.tree.resize(path, shape)
-
-    def count(self, path: str, name: str, value: int) -> None:
-        """Change an integer attribute that exists."""
-        self.tree.set_attr(path, name, value)
-
-    def mark_non_append(self) -> None:
-        """Call this before any change that is more than an append."""
-
-    def commit(self) -> None:
-        self.tree.transaction.commit()
+__all__ = ["AppendOperations", "append_operations"]
 
 
 def append_operations(tree: Tree) -> AppendOperations:

@@ -116,7 +116,7 @@ def recover(path: str, *, force: bool = False) -> list[str]:
     location = journal_owner(location_of(path))
     places = (location, staging_path(os.path.realpath(location)))
     if is_remote(location) or any(map(os.path.isdir, places)):
-        from chunkwright.formats.zarr.recovery import recover_zarr
+        from chunkwright.formats.zarr.opening import recover_zarr
 
         done = recover_zarr(location)
     else:

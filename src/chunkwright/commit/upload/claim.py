@@ -128,7 +128,7 @@ class ClaimedBucket(Bucket):
         return type(self), (self._claimed.location, self._folder, self._token)
 
     def within(self, folder: str) -> Bucket:
-        return type(self)(self._claimed.location, under(self._folder, folder), self._token)
+        return ClaimedBucket(self._claimed.location, under(self._folder, folder), self._token)
 
     def put_many(self, items: Sequence[tuple[str, Parts | None]]) -> None:
         self._check()

@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 from h5py import h5a, h5t
 
-from chunkwright.formats.appending import AppendOperations
+from chunkwright.model.appending import AppendOperations
 from chunkwright.formats.hdf5.file.writing import WritingFile
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import write_box
@@ -55,7 +55,7 @@ class Hdf5AppendOperations(AppendOperations):
 
     def commit(self) -> None:
         before = self._file.h5
-        self._file.commit()
+        super().commit()
         self._file.appending = True
         if self._file.h5 is not before:
             self._forget()

@@ -1,4 +1,4 @@
-"""From a location and a mode to a transaction on the right kind of store."""
+"""Open or recover a Zarr store by the commit protocol that suits its location."""
 
 import errno
 import os
@@ -8,14 +8,16 @@ from contextlib import ExitStack, closing
 
 from chunkwright.errors import FormatError, MissingFileError, UnsupportedError
 from chunkwright.formats.foreign import foreign_zip
-from chunkwright.formats.zarr.documents import format_at
-from chunkwright.formats.zarr.transactions import (
-    FolderDraft,
-    FolderReading,
-    FolderUpdate,
-    Transaction,
+from chunkwright.commit.folder.transaction import (
+    FolderSnapshot,
+    FolderTransaction,
     is_empty_folder,
+    recover_store,
 )
+from chunkwright.commit.store import OpenStore, StoreFormat
+from chunkwright.formats.zarr import names
+from chunkwright.formats.zarr.documents import format_at, read_nodes
+from chunkwright.formats.zarr.foreign_files import require_deletable
 from chunkwright.model.tree import Mode
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import KeyStore
@@ -23,6 +25,32 @@ from chunkwright.storage.s3.bucket import Bucket, in_place, is_s3
 from chunkwright.storage.zip import ZipArchive
 
 _FILE_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".h5", ".hdf5", ".he5", ".nxs", ".zip")
+_CHUNK_NAME = re.compile(r"(?:^|/)(?:c|(?:c\.)?[0-9]+(?:\.[0-9]+)*)$")
+
+
+class _ZarrFormat(StoreFormat):
+    name = "Zarr"
+    group_names = ("zarr.json", ".zgroup")
+    node_names = names.NODE_NAMES
+    is_metadata = staticmethod(names.is_metadata)
+    writing_order = staticmethod(names.writing_order)
+    check_deletable = staticmethod(require_deletable)
+
+    def is_chunk(self, key: str) -> bool:
+        return _CHUNK_NAME.search(key) is not None
+
+    def is_in(self, store: KeyStore) -> bool:
+        return format_at(store) is not None
+
+    def is_intact(self, store: KeyStore) -> bool:
+        try:
+            version = format_at(store)
+            return version is not None and bool(read_nodes(store, [""], version))
+        except FormatError:
+            return False
+
+
+_ZARR = _ZarrFormat()
 
 
 def is_zarr(location: str) -> bool:
@@ -33,16 +61,15 @@ def is_zarr(location: str) -> bool:
         return format_at(Folder(location, location)) is not None
     if not os.path.isfile(location) or not zipfile.is_zipfile(location):
         return False
-    store = _unzipped(location)
-    try:
+    with closing(_unzipped(location)) as store:
         return format_at(store) is not None
-    finally:
-        store.close()
 
 
-def begin(location: str, mode: Mode, *, durable: bool, resumable: bool) -> Transaction:
+def open_store(
+ location: str, mode: Mode, *, durable: bool = True, resumable: bool = False) -> OpenStore:
+    """The store's last commit, or in any mode but "r" a transaction on it."""
     if is_s3(location):
-        return _begin_remote(Bucket(location), mode, resumable=resumable)
+        return _open_bucket(Bucket(location), mode, resumable=resumable)
     if re.match(r"[A-Za-z][\w+.-]*://", location):
         raise UnsupportedError(
             f"cannot open {location!r}: the only URLs that work start with s3://. Give a local "
@@ -52,16 +79,25 @@ def begin(location: str, mode: Mode, *, durable: bool, resumable: bool) -> Trans
     if mode in ("w", "x") or (mode == "a" and (not present or is_empty_folder(location))):
         if location.lower().endswith(".zip"):
             raise _read_only_zip(location)
-        return FolderDraft(location, overwrite=mode == "w", durable=durable, resumable=resumable)
+        return FolderTransaction(location, _ZARR, durable=durable, new=True, overwrite=mode == "w", resumable=resumable)
     if not present:
         raise _missing(location)
     if not os.path.isdir(location):
-        return Transaction(_zipped_store(location, mode))
+        return OpenStore(_zipped_store(location, mode))
     if mode == "r":
-        return FolderReading(location)
+        return FolderSnapshot(location, _ZARR)
     if not is_zarr(location):
         raise no_store(Folder(location, location))
-    return FolderUpdate(location, location, durable=durable, draft=None)
+    return FolderTransaction(location, _ZARR, durable=durable)
+
+
+def recover_zarr(location: str) -> list[str]:
+    """Finish or drop what a dead writer left, and return a clause for each thing done."""
+    if not is_s3(location):
+        return recover_store(location, _ZARR)
+    from chunkwright.commit.upload.transaction import recover_upload
+
+    return recover_upload(Bucket(location), _ZARR)
 
 
 def no_store(store: KeyStore) -> OSError:
@@ -73,8 +109,8 @@ def no_store(store: KeyStore) -> OSError:
     )
 
 
-def _begin_remote(bucket: Bucket, mode: Mode, *, resumable: bool) -> Transaction:
-    from chunkwright.formats.zarr import uploads
+def _open_bucket(bucket: Bucket, mode: Mode, *, resumable: bool) -> OpenStore:
+    from chunkwright.commit.upload.transaction import UploadTransaction, last_upload
 
     if bucket.location.lower().endswith(_FILE_SUFFIXES) and format_at(bucket) is None:
         raise UnsupportedError(
@@ -82,10 +118,10 @@ def _begin_remote(bucket: Bucket, mode: Mode, *, resumable: bool) -> Transaction
             "Work on a local copy of the file, or end the name in .zarr."
         )
     if mode == "r":
-        return uploads.BucketReading(bucket.location)
+        return OpenStore(last_upload(bucket.location, _ZARR))
     if mode == "r+" or (mode == "a" and format_at(bucket) is not None):
         raise in_place(bucket.location)
-    return uploads.Upload(bucket, overwrite=mode == "w", resumable=resumable)
+    return UploadTransaction(bucket, _ZARR, overwrite=mode == "w", resumable=resumable)
 
 
 def _zipped_store(location: str, mode: Mode) -> ZipArchive:

@@ -26,10 +26,10 @@ from chunkwright.formats.zarr.foreign_files import (
 from chunkwright.formats.zarr.metadata import V3_FIELDS, ArrayMeta, parse_array
 from chunkwright.formats.zarr.names import METADATA_NAMES, check_distinct, check_names, name_fault
 from chunkwright.formats.zarr.nczarr import STRUCTURE, Nczarr, restate
-from chunkwright.formats.zarr.opening import begin, is_zarr, no_store
+from chunkwright.formats.zarr.opening import open_store, is_zarr, no_store
 from chunkwright.formats.zarr.resizing import blank_margin
-from chunkwright.formats.zarr.transactions import Transaction
-from chunkwright.model import transaction as contract
+from chunkwright.commit.store import OpenStore, StoreTransaction
+from chunkwright.model.transaction import Participant
 from chunkwright.model.backing import Backing
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.spec import ArraySpec, Description
@@ -64,40 +64,38 @@ def open_zarr(
         raise OptionError(f"there is no Zarr format {zarr_format!r}. Choose 2 or 3.")
     if mode == "w" and is_zarr(location):
         spare = (source.notes[0], source._folder("/")) if isinstance(source, ZarrTree) else None
-        with closing(begin(location, "r", durable=durable, resumable=False)) as old:
+        with closing(open_store(location, "r")) as old:
             require_no_foreign_files(old.store, old.top, spare)
-    transaction = begin(location, mode, durable=durable, resumable=resumable)
+    opened = open_store(location, mode, durable=durable, resumable=resumable)
     try:
-        return ZarrTree(location, transaction, zarr_format, writable=mode != "r")
+        return ZarrTree(location, opened, zarr_format)
     except BaseException:
-        transaction.close()
+        opened.close()
         raise
 
 
-class ZarrTree(Tree):
-    def __init__(
-        self, location: str, transaction: Transaction, zarr_format: int, *, writable: bool
-    ) -> None:
-        self.location = location
-        self._transaction = _Changes(self) if writable else None
-        self._protocol, self._closed = transaction, False
-        self._start(zarr_format if transaction.new else None)
+class ZarrTree(Tree, Participant):
+    """A Zarr store. Changes to its metadata wait in memory for the commit."""
+
+    _transaction: StoreTransaction | None = None
+
+    def __init__(self, location: str, opened: OpenStore, zarr_format: int) -> None:
+        self.location, self._closed = location, False
+        self._opened = self.snapshot = opened
+        self._start(zarr_format if opened.new else None)
+        if isinstance(opened, StoreTransaction):
+            self._transaction = opened
+            opened.enlist(self)
 
     @property
     def notes(self) -> tuple[KeyStore, str]:
         """A store and a folder in it for a job's own keys, which go when a new store appears."""
-        return self._protocol.store, f"{WORK}/notes"
-
-    def stale(self) -> bool:
-        return self._protocol.stale()
+        return self._opened.store, f"{WORK}/notes"
 
     def refresh(self) -> None:
         if self.stale():
-            self._protocol.refresh()
+            self._opened.refresh()
             self._start(None)
-
-    def block_commits(self) -> AbstractContextManager[None]:
-        return self._protocol.block_commits()
 
     def kind(self, path: str) -> Kind | None:
         node = self._open().get(self._folder(path))
@@ -246,49 +244,36 @@ class ZarrTree(Tree):
             raise UnsupportedError(f"cannot delete the top of {self.location!r}. Remove the store.")
         catalog.remove(self._folder(path))
 
-    def _rollback(self) -> None:
-        zarr_format = self._open().zarr_format
-        try:
-            self._protocol.rollback()
-        finally:
-            self._start(zarr_format)
-
     def close(self, *, commit: bool = False) -> None:
-        if self._closed:
-            return
         try:
-            if commit:
-                self._commit(last=True)
+            self._opened.close(commit=commit)
         finally:
             self._closed = True
-            self._protocol.close()
 
-    def _commit(self, *, last: bool) -> None:
-        catalog = self._open()
-        try:
-            self._protocol = self._protocol.commit(catalog.pending(), last=last)
-        except BaseException:
-            if not self._protocol.new:
-                with suppress(OSError):
-                    self._rollback()  # Or the metadata would outlive the chunks that it describes.
-            raise
-        if catalog.new:
-            self._start(catalog.zarr_format)
-            if self._protocol.top:
-                # It appeared inside a larger store, whose consolidated metadata must learn of it.
-                self._catalog.put(self._protocol.top, self._node("/"))
-                self._commit(last=last)
-        else:
-            catalog.mark_committed()
+    def before_commit(self) -> None:
+        (self._transaction or self._refuse()).metadata = self._catalog.pending()
+
+    def after_commit(self) -> None:
+        if not self._catalog.new:
+            self._catalog.mark_committed()
+            return
+        self._start(self._catalog.zarr_format)
+        if top := self._opened.top:
+            # It appeared inside a larger store, whose consolidated metadata must learn of it.
+            self._catalog.put(top, self._node("/"))
+            self.transaction.commit()
+
+    def after_rollback(self) -> None:
+        self._start(self._catalog.zarr_format)
 
     def _start(self, zarr_format: int | None) -> None:
-        transaction = self._protocol
-        zarr_format = zarr_format or format_at(transaction.store, transaction.top)
+        opened = self._opened
+        zarr_format = zarr_format or format_at(opened.store, opened.top)
         if zarr_format is None:
-            raise no_store(transaction.store)
+            raise no_store(opened.store)
         self.format = "zarr2" if zarr_format == 2 else "zarr3"
         self.native_order = zarr_format == 3
-        self._catalog = ZarrCatalog(transaction.store, zarr_format, new=transaction.new)
+        self._catalog = ZarrCatalog(opened.store, zarr_format, new=opened.new)
 
     def _open(self) -> ZarrCatalog:
         if self._closed:
@@ -297,7 +282,7 @@ class ZarrTree(Tree):
 
     def _changing(self) -> ZarrCatalog:
         catalog = self._open()
-        self._protocol.check_writable()
+        (self._transaction or self._refuse()).check_writable()
         return catalog
 
     def _add(self, path: str, node: ZarrNode) -> None:
@@ -326,7 +311,7 @@ class ZarrTree(Tree):
                 yield key.removeprefix(under(folder)), [(key, nbytes)]
 
     def _folder(self, path: str) -> str:
-        return f"{self._protocol.top}{path}".strip("/")
+        return f"{self._opened.top}{path}".strip("/")
 
     def _label(self, path: str) -> str:
         return f"{path!r} in {self.location!r}"
@@ -346,24 +331,6 @@ class ZarrTree(Tree):
                 self._open().store, self._folder(path), node, self._label(path)
             )
         return node.meta
-
-
-class _Changes(contract.Transaction):
-    def __init__(self, tree: ZarrTree) -> None:
-        self._tree, self.location = tree, tree.location
-
-    @property
-    def closed(self) -> bool:
-        return self._tree._closed
-
-    def _commit(self, *, last: bool) -> None:
-        self._tree._commit(last=last)
-
-    def _rollback(self) -> None:
-        self._tree._rollback()
-
-    def _release(self) -> None:
-        self._tree.close()
 
 
 def _listed_dims(node: ZarrNode, names: Any) -> tuple[str | None, ...] | None:

@@ -1,19 +1,12 @@
 """Open or create an HDF5 file. docs/transactions.md says what its handles promise."""
 
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Literal, TypeAlias
 
 from h5py import h5f, h5p
 
-from chunkwright.commit.journal.claim import FileClaim, claim_file, mark_as_ours
-from chunkwright.commit.publish import NewFile
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.file.reading import ReadingFile
 from chunkwright.formats.hdf5.file.writing import WritingFile
-from chunkwright.model.messages import file_error
-from chunkwright.system import signals
 
 __all__ = ["Hdf5File", "WritingFile", "create_file", "open_file"]
 
@@ -24,14 +17,11 @@ Libver: TypeAlias = tuple[int, int] | tuple[str, str]
 def open_file(
     location: str, mode: Literal["r", "r+"] = "r", *, durable: bool = True, appending: bool = False
 ) -> Hdf5File:
-    """`appending` is for logs, which other programs read while arrays grow."""
+    """Open a file that exists. `appending` is for logs, which other programs read as they grow."""
     if mode == "r":
         return ReadingFile(location)
-    with _setting_up(location) as cleanup:
-        update = claim_file(os.path.realpath(location), location, cleanup, durable=durable)
-        update.journal.recover(update.data, update.marks)
-        libver = _bounds(None, appending)
-        return WritingFile(location, update, cleanup.pop_all(), libver=libver, appending=appending)
+    libver = _bounds(None, appending)
+    return WritingFile(location, durable=durable, libver=libver, appending=appending)
 
 
 def create_file(
@@ -43,30 +33,19 @@ def create_file(
     durable: bool = True,
     appending: bool = False,
 ) -> WritingFile:
-    """A file that appears at its first commit."""
-    with _setting_up(location) as cleanup:
-        aside = cleanup.enter_context(NewFile(location, overwrite=overwrite, durable=durable))
-        update = FileClaim(
-            aside.descriptor, mark_as_ours(aside.path, location, cleanup), aside.journal
-        )
-        new = aside, _in_creation_order() if fcpl is None else fcpl
-        bounds = _bounds(libver, appending)
-        return WritingFile(
-            location, update, cleanup.pop_all(), libver=bounds, appending=appending, new=new
-        )
-
-
-@contextmanager
-def _setting_up(location: str) -> Iterator[ExitStack]:
-    try:
-        with signals.deferred, ExitStack() as cleanup:
-            yield cleanup
-    except OSError as error:
-        raise file_error(error, f"write {error.filename or location!r}") from None
+    """Create a file, which appears at its first commit."""
+    return WritingFile(
+        location,
+        durable=durable,
+        libver=_bounds(libver, appending),
+        appending=appending,
+        fcpl=_in_creation_order() if fcpl is None else fcpl,
+        overwrite=overwrite,
+    )
 
 
 def _bounds(libver: Libver | None, appending: bool) -> tuple[int, int]:
-    """HDF5 writes each object in the oldest version allowed that can hold it.
+    """The versions of the format to allow. HDF5 writes each object in the oldest that will do.
 
     1.8 brings attributes of any size, and its B-trees cost only the chunks that are stored.
     1.10 brings the chunk index that can be read while it grows.
