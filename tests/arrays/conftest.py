@@ -18,7 +18,7 @@ class Place:
         self.path = self.folder / f"f {next(self._numbers)} é[1]{suffix}"
         return cw.open(self.path, "w", zarr_format=zarr_format, durable=False, **options)
 
-    def native_reader(self, name):
+    def stock(self, name):
         if self.format == "hdf5":
             import h5py
             import hdf5plugin  # noqa: F401

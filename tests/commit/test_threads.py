@@ -99,7 +99,9 @@ def test_ctrl_c_that_waited_for_a_commit_spoils_nothing(file, monkeypatch):
     real = Transaction.commit
     file["a"][0] = 1
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Transaction, "commit", lambda t: (os.kill(os.getpid(), signal.SIGINT), real(t)))
+        patch.setattr(
+            Transaction, "commit", lambda t: (os.kill(os.getpid(), signal.SIGINT), real(t))
+        )
         file.commit()
     file["a"][1] = 2
     file.commit()

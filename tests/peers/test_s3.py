@@ -27,8 +27,7 @@ from chunkwright.errors import (
     PermissionDeniedError,
     UnsupportedError,
 )
-from chunkwright.formats.zarr.opening import is_zarr
-from chunkwright.formats.zarr.opening import recover_zarr
+from chunkwright.formats.zarr.opening import is_zarr, recover_zarr
 from chunkwright.formats.zarr.tree import open_zarr
 from chunkwright.storage.s3.bucket import Bucket
 

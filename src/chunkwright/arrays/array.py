@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from chunkwright.arrays.blocks import Blocks, iter_blocks
 from chunkwright.arrays.creation import axis_of, lengths
 from chunkwright.arrays.stored import StoredArray, computed
 from chunkwright.errors import MissingObjectError, OptionError, WrongTypeError
-from chunkwright.model.spec import ArraySpec
-from chunkwright.model.types import Shape, Values
+from chunkwright.model.types import Values
 
 
 class Array(StoredArray):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.arrays.stored import StoredArray
 from chunkwright.arrays.bulk import SelectionTarget, copy_into
 from chunkwright.arrays.meaning import warn_of_other_meaning
+from chunkwright.arrays.stored import StoredArray
 from chunkwright.arrays.streams import Stream
 from chunkwright.arrays.values import cast, check_is_values, described
 from chunkwright.engine.transfer import item_nbytes

@@ -4,11 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from chunkwright.arrays.stored import StoredArray
 from chunkwright.engine.workers import read_ahead
-from chunkwright.errors import DataError, SelectionError
+from chunkwright.errors import SelectionError
 from chunkwright.model.grid import Box, Grid, slab
 from chunkwright.model.selection import select
 from chunkwright.model.types import Shape, Values

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.arrays.stored import StoredArray
 from chunkwright.arrays.generated import Generated
 from chunkwright.arrays.meaning import warn_of_other_meaning
 from chunkwright.arrays.session import Session
+from chunkwright.arrays.stored import StoredArray
 from chunkwright.arrays.streams import Stream
 from chunkwright.arrays.values import cast
 from chunkwright.engine.routes import open_access

@@ -5,11 +5,11 @@ from typing import Any, cast
 import numpy as np
 from h5py import h5a, h5t
 
-from chunkwright.model.appending import AppendOperations
 from chunkwright.formats.hdf5.file.writing import WritingFile
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import write_box
 from chunkwright.formats.hdf5.tree import Hdf5Tree
+from chunkwright.model.appending import AppendOperations
 from chunkwright.model.grid import Box
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape, Values

@@ -6,8 +6,6 @@ import re
 import zipfile
 from contextlib import ExitStack, closing
 
-from chunkwright.errors import FormatError, MissingFileError, UnsupportedError
-from chunkwright.formats.foreign import foreign_zip
 from chunkwright.commit.folder.transaction import (
     FolderSnapshot,
     FolderTransaction,
@@ -15,6 +13,8 @@ from chunkwright.commit.folder.transaction import (
     recover_store,
 )
 from chunkwright.commit.store import OpenStore, StoreFormat
+from chunkwright.errors import FormatError, MissingFileError, UnsupportedError
+from chunkwright.formats.foreign import foreign_zip
 from chunkwright.formats.zarr import names
 from chunkwright.formats.zarr.documents import format_at, read_nodes
 from chunkwright.formats.zarr.foreign_files import require_deletable
@@ -66,7 +66,8 @@ def is_zarr(location: str) -> bool:
 
 
 def open_store(
- location: str, mode: Mode, *, durable: bool = True, resumable: bool = False) -> OpenStore:
+    location: str, mode: Mode, *, durable: bool = True, resumable: bool = False
+) -> OpenStore:
     """The store's last commit, or in any mode but "r" a transaction on it."""
     if is_s3(location):
         return _open_bucket(Bucket(location), mode, resumable=resumable)
@@ -79,7 +80,9 @@ def open_store(
     if mode in ("w", "x") or (mode == "a" and (not present or is_empty_folder(location))):
         if location.lower().endswith(".zip"):
             raise _read_only_zip(location)
-        return FolderTransaction(location, _ZARR, durable=durable, new=True, overwrite=mode == "w", resumable=resumable)
+        return FolderTransaction(
+            location, _ZARR, durable=durable, new=True, overwrite=mode == "w", resumable=resumable
+        )
     if not present:
         raise _missing(location)
     if not os.path.isdir(location):

@@ -3,9 +3,10 @@
 import copy
 import errno
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import closing, suppress
 from typing import Any
 
+from chunkwright.commit.store import OpenStore, StoreTransaction
 from chunkwright.errors import (
     ClosedError,
     ExistsError,
@@ -26,13 +27,12 @@ from chunkwright.formats.zarr.foreign_files import (
 from chunkwright.formats.zarr.metadata import V3_FIELDS, ArrayMeta, parse_array
 from chunkwright.formats.zarr.names import METADATA_NAMES, check_distinct, check_names, name_fault
 from chunkwright.formats.zarr.nczarr import STRUCTURE, Nczarr, restate
-from chunkwright.formats.zarr.opening import open_store, is_zarr, no_store
+from chunkwright.formats.zarr.opening import is_zarr, no_store, open_store
 from chunkwright.formats.zarr.resizing import blank_margin
-from chunkwright.commit.store import OpenStore, StoreTransaction
-from chunkwright.model.transaction import Participant
 from chunkwright.model.backing import Backing
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.spec import ArraySpec, Description
+from chunkwright.model.transaction import Participant
 from chunkwright.model.tree import Kind, Mode, Tree, join, split
 from chunkwright.model.types import Shape
 from chunkwright.storage.keys import WORK, KeyStore, under
