@@ -5,14 +5,13 @@ from contextlib import closing, suppress
 
 import numpy as np
 
-from chunkwright.comparing.values import Budget
+from chunkwright.comparing.values import Budget, reads_in_turn, stored_coords
 from chunkwright.engine.access import Access
 from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Advance, item_nbytes
 from chunkwright.engine.workers import Workers, even_slices
 from chunkwright.errors import BudgetError, CorruptError
-from chunkwright.model.backing import RegionBacking
 from chunkwright.model.findings import Difference, ValuesToCheck
 from chunkwright.model.grid import Box
 from chunkwright.model.types import Coords
@@ -26,7 +25,7 @@ _COPIES_OF_A_CHUNK = 3
 def check_values(
     array: ValuesToCheck, workers: Workers, budget: Budget, advance: Advance
 ) -> tuple[list[Difference], int]:
-    """The damaged chunks, and how many bytes of values were looked at."""
+    """Find the damaged chunks of an array. Also count the bytes that were decoded."""
     memory, held, _ = budget
     access = open_access(array.backing, Workers(1))
     chunk_nbytes = Box.whole(access.layout.chunks).size * item_nbytes(access.layout.dtype)
@@ -38,7 +37,7 @@ def check_values(
             f"cannot check {access.label} within memory={format_size(memory)}: one of its chunks "
             f"has {format_size(chunk_nbytes)}. Raise memory to {-(-needed // 10**6)}MB."
         )
-    coords = _stored(access)  # Only now, as a listing is checked by reading chunks.
+    coords = stored_coords(access)  # Only now, as a listing is checked by reading chunks.
     if isinstance(access, ChunkAccess):
         access.backing.expect(len(coords))
 
@@ -55,15 +54,9 @@ def check_values(
     return found, int(sides.prod(axis=1).sum()) * access.layout.dtype.itemsize
 
 
-def _stored(access: Access) -> Coords:
-    coords = access.stored()
-    return access.grid.touched(Box.whole(access.layout.shape)) if coords is None else coords
-
-
 def _threads(access: Access, workers: Workers, room: int, batch_nbytes: int) -> int:
-    serial = isinstance(access.backing, RegionBacking) and not access.backing.concurrent_reads
     fitting = max(room, 0) // (_COPIES_OF_A_CHUNK * batch_nbytes)
-    return min(1 if serial else workers.threads, fitting)
+    return min(1 if reads_in_turn(access) else workers.threads, fitting)
 
 
 def _damaged(path: str, access: Access, coords: Coords) -> Iterator[Difference]:

@@ -31,6 +31,8 @@ _SMALL_NBYTES = 256 * KiB
 
 
 class Budget(NamedTuple):
+    """The memory and the scratch folder that a comparison may use."""
+
     nbytes: int
     held_nbytes: int
     """How much of it is taken already."""
@@ -40,7 +42,7 @@ class Budget(NamedTuple):
 def compare_values(
     pair: ValuesToCompare, workers: Workers, budget: Budget, advance: Advance
 ) -> tuple[list[Difference], int]:
-    """The first cell that differs, if any does, and how many bytes of values were looked at."""
+    """Find the first cell that differs, if any does. Also count the bytes that were compared."""
     first, second = (open_access(side.backing, workers) for side in (pair.first, pair.second))
     judge = _Judge(first, second, workers, pair.significant)
     if first.layout.nbytes and max(first.layout.chunk_nbytes, second.layout.chunk_nbytes) > MiB:
@@ -64,10 +66,20 @@ def compare_values(
     return [Difference(pair.path, "values", f"the value{where} is {shown}{more}", index)], nbytes
 
 
+def stored_coords(access: Access) -> Coords:
+    """The chunks that an array stores, or all of them if it cannot tell."""
+    coords = access.stored()
+    return access.grid.touched(Box.whole(access.layout.shape)) if coords is None else coords
+
+
+def reads_in_turn(access: Access) -> bool:
+    return isinstance(access.backing, RegionBacking) and not access.backing.concurrent_reads
+
+
 def _strategy(
     transfer: Transfer, budget: Budget, threads: int, stored: int | None = None
 ) -> Strategy:
-    """The room that a copy keeps for encoding serves to decode the second array and compare."""
+    """Plan the comparison as a copy, whose room for encoding serves to decode the second array."""
     job = replace(transfer.job(spillable=True), identical=False)
     job = job if stored is None else replace(job, stored=stored)
     if not os.access(budget.scratch, os.W_OK) or disk_usage(budget.scratch).free < 2 * job.nbytes:
@@ -119,9 +131,7 @@ class _Judge(Access):
         if self.compared == size:
             return
         done = np.concatenate(self._done)
-        stored = self._second.stored()
-        if stored is None:
-            stored = self.grid.touched(Box.whole(self.layout.shape))
+        stored = stored_coords(self._second)
         boxes = map(self.grid.box, without(stored, done))
         self._compare((box, np.broadcast_to(self.layout.fill, box.shape)) for box in boxes)
         blank_count = size - self.compared
@@ -132,9 +142,8 @@ class _Judge(Access):
             self._record(self.grid.box([int(i) for i in blank]).start, blank_count)
 
     def _compare(self, pieces: Iterable[tuple[Box, Values]]) -> None:
-        backing = self._second.backing
-        serial = isinstance(backing, RegionBacking) and not backing.concurrent_reads
-        (Workers(1) if serial else self.workers).each(self._compare_one, pieces)
+        workers = Workers(1) if reads_in_turn(self._second) else self.workers
+        workers.each(self._compare_one, pieces)
 
     def _compare_one(self, piece: tuple[Box, Values]) -> None:
         box, values = piece

@@ -35,7 +35,7 @@ _Path: TypeAlias = str | os.PathLike[str]
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """True if two files have equal contents, or if one file has no damage."""
+    """The report of `verify`: true if two files have equal contents, or one has no damage."""
 
     files: tuple[str, ...]
     differences: tuple[Difference, ...]
@@ -121,36 +121,27 @@ def verify_locations(
     progress: bool,
     whole_process: bool = False,
 ) -> Verification:
-    """With `whole_process`, `memory` also counts what the process holds already."""
-    workers = Workers(threads)
+    """Open and verify. With `whole_process`, `memory` also counts what the process holds."""
     with ExitStack() as stack:
         trees = [stack.enter_context(closing(open_tree(each))) for each in locations]
         held = resident_nbytes() if whole_process else 0
-        budget = _budget(memory, held, scratch)
-        return _run(trees, workers, budget, progress=progress)
+        return compare_trees(
+            *trees, memory=memory, held=held, threads=threads, scratch=scratch, progress=progress
+        )
 
 
 def compare_trees(
-    a: Tree,
-    b: Tree,
-    *,
+    *trees: Tree,
     memory: int | str | None = None,
     held: int = 0,
     threads: int | None = None,
     scratch: str | None = None,
     progress: bool = False,
 ) -> Verification:
-    """`verify` for trees that are open. `held` bytes of `memory` are taken already."""
-    budget = _budget(memory, held, scratch)
-    return _run([a, b], Workers(threads), budget, progress=progress)
-
-
-def _budget(memory: int | str | None, held: int, scratch: str | None) -> Budget:
+    """Do `verify` for one open tree or two. `held` bytes of `memory` are taken already."""
+    workers = Workers(threads)
     nbytes = held + default_budget() if memory is None else parse_size(memory, option="memory")
-    return Budget(nbytes, held, tempfile.gettempdir() if scratch is None else scratch)
-
-
-def _run(trees: list[Tree], workers: Workers, budget: Budget, *, progress: bool) -> Verification:
+    budget = Budget(nbytes, held, tempfile.gettempdir() if scratch is None else scratch)
     differences: list[Difference] = []
     notes, sizes = [], []
     weights = _weights(trees[0]) if progress else {}
@@ -164,9 +155,9 @@ def _run(trees: list[Tree], workers: Workers, budget: Budget, *, progress: bool)
                 sizes.append(item.nbytes)
             else:
                 weight = weights.get(item.path, 0)
-                found, nbytes = _read(item, workers, budget, bar, weight)
+                found, read_nbytes = _read(item, workers, budget, bar, weight)
                 differences += found
-                sizes.append(nbytes)
+                sizes.append(read_nbytes)
     locations = tuple(tree.location for tree in trees)
     return Verification(locations, tuple(differences), tuple(notes), len(sizes), sum(sizes))
 

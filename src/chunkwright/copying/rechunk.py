@@ -89,7 +89,12 @@ def run(request: CopyRequest) -> RechunkReport:
             return plan_schema(request, request.sources, overhead, workers).report()
 
         source = stack.enter_context(
-            open_source(request.sources, concat=request.concat, follow_links=request.follow_links)
+            open_source(
+                request.sources,
+                concat=request.concat,
+                follow_links=request.follow_links,
+                target_format=request.format,
+            )
         )
         if not request.dry_run:
             require_unread(request.target, source.inputs, in_place=request.in_place)

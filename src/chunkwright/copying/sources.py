@@ -11,6 +11,7 @@ from typing import Any
 from chunkwright.commit.sidecars import journal_path
 from chunkwright.errors import BusyError, Error, MissingFileError, OptionError, WrongTypeError
 from chunkwright.formats.opening import open_tree
+from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
 from chunkwright.storage.locations import absolute, is_remote, location_of
 from chunkwright.storage.stamps import Stamps
@@ -78,7 +79,7 @@ class OpenSource:
 
 @contextmanager
 def open_source(
-    locations: list[str], *, concat: str | int | None, follow_links: bool
+    locations: list[str], *, concat: str | int | None, follow_links: bool, target_format: Format
 ) -> Iterator[OpenSource]:
     """Open sources as one tree. Views are applied here, and no later step knows of them."""
     if concat is None and len(locations) > 1:
@@ -90,6 +91,11 @@ def open_source(
     origin: str | Tree
     if concat is None:
         tree, origin = open_tree(locations[0]), absolute(locations[0])
+        if follow_links:
+            from chunkwright.formats.convert.cf_tree import conversion_source
+
+            if (view := conversion_source(tree, target_format)) is not tree:
+                tree = origin = view
     else:
         from chunkwright.views.concat import open_joined
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.errors import CorruptError, FormatError, MissingObjectError, OptionError
+from chunkwright.formats.zarr.dtypes import dtype_fault
 from chunkwright.model.messages import suggestion
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Tree, join
@@ -123,6 +124,21 @@ def _arrays(tree: Tree, group: str) -> dict[str, ArraySpec]:
         for path in tree.array_paths(group)
         if not path.startswith(f"{prefix}{MASKS}/") and (spec := tree.spec(path)).shape
     }
+
+
+def type_fault(tree: Tree, dtype: np.dtype[Any]) -> str | None:
+    """Why a column in `tree` cannot have this type, or None if it can."""
+    return dtype_fault(dtype) if tree.format.startswith("zarr") else None
+
+
+def other_file(tree: Tree, path: str) -> str | None:
+    """The name of a file in the folder of `path` that is no part of its store, if any."""
+    if not tree.format.startswith("zarr"):
+        return None
+    from chunkwright.formats.zarr.tree import ZarrTree
+
+    assert isinstance(tree, ZarrTree)
+    return next((name for name, _ in tree.other_files(path, 0)), None)
 
 
 def _marked(tree: Tree, group: str, specs: Mapping[str, ArraySpec]) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
 
 from chunkwright.errors import ExistsError, UnsupportedError
+from chunkwright.formats import log_layout
 from chunkwright.formats.appending import AppendOperations, append_operations
 from chunkwright.formats.log_layout import (
     FRAMES_KEY,
@@ -76,7 +77,7 @@ def delete_columns(tree: Tree, group: str, names: Collection[str]) -> None:
 def check_replaceable(tree: Tree, group: str, names: Collection[str]) -> None:
     """Refuse if a column's folder holds someone's file, which would go with it."""
     for path in _with_masks(tree, group, names):
-        if other := _other_file(tree, path):
+        if other := log_layout.other_file(tree, path):
             raise ExistsError(
                 f"cannot replace {path!r} in {tree.location!r}: {other!r} is no part of it, and "
                 "would be lost. Move that file out."
@@ -96,17 +97,7 @@ def _is_emptied(tree: Tree, group: str, path: str) -> bool:
 def _holds_extras(tree: Tree, group: str, path: str) -> bool:
     """Whether the group at `path` has attributes or files that the log did not put there."""
     own = _OWN_ATTRS if path in (group, join(group, MASKS)) else set()
-    return bool(tree.attrs(path).keys() - own or _other_file(tree, path))
-
-
-def _other_file(tree: Tree, path: str) -> str | None:
-    """The name of a file in the folder of `path` that is no part of its store, if any."""
-    if not tree.format.startswith("zarr"):
-        return None
-    from chunkwright.formats.zarr.tree import ZarrTree
-
-    assert isinstance(tree, ZarrTree)
-    return next((name for name, _ in tree.other_files(path, 0)), None)
+    return bool(tree.attrs(path).keys() - own or log_layout.other_file(tree, path))
 
 
 def _file_mode(settings: LogSettings) -> Mode:

@@ -8,7 +8,6 @@ import numpy as np
 
 from chunkwright.errors import DataError, MissingObjectError, OptionError, UnsupportedError
 from chunkwright.formats import log_layout
-from chunkwright.formats.zarr.dtypes import dtype_fault
 from chunkwright.logs.frames import ColumnFrames, FrameBatch, StoredFrames, check_names, filled
 from chunkwright.logs.opening import check_replaceable, delete_columns, open_log
 from chunkwright.logs.settings import LogSettings
@@ -175,7 +174,7 @@ class LogTable:
 
     def _check_storable(self, name: str, dtype: DType) -> None:
         """Refuse a type that the format lacks now, while the log can still go on."""
-        if self.tree.format.startswith("zarr") and (fault := dtype_fault(dtype)):
+        if fault := log_layout.type_fault(self.tree, dtype):
             raise UnsupportedError(
                 f"the column {name!r} of {self.settings.label} cannot hold this value: {fault}. "
                 "Convert it, or log to HDF5."

@@ -5,7 +5,6 @@ from typing import Any
 
 from chunkwright.cf.fills import FILL_VALUE
 from chunkwright.cf.masks import declared_mask
-from chunkwright.formats.convert.cf_tree import cf_view
 from chunkwright.formats.convert.specs import type_attrs
 from chunkwright.formats.convert.to_hdf5 import attribute_name
 from chunkwright.model.json_values import NotJson, to_json
@@ -13,18 +12,17 @@ from chunkwright.model.tree import Tree
 
 
 def differing_attrs(a: Tree, a_path: str, b: Tree, b_path: str) -> list[str]:
-    """The names of those that differ, or that one side lacks. Types and order do not count."""
-    a, b = cf_view(a), cf_view(b)
+    """Name the attributes that differ between two CF views, but for their types and order."""
     first, second = _meanings(a, a_path, b, b_path), _meanings(b, b_path, a, a_path)
     return [
         name
         for name in first | second
-        if name not in first or name not in second or not same_value(first[name], second[name])
+        if name not in first or name not in second or not _same_value(first[name], second[name])
     ]
 
 
-def same_value(a: Any, b: Any) -> bool:
-    """NaN equals NaN, a list of one equals its item, and JSON text equals what it spells."""
+def _same_value(a: Any, b: Any) -> bool:
+    """Compare by meaning: NaN equals NaN, a list of one its item, and JSON text what it spells."""
     try:
         a, b = _unwrapped(to_json(a)), _unwrapped(to_json(b))
     except NotJson:
@@ -42,7 +40,7 @@ def _meanings(tree: Tree, path: str, other: Tree, other_path: str) -> dict[str, 
         attrs[FILL_VALUE] = declared_mask(attrs, tree.spec(path).dtype)
     # NaN is missing whether or not an attribute says so, and what no cell can equal marks nothing.
     if FILL_VALUE in attrs and (
-        attrs[FILL_VALUE] is None or same_value(attrs[FILL_VALUE], float("nan"))
+        attrs[FILL_VALUE] is None or _same_value(attrs[FILL_VALUE], float("nan"))
     ):
         del attrs[FILL_VALUE]
     return {attribute_name(name, other.format): value for name, value in attrs.items()}
@@ -53,7 +51,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _spells(text: Any, value: Any) -> bool:
-    """Only what a format could not hold is written as JSON, so "1" does not spell 1."""
+    """Whether `text` is the JSON that a conversion writes for `value`. So "1" does not spell 1."""
     if not isinstance(text, str) or not (value is None or text.startswith(("[", "{", '"'))):
         return isinstance(value, int) and value.bit_length() > 63 and text == str(value)
     try:

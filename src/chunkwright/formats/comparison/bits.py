@@ -9,7 +9,7 @@ from chunkwright.model.types import Values
 
 
 def unequal(x: Values, y: Values, significant: Values | None = None) -> Values:
-    """Byte order does not count. Types that differ further meet in the wider one."""
+    """Mark the cells that differ. Byte order does not count, and types meet in the wider one."""
     if x.dtype.names is not None:
         return _records(x, y)
     if x.dtype.hasobject or y.dtype.hasobject or {x.dtype.kind, y.dtype.kind} == {"S", "U"}:

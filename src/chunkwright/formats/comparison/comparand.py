@@ -20,16 +20,16 @@ class Comparand:
         return {name: join(path, name) for name in self.tree.children(path)}
 
     def kind(self, path: str) -> Kind | None:
-        """None for a link that dangles."""
+        """What `path` names, or None for a link that dangles."""
         return self.tree.kind(path)
 
     def link(self, path: str) -> Link | None:
-        """Its `file` is empty for an external link into the file that holds it."""
+        """The link at `path`, if any. Its `file` is empty if it leads into its own file."""
         entry = self._links.get(path)
         return entry.link if entry and entry.kind == "link" else None
 
     def identity(self, path: str) -> Hashable:
-        """The same for all paths, in any tree, that lead to one object."""
+        """A key that is the same for all paths, in any tree, that lead to one object."""
         entry = self._links.get(path)
         return self.tree.location, entry.link.target if entry and entry.link else path
 

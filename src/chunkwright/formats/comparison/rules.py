@@ -12,6 +12,7 @@ from chunkwright.formats.comparison.comparand import Comparand
 from chunkwright.formats.convert import is_renamed, target_dtype
 from chunkwright.formats.convert.cf_tree import CfTree, cf_view
 from chunkwright.formats.convert.records import same_columns
+from chunkwright.formats.netcdf.data_model import PHONY
 from chunkwright.model.backing import cell_dtype
 from chunkwright.model.dtypes import dtype_metadata, is_text
 from chunkwright.model.findings import (
@@ -27,12 +28,12 @@ from chunkwright.model.json_values import NotJson, to_json
 from chunkwright.model.structure import axis_mismatches
 from chunkwright.model.tree import join
 
-_PHONY = "phony_dim_"
-"""netCDF makes up such dimensions for axes that have none, and numbers them as it meets them."""
-
 
 class Rules:
-    """Each method is given the paths of two objects of one kind, and reports under the first."""
+    """Compares objects of two trees by what they mean.
+
+    Each method is given the paths of two objects of one kind, and reports under the first.
+    """
 
     def __init__(self, a: Comparand, b: Comparand) -> None:
         self.a, self.b = a, b
@@ -131,7 +132,7 @@ class Rules:
             # A coordinate behind a link declares its dimension only once the link is followed.
             linked = self.a.link(join(path, name)) or self.b.link(join(b_path, name))
             found = ours.get(name), theirs.get(name)
-            if found[0] != found[1] and not linked and not name.startswith(_PHONY):
+            if found[0] != found[1] and not linked and not name.startswith(PHONY):
                 shown = (f"{d[0]}{' (unlimited)' * d[1]}" if d else "missing" for d in found)
                 yield contrast(path, "shape", f"dimension {name!r}", *shown)
 
@@ -148,7 +149,7 @@ def _same_dimension(first: str | None, second: str | None, length: int, converte
     if first is None or second is None:
         return True
     return any(
-        name.startswith(_PHONY) or (converted and is_renamed(name, other, length))
+        name.startswith(PHONY) or (converted and is_renamed(name, other, length))
         for name, other in ((first, second), (second, first))
     )
 

@@ -7,6 +7,7 @@ from chunkwright.errors import CorruptError
 from chunkwright.formats.comparison.comparand import Comparand
 from chunkwright.formats.comparison.rules import Rules
 from chunkwright.formats.convert import target_path
+from chunkwright.formats.convert.cf_tree import conversion_source
 from chunkwright.model.findings import Difference, Finding, Note, contrast, damage, only_in
 from chunkwright.model.tree import Link, Tree, split
 
@@ -18,7 +19,8 @@ def compare_structure(first: Tree, second: Tree) -> Iterator[Finding]:
 
     Those can be read until the next item is asked for.
     """
-    a, b = _comparand(first), _comparand(second)
+    a = _comparand(conversion_source(first, second.format))
+    b = _comparand(conversion_source(second, first.format))
     rules_type = Rules
     if type(a) is type(b) is not Comparand:
         from chunkwright.formats.comparison.hdf5.rules import Hdf5Rules
@@ -97,7 +99,7 @@ class _Matching:
             yield from _past_damage(partial(self._alone, side), path)
 
     def _start(self) -> None:
-        """A store that is one bare array has a group round it in a format that needs one."""
+        """Pair the tops. A store that is one bare array has a group round it in other formats."""
         a, b = self._a, self._b
         tops = target_path(b.tree, "/", a.tree.format), target_path(a.tree, "/", b.tree.format)
         self._waiting.append(tops)
@@ -169,7 +171,7 @@ class _Matching:
             self._waiting.append((path, b_path))
 
     def _alone(self, side: Comparand, path: str) -> Iterator[Difference | Note]:
-        """An object that one tree lacks is no difference if no conversion would carry it."""
+        """Report an object that one tree lacks: only as a note if no conversion would carry it."""
         kind = None if side.link(path) else side.kind(path)
         if kind == "type":
             return
@@ -194,7 +196,7 @@ def _renamed(
 
 
 def _show_link(link: Link | None) -> str:
-    """The folder of a linked file is left out, since a copy elsewhere must name another."""
+    """Describe a link, without its file's folder, since a copy elsewhere must name another."""
     if link is None:
         return "a hard link"
     if link.file is None:

@@ -18,7 +18,7 @@ from chunkwright.formats.zarr.tree import ZarrTree
 from chunkwright.model.backing import Backing, cell_dtype
 from chunkwright.model.dtypes import TEXT, decode_text, enum_dtype
 from chunkwright.model.json_values import to_json, with_bytes, with_type
-from chunkwright.model.spec import ArraySpec, Description, Dimension
+from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
 from chunkwright.model.tree import Kind, Tree, join, split
 
 
@@ -31,7 +31,18 @@ def is_zarr_format(format: str) -> bool:
 
 
 def cf_view(tree: Tree) -> Tree:
+    """Give `tree` netCDF's attributes, masks and dimensions. Only Zarr needs a view for that."""
     return tree if isinstance(tree, CfTree) or not is_zarr_format(tree.format) else _ZarrView(tree)
+
+
+def conversion_source(tree: Tree, target_format: Format) -> Tree:
+    """`tree` as another format sees it: what HDF5 links to in netCDF files is read as netCDF."""
+    if tree.format != "hdf5" or target_format == "hdf5" or tree.writable:
+        return tree
+    from chunkwright.formats.hdf5.tree import Hdf5Tree
+    from chunkwright.formats.netcdf.linked import LinkingTree
+
+    return LinkingTree(tree) if isinstance(tree, Hdf5Tree) else tree
 
 
 def attrs_for_copy(tree: Tree, path: str) -> dict[str, Any]:
@@ -56,7 +67,7 @@ def original_dtype(view: Tree, path: str) -> DType:
 
 
 class _ZarrView(CfTree):
-    """Notes may be older than the store's last change, so they only ever refine what is there."""
+    """A Zarr store with its notes applied. They may be out of date, so they only refine."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree

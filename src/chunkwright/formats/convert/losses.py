@@ -6,11 +6,13 @@ from chunkwright.model.messages import warn
 
 
 class Losses:
+    """Collects the objects that a copy changed or left out, and warns once for each cause."""
+
     def __init__(self) -> None:
         self._names: dict[str, list[str]] = defaultdict(list)
 
     def add(self, cause: str, path: str, attribute: str | None = None) -> None:
-        """`cause` says what happened and why, and is followed by the list of names."""
+        """Note a loss. `cause` says what happened and why, and the names follow it."""
         self._names[cause].append(repr(path if attribute is None else f"{path}@{attribute}"))
 
     def report(self) -> None:

@@ -17,6 +17,8 @@ _SINCE_VERSION_2 = ("dtype", "shapes", "bytes")
 
 @dataclass(slots=True)
 class NodeNotes:
+    """What Zarr forgets of one array, or of a group's own attributes."""
+
     attributes: dict[str, str | None] = field(default_factory=dict)
     """All names in order, each with its NumPy type where JSON would suggest another."""
     text_fill: str | None = None
@@ -44,6 +46,8 @@ class NodeNotes:
 
 @dataclass(slots=True)
 class GroupNotes:
+    """What Zarr forgets of a group and its members."""
+
     netcdf: bool = False
     """The source was netCDF, where order counts and unwritten cells hold its default fills."""
     dimensions: dict[str, tuple[int, bool]] = field(default_factory=dict)

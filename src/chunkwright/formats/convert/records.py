@@ -51,7 +51,7 @@ def leaves(dtype: DType) -> Iterator[DType]:
 
 
 def with_text(dtype: DType, change: Callable[[DType, str], DType], name: str = "") -> DType:
-    """`dtype` with another type for each text. `change` is told the name of its first column."""
+    """Replace each text in `dtype` by what `change` gives for it and its first column's name."""
     if dtype.shape:
         if dtype.base == "S1":
             return dtype
@@ -80,7 +80,7 @@ def recast(values: Values, dtype: DType) -> Values:
 
 
 def text_bytes(text: str | bytes | None) -> bytes:
-    """Text that was never set is empty."""
+    """Encode text. Text that was never set is empty."""
     return encode_text(text) if isinstance(text, str) else text or b""
 
 
@@ -110,7 +110,7 @@ class Recast(RegionBacking):
 
 
 def dtype_to_json(dtype: DType) -> dict[str, Any]:
-    """All of a type but its padding."""
+    """Spell all of a type but its padding."""
     if dtype.shape:
         return {"item": dtype_to_json(dtype.base), "shape": list(dtype.shape)}
     if dtype.names is not None:
@@ -138,7 +138,7 @@ def dtype_from_json(spelled: Any) -> DType:
 
 
 def count_columns(dtype: DType) -> int:
-    """At least as many as `columns` gives, without listing them."""
+    """Count at least as many columns as `columns` gives, without listing them."""
     if dtype.shape:
         shape = dtype.shape[:-1] if dtype.base == "S1" else dtype.shape
         return int(np.prod(shape)) * count_columns(dtype.base)

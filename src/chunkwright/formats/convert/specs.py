@@ -42,13 +42,13 @@ _TIME_UNITS = {
 
 
 def is_verbatim(source: Tree, target_format: Format) -> bool:
-    """Within one Zarr format there is nothing to translate."""
+    """Whether a copy stays within one Zarr format, so that there is nothing to translate."""
     same_zarr = source.format == target_format and is_zarr_format(target_format)
     return same_zarr and not isinstance(source, CfTree)
 
 
 def is_valueless(spec: ArraySpec) -> bool:
-    """Nothing in it would mean anything in another file, so a conversion leaves it out."""
+    """Whether an array holds nothing that would mean anything in another file."""
     return spec.null or "ref" in dtype_metadata(spec.dtype)
 
 
@@ -91,7 +91,7 @@ def type_attrs(dtype: np.dtype[Any], target_format: Format) -> dict[str, Any]:
 
 
 def target_spec(source: Tree, path: str, target_format: Format, relayout: Relayout) -> ArraySpec:
-    """What `convert` will create. It raises if the target cannot hold the array's values."""
+    """The spec of an array's copy. It raises if the target cannot hold the values."""
     verbatim = is_verbatim(source, target_format)
     view = source if verbatim else cf_view(source)
     spec, description = view.spec(path), view.describe(path)
@@ -197,7 +197,7 @@ def _kept_compression(
 
 
 def _storage_fill(spec: ArraySpec, dtype: np.dtype[Any], mask: Any, target_format: Format) -> Any:
-    """Zarr 2 and netCDF-4 have one value for both fills. Unwritten chunks are then written out."""
+    """Choose the copy's fill. In Zarr 2 and netCDF-4 it is the mask, where there is one."""
     if dtype.hasobject and not is_zarr_format(target_format):
         # libhdf5 cannot read, from a read-only file, an unwritten string that has a fill.
         return None

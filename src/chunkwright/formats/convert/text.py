@@ -28,39 +28,39 @@ class TextExtent:
 
 
 class TextSurvey:
-    """It reads the whole array once, and only if it is asked about it."""
+    """Measures an array's text. It reads the array once, when it is first asked."""
 
     def __init__(self, tree: Tree, path: str) -> None:
         self._tree, self._path = tree, path
         self._extents: dict[str, TextExtent] | None = None
 
     def extent(self, column: str = "") -> TextExtent:
-        """The items of an array in a record count as one column."""
+        """The extent of one column. The items of an array in a record count as one."""
         if self._extents is None:
             self._extents = self._measure()
         return self._extents[_without_indices(column)]
 
     def _measure(self) -> dict[str, TextExtent]:
-        store = self._tree.backing(self._path, library=True)
-        assert isinstance(store, RegionBacking)
+        backing = self._tree.backing(self._path, library=True)
+        assert isinstance(backing, RegionBacking)
         extents: dict[str, TextExtent] = defaultdict(TextExtent)
-        _include(store.layout.fill, extents)
-        pending: list[Iterator[Box]] = [_stored_boxes(store)]
+        _include(backing.layout.fill, extents)
+        pending: list[Iterator[Box]] = [_stored_boxes(backing)]
         cells = 1
         while pending:
             if (box := next(pending[-1], None)) is None:
                 pending.pop()
-            elif box.size > cells or (box.size > 1 and (store.weigh(box) or 0) > _BATCH_NBYTES):
+            elif box.size > cells or (box.size > 1 and (backing.weigh(box) or 0) > _BATCH_NBYTES):
                 pending.append(_halves(box))
             elif box.size:
-                values = np.empty(box.shape, store.layout.dtype)
-                store.read(box, values)
+                values = np.empty(box.shape, backing.layout.dtype)
+                backing.read(box, values)
                 nbytes = _include(values, extents) + values.nbytes
                 cells = max(min(_BATCH_NBYTES * box.size // nbytes, 16 * cells, _MOST_CELLS), 1)
         return extents
 
 
-def is_utf8(stored: bytes) -> bool:
+def _is_utf8(stored: bytes) -> bool:
     try:
         stored.decode()
     except UnicodeDecodeError:
@@ -76,14 +76,14 @@ def _include(values: Values, extents: dict[str, TextExtent]) -> int:
             texts = list(map(text_bytes, column.ravel().tolist()))
             extent, joined = extents[_without_indices(name)], b"\n".join(texts)
             extent.nbytes = max(extent.nbytes, *map(len, texts))
-            extent.utf8 = extent.utf8 and is_utf8(joined)
+            extent.utf8 = extent.utf8 and _is_utf8(joined)
             nbytes += len(joined)
     return nbytes
 
 
-def _stored_boxes(store: RegionBacking) -> Iterator[Box]:
-    grid = store.layout.grid
-    stored = store.stored()
+def _stored_boxes(backing: RegionBacking) -> Iterator[Box]:
+    grid = backing.layout.grid
+    stored = backing.stored()
     if stored is None or len(stored) == grid.count:
         return iter([Box.whole(grid.shape)])
     return map(grid.box, stored.tolist())

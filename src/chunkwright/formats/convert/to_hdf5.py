@@ -39,7 +39,7 @@ def hdf5_attrs(
     target_format: Format,
     losses: Losses,
 ) -> dict[str, Any]:
-    """`dtype` is that of the target's array, or None for a group."""
+    """Translate one object's attributes. `dtype` is the target array's, or None for a group."""
     translated: dict[str, Any] = {}
     for name, value in attrs.items():
         loss = None
@@ -93,7 +93,7 @@ def _value(value: Any, target_format: Format) -> tuple[Any, str | None]:
 
 
 def _is_storable(text: str | bytes) -> bool:
-    """Text of any length ends at a NUL, and half of a surrogate pair has no UTF-8."""
+    """Whether HDF5 can hold a text: it ends at a NUL, and half a surrogate pair has no UTF-8."""
     try:
         return b"\0" not in text_bytes(text)
     except UnicodeEncodeError:

@@ -67,7 +67,7 @@ def zarr_attrs(
                 attrs[path][name] = value
                 losses.add(_BARE, path, name)
             else:
-                attrs[path] |= _plain(path, name, value, notes, losses)
+                attrs[path] |= _as_json(path, name, value, notes, losses)
 
         parent, name = split(path)
         if spec is None:
@@ -86,7 +86,7 @@ def zarr_attrs(
     return attrs
 
 
-def _plain(path: str, name: str, value: Any, notes: NodeNotes, losses: Losses) -> dict[str, Any]:
+def _as_json(path: str, name: str, value: Any, notes: NodeNotes, losses: Losses) -> dict[str, Any]:
     try:
         translated = to_json(value)
     except NotJson:
@@ -126,7 +126,9 @@ def _mask(
         losses.add(NO_CELL, path, FILL_VALUE)
     elif target_format == "zarr2":
         # The array's fill_value has it. Say so too where that alone would pass for a default.
-        return {} if v2_fill_is_mask(spec, attrs) else _plain(path, FILL_VALUE, mask, notes, losses)
+        return (
+            {} if v2_fill_is_mask(spec, attrs) else _as_json(path, FILL_VALUE, mask, notes, losses)
+        )
     elif is_text(spec.dtype):
         notes.text_fill = mask.decode("latin-1") if isinstance(mask, bytes) else mask
         if spec.dtype.kind != "S" and MISSING_VALUE not in attrs:

@@ -1,5 +1,6 @@
 """An HDF5 object's attributes."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,9 @@ from h5py import h5t
 from chunkwright.errors import MissingObjectError, WrongTypeError
 from chunkwright.formats.hdf5.backing import numpy_dtype
 from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.failures import translated
+from chunkwright.formats.hdf5.libhdf5.objects import text
 
 _BOOKKEEPING = frozenset({"DIMENSION_LABELS", "DIMENSION_LIST", "REFERENCE_LIST"})
 """They say what `dims` says."""
@@ -20,28 +23,55 @@ class FixedUtf8(np.bytes_):  # type: ignore[misc]
     """Text of a fixed width that is marked as UTF-8. By that mark PyTables tells it from bytes."""
 
 
-class Hdf5Attributes(Mapping[str, Any]):
-    """Read one at a time, so that one which h5py cannot read does not hide the others."""
+class StoredAttributes(Mapping[str, Any]):
+    """An object's attributes, read one at a time, so that an unreadable one hides no other."""
 
-    def __init__(self, node: h5py.HLObject, file: Hdf5File, label: str) -> None:
-        self._attrs, self._file, self._label = node.attrs, file, label
+    def __init__(self, node: ObjectID, file: Hdf5File, label: str) -> None:
+        self._node, self._file, self._label = node, file, label
         with file.guard(), translated("read the attributes of", label):
-            self._names = {
-                name if isinstance(name, str) else name.decode(errors="surrogateescape"): name
-                for name in self._attrs
-                if name not in _BOOKKEEPING
-            }
+            self._names = self._list()
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._names:
             raise MissingObjectError(f"{self._label} has no attribute {name!r}")
         with self._file.guard(), translated(f"read the attribute {name!r} of", self._label):
-            try:
-                return self._attrs[self._names[name]]
-            except (TypeError, ValueError):
-                type_id = self._attrs.get_id(self._names[name]).get_type()
-                numpy_dtype(type_id, f"the attribute {name!r} of {self._label}")
-                raise
+            return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @abstractmethod
+    def _list(self) -> dict[str, Any]:
+        """The names that are shown, in order, each with its stored form."""
+
+    @abstractmethod
+    def _read(self, name: str) -> Any: ...
+
+
+class Hdf5Attributes(StoredAttributes):
+    """Attributes as h5py gives them."""
+
+    def __init__(self, node: h5py.HLObject, file: Hdf5File, label: str) -> None:
+        self._attrs = node.attrs
+        super().__init__(node.id, file, label)
+
+    def _list(self) -> dict[str, Any]:
+        shown = (name for name in self._attrs if name not in _BOOKKEEPING)
+        return {name if isinstance(name, str) else text(name): name for name in shown}
+
+    def _read(self, name: str) -> Any:
+        try:
+            return self._attrs[self._names[name]]
+        except (TypeError, ValueError):
+            type_id = self._attrs.get_id(self._names[name]).get_type()
+            numpy_dtype(type_id, f"the attribute {name!r} of {self._label}")
+            raise
 
     def for_copy(self) -> dict[str, Any]:
         """All the values, with what h5py leaves unsaid about their types."""
@@ -53,15 +83,6 @@ class Hdf5Attributes(Mapping[str, Any]):
                     if stored.get_class() == h5t.STRING and stored.get_cset() == h5t.CSET_UTF8:
                         values[name] = FixedUtf8(value)
         return values
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def storable(value: Any, name: str, label: str) -> Any:
@@ -76,9 +97,9 @@ def storable(value: Any, name: str, label: str) -> Any:
         array = np.asarray(value, object if isinstance(value, bytes) else None)
         if array.dtype.kind in "UT" or (array.dtype == object and not array.dtype.metadata):
             texts = array.ravel().tolist() if array.ndim else [value]
-            if not all(isinstance(text, str | bytes) for text in texts):
+            if not all(isinstance(each, str | bytes) for each in texts):
                 raise TypeError
-            if any(b"\0" in (text.encode() if isinstance(text, str) else text) for text in texts):
+            if any(b"\0" in (each.encode() if isinstance(each, str) else each) for each in texts):
                 raise TypeError
             return np.array(texts, h5py.string_dtype()).reshape(array.shape)
         h5t.py_create(array.dtype, logical=True)

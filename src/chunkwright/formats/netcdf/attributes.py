@@ -1,6 +1,5 @@
 """HDF5 attributes as netCDF sees them: flat lists of numbers or strings, or one run of text."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import h5py
@@ -8,41 +7,27 @@ import numpy as np
 from h5py import h5a, h5t
 
 from chunkwright.cf.fills import is_number
-from chunkwright.errors import MissingObjectError, WrongTypeError
-from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.errors import WrongTypeError
+from chunkwright.formats.hdf5.attributes import StoredAttributes
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
-from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, text
 from chunkwright.formats.netcdf.data_model import RESERVED_ATTRS, attribute_value
 from chunkwright.model.dtypes import TEXT, decode_text, encode_text
 
 
-class NetcdfAttributes(Mapping[str, Any]):
-    def __init__(self, node: ObjectID, file: Hdf5File, label: str) -> None:
-        self._node, self._file, self._label = node, file, label
-        with file.guard(), translated("read the attributes of", label):
-            stored = {
-                text(name): name for name, _ in attribute_names(node, node.get_create_plist())
-            }
-        self._names = {name: raw for name, raw in stored.items() if name not in RESERVED_ATTRS}
+class NetcdfAttributes(StoredAttributes):
+    """Attributes as netCDF4 gives them, without those that the library keeps for itself."""
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._names:
-            raise MissingObjectError(f"{self._label} has no attribute {name!r}")
-        with self._file.guard(), translated(f"read the attribute {name!r} of", self._label):
-            return read_attribute(self._node, self._names[name])
+    def _list(self) -> dict[str, Any]:
+        stored = attribute_names(self._node, self._node.get_create_plist())
+        return {name: raw for raw, _ in stored if (name := text(raw)) not in RESERVED_ATTRS}
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    def _read(self, name: str) -> Any:
+        return read_attribute(self._node, self._names[name])
 
 
 def read_attribute(node: ObjectID, name: bytes) -> Any:
+    """Read an attribute as netCDF4 gives it."""
     attribute = h5a.open(node, name)
     stored_type, shape = attribute.get_type(), attribute.shape
     is_string = isinstance(stored_type, h5t.TypeStringID)
@@ -59,7 +44,7 @@ def read_attribute(node: ObjectID, name: bytes) -> Any:
 
 
 def storable(value: Any, name: str, label: str) -> Any:
-    """Text as NC_CHAR, lists of text as NC_STRING, numbers as a flat list."""
+    """Convert a value: text to NC_CHAR, lists of text to NC_STRING, numbers to a flat list."""
     if isinstance(value, str | bytes):
         stored = encode_text(value) if isinstance(value, str) else value
         return np.array(stored, f"S{len(stored)}") if stored else h5py.Empty("S1")

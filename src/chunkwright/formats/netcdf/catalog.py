@@ -17,6 +17,7 @@ from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
 from chunkwright.formats.hdf5.walk import walk
 from chunkwright.formats.netcdf.attributes import read_attribute
+from chunkwright.formats.netcdf.data_model import PHONY
 from chunkwright.model.dtypes import encode_text
 from chunkwright.model.spec import Dimension
 from chunkwright.model.tree import join, split
@@ -26,13 +27,15 @@ DIMENSION_ONLY = "This is a netCDF dimension but not a netCDF variable."
 DIMENSION_NUMBER = b"_Netcdf4Dimid"
 COORDINATES = b"_Netcdf4Coordinates"
 """The attributes that number a scale, and that list the numbers of a variable's dimensions."""
-_PHONY = "phony_dim_"
+SCALES = b"DIMENSION_LIST"
 NON_COORDINATE = "_nc4_non_coord_"
 """The prefix of a variable that has the name of a dimension without being its coordinate."""
 
 
 @dataclass(eq=False, slots=True)
 class DimensionScale:
+    """A dimension, the dataset that declares it, and the variables that use it."""
+
     path: str
     number: int
     declared_length: int
@@ -57,6 +60,8 @@ class DimensionScale:
 
 @dataclass(eq=False, slots=True)
 class NetcdfVariable:
+    """A variable's dataset and its dimensions."""
+
     stored_path: str
     extent: Shape
     """The shape of its dataset, which may fall short of an unlimited dimension."""
@@ -148,7 +153,7 @@ class NetcdfCatalog:
         dim = self.dims[path] = DimensionScale(path, number, length, unlimited)
         group, name = split(path)
         self._by_group[group][name] = dim
-        for unnamed in {False, name.startswith(_PHONY)}:
+        for unnamed in {False, name.startswith(PHONY)}:
             self._alike[group, Dimension(length, unlimited), unnamed].append(dim)
         return dim
 
@@ -159,7 +164,7 @@ class NetcdfCatalog:
         return dims
 
     def phony_name(self) -> str:
-        return f"{_PHONY}{self.next_number}"
+        return f"{PHONY}{self.next_number}"
 
     def add_variable(
         self, stored_path: str, extent: Shape, dims: list[DimensionScale]
@@ -187,7 +192,7 @@ class NetcdfCatalog:
     def _completed(
         self, path: str, node: h5d.DatasetID, found: list[DimensionScale | None]
     ) -> list[DimensionScale]:
-        """An axis with no scale takes a dimension of its length from its group, or a new one."""
+        """Give each axis with no scale a dimension of its length from its group, or a new one."""
         group, dims = split(path)[0], list[DimensionScale]()
         if path in self.dims:
             found[0] = self.dims[path]
@@ -275,8 +280,8 @@ def _attached_dims(
     node: h5d.DatasetID, by_address: dict[int, DimensionScale]
 ) -> list[DimensionScale | None]:
     dims: list[DimensionScale | None] = [None] * node.rank
-    if h5a.exists(node, b"DIMENSION_LIST"):
-        attribute = h5a.open(node, b"DIMENSION_LIST")
+    if h5a.exists(node, SCALES):
+        attribute = h5a.open(node, SCALES)
         lists = np.empty(attribute.shape, attribute.dtype)
         try:
             attribute.read(lists)

@@ -18,7 +18,10 @@ from chunkwright.model.dtypes import decode_text, dtype_metadata, is_text
 from chunkwright.model.messages import warn
 from chunkwright.model.types import Values
 
-MAX_NAME_NBYTES = 255
+_MAX_NAME_NBYTES = 255
+
+PHONY = "phony_dim_"
+"""The prefix of the dimensions that netCDF makes up for axes that have none."""
 
 RESERVED_ATTRS = frozenset(
     {
@@ -65,7 +68,7 @@ def legal_name(name: str) -> str:
     """The name itself if netCDF allows it, or else the nearest that it does."""
     # The library composes accents before it looks a name up, and so finds no other spelling.
     legal = _ILLEGAL_IN_NAME.sub("_", unicodedata.normalize("NFC", name)) or "_"
-    return legal.encode()[:MAX_NAME_NBYTES].decode(errors="ignore")
+    return legal.encode()[:_MAX_NAME_NBYTES].decode(errors="ignore")
 
 
 def attribute_value(name: str, values: Values) -> Any:
@@ -104,9 +107,8 @@ def check_variable(dtype: np.dtype[Any], unlimited: Sequence[bool], label: str) 
 
 
 def _is_classic(dtype: np.dtype[Any]) -> bool:
-    return dtype.str[1:] in ("i1", "i2", "i4", "f4", "f8", "S1") and "enum" not in dtype_metadata(
-        dtype
-    )
+    is_enum = "enum" in dtype_metadata(dtype)
+    return dtype.str[1:] in ("i1", "i2", "i4", "f4", "f8", "S1") and not is_enum
 
 
 class FilterCheck:

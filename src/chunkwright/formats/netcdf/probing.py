@@ -10,7 +10,7 @@ from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import raw_fill
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, translated
 from chunkwright.formats.hdf5.libhdf5.objects import visit_links
-from chunkwright.formats.netcdf.catalog import is_dimension_only, is_scale
+from chunkwright.formats.netcdf.catalog import DIMENSION_NUMBER, is_dimension_only, is_scale
 from chunkwright.formats.netcdf.data_model import MARKER
 from chunkwright.formats.suffixes import has_netcdf_suffix
 
@@ -19,31 +19,35 @@ _MOST_PROBED = 64
 
 
 def is_netcdf(file: Hdf5File, *, named: bool | None = None) -> bool:
-    """`named` says whether to take it for having netCDF's suffix, whatever its name."""
+    """Whether an HDF5 file is netCDF-4. `named` overrules what its suffix says."""
+    named = has_netcdf_suffix(file.location) if named is None else named
     with file.guard(), translated("read", repr(file.location)):
-        root = h5g.open(file.h5.id, b"/")
-        if h5a.exists(root, b"_NCProperties") or h5a.exists(root, MARKER):
-            return True
-        if not root.get_create_plist().get_link_creation_order():
-            return False
-        probed = itertools.count(1)
+        return is_netcdf_root(h5g.open(file.h5.id, b"/"), named=named)
 
-        def probe(name: bytes, link: h5l.LinkInfo) -> bool | None:
-            if link.type == h5l.TYPE_HARD and h5a.exists(root, b"NAME", obj_name=name):
-                numbered = h5a.exists(root, b"_Netcdf4Dimid", obj_name=name)
-                if numbered or is_dimension_only(h5o.open(root, name)):
-                    return True
-            return None if next(probed) < _MOST_PROBED else False
 
-        named = has_netcdf_suffix(file.location) if named is None else named
-        try:
-            return visit_links(root, probe) or _is_unmarked_netcdf(root, named=named)
-        except LIBRARY_ERRORS:
-            return False  # A damaged object is reported to whoever reads it, and hides no other.
+def is_netcdf_root(root: h5g.GroupID, *, named: bool) -> bool:
+    """Whether a root group is netCDF-4's. `named` says that its file has netCDF's suffix."""
+    if h5a.exists(root, b"_NCProperties") or h5a.exists(root, MARKER):
+        return True
+    if not root.get_create_plist().get_link_creation_order():
+        return False
+    probed = itertools.count(1)
+
+    def probe(name: bytes, link: h5l.LinkInfo) -> bool | None:
+        if link.type == h5l.TYPE_HARD and h5a.exists(root, b"NAME", obj_name=name):
+            numbered = h5a.exists(root, DIMENSION_NUMBER, obj_name=name)
+            if numbered or is_dimension_only(h5o.open(root, name)):
+                return True
+        return None if next(probed) < _MOST_PROBED else False
+
+    try:
+        return visit_links(root, probe) or _is_unmarked_netcdf(root, named=named)
+    except LIBRARY_ERRORS:
+        return False  # A damaged object is reported to whoever reads it, and hides no other.
 
 
 def _is_unmarked_netcdf(root: h5g.GroupID, *, named: bool) -> bool:
-    """An old library left no mark on a file in which every dimension has a coordinate.
+    """Whether all arrays look like the variables of an old library, which left no mark.
 
     h5py can give every axis a scale too, so the file must also have netCDF's suffix or its fills.
     """
@@ -72,7 +76,7 @@ def _is_like_a_variable(node: h5d.DatasetID) -> bool:
 
 
 def _has_netcdf_fill(node: h5d.DatasetID) -> bool:
-    """The library sets the `_FillValue` or its default as the fill, or else turns filling off."""
+    """Whether the fill is as the library leaves it: the `_FillValue`, its default, or off."""
     dcpl, type_id = node.get_create_plist(), node.get_type()
     if dcpl.get_fill_time() == h5d.FILL_TIME_NEVER:
         return True

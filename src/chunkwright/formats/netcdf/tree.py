@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5g, h5i
 
 from chunkwright.cf.fills import FILL_VALUE, as_cell, default_fill
-from chunkwright.errors import DataError, MissingObjectError, OptionError
-from chunkwright.formats.hdf5.libhdf5.failures import translated
+from chunkwright.errors import DataError, Error, MissingObjectError, OptionError
+from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, translated
 from chunkwright.formats.hdf5.libhdf5.objects import text
 from chunkwright.formats.hdf5.regions import is_home
 from chunkwright.formats.hdf5.scanning import open_root
@@ -24,6 +24,7 @@ from chunkwright.formats.netcdf.attributes import NetcdfAttributes, storable
 from chunkwright.formats.netcdf.catalog import (
     COORDINATES,
     DIMENSION_NUMBER,
+    SCALES,
     NetcdfCatalog,
     NetcdfVariable,
     is_dimension_only,
@@ -83,21 +84,19 @@ class NetcdfTree(Hdf5Based, Participant):
         return self._hdf5.identity(self._stored(path))
 
     def children(self, path: str) -> list[str]:
-        names = self._hdf5.children(path)
-        catalog, group = self._catalog_of(path)
-        shown = (name for name in names if not catalog.hides(join(group, name)))
-        return [split(shown_path(join(path, name)))[1] for name in shown]
+        paths = (join(path, name) for name in self._hdf5.children(path))
+        return [split(shown_path(each))[1] for each in paths if not self._is_hidden(each)]
 
     def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
         top, *below = self._hdf5.entries(self._stored(path), follow_links=follow_links)
         yield top._replace(path=path)
-        for entry in below:
-            linked = follow_links and entry.kind == "array"
-            catalog, stored = (
-                self._catalog_of(entry.path) if linked else (self._catalog, entry.path)
-            )
-            if not catalog.hides(stored):
-                yield entry._replace(path=shown_path(entry.path))
+        yield from filter(None, map(self.shown, below))
+
+    def shown(self, entry: Entry) -> Entry | None:
+        """An entry of the reader's walk as netCDF shows it, or None if netCDF hides it."""
+        if entry.kind in ("array", "alias") and self._is_hidden(entry.path):
+            return None
+        return entry._replace(path=shown_path(entry.path))
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         return NetcdfAttributes(self._open(path), self.file, self.label(path))
@@ -167,9 +166,11 @@ class NetcdfTree(Hdf5Based, Participant):
             if not (visit.is_new_array and visit.identity and visit.identity.file != home):
                 continue
             attrs = copy[encode_text(visit.path)].attrs
-            # A variable's scales may have stayed behind. Only a scale has no other list of them.
+            # Scales may have stayed behind. Only a scale needs their numbers to find them.
             if COORDINATES in attrs and not is_scale(visit.node):
                 del attrs[COORDINATES]
+            if not all(all(scales) for scales in attrs.get(SCALES, ())):
+                del attrs[SCALES]  # netCDF would not open the file. Now it makes dimensions up.
             for name in filter(attrs.__contains__, (DIMENSION_NUMBER, COORDINATES)):
                 taken = sum(each.next_number for each in (self._catalog, *offsets))
                 offset = offsets.setdefault(self._catalog_of(visit.path)[0], taken)
@@ -312,7 +313,7 @@ class NetcdfTree(Hdf5Based, Participant):
 
     @contextmanager
     def _defining(self, action: str, path: str, *, anew: bool = False) -> Iterator[Definer]:
-        """What is made `anew` is in the file already, so its model is no reason to refuse it."""
+        """Change definitions. What is made `anew` is in the file already, whatever its model."""
         with self.file.guard(), translated(action, self.label(path)):
             yield Definer(
                 self.file.h5,
@@ -322,6 +323,16 @@ class NetcdfTree(Hdf5Based, Participant):
                 self.location,
                 classic=self._classic and not anew,
             )
+
+    def _is_hidden(self, stored_path: str) -> bool:
+        """Whether a dataset is there only to declare a dimension."""
+        if self._catalog.hides(stored_path):
+            return True
+        if shown_path(stored_path) in self._catalog.variables or self.is_link(stored_path):
+            return False
+        with self.file.guard(), suppress(Error, *LIBRARY_ERRORS):
+            return is_dimension_only(self._hdf5.find(stored_path))  # It was reached by a link.
+        return False  # Damage is reported to whoever reads the object.
 
     def _find(self, path: str) -> str | None:
         """The stored path for `path`, or None if that is the name of a dimension alone."""
@@ -346,9 +357,6 @@ class NetcdfTree(Hdf5Based, Participant):
     def _open(self, path: str) -> Any:
         return self._hdf5.open(self._stored(path))
 
-    def _open_array(self, path: str) -> Any:
-        return self._open(path)
-
     def _shape(self, path: str, extent: Shape) -> Shape:
         """A variable's shape. Most can be seen to be whole without reading the catalog."""
         if self._known is None and not self.writable:
@@ -371,7 +379,7 @@ class NetcdfTree(Hdf5Based, Participant):
         return self._regions(path)
 
     def _declare_fill(self, path: str, value: Any) -> Any:
-        """The attribute to store. Unwritten cells take its value too, if that can still be."""
+        """Make `value` the fill of unwritten cells if that can still be, and give it as stored."""
         spec = self.spec(path)
         cell = as_cell(value, spec.dtype)
         if cell is None:

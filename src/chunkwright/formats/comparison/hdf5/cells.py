@@ -171,7 +171,7 @@ class Digests(RegionBacking):
         return self._coords
 
     def stores(self, piece: Box) -> bool:
-        """In a file open for reading, HDF5 fails to make up a chunk of strings from their fill."""
+        """Whether a piece is stored. A read-only libhdf5 cannot make strings from their fill."""
         coord = tuple(map(operator.floordiv, piece.start, self.layout.chunks))
         return self._stored is None or coord in self._stored
 

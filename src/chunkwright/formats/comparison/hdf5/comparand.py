@@ -53,8 +53,11 @@ class Hdf5Comparand(Comparand):
         with translated("open", self.label("/")):
             self._root = open_root(self.file)
             self.identify = ObjectIds(self._root, tree.location)
-        self._met: dict[str, Link | int] = {}
-        """Links, and addresses in this file. To open by a path costs a look-up for each group."""
+        self._met: dict[str, Link | int | str] = {}
+        """By path: a link, an address in this file, or the stored path of one in another file.
+
+        To open by a path costs a look-up for each group.
+        """
         self._latest: tuple[str, ObjectID] = "/", self._root
 
     def members(self, path: str, *, stored: bool) -> dict[str, str]:
@@ -76,15 +79,18 @@ class Hdf5Comparand(Comparand):
                     self._met[member] = link._replace(file="") if itself else link
                 elif home:
                     self._met[member] = info.u
+                elif text(raw) != name:
+                    self._met[member] = child_path(path, raw)
         return members
 
     def open(self, path: str) -> Any:
         if self._latest[0] != path:
             with translated("open", self.label(path)):
-                if isinstance(address := self._met.get(path), int):
-                    self._latest = path, open_at(self._root, address)
+                if isinstance(met := self._met.get(path), int):
+                    self._latest = path, open_at(self._root, met)
                 else:
-                    self._latest = path, h5o.open(self._root, encode_text(path))
+                    stored = met if isinstance(met, str) else path
+                    self._latest = path, h5o.open(self._root, encode_text(stored))
         return self._latest[1]
 
     def kind(self, path: str) -> Kind | None:
@@ -169,7 +175,7 @@ class OpenDataset:
         return ""
 
     def sources(self) -> list[Hashable]:
-        """Equal for two arrays that take the same values from the same place."""
+        """List where its values lie, in terms that are equal for arrays with the same sources."""
         found: list[Hashable] = []
         for name, offset, nbytes in raw_files(self.dcpl):
             places = raw_path(name, self.file), os.path.join(os.path.dirname(self.file), name)

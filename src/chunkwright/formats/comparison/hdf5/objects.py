@@ -30,7 +30,7 @@ _ORDINARY = h5t.TypeIntegerID | h5t.TypeFloatID | h5t.TypeStringID
 
 
 def type_contrast(first: h5t.TypeID, second: h5t.TypeID) -> str:
-    """Nothing if two types are the same."""
+    """Say how two types differ, or nothing if they are the same."""
     if first.equal(second) and _text_forms(first) == _text_forms(second):
         return ""
     shown = show_type(first), show_type(second)
@@ -40,7 +40,7 @@ def type_contrast(first: h5t.TypeID, second: h5t.TypeID) -> str:
 
 
 def _text_forms(type_id: h5t.TypeID) -> list[tuple[int, int]]:
-    """HDF5's own comparison passes over the character set of strings of variable length."""
+    """The character set and padding of each string in a type, which HDF5's `equal` ignores."""
     if isinstance(type_id, h5t.TypeCompoundID):
         members = sorted(range(type_id.get_nmembers()), key=type_id.get_member_name)
         return [form for index in members for form in _text_forms(type_id.get_member_type(index))]
@@ -87,7 +87,7 @@ def are_digestible(a: OpenDataset, b: OpenDataset) -> bool:
 
 
 def compare_values(a: OpenDataset, b: OpenDataset) -> Iterator[Finding]:
-    """Of two arrays of one stored type and shape."""
+    """Compare two arrays of one stored type and shape, or yield them for the engine to compare."""
     if not a.space.get_simple_extent_npoints():
         return
     if a.is_small() and b.is_small():
@@ -156,7 +156,10 @@ def compare_attributes(
     hidden: Collection[str] = (),
     means_the_same: Callable[[str], bool] = lambda name: False,
 ) -> Iterator[Difference]:
-    """`means_the_same` is asked about numbers and text that are not stored in the same form."""
+    """Compare two objects' attributes and comments, as they are stored.
+
+    `means_the_same` is asked about numbers and text that are not stored in the same form.
+    """
     nodes = x, y = a.open(path), b.open(path)
     names = ours, theirs = [dict(attribute_names(node, node.get_create_plist())) for node in nodes]
     for name in (name for name in ours | theirs if text(name) not in hidden):

@@ -17,18 +17,18 @@ from chunkwright.formats.comparison.rules import Rules
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.scanning import user_block
 from chunkwright.formats.hdf5.tree import Hdf5Tree
-from chunkwright.formats.netcdf.catalog import COORDINATES, DIMENSION_NUMBER
+from chunkwright.formats.netcdf.catalog import COORDINATES, DIMENSION_NUMBER, SCALES
 from chunkwright.formats.netcdf.data_model import RESERVED_ATTRS
 from chunkwright.formats.netcdf.probing import is_netcdf
 from chunkwright.formats.netcdf.tree import NetcdfTree
 from chunkwright.model.findings import Difference, Finding, ValuesToCompare
 
-_RENUMBERED = DIMENSION_NUMBER.decode(), COORDINATES.decode()
+_ADAPTED = [name.decode() for name in (DIMENSION_NUMBER, COORDINATES, SCALES)]
 """A copy changes these attributes in what it takes in from another file."""
 
 
 class Hdf5Rules(Rules):
-    """Each netCDF writer keeps its books in HDF5 in its own way, and none of that is content."""
+    """Compares objects as they are stored, but for the bookkeeping of netCDF's writers."""
 
     a: Hdf5Comparand
     b: Hdf5Comparand
@@ -47,7 +47,7 @@ class Hdf5Rules(Rules):
         super().__init__(a, b)
 
     def as_stored(self, path: str) -> bool:
-        """What lies behind a link to another file is no part of netCDF's books."""
+        """Whether all that is stored counts: in plain HDF5, and behind links to other files."""
         if self.converted:
             return False
         return not (self.both_netcdf and self.a.is_home(path) and self.b.is_home(path))
@@ -56,7 +56,7 @@ class Hdf5Rules(Rules):
         a, b = self.a, self.b
         with translated("compare", f"{a.label(path)} with {b.tree.location!r}"):
             if self.as_stored(path):
-                yield from compare_objects(path, a, b, _RENUMBERED if self.both_netcdf else ())
+                yield from compare_objects(path, a, b, _ADAPTED if self.both_netcdf else ())
                 return
             if a.kind(path) == "type" and not self.converted:
                 yield from self.types(path, a.open(path).dtype, b.open(path).dtype)
