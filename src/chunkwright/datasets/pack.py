@@ -12,10 +12,11 @@ from chunkwright.datasets.items import Fields, ItemType, items_of
 from chunkwright.datasets.spool import Spool
 from chunkwright.datasets.writing import FlatWriter, Output, PaddedWriter, Writer
 from chunkwright.engine.progress import Progress
-from chunkwright.errors import OptionError, WrongTypeError
+from chunkwright.errors import OptionError
 from chunkwright.formats.opening import format_for
-from chunkwright.formats.pack_layout import VERSION, VERSION_ATTR, ColumnSpec, to_json_text
+from chunkwright.formats.pack_layout import VERSION, VERSION_ATTR, ColumnSpec
 from chunkwright.model.compression import parse_compression
+from chunkwright.model.json_values import json_text
 from chunkwright.model.units import MiB, parse_size, whole_number
 from chunkwright.storage.locations import location_of
 
@@ -75,8 +76,8 @@ def pack(
     codec, memory_nbytes = parse_compression(compression), parse_size(memory, option="memory")
     attrs = {
         VERSION_ATTR: VERSION,
-        "user_attrs": _json_option("user_attrs", user_attrs),
-        "info": _json_option("info", {} if info is None else info),
+        "user_attrs": json_text(user_attrs, "user_attrs"),
+        "info": json_text({} if info is None else info, "info"),
     }
     source, count = items_of(items)
     source = source if pre_transform is None else _transformed(source, pre_transform)
@@ -134,12 +135,3 @@ def _transformed(items: Iterable[Any], transform: Callable[[Any], Any]) -> Itera
         except Exception as error:
             error.add_note(f"raised by pre_transform at row {row}")
             raise
-
-
-def _json_option(option: str, value: Any) -> str:
-    try:
-        return to_json_text(value)
-    except (TypeError, ValueError) as error:
-        raise WrongTypeError(
-            f"cannot store {option}: {error}. Give numbers, text, lists and dicts."
-        ) from None

@@ -1,6 +1,5 @@
 """What a pack says about itself, and where its columns lie. docs/formats.md describes it."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -139,14 +138,3 @@ def check_version(attrs: Mapping[str, Any], location: str) -> None:
             f"{location!r} is a pack of format version {version!s:.20}, and this Chunkwright "
             f"reads up to version {VERSION}. Upgrade Chunkwright."
         )
-
-
-def to_json_text(value: Any) -> str:
-    def plain(other: Any) -> Any:
-        if hasattr(other, "tolist"):
-            return other.tolist()
-        if isinstance(other, Mapping):
-            return dict(other)
-        raise TypeError(f"JSON cannot hold {other!r:.40}")
-
-    return json.dumps(value, default=plain)

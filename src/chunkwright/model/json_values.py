@@ -1,44 +1,74 @@
-"""Attribute values to and from strict JSON, which has no types, no NaN and no infinity."""
+"""The one encoder of values as JSON, and the notes that bring back what JSON loses."""
 
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from chunkwright.errors import WrongTypeError
 from chunkwright.model.dtypes import decode_text, encode_text, is_text
+from chunkwright.model.types import Values
 
 
 class NotJson(Exception):
     """JSON has nothing like the value: a reference, a record, a complex number."""
 
 
-def to_json(value: Any) -> Any:
-    """A float32 becomes the double that equals it, so that unpacking gives the same numbers."""
-    if is_null(value):
-        if value.dtype.kind not in "biuf" and not is_text(value.dtype):
-            raise NotJson
-        return "" if is_text(value.dtype) else []
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind not in "biufSUTO":
-            raise NotJson
-        value = value.tolist()
+def to_json(value: Any, *, strict: bool = True) -> Any:
+    """`value` in the types of JSON.
+
+    Strict is for copies of attributes, which notes must be able to restore: NaN and the
+    infinities become words, text reads as netCDF4 shows it, and dates and records are refused.
+    Otherwise, as in zarr-python, NaN stays a number; dates become text, and records lists.
+
+    A float32 becomes the double that equals it, so that unpacking gives the same numbers.
+    """
     match value:
+        case np.ndarray() | np.generic():
+            return _array_to_json(np.asanyarray(value), strict)
         case None | bool() | int():
             return value
-        case str():
-            return str(value if (raw := raw_text(value)) is None else decode_text(raw))
-        case bytes():
-            return str(decode_text(value))
-        case float() if math.isfinite(value):
+        case float() if math.isfinite(value) or not strict:
             return value
         case float():
             return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        case str() if strict:
+            return str(value if (raw := raw_text(value)) is None else decode_text(raw))
+        case str():
+            return value
+        case bytes():
+            return str(decode_text(value)) if strict else value.decode()
         case list() | tuple():
-            return [to_json(each) for each in value]
-        case dict():
-            return {key: to_json(each) for key, each in value.items()}
-    raise NotJson
+            return [to_json(each, strict=strict) for each in value]
+        case Mapping():
+            return {key: to_json(each, strict=strict) for key, each in value.items()}
+    if strict and is_null(value) and (value.dtype.kind in "biuf" or is_text(value.dtype)):
+        return "" if is_text(value.dtype) else []
+    if not strict and hasattr(value, "tolist"):
+        return to_json(value.tolist(), strict=False)
+    raise NotJson(f"JSON has no {type(value).__name__}")
+
+
+def _array_to_json(values: Values, strict: bool) -> Any:
+    kind = values.dtype.kind
+    # Python has no number for a long double, so `tolist` would give it back as it is.
+    if values.dtype.type in (np.longdouble, np.clongdouble) or (strict and kind in "cmMV"):
+        raise NotJson(f"JSON has no {values.dtype.name}")
+    items = (values.astype(str) if kind in "mM" else values).tolist()
+    return items if kind in "biuf" and is_finite(values) else to_json(items, strict=strict)
+
+
+def json_text(value: Any, label: str) -> str:
+    """A user's `value` as JSON text. `label` names it in an error."""
+    try:
+        return json.dumps(to_json(value, strict=False))
+    except (NotJson, TypeError, ValueError, RecursionError) as error:
+        raise WrongTypeError(
+            f"cannot store {label}: it is kept as JSON, and {error}. "
+            "Convert it to numbers, text, lists or dictionaries."
+        ) from None
 
 
 def is_null(value: Any) -> bool:
@@ -89,6 +119,7 @@ def _each(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def is_finite(value: Any) -> bool:
+    """Whether no NaN and no infinity lies anywhere in `value`."""
     if isinstance(value, dict):
         return all(map(is_finite, value.values()))
     if isinstance(value, list | tuple):

@@ -1,14 +1,13 @@
 """The JSON documents of one group or array, and where each format keeps them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
-from chunkwright.errors import CorruptError, FormatError, WrongTypeError
+from chunkwright.errors import CorruptError, FormatError
 from chunkwright.formats.zarr.metadata import ArrayMeta, Json
+from chunkwright.model.json_values import json_text
 from chunkwright.model.limits import MAX_METADATA_NBYTES
 from chunkwright.model.spec import Description
 from chunkwright.model.types import Buffer
@@ -73,26 +72,7 @@ def serialise(document: Json) -> bytes:
 
 def json_value(value: Any, label: str) -> Any:
     """`value` as it will read back. As in zarr-python, NaN and infinities are let through."""
-    try:
-        return json.loads(json.dumps(value, default=_plain))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise WrongTypeError(
-            f"cannot store {label}: Zarr attributes are JSON, and {error}. "
-            "Convert it to numbers, text, lists or dictionaries."
-        ) from None
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind in "mM":
-            return np.asarray(value).astype(str).tolist()
-        if value.dtype.type not in (np.longdouble, np.clongdouble):
-            return value.tolist()
-    if isinstance(value, bytes):
-        return value.decode()
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise TypeError(f"JSON has no {type(value).__name__}")
+    return json.loads(json_text(value, label))
 
 
 def _parse(value: Buffer, label: str) -> Json:
