@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from chunkwright.arrays import generated as _formulas
-from chunkwright.arrays.creation import checked_dtype as _checked_dtype
-from chunkwright.arrays.creation import lengths as _lengths
+from chunkwright.arrays.arguments import checked_dtype as _checked_dtype
+from chunkwright.arrays.arguments import lengths as _lengths
 from chunkwright.arrays.generated import Generated
 from chunkwright.arrays.streams import Stream
 from chunkwright.errors import DataError, OptionError, WrongTypeError

@@ -19,7 +19,7 @@ from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_size
 from chunkwright.planning.explicit import explicit_chunks
-from chunkwright.planning.grammar import Lengths, parse_shape
+from chunkwright.planning.grammar import Lengths, is_auto, parse_shape
 from chunkwright.planning.planner import choose_chunks, default_for
 from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.shards import choose_shards
@@ -68,9 +68,7 @@ def choose_layouts(
     with naming_links(None if isinstance(tree, Schema) else tree, follow_links=follow_links):
         if variables and isinstance(request.shards, Lengths):
             request.shards.check(variables)
-        if request.asks_for_chunks or (
-            isinstance(chunks, str) and chunks.strip().lower() == "auto"
-        ):
+        if request.asks_for_chunks or is_auto(chunks):
             chunks = Plan(*choose_chunks(variables, request, codec_speed, dims=dims))
             if chunks.method == "iterative" and request.method == "auto":
                 warn("no even divisors give that size, so the iterative method chose the chunks.")
@@ -109,7 +107,7 @@ class _Chosen:
             self._lengths.check(variables)
 
     def layout(self, variable: Variable) -> Relayout | None:
-        """None if nothing changes."""
+        """The new layout of `variable`, or None if nothing changes."""
         request, chunks = self._request, self._asked(variable)
         planned = self._plan is not None and chunks is not None
         if chunks is None and variable.spec.chunks is None and request.format.startswith("zarr"):
@@ -152,7 +150,7 @@ class _Chosen:
 def _plan_lengths(
     plan: Plan, variables: Sequence[Variable], seen: set[tuple[str, tuple[str | None, ...]]]
 ) -> Lengths:
-    """For arrays that the plan has not seen. Its axis numbers hold only for the same rank."""
+    """A plan's lengths, for arrays that it has not seen. Axis numbers need the same rank."""
     numbered = any(isinstance(key, int) for key in plan.chunks)
     rank = len(next(iter(plan.arrays.values())).chunks) if numbered else None
     lengths = Lengths("the plan", tuple(plan.chunks.items()), rank)

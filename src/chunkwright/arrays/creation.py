@@ -1,49 +1,31 @@
 """From the arguments of `create_array` to a checked spec."""
 
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from chunkwright.errors import DataError, OptionError
+from chunkwright.arrays.arguments import axis_of as axis_of
+from chunkwright.arrays.arguments import checked_dtype
+from chunkwright.arrays.arguments import lengths as lengths
+from chunkwright.errors import DataError, OptionError, WrongTypeError
 from chunkwright.model.compression import Compression, parse_compression
-from chunkwright.model.limits import MAX_CHUNK_NBYTES, MAX_RANK
-from chunkwright.model.messages import suggestion
+from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_size
+from chunkwright.planning import grammar
+from chunkwright.planning.costs import storage_named
 from chunkwright.planning.default import default_chunks
+from chunkwright.planning.shards import choose_shards, parse_shards
+from chunkwright.planning.variable import Variable
 
 Dims = tuple[str | None, ...]
 
 
-def lengths(value: Any, option: str, label: str, *, least: int = 0) -> Shape:
-    """One whole number or several, as a tuple."""
-    try:
-        given = value if hasattr(value, "__len__") else (value,)
-        found = tuple(operator.index(length) for length in given)
-    except TypeError:
-        found = (least - 1,)
-    if len(found) > MAX_RANK or any(not least <= length < 2**63 for length in found):
-        raise OptionError(
-            f"{option}={value!r:.80} makes no sense for {label}. Give a whole number from {least} "
-            f"for each of at most {MAX_RANK} axes."
-        )
-    return found
-
-
-def axis_of(dim: Any, dims: Sequence[str | None], label: str) -> int:
-    if isinstance(dim, str) and dim in dims:
-        return dims.index(dim)
-    if hasattr(dim, "__index__") and -len(dims) <= dim < len(dims):
-        return operator.index(dim) % len(dims)
-    hint = suggestion(dim, filter(None, dims), "named dimensions")
-    raise OptionError(f"{label}, with {len(dims)} axes, has no dimension {dim!r}. {hint}")
-
-
 def new_spec(
+    path: str,
     label: str,
     format: Format,
     data: Any,
@@ -57,6 +39,7 @@ def new_spec(
     maxshape: Any,
     shards: Any,
 ) -> ArraySpec:
+    """The spec of the array to create at `path`, which errors call `label`."""
     if shape is None and data is None:
         raise OptionError(f"cannot create {label}: give its data, or a shape")
     shape = lengths(data.shape if shape is None else shape, "shape", label)
@@ -67,6 +50,8 @@ def new_spec(
     if isinstance(compression, str) and compression == "default":
         compression = Compression("zstd") if zarr else None
     compression = parse_compression(compression)
+    fill = None if fill_value is None else _fill(fill_value, dtype, label)
+    array = Variable(path, ArraySpec(shape, dtype, None, names, limits))
 
     if chunks is False and not zarr:
         if compression is not None or limits != shape:
@@ -74,32 +59,15 @@ def new_spec(
                 f"{label} needs chunks to be compressed or to grow: drop chunks=False"
             )
         cut = None
-    elif chunks is None or isinstance(chunks, bool) or (type(chunks) is str and chunks == "auto"):
-        growing = [axis for axis, limit in enumerate(limits) if limit is None or not shape[axis]]
-        cut = default_chunks(shape, max(dtype.itemsize, 1), unlimited=growing, format=format)
     else:
-        cut = _per_axis(chunks, "chunks", shape, names, label)
-        if (nbytes := math.prod(cut) * dtype.itemsize) > MAX_CHUNK_NBYTES:
-            raise OptionError(
-                f"chunks of {cut} would take {format_size(nbytes)} each in {label}. "
-                "Choose chunks under 4 GiB."
-            )
+        cut = _chunks(chunks, array, format, label)
     if maxshape is None and cut is not None and format != "netcdf4":
         limits = (None,) * len(shape)
     if shards is not None:
-        shards = _per_axis(shards, "shards", shape, names, label)
-    fill = None if fill_value is None else _fill(fill_value, dtype, label)
+        shards = _shards(shards, array, cut or array.spec.whole, format, label)
     return ArraySpec(
         shape, dtype, cut if shape or zarr else None, names, limits, fill, compression, shards
     )
-
-
-def checked_dtype(dtype: Any, label: str) -> np.dtype[Any]:
-    try:
-        found: np.dtype[Any] = np.dtype(dtype)
-    except (TypeError, ValueError):
-        raise OptionError(f"dtype={dtype!r:.60} is no NumPy type, for {label}. Try 'f4'.") from None
-    return np.dtypes.StringDType() if found == np.dtype("U0") else found
 
 
 def _dims(dims: Any, data: Any, rank: int, label: str) -> Dims:
@@ -129,24 +97,52 @@ def _limits(maxshape: Any, shape: Shape, label: str) -> tuple[int | None, ...]:
     return tuple(None if limit is None else n for limit, n in zip(given, numbers, strict=True))
 
 
-def _per_axis(value: Any, option: str, shape: Shape, dims: Dims, label: str) -> Shape:
-    """Axes that a mapping leaves out stay whole."""
-    if isinstance(planned := getattr(value, "chunks", None), Mapping):
-        value = {dim: length for dim, length in planned.items() if dim in dims} or planned
-    if isinstance(value, Mapping):
-        by_axis = {axis_of(dim, dims, label): length for dim, length in value.items()}
-        value = [by_axis.get(axis, -1) for axis in range(len(shape))]
-    if isinstance(value, tuple | list):
-        value = tuple(-1 if length is None else length for length in value)
-    given = lengths(value, option, label, least=-1)
-    if not hasattr(value, "__len__"):
-        given *= len(shape)
-    if len(given) != len(shape) or 0 in given:
+def _chunks(value: Any, array: Variable, format: Format, label: str) -> Shape:
+    """The chunks that `value` asks for, or else the default ones."""
+    spec = array.spec
+    if value is None or value is False or grammar.is_auto(value):
+        growing = spec.unlimited | {axis for axis, length in enumerate(spec.shape) if not length}
+        itemsize = max(spec.dtype.itemsize, 1)
+        return default_chunks(spec.shape, itemsize, unlimited=growing, format=format)
+    chunks = _per_axis(value, "chunks", array, label)
+    if (nbytes := math.prod(chunks) * spec.dtype.itemsize) > MAX_CHUNK_NBYTES:
         raise OptionError(
-            f"{option}={value!r:.80} does not fit {label}, of shape {shape}. Give a length of at "
-            "least 1, or -1 for all of it, for each axis."
+            f"chunks of {chunks} would take {format_size(nbytes)} each in {label}. "
+            "Choose chunks under 4 GiB."
         )
-    return tuple(max(n, 1) if c == -1 else c for c, n in zip(given, shape, strict=True))
+    return chunks
+
+
+def _shards(value: Any, array: Variable, chunks: Shape, format: Format, label: str) -> Shape | None:
+    """The shards that `value` asks for. A bare number is a length here, as it is for chunks."""
+    choice = parse_shards(value) if isinstance(value, str | bool) else None
+    if choice is None or isinstance(choice, grammar.Lengths):
+        return _per_axis(value, "shards", array, label)
+    if format != "zarr3" and isinstance(choice, int):
+        raise OptionError(f"only Zarr format 3 has shards. Leave them out for {label}.")
+    if format != "zarr3":
+        return None
+    return choose_shards(array, chunks, choice, storage_named("local"), planned=False)
+
+
+def _per_axis(value: Any, option: str, array: Variable, label: str) -> Shape:
+    """A length for each axis. One number serves them all, and axes that are not named are whole."""
+    spec = array.spec
+    if isinstance(planned := getattr(value, "chunks", None), Mapping):
+        value = {dim: length for dim, length in planned.items() if dim in spec.dims} or planned
+    try:
+        given = grammar.parse_shape(value, option, rank=len(spec.shape))
+        if given.rank not in (None, len(spec.shape)):
+            raise OptionError("give a length, or -1 for all of it, for each axis.")
+        given.check([array])
+        asked = given.on(array)
+    except (OptionError, WrongTypeError) as error:
+        raise OptionError(
+            f"{option}={value!r:.80} does not fit {label}, of shape {spec.shape}: {error}"
+        ) from None
+    return tuple(
+        n if asked.get(axis, -1) == -1 else asked[axis] for axis, n in enumerate(spec.whole)
+    )
 
 
 def _fill(value: Any, dtype: np.dtype[Any], label: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.arrays.creation import lengths
+from chunkwright.arrays.arguments import lengths
 from chunkwright.arrays.indexable import Indexable
 from chunkwright.errors import DataError, OptionError
 from chunkwright.model.grid import Grid, row_major_strides, slab

@@ -99,14 +99,16 @@ class Group(Node, Mapping[str, Any]):
 
         Args:
             data: Anything that can be assigned to an array, however large.
-            chunks: A length for each axis, a mapping by dimension, or a Plan; -1 is a whole
-                axis. The default is planned. False stores an HDF5 array in one piece.
+            chunks: A length for each axis, a mapping by dimension, text such as "5x5" or
+                "time=1", or a Plan; -1 is a whole axis. The default is planned. False stores
+                an HDF5 array in one piece.
             compression: Such as "gzip:4", "zstd" or None. The default is none in HDF5 and
                 netCDF, and zstd in Zarr.
             fill_value: What unwritten cells read as.
             maxshape: How far each axis may grow; None is without limit. By default an array
                 can grow in HDF5 and Zarr, and only along its unlimited dimensions in netCDF.
             shards: In Zarr format 3, the shape stored in one file: a multiple of `chunks`.
+                Or a size such as "64MB", or "auto".
         """
         from chunkwright.arrays.assignment import assign
         from chunkwright.arrays.creation import new_spec
@@ -120,6 +122,7 @@ class Group(Node, Mapping[str, Any]):
             data = described(data, dtype, label)
             dtype = sliced_dtype(data) if dtype is None else dtype
         spec = new_spec(
+            path,
             label,
             session.tree.format,
             data,

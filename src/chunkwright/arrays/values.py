@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.arrays.creation import checked_dtype
+from chunkwright.arrays.arguments import checked_dtype
 from chunkwright.errors import DataError, WrongTypeError
 from chunkwright.model.backing import Layout, is_wrapped
 from chunkwright.model.types import Values, is_sliceable

@@ -1,10 +1,12 @@
-"""Shapes, reads and ratios as people type them or pass them."""
+"""The one grammar of chunks, shards, reads and ratios, as people type them or pass them."""
 
 import math
 import numbers
+import operator
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -33,6 +35,8 @@ _THOUSANDS = re.compile(r"[=/:]\s*([0-9]{1,3},[0-9]{3})\s*(?:$|[,;])")
 
 @dataclass(frozen=True, slots=True)
 class Lengths:
+    """Numbers by dimension or by axis, as an option gave them."""
+
     option: str
     """The argument that gave them, for errors."""
     items: tuple[tuple[Key, int], ...]
@@ -59,6 +63,7 @@ class Lengths:
         return found
 
     def unknown(self, variables: Sequence[Variable]) -> list[Key]:
+        """The names and axis numbers that none of `variables` has."""
         return [key for key, _ in self.items if not any(_axes(key, each) for each in variables)]
 
     def without(self, keys: Sequence[Key]) -> "Lengths":
@@ -121,20 +126,29 @@ class Pattern(NamedTuple):
     weight: float = 1.0
 
 
-def parse_shape(value: Any, option: str) -> Lengths:
-    """Chunks or shards: a mapping, a tuple, "time=-1,lat=10", "time/1460" or "100x10x10"."""
+def is_auto(chunks: Any) -> bool:
+    """Whether `chunks` leaves the shape to us: it is "auto" or, as in h5py, True."""
+    return chunks is True or (isinstance(chunks, str) and chunks.strip().lower() == "auto")
+
+
+def parse_shape(value: Any, option: str, *, rank: int = 1) -> Lengths:
+    """Chunks or shards: a mapping, a tuple, "time=-1,lat=10", "time/1460" or "100x10x10".
+
+    One bare number is the length of each of `rank` axes.
+    """
     if isinstance(value, str):
         text = _bare(value)
         if _BOX.fullmatch(text) or _LIST.fullmatch(text):
-            return _positional(re.findall(_NUMBER, text), option)
+            bare = re.fullmatch(_NUMBER, value.translate(_MINUS).strip())
+            return _positional(re.findall(_NUMBER, text) * (rank if bare else 1), option)
         return _named(_items(text, option, alone=None), option)
     if isinstance(value, Mapping):
         return _named(value.items(), option)
-    return _positional([value] if isinstance(value, numbers.Real) else value, option)
+    return _positional([value] * rank if isinstance(value, numbers.Real) else value, option)
 
 
 def parse_ratio(value: Any) -> Lengths:
-    """Like a shape, but 2.0 is refused, as it is by the tools whose ratios these are."""
+    """Read a ratio like a shape, but refuse 2.0, as the tools do whose ratios these are."""
     if isinstance(value, str):
         return parse_shape(re.sub(r"^[-0-9\s:]+$", _commas, value), "ratio")
     for ratio in value.values() if isinstance(value, Mapping) else ():
@@ -153,16 +167,19 @@ def parse_patterns(values: Any, option: str, *, alone: int) -> list[Pattern]:
 
 
 def parse_weight(value: Any) -> float:
+    """Read how often a read or an append happens."""
     return parse_number(value, "a weight", "3 or 0.5")
 
 
 def parse_tolerance(value: Any) -> float:
+    """Read a share, given as 0.2 or as "20%"."""
     if isinstance(value, str) and value.strip().endswith("%"):
         return parse_tolerance(value.strip()[:-1].replace("%", "?")) / 100
     return parse_number(value, "tolerance", "0.2 or 20%")
 
 
 def parse_number(value: Any, what: str, example: str) -> float:
+    """Read a number that is not negative. `what` and `example` go into an error."""
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -193,6 +210,9 @@ def parse_length(value: Any, what: str) -> int:
     """A whole number of at least 1, or -1. None is -1, as it is to xarray and dask."""
     whole = value is None or (isinstance(value, slice) and value == slice(None))
     number = _from_text(value) if isinstance(value, str) else -1 if whole else value
+    if hasattr(number, "__index__") and not isinstance(number, bool):
+        with suppress(TypeError):  # Every array has the method, but only an integer answers it.
+            number = operator.index(number)
     if isinstance(number, numbers.Real) and not isinstance(number, bool):
         length: Any = number
         if length == -1 or (1 <= length <= _LONGEST and length == int(length)):
@@ -233,14 +253,14 @@ def _pattern(value: Any, option: str, alone: int) -> Pattern:
 
 
 def _lists_lengths(text: str) -> bool:
-    """Such as "24,50,50", which cannot be axis numbers: no array has so many, or one twice."""
+    """Whether it is like "24,50,50": too large for axis numbers, or with one twice."""
     numbers = re.findall(_NUMBER, text) if _LIST.fullmatch(text) else []
     large = any(len(number.lstrip("+-")) > 1 for number in numbers)
     return len(numbers) > 1 and (large or len(set(numbers)) < len(numbers))
 
 
 def _bare(text: str) -> str:
-    """Without the brackets that come along when a tuple or a dict is pasted."""
+    """Strip the brackets that come along when a tuple or a dict is pasted."""
     text = text.translate(_MINUS).strip()
     return text[1:-1].strip() if text[:1] + text[-1:] in ("()", "[]", "{}") else text
 
@@ -281,7 +301,8 @@ def _named(items: Iterable[tuple[Any, Any]], option: str) -> Lengths:
 
 
 def _positional(values: Any, option: str) -> Lengths:
-    if isinstance(values, bytes | set | frozenset) or not isinstance(values, Iterable):
+    listed = isinstance(values, Iterable) and getattr(values, "ndim", 1) == 1
+    if isinstance(values, bytes | set | frozenset) or not listed:
         raise WrongTypeError(
             f"{option} must be a mapping such as {{'time': -1}}, a tuple or text, not {values!r}."
         )
