@@ -36,6 +36,7 @@ _CACHED_SECONDS = 150e-6
 
 
 def calibration(source: Source, array: ArrayPlan, request: PlanRequest) -> Calibration:
+    """Fit cost models for the proposed and the present chunks of `array`."""
     variable, workload, tree = array._variable, array._workload, source.tree
     assert workload is not None
     own = (
@@ -85,7 +86,10 @@ def _from_sample(sample: Sample, planned: Shape, request: PlanRequest) -> CostMo
 
 
 def _from_own_chunks(access: Access, workload: Workload) -> CostModel:
-    """Another library wrote these, perhaps with a codec that the copy will not have."""
+    """Fit a model to the array's stored chunks.
+
+    Another library wrote these, perhaps with a codec that the copy will not have.
+    """
     store, layout = access.backing, access.layout
     if isinstance(store, ChunkBacking) and store.remote:
         return workload.model
@@ -101,7 +105,7 @@ def _from_own_chunks(access: Access, workload: Workload) -> CostModel:
 
 
 def _with_pair(access: Access, boxes: list[Shape]) -> list[Shape]:
-    """With a line through two chunks, which tells the cost of a batch from that of its chunks."""
+    """Add a line through two chunks, which tells the cost of a batch from that of its chunks."""
     grid = access.grid
     axis = grid.counts.index(max(grid.counts))
     pair = [1] * len(grid.shape)
@@ -165,7 +169,10 @@ def _slowness(access: Access, preset: Storage) -> float:
 
 
 def _on_storage(model: CostModel, preset: Storage, slower: float) -> CostModel:
-    """Fetches of one size cannot tell latency from bandwidth, so both move together."""
+    """Move a model to `preset`, made `slower`.
+
+    Fetches of one size cannot tell latency from bandwidth, so both move together.
+    """
     storage = model.storage if preset.name == "local" and slower == 1 else preset
     storage = storage._replace(
         latency_seconds=storage.latency_seconds * slower, fetch_rate=storage.fetch_rate / slower

@@ -34,6 +34,8 @@ _CLEARLY = 1.25
 
 
 class Section(NamedTuple):
+    """A titled part of an explanation: a table, some lines of text, or code."""
+
     title: str
     rows: Sequence[Sequence[str]] = ()
     """A table, whose first row is its head."""
@@ -47,6 +49,7 @@ def sections(
     notes: list[str],
     snippets: dict[str, str],
 ) -> list[Section]:
+    """Lay out a plan: a table for each kind of array, then timings, notes and code."""
     kinds: dict[ArrayPlan, list[str]] = {}
     for each in arrays:
         # Arrays share a table if it would read the same, and it shows no settings of a codec.
@@ -70,6 +73,7 @@ def sections(
 
 
 def as_text(parts: Sequence[Section]) -> str:
+    """Render an explanation for a terminal."""
     blocks = []
     for part in parts:
         lines = [*table_lines(part.rows), *map(printable, part.lines)]
@@ -78,6 +82,7 @@ def as_text(parts: Sequence[Section]) -> str:
 
 
 def as_html(parts: Sequence[Section]) -> str:
+    """Render an explanation for a notebook."""
     blocks = []
     for part in parts:
         blocks.append(f"<p><strong>{_escaped(part.title)}</strong></p>")
@@ -186,6 +191,7 @@ def notes(
     kept: int,
     measurement: Measurement | None,
 ) -> list[str]:
+    """Say how the shape was chosen, and what a reader should know before trusting it."""
     if not arrays:
         return ["No array needs new chunks: coordinates stay whole." if kept else NOTHING_TO_CHUNK]
     found = [_method(method, request), *_caveats(arrays[0], request)]

@@ -47,12 +47,15 @@ _SUFFIXES = {"hdf5": ".h5", "netcdf4": ".nc", "zarr2": ".zarr", "zarr3": ".zarr"
 
 
 class Flag(NamedTuple):
+    """One way in which a layout hurts."""
+
     kind: str
     """One of "tiny", "huge", "overhang" and "cache"."""
     message: str
 
 
 def flags(variable: Variable, format: Format) -> Iterator[Flag]:
+    """Find what hurts in the layout of `variable`."""
     if variable.spec.chunks is None or not variable.nbytes:
         return
     nbytes, count = (
@@ -84,7 +87,7 @@ def flags(variable: Variable, format: Format) -> Iterator[Flag]:
 
 
 def mended_chunks(variable: Variable, format: Format) -> Shape:
-    """Of a sound size, and in the present proportions, since those may suit the reads."""
+    """Chunks of a sound size in the present proportions, since those may suit the reads."""
     assert variable.spec.chunks is not None
     (low, high), whole = _SOUND[_family(format)], variable.spec.whole
     chunks = [
@@ -120,6 +123,8 @@ class _Examined(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Inspection:
+    """What `inspect` found. Print it, or call `to_dict`."""
+
     location: str
     format: Format
     entries: list[Entry]
@@ -183,7 +188,7 @@ class Inspection:
 
 
 def inspect(path: str | os.PathLike[str], *, follow_links: bool = False) -> Inspection:
-    """No values are read."""
+    """Describe every object in a file, and flag the layouts that hurt. No values are read."""
     location = location_of(path)
     tree = open_tree(location)
     try:
@@ -207,7 +212,7 @@ def inspect(path: str | os.PathLike[str], *, follow_links: bool = False) -> Insp
 
 
 def _examined(tree: Tree, path: str, number: int, follow_links: bool, fixed: bool) -> _Examined:
-    """An array whose chunks are `fixed` gets no flags, since no command may mend them."""
+    """Describe and flag one array. `fixed` chunks get no flags: no command may mend them."""
     spec, description = tree.spec(path), tree.describe(path)
     variable = with_role(variable_of(path, spec, tree.format), labels=False, named=False)
     found = (
@@ -220,7 +225,7 @@ def _examined(tree: Tree, path: str, number: int, follow_links: bool, fixed: boo
 
 
 def _command(tree: Tree, paths: list[str], chunks: str, number: int, follow_links: bool) -> str:
-    """Each `number` has a target of its own, so that any of the commands can be run."""
+    """The command that rechunks `paths`. Each `number` has its own target, so all can run."""
     words = [
         "chunkwright rechunk",
         shell_path(tree.location),

@@ -19,6 +19,7 @@ _LOOKED_AT = 2000
 
 
 def measurement(source: Source, array: ArrayPlan, request: PlanRequest) -> Measurement:
+    """Time the workload on a sample, in the proposed, the present and a few other shapes."""
     variable, workload = array._variable, array._workload
     assert workload is not None
     shapes = _contenders(array, request)
@@ -69,5 +70,5 @@ def _contenders(array: ArrayPlan, request: PlanRequest) -> list[Shape]:
 
 
 def _distance(first: Shape, second: Shape) -> float:
-    """In doublings, along the axis where they differ most."""
+    """How unlike two shapes are, in doublings along the axis where they differ most."""
     return max(abs(math.log2(a / b)) for a, b in zip(first, second, strict=True))

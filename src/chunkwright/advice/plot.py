@@ -30,7 +30,7 @@ class _Mark(NamedTuple):
 
 
 def check_picture(path: str | os.PathLike[str]) -> str:
-    """The kind of picture. Asked before any measuring, so that none is wasted."""
+    """Check that `path` can be drawn before any measuring, and give the kind of picture."""
     name = os.fsdecode(path)
     kind = os.path.splitext(name)[1][1:].casefold()
     if kind not in _KINDS:
@@ -47,6 +47,7 @@ def check_picture(path: str | os.PathLike[str]) -> str:
 
 
 def draw(array: ArrayPlan, sizes: SizeRange, path: str | os.PathLike[str]) -> None:
+    """Save a picture of what each shape within `sizes` costs each read."""
     picture = io.BytesIO()
     _figure(array, sizes).savefig(picture, format=check_picture(path), dpi=130)
     try:

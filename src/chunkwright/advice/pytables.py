@@ -37,6 +37,7 @@ def indexed_arrays(tree: Tree, entries: Sequence[Entry]) -> set[str]:
 
 
 def warn_of_kept_chunks(paths: Iterable[str]) -> None:
+    """Warn that these arrays keep their chunks for the sake of an index."""
     if names := _listed(paths):
         warn(
             f"the chunks of {names} stay as they are: PyTables and pandas have an index that "
@@ -45,7 +46,7 @@ def warn_of_kept_chunks(paths: Iterable[str]) -> None:
 
 
 def recompressible(tree: Tree, paths: Iterable[str], compression: Compression | None) -> list[str]:
-    """Without the arrays of PyTables, and with a warning, if it could no longer read them."""
+    """Those of `paths` that PyTables could still read in `compression`. It warns of others."""
     paths = list(paths)
     if compression is None or compression.name in ("none", "gzip"):
         return paths
@@ -72,7 +73,7 @@ def _above(path: str) -> Iterable[str]:
 
 
 def _listed(paths: Iterable[str]) -> str:
-    """Tables come before the many arrays of their indexes."""
+    """Name the first few paths, with tables before the many arrays of their indexes."""
     names = sorted(paths, key=lambda path: f"/{_INDEX_PREFIX}" in path)
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(map(repr, names[:_MOST_NAMED])) + more

@@ -82,6 +82,8 @@ def _mean_read(
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """A block of an array's real values, and the workload to time on it."""
+
     variable: Variable
     values: Values
     workload: Workload
@@ -101,6 +103,7 @@ class Copies:
 
 
 def can_sample(variable: Variable) -> bool:
+    """Whether it has values, and they are of a fixed size."""
     return (
         variable.nbytes > 0
         and variable.spec.dtype.kind in "biufcSVmM"
@@ -111,7 +114,7 @@ def can_sample(variable: Variable) -> bool:
 def take_sample(
     source: Source, variable: Variable, workload: Workload, shapes: Sequence[Shape], nbytes: int
 ) -> Sample:
-    """At most `nbytes`, and long enough for the queries and for `shapes` where that allows."""
+    """Read at most `nbytes`, in a block long enough for the queries and `shapes` if it can be."""
     assert source.read is not None
     needs = tuple(map(max, *shapes, *(query.extents for query in workload.queries)))
     shape = _sample_shape(variable, needs, nbytes)
@@ -130,7 +133,10 @@ def take_sample(
 def written(
     sample: Sample, shapes: Sequence[Shape | None], request: PlanRequest
 ) -> Iterator[Copies]:
-    """A shape of None is contiguous. Appends are timed while the file is still being written."""
+    """Write the sample to a temporary file in each of `shapes`, and open that.
+
+    A shape of None is contiguous. Appends are timed while the file is still being written.
+    """
     zarr = request.format.startswith("zarr")
     try:
         folder = tempfile.TemporaryDirectory(prefix="chunkwright-")
@@ -196,7 +202,10 @@ def _sample_shape(variable: Variable, needs: Shape, nbytes: int) -> Shape:
 
 
 def _corner(source: Source, variable: Variable, shape: Shape) -> Cell:
-    """Around the middle of what is stored: edges are often masked, and holes cost nothing."""
+    """Where the sample starts.
+
+    Around the middle of what is stored: edges are often masked, and holes cost nothing.
+    """
     chunks = variable.spec.chunks or (1,) * len(shape)
     middle = source.middle_of(variable)
     return tuple(

@@ -33,6 +33,7 @@ class Origin(NamedTuple):
 
 
 def snippets(arrays: Sequence[ArrayPlan], format: str, origin: Origin | None) -> dict[str, str]:
+    """Code that applies a plan, by the tool that it is for."""
     data = [each for each in arrays if not each._variable.index]
     if not data:
         return {}
@@ -40,7 +41,7 @@ def snippets(arrays: Sequence[ArrayPlan], format: str, origin: Origin | None) ->
 
 
 def shell_word(text: str) -> str:
-    """Quoted so that it pastes into a shell as it is, even if it holds what cannot be shown."""
+    """Quote `text` so that it pastes into a shell, even if it holds what cannot be shown."""
     if printable(text) == text:
         return shlex.quote(text)
     octets = text.encode(errors="surrogateescape")
@@ -109,7 +110,7 @@ def _create_dataset(array: ArrayPlan) -> str:
 
 
 def _nccopy(arrays: Sequence[ArrayPlan], origin: Origin | None) -> str:
-    """By dimension if that says it all, and else by variable."""
+    """The nccopy command: by dimension if that says it all, and else by variable."""
     # nccopy refuses a chunk that is longer than the data, even along an unlimited dimension.
     cut = {
         each._variable: tuple(map(min, each.chunks, each._variable.spec.shape))

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """The variables of whatever `plan` was given, and a way to read their values."""
+
     variables: list[Variable]
     dims: Mapping[str, int] = field(default_factory=dict)
     """In the source's own order, where it has one."""
@@ -50,7 +52,7 @@ class Source:
 
 @contextmanager
 def open_source(source: Any, arrays: Sequence[str] | None, **survey: bool) -> Iterator[Source]:
-    """`survey` holds the flags of `survey_tree`, which concern only files."""
+    """Open anything that `plan` takes. `survey` holds `survey_tree`'s flags, for files."""
     if isinstance(source, Schema):
         yield Source(survey_schema(source, arrays), source.dims)
     elif isinstance(source, str | bytes | os.PathLike):
@@ -75,7 +77,7 @@ def open_source(source: Any, arrays: Sequence[str] | None, **survey: bool) -> It
 
 
 def _is_from(source: object, package: str) -> bool:
-    """Told without importing the package, which would take longer than the plan."""
+    """Whether `source` is of a class of `package`, told without a slow import of that."""
     return any(kind.__module__.partition(".")[0] == package for kind in type(source).__mro__)
 
 

@@ -97,7 +97,7 @@ def select_paths(
 
 
 def survey_schema(schema: Schema, arrays: Sequence[str] | None = None) -> list[Variable]:
-    """An empty dimension is taken to be unlimited, as it is in netCDF."""
+    """The arrays of a schema. An empty dimension is unlimited, as it is in netCDF."""
     variables = []
     for name, (dims, dtype) in (schema.coords | schema.variables).items():
         shape, chunks = schema.shape(name), None
@@ -155,7 +155,10 @@ def _labels(tree: Tree, variables: Iterable[Variable]) -> set[str]:
 
 
 def with_role(variable: Variable, *, labels: bool, named: bool) -> Variable:
-    """An array that was `named` is data, even if it `labels` others or its own dimension."""
+    """Mark `variable` as data, a coordinate or an index.
+
+    An array that was `named` is data, even if it `labels` others or its own dimension.
+    """
     index = variable.spec.dims == (split(variable.path)[1],)
     if named or not (labels or index):
         return replace(variable, coordinate=False) if variable.coordinate else variable
@@ -196,7 +199,7 @@ def _hint(name: str, paths: Sequence[str]) -> str:
 
 
 def survey_xarray(source: Any, arrays: Sequence[str] | None = None) -> list[Variable]:
-    """From a Dataset, DataArray, Variable or DataTree."""
+    """The arrays of a Dataset, DataArray, Variable or DataTree."""
     if hasattr(source, "subtree"):
         found = [
             variable

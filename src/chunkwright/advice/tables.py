@@ -11,7 +11,7 @@ from chunkwright.model.messages import printable
 def shape_text(
     shape: Sequence[int], dims: Sequence[str | None] = (), maxshape: Sequence[int | None] = ()
 ) -> str:
-    """Such as "1460 x 180", or "time 1460 (unlimited) x lat 180" with `dims` and `maxshape`."""
+    """A shape as "1460 x 180", or "time 1460 (unlimited) x lat 180" given more of it."""
     axes = zip(dims or [None] * len(shape), shape, maxshape or shape, strict=True)
     words = [
         ("" if dim is None else f"{dim} ") + str(length) + " (unlimited)" * (limit is None)
@@ -21,11 +21,12 @@ def shape_text(
 
 
 def chunks_text(chunks: Sequence[int] | None) -> str:
+    """A chunk shape as text, or "contiguous"."""
     return "contiguous" if chunks is None else shape_text(chunks)
 
 
 def dtype_text(dtype: np.dtype[Any]) -> str:
-    """Short enough for a column."""
+    """A type's name, short enough for a column."""
     extra: dict[str, Any] = dict(dtype.metadata or {})
     if dtype.names:
         return f"compound of {len(dtype.names)}"
@@ -41,7 +42,7 @@ def dtype_text(dtype: np.dtype[Any]) -> str:
 
 
 def number_text(number: float) -> str:
-    """Three figures, or all the whole ones."""
+    """A number in three figures, or in all its whole ones."""
     return f"{number:,.0f}" if number >= 999.5 else f"{number:.3g}"
 
 

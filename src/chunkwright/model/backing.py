@@ -20,6 +20,8 @@ from chunkwright.model.types import Buffer, Coord, Coords, Shape, Values
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """How a backing cuts its values up: the part of an `ArraySpec` that the engine needs."""
+
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape

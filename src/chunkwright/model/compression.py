@@ -62,7 +62,7 @@ class Compression:
 
     @property
     def foreign(self) -> bool:
-        """It was found in a file, and cannot be asked for by name."""
+        """Whether it is only ever found in files, and cannot be asked for by name."""
         return self.name not in _NAMES
 
 

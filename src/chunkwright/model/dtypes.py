@@ -15,6 +15,7 @@ def dtype_metadata(dtype: np.dtype[Any]) -> Mapping[str, Any]:
 
 
 def is_text(dtype: np.dtype[Any]) -> bool:
+    """Whether values of this type are strings, of fixed or variable length."""
     if dtype.kind != "O":
         return dtype.kind in "SUT"
     item = dtype_metadata(dtype).get("vlen", str)
@@ -22,7 +23,7 @@ def is_text(dtype: np.dtype[Any]) -> bool:
 
 
 def enum_dtype(base: np.dtype[Any], labels: Mapping[str, int], name: str | None) -> np.dtype[Any]:
-    """Marked as h5py marks an enum, with the type's name where xarray keeps it."""
+    """An enum over `base`, marked as h5py marks it, and named where xarray looks for it."""
     named = {"enum_name": name} if name else {}
     return np.dtype(base.str, metadata={"enum": dict(labels), **named})
 
@@ -34,6 +35,7 @@ class LossyText(str):
 
 
 def decode_text(stored: bytes) -> str:
+    """Stored bytes as text, without NULs. Bytes that are not UTF-8 give a `LossyText`."""
     try:
         return stored.decode().replace("\0", "")
     except UnicodeDecodeError:
@@ -43,4 +45,5 @@ def decode_text(stored: bytes) -> str:
 
 
 def encode_text(text: str) -> bytes:
+    """The bytes to store for `text`: those that it was read from, if they are known."""
     return text.stored if isinstance(text, LossyText) else text.encode(errors="surrogateescape")

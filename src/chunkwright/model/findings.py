@@ -78,14 +78,17 @@ def damage(path: str, error: CorruptError) -> Difference:
 
 
 def contrast(path: str, kind: Aspect, subject: str, first: object, second: object) -> Difference:
+    """The difference that `subject` has another value in each file."""
     return Difference(path, kind, f"{subject} is {both(first, second)}")
 
 
 def both(first: object, second: object) -> str:
+    """Two values in words, each with the file that has it."""
     return f"{_short(first)} in the first file and {_short(second)} in the second"
 
 
 def only_in(path: str, kind: Aspect, subject: str, *, first: bool) -> Difference:
+    """The difference that one file lacks `subject`."""
     return Difference(path, kind, f"{subject} is only in the {'first' if first else 'second'} file")
 
 

@@ -120,6 +120,7 @@ class Grid:
 
 
 def row_major_strides(shape: Shape, itemsize: int = 1) -> list[int]:
+    """The step along each axis, in bytes or, with no `itemsize`, in cells."""
     return [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
 
 

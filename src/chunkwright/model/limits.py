@@ -19,7 +19,7 @@ MAX_CHUNK_NBYTES = 2**32 - 1
 
 
 def check_limit(what: str, value: int, limit: int) -> None:
-    """`what` is the subject of a sentence: "the rank of '/a' in 'x.zarr'"."""
+    """Refuse a `value` above `limit`. `what` names it: "the rank of '/a' in 'x.zarr'"."""
     if value > limit:
         raise FormatError(
             f"{what} is {value:,}, above the limit of {limit:,}. If the file is not damaged, "

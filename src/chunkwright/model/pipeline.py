@@ -43,11 +43,11 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, data: Buffer) -> Buffer | None:
-        """New memory, or None where the stock filter would be skipped for this chunk."""
+        """Encode into new memory. None means that the stock filter would skip this chunk."""
 
     @abstractmethod
     def decode(self, payload: Buffer, out: memoryview) -> Buffer:
-        """The start of `out`, or a part of `payload`. Damage raises one of `DAMAGE`."""
+        """Decode into the start of `out`, or to a part of `payload`. Damage raises `DAMAGE`."""
 
     def decode_many(
         self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
@@ -123,7 +123,7 @@ class Pipeline:
         *,
         fused: bool,
     ) -> list[Buffer]:
-        """Chunks of `nbytes` each: slices of `staging`, or of the payloads where those serve."""
+        """Decode chunks of `nbytes` each, to slices of `staging` or of the payloads."""
         staging = staging[: len(payloads) * nbytes]
         slots = [staging[at : at + nbytes] for at in range(0, len(staging), nbytes)]
         masked = masks is not None and any(masks)
@@ -139,7 +139,7 @@ class Pipeline:
         ]
 
     def decode_one(self, payload: Buffer, mask: int, nbytes: int, *, fused: bool = False) -> Buffer:
-        """One chunk, in memory that nothing else will change."""
+        """Decode one chunk into memory that nothing else will change."""
         out = allocate(nbytes)
         chunk = self._decode(0, payload, mask, out, fused)
         return chunk if getattr(chunk, "obj", None) is out.obj else bytes(chunk)
@@ -147,7 +147,7 @@ class Pipeline:
     def encode(
         self, chunks: Sequence[Buffer], *, fused: bool
     ) -> tuple[list[Buffer], list[int] | None]:
-        """Payloads, which share no memory with `chunks`, and their masks unless all are 0."""
+        """Encode `chunks` to payloads in new memory, with their masks unless all are 0."""
         stages = list(enumerate(self.stages))[fused:]
         payloads: list[Buffer] = []
         masks = []

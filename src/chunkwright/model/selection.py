@@ -26,6 +26,8 @@ Cut = tuple[int, slice, slice]
 
 @dataclass(slots=True)
 class Selection:
+    """The cells that an index picks, and the shape that NumPy gives them."""
+
     ranges: dict[int, range]
     """By axis. An integer is a range of one; a range may run backwards."""
     points: dict[int, Indices]
@@ -124,6 +126,7 @@ def simple_box(key: Any, shape: Shape) -> tuple[Box, list[int], list[int]] | Non
 
 
 def select(key: Any, shape: Shape, label: str) -> Selection:
+    """Resolve any NumPy index against `shape`. `label` names the array in an error."""
     terms = [_term(term, label) for term in (key if isinstance(key, tuple) else (key,))]
     ellipses = sum(term is Ellipsis for term in terms)
     spare = len(shape) - sum(map(_axes_taken, terms))
@@ -247,7 +250,10 @@ def _points(indices: Values, point_shape: Shape, axis: int, shape: Shape, label:
 
 
 class Part(NamedTuple):
-    """`gathered[outer]` is `chunk.transpose(axis_order(selection))[inner]`."""
+    """The selected cells of one chunk.
+
+    `gathered[outer]` is `chunk.transpose(axis_order(selection))[inner]`.
+    """
 
     coord: Coord
     inner: tuple[Any, ...]
@@ -255,7 +261,7 @@ class Part(NamedTuple):
 
 
 def axis_order(selection: Selection) -> tuple[int, ...]:
-    """Point axes first, which is where NumPy then leaves the points."""
+    """The axes in gathered order: point axes first, where NumPy leaves the points."""
     return (*selection.points, *selection.ranges)
 
 
@@ -303,6 +309,7 @@ def merged(unit: Shape, selection: Selection, most_cells: int) -> Shape:
 
 
 def cut(span: range, chunk: int) -> Iterator[Cut]:
+    """Split a range of cells at the borders of chunks of length `chunk`, in ascending order."""
     span = span if span.step > 0 else span[::-1]
     done = 0
     while done < len(span):

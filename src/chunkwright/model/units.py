@@ -78,6 +78,7 @@ def _from_text(value: str, option: str) -> Decimal:
 
 
 def whole_number(option: str, value: Any, least: int = 0) -> int:
+    """`value` as an int of at least `least`. `option` names it in an error."""
     if not hasattr(value, "__index__") or value < least:
         raise OptionError(
             f"{option}={value!r:.60} makes no sense. Give a whole number from {least}."
@@ -86,17 +87,17 @@ def whole_number(option: str, value: Any, least: int = 0) -> int:
 
 
 def format_count(count: int, noun: str) -> str:
-    """Such as "1 array" or "1,200 arrays"."""
+    """A count with its noun, such as "1 array" or "1,200 arrays"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def format_size(nbytes: float) -> str:
-    """Three figures and a decimal unit, such as "1.05 MB"."""
+    """A size in three figures and a decimal unit, such as "1.05 MB"."""
     return _scaled(nbytes, [(f"{p}B", 1000) for p in ("", "k", "M", "G", "T", "P")], "EB")
 
 
 def format_seconds(seconds: float) -> str:
-    """Three figures and a fitting unit, such as "12.5 ms" or "1.5 h"."""
+    """A time in three figures and a fitting unit, such as "12.5 ms" or "1.5 h"."""
     if seconds == 0 or not math.isfinite(seconds):
         return f"{seconds:g} s"
     return _scaled(seconds * 1e6, [("us", 1000), ("ms", 1000), ("s", 60), ("min", 60)], "h")

@@ -25,6 +25,8 @@ class SizeRange(NamedTuple):
 
 
 class Storage(NamedTuple):
+    """What a kind of storage costs, and the chunk sizes that suit it."""
+
     name: str
     latency_seconds: float
     """The wait for one request."""
@@ -52,6 +54,8 @@ _STORAGE_ALIASES = {
 
 @dataclass(frozen=True, slots=True)
 class CostModel:
+    """The costs of reading and writing chunks with one codec on one kind of storage."""
+
     storage: Storage
     codec: CodecSpeed
     call_seconds: float = 35e-6
@@ -70,22 +74,22 @@ class CostModel:
     calibrated: bool = False
 
     def read_seconds(self, count: Amount, nbytes: Amount, wanted: float, runs: Amount) -> Amount:
-        """To read `wanted` bytes, in `runs` runs, out of `count` chunks of `nbytes` each."""
+        """The time to read `wanted` bytes, in `runs` runs, from `count` chunks of `nbytes`."""
         placing = wanted / self.place_rate + runs * self.run_seconds
         setup = self.call_seconds + self.batch_seconds * np.minimum(count - 1, 1)
         return setup + self._seconds(count, nbytes, self.codec.decode_rate, placing)
 
     def write_seconds(self, count: Amount, nbytes: Amount) -> Amount:
-        """To encode and store `count` whole chunks."""
+        """The time to encode and store `count` whole chunks."""
         setup = self.write_call_seconds + count * self.write_chunk_seconds
         return setup + self._seconds(count, nbytes, self.codec.encode_rate, 0)
 
     def flat_seconds(self, runs: float, nbytes: float) -> float:
-        """To read `runs` separate stretches of a contiguous array."""
+        """The time to read `runs` separate stretches of a contiguous array."""
         return float(self.call_seconds + self._waits(runs) + nbytes / self.storage.fetch_rate)
 
     def _seconds(self, count: Amount, nbytes: Amount, rate: float, other: Amount) -> Amount:
-        """Threads share the work, but not the storage's bandwidth."""
+        """The time to move and code chunks. Threads share the work, but not the bandwidth."""
         work = count * (self.codec.chunk_seconds + nbytes / rate) + other
         work = np.minimum(work, work / np.minimum(count, self.speedup) + WAKE_SECONDS)
         transfer = count * nbytes * (self.codec.stored_share / self.storage.fetch_rate)
@@ -96,12 +100,15 @@ class CostModel:
 
 
 class Calibration(NamedTuple):
+    """Cost models fitted to one array on this machine."""
+
     proposed: CostModel
     present: CostModel
     """For the chunks that the array has now."""
 
 
 def storage_named(name: object) -> Storage:
+    """The preset for "local", "parallel" or "object", or for another word for one of them."""
     folded = str(name).strip().lower().replace("_", "-").replace(" ", "-")
     preset = _STORAGES.get(_STORAGE_ALIASES.get(folded, folded))
     if preset is None:

@@ -35,7 +35,10 @@ def fitted_to_reads(workload: Workload, timings: Sequence[Timing]) -> CostModel:
 
 
 def fitted_to_appends(workload: Workload, timings: Sequence[Timing]) -> CostModel:
-    """Threads make the time of an append only piecewise linear, so it is fitted twice."""
+    """The workload's model, after appends that were timed.
+
+    Threads make the time of an append only piecewise linear, so it is fitted twice.
+    """
     once = replace(workload, model=_fitted(workload, timings, _writes_scaled, 3))
     return _fitted(once, timings, _writes_scaled, 3)
 
@@ -46,7 +49,7 @@ def _fitted(
     scaled: Callable[[CostModel, Values], CostModel],
     count: int,
 ) -> CostModel:
-    """With each of `count` costs scaled so that relative errors are least."""
+    """The model, with each of `count` costs scaled so that relative errors are least."""
 
     def shares(factors: Values) -> Values:
         trial = replace(workload, model=scaled(workload.model, factors))

@@ -49,7 +49,10 @@ def worth_sharing(count: int, codec_seconds: float, chunk_nbytes: int) -> bool:
 
 
 def threads_for(cores: int, chunk_nbytes: int, *, remote: bool) -> int:
-    """Threads that wait on a network leave their core free for others. Large chunks need fewer."""
+    """How many threads to use for chunks of this size.
+
+    Threads that wait on a network leave their core free for others. Large chunks need fewer.
+    """
     if not remote:
         return cores
     return min(cores * max(min(_IN_FLIGHT_NBYTES // max(chunk_nbytes, 1), 6), min(cores, 2)), 48)
@@ -81,7 +84,7 @@ class Endpoint:
 def working_nbytes(
     shape: Shape, source: Endpoint, target: Endpoint, stored: int, threads: int
 ) -> int:
-    """Codec buffers and queues, if no chunk compresses at all."""
+    """The memory that codec buffers and queues take, if no chunk compresses at all."""
     readers = threads_for(threads, source.chunk_nbytes, remote=source.remote)
     writers = threads_for(threads, target.chunk_nbytes, remote=target.remote)
     reading = _batch_nbytes(shape, source) * min(readers, max(stored, 1))

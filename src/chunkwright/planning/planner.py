@@ -31,7 +31,7 @@ _MOST_BOUNDS = 4
 def workload_of(
     variable: Variable, request: PlanRequest, model: CostModel, lead: Variable
 ) -> Workload | None:
-    """None if no read or append concerns the array. `lead` is the largest that one does.
+    """The queries that concern `variable`, or None. `lead` is the largest array that has any.
 
     With a size but no reads, the workload is a line along each axis, which favours none.
     """
@@ -49,7 +49,10 @@ def workload_of(
 
 
 def _planned_shape(variable: Variable, request: PlanRequest) -> Shape:
-    """An unlimited axis that is empty, or is appended to, grows until it can fill any chunk."""
+    """The shape to plan for.
+
+    An unlimited axis that is empty, or is appended to, grows until it can fill any chunk.
+    """
     appended = {axis for pattern in request.appends for axis in pattern.lengths.on(variable)}
     shape = list(variable.spec.whole)
     for axis in sorted(variable.spec.unlimited):
@@ -60,7 +63,7 @@ def _planned_shape(variable: Variable, request: PlanRequest) -> Shape:
 
 
 def _bounds(variable: Variable, lead: Variable) -> dict[int, int]:
-    """A short last axis that the data lacks holds bounds, which are read together."""
+    """The axis of cell bounds, which are read together: a short last one that `lead` lacks."""
     last, dim = len(variable.spec.shape) - 1, variable.spec.dims[-1]
     own = dim is not None and dim not in lead.spec.dims
     return {last: -1} if own and last and variable.spec.shape[last] <= _MOST_BOUNDS else {}
@@ -145,7 +148,7 @@ def choose_chunks(
 
 
 def _unplanned(variables: Sequence[Variable], dims: Mapping[str, int]) -> dict[Key, int]:
-    """A dimension that no plan concerns stays as its largest array has it."""
+    """Lengths for dimensions that no plan concerns: each stays as its largest array has it."""
     lengths: dict[Key, int] = {name: max(length, 1) for name, length in dims.items()}
     lengths |= {dim: 1 for each in variables for dim in each.spec.dims if dim is not None}
     for variable in sorted(variables, key=lambda each: (not each.index, each.nbytes)):
@@ -203,7 +206,7 @@ class _Planner:
         return "workload"
 
     def _flat_suits(self, variable: Variable, lead: Variable, workload: Workload) -> bool:
-        """No chunks beat a contiguous array that is only ever read whole, such as a mask."""
+        """Whether a contiguous array should stay so: it is only read whole, as a mask is."""
         flat = variable.stored and not variable.spec.chunks and variable.spec.codec == "none"
         stays = not variable.spec.unlimited and not self._request.format.startswith("zarr")
         lesser = None not in variable.spec.dims and set(variable.spec.dims) < set(lead.spec.dims)
@@ -211,7 +214,10 @@ class _Planner:
         return flat and stays and lesser and whole
 
     def _preferred(self, variable: Variable, shape: Shape) -> tuple[Shape, ...]:
-        """Chunks that line up with those of larger arrays suit dask; kept ones copy fastest."""
+        """The shapes that win a near tie.
+
+        Chunks that line up with those of larger arrays suit dask; kept ones copy fastest.
+        """
         shared = tuple(
             min(self.lengths.get(k, n), n) for k, n in zip(variable.keys, shape, strict=True)
         )
@@ -242,7 +248,10 @@ class _Planner:
         return answer.method
 
     def _add_lesser(self, named: list[tuple[solving.Family, dict[Key, int]]]) -> None:
-        """The size was chosen with the largest arrays in mind; others must not spoil the plan."""
+        """Plan the smaller families, taking the nearest size where none is within tolerance.
+
+        The size was chosen with the largest arrays in mind; others must not spoil the plan.
+        """
         missed = []
         for family, given in named:
             answer = solving.settle(family, given, self._request)
@@ -280,6 +289,9 @@ class _Planner:
 
 
 def default_for(variable: Variable, format: str) -> Shape:
-    """An array that has records already is planned as it stands, since it may never grow."""
+    """The chunks of an array whose reads are not known.
+
+    An array that has records already is planned as it stands, since it may never grow.
+    """
     growing = [axis for axis in variable.spec.unlimited if variable.spec.shape[axis] <= 1]
     return default_chunks(variable.spec.shape, variable.itemsize, unlimited=growing, format=format)

@@ -31,6 +31,8 @@ class Trial(NamedTuple):
 
 
 class Measurement(NamedTuple):
+    """The timings of a few chunk shapes on a sample of one array."""
+
     array: str
     sample: Workload
     """The workload as it was cut down to fit the sample."""

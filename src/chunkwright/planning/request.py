@@ -29,6 +29,8 @@ HDF5_CACHE_NBYTES = 1 * MiB
 
 @dataclass(frozen=True, slots=True)
 class PlanRequest:
+    """What a plan is asked for: the options of `plan`, parsed and known to agree."""
+
     reads: tuple[Pattern, ...]
     appends: tuple[Pattern, ...]
     size: tuple[int, int] | None
@@ -62,7 +64,7 @@ class PlanRequest:
 
 
 def read_request(options: Mapping[str, Any]) -> PlanRequest:
-    """From `plan`'s keywords. One that is None counts as not given."""
+    """Parse and check the keywords of `plan`. One that is None counts as not given."""
     known = inspect.signature(_request).parameters
     for name in options:
         if name not in known:

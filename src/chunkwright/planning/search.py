@@ -96,7 +96,7 @@ class _Search:
         return [picks[axis] for axis in range(len(axes))]
 
     def scores(self, picks: _Picks) -> _Floats:
-        """For each combination, in row-major order. Lower is better."""
+        """Score each combination of `picks`, in row-major order. Lower is better."""
         cells = _products(self._cells, picks)
         queries = self._workload.queries
         seconds = sum(query.weight * self._seconds(query, picks, cells) for query in queries)
@@ -163,7 +163,7 @@ def _in_range(chunks: Shape, workload: Workload, sizes: SizeRange) -> bool:
 
 
 def _into_range(chunks: Shape, workload: Workload, sizes: SizeRange) -> Shape:
-    """A narrow range may hold no even cut. Then one axis is cut unevenly."""
+    """Bring `chunks` within `sizes` by cutting one axis unevenly, if no even cut lies there."""
     if _in_range(chunks, workload, sizes):
         return chunks
     options = []

@@ -29,6 +29,7 @@ _SIZE = re.compile(r"[0-9][0-9.,_ ]*+(?:e\+?[0-9]+|[a-wyz][a-z]*)")
 
 
 def parse_shards(value: Any) -> ShardChoice:
+    """Read `shards`: a shape, a size, "auto" or "none". A bare number is a size."""
     if value is None or isinstance(value, bool):
         return None if value is None else "auto" if value else "none"
     word = value.strip().lower() if isinstance(value, str) else ""
@@ -84,7 +85,10 @@ def _of_size(
 
 
 def _multiples(variable: Variable, chunks: Shape, asked: dict[int, int], *, planned: bool) -> Shape:
-    """An axis that is not named keeps its shard length if it can, and else holds one chunk."""
+    """The shards that were asked for, in whole chunks.
+
+    An axis that is not named keeps its shard length if it can, and else holds one chunk.
+    """
     shards = []
     for axis, (chunk, length) in enumerate(zip(chunks, variable.spec.whole, strict=True)):
         kept = variable.spec.shards[axis] if variable.spec.shards else chunk

@@ -35,6 +35,8 @@ _REMOTE_RATE = 100e6
 
 @dataclass(frozen=True, slots=True)
 class TransferProblem:
+    """All that the choice of a strategy needs to know about the copy of one array."""
+
     label: str
     shape: Shape
     source: Endpoint
@@ -59,6 +61,8 @@ class TransferProblem:
 
 @dataclass(frozen=True, slots=True)
 class Strategy:
+    """One way to copy an array, with the memory, scratch space and time that it should take."""
+
     kind: Kind
     block: Shape
     """What is in memory at once while the target is written."""
@@ -79,7 +83,7 @@ class Strategy:
 
 
 def choose_strategy(
-    job: TransferProblem,
+    problem: TransferProblem,
     memory_nbytes: int,
     threads: int,
     *,
@@ -88,49 +92,62 @@ def choose_strategy(
 ) -> Strategy:
     """The quickest of `strategies`. `held_nbytes` of the budget are taken already."""
     for count in range(threads, 0, -1):
-        if found := strategies(job, memory_nbytes - held_nbytes, count):
+        if found := strategies(problem, memory_nbytes - held_nbytes, count):
             return min(found, key=lambda strategy: strategy.seconds)
-    floor = held_nbytes + _working(job, 1) + (0 if job.identical else _nbytes(job, _unit(job)))
+    floor = (
+        held_nbytes
+        + _working(problem, 1)
+        + (0 if problem.identical else _nbytes(problem, _unit(problem)))
+    )
     enough = f"{math.ceil(floor * 1.03 / 1e6)}MB"
     process = f", and the program itself takes {format_size(held_nbytes)}" if held_nbytes else ""
-    listed = max(job.source.shard_chunks, job.target.shard_chunks, job.stored * job.indexed)
+    memory = format_size(memory_nbytes)
+    refusal = f"cannot {verb} {problem.label} within memory={memory}: it needs room to"
+    unit = format_size(_nbytes(problem, _unit(problem)))
+    listed = max(
+        problem.source.shard_chunks, problem.target.shard_chunks, problem.stored * problem.indexed
+    )
     if listed * INDEX_ENTRY_NBYTES > (floor - held_nbytes) / 2:
         raise BudgetError(
-            f"cannot {verb} {job.label} within memory={format_size(memory_nbytes)}: it needs room to "
-            f"list {listed:,} chunks{process}. Raise memory to {enough}"
-            f"{', or choose fewer chunks to a shard' * (listed == job.target.shard_chunks)}."
+            f"{refusal} list {listed:,} chunks{process}. Raise memory to {enough}"
+            f"{', or choose fewer chunks to a shard' * (listed == problem.target.shard_chunks)}."
         )
     raise BudgetError(
-        f"cannot {verb} {job.label} within memory={format_size(memory_nbytes)}: it needs room to "
-        f"decode a source chunk of {format_size(job.source.chunk_nbytes)} and "
+        f"{refusal} decode a source chunk of {format_size(problem.source.chunk_nbytes)} and "
         f"{'to encode ' * (verb == 'copy')}a target "
-        f"{'shard' if job.target.shards else 'chunk'} of {format_size(_nbytes(job, _unit(job)))}"
+        f"{'shard' if problem.target.shards else 'chunk'} of {unit}"
         f"{process}. Raise memory to {enough}, or choose smaller chunks."
     )
 
 
-def strategies(job: TransferProblem, memory_nbytes: int, threads: int) -> list[Strategy]:
+def strategies(problem: TransferProblem, memory_nbytes: int, threads: int) -> list[Strategy]:
     """The best strategy of each kind that fits."""
-    working = _working(job, threads)
-    share = max(math.prod(job.shape) // job.workers, 1)
-    if job.identical:
-        seconds = job.stored * (_CHUNK_SECONDS + job.source.chunk_nbytes / _MEMORY_RATE)
-        most = min(_COPY_BLOCK_NBYTES // job.source.itemsize, share)
-        if job.returned:
-            most = min(most, (memory_nbytes - working) // _cell_nbytes(job))
-        copy = Strategy("copy", slab(job.shape, most, _unit(job)), threads, working, seconds, 0)
+    working = _working(problem, threads)
+    share = max(math.prod(problem.shape) // problem.workers, 1)
+    if problem.identical:
+        seconds = problem.stored * (_CHUNK_SECONDS + problem.source.chunk_nbytes / _MEMORY_RATE)
+        most = min(_COPY_BLOCK_NBYTES // problem.source.itemsize, share)
+        if problem.returned:
+            most = min(most, (memory_nbytes - working) // _cell_nbytes(problem))
+        copy = Strategy(
+            "copy", slab(problem.shape, most, _unit(problem)), threads, working, seconds, 0
+        )
         return [copy] if working <= memory_nbytes else []
     room = memory_nbytes - working
-    cells = min(room // _cell_nbytes(job), _MOST_BLOCK_CHUNKS * math.prod(job.target.chunks), share)
-    if room < _nbytes(job, _unit(job)):
+    cells = min(
+        room // _cell_nbytes(problem), _MOST_BLOCK_CHUNKS * math.prod(problem.target.chunks), share
+    )
+    if room < _nbytes(problem, _unit(problem)):
         return []
-    cells = max(cells, math.prod(_unit(job)))
-    if math.prod(job.shape) <= min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(job)):
-        whole = _one_pass(job, tuple(max(length, 1) for length in job.shape), cells, threads)
+    cells = max(cells, math.prod(_unit(problem)))
+    if math.prod(problem.shape) <= min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(problem)):
+        whole = _one_pass(
+            problem, tuple(max(length, 1) for length in problem.shape), cells, threads
+        )
         return [replace(whole, memory_nbytes=whole.memory_nbytes + working, room_nbytes=room)]
-    found = [_one_pass(job, block, cells, threads) for block in _front(job, cells)]
-    if job.spillable and math.prod(map(min, job.source.chunks, job.shape)) <= cells:
-        found.append(_two_passes(job, cells, threads))
+    found = [_one_pass(problem, block, cells, threads) for block in _front(problem, cells)]
+    if problem.spillable and math.prod(map(min, problem.source.chunks, problem.shape)) <= cells:
+        found.append(_two_passes(problem, cells, threads))
     best = {each.kind: each for each in sorted(found, key=lambda each: -each.seconds)}
     return [
         replace(each, memory_nbytes=each.memory_nbytes + working, room_nbytes=room)
@@ -138,15 +155,19 @@ def strategies(job: TransferProblem, memory_nbytes: int, threads: int) -> list[S
     ]
 
 
-def _one_pass(job: TransferProblem, block: Shape, cells: int, threads: int) -> Strategy:
-    count = Grid(job.shape, job.source.chunks).count
-    if job.stored == count:
-        block = slab(job.shape, min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(job)), block)
-    decodes = math.prod(map(_overlaps, job.shape, job.source.chunks, block)) / count if count else 1
-    nbytes = _nbytes(job, block)
-    visits = min(Grid(job.shape, block).count, job.stored * decodes)
+def _one_pass(problem: TransferProblem, block: Shape, cells: int, threads: int) -> Strategy:
+    count = Grid(problem.shape, problem.source.chunks).count
+    if problem.stored == count:
+        block = slab(problem.shape, min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(problem)), block)
+    decodes = (
+        math.prod(map(_overlaps, problem.shape, problem.source.chunks, block)) / count
+        if count
+        else 1
+    )
+    nbytes = _nbytes(problem, block)
+    visits = min(Grid(problem.shape, block).count, problem.stored * decodes)
     seconds = (
-        _coding_seconds(job, decodes) / threads
+        _coding_seconds(problem, decodes) / threads
         + visits * (_PIECE_SECONDS + nbytes / _MEMORY_RATE / threads)
         + nbytes / _MEMORY_RATE  # The first touch of each page.
     )
@@ -155,15 +176,17 @@ def _one_pass(job: TransferProblem, block: Shape, cells: int, threads: int) -> S
     )
 
 
-def _two_passes(job: TransferProblem, cells: int, threads: int) -> Strategy:
-    block = _grown(job.shape, _unit(job), job.source.chunks, cells)
-    read_block = _grown(job.shape, job.source.chunks, block, cells)
-    pieces = math.prod(map(_overlaps, job.shape, read_block, block))
+def _two_passes(problem: TransferProblem, cells: int, threads: int) -> Strategy:
+    block = _grown(problem.shape, _unit(problem), problem.source.chunks, cells)
+    read_block = _grown(problem.shape, problem.source.chunks, block, cells)
+    pieces = math.prod(map(_overlaps, problem.shape, read_block, block))
     seconds = (
-        _coding_seconds(job, 1) / threads + job.nbytes / _SCRATCH_RATE + pieces * _PIECE_SECONDS
+        _coding_seconds(problem, 1) / threads
+        + problem.nbytes / _SCRATCH_RATE
+        + pieces * _PIECE_SECONDS
     )
-    nbytes = max(_nbytes(job, block), _nbytes(job, read_block))
-    return Strategy("two passes", block, threads, nbytes, seconds, 1.0, read_block, job.nbytes)
+    nbytes = max(_nbytes(problem, block), _nbytes(problem, read_block))
+    return Strategy("two passes", block, threads, nbytes, seconds, 1.0, read_block, problem.nbytes)
 
 
 def _grown(shape: Shape, unit: Shape, other: Shape, cells: int) -> Shape:
@@ -172,20 +195,20 @@ def _grown(shape: Shape, unit: Shape, other: Shape, cells: int) -> Shape:
     return slab(shape, cells, slab(cover, cells, unit))
 
 
-def _coding_seconds(job: TransferProblem, decodes: float) -> float:
-    source = job.source
+def _coding_seconds(problem: TransferProblem, decodes: float) -> float:
+    source = problem.source
     each = _CHUNK_SECONDS + source.chunk_nbytes / source.rate
     if source.remote:
         each += _REMOTE_SECONDS + source.chunk_nbytes / _REMOTE_RATE
-    carried = min(job.stored * source.chunk_nbytes, job.nbytes)
-    return job.stored * decodes * each + carried / job.target.rate
+    carried = min(problem.stored * source.chunk_nbytes, problem.nbytes)
+    return problem.stored * decodes * each + carried / problem.target.rate
 
 
-def _front(job: TransferProblem, cells: int) -> list[Shape]:
+def _front(problem: TransferProblem, cells: int) -> list[Shape]:
     """Blocks of at most `cells`, each of which decodes less than every smaller one."""
-    unit = _unit(job)
+    unit = _unit(problem)
     front: list[tuple[int, float, Shape]] = [(1, 1.0, ())]
-    for axis, (length, chunk) in enumerate(zip(job.shape, job.source.chunks, strict=True)):
+    for axis, (length, chunk) in enumerate(zip(problem.shape, problem.source.chunks, strict=True)):
         room = cells // math.prod(unit[axis + 1 :])
         count = -(-length // chunk)
         options = [
@@ -219,22 +242,27 @@ def _overlaps(length: int, first: int, second: int) -> int:
     return 1 + cuts // first + cuts // second - cuts // math.lcm(first, second)
 
 
-def _unit(job: TransferProblem) -> Shape:
-    unit = job.target.shards or job.target.chunks
-    return tuple(max(min(step, length), 1) for step, length in zip(unit, job.shape, strict=True))
+def _unit(problem: TransferProblem) -> Shape:
+    unit = problem.target.shards or problem.target.chunks
+    return tuple(
+        max(min(step, length), 1) for step, length in zip(unit, problem.shape, strict=True)
+    )
 
 
-def _working(job: TransferProblem, threads: int) -> int:
-    index_nbytes = job.stored * INDEX_ENTRY_NBYTES * job.indexed
-    return working_nbytes(job.shape, job.source, job.target, job.stored, threads) + index_nbytes
+def _working(problem: TransferProblem, threads: int) -> int:
+    index_nbytes = problem.stored * INDEX_ENTRY_NBYTES * problem.indexed
+    return (
+        working_nbytes(problem.shape, problem.source, problem.target, problem.stored, threads)
+        + index_nbytes
+    )
 
 
-def _cell_nbytes(job: TransferProblem) -> int:
-    """A change of type needs the block twice."""
-    same = job.source.itemsize == job.target.itemsize
-    copies = (0 if same else 1) + (3 if job.returned else 0)
-    return job.source.itemsize + copies * job.target.itemsize
+def _cell_nbytes(problem: TransferProblem) -> int:
+    """The memory that one cell of a block takes. A change of type needs the block twice."""
+    same = problem.source.itemsize == problem.target.itemsize
+    copies = (0 if same else 1) + (3 if problem.returned else 0)
+    return problem.source.itemsize + copies * problem.target.itemsize
 
 
-def _nbytes(job: TransferProblem, block: Shape) -> int:
-    return math.prod(block) * _cell_nbytes(job)
+def _nbytes(problem: TransferProblem, block: Shape) -> int:
+    return math.prod(block) * _cell_nbytes(problem)

@@ -10,10 +10,10 @@ from chunkwright.planning.costs import Amount, CostModel
 
 
 def chunks_read(length: int, extent: int, chunk: int) -> float:
-    """The mean over all the places where `extent` cells in a row can start.
+    """How many chunks `extent` cells in a row touch, on average over where they can start.
 
-    A read from s touches `(s + extent - 1) // chunk - s // chunk + 1` chunks, and both terms
-    have a closed sum. Integers keep it exact on the longest axes.
+    A read from s touches `(s + extent - 1) // chunk - s // chunk + 1` chunks, and both terms have a
+    closed sum. Integers keep it exact on the longest axes.
     """
     starts = length - extent + 1
     last = _floor_sum(length, chunk) - _floor_sum(extent - 1, chunk)
@@ -21,7 +21,7 @@ def chunks_read(length: int, extent: int, chunk: int) -> float:
 
 
 def chunks_appended(extent: int, chunk: int) -> float:
-    """The mean over a long run of appends of `extent` cells each, from the start of the axis."""
+    """How many chunks an append of `extent` cells touches, on average over a long run."""
     return (extent + chunk - math.gcd(extent, chunk)) / chunk
 
 
@@ -51,6 +51,8 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """The queries on one array, and the model that prices them."""
+
     shape: Shape
     """At least 1 on each axis. An array that grows has the length that is planned for."""
     itemsize: int
@@ -69,7 +71,7 @@ class Workload:
         return chunks_read(self.shape[axis], query.extents[axis], chunk)
 
     def seconds(self, query: Query, count: Amount, across: Amount, cells: Amount) -> Amount:
-        """For chunks of `cells` cells: `count` are touched, `across` along the last axis."""
+        """The time for `count` chunks of `cells` cells, with `across` along the last axis."""
         nbytes, wanted = cells * float(self.itemsize), float(math.prod(query.extents))
         if query.append_axis is None:
             runs = wanted / query.extents[-1] * across
@@ -80,7 +82,10 @@ class Workload:
         return self.model.write_seconds(count, nbytes) + again
 
     def estimate(self, query: Query, chunks: Shape | None) -> Estimate:
-        """With no `chunks` the array is contiguous, and each stretch read counts as a chunk."""
+        """What `query` costs in `chunks`.
+
+        With no `chunks` the array is contiguous, and each stretch read counts as a chunk.
+        """
         wanted = math.prod(query.extents)
         if chunks is None:
             runs = wanted / _stretch(self.shape, query.extents)

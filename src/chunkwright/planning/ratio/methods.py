@@ -42,6 +42,8 @@ class RatioVariable(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class RatioProblem:
+    """The dimensions to cut, their ratios, and the size of chunk to aim for."""
+
     lengths: Shape
     ratios: tuple[int, ...]
     """The relative number of chunks along each dimension; -1 keeps it whole."""

@@ -27,6 +27,8 @@ _NEAREST = {"divisors": divisor_nearest, "iterative": iterative_nearest}
 
 
 class RatioAnswer(NamedTuple):
+    """Chunk lengths by dimension, and the method that found them."""
+
     chunks: dict[Key, int]
     method: str
 
@@ -44,7 +46,10 @@ class Family:
         return [each for each in self.variables if not each.coordinate] or self.variables
 
     def admit(self, variable: Variable) -> bool:
-        """A variable that is behind the others along an unlimited dimension still belongs."""
+        """Add `variable` if its lengths agree with the family's, and say whether they did.
+
+        A variable that is behind the others along an unlimited dimension still belongs.
+        """
         unlimited = {variable.keys[axis] for axis in variable.spec.unlimited}
         own = dict(zip(variable.keys, variable.spec.shape, strict=True))
         clashes = {key for key, length in own.items() if self.lengths.get(key, length) != length}
@@ -57,7 +62,7 @@ class Family:
 
 
 def families(variables: Sequence[Variable]) -> list[Family]:
-    """Split by group, and then by length. The one with the largest array comes first."""
+    """Split variables by group, and then by length. The largest array's family comes first."""
     found: dict[object, list[Family]] = {}
     for variable in variables:
         # Two unnamed axes have nothing to do with one another, unless the arrays look alike.
@@ -78,7 +83,7 @@ def families(variables: Sequence[Variable]) -> list[Family]:
 def checked_ratio(
     request: PlanRequest, variables: Sequence[Variable], spare: Sequence[Key]
 ) -> Lengths:
-    """Without the dimensions that no array has. `spare` ones are declared, though unused."""
+    """The ratio, checked against the variables. `spare` dimensions are declared but unused."""
     assert request.ratio is not None
     ratio = request.ratio.without(spare)
     if request.allow_extra_dims and (extra := ratio.unknown(variables)):
@@ -94,7 +99,7 @@ def checked_ratio(
 
 
 def given_ratios(family: Family, ratio: Lengths) -> dict[Key, int]:
-    """Axis numbers count along the family's largest array."""
+    """The ratios that concern a family. Axis numbers count along its largest array."""
     given: dict[Key, int] = {
         key: value for key, value in ratio.items if isinstance(key, str) and key in family.lengths
     }
@@ -103,12 +108,14 @@ def given_ratios(family: Family, ratio: Lengths) -> dict[Key, int]:
 
 
 def warn_of_defaults(family: Family, given: dict[Key, int], default: int) -> None:
+    """Warn of the dimensions that a ratio leaves out."""
     if given and (missing := [key for key in family.lengths if key not in given]):
         effect = "stay whole" if default == -1 else f"take the default ratio, {default}"
         warn(f"the ratio leaves out some dimensions, which {effect}: {_listed(missing)}.")
 
 
 def solve(family: Family, given: dict[Key, int], request: PlanRequest) -> RatioAnswer:
+    """Find a family's chunks by the method asked for, or raise `NoMatchingChunks`."""
     keys, problem = list(family.lengths), _problem(family, given, request)
     if request.method != "auto" and (empty := [key for key in keys if family.lengths[key] == 0]):
         raise NoMatchingChunks(
@@ -122,7 +129,7 @@ def solve(family: Family, given: dict[Key, int], request: PlanRequest) -> RatioA
 
 
 def settle(family: Family, given: dict[Key, int], request: PlanRequest) -> RatioAnswer:
-    """By the method asked for, or else by any, or else the "nearest" in size, however far off."""
+    """Find chunks by the method asked for, or else by any, or else the "nearest" in size."""
     keys, problem = list(family.lengths), _problem(family, given, request)
     methods = sorted(_METHODS, key=lambda each: each != request.method or 0 in problem.lengths)
     if answer := _first_match(problem, keys, methods):
@@ -143,7 +150,7 @@ def _problem(family: Family, given: dict[Key, int], request: PlanRequest) -> Rat
 
 
 def _filled(problem: RatioProblem) -> RatioProblem:
-    """An empty dimension counts as one record long."""
+    """The same problem, with each empty dimension one record long."""
     return replace(problem, lengths=tuple(max(length, 1) for length in problem.lengths))
 
 
