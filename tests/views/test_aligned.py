@@ -63,8 +63,9 @@ def test_any_parts_join_to_what_numpy_makes_of_them(tmp_path, seed):
             parts.append(v[...])
     whole = np.concatenate(parts, axis)
 
-    report = cw.rechunk(paths, tmp_path / "all.h5", concat=axis)
-    assert (strategy(report) == "copy") == (fault is None)
+    for dry_run in (True, False):
+        report = cw.rechunk(paths, tmp_path / "all.h5", concat=axis, dry_run=dry_run)
+        assert (strategy(report) == "copy") == (fault is None)
     with h5py.File(tmp_path / "all.h5", "r+") as file:
         file["v"].resize(np.add(whole.shape, 2))
         grown = np.pad(whole, (0, 2), constant_values=file["v"].fillvalue)

@@ -75,14 +75,14 @@ class TimeUnits:
         return instants
 
     def counts(self, instants: list[int], dtype: np.dtype[Any]) -> Values:
-        """The inverse of `instants`, for moments that `TimeSpan.fits` this clock and type."""
+        """Invert `instants`, for moments that `TimeSpan.fits` these units and this type."""
         elapsed = [instant - self.epoch_ns for instant in instants]
         if dtype.kind == "f":
             return np.array([each / self.unit_ns for each in elapsed], dtype)
         return np.array([each // self.unit_ns for each in elapsed], dtype)
 
     def and_finer(self) -> list["TimeUnits"]:
-        """This clock, then the same epoch in ever smaller units."""
+        """These units, then the same epoch in ever smaller units."""
         since = self.reference and f" since {self.reference}"
         finer = [
             replace(self, unit_ns=unit_ns, units=name + since)
@@ -124,7 +124,7 @@ class TimeSpan:
 
 
 def parse_time_units(units: object, calendar: object) -> TimeUnits | None:
-    """None if the units are not of time, or have no exact meaning, as months mostly have not."""
+    """Parse units of time. None for others, and for those with no exact length, as most months."""
     if isinstance(units, str) and units in _UNITS:
         return TimeUnits(_UNITS[units], 0, "none, being a duration", "", units)
     match = _PATTERN.fullmatch(units) if isinstance(units, str) else None
@@ -147,9 +147,10 @@ def parse_time_units(units: object, calendar: object) -> TimeUnits | None:
 
 
 def _elapsed_ns(count: float, gap: float, unit_ns: int) -> int | None:
-    """A float cannot hold 1/24 of a day, so it stands for the whole microsecond next to it.
+    """Convert a count to nanoseconds. `gap` is the distance from it to the next float.
 
-    `gap` is the distance to the next float. Readers round likewise, and see the same moment.
+    A float cannot hold 1/24 of a day, so it stands for the whole microsecond next to it. Readers
+    round likewise, and see the same moment.
     """
     numerator, denominator = count.as_integer_ratio()
     if denominator == 1:

@@ -23,7 +23,7 @@ _FLAG_ATTRS = ("flag_values", "flag_masks", "flag_meanings")
 
 @dataclass(frozen=True, slots=True)
 class Coding:
-    """Files whose codings are equal can have their stored values joined untouched."""
+    """What a variable's stored values mean. With equal codings they can be joined untouched."""
 
     stored: np.dtype[Any]
     held: np.dtype[Any]
@@ -82,7 +82,7 @@ class Coding:
 
 
 def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any], fill: Any) -> Coding:
-    """`fill` is what unwritten cells read as."""
+    """Read a variable's coding from its attributes. `fill` is what unwritten cells read as."""
     stored = TEXT if dtype.kind == "T" else dtype if dtype.isnative else dtype.newbyteorder("=")
     numeric = dtype.kind in "iuf"
     sign = _SIGNS.get(str(attrs.get("_Unsigned")).lower()) if dtype.kind in "iu" else None

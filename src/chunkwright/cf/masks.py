@@ -34,12 +34,12 @@ def declared_mask(attrs: Mapping[str, Any], dtype: np.dtype[Any]) -> Any:
 
 
 def xarray_opens(spec: ArraySpec) -> bool:
-    """xarray needs dimension names, so without them nobody takes a storage fill for a mask."""
+    """Whether it has the dimension names that xarray needs. If not, its fill masks nothing."""
     return any(spec.dims) or not spec.dims
 
 
 def v2_fill_is_mask(spec: ArraySpec, attrs: Mapping[str, Any]) -> bool:
-    """Zero is every writer's default, so it counts only on data that are packed in CF's way."""
+    """Whether a fill marks missing data. Zero, every writer's default, does so only if packed."""
     if spec.fill_value is None or not xarray_opens(spec) or spec.dtype.kind not in "iufSUTO":
         return False
     if spec.dtype.kind in "UT" and spec.fill_value == "0":

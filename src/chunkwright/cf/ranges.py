@@ -15,6 +15,8 @@ RANGE_ATTRS = ("valid_min", "valid_max", "valid_range", "actual_range")
 
 
 class Ranges:
+    """The range attributes of each variable in all files."""
+
     def __init__(self) -> None:
         self._seen: dict[tuple[str, str], set[tuple[Coding, Any]]] = defaultdict(set)
 

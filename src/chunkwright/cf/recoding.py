@@ -63,7 +63,7 @@ class Recoding:
 def reconcile(
     path: str, codings: Mapping[Coding, str], slabs: Slabs, *, unit_ns: int | None = None
 ) -> Recoding | None:
-    """None if the stored values can be joined untouched.
+    """Choose one coding for all files. None if the stored values can be joined untouched.
 
     `codings` has each distinct one with a file that uses it, that of the first file first.
     Times are given in `unit_ns` or a finer unit, if that is named.
@@ -100,6 +100,8 @@ def reconcile(
 
 
 def check_meanings(path: str, codings: Mapping[Coding, str]) -> None:
+    """Refuse codings that no arithmetic can reconcile, such as other units or flags."""
+
     def units(coding: Coding) -> str | None:
         return repr(coding.clock.units) if coding.clock else dict(coding.meaning).get("units")
 

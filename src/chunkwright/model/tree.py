@@ -28,6 +28,10 @@ class Link(NamedTuple):
     file: str | None = None
 
 
+USER_DEFINED = Link("(a user-defined link)")
+"""Stands for a kind of link that only the program that made it can follow."""
+
+
 class Entry(NamedTuple):
     """One name met in a walk."""
 
@@ -71,6 +75,10 @@ class Tree(ABC):
     def identity(self, path: str) -> Hashable:
         """The same for all paths that lead to one object."""
         return path
+
+    def origin(self, path: str) -> str:
+        """The file that holds a name, and from which an external link of that name counts."""
+        return self.location
 
     @abstractmethod
     def children(self, path: str) -> list[str]:

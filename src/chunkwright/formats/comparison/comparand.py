@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from functools import cached_property
 
+from chunkwright.formats.convert.links import destination
 from chunkwright.model.findings import Note, ValuesToCheck
 from chunkwright.model.tree import Entry, Kind, Link, Tree, join
 
@@ -26,7 +27,10 @@ class Comparand:
     def link(self, path: str) -> Link | None:
         """The link at `path`, if any. Its `file` is empty if it leads into its own file."""
         entry = self._links.get(path)
-        return entry.link if entry and entry.kind == "link" else None
+        link = entry.link if entry and entry.kind == "link" else None
+        if link and link.file and not destination(self.tree, path, link).file:
+            return link._replace(file="")
+        return link
 
     def identity(self, path: str) -> Hashable:
         """A key that is the same for all paths, in any tree, that lead to one object."""

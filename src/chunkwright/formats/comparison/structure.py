@@ -8,6 +8,7 @@ from chunkwright.formats.comparison.comparand import Comparand
 from chunkwright.formats.comparison.rules import Rules
 from chunkwright.formats.convert import target_path
 from chunkwright.formats.convert.cf_tree import conversion_source
+from chunkwright.formats.convert.links import destination
 from chunkwright.model.findings import Difference, Finding, Note, contrast, damage, only_in
 from chunkwright.model.tree import Link, Tree, split
 
@@ -167,6 +168,14 @@ class _Matching:
             yield contrast(path, "link", "it", *map(str.__add__, shown, states))
         elif None in links and files == {None} and home and not self._rules.converted:
             yield contrast(path, "link", "it", *shown)
+        elif (
+            self._rules.converted
+            and home
+            and links[0]
+            and links[1]
+            and (destination(a.tree, path, links[0]) == destination(b.tree, b_path, links[1]))
+        ):
+            return  # Both lead to one object in a third file.
         elif a.identity(path) != b.identity(b_path):
             self._waiting.append((path, b_path))
 

@@ -17,6 +17,7 @@ from chunkwright.formats.blueprints import Blueprints
 from chunkwright.formats.convert.cf_tree import CfTree, cf_view, is_zarr_format
 from chunkwright.formats.convert.dimensions import settle_dimensions
 from chunkwright.formats.convert.extras import note_conventions, note_extensions, other_files
+from chunkwright.formats.convert.links import carries_links, create_link
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.records import DType, Recast, text_bytes
 from chunkwright.formats.convert.specs import (
@@ -39,12 +40,12 @@ from chunkwright.model.backing import Backing, RegionBacking, cell_dtype
 from chunkwright.model.copying import Blueprint, CopyRun, CopyWriter, kept_layout
 from chunkwright.model.dtypes import dtype_metadata, is_text
 from chunkwright.model.spec import ArraySpec, Dimension, Format, Relayout
-from chunkwright.model.tree import Entry, Mode, Tree, split
+from chunkwright.model.tree import USER_DEFINED, Entry, Mode, Tree, split
 
 _KEPT_ATTRS_NBYTES = 4096
 
 _LINKS = (
-    "left out these links, which a conversion or a join does not carry. To copy what lies in "
+    "left out these links, which a conversion does not carry. To copy what lies in "
     "other files, use follow_links=True (--follow-links)"
 )
 _ALIASES = "left out these second names of objects that are copied under their first"
@@ -93,6 +94,7 @@ class Conversion(CopyWriter):
         for entry in entries:
             self._admit(entry, relayouts)
         self._paths = self._target_paths()
+        self._links = [entry for entry in entries if entry.link and self._admit_link(entry)]
         self._note_unused_types(entries)
         if format == "netcdf4":
             self._settle_dimensions()
@@ -157,6 +159,8 @@ class Conversion(CopyWriter):
                 target.set_attr(new_path, name, value)
             if self._verbatim:
                 cast("ZarrTree", target).carry_nczarr(path, cast("ZarrTree", self._source))
+        for entry in self._links:
+            create_link(target, entry, self._source.origin(entry.path))
 
     def _fill(self, target: Tree, run: CopyRun) -> None:
         for path in self.blueprints:
@@ -172,10 +176,18 @@ class Conversion(CopyWriter):
         path = entry.path
         if entry.kind == "group":
             self._nodes[path] = None
-        elif entry.kind in ("link", "alias"):
-            self._losses.add(_LINKS if entry.kind == "link" else _ALIASES, path)
         elif entry.kind == "array":
             self._admit_array(path, relayouts.get(path))
+
+    def _admit_link(self, entry: Entry) -> bool:
+        """Whether a link or an alias can be made again. One that cannot is noted as a loss."""
+        assert entry.link is not None
+        named = entry.link.target if entry.kind == "alias" else split(entry.path)[0]
+        kept = all(self._paths.get(path) == path for path in (named, split(entry.path)[0]))
+        if kept and entry.link != USER_DEFINED and carries_links(self._source.format, self.format):
+            return True
+        self._losses.add(_LINKS if entry.kind == "link" else _ALIASES, entry.path)
+        return False
 
     def _admit_array(self, path: str, relayout: Relayout | None) -> None:
         spec = self._view.spec(path)

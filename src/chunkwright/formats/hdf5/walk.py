@@ -14,7 +14,7 @@ from chunkwright.formats.hdf5.libhdf5.objects import (
     link_names,
     text,
 )
-from chunkwright.model.tree import Entry, Kind, Link
+from chunkwright.model.tree import USER_DEFINED, Entry, Kind, Link
 
 Follow: TypeAlias = Literal["never", "outward", "always"]
 
@@ -106,4 +106,4 @@ def link_of(group: h5g.GroupID, name: bytes, info: h5l.LinkInfo) -> Link | None:
     if info.type == h5l.TYPE_EXTERNAL:
         file, target = group.links.get_val(name)
         return Link(text(target), text(file))
-    return Link("(a user-defined link)")
+    return USER_DEFINED

@@ -13,6 +13,7 @@ from chunkwright.cf.ranges import Ranges
 from chunkwright.cf.recoding import check_meanings
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import DataError, OptionError, UnsupportedError
+from chunkwright.formats.convert.links import destination
 from chunkwright.model.backing import ChunkBacking, Encoded
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import suggestion
@@ -20,7 +21,6 @@ from chunkwright.model.spec import ArraySpec
 from chunkwright.model.structure import Mismatch, mismatches
 from chunkwright.model.tree import Entry, Link, Tree, split
 from chunkwright.model.units import KiB, MiB
-from chunkwright.views.concat.links import destinations
 from chunkwright.views.concat.parts import ChunkFormat, Piece, slabs
 from chunkwright.views.concat.pointers import check_pointers
 from chunkwright.views.concat.sorting import CoordinateRange, coordinate_range
@@ -56,7 +56,7 @@ class PartSummary(NamedTuple):
 
 
 class _Misjudged(Exception):
-    """Files of one step do not say which arrays lie along the dimension. A later file has."""
+    """Starts the survey again, once a later file shows what lies along the dimension of steps."""
 
     def __init__(self, model: Tree, varying: Set[str]) -> None:
         self.model, self.varying = model, varying
@@ -171,7 +171,8 @@ class Survey:
         nodes = {e.path: e for e in entries if e.kind in ("group", "array")}
         specs = {path: tree.spec(path) for path, entry in nodes.items() if entry.kind == "array"}
         attrs = {path: dict(tree.attrs(path)) for path in nodes}
-        return nodes, specs, attrs, destinations(tree, entries)
+        links = {path: destination(tree, path, link) for path, _, link in entries if link}
+        return nodes, specs, attrs, links
 
     def _join_tables(self, tables: Mapping[str, RowTable]) -> list[str]:
         """Settle the axes of logs and packs, and give the groups of those that gain rows."""

@@ -13,10 +13,9 @@ from chunkwright.errors import OptionError
 from chunkwright.formats.convert.losses import Losses
 from chunkwright.model.backing import Backing, Layout, cell_dtype
 from chunkwright.model.spec import ArraySpec, Description, Dimension
-from chunkwright.model.tree import Entry, Tree, split
+from chunkwright.model.tree import Entry, Tree, join, split
 from chunkwright.storage.stamps import Stamps
 from chunkwright.views.concat.backing import JoinedArray
-from chunkwright.views.concat.links import resolved
 from chunkwright.views.concat.parts import PartPool, Piece
 from chunkwright.views.concat.sorting import check_order, ordering
 from chunkwright.views.concat.steps import inserted, with_axis, with_length
@@ -26,6 +25,9 @@ from chunkwright.views.view import FileView, View
 
 _RECONCILED_ATTRS = {*MISSING_ATTRS, *PACKING_ATTRS, *TIME_ATTRS, "actual_range"}
 _PYTABLES_ROWS = "NROWS"
+_MOST_HOPS = 16
+"""libhdf5 follows no more links than this either."""
+
 _DIFFERING = (
     "these attributes differ between the files; ranges were widened, others are the first's"
 )
@@ -107,7 +109,7 @@ class ConcatView(View):
         return dimensions
 
     def attrs(self, path: str) -> dict[str, Any]:
-        attrs = super().attrs(path := resolved(path, self._links))
+        attrs = super().attrs(path := self._resolved(path))
         for name, value in self._amendments.get(path, {}).items():
             if value is None:
                 attrs.pop(name, None)
@@ -119,7 +121,7 @@ class ConcatView(View):
         return attrs
 
     def spec(self, path: str) -> ArraySpec:
-        spec = super().spec(path := resolved(path, self._links))
+        spec = super().spec(path := self._resolved(path))
         if (array := self._arrays.get(path)) is None:
             return spec
         if array.pieces[0].step:
@@ -134,14 +136,14 @@ class ConcatView(View):
 
     def describe(self, path: str) -> Description:
         """Describe the first part's array, with its stored size scaled to the whole."""
-        description = super().describe(path := resolved(path, self._links))
+        description = super().describe(path := self._resolved(path))
         if (array := self._arrays.get(path)) is None:
             return description
         nbytes = description.stored_nbytes * array.length // max(array.pieces[0].length, 1)
         return description._replace(stored_nbytes=nbytes)
 
     def backing(self, path: str, *, library: bool = False) -> Backing:
-        first = super().backing(path := resolved(path, self._links), library=library)
+        first = super().backing(path := self._resolved(path), library=library)
         if (array := self._arrays.get(path)) is None:
             return first
         spec, chunks = self.spec(path), first.layout.chunks
@@ -153,6 +155,14 @@ class ConcatView(View):
     def release(self) -> None:
         self._pool.clear()
         super().release()
+
+    def _resolved(self, path: str, hops: int = _MOST_HOPS) -> str:
+        """The first name of the object that `path` reaches through links within the tree."""
+        if path == "/" or not self._links or not hops:
+            return path
+        group, name = split(path)
+        link = self._links.get(path := join(self._resolved(group, hops), name))
+        return path if link is None or link.file else self._resolved(link.target, hops - 1)
 
     def _join(self, survey: Survey) -> None:
         order = ordering([summary.extent for summary in survey.summaries])
