@@ -2,7 +2,6 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -224,22 +223,18 @@ class Session:
 
     def _leave_parent(self) -> None:
         """In a forked child, whose inherited locks and handles are not its own to use."""
-        _inherited.append((self._tree, self._arrays, self._latest_attrs))
+        process.keep_alive(self._tree, self._arrays, self._latest_attrs)
         self._tree, self._latest_attrs, self.writable = None, None, False
         self.pending.leave_parent()
         self._readers = Readers()
         self._arrays = self._no_arrays()
 
 
-def _after_fork() -> None:
+def _renew_lock() -> None:
     global _reopening
     _reopening = threading.Lock()
-    for session in _sessions:
-        session._leave_parent()
 
 
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-_inherited: list[object] = []
-"""Kept for ever, so that no finalizer acts on the parent's file."""
 _reopening = threading.Lock()
-process.after_fork(_after_fork)
+_sessions = process.reset_after_fork(Session._leave_parent)
+process.after_fork(_renew_lock)

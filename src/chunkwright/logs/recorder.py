@@ -2,7 +2,6 @@
 
 import math
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
@@ -240,7 +239,9 @@ class Recorder:
 
     def _leave_parent(self) -> None:
         """Close a forked child's copy, which must not write what its parent will."""
-        _inherited.append(self)
+        if self.closed:
+            return
+        process.keep_alive(self)
         self.lock, self._stop, self._unreported = threading.RLock(), threading.Event(), None
         self._refusal = (
             f"{self.settings.label} belongs to the process that opened it, not to a forked child. "
@@ -249,13 +250,4 @@ class Recorder:
         self._mark_closed()
 
 
-def _after_fork() -> None:
-    for recorder in list(_recorders):
-        if not recorder.closed:
-            recorder._leave_parent()
-
-
-_recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
-_inherited: list[Recorder] = []
-"""Kept for ever, so that no finalizer acts on the parent's file."""
-process.after_fork(_after_fork)
+_recorders = process.reset_after_fork(Recorder._leave_parent)

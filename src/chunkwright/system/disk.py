@@ -9,7 +9,8 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 from chunkwright.model.types import Buffer
@@ -34,6 +35,16 @@ preadv: Callable[[int, Sequence[memoryview], int], int] = getattr(os, "preadv", 
 """Read into a buffer. macOS has had it only since version 11."""
 
 
+@contextmanager
+def opened(path: str, flags: int = os.O_RDONLY) -> Iterator[int]:
+    """A descriptor that is closed on leaving."""
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def create(path: str, *, exclusive: bool = True, mode: int = 0o666) -> int:
     """Open a file for reading and writing, and make it if need be."""
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | (os.O_EXCL if exclusive else 0)
@@ -53,13 +64,10 @@ def write(descriptor: int, offset: int, data: Buffer) -> None:
 
 def write_file(path: str, data: Buffer) -> None:
     """Write a whole file, and do not sync it."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-    try:
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
         write(descriptor, 0, data)
         if len(data) >= _LARGE_NBYTES:
             start_writeback(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def truncate(descriptor: int, nbytes: int) -> None:
@@ -99,11 +107,8 @@ def sync_folder(path: str) -> None:
 
 
 def sync_file(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with opened(path) as descriptor:
         sync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def sync_tree(path: str) -> None:
@@ -162,11 +167,8 @@ def _sync_file_system(path: str) -> bool:
     call = _libc("syncfs")
     if call is None:
         return False
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with opened(path) as descriptor:
         return _succeeded(call(descriptor), path)
-    finally:
-        os.close(descriptor)
 
 
 def _renameat2(source: str, target: str, flags: int) -> bool:

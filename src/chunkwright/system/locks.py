@@ -158,10 +158,4 @@ def _flock(descriptor: int, kind: int) -> bool:
     return True
 
 
-def _forget_all() -> None:
-    for lock in list(_OPEN):
-        lock._forget()
-
-
-_OPEN: "weakref.WeakSet[Lock]" = weakref.WeakSet()
-process.after_fork(_forget_all)
+_OPEN = process.reset_after_fork(Lock._forget)

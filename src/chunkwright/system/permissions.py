@@ -4,6 +4,8 @@ import os
 import stat
 from contextlib import suppress
 
+from chunkwright.system import disk
+
 _ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 _BOUND_TO_CONTENT = ("security.capability", "security.ima", "security.evm")
 
@@ -39,11 +41,8 @@ def copy_access_within(old: str, new: str) -> None:
                 if is_folder := stat.S_ISDIR(now.st_mode):
                     pending.append(paths)
                 if _rights(was) != _rights(now) or any(map(_attribute_names, paths)):
-                    descriptor = os.open(paths[1], os.O_RDONLY | os.O_NOFOLLOW)
-                    try:
+                    with disk.opened(paths[1], os.O_RDONLY | os.O_NOFOLLOW) as descriptor:
                         copy_access(paths[0], descriptor, also=stat.S_IRWXU * is_folder)
-                    finally:
-                        os.close(descriptor)
 
 
 def _rights(status: os.stat_result) -> tuple[int, int, int]:

@@ -2,7 +2,7 @@
 
 A forked child has copies of its parent's handles, and none of its threads. It must never close,
 commit or clean up what is the parent's. So whatever writes has an `Owner` or is closed by
-`finalize`, and whatever holds threads or locks is reset by an `after_fork` hook.
+`finalize`, and whatever holds threads or locks is in a `reset_after_fork` set.
 """
 
 import atexit
@@ -13,7 +13,10 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_kept: list[object] = []
 
 at_exit, cancel_at_exit = atexit.register, atexit.unregister
 """Hooks run last to first, and so before the finalizers of what was opened earlier."""
@@ -42,6 +45,18 @@ def finalize(holder: object, close: Callable[[], object]) -> "weakref.finalize[A
 def after_fork(hook: Callable[[], object]) -> None:
     """Run `hook` in each forked child, after the hooks that were given before it."""
     os.register_at_fork(after_in_child=hook)
+
+
+def reset_after_fork(reset: Callable[[T], object]) -> "weakref.WeakSet[T]":
+    """Give a weak set, on each member of which a forked child calls `reset`."""
+    members: weakref.WeakSet[T] = weakref.WeakSet()
+    after_fork(lambda: [reset(each) for each in list(members)])
+    return members
+
+
+def keep_alive(*inherited: object) -> None:
+    """Never collect these in a forked child, so that no finalizer acts on the parent's file."""
+    _kept.append(inherited)
 
 
 def is_running(pid: int) -> bool:

@@ -1,4 +1,4 @@
-"""The record of a commit to a folder, and carrying it out. docs/zarr.md gives the layout.
+"""The record of a commit to a folder, and carrying it out. docs/formats.md gives the layout.
 
 Every step is a rename whose outcome shows on disk, so a record can be carried out any number
 of times. Functions raise plain OSError for what the file system refuses.
@@ -251,14 +251,11 @@ def _files(path: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _sample(path: str, nbytes: int) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with disk.opened(path) as descriptor:
         if nbytes <= 2 * _SAMPLE_NBYTES:
             return disk.pread(descriptor, nbytes, 0)
         ends = 0, nbytes - _SAMPLE_NBYTES
         return b"".join(disk.pread(descriptor, _SAMPLE_NBYTES, offset) for offset in ends)
-    finally:
-        os.close(descriptor)
 
 
 def has_work(root: str) -> bool:

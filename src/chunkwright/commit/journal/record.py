@@ -1,6 +1,6 @@
 """The journal's layout: a header, the new bytes, and a table that says where they belong.
 
-docs/transactions.md gives it field by field. The header's commit record is what makes a
+docs/formats.md gives it field by field. The header's commit record is what makes a
 commit; everything that it points to is under a checksum. While a commit is recorded, the file
 ends in a seal that the header repeats. That ties the two together wherever they are copied.
 """

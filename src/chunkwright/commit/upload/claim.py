@@ -1,6 +1,6 @@
 """The right to write under a prefix, held through conditional writes of one record.
 
-docs/zarr.md gives the record's layout. Its holder renews it, which shows other machines that the
+docs/formats.md gives the record's layout. Its holder renews it, which shows other machines that the
 holder lives. Whoever writes for the holder checks the record first, and stops once it is another's.
 """
 

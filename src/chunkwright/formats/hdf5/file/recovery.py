@@ -99,15 +99,12 @@ def _flag_report(location: str, found: Superblock, nbytes: int) -> list[str]:
 
 
 def _look(path: str, location: str) -> tuple[Superblock, int]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
+    with disk.opened(path, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
         nbytes = os.fstat(descriptor).st_size
         found = superblock.read_from(descriptor, nbytes, location)
         if found.end > nbytes and not found.swmr:
             raise superblock.truncated(location, nbytes, found.end)
         return found, nbytes
-    finally:
-        os.close(descriptor)
 
 
 def _require_dead_writer(path: str, location: str, force: bool) -> None:
