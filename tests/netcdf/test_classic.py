@@ -10,6 +10,7 @@ from support.netcdf import assert_reads_as_netcdf4
 
 import chunkwright as cw
 from chunkwright.formats.netcdf.classic import ClassicTree
+from chunkwright.storage.file import LocalFile
 
 VERSIONS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"]
 
@@ -74,7 +75,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, version):
     for nbytes in range(1, len(whole), 7):
         (tmp_path / "cut.nc").write_bytes(whole[:nbytes])
         with pytest.raises(cw.errors.CorruptError, match=r"cut\.nc' is truncated"):
-            ClassicTree(str(tmp_path / "cut.nc"))
+            ClassicTree(LocalFile.open(str(tmp_path / "cut.nc")))
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -88,7 +89,7 @@ def test_a_damaged_header_is_refused_or_stays_inside_the_file(tmp_path, version)
         (tmp_path / "b.nc").write_bytes(damaged)
         try:
             with warnings.catch_warnings(action="ignore", category=cw.errors.ChunkwrightWarning):
-                tree = ClassicTree(str(tmp_path / "b.nc"))
+                tree = ClassicTree(LocalFile.open(str(tmp_path / "b.nc")))
         except cw.errors.FormatError:
             refused += 1
             continue

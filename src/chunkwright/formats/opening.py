@@ -1,14 +1,23 @@
 """Tell a location's format by its content or suffix, and open or recover it as a tree."""
 
 import os
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from chunkwright.commit.sidecars import journal_owner, staging_path
-from chunkwright.errors import CorruptError, FormatError, OptionError, ReadOnlyError
+from chunkwright.errors import (
+    CorruptError,
+    FormatError,
+    OptionError,
+    ReadOnlyError,
+    UnsupportedError,
+)
 from chunkwright.formats.suffixes import has_netcdf_suffix
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Mode, Tree
+from chunkwright.storage.file import LocalFile
 from chunkwright.storage.locations import is_remote, location_of
 from chunkwright.system import disk
 
@@ -58,14 +67,12 @@ def open_tree(
 
         return open_zarr(location, mode, zarr_format=zarr_format, durable=durable)
     if found == "netcdf3":
-        from chunkwright.formats.netcdf.classic import ClassicTree
-
         if mode != "r":
             raise ReadOnlyError(
                 f"cannot update {location!r}: it is classic netCDF-3. Convert it to netCDF-4 "
                 "first, with `chunkwright rechunk`."
             )
-        return ClassicTree(location)
+        return open_bytes(LocalFile.open(location))
 
     from chunkwright.formats.hdf5.file.opening import create_file, open_file
 
@@ -83,6 +90,28 @@ def open_tree(
         raise
 
 
+def open_bytes(source: ByteSource) -> Tree:
+    """Read HDF5 or netCDF from any bytes. `source` is closed with the tree, or if this fails."""
+    with ExitStack() as cleanup:
+        cleanup.callback(source.close)
+        family = _family(bytes(source.read(0, min(source.nbytes, 4))))
+        if family == "zarr3":
+            raise UnsupportedError(
+                f"cannot open {source.location!r}: a zip archive is read only by its path. Put it "
+                "on a disk."
+            )
+        if family == "netcdf3":
+            from chunkwright.formats.netcdf.classic import ClassicTree
+
+            tree: Tree = ClassicTree(source)
+        else:
+            from chunkwright.formats.hdf5.file.reading import SourceFile
+
+            tree = _hdf5_tree(cleanup.enter_context(SourceFile(source)), netcdf=None)
+        cleanup.pop_all()
+    return tree
+
+
 def _hdf5_tree(file: "Hdf5File", *, netcdf: bool | None) -> Tree:
     from chunkwright.formats.hdf5.tree import Hdf5Tree
     from chunkwright.formats.netcdf.probing import is_netcdf
@@ -93,7 +122,7 @@ def _hdf5_tree(file: "Hdf5File", *, netcdf: bool | None) -> Tree:
 
 
 def _sniff(location: str) -> Format:
-    """The family alone. Whatever is nothing else goes to HDF5, which says what is wrong with it."""
+    """The family of formats to which the file or store at a location belongs."""
     if is_remote(location):
         return "zarr3"
     try:
@@ -106,6 +135,11 @@ def _sniff(location: str) -> Format:
         return "zarr3"
     except OSError as error:
         raise file_error(error, f"open {location!r}") from None
+    return _family(magic)
+
+
+def _family(magic: bytes) -> Format:
+    """Tell a file by its first bytes. The unknown goes to HDF5, which says what is wrong."""
     if magic in _CLASSIC_MAGIC:
         return "netcdf3"
     return "zarr3" if magic in (b"PK\x03\x04", b"PK\x05\x06") else "hdf5"

@@ -28,6 +28,10 @@ class ByteSource(ABC):
     def identity(self) -> Hashable:
         """A value that differs whenever the bytes that a read would give may differ."""
 
+    def inputs(self) -> list[str]:
+        """The absolute name of the file or object in which it lies, if it has one."""
+        return []
+
     @abstractmethod
     def read(self, offset: int, nbytes: int) -> Buffer: ...
 

@@ -25,6 +25,9 @@ class LocalFile(ByteSource):
         except OSError as error:
             raise file_error(error, f"read {location!r}") from None
 
+    def inputs(self) -> list[str]:
+        return [os.path.abspath(self.location)]
+
     def fileno(self) -> int:
         return self._descriptor
 

@@ -30,7 +30,7 @@ _WRITEBACK_NBYTES = 64 * 2**10
 
 
 class Folder(KeyStore):
-    """For reading. It holds no handle, so it can be pickled and forked."""
+    """Reads the files in a folder. It holds no handle, so it can be pickled and forked."""
 
     def __init__(self, root: str, location: str) -> None:
         self.root, self.location = root, location
@@ -192,7 +192,7 @@ def write_file(path: str, parts: Parts, *, early_writeback: bool) -> None:
 
 
 def make_parents(root: str, key: str) -> bool:
-    """Whether any was missing. Never `root`: a late writer must not revive an abandoned draft."""
+    """Make missing folders, and say if any were. Never `root`: a draft may be abandoned."""
     paths = (f"{root}/{folder}" for folder in ancestors(key) if folder)
     missing = [path for path in paths if not os.path.isdir(path)]
     for path in reversed(missing):

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self, TypeAlias
 from chunkwright.errors import FileError, FormatError, OptionError, ReadOnlyError
 from chunkwright.model.bytes import ByteSource, Range
 from chunkwright.model.types import Buffer
+from chunkwright.storage.locations import absolute
 
 WORK = ".chunkwright"
 """The folder inside a store that holds unfinished work. It is gone once that work ends."""
@@ -43,7 +44,7 @@ class Excerpt(NamedTuple):
 
 
 class KeyStore(ABC):
-    """Any thread may call it. A key is a relative path, and so is a `folder`; "" is the top."""
+    """Values by key, for any thread. Keys and folders are relative paths; "" is the top."""
 
     location: str
     remote: bool = False
@@ -71,6 +72,10 @@ class KeyStore(ABC):
         """A value as it is now, or None if there is none."""
         found = self.excerpt(key, _PROBE)
         return found and StoredValue(self, key, found)
+
+    def holder(self, key: str) -> str:
+        """The absolute name of the file or object in which a value lies."""
+        return absolute(under(self.location, key))
 
     @abstractmethod
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
@@ -140,6 +145,9 @@ class StoredValue(ByteSource):
     @property
     def identity(self) -> Hashable:
         return self._identity
+
+    def inputs(self) -> list[str]:
+        return [self.store.holder(self.key)]
 
     def read(self, offset: int, nbytes: int) -> Buffer:
         ranges = [(offset, nbytes)]

@@ -12,9 +12,11 @@ from chunkwright.system import disk
 
 
 class ScratchFile(LocalFile):
+    """A local file that can also be written by offset."""
+
     @classmethod
     def create(cls, folder: str, nbytes: int) -> "ScratchFile":
-        """It has no name, so it vanishes with the process however that ends."""
+        """Make one with no name, so that it vanishes with the process however that ends."""
         check_room(folder, nbytes)
         try:
             with tempfile.TemporaryFile(dir=folder, prefix=".chunkwright-") as file:
@@ -24,7 +26,7 @@ class ScratchFile(LocalFile):
 
     @classmethod
     def shared(cls, path: str) -> "ScratchFile":
-        """One that another process has made, for the workers of a cluster."""
+        """Open one that another process has made, for the workers of a cluster."""
         try:
             return cls(os.open(path, os.O_RDWR), os.path.dirname(path))
         except FileNotFoundError:

@@ -34,7 +34,7 @@ class Stamps(dict[str, Stamp | None]):
 
 
 def stamp(location: str, *, follow_links: bool = True) -> Stamp | None:
-    """That of a file, a folder or an s3:// URL. Our own unfinished work in a store is left out."""
+    """Stamp a file, a folder or an s3:// URL, leaving out our unfinished work in a store."""
     if "://" in location:
         from chunkwright.storage.s3.bucket import Bucket
 
@@ -48,7 +48,7 @@ def stamp(location: str, *, follow_links: bool = True) -> Stamp | None:
 
 
 def _states(top: str, links: list[str], follow_links: bool) -> Iterator[object]:
-    """Folders count too: chunks read as fill while theirs is moved away, even if it comes back."""
+    """The state of each file and folder. Chunks read as fill while their folder is moved away."""
     pending, linked = [os.path.realpath(top)], set[str]()
     while pending:
         path = pending.pop()
@@ -69,6 +69,6 @@ def _states(top: str, links: list[str], follow_links: bool) -> Iterator[object]:
 
 
 def _digest(states: Iterable[object]) -> int:
-    """A sum, so that a listing of any length need not be sorted."""
+    """Hash states in any order: as a sum, so that a listing of any length need not be sorted."""
     hashes = (hashlib.blake2b(ascii(state).encode(), digest_size=16) for state in states)
     return sum(int.from_bytes(each.digest()) for each in hashes)

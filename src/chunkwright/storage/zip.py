@@ -57,7 +57,7 @@ class ZipArchive(KeyStore):
         if info is None:
             return None
         self._check_size(key, info.file_size, limit)
-        if not _is_plain(info):
+        if not _is_uncompressed(info):
             return self._inflate(info, [(0, info.file_size)])[0]
         value = self._file.read(self._start(info), info.file_size)
         if zlib.crc32(value) != info.CRC:
@@ -69,11 +69,15 @@ class ZipArchive(KeyStore):
         if info is None:
             return None
         inside = [clipped(wanted, info.file_size) for wanted in ranges]
-        if not _is_plain(info):
-            return Excerpt(self._inflate(info, inside), info.file_size, info.header_offset)
-        start = self._start(info)
-        parts: list[Buffer] = [self._file.read(start + at, nbytes) for at, nbytes in inside]
-        return Excerpt(parts, info.file_size, info.header_offset)
+        if _is_uncompressed(info):
+            start = self._start(info)
+            parts: list[Buffer] = [self._file.read(start + at, nbytes) for at, nbytes in inside]
+        else:
+            parts = self._inflate(info, inside)
+        return Excerpt(parts, info.file_size, (info.header_offset, info.CRC))
+
+    def holder(self, key: str) -> str:
+        return self._path
 
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
         pending = [folder]
@@ -135,5 +139,5 @@ class ZipArchive(KeyStore):
         )
 
 
-def _is_plain(info: zipfile.ZipInfo) -> bool:
+def _is_uncompressed(info: zipfile.ZipInfo) -> bool:
     return info.compress_type == zipfile.ZIP_STORED and not info.flag_bits & _ENCRYPTED

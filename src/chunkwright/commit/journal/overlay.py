@@ -183,13 +183,17 @@ class OverlaidFile:
         self.write(data)
 
     def _fill(self, offset: int, out: memoryview) -> None:
-        _read(self.data, offset, out)
+        self._read_data(offset, out)
         if self.overlay:
             for start, nbytes, source in self.overlay.within(offset, offset + len(out)):
                 _read(self.journal, source, out[start - offset :][:nbytes])
         if self._in_memory:
             for start, nbytes, source in self._in_memory.within(offset, offset + len(out)):
                 out[start - offset :][:nbytes] = self._memory[source : source + nbytes]
+
+    def _read_data(self, offset: int, out: memoryview) -> None:
+        """Read the bytes that lie under the overlay."""
+        _read(self.data, offset, out)
 
     def _stage(self, offset: int, data: memoryview) -> None:
         nbytes = min(len(data), self.committed_nbytes - offset)

@@ -45,7 +45,7 @@ def dataset_backing(
     library: bool = False,
     path: str | None = None,
 ) -> Backing:
-    """`raw` gives values of a fixed-size type without references as their stored bytes."""
+    """An array's values. With `raw`, a fixed-size type without references comes as bytes."""
     node = dataset.id if isinstance(dataset, h5py.Dataset) else dataset
     path = path or (h5i.get_name(node) or b"").decode(errors="surrogateescape")
     label = f"{path!r} in {file.location!r}"
@@ -56,8 +56,8 @@ def dataset_backing(
     if isinstance(route, Pipeline):
         if storage == h5d.CHUNKED:
             large = not route.stages and LEAST_NBYTES <= layout.chunk_nbytes <= MAX_CHUNK_NBYTES
-            store = Hdf5UnfilteredChunks if large else Hdf5Chunks
-            return store(node, file, partial(_source, node, file), label, layout, route)
+            kind = Hdf5UnfilteredChunks if large else Hdf5Chunks
+            return kind(node, file, partial(_source, node, file), label, layout, route)
         if 0 < layout.nbytes == node.get_storage_size() and (source := _source(node, file)):
             return FlatBacking(label, layout, source, node.get_offset())
     return Hdf5Regions(node, file, label, layout, raw=raw)
@@ -111,6 +111,7 @@ def _slab(shape: Shape, dtype: np.dtype[Any]) -> Shape:
 
 
 def _route(dcpl: h5p.PropDCID, type_id: h5t.TypeID, layout: Layout) -> Pipeline | str:
+    """The pipeline for the fast route, or why there is none."""
     storage = dcpl.get_layout()
     if storage == h5d.VIRTUAL:
         return "it is virtual"
@@ -141,7 +142,7 @@ def _is_plain(type_id: h5t.TypeID, dtype: np.dtype[Any]) -> bool:
 
 
 def _standard_dtype(type_id: h5t.TypeID) -> np.dtype[Any] | None:
-    """The commonest types are quicker to recognise than to translate."""
+    """The dtype of a common type, which is quicker to recognise than to translate."""
     candidates = _STANDARD_TYPES.get((type(type_id), type_id.get_size()), ())
     return next((dtype for standard, dtype in candidates if type_id.equal(standard)), None)
 

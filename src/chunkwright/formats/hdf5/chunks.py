@@ -112,6 +112,11 @@ class Hdf5Chunks(ChunkBacking):
         with self._file.guard():
             return self._direct.stored()
 
+    def stored_count(self) -> int:
+        """Count without listing. Another program's SWMR writer may have stored past the shape."""
+        with self._file.guard(), translated("list the chunks of", self.label):
+            return min(int(self._dataset.get_num_chunks()), self.layout.grid.count)
+
     def _load_index(self) -> None:
         """Load the chunk index, or note that it cannot be trusted. Later calls do nothing."""
         with self._listing:
@@ -119,11 +124,12 @@ class Hdf5Chunks(ChunkBacking):
             if open_source is None or (source := open_source()) is None:
                 return
             grid = self.layout.grid
-            with translated("list the chunks of", self.label):
+            with self._file.guard(), translated("list the chunks of", self.label):
                 if grid.count >= 2**63 or not is_listable(self._dataset):
                     return
                 coords, entries = list_chunks(self._dataset, grid)
-            if inside(coords, grid).all() and self._agrees(source, coords, entries):
+                trusted = inside(coords, grid).all() and self._agrees(source, coords, entries)
+            if trusted:
                 ranges, masks = entries[:, 1:], entries[:, 0]
                 self._index = ChunkIndex.of(source, grid.counts, coords, ranges, masks)
 

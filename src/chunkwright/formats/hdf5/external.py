@@ -106,29 +106,34 @@ def raw_path(name: str, holder: str) -> str:
     return os.path.realpath(raw_places(name, holder)[0])
 
 
-def missing_sources(dataset: h5d.DatasetID, holder: str) -> list[str]:
+def missing_sources(dataset: h5d.DatasetID, holder: str, *, alone: bool = False) -> list[str]:
     """What an array's values should come from but cannot, through any depth of virtual arrays.
 
-    HDF5 reads fill in place of a missing virtual source, and says nothing.
+    HDF5 reads fill in place of a missing virtual source, and says nothing. With `alone`, no
+    other file counts as found, whatever lies under its name.
     """
-    return list(dict.fromkeys(_missing(dataset, holder, set(), ())))
+    return list(dict.fromkeys(_missing(dataset, holder, alone, set(), ())))
 
 
 def _missing(
-    dataset: h5d.DatasetID, holder: str, seen: set[ObjectId], chain: tuple[ObjectId, ...]
+    dataset: h5d.DatasetID,
+    holder: str,
+    alone: bool,
+    seen: set[ObjectId],
+    chain: tuple[ObjectId, ...],
 ) -> Iterator[str]:
     """`chain` are the virtual arrays that lead to this one. HDF5 crashes if it reads a loop."""
     dcpl = dataset.get_create_plist()
     needed = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
     for raw in raw_files(dcpl):
-        if needed > 0 and not os.path.isfile(raw_path(raw.name, holder)):
+        if needed > 0 and (alone or not os.path.isfile(raw_path(raw.name, holder))):
             yield f"the raw file {raw.name!r}"
         needed -= raw.nbytes
     for mapping in dict.fromkeys(mappings(dcpl)):
         file, path = source_file(mapping, holder), first_block(mapping.path)
         name = os.path.basename(holder) if mapping.file == SAME_FILE else mapping.file
         source = None
-        if file is not None:
+        if file is not None and (mapping.file == SAME_FILE or not alone):
             source = resolve(dataset, _rooted(path)) if file == holder else _open(file, path)
         if not isinstance(source, h5d.DatasetID):
             yield f"{mapping.path!r} in {name!r}"
@@ -140,7 +145,7 @@ def _missing(
             yield f"the end of a loop through {mapping.path!r} in {name!r}"
         elif found not in seen:
             seen.add(found)
-            yield from _missing(source, found.file, seen, (*chain, found))
+            yield from _missing(source, found.file, alone, seen, (*chain, found))
 
 
 def _open(file: str, path: str) -> ObjectID | None:

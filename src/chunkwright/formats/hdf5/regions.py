@@ -22,6 +22,8 @@ from chunkwright.model.limits import MAX_CHUNK_NBYTES, check_limit
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Coords, Values
 
+_BY_PATH = ", and open this file by its path"
+
 
 class Hdf5Regions(RegionBacking):
     """With `raw`, values keep the file's own type, so libhdf5 converts nothing."""
@@ -147,8 +149,9 @@ class Hdf5Regions(RegionBacking):
         if sources := absent_sources(self._dataset, self._file):
             raise MissingFileError(
                 f"{self.label} takes its values from {listing(sources)}, which cannot be found. "
-                "Put that back in place; or, to read a virtual array's fill value where a source "
-                "is missing, open the file with missing='fill'."
+                f"Put that back in place{'' if self._file.has_neighbours else _BY_PATH}; or, to "
+                "read a virtual array's fill value where a source is missing, open the file with "
+                "missing='fill'."
             )
         self._checked = True
 
@@ -158,7 +161,7 @@ class Hdf5Regions(RegionBacking):
 
 def absent_sources(dataset: h5d.DatasetID, file: Hdf5File) -> list[str]:
     holder = file.location if is_home(dataset, file) else os.fsdecode(h5f.get_name(dataset))
-    return missing_sources(dataset, os.path.realpath(holder))
+    return missing_sources(dataset, os.path.realpath(holder), alone=not file.has_neighbours)
 
 
 def is_home(node: h5d.DatasetID, file: Hdf5File) -> bool:

@@ -230,6 +230,9 @@ class Hdf5Tree(Hdf5Based):
     def inputs(self) -> Iterator[str]:
         from chunkwright.formats.hdf5.inputs import other_files
 
+        if not self.file.has_neighbours and self.file.bytes is not None:
+            yield from self.file.bytes.inputs()
+            return
         yield from super().inputs()
         entries = list(self.walk())
         links = (entry.link for entry in entries if entry.link is not None)
@@ -290,7 +293,7 @@ class Hdf5Tree(Hdf5Based):
 
     @property
     def _lapl(self) -> h5p.PropLAID | None:
-        return None if self.file.native else self._links
+        return self._links if self.file.has_neighbours and not self.file.native else None
 
     @cached_property
     def _links(self) -> h5p.PropLAID:

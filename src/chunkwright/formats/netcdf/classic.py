@@ -1,7 +1,7 @@
 """Classic netCDF files (CDF-1, 2 and 5), for reading: one header, then flat values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -18,7 +18,6 @@ from chunkwright.model.spec import ArraySpec, Description, Dimension
 from chunkwright.model.tree import Kind, Tree
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import MiB
-from chunkwright.storage.file import LocalFile
 
 _MAGICS = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 
@@ -152,7 +151,7 @@ class _Parser:
     def check_extent(
         self, name: str, variable: ClassicVariable, count: int, step_nbytes: int
     ) -> None:
-        """Call after the last field: `count` parts must lie between the header and the end."""
+        """Refuse `count` parts that leave the space after the header, once that is all read."""
         if not count:
             return
         if variable.offset < self._offset:
@@ -232,16 +231,15 @@ class _Parser:
 
 
 class ClassicTree(Tree):
+    """A classic file: one group, whose variables are flat or interleaved by record."""
+
     format = "netcdf3"
     native_order = True
 
-    def __init__(self, location: str) -> None:
-        self.location, self._source = location, LocalFile.open(location)
-        try:
-            self._header = read_header(self._source)
-        except BaseException:
-            self._source.close()
-            raise
+    def __init__(self, source: ByteSource) -> None:
+        """It owns `source` once it is open."""
+        self.location, self._source = source.location, source
+        self._header = read_header(source)
 
     def kind(self, path: str) -> Kind | None:
         if path == "/":
@@ -258,7 +256,7 @@ class ClassicTree(Tree):
         return self._header.attrs if path == "/" else self._variable(path).attrs
 
     def spec(self, path: str) -> ArraySpec:
-        """Its dtype is native, as netCDF4 gives it: the byte order is the format's own affair."""
+        """A variable's spec, with a native dtype as netCDF4 gives it."""
         variable = self._variable(path)
         shape = self._header.shape(variable)
         return ArraySpec(
@@ -288,6 +286,9 @@ class ClassicTree(Tree):
             variable.offset,
             step_nbytes if interleaved else None,
         )
+
+    def inputs(self) -> Iterator[str]:
+        return iter(self._source.inputs())
 
     def close(self, *, commit: bool = False) -> None:
         self._source.close()

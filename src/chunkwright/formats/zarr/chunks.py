@@ -12,7 +12,7 @@ from chunkwright.storage.keys import KeyStore
 
 
 class KeyedChunks(ChunkBacking):
-    """It pickles without a handle, as its key store does."""
+    """Chunks that are each one value of a store. It pickles without a handle."""
 
     concurrent_stores = True
 
@@ -44,7 +44,7 @@ class KeyedChunks(ChunkBacking):
         return list(map(self._keys.key, coords.tolist()))
 
     def _explicit(self, payloads: Sequence[Buffer | None]) -> Sequence[Buffer | None]:
-        """Under a null fill, other readers may take an absent chunk for anything, so none is."""
+        """Put a chunk of fill for each None under a null fill, which readers take for anything."""
         if not self._null_fill or all(payload is not None for payload in payloads):
             return payloads
         values = np.full(self.layout.chunks, self.layout.fill).tobytes()

@@ -18,6 +18,8 @@ Table: TypeAlias = NDArray[np.int64]
 
 @dataclass(frozen=True, slots=True)
 class IndexFormat:
+    """How a shard's index is encoded, and at which end it lies."""
+
     counts: Shape
     """Chunks along each axis of a shard."""
     at_start: bool
@@ -26,7 +28,7 @@ class IndexFormat:
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any], counts: Shape) -> Self | None:
-        """None for index codecs other than the usual ones."""
+        """Read the sharding codec's settings. None for index codecs other than the usual ones."""
         steps = list(map(CodecConfig.from_v3, settings["index_codecs"]))
         at_start = {"start": True, "end": False}[settings.get("index_location", "end")]
         if [step.name for step in steps] not in (["bytes"], ["bytes", "crc32c"]):
@@ -47,7 +49,7 @@ class IndexFormat:
         return 0 if self.at_start else -self.nbytes, self.nbytes
 
     def decode(self, stored: Buffer, shard_nbytes: int) -> Table:
-        """Raises ValueError, with a clause about the shard, unless every entry lies inside it."""
+        """Parse an index. ValueError, with a clause about the shard, if it is damaged."""
         if len(stored) != self.nbytes:
             raise ValueError(f"it has {shard_nbytes:,} bytes, too few for its index")
         body = memoryview(stored)[: 16 * self.count]

@@ -16,6 +16,8 @@ from chunkwright.model.transaction import Snapshot
 from chunkwright.model.types import Buffer
 from chunkwright.system import signals
 
+_REOPEN_TO_READ = "Commit, and open the file with mode 'r'."
+
 
 class Hdf5File(Snapshot, ABC):
     """An open HDF5 file. Keep `refresh` and `close` apart from other threads' calls."""
@@ -28,6 +30,8 @@ class Hdf5File(Snapshot, ABC):
     """The same bytes that `h5` sees. None where only HDF5 can be asked for them."""
     native: bool = False
     """Whether `h5` can reach other files, through external links and virtual datasets."""
+    has_neighbours: bool = True
+    """Whether it was opened by a path, from which the files that it names can be found."""
     _guard: AbstractContextManager[None] = nullcontext()
     _numbered: tuple[int, int] | None = None
 
@@ -66,7 +70,11 @@ class Hdf5File(Snapshot, ABC):
 class Guard:
     """Around HDF5 calls that reach a `OverlaidFile`."""
 
-    def __init__(self, view: OverlaidFile, location: str, verb: str) -> None:
+    def __init__(
+        self, view: OverlaidFile, location: str, verb: str, remedy: str = _REOPEN_TO_READ
+    ) -> None:
+        """`remedy` is for one who tries to reach another file."""
+        self._remedy = remedy
         self._view = view
         self._location = location
         self._verb = verb
@@ -89,10 +97,14 @@ class Guard:
         if view.failure is not None:
             raise view.failure.with_traceback(None)
         if reopened:
-            raise UnsupportedError(
-                f"this handle on {self._location!r} cannot follow an external link or a virtual "
-                "dataset into another file. Commit, and open the file with mode 'r'."
-            )
+            raise out_of_reach(self._location, self._remedy)
+
+
+def out_of_reach(location: str, remedy: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"this handle on {location!r} cannot follow an external link or a virtual dataset into "
+        f"another file. {remedy}"
+    )
 
 
 def open_view(

@@ -1,4 +1,4 @@
-"""An HDF5 file that is open for reading, on one whole commit."""
+"""HDF5 files that are open for reading: any byte source, or a path on one whole commit."""
 
 import errno
 import os
@@ -12,17 +12,46 @@ from chunkwright.commit.journal.overlay import OverlaidFile
 from chunkwright.commit.journal.watch import Watch, tidy
 from chunkwright.errors import BusyError, Error, FormatError, UnsupportedError
 from chunkwright.formats.hdf5.file import superblock
-from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view
+from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view, out_of_reach
+from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
 from chunkwright.formats.hdf5.libhdf5.native import close_native, open_native
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
 from chunkwright.storage.file import LocalFile
 from chunkwright.system import locks, signals
 
 _ATTEMPTS = 50
+_OPEN_BY_PATH = "Put it on a disk with the files that it names, and open it by its path."
+
+
+class SourceFile(Hdf5File):
+    """HDF5 in a byte source, which it owns once it is open. It reaches no other file."""
+
+    writable = False
+    has_neighbours = False
+
+    def __init__(self, source: ByteSource) -> None:
+        self.location, self.bytes, self._source = source.location, source, source
+        view = _SourceView(source, _readable_superblock(source))
+        self._guard = Guard(view, self.location, "read", _OPEN_BY_PATH)
+        try:
+            with self._guard:
+                self.h5, self._closer = _open_view(self, view, self.location)
+        except LIBRARY_ERRORS as error:
+            if isinstance(error, Error):
+                raise
+            raise superblock.damaged(self.location, error) from None
+
+    def native_reader(self) -> h5py.File:
+        raise out_of_reach(self.location, _OPEN_BY_PATH)
+
+    def close(self, *, commit: bool = False) -> None:
+        self._closer()
+        self._source.close()
 
 
 class ReadingFile(Hdf5File):
-    """It stays with the file that it opened, even if another takes the name."""
+    """HDF5 at a path. It stays with the file that it opened, even if another takes the name."""
 
     writable = False
 
@@ -30,7 +59,7 @@ class ReadingFile(Hdf5File):
         self.location = location
         self._attached = False
         self._stock: h5py.File | None = None
-        self._closer: weakref.finalize[..., ReadingFile] | None = None
+        self._closer: weakref.finalize[..., Hdf5File] | None = None
         self._swmr = False
         self._name, self._path, descriptor = _open(location)
         self._file = LocalFile(descriptor, location)
@@ -105,23 +134,16 @@ class ReadingFile(Hdf5File):
         descriptor = self._file.fileno()
         if not stat.S_ISREG(watch.status.st_mode):
             raise FormatError(f"{self.location!r} is not a regular file. Name an HDF5 file.")
-        nbytes = self._file.nbytes  # A commit may have ended just as the watch began.
         if unapplied := watch.unapplied():
             view = OverlaidFile(descriptor, unapplied[1], writable=False)
             view.lay_over(watch.journal, unapplied[0])
             self.bytes = None
             self._open_view(view)
             return
-        found = superblock.read_from(descriptor, nbytes, self.location)
-        if found.flagged and not found.swmr:
-            raise superblock.flagged_error(self.location, found)
+        found = _readable_superblock(self._file)
         self.bytes, self._swmr = self._file, found.swmr
         if not self._open_native(watch):
-            view = OverlaidFile(descriptor, nbytes, writable=False)
-            if found.swmr:
-                view.nbytes = 2**60  # The writer may point us past any end that we have seen.
-                view.write_at(found.offset, found.unflagged(view.nbytes))
-            self._open_view(view)
+            self._open_view(_SourceView(self._file, found))
 
     def _open_native(self, watch: Watch) -> bool:
         try:
@@ -142,10 +164,8 @@ class ReadingFile(Hdf5File):
     def _open_view(self, view: OverlaidFile) -> None:
         self.native, self._guard = False, Guard(view, self.location, "read")
         with self._guard:
-            access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
-            self.h5 = open_view(view, self._path, h5py.h5f.ACC_RDONLY, access)
+            self.h5, self._closer = _open_view(self, view, self._path)
             self._attached = True
-            self._closer = weakref.finalize(self, _close_view, self.h5, view)
 
     def _detach(self) -> None:
         attached, self._attached = self._attached, False
@@ -156,6 +176,39 @@ class ReadingFile(Hdf5File):
             self._stock = None
         if attached and self.native:
             close_native(self.h5)
+
+
+class _SourceView(OverlaidFile):
+    """A byte source as the file object that libhdf5 reads."""
+
+    def __init__(self, source: ByteSource, found: superblock.Superblock) -> None:
+        super().__init__(-1, source.nbytes, writable=False)
+        self._source, self._growing = source, found.swmr
+        if found.swmr:
+            self.nbytes = 2**60  # The writer may point us past any end that we have seen.
+            self.write_at(found.offset, found.unflagged(self.nbytes))
+
+    def _read_data(self, offset: int, out: memoryview) -> None:
+        """What lies past the end reads as zeros, as libhdf5 expects."""
+        end = self._source.nbytes if self._growing else self.nbytes
+        count = min(len(out), max(end - offset, 0))
+        self._source.read_into(offset, out[:count])
+        out[count:] = bytes(len(out) - count)
+
+
+def _readable_superblock(source: ByteSource) -> superblock.Superblock:
+    found = superblock.find_whole(source.read, source.nbytes, source.location)
+    if found.flagged and not found.swmr:
+        raise superblock.flagged_error(source.location, found)
+    return found
+
+
+def _open_view(
+    owner: Hdf5File, view: OverlaidFile, name: str
+) -> "tuple[h5py.File, weakref.finalize[..., Hdf5File]]":
+    """Open HDF5 on `view`, and give what closes it: when called, or when `owner` is dropped."""
+    h5 = open_view(view, name, h5py.h5f.ACC_RDONLY, h5py.h5p.create(h5py.h5p.FILE_ACCESS))
+    return h5, weakref.finalize(owner, _close_view, h5, view)
 
 
 def _close_view(h5: h5py.File, view: OverlaidFile) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from chunkwright.errors import CorruptError, FileError, FormatError
 from chunkwright.formats.foreign import HEAD_NBYTES, foreign_file
+from chunkwright.model.types import Buffer
 from chunkwright.system import disk
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -63,11 +64,11 @@ class Superblock(NamedTuple):
         return int.from_bytes(self.raw[first + number * width :][:width], "little")
 
 
-def find(read: Callable[[int, int], bytes], nbytes: int, location: str) -> Superblock:
+def find(read: Callable[[int, int], Buffer], nbytes: int, location: str) -> Superblock:
     """The superblock of a file of `nbytes`, given a function of offset and length."""
     offset = 0
     while offset < nbytes:
-        raw = read(offset, 256)[: nbytes - offset]
+        raw = bytes(read(offset, min(256, nbytes - offset)))
         if raw.startswith(_SIGNATURE):
             return _parse(offset, raw, nbytes, location)
         offset = max(512, 2 * offset)
@@ -76,7 +77,12 @@ def find(read: Callable[[int, int], bytes], nbytes: int, location: str) -> Super
 
 def read_from(descriptor: int, nbytes: int, location: str) -> Superblock:
     """The superblock of an open file, which must reach as far as that says."""
-    found = find(lambda offset, count: disk.pread(descriptor, count, offset), nbytes, location)
+    return find_whole(lambda offset, count: disk.pread(descriptor, count, offset), nbytes, location)
+
+
+def find_whole(read: Callable[[int, int], Buffer], nbytes: int, location: str) -> Superblock:
+    """As `find`, and refuse a file that is shorter than its superblock says."""
+    found = find(read, nbytes, location)
     if found.end > nbytes and not found.flagged:
         if not found.intact:
             raise damaged(location, "its superblock does not match its checksum")
