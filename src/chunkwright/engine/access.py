@@ -68,7 +68,7 @@ class Access(ABC):
         return result
 
     def write(self, key: Any, values: Values) -> None:
-        """`values` have the layout's dtype, and a shape that broadcasts to the selection."""
+        """Assign to an index. `values` have the layout's dtype, and broadcast to its shape."""
         selection = select(key, self.layout.shape, self.label)
         gathered = selection.gather(values, self.label)
         if not gathered.size:
@@ -79,14 +79,14 @@ class Access(ABC):
         self._scatter(selection, gathered)
 
     def read_box(self, box: Box, out: Values | None = None) -> Values:
-        """`box` lies inside the array. `out` has its shape, the layout's dtype and any strides."""
+        """Read a box inside the array. `out` has its shape, the layout's dtype, any strides."""
         out = np.empty(box.shape, self.layout.dtype) if out is None else out
         if out.nbytes:
             self._read_box(box, out)
         return out
 
     def write_box(self, start: Cell, values: Values, only: Coords | None = None) -> None:
-        """`values` have the layout's dtype and any strides, and fit inside the array.
+        """Write `values` at `start`. They have the layout's dtype and fit inside the array.
 
         `only` limits the write to some of the chunks that they touch.
         """

@@ -17,30 +17,30 @@ _RETUNING_NBYTES = 2**30
 
 
 class Appender:
-    """The rows of a part-filled chunk, the *tail*, wait in memory until `seal`.
+    """Appends to one array. The rows of a part-filled chunk, the *tail*, wait until `seal`.
 
     An encoded chunk changes size as it fills. Where chunks share a file it would have to move,
     and a reader that still had its old address would decode whatever came to lie there. So where
-    a chunk may skip the pipeline, a tail is stored plain, and stays plain once it is full.
+    a chunk may skip the pipeline, a tail is stored unfiltered, and stays so once it is full.
     """
 
-    def __init__(self, growth: AppendOperations, path: str, workers: Workers) -> None:
-        self._growth, self._path, self._workers = growth, path, workers
-        backing = growth.tree.backing(path)
+    def __init__(self, operations: AppendOperations, path: str, workers: Workers) -> None:
+        self._operations, self._path, self._workers = operations, path, workers
+        backing = operations.tree.backing(path)
         self._layout = layout = backing.layout
         self.length = layout.shape[0]
-        self._in_place = growth.in_place(path)
+        self._in_place = operations.in_place(path)
         self._pipeline: Pipeline | None = None
         self._until_tuning_nbytes = _FIRST_TUNING_NBYTES
         self._tail: Values | None = None
         self._sealed_length = self.length
-        self._tail_is_plain = False
+        self._tail_is_unfiltered = False
 
     def append(self, values: Values) -> None:
-        """No reference to `values` is kept."""
+        """Add rows, keeping no reference to `values`."""
         values = values.astype(self._layout.dtype, copy=False)
         if self._in_place:
-            self._growth.extend(self._path, self.length, values)
+            self._operations.extend(self._path, self.length, values)
             self.length += len(values)
             return
         step = self._layout.chunks[0]
@@ -48,7 +48,7 @@ class Appender:
             values = self._fill_tail(values)
         if whole := len(values) - len(values) % step:
             self.length += whole
-            self._store(values[:whole], plain=False)
+            self._store(values[:whole], unfiltered=False)
         if whole < len(values):
             self._fill_tail(values[whole:])
 
@@ -56,8 +56,8 @@ class Appender:
         """Store the tail. If it is the `last`, it will not grow, and so may be encoded."""
         if self._tail is not None and self._sealed_length < self.length:
             rows = self.length % self._layout.chunks[0]
-            self._tail_is_plain = self._tail_is_plain or not last
-            self._store(self._tail[:rows], plain=self._tail_is_plain)
+            self._tail_is_unfiltered = self._tail_is_unfiltered or not last
+            self._store(self._tail[:rows], unfiltered=self._tail_is_unfiltered)
 
     def _fill_tail(self, values: Values) -> Values:
         """Take what the tail has room for, and give back the rest."""
@@ -71,50 +71,50 @@ class Appender:
         self._tail[rows : rows + len(taken)] = taken
         self.length += len(taken)
         if rows + len(taken) == step:
-            self._store(self._tail, plain=self._tail_is_plain)
-            self._tail_is_plain = False
+            self._store(self._tail, unfiltered=self._tail_is_unfiltered)
+            self._tail_is_unfiltered = False
         return values[len(taken) :]
 
     def _adopt_tail(self, out: Values) -> None:
         """Read the tail that an earlier writer left."""
-        backing, box = self._growth.tree.backing(self._path), self._end(out)
+        backing, box = self._operations.tree.backing(self._path), self._end(out)
         open_access(backing, self._workers).read_box(box, out)
         if isinstance(backing, ChunkBacking) and backing.takes_masks:
             masks = backing.fetch(backing.layout.grid.touched(box)).masks
-            self._tail_is_plain = set(masks or ()) == {_skipping(backing.pipeline)}
-            if not self._tail_is_plain:
+            self._tail_is_unfiltered = set(masks or ()) == {_skipping(backing.pipeline)}
+            if not self._tail_is_unfiltered:
                 # libhdf5 keeps a chunk's old mask when one of the same size replaces it.
-                self._growth.mark_non_append()
-                self._growth.resize(self._path, (box.start[0], *box.shape[1:]))
+                self._operations.mark_non_append()
+                self._operations.resize(self._path, (box.start[0], *box.shape[1:]))
 
-    def _store(self, values: Values, *, plain: bool) -> None:
-        """`values` start on a chunk's border, and end the array."""
+    def _store(self, values: Values, *, unfiltered: bool) -> None:
+        """Grow the array to end with `values`, which start on a chunk's border."""
         box = self._end(values)
-        self._growth.resize(self._path, box.stop)
+        self._operations.resize(self._path, box.stop)
         self._sealed_length = self.length
         if not values.size:
             return
-        backing = self._growth.tree.backing(self._path)
+        backing = self._operations.tree.backing(self._path)
         if not isinstance(backing, ChunkBacking):
-            self._growth.mark_non_append()
+            self._operations.mark_non_append()
             open_access(backing, self._workers).write_box(box.start, values)
             return
         coords = backing.layout.grid.touched(box)
-        if plain and backing.takes_masks:
-            _store_plain(backing, coords, box, values)
+        if unfiltered and backing.takes_masks:
+            _store_unfiltered(backing, coords, box, values)
         else:
             backing.pipeline = self._tuned(backing, values)
             ChunkWriter(ChunkCoder(backing), self._workers).write(coords, box.start, values)
 
-    def _tuned(self, store: ChunkBacking, values: Values) -> Pipeline:
-        """No one append may be large enough for the engine to choose an encoder, but all are."""
+    def _tuned(self, backing: ChunkBacking, values: Values) -> Pipeline:
+        """The pipeline to use, tuned anew once enough appends have added up."""
         self._until_tuning_nbytes -= values.nbytes
         if self._until_tuning_nbytes <= 0:
-            coder = ChunkCoder(store)
+            coder = ChunkCoder(backing)
             sample = coder.from_array(values, allocate(coder.nbytes))
-            self._pipeline = store.pipeline.tuned([sample], fused=coder.fused)
+            self._pipeline = backing.pipeline.tuned([sample], fused=coder.fused)
             self._until_tuning_nbytes = _RETUNING_NBYTES
-        return self._pipeline or store.pipeline
+        return self._pipeline or backing.pipeline
 
     def _end(self, values: Values) -> Box:
         return Box.at((self.length - len(values),) + (0,) * (values.ndim - 1), values.shape)
@@ -124,10 +124,10 @@ def _skipping(pipeline: Pipeline) -> int:
     return (1 << len(pipeline.stages)) - 1
 
 
-def _store_plain(store: ChunkBacking, coords: Coords, box: Box, values: Values) -> None:
-    layout = store.layout
+def _store_unfiltered(backing: ChunkBacking, coords: Coords, box: Box, values: Values) -> None:
+    layout = backing.layout
     for coord in coords:
         part = layout.grid.box(coord.tolist())
         chunk = np.full(layout.chunks, layout.fill, layout.dtype)
         chunk[Box.whole(part.shape).slices] = values[part.relative_to(box.start).slices]
-        store.store(coord[None], Encoded([chunk.tobytes()], [_skipping(store.pipeline)]))
+        backing.store(coord[None], Encoded([chunk.tobytes()], [_skipping(backing.pipeline)]))

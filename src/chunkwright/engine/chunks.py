@@ -33,7 +33,7 @@ _TASK_NBYTES = 16 * 2**20
 
 
 class ChunkCache:
-    """One for each open file, so that its bound holds however many arrays the file has.
+    """Decoded chunks of all of a file's arrays, within one bound.
 
     The oldest entry goes first. Unlike least-recently-used, that lets a hit take no lock.
     """
@@ -60,13 +60,15 @@ class ChunkCache:
 
 
 class ChunkAccess(Access):
+    """Reads through a cache of decoded chunks, and writes through a buffer of partial ones."""
+
     backing: ChunkBacking
 
     def __init__(
-        self, store: ChunkBacking, workers: Workers, cache: ChunkCache, buffer: WriteBuffer
+        self, backing: ChunkBacking, workers: Workers, cache: ChunkCache, buffer: WriteBuffer
     ) -> None:
-        super().__init__(store, workers)
-        self.coder = ChunkCoder(store)
+        super().__init__(backing, workers)
+        self.coder = ChunkCoder(backing)
         self.writer = ChunkWriter(self.coder, workers)
         self.held = BufferedChunks(self.writer, buffer)
         self._cache = cache
@@ -74,7 +76,7 @@ class ChunkAccess(Access):
         """Part of each cache key. A write replaces it, which orphans what was cached before."""
 
     def read(self, key: Any) -> Any:
-        """Plain integers and slices within one chunk need none of the general machinery.
+        """Index as NumPy does, with a short cut for integers and slices within one chunk.
 
         The key is parsed here, as `simple_box` would add a sixth to the time of a cached read.
         """
@@ -152,20 +154,12 @@ class ChunkAccess(Access):
 
         def read(task: slice) -> None:
             for batch in even_slices(task.stop - task.start, most):
-                self._read_batch(coords[task][batch], box, out, keep)
+                some = coords[task][batch]
+                origins = some * chunks - box.start
+                self.coder.scatter_or_fill(self._load(some, keep=keep), origins, out)
 
         task_count = min(_TASK_NBYTES // self.coder.nbytes, count // (4 * workers.threads))
         workers.each(read, even_slices(count, max(task_count, most)))
-
-    def _read_batch(self, coords: Coords, box: Box, out: Values, keep: bool) -> None:
-        chunks = self._load(coords, keep=keep)
-        present = [chunk for chunk in chunks if chunk is not None]
-        if len(present) < len(chunks):
-            absent = np.array([chunk is None for chunk in chunks])
-            for coord in coords[absent].tolist():
-                out[(self.grid.box(coord) & box).relative_to(box.start).slices] = self.layout.fill
-            coords = coords[~absent]
-        self.coder.scatter(present, coords * self.layout.chunks - box.start, out)
 
     def _gather(self, selection: Selection, gathered: Values) -> None:
         queue, order = parts(selection, self.grid), axis_order(selection)

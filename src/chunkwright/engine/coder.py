@@ -24,17 +24,19 @@ _TINY_NBYTES = 64
 
 
 class ChunkCoder:
-    def __init__(self, store: ChunkBacking) -> None:
-        self.store = store
-        self.layout = layout = store.layout
+    """Decodes one array's chunks, and copies their cells to and from arrays."""
+
+    def __init__(self, backing: ChunkBacking) -> None:
+        self.backing = backing
+        self.layout = layout = backing.layout
         self.nbytes = layout.chunk_nbytes
-        self.fused = store.pipeline.shuffle_nbytes == layout.dtype.itemsize
+        self.fused = backing.pipeline.shuffle_nbytes == layout.dtype.itemsize
         order = layout.order
         self._shape = layout.chunks if order is None else tuple(layout.chunks[a] for a in order)
 
     def load(self, coords: Coords) -> list[Buffer | None]:
         """Chunks in this thread's staging area; None for those that are not stored."""
-        return self.decode(coords, self.store.fetch(coords))
+        return self.decode(coords, self.backing.fetch(coords))
 
     def decode(self, coords: Coords, encoded: Encoded) -> list[Buffer | None]:
         payloads, masks = encoded
@@ -44,7 +46,7 @@ class ChunkCoder:
             return chunks
         self.check_size()
         try:
-            decoded = self.store.pipeline.decode(
+            decoded = self.backing.pipeline.decode(
                 [payload for payload in payloads if payload is not None],
                 masks and [masks[place] for place in places],
                 self.nbytes,
@@ -59,23 +61,38 @@ class ChunkCoder:
 
     def load_one(self, coord: Coord) -> Buffer | None:
         """One chunk in memory of its own, which a cache may keep."""
-        payload, mask = self.store.fetch_one(coord)
+        payload, mask = self.backing.fetch_one(coord)
         if payload is None:
             return None
         self.check_size()
-        if not self.store.pipeline.stages and len(payload) == self.nbytes:
+        if not self.backing.pipeline.stages and len(payload) == self.nbytes:
             return payload
         try:
-            return self.store.pipeline.decode_one(payload, mask, self.nbytes, fused=self.fused)
+            return self.backing.pipeline.decode_one(payload, mask, self.nbytes, fused=self.fused)
         except ChunkDamage as damage:
             raise self._damaged(coord, damage) from None
 
+    def scatter_or_fill(
+        self, chunks: Sequence[Buffer | None], origins: Coords, out: Values
+    ) -> None:
+        """As `scatter`, with fill where a chunk is None."""
+        present = [chunk for chunk in chunks if chunk is not None]
+        if len(present) < len(chunks):
+            absent = np.array([chunk is None for chunk in chunks])
+            starts, stops = np.maximum(origins[absent], 0), origins[absent] + self.layout.chunks
+            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+                out[tuple(map(slice, start, stop))] = self.layout.fill
+            origins = origins[~absent]
+        self.scatter(present, origins, out)
+
     def scatter(self, chunks: Sequence[Buffer], origins: Coords, out: Values) -> None:
+        """Copy chunks into `out`, each with its corner at its origin, as far as they reach it."""
         if (order := self.layout.order) is not None:
             origins, out = origins[:, order], out.transpose(order)
         kernel.scatter(chunks, self._shape, origins, out, self.fused)
 
     def gather(self, values: Values, origins: Coords, room: memoryview) -> None:
+        """Cut a chunk from `values` at each origin, padded with fill, and lay them in `room`."""
         if (order := self.layout.order) is not None:
             origins, values = origins[:, order], values.transpose(order)
         kernel.gather(values, self._shape, origins, room, self.fused, self.layout.fill.tobytes())
@@ -102,13 +119,15 @@ class ChunkCoder:
 
     def check_size(self) -> None:
         if self.nbytes > MAX_CHUNK_NBYTES:
-            check_limit(f"the size of a chunk of {self.store.label}", self.nbytes, MAX_CHUNK_NBYTES)
+            check_limit(
+                f"the size of a chunk of {self.backing.label}", self.nbytes, MAX_CHUNK_NBYTES
+            )
 
     def _damaged(self, coord: Coord, damage: ChunkDamage) -> CorruptError:
         box = self.layout.grid.box(coord)
         cells = ", ".join(f"{a}:{b}" for a, b in zip(box.start, box.stop, strict=True))
         return CorruptError(
-            f"chunk {coord} of {self.store.label_of(coord)}, which holds [{cells}], is damaged: "
+            f"chunk {coord} of {self.backing.label_of(coord)}, which holds [{cells}], is damaged: "
             f"{damage.cause}",
             cause=damage.cause,
             remedy="Restore the file from a good copy; `chunkwright verify FILE` lists every "
@@ -155,7 +174,7 @@ class FillChunks:
         return Encoded(payloads, encoded.masks)
 
     def _is_likely(self, payload: Buffer) -> bool:
-        """Fill is either squeezed to very little, or stored as it is."""
+        """Whether a payload may be all fill, which is squeezed to very little or left as it is."""
         nbytes, whole = len(payload), self._coder.nbytes
         if nbytes < whole:
             return nbytes <= whole // 8 + _TINY_NBYTES and nbytes <= self._squeezed_nbytes
@@ -166,7 +185,7 @@ class FillChunks:
     def _squeezed_nbytes(self) -> int:
         """The most that another encoder of the same codecs makes of a blank chunk."""
         blank = b"".join(tile[: part.stop - part.start] for part, tile in self._tiles)
-        (ours,), _ = self._coder.store.pipeline.encode([blank], fused=self._coder.fused)
+        (ours,), _ = self._coder.backing.pipeline.encode([blank], fused=self._coder.fused)
         return 2 * len(ours) + len(blank) // 64
 
 

@@ -25,7 +25,7 @@ _CALL_NBYTES = 16 * 2**10
 
 
 class StridedReader:
-    """For values of `shape` in row-major order, with `record_nbytes` from one row to the next."""
+    """Reads boxes of row-major values of `shape`, whose rows may lie `record_nbytes` apart."""
 
     def __init__(self, shape: Shape, itemsize: int, record_nbytes: int | None = None) -> None:
         strides = row_major_strides(shape, itemsize)
@@ -37,7 +37,7 @@ class StridedReader:
         return sum(map(operator.mul, cell, self._strides))
 
     def cost(self, shape: Shape) -> float:
-        """Reading a box takes as long as reading this many bytes in one go."""
+        """The time that reading a box takes, as a number of bytes read in one go."""
         if (span := self._span_nbytes(shape)) <= _CALL_NBYTES:
             return _CALL_NBYTES + span
         return min(self._cost(shape, axis) for axis in range(len(shape)))
@@ -100,6 +100,8 @@ class StridedReader:
 
 
 class FlatAccess(Access):
+    """Reads values that have no chunks by their offsets."""
+
     backing: FlatBacking
 
     def __init__(self, backing: FlatBacking, workers: Workers) -> None:

@@ -24,6 +24,8 @@ _CELL_NBYTES = 96
 
 
 class RaggedReader:
+    """Reads values of variable length in parts that fit `room_nbytes`."""
+
     def __init__(self, source: Access, target: Access, room_nbytes: int) -> None:
         self._source, self._room_nbytes = source, room_nbytes
         self._source_unit = _least(source, source.layout.chunks)

@@ -35,7 +35,7 @@ def open_access(
     cache: ChunkCache | None = None,
     buffer: WriteBuffer | None = None,
 ) -> Access:
-    """With no `cache` and no `buffer`, nothing stays in memory from one call to the next."""
+    """The access that suits a backing. Without `cache` and `buffer`, it keeps no values."""
     workers = workers or Workers()
     if isinstance(backing, UnfilteredBacking) and cache is not None:
         return UnfilteredAccess(backing, workers, cache, buffer or WriteBuffer(0))
@@ -47,6 +47,8 @@ def open_access(
 
 
 class RegionAccess(Access):
+    """The library route: reads and writes in pieces that end on the borders of chunks."""
+
     backing: RegionBacking
 
     def _read_box(self, box: Box, out: Values) -> None:

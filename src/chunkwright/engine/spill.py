@@ -20,6 +20,8 @@ _RUN_NBYTES = 2**20
 
 @dataclass(frozen=True, slots=True)
 class Spill:
+    """Puts blocks of the `incoming` grid in a file, and gets those of the `outgoing` grid."""
+
     file: ScratchFile
     dtype: np.dtype[Any]
     incoming: Grid
@@ -60,7 +62,7 @@ class Spill:
         return runs
 
     def _raw(self, values: Values) -> Values:
-        """NumPy would copy a structured type field by field, and leave out its padding."""
+        """View cells as bytes, or NumPy would copy records by field and leave out padding."""
         return values.view(f"V{self.dtype.itemsize}")
 
     def _view(self, room: memoryview, box: Box) -> Values:

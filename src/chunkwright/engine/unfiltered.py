@@ -25,12 +25,14 @@ _MOST_COUNTED = 4096
 
 
 class UnfilteredAccess(ChunkAccess):
+    """Reads and writes parts of chunks in place, for as long as that pays."""
+
     backing: UnfilteredBacking
 
     def __init__(
-        self, store: UnfilteredBacking, workers: Workers, cache: ChunkCache, buffer: WriteBuffer
+        self, backing: UnfilteredBacking, workers: Workers, cache: ChunkCache, buffer: WriteBuffer
     ) -> None:
-        super().__init__(store, workers, cache, buffer)
+        super().__init__(backing, workers, cache, buffer)
         self._reader = StridedReader(self.layout.chunks, self.layout.dtype.itemsize)
         self._wasted: dict[Coord, float] = {}
         """By chunk, what its parts have cost beyond their own bytes."""
@@ -57,7 +59,7 @@ class UnfilteredAccess(ChunkAccess):
         (self.workers if shared else Workers(1)).each(read, itertools.product(*cuts))
 
     def _read_part(self, coord: Coord, origin: list[int], out: Values) -> bool:
-        """`origin` is where the chunk starts, seen from `out`. False leaves it to be read whole."""
+        """Read from the chunk that starts at `origin` in `out`. False if it is best read whole."""
         if (place := self.backing.locate(coord)) is None:
             corner = map(operator.mul, coord, self.layout.chunks)
             box = Box.at([*map(operator.sub, corner, origin)], out.shape)

@@ -31,6 +31,8 @@ class WriteBuffer:
 
 
 class BufferedChunks:
+    """One array's share of a write buffer: its partly written chunks, decoded."""
+
     def __init__(self, writer: ChunkWriter, buffer: WriteBuffer) -> None:
         self.chunks: dict[Coord, Values] = {}
         self._writer = writer
@@ -46,6 +48,7 @@ class BufferedChunks:
         return count < 2 * self._writer.workers.threads and 2 * self._coder.nbytes <= room
 
     def patch(self, coords: Coords, start: Cell, values: Values) -> None:
+        """Write `values`, whose corner is the cell `start`, into the chunks at `coords`."""
         box, grid = Box.at(start, values.shape), self._coder.layout.grid
         most = batch_count(self._coder.nbytes) * self._writer.workers.threads
         for batch in even_slices(len(coords), most):
@@ -90,6 +93,7 @@ class BufferedChunks:
         self._buffer.holders.pop(self, None)
 
     def _hold(self, coords: list[Coord]) -> None:
+        """Load stored chunks into the buffer."""
         loaded: dict[Coord, Values] = {}
 
         def load(batch: slice) -> None:
@@ -112,12 +116,14 @@ class BufferedChunks:
         self._buffer.holders[self] = None
 
     def _relieve(self) -> None:
+        """Store everything if the buffer is over its limit, or else the full chunks once many."""
         if self._buffer.nbytes > self._buffer.capacity_nbytes:
             self._buffer.flush()
         elif len(self._ripe) * self._coder.nbytes >= _RIPE_NBYTES and not self._coder.layout.shards:
             self._release(sorted(self._ripe))
 
     def _release(self, coords: list[Coord]) -> None:
+        """Encode and store chunks, and drop them from the buffer."""
         nbytes = self._coder.nbytes
 
         def cut(batch: Coords, room: memoryview) -> None:

@@ -24,13 +24,15 @@ Produce = Callable[[Coords], Encoded]
 
 
 class ChunkWriter:
+    """Encodes and stores whole chunks of one array."""
+
     def __init__(self, coder: ChunkCoder, workers: Workers) -> None:
         self.coder = coder
         self.workers = workers
         self.blanks: FillChunks | None = None
         """Set while the array stores nothing that would show through a chunk that is left out."""
-        self._store = coder.store
-        self._pipeline = coder.store.pipeline
+        self._backing = coder.backing
+        self._pipeline = coder.backing.pipeline
         self._tuned_for_nbytes = 0
 
     def write(self, coords: Coords, start: Cell, values: Values) -> None:
@@ -43,7 +45,7 @@ class ChunkWriter:
         self.encode(coords, cut)
 
     def encode(self, coords: Coords, cut: Callable[[Coords, memoryview], None]) -> None:
-        """`cut` lays the chunks of a batch end to end, in kernel form. Any thread may call it."""
+        """Encode and store chunks, which `cut` lays end to end in kernel form, on any thread."""
         if not len(coords):
             return
         self.coder.check_size()
@@ -58,18 +60,19 @@ class ChunkWriter:
             count = min(max(_SAMPLE_NBYTES // nbytes, 1), len(coords), 64)
             spread = ((np.arange(count) + 0.5) * len(coords) / count).astype(int)
             sample = stage(coords[spread])
-            self._pipeline = self._store.pipeline.tuned(sample, fused=self.coder.fused)
+            self._pipeline = self._backing.pipeline.tuned(sample, fused=self.coder.fused)
             self._tuned_for_nbytes = _RETUNE_NBYTES
             del sample
         self._tuned_for_nbytes -= len(coords) * nbytes
         self._emit(coords, lambda batch: self._encoded(stage(batch)))
 
     def copy(self, coords: Coords, source: ChunkCoder) -> None:
+        """Store another array's chunks, decoding only those whose masks cannot be recorded."""
         blanks = self.blanks and FillChunks(source)
 
         def fetch(batch: Coords) -> Encoded:
-            encoded = source.store.fetch(batch)
-            if not any(encoded.masks or ()) or self._store.takes_masks:
+            encoded = source.backing.fetch(batch)
+            if not any(encoded.masks or ()) or self._backing.takes_masks:
                 return blanks.dropped(batch, encoded) if blanks else encoded
             return self._encoded(source.decode(batch, encoded))
 
@@ -93,11 +96,12 @@ class ChunkWriter:
         return Encoded([*map(made.get, places)], masks and [skipped.get(at, 0) for at in places])
 
     def _emit(self, coords: Coords, produce: Produce) -> None:
+        """Produce batches on the workers, and store each write unit in one call."""
         workers, nbytes = self.workers, self.coder.nbytes
         seconds = (
-            nbytes / self._pipeline.encode_rate + _FILE_SECONDS * self._store.concurrent_stores
+            nbytes / self._pipeline.encode_rate + _FILE_SECONDS * self._backing.concurrent_stores
         )
-        if not self._store.remote and not worth_sharing(len(coords), seconds, nbytes):
+        if not self._backing.remote and not worth_sharing(len(coords), seconds, nbytes):
             workers = Workers(1)
         most = min(batch_count(nbytes), max(-(-len(coords) // (2 * workers.threads - 1)), 1))
         if self.coder.layout.shards is None:
@@ -108,7 +112,7 @@ class ChunkWriter:
         def batches(unit: Coords) -> list[Coords]:
             return [unit[batch] for batch in even_slices(len(unit), most)]
 
-        if self._store.concurrent_stores and len(units) >= 2 * workers.threads:
+        if self._backing.concurrent_stores and len(units) >= 2 * workers.threads:
             workers.each(lambda unit: self._put(batches(unit), map(produce, batches(unit))), units)
             return
         everything = itertools.chain.from_iterable(map(batches, units))
@@ -118,7 +122,7 @@ class ChunkWriter:
 
     def _put(self, batches: list[Coords], produced: Iterable[Encoded]) -> None:
         pairs: Iterable[tuple[Coords, Encoded]] = zip(batches, produced, strict=True)
-        self._store.store_batches(filter(None, map(_present, pairs)) if self.blanks else pairs)
+        self._backing.store_batches(filter(None, map(_present, pairs)) if self.blanks else pairs)
 
     def _by_shard(self, coords: Coords) -> list[Coords]:
         layout = self.coder.layout
@@ -129,7 +133,7 @@ class ChunkWriter:
 
 
 def _present(batch: tuple[Coords, Encoded]) -> tuple[Coords, Encoded] | None:
-    """Only the chunks that have a payload. A store would take None as an order to delete."""
+    """Only the chunks that have a payload. A backing would take None as an order to delete."""
     coords, (payloads, masks) = batch
     rows = [row for row, payload in enumerate(payloads) if payload is not None]
     if len(rows) == len(payloads):

@@ -43,7 +43,7 @@ def row_nbytes(access: Access) -> int:
 
 
 class CachedRows(Rows):
-    """The band that was used longest ago makes way."""
+    """Rows from a pool of decoded bands, in which the least recently used makes way."""
 
     def __init__(self, access: Access, row_nbytes: int, capacity_nbytes: int) -> None:
         super().__init__(access)
@@ -137,7 +137,7 @@ class CachedRows(Rows):
         self._slot_of[bands] = slots + 1
 
     def _decode(self, access: ChunkAccess, bands: Values, slots: Values) -> None:
-        """A chunk longer than its band is the only band, so the pool's end cuts it short."""
+        """Decode bands into slots. A chunk longer than its band is cut by the pool's end."""
         across = access.grid.touched(Box.whole((1, *self.tail)))
         coords = np.tile(across, (len(bands), 1))
         coords[:, 0] = np.repeat(bands, len(across))
@@ -146,12 +146,7 @@ class CachedRows(Rows):
         pool, coder = self._pool, access.coder
 
         def decode(batch: slice) -> None:
-            chunks = coder.load(coords[batch])
-            stored = np.array([chunk is not None for chunk in chunks])
-            for origin in origins[batch][~stored].tolist():
-                pool[Box.at(origin, self.layout.chunks).slices] = self.layout.fill
-            present = [chunk for chunk in chunks if chunk is not None]
-            coder.scatter(present, origins[batch][stored], pool)
+            coder.scatter_or_fill(coder.load(coords[batch]), origins[batch], pool)
 
         access.backing.expect(len(coords))
         access.workers.each(decode, even_slices(len(coords), max(_TASK_NBYTES // coder.nbytes, 1)))

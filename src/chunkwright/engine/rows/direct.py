@@ -88,7 +88,7 @@ def is_stretch(rows: Values) -> bool:
 
 
 class FileMap:
-    """One for all arrays of a file, since each map holds a descriptor."""
+    """A memory map of a file, shared by its arrays since each map holds a descriptor."""
 
     def __init__(self, file: LocalFile) -> None:
         self.file = file
@@ -96,18 +96,20 @@ class FileMap:
 
     @classmethod
     def of(cls, source: ByteSource) -> "FileMap | None":
-        """None if the file system, or a limit on address space, allows no map."""
+        """Map a source. None if it is no local file, or the system allows no map."""
         try:
             return cls(source) if isinstance(source, LocalFile) else None
         except (OSError, ValueError):
             return None
 
-    def covers(self, store: FlatBacking) -> bool:
-        end = store.offset + store.layout.nbytes
-        return store.record_nbytes is None and end <= len(self.memory)
+    def covers(self, backing: FlatBacking) -> bool:
+        end = backing.offset + backing.layout.nbytes
+        return backing.record_nbytes is None and end <= len(self.memory)
 
 
 class MappedRows(Rows):
+    """Rows of an array without chunks: short runs from a map, and long ones from the file."""
+
     def __init__(self, access: Access, mapped: FileMap) -> None:
         super().__init__(access)
         assert isinstance(access.backing, FlatBacking)
