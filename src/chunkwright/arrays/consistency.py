@@ -35,7 +35,7 @@ class Readers:
     def attempt(
         self, tree: Tree, read: Callable[..., T], arguments: tuple[Any, ...]
     ) -> tuple[T] | None:
-        """The result, or None if the tree is not at the last commit."""
+        """Run `read` once. None if the tree is not at the last commit."""
         thread, inside = get_ident(), self._inside
         if thread in inside:
             return (read(*arguments),)  # The read that this one is part of will be checked.
@@ -64,7 +64,7 @@ class Readers:
         read: Callable[..., T],
         arguments: tuple[Any, ...],
     ) -> T:
-        """After a failed attempt. `forget` drops what the caller knows of the old commit."""
+        """Run `read` until it sees one commit. `forget` drops what is known of an older one."""
         with ExitStack() as stack:
             for count in range(_ATTEMPTS):
                 tree = current()

@@ -48,7 +48,7 @@ def open(
 
 
 def _is_empty(location: str) -> bool:
-    """`tempfile` hands out empty files and folders, which hold nothing to update."""
+    """Whether it is an empty file or folder, as from `tempfile`, with nothing to update."""
     try:
         if os.path.isdir(location):
             with os.scandir(location) as entries:

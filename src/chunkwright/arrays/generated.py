@@ -69,7 +69,7 @@ class Generated(Indexable):
         return result[()] if selection.scalar else result
 
     def _fill(self, out: Values, steps: list[Any]) -> None:
-        """A cell's place is the sum of one step from each axis."""
+        """Apply the formula to each cell, whose place is the sum of one step from each axis."""
         for box in Grid(out.shape, slab(out.shape, _STEP_CELLS)).pieces():
             places = np.zeros((), np.int64)
             for along, part in zip(steps, box.slices, strict=True):
@@ -85,7 +85,7 @@ def constant(value: Values, places: Values) -> Values:
 
 
 def ramp(ends: Values, places: Values) -> Any:
-    """NumPy steps by the difference of the first two values, in the result's own type."""
+    """Values of `arange`, which steps by the difference of its first two, in their own type."""
     work = ends.astype("f4") if ends.dtype == "f2" else ends
     values = work[:1] + places.astype(work.dtype) * np.diff(work)
     return np.where(places == 1, work[1], values) if ends.dtype.kind == "f" else values

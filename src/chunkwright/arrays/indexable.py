@@ -17,7 +17,7 @@ ROWS_NBYTES = 16 * 2**20
 
 
 class Indexable(ABC):
-    """Comparing with anything but values is left to the next base class."""
+    """A lazy array. Comparing it with anything but values is left to the next base class."""
 
     @property
     @abstractmethod

@@ -59,7 +59,7 @@ def _calendar(attrs: Mapping[str, Any]) -> str:
 
 
 def _same(one: Any, other: Any) -> bool:
-    """A number is equal to its rounding, since formats keep attributes in different types."""
+    """Compare two values. A number equals its rounding, as formats differ in their types."""
     a, b = np.ravel(one), np.ravel(other)
     if a.dtype.kind == b.dtype.kind == "f":
         with np.errstate(over="ignore"):

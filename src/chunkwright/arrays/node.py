@@ -44,7 +44,7 @@ class Node:
 
 
 class Attributes(MutableMapping[str, Any]):
-    """A live view. Changes are part of the file's transaction."""
+    """The live attributes of a group or array. Changes are part of the file's transaction."""
 
     def __init__(self, node: Node) -> None:
         self._node, self._session, self._path = node, node._session, node.name

@@ -18,7 +18,7 @@ _MOST_OPEN = 256
 
 
 class OpenArrays:
-    """Its owner keeps calls apart, but any thread may look into `ready` and call `spec`."""
+    """Access to each array in use. Only `ready` and `spec` may be used without a lock."""
 
     def __init__(
         self, workers: Workers, *, cache_nbytes: int, held_nbytes: int, fill_missing: bool
@@ -61,7 +61,7 @@ class OpenArrays:
         return spec
 
     def resize(self, tree: Tree, path: str, shape: Shape) -> None:
-        """Held chunks stay held while an array grows, so that many appends encode them once."""
+        """Resize an array. If it grows, held chunks stay held, so many appends encode them once."""
         if not all(map(operator.ge, shape, tree.own_shape(path))):
             # An HDF5 array that stayed open would be cut with the filter mask of an older write.
             self.forget(tree)

@@ -26,7 +26,7 @@ _Missed = GeneratorExit
 
 
 class TransactionState:
-    """It outlives a dropped session, to say what was lost."""
+    """Which changes a handle has made, begun or spoilt. It outlives a dropped session."""
 
     def __init__(self, location: str, *, new_file: bool) -> None:
         self.lock = threading.RLock()
@@ -46,7 +46,7 @@ class TransactionState:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """If it stops part of the way, only a rollback can end the transaction."""
+        """Around one change. If it stops part of the way, the transaction must be rolled back."""
         with self.lock:
             self.changed = True
             try:
@@ -87,6 +87,7 @@ class TransactionState:
             raise
 
     def fail(self) -> None:
+        """Note that this thread has left a change half made."""
         self._failed.add(get_ident())
 
     def await_others(self) -> None:
@@ -108,18 +109,18 @@ class TransactionState:
             )
 
     def clear(self) -> None:
-        """The transaction has ended."""
+        """Note that the transaction has ended."""
         self.changed, self._failed, self._under_way = False, set(), {}
 
     def leave_parent(self) -> None:
-        """In a forked child, where the threads that held the lock do not exist."""
+        """Start afresh in a forked child, where the threads that held the lock do not exist."""
         self.lock = threading.RLock()
         self._news = threading.Condition(self.lock)
         self._enders, self._under_way = 0, {}
 
 
 def abandon(tree: Tree, pending: TransactionState) -> None:
-    """A writable handle was dropped, or the interpreter is ending. Neither commits."""
+    """Roll back and close for a handle that was dropped, or an interpreter that is ending."""
     # A daemon thread may be in the middle of a change. The lock is kept, to stop its next one.
     pending.lock.acquire(timeout=_EXIT_SECONDS)
     tree.close()

@@ -43,7 +43,7 @@ class Stream:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
         values = np.empty(self._shape, self._dtype)
-        reader = _Reader(self)
+        reader = _Cursor(self)
         reader.fill(values)
         reader.finish()
         return np.asarray(values, dtype)
@@ -52,9 +52,10 @@ class Stream:
     def _backing(
         self, target: RegionBacking, folder: str, in_order: Callable[[Backing], bool]
     ) -> Iterator[Backing]:
-        """`in_order` says whether a source may be read as it arrives, with no scratch file.
+        """The values as a backing: in their own file, as they arrive, or in a scratch file.
 
-        A wrong length is then found only once values have been written.
+        `in_order` says whether they may be read as they arrive. A wrong length is then found only
+        once values have been written.
         """
         shape, itemsize = target.layout.shape, self._dtype.itemsize
         chunks = slab(shape, 2**16 // itemsize)
@@ -63,7 +64,7 @@ class Stream:
         if isinstance(self._origin, str | os.PathLike) and os.path.isfile(self._origin):
             with closing(self._file()) as file:
                 yield FlatBacking("the stream", layout, file, 0)
-        elif in_order(rows := _InOrder(replace(layout, chunks=row), reader := _Reader(self))):
+        elif in_order(rows := _InOrder(replace(layout, chunks=row), reader := _Cursor(self))):
             yield rows
             reader.finish()
         else:
@@ -128,7 +129,9 @@ class Stream:
         )
 
 
-class _Reader:
+class _Cursor:
+    """A place in a stream's bytes."""
+
     def __init__(self, stream: Stream) -> None:
         self._pieces = stream._pieces()
         self._rest = memoryview(b"")
@@ -147,13 +150,13 @@ class _Reader:
 
 
 class _InOrder(RegionBacking):
-    """Its chunks are whole rows of the target's, so one pass reads them first to last."""
+    """A stream read as it arrives, in chunks that are whole rows of the target's."""
 
     label = "the stream"
     whole_boxes = True
     in_file = False
 
-    def __init__(self, layout: Layout, reader: _Reader) -> None:
+    def __init__(self, layout: Layout, reader: _Cursor) -> None:
         self.layout, self._reader, self._next_row = layout, reader, 0
 
     def read(self, box: Box, out: Values) -> None:

@@ -49,7 +49,7 @@ def check_is_values(values: Any, label: str) -> None:
 
 
 def sliced_dtype(data: Any) -> Any:
-    """netCDF4 unpacks scaled integers as it reads them, though its dtype names the packed type."""
+    """The type that slicing gives. netCDF4 unpacks scaled integers, whatever its dtype says."""
     if hasattr(type(data), "set_auto_scale") and data.size:
         return np.asarray(data[(slice(0, 1),) * data.ndim]).dtype
     return data.dtype
@@ -88,7 +88,7 @@ def _member_dtype(dtype: Any) -> np.dtype[Any] | None:
 
 
 def _as_cells(values: Any, dtype: np.dtype[Any] | None) -> Values:
-    """For cells of variable length, each innermost sequence is one cell, as in h5py."""
+    """Make an array. For cells of variable length, each innermost sequence is one, as in h5py."""
     if _member_dtype(dtype) is None or (isinstance(values, np.ndarray) and values.dtype == object):
         return np.asarray(values, dtype)
     if isinstance(values, list | tuple) and any(_is_sequence(each) for each in values):

@@ -26,6 +26,7 @@ from chunkwright.commit.journal.claim import moved
 from chunkwright.errors import ClosedError, FileError, UnsupportedError
 from chunkwright.model.bytes import Range
 from chunkwright.model.messages import file_error
+from chunkwright.model.types import Buffer
 from chunkwright.storage.folder import write_file
 from chunkwright.storage.keys import WORK, Excerpt, Parts, ancestors
 from chunkwright.system import disk, locks, open_files, process, signals
@@ -66,9 +67,10 @@ def is_abandoned(root: str) -> bool:
 
 
 class StagedFolder(OverlaidFolder):
-    """The one writer's view. The caller holds `locks.claim_folder` on `root`, a real path.
+    """A folder with its one writer's changes. The caller holds `locks.claim_folder` on `root`.
 
-    It works by name, so each step first checks that the name still leads to the same folder.
+    `root` is a real path. It works by name, so each step checks that the name still leads to the
+    same folder.
     """
 
     def __init__(
@@ -132,7 +134,7 @@ class StagedFolder(OverlaidFolder):
         self._remove(folder, list(self._staged_in(folder)))
 
     def commit(self, order: Callable[[str], Any]) -> None:
-        """New values move into place as `order` sorts their keys. If it fails, roll back."""
+        """Record the changes, and move them into place in `order`. If it fails, roll back."""
         if not self._staged and not self._removed and self._owner.is_current:
             return
         with self._changing("commit to"), signals.deferred:
@@ -166,9 +168,20 @@ class StagedFolder(OverlaidFolder):
         self._folders = {}
         self._pins.close()
 
-    def _read(self, key: str, ranges: Sequence[Range] | None, limit: int) -> Excerpt | None:
-        found = super()._read(key, ranges, limit)
+    def get_many(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
+        found = [self._read_unchecked(key, None, limit) for key in keys]
         self._check_place()
+        return [each and each.parts[0] for each in found]
+
+    def _read(self, key: str, ranges: Sequence[Range] | None, limit: int) -> Excerpt | None:
+        found = self._read_unchecked(key, ranges, limit)
+        self._check_place()
+        return found
+
+    def _read_unchecked(
+        self, key: str, ranges: Sequence[Range] | None, limit: int
+    ) -> Excerpt | None:
+        found = super()._read(key, ranges, limit)
         if self._is_metadata(key) and not (key in self._staged or is_covered(key, self._removed)):
             self._versions_beside(key).setdefault(key, found and found.identity)
         return found

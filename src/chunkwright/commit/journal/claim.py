@@ -16,6 +16,8 @@ from chunkwright.system.locks import Lock, Notice
 
 
 class FileClaim(NamedTuple):
+    """What the one writer of a file holds: its descriptor, its lock and its journal."""
+
     data: int
     marks: Lock
     journal: Journal
@@ -46,12 +48,13 @@ def mark_as_ours(path: str, location: str, cleanup: ExitStack) -> Lock:
 
 
 class Custody:
-    """Of the file in `update`, which is or is to be at `path`."""
+    """Checks that no other program has touched a claimed file, which is or is to be at `path`."""
 
-    def __init__(self, update: FileClaim, path: str, location: str) -> None:
-        self._data, _, self._journal = update
+    def __init__(self, claim: FileClaim, path: str, location: str) -> None:
+        self._data, _, self._journal = claim
         self._path, self._location = path, location
         self._lost = False
+        self._identities = os.fstat(self._data), os.fstat(self._journal.descriptor)
         self.settle()
 
     def settle(self) -> None:
@@ -64,10 +67,14 @@ class Custody:
         """Raise, now and from now on, if anybody else has written to the file or its journal."""
         self._lost = self._lost or (
             os.lseek(self._data, 0, os.SEEK_END) != self._nbytes
-            or not self._journal.is_ours()
             or (self._mtime_ns is not None and self._was_written())
         )
-        if self._lost:
+        self.check_journal()
+
+    def check_journal(self) -> None:
+        """Raise if the journal is another's. That is all that a write to the journal could harm."""
+        if self._lost or not self._journal.is_ours():
+            self._lost = True
             raise FileError(
                 errno.ESTALE,
                 f"cannot write {self._location!r}: another program has changed or recovered it "
@@ -75,10 +82,10 @@ class Custody:
             )
 
     def check_names(self) -> None:
-        """A commit counts only if the next opening would find it, after a crash too."""
-        if not locks.names(self._path, self._data):
+        """Raise unless the next opening would find the file and its journal, after a crash too."""
+        if not _is_at(self._path, self._identities[0]):
             raise moved(self._location)
-        if not locks.names(self._journal.path, self._journal.descriptor):
+        if not _is_at(self._journal.path, self._identities[1]):
             raise FileError(
                 errno.ESTALE,
                 f"cannot commit to {self._location!r}: another program has removed its journal "
@@ -108,6 +115,13 @@ class Custody:
         return os.fstat(self._data).st_mtime_ns != self._mtime_ns and open_files.is_local(
             self._path
         )
+
+
+def _is_at(path: str, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), status)
+    except OSError:
+        return False
 
 
 def moved(location: str) -> FileError:

@@ -41,6 +41,7 @@ class Journal:
         self._header = JournalHeader()
         self._listed = False
         self.descriptor, self._lock = _claim(self.path, location, briefly)
+        self._inode = os.fstat(self.descriptor).st_ino
         self._seal = record.new_seal()
         self._known = self._read_header()
         self._unexamined = not self.empty
@@ -66,9 +67,8 @@ class Journal:
     def begin(self, data: int, nbytes: int, anchor_offset: int) -> None:
         """Note that the first `nbytes` are committed, and that no commit is under way."""
         anchor = anchor_offset, record.anchor_crc(data, anchor_offset, nbytes)
-        inodes = os.fstat(data).st_ino, os.fstat(self.descriptor).st_ino
         header = JournalHeader(self._header.generation, nbytes, *anchor, seal=self._seal)
-        self._put(header._replace(file_inode=inodes[0], journal_inode=inodes[1]))
+        self._put(header._replace(file_inode=os.fstat(data).st_ino, journal_inode=self._inode))
 
     def commit(
         self, data: int, marks: Lock, extents: Sequence[Extent], nbytes: int, *, end: int
@@ -153,7 +153,7 @@ class Journal:
         return disk.pread(self.descriptor, record.HEADER_NBYTES, 0)
 
     def _check_undisturbed(self, data: int, header: JournalHeader) -> None:
-        """A sync can take long enough for another program to step in."""
+        """Raise if another program has stepped in, as one may during a long sync."""
         if not (record.is_sealed(data, header) and self.is_ours()):
             raise OSError(errno.ESTALE, "another program changed the file during the commit")
 
@@ -175,7 +175,7 @@ class Journal:
             self._header = ended
 
     def _trim(self) -> None:
-        """A small journal keeps its blocks, which makes the next sync cheaper."""
+        """Cut a large journal back. A small one keeps its blocks, for a cheaper next sync."""
         with suppress(OSError):
             if not self.recorded and os.fstat(self.descriptor).st_size > _KEPT_NBYTES:
                 disk.truncate(self.descriptor, record.PAYLOADS_OFFSET)
@@ -186,8 +186,7 @@ class Journal:
             return 0
         if record.anchor_crc(data, header.anchor_offset, header.old_nbytes) != header.anchor_crc:
             return 0  # The header is out of date, so the tail may be committed or another's.
-        same_journal = os.fstat(self.descriptor).st_ino == header.journal_inode
-        if same_journal and os.fstat(data).st_ino != header.file_inode:
+        if self._inode == header.journal_inode and os.fstat(data).st_ino != header.file_inode:
             return 0  # The two were not copied together: another file has taken the name.
         disk.truncate(data, header.old_nbytes)
         return nbytes - header.old_nbytes
@@ -203,7 +202,7 @@ class Journal:
             marks.lift(Notice.APPLYING)
 
     def _alert_early_readers(self, data: int) -> None:
-        """Readers that found no journal watch the file's time, so it must move before its bytes."""
+        """Move the file's time ahead of its bytes, for readers that found no journal to watch."""
         if self._unseen_mtime_ns is None:
             return
         deadline = time.monotonic() + _TICK_SECONDS

@@ -146,10 +146,10 @@ class JournalTransaction(Transaction, Generic[A]):
         view, journal = self._view, self._claim.journal
         try:
             anchor = self._staged_anchor()
-            self._custody.check_bytes()
             if self._new:
                 self._publish(self._new, anchor, last=closing)
             elif not self._write_commit(self._anchor, anchor):
+                self._custody.check_bytes()
                 return
         except OSError as error:
             failure = file_error(error, f"commit to {self.location!r}")

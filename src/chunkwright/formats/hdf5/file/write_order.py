@@ -26,7 +26,7 @@ _RANKS = {
 
 
 def changed(extents: Iterable[Extent], journal: int, data: int) -> list[Extent]:
-    """HDF5 writes many small objects again as they were."""
+    """Leave out the many small objects that HDF5 has written again as they were."""
     return [
         Extent(offset, nbytes, source)
         for offset, nbytes, source in extents
@@ -36,6 +36,7 @@ def changed(extents: Iterable[Extent], journal: int, data: int) -> list[Extent]:
 
 
 def without(extents: Iterable[Extent], superblock: Superblock) -> Iterator[Extent]:
+    """Cut the superblock out of `extents`."""
     start, stop = superblock.offset, superblock.offset + len(superblock.raw)
     for offset, nbytes, source in extents:
         if offset < start:
@@ -46,7 +47,7 @@ def without(extents: Iterable[Extent], superblock: Superblock) -> Iterator[Exten
 
 
 def for_appends(extents: Iterable[Extent], journal: int) -> list[Extent]:
-    """Values, then the indexes that find them, then the shapes that bring them into view."""
+    """Sort values first, then the indexes that find them, then the shapes that show them."""
     return sorted(
         extents, key=lambda each: _rank(disk.pread(journal, 16, each.source), each.nbytes)
     )

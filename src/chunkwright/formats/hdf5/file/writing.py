@@ -125,6 +125,7 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
         if not extents and new == old and os.fstat(data).st_size == view.committed_nbytes:
             view.nbytes = view.committed_nbytes  # Bytes past HDF5's own end stay too.
             return False
+        self._custody.check_journal()
         self._custody.check_names()
         guard = None if self.appending and self._log else old.guarded()
         disk.write(journal.descriptor, view.overlay.end, new.raw + (guard or b""))
