@@ -34,8 +34,7 @@ __all__ = [
 
 if _TYPE_CHECKING:
     from chunkwright import sources
-    from chunkwright.advice.plan import Plan
-    from chunkwright.advice.planning import plan
+    from chunkwright.advice.plan import Plan, plan
     from chunkwright.arrays.array import Array
     from chunkwright.arrays.file import File, open
     from chunkwright.arrays.group import Group
@@ -58,7 +57,7 @@ else:
         "Schema": "model.schema",
         "open": "arrays.file",
         "pack": "datasets.pack",
-        "plan": "advice.planning",
+        "plan": "advice.plan",
         "read_log": "logs.reading",
         "rechunk": "copying.rechunk",
         "verify": "comparing.verify",

@@ -14,7 +14,7 @@ from chunkwright.cli.main import main
 _ROOM_NBYTES = 2**30
 _CPU_SECONDS = 20
 _JOBS = (
-    *("advice.inspection", "advice.planning", "cli.demonstration", "comparing.verify"),
+    *("advice.inspection", "advice.plan", "cli.demonstration", "comparing.verify"),
     *("formats.hdf5.clone", "formats.comparison.hdf5.rules"),
     *("formats.convert", "formats.netcdf.tree"),
 )

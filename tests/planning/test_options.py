@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import chunkwright as cw
-from chunkwright.advice.layouts import choose_layouts
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.model.units import format_seconds, format_size, parse_size
 
@@ -18,8 +17,12 @@ SCHEMA = cw.Schema(
 )
 
 
+def dry_run(target, **options):
+    return cw.rechunk(SCHEMA, target, dry_run=True, memory="1TB", **options)
+
+
 def chunks_of(value):
-    return choose_layouts(SCHEMA, target_format="hdf5", chunks=value)["/t2m"].chunks
+    return dry_run("a.h5", chunks=value).arrays[0].chunks
 
 
 @pytest.mark.parametrize(
@@ -155,7 +158,7 @@ def test_bad_or_conflicting_options_are_refused_with_their_cause(options, cause)
 
 def test_an_unknown_keyword_or_source_is_refused():
     with pytest.raises(WrongTypeError, match="Did you mean 'reads'"):
-        choose_layouts(SCHEMA, target_format="hdf5", read="time")
+        dry_run("a.h5", read="time")
     with pytest.raises(WrongTypeError, match="Schema"):
         cw.plan([[0.0] * 3] * 3, reads=[0])
 
@@ -203,7 +206,7 @@ def test_whatever_is_typed_works_or_is_an_option_error():
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cw.errors.ChunkwrightWarning)
-                choose_layouts(SCHEMA, target_format="zarr3", **{name: text}, **others[name])
+                dry_run("a.zarr", **{name: text}, **others[name])
             accepted += 1
         except (OptionError, cw.NoMatchingChunks):
             pass

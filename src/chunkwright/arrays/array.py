@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from chunkwright.arrays.arguments import axis_of, lengths
 from chunkwright.arrays.blocks import Blocks, iter_blocks
-from chunkwright.arrays.creation import axis_of, lengths
 from chunkwright.arrays.stored import StoredArray, computed
 from chunkwright.errors import MissingObjectError, OptionError, WrongTypeError
 from chunkwright.model.types import Values

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.arrays.arguments import axis_of as axis_of
-from chunkwright.arrays.arguments import checked_dtype
-from chunkwright.arrays.arguments import lengths as lengths
+from chunkwright.arrays.arguments import checked_dtype, lengths
 from chunkwright.errors import DataError, OptionError, WrongTypeError
 from chunkwright.model.compression import Compression, parse_compression
 from chunkwright.model.limits import MAX_CHUNK_NBYTES

@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from chunkwright.advice.planning import plan
+    from chunkwright.advice.plan import plan
 
     found = plan(
         arguments.file,
