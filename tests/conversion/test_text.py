@@ -1,5 +1,6 @@
 """Text, records and attribute types on their way through Zarr, as the stock libraries see them."""
 
+import ctypes
 import warnings
 
 import h5py
@@ -206,6 +207,35 @@ def test_the_longest_text_is_found_wherever_it_lies(tmp_path):
         file.create_dataset("v", (90, 70), dtype, chunks=(40, 30))[89, 69] = ("the last",)
     convert(tmp_path / "a.h5", tmp_path / "a.zarr")
     assert zarr.open_array(tmp_path / "a.zarr/v")[89, 68:].tolist() == [("",), ("the last",)]
+
+
+def test_unwritten_records_with_text_read_as_h5py_reads_them(tmp_path):
+    dtype = np.dtype([("n", "i4"), ("names", UTF8, 2), ("site", [("code", UTF8)])])
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", (6,), dtype, chunks=(2,))[5] = (1, ["a", "b"], ("c",))
+    convert(tmp_path / "a.h5", tmp_path / "a.zarr")
+    convert(tmp_path / "a.zarr", tmp_path / "b.h5")
+    with h5py.File(tmp_path / "a.h5") as first, h5py.File(tmp_path / "b.h5") as second:
+        assert plain(second["v"][...]) == plain(first["v"][...])
+
+
+def test_a_record_with_text_keeps_the_fill_that_a_c_program_chose(tmp_path):
+    dtype = np.dtype([("n", "i8"), ("text", UTF8)])
+    type_id, dcpl = (
+        h5py.h5t.py_create(dtype, logical=True),
+        h5py.h5p.create(h5py.h5p.DATASET_CREATE),
+    )
+    text = ctypes.c_char_p(b"none")
+    cell = np.array([7, ctypes.cast(text, ctypes.c_void_p).value])
+    handles = [ctypes.c_int64(each.id) for each in (dcpl, type_id)]
+    ctypes.CDLL(h5py.h5p.__file__).H5Pset_fill_value(*handles, ctypes.c_void_p(cell.ctypes.data))
+    dcpl.set_chunk((1,))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        h5py.h5d.create(file.id, b"v", type_id, h5py.h5s.create_simple((2,)), dcpl)
+        file["v"][1] = (1, "one")
+        assert file["v"][0].tolist() == (7, b"none")
+    convert(tmp_path / "a.h5", tmp_path / "a.zarr")
+    assert zarr.open_array(tmp_path / "a.zarr/v")[...].tolist() == [(7, "none"), (1, "one")]
 
 
 @both_formats

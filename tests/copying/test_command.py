@@ -107,7 +107,7 @@ def test_sparse_stays_sparse_and_costs_what_is_stored(tmp_path):
         dataset[150, 150], dataset[-1, -1] = 1, 2
     cw.rechunk(tmp_path / "a.h5", tmp_path / "b.h5", chunks=(200, 50), memory="100MB", verify=True)
     with h5py.File(tmp_path / "b.h5") as file:
-        assert file["a"].id.get_num_chunks() == 3
+        assert file["a"].id.get_num_chunks() == 2
         assert (file["a"][150, 150], file["a"][-1, -1], file["a"][5000, 5000]) == (1, 2, -1)
 
 

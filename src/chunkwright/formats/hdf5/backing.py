@@ -6,15 +6,16 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5i, h5p, h5t
+from h5py import h5d, h5i, h5p, h5s, h5t
 
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.hdf5.chunks import LEAST_NBYTES, Hdf5Chunks, Hdf5UnfilteredChunks
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import read_pipeline
 from chunkwright.formats.hdf5.libhdf5.capi import edge_chunks_unfiltered, raw_fill
+from chunkwright.formats.hdf5.libhdf5.cells import copy_fill
 from chunkwright.formats.hdf5.regions import Hdf5Regions, is_home
-from chunkwright.model.backing import Backing, FlatBacking, Layout, cell_dtype
+from chunkwright.model.backing import Backing, FlatBacking, Layout, cell_dtype, is_wrapped
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.grid import slab
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
@@ -157,14 +158,37 @@ def _fill(
     fill = np.zeros((), dtype)
     chosen = dcpl.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
     if dtype.hasobject:
-        if h5t.check_string_dtype(dtype):
-            fill[()] = h5py.Dataset(dataset).fillvalue if chosen else b""
-        elif (item := h5t.check_vlen_dtype(dtype)) is not None:
-            fill[()] = np.empty(0, item)
+        if chosen and h5t.check_string_dtype(dtype):
+            fill[()] = h5py.Dataset(dataset).fillvalue
+        elif chosen:
+            _read_unwritten(dcpl, type_id, fill)
+        else:
+            _make_empty(fill)
     elif chosen and dcpl.get_fill_time() != h5d.FILL_TIME_NEVER:
         wanted = type_id if plain else h5t.py_create(dataset.dtype)
         fill = np.frombuffer(raw_fill(dcpl, wanted), dtype).reshape(())
     return fill
+
+
+def _read_unwritten(dcpl: h5p.PropDCID, type_id: h5t.TypeID, fill: Values) -> None:
+    """Read a fill that holds pointers from an empty array, as h5py cannot convert it directly."""
+    properties, cell = h5p.create(h5p.DATASET_CREATE), h5s.create_simple((1,))
+    copy_fill(dcpl, properties, type_id)
+    with h5py.File.in_memory() as file:
+        empty = h5py.Dataset(h5d.create(file.id, b"fill", type_id.copy(), cell, properties))
+        (fill["cell"] if is_wrapped(fill.dtype) else fill)[...] = empty[...][0, ...]
+
+
+def _make_empty(cells: Values) -> None:
+    """Give each text and sequence, in records too, the value that libhdf5 reads where unwritten."""
+    for name in cells.dtype.names or ():
+        _make_empty(cells[name])
+    if cells.dtype.kind != "O":
+        return
+    if h5t.check_string_dtype(cells.dtype):
+        cells.fill(b"")
+    elif (item := h5t.check_vlen_dtype(cells.dtype)) is not None:
+        cells.fill(np.empty(0, item))
 
 
 def _source(dataset: h5d.DatasetID, file: Hdf5File) -> ByteSource | None:
