@@ -99,6 +99,7 @@ def test_a_stream_may_come_in_pieces_of_any_size(tmp_path, cuts, as_numbers, exi
 
 
 @pytest.mark.parametrize("chunks", [(10, 500), (3000, 10)], ids=["in order", "through scratch"])
+@pytest.mark.slow
 def test_a_stream_larger_than_memory_comes_from_a_file_or_a_path(tmp_path, chunks):
     values = numbered((3000, 2500), "f8")
     values.tofile(tmp_path / "raw")

@@ -48,6 +48,7 @@ def test_a_short_chunk_and_a_long_one_do_not_cancel_out(stage):
 
 @pytest.mark.parametrize("stage", STAGES, ids=str)
 @pytest.mark.parametrize("before", [(), (Shuffle(4),), (Deflate(),)], ids=len)
+@pytest.mark.slow
 def test_a_bomb_takes_no_memory(stage, before):
     bomb = stage.encode(bytes(2_000_000))
     pipeline = Pipeline((*before, stage))

@@ -41,6 +41,7 @@ def run_sanitized(folder, name, *arguments):
     assert run.returncode == 0, run.stderr
 
 
+@pytest.mark.slow
 def test_the_kernel_stays_inside_its_buffers(tmp_path):
     # -P keeps the script's folder, whose modules could shadow others, off the path.
     run_sanitized(tmp_path, "_kernel", "-P", kernel_cases.__file__, tmp_path / "_kernel.so", "600")

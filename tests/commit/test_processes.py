@@ -210,6 +210,7 @@ def test_leaving_the_interpreter_with_open_handles_forgets_their_changes(tmp_pat
 
 
 @formats
+@pytest.mark.slow
 def test_a_transaction_may_be_far_larger_than_its_memory(tmp_path, kind):
     path, row = tmp_path / FORMATS[kind], np.arange(2**15, dtype="f8")
     options = {"durable": False, "memory": "8MB", "threads": 1}

@@ -85,6 +85,7 @@ def assert_round_trip(original, folder, zarr_format, **options):
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("path", corpus_files("netcdf"))
+@pytest.mark.slow
 def test_public_netcdf_goes_to_zarr_and_back(path, zarr_format, tmp_path):
     options = {"chunks": {"time": -1}} if path.name in TINY_CHUNK_FILES else {}
     named = assert_round_trip(path, tmp_path, zarr_format, **options)

@@ -190,6 +190,7 @@ def test_bad_input_gets_a_short_message_and_leaves_nothing(
         ("out.h5", "100MB", "scratch file"),
     ],
 )
+@pytest.mark.slow
 def test_a_full_disk_leaves_nothing(large, tmp_path, target, memory, words):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -241,6 +242,7 @@ def test_progress_counts_arrays_of_every_kind(tmp_path, monkeypatch):
     assert sum(amounts) == pytest.approx(report.nbytes)
 
 
+@pytest.mark.slow
 def test_the_demo_says_that_its_field_is_synthetic():
     text = run("demo").stdout
     assert all(word in text for word in ("synthetic", "verified", "Before", "After"))

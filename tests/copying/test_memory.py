@@ -19,6 +19,7 @@ import chunkwright as cw
         ("a.zarr", 130, ["--chunks", "100x10x10", "--shards", "1200x50x50"]),
     ],
 )
+@pytest.mark.slow
 def test_the_command_stays_within_its_memory(large, tmp_path, target, megabytes, options):
     (source, noise), target = large, tmp_path / target
     peak = peak_nbytes(*COMMAND, "rechunk", source, target, "--memory", f"{megabytes}MB", *options)
@@ -36,6 +37,7 @@ def test_the_command_stays_within_its_memory(large, tmp_path, target, megabytes,
         "f.create_array('a', cw.sources.uniform((20_000, 6000), dtype='f4'), chunks=(500, 500))",
     ],
 )
+@pytest.mark.slow
 def test_a_call_adds_no_more_than_its_memory(large, tmp_path, call):
     setup = (
         "import sys, chunkwright as cw; source, target = sys.argv[1:]; cw.rechunk, cw.sources\n"
@@ -48,6 +50,7 @@ def test_a_call_adds_no_more_than_its_memory(large, tmp_path, call):
     assert busy - idle <= 80 * 10**6
 
 
+@pytest.mark.slow
 def test_long_strings_are_copied_and_compared_within_the_memory(tmp_path):
     source, copy = tmp_path / "a.nc", tmp_path / "b.nc"
     with netCDF4.Dataset(source, "w") as file:
