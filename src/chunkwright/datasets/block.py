@@ -12,12 +12,14 @@ from chunkwright.model.types import Values
 
 @dataclass(frozen=True, slots=True)
 class RowBlock:
+    """The fields of some rows, end to end, with the shape of each."""
+
     shapes: Values
-    """A row for each cell, with its length along each axis."""
+    """A row for each field, with its length along each axis."""
     values: Values
-    """All cells, flat and one after another. Text and bytes are `bytes` objects."""
+    """All fields, flat and one after another. Text and bytes are `bytes` objects."""
     outlines: "RowBlock | None" = None
-    """Each cell's outline, which is empty for a regular array. None if all are."""
+    """Each field's outline, which is empty for a regular array. None if all are."""
 
     @property
     def sizes(self) -> Values:
@@ -38,7 +40,7 @@ class RowBlock:
 
     @classmethod
     def joined(cls, blocks: Sequence["RowBlock"]) -> "RowBlock":
-        """Either all blocks have outlines, or none has."""
+        """The rows of several blocks, of which either all have outlines or none has."""
         outlines = [block.outlines for block in blocks if block.outlines]
         return cls(
             np.concatenate([block.shapes for block in blocks]),
@@ -48,6 +50,7 @@ class RowBlock:
 
 
 def objects(items: Sequence[object]) -> Values:
+    """A flat array of Python objects, which NumPy would otherwise look inside."""
     return np.fromiter(items, object, len(items))
 
 
@@ -56,21 +59,21 @@ def widths(strings: Values) -> Values:
 
 
 def split(joined: Any, lengths: Values, starts: Values | None = None) -> list[Any]:
-    """Pieces of bytes or of an array. Without `starts`, each follows the one before."""
+    """Cut bytes or an array into pieces. Without `starts`, each follows the one before."""
     stops = lengths.cumsum() if starts is None else starts + lengths
     spans = zip((stops - lengths).tolist(), stops.tolist(), strict=True)
     return [joined[start:stop] for start, stop in spans]
 
 
 def padded(values: Values, shapes: Values, largest: Sequence[int], fill: object = 0) -> Values:
-    """Cells that lie flat in `values`, each put at the origin of a row of shape `largest`."""
+    """Fields that lie flat in `values`, each put at the origin of a row of shape `largest`."""
     out = np.full((len(shapes), *largest), fill, values.dtype)
-    out[cell_mask(shapes, largest)] = values
+    out[field_mask(shapes, largest)] = values
     return out
 
 
-def cell_mask(shapes: Values, largest: Sequence[int]) -> Values:
-    """Which places of a padded array belong to cells."""
+def field_mask(shapes: Values, largest: Sequence[int]) -> Values:
+    """Which places of a padded array belong to fields."""
     masks = []
     for axis, length in enumerate(largest):
         narrow = np.min_scalar_type(length)  # Comparing is several times as fast as in int64.

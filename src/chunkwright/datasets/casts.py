@@ -39,6 +39,7 @@ def apply_cast(cast: Cast, batch: Batch, column: DatasetColumn) -> Any:
 def _converted(
     value: Any, convert: Callable[[Values, DatasetColumn], Any], column: DatasetColumn
 ) -> Any:
+    """Apply `convert` to each array in a batch, however deep in lists it lies."""
     if isinstance(value, np.ndarray):
         return convert(value, column)
     if isinstance(value, list):
@@ -47,7 +48,7 @@ def _converted(
 
 
 def builtin(value: Any) -> Any:
-    """With no NumPy value left in it. Records and variable-length values may hold arrays."""
+    """`value` in Python's own types, down to the arrays within records and sequences."""
     if isinstance(value, np.ndarray | np.generic):
         plain = value.tolist()
         return builtin(plain) if value.dtype.kind in "OV" else plain
@@ -57,7 +58,7 @@ def builtin(value: Any) -> Any:
 
 
 def _numpy_source(values: Values, column: DatasetColumn) -> Values:
-    """Text is left as it is: a stated width could only cut it short."""
+    """Numbers in their source's type. Text is left alone: a width could only cut it short."""
     source = column.source_dtype
     if source is None or source.kind not in "biufc" or values.dtype.kind not in "biufc":
         return values
@@ -65,6 +66,8 @@ def _numpy_source(values: Values, column: DatasetColumn) -> Values:
 
 
 def _tensor_or(otherwise: Callable[[Values], Any]) -> Callable[[Values, DatasetColumn], Any]:
+    """A cast that gives a tensor, or calls `otherwise` for a type that torch lacks."""
+
     def convert(values: Values, column: DatasetColumn) -> Any:
         if not fits_tensor(values.dtype):
             return otherwise(values)

@@ -1,7 +1,7 @@
-"""What a column offers to a reader, in our own layout and as one plain array.
+"""Read the rows of one column, from the flat layout or from one plain array.
 
-They have a fixed width, unless that would drop a trailing NUL or mostly hold padding. Then they
-hold Python's own objects.
+Strings come in arrays of a fixed width, unless that would drop a trailing NUL or mostly hold
+padding. Then they are Python's own objects.
 """
 
 import math
@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from chunkwright.datasets.block import cell_mask, objects, padded, split
-from chunkwright.datasets.cells import rebuilt
+from chunkwright.datasets.block import field_mask, objects, padded, split
+from chunkwright.datasets.fields import rebuilt
 from chunkwright.engine.rows import Rows, windows
 from chunkwright.errors import CorruptError
 from chunkwright.formats.pack_layout import ColumnSpec
@@ -23,7 +23,7 @@ _FREE_CHARACTERS = 2**20
 """Padding up to this much in all is not worth avoiding."""
 
 Batch: TypeAlias = Values | list[Any]
-"""Rows of a column: stacked if its cells are all arrays of one shape, or else a list."""
+"""Rows of a column: stacked if its fields are all arrays of one shape, or else a list."""
 
 
 def bytes_array(content: Values, starts: Values, lengths: Values) -> Values:
@@ -31,7 +31,7 @@ def bytes_array(content: Values, starts: Values, lengths: Values) -> Values:
     width, total = int(lengths.max(initial=1)), int(lengths.sum())
     if _suits_fixed_width(len(lengths), width, total):
         table = windows(content.tobytes() + bytes(width), starts, width)
-        table *= cell_mask(lengths[:, None], (width,))
+        table *= field_mask(lengths[:, None], (width,))
         fixed = table.view(f"S{width}")[:, 0]
         if np.strings.str_len(fixed).sum() == total:
             return fixed
@@ -39,7 +39,7 @@ def bytes_array(content: Values, starts: Values, lengths: Values) -> Values:
 
 
 def text_array(encoded: Values, encoding: str, errors: str) -> Values:
-    """`encoded` has a fixed width, or holds objects, of which some may be text already."""
+    """Decode strings of a fixed width, or objects of which some may be text already."""
     if encoded.dtype.kind == "S" and encoding == "utf-8":
         codes = np.frombuffer(encoded.tobytes(), np.uint8)
         if codes.max(initial=0) < 128:
@@ -62,22 +62,27 @@ def _suits_fixed_width(count: int, width: int, total: int) -> bool:
 
 
 class DatasetColumn(ABC):
+    """One column of an open dataset."""
+
     largest: Shape
-    """The longest that a cell is along each axis."""
+    """The longest that a field is along each axis."""
     dtype: np.dtype[Any]
     """Of the raw values."""
     source_dtype: np.dtype[Any] | None = None
     torch_dtype: str | None = None
 
-    @abstractmethod
-    def read(self, rows: Values) -> Batch: ...
+    def read(self, rows: Values) -> Batch:
+        """The fields of some rows, each in its own shape."""
+        return self.padded(rows, raw=False)
 
     @abstractmethod
     def padded(self, rows: Values, *, raw: bool) -> Values:
-        """Every cell in the shape `largest`. Raw text is not decoded."""
+        """Every field in the shape `largest`. Raw text is not decoded."""
 
 
 class FlatColumn(DatasetColumn):
+    """A column of the flat layout, whose fields lie end to end."""
+
     def __init__(self, spec: ColumnSpec, arrays: Mapping[str, Rows], label: str) -> None:
         self.largest, self.dtype, self.torch_dtype = spec.largest, spec.dtype, spec.torch_dtype
         self._spec, self._arrays, self._label = spec, arrays, label
@@ -93,11 +98,11 @@ class FlatColumn(DatasetColumn):
             return self._regular(rows)
         starts, stops = self._spans("outline_offsets", rows)
         outlines = split(self._arrays["outlines"].runs(starts, stops).tolist(), stops - starts)
-        cells = zip(outlines, self._regular(rows), strict=True)
+        fields = zip(outlines, self._regular(rows), strict=True)
         try:
-            return [rebuilt(outline, cell) if outline else cell for outline, cell in cells]
+            return [rebuilt(outline, field) if outline else field for outline, field in fields]
         except ValueError:
-            raise damaged(self._label, "an outline does not fit its cell") from None
+            raise damaged(self._label, "an outline does not fit its field") from None
 
     def _regular(self, rows: Values) -> Batch:
         if not self._spec.varying:
@@ -109,11 +114,11 @@ class FlatColumn(DatasetColumn):
             values = values.astype(self.dtype, copy=False)
         else:
             values, places = self._strings(_ranges(starts, counts), raw=False), None
-        cells = split(values, counts, places)
+        fields = split(values, counts, places)
         if values.ndim == len(self.largest) and not self._spec.stores_shapes:
-            return cells
+            return fields
         shapes = self._shapes(rows, counts).tolist()
-        return [cell.reshape(shape) for cell, shape in zip(cells, shapes, strict=True)]
+        return [field.reshape(shape) for field, shape in zip(fields, shapes, strict=True)]
 
     def padded(self, rows: Values, *, raw: bool) -> Values:
         spec = self._spec
@@ -147,6 +152,7 @@ class FlatColumn(DatasetColumn):
             raise damaged(self._label, "its text is not UTF-8") from None
 
     def _spans(self, role: str, places: Values) -> tuple[Values, Values]:
+        """Where some entries start and stop, by the array of offsets that has this role."""
         offsets = self._arrays[role]
         starts, stops = offsets.take(places), offsets.take(places + 1)
         if ((starts < 0) | (starts > stops) | (stops > self._ends[role])).any():
@@ -169,25 +175,22 @@ class FlatColumn(DatasetColumn):
 class ShapeColumn(DatasetColumn):
     """The column that the padded layout would add beside a ragged one."""
 
-    def __init__(self, column: FlatColumn) -> None:
-        self._column = column
-        self.largest = (len(column.largest),)
-        self.dtype = np.dtype(np.int32 if max(column.largest) < 2**31 else np.int64)
-
-    def read(self, rows: Values) -> Values:
-        return self._column.shapes(rows).astype(self.dtype)
+    def __init__(self, column: FlatColumn, spec: ColumnSpec) -> None:
+        self._column, self.largest, self.dtype = column, (len(spec.largest),), spec.shape_dtype
 
     def padded(self, rows: Values, *, raw: bool) -> Values:
-        return self.read(rows)
+        return self._column.shapes(rows).astype(self.dtype)
 
 
 def check_shapes(shapes: Values, largest: Shape, label: str) -> None:
     if ((shapes < 0) | (shapes > largest)).any():
-        raise damaged(label, f"the shape of a cell does not fit within {largest}")
+        raise damaged(label, f"the shape of a field does not fit within {largest}")
 
 
 def damaged(label: str, cause: str) -> CorruptError:
-    return CorruptError(f"{label} is damaged: {cause}. Restore the file, or pack it again.")
+    return CorruptError(
+        f"{label} is damaged: {cause}", cause=cause, remedy="Restore the file, or pack it again."
+    )
 
 
 def _ranges(starts: Values, counts: Values) -> Values:
@@ -197,6 +200,8 @@ def _ranges(starts: Values, counts: Values) -> Values:
 
 
 class ArrayColumn(DatasetColumn):
+    """A column that is one array with a row for each item, perhaps padded."""
+
     def __init__(
         self,
         array: Rows,
@@ -207,7 +212,7 @@ class ArrayColumn(DatasetColumn):
         encoding: str,
         paired: bool,
     ) -> None:
-        """`paired` says that a last axis of two holds real and imaginary parts."""
+        """Wrap `array`. With `paired`, a last axis of two holds real and imaginary parts."""
         self._array, self._label, self._encoding, self._paired = array, label, encoding, paired
         stored = array.layout.shown_dtype
         self.dtype, self.largest = stored.base, (*array.tail, *stored.shape)
@@ -236,8 +241,8 @@ class ArrayColumn(DatasetColumn):
         if len(self.largest) == 1:
             return [values[at, :length] for at, length in enumerate(shapes[:, 0].tolist())]
         return [
-            cell[tuple(map(slice, shape))]
-            for cell, shape in zip(values, shapes.tolist(), strict=True)
+            field[tuple(map(slice, shape))]
+            for field, shape in zip(values, shapes.tolist(), strict=True)
         ]
 
     def padded(self, rows: Values, *, raw: bool) -> Values:
@@ -247,7 +252,7 @@ class ArrayColumn(DatasetColumn):
             values = pairs.view(self.dtype)[..., 0]
         if self._holds_arrays:
             # The cache holds these same objects.
-            values = objects([cell.copy() for cell in values.flat]).reshape(values.shape)
+            values = objects([field.copy() for field in values.flat]).reshape(values.shape)
         if raw:
             return values
         if self._untyped:

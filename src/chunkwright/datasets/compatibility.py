@@ -4,7 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from chunkwright.errors import ClosedError, MissingObjectError, OptionError
+from chunkwright.errors import (
+    ClosedError,
+    MissingObjectError,
+    OptionError,
+    SelectionError,
+    WrongTypeError,
+)
 
 _H5PY_TUNING = re.compile(
     r"rdcc_\w+|min_\w+_keep|page_buf_size|libver|locking|swmr|backing_store|block_size"
@@ -13,14 +19,19 @@ _PLAIN_DRIVERS = (None, "sec2", "stdio", "core")
 
 
 class MissingColumnError(MissingObjectError, ValueError):
-    """torchwrench raises ValueError."""
+    """No column has that name. torchwrench raises ValueError."""
 
 
 class ClosedDatasetError(ClosedError, RuntimeError):
-    """torchwrench raises RuntimeError."""
+    """The dataset is closed. torchwrench raises RuntimeError."""
+
+
+class RowTypeError(SelectionError, WrongTypeError):
+    """An index of the wrong kind. NumPy raises IndexError, and torchwrench TypeError."""
 
 
 def check_file_kwds(options: Mapping[str, Any]) -> None:
+    """Refuse those of h5py's options that would change what is read."""
     for name, value in options.items():
         if not (value in _PLAIN_DRIVERS if name == "driver" else _H5PY_TUNING.fullmatch(name)):
             raise OptionError(

@@ -18,6 +18,7 @@ from chunkwright.datasets.compatibility import (
     MissingColumnError,
     check_file_kwds,
 )
+from chunkwright.datasets.epoch_order import blocks_of
 from chunkwright.datasets.indexing import row_numbers, select_rows, split_key
 from chunkwright.datasets.table import DatasetTable, TableSession
 from chunkwright.model.messages import file_error, suggestion
@@ -91,13 +92,13 @@ class Dataset:
         index = list(index) if isinstance(index, Iterator) else index
         several = isinstance(column, Iterable) and not isinstance(column, str)
         names: Any = None if column is None else list(column) if several else [column]
-        batch, single, as_tuple, whole = self._reading(self._read, index, names, raw)
+        table, batch, single = self._reading(self._read, index, names, raw)
         if single:
             batch = {name: values[0] for name, values in batch.items()}
         if isinstance(column, str):
             return batch[column]
-        item = tuple(batch[name] for name in names or batch) if as_tuple else batch
-        transformed = single and whole and not raw
+        item = tuple(batch[name] for name in names or batch) if table.has_tuples else batch
+        transformed = single and not raw and (names is None or {*names} == {*self._shown(table)})
         return self.transform(item) if transformed and self.transform is not None else item
 
     def at(self, index: Any, column: str | Iterable[str] | None = None, raw: bool = False) -> Any:
@@ -121,11 +122,11 @@ class Dataset:
             yield from self.__getitems__(rows[first : first + step])
 
     def __len__(self) -> int:
-        return self._reading(_length)
+        return self._latest().length
 
     def to_dict(self, raw: bool = False) -> dict[str, Any]:
         """Every column, whole."""
-        return self._reading(self._read, None, None, raw)[0]
+        return self._reading(self._read, None, None, raw)[1]
 
     @property
     def keep_padding(self) -> list[str]:
@@ -137,17 +138,17 @@ class Dataset:
 
     @property
     def column_names(self) -> tuple[str, ...]:
-        return tuple(self._reading(self._shown))
+        return tuple(self._shown(self._latest()))
 
     @property
     def all_columns(self) -> list[str]:
         """The columns, with the added ones."""
-        return self._reading(lambda table: list(table.columns))
+        return list(self._latest().columns)
 
     @property
     def added_columns(self) -> list[str]:
         """The columns that give the shapes of ragged ones."""
-        return self._reading(lambda table: list(table.added))
+        return list(self._latest().added)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -165,16 +166,15 @@ class Dataset:
     @property
     def attrs(self) -> dict[str, Any]:
         """A copy of the file's root attributes, with JSON decoded."""
-        attrs = self._reading(lambda table: table.attrs)
         return {
             name: copy.deepcopy(value) if isinstance(value, dict | list) else value
-            for name, value in attrs.items()
+            for name, value in self._latest().attrs.items()
         }
 
     @property
     def item_type(self) -> str:
         """Either "dict" or "tuple"."""
-        return "tuple" if self._reading(_has_tuples) else "dict"
+        return "tuple" if self._latest().has_tuples else "dict"
 
     @property
     def info(self) -> Any:
@@ -197,7 +197,7 @@ class Dataset:
         return tuple(self.all_columns)
 
     def get_column_shape(self, column_name: str) -> Shape:
-        """The number of rows, and then the longest that a cell is along each axis."""
+        """The number of rows, and then the longest that a field is along each axis."""
         return self._reading(lambda t: (t.length, *self._column(t, column_name).largest))
 
     def get_columns_shapes(self) -> dict[str, Shape]:
@@ -205,10 +205,10 @@ class Dataset:
 
     def get_column_dtype(self, column_name: str) -> np.dtype[Any]:
         """The type of the raw values, in which text is bytes."""
-        return self._reading(lambda table: self._column(table, column_name).dtype)
+        return self._column(self._latest(), column_name).dtype
 
     def open(self, ignore_if_opened: bool = False) -> None:
-        """Opening twice is harmless, whatever `ignore_if_opened` says."""
+        """Open the file. Doing so twice is harmless, whatever `ignore_if_opened` says."""
         if self._session is None:
             self._session = TableSession(self._options)
             try:
@@ -218,7 +218,7 @@ class Dataset:
                 raise
 
     def close(self, ignore_if_closed: bool = False, remove_file: bool = False) -> None:
-        """Closing twice is harmless, whatever `ignore_if_closed` says."""
+        """Close the file. Doing so twice is harmless, whatever `ignore_if_closed` says."""
         session, self._session = self._session, None
         if session is not None:
             session.close(commit=False)
@@ -277,23 +277,26 @@ class Dataset:
             raise ClosedDatasetError(f"{self._options.location!r} is closed. Call open() first.")
         return session.reading(lambda: read(session.table(), *arguments))
 
+    def _latest(self) -> DatasetTable:
+        """The table as of the last commit, for its metadata. Values are read within `_reading`."""
+        return self._reading(lambda table: table)
+
     def _read(
         self, table: DatasetTable, index: Any, names: list[str] | None, raw: bool
-    ) -> tuple[dict[str, Any], bool, bool, bool]:
-        """Columns; and whether they are of one row, belong in a tuple, and are all there are."""
+    ) -> tuple[DatasetTable, dict[str, Any], bool]:
+        """Give the table, the values by column, and whether `index` names a single row."""
         rows, single = select_rows(index, table.length, self._options.location)
-        shown = self._shown(table)
         batch = {
             name: self._values(name, self._column(table, name), rows, raw)
-            for name in (shown if names is None else names)
+            for name in (self._shown(table) if names is None else names)
         }
-        return batch, single, _has_tuples(table), names is None or set(names) == set(shown)
+        return table, batch, single
 
     def _items(self, indices: Values) -> list[Any]:
-        batch, _, as_tuple, _ = self._reading(self._read, indices, None, False)
+        table, batch, _ = self._reading(self._read, indices, None, False)
         rows = zip(*batch.values(), strict=True) if batch else [()] * len(indices)
-        names = tuple(batch)
-        items = list(rows) if as_tuple else [dict(zip(names, row)) for row in rows]  # noqa: B905
+        names, tuples = tuple(batch), table.has_tuples
+        items = list(rows) if tuples else [dict(zip(names, row)) for row in rows]  # noqa: B905
         return items if self.transform is None else [self.transform(item) for item in items]
 
     def _values(self, name: str, column: DatasetColumn, rows: Values, raw: bool) -> Any:
@@ -315,16 +318,13 @@ class Dataset:
         return table.columns[name]
 
 
-def _length(table: DatasetTable) -> int:
-    return table.length
-
-
-def _has_tuples(table: DatasetTable) -> bool:
-    return str(table.attrs["item_type"]) == "tuple"
+def row_blocks(dataset: Dataset) -> tuple[int, int | None]:
+    """How many rows share their chunks, and how many such blocks stay decoded; None if all."""
+    return dataset._reading(lambda table: blocks_of(table.arrays, table.length))
 
 
 def _same_function(one: Any, other: Any) -> bool:
-    """A pickled copy of a callable object counts as the same, though it is seldom equal."""
+    """Whether two callables are equal, or pickle alike, as an object and its copy do."""
     try:
         return bool(one == other) or pickle.dumps(one) == pickle.dumps(other)
     except (pickle.PicklingError, AttributeError, TypeError):

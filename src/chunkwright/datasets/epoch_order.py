@@ -45,6 +45,8 @@ class Grouping:
 
 @dataclass(frozen=True, slots=True)
 class EpochOrder:
+    """The order in which one rank reads its rows in one epoch."""
+
     length: int
     block_rows: int
     window: int
@@ -99,6 +101,7 @@ class EpochOrder:
     def _windows(
         self, ends: Values, stops: Values, stretch: range, resume: int
     ) -> Iterator[list[int]]:
+        """The shuffled rows of each window in a worker's stretch, from place `resume` on."""
         if not stretch:
             return
         low, high = stops.searchsorted([stretch[0], stretch[-1]], "right").tolist()
@@ -117,7 +120,7 @@ class EpochOrder:
 
 
 def _permutation(count: int, *key: int) -> Values:
-    """From raw bits, which NumPy keeps the same in all versions, unlike its own shuffles."""
+    """A shuffle made from raw bits, which unlike NumPy's own is the same in all versions."""
     seed, *rest = key
     keys = np.random.PCG64(np.random.SeedSequence(seed, spawn_key=rest)).random_raw(count)
     return np.argsort(keys, kind="stable")

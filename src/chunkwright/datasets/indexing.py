@@ -6,12 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.errors import SelectionError, WrongTypeError
+from chunkwright.datasets.compatibility import RowTypeError
+from chunkwright.errors import SelectionError
 from chunkwright.model.types import Values
-
-
-class RowTypeError(SelectionError, WrongTypeError):
-    """NumPy raises IndexError for an index of the wrong kind, and torchwrench TypeError."""
 
 
 def split_key(key: Any) -> tuple[Any, Any]:

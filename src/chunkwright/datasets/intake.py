@@ -1,4 +1,4 @@
-"""One column as items arrive: its latest cells, and what is known of all so far."""
+"""One column as items arrive: its latest fields, and what is known of all so far."""
 
 import itertools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.datasets.block import RowBlock, objects
-from chunkwright.datasets.cells import (
+from chunkwright.datasets.fields import (
     ABSENT,
     EXACT_INTEGERS,
     FieldValue,
@@ -15,13 +15,13 @@ from chunkwright.datasets.cells import (
     read_field,
 )
 from chunkwright.errors import DataError, WrongTypeError
-from chunkwright.formats.pack_layout import CellKind, ColumnSpec
+from chunkwright.formats.pack_layout import ColumnSpec, FieldKind
 from chunkwright.model.types import Shape, Values
 
-_CELL_NBYTES = 200
+_FIELD_NBYTES = 200
 _STRING_NBYTES = 64
 _CODE_NBYTES = 16
-"""What Python spends on a cell and a string besides their content, and on a code of an outline."""
+"""What Python spends on a field and a string besides their content, and on a code of an outline."""
 
 _UNKNOWN = -1
 """The length of an axis that `[]` says nothing about."""
@@ -30,10 +30,12 @@ _NOUNS = {"number": "numbers", "text": "text", "bytes": "bytes"}
 
 
 class ColumnBuilder:
+    """Takes one column's fields row by row, and works out the type and shape of them all."""
+
     def __init__(self, name: str, *, padded: bool) -> None:
         self.name = name
         self._padded = padded
-        self._kind: CellKind | None = None
+        self._kind: FieldKind | None = None
         self._rank: int | None = None
         self._rank_row = self._kind_row = 0
         self._first_blank: int | None = None
@@ -51,49 +53,49 @@ class ColumnBuilder:
         self._numeric: list[tuple[np.dtype[Any], int, bytes]] = []
 
     def add(self, row: int, value: Any) -> int:
-        """Take a copy, since a source may reuse its buffers. Gives the memory that it holds."""
+        """Copy a field, since a source may reuse its buffers. Gives the memory that it takes."""
         try:
-            cell = read_field(value)
+            field = read_field(value)
         except (DataError, WrongTypeError) as error:
             raise self._error(row, str(error), type(error)) from None
-        if cell.kind is None and self._may_lack_axes(cell):
-            cell = FieldValue(None, (0,), [], outline=outline_of_empty_lists(cell.shape))
-        if cell.outline is None:
-            return self._add_cell(row, cell)
+        if field.kind is None and self._may_lack_axes(field):
+            field = FieldValue(None, (0,), [], outline=outline_of_empty_lists(field.shape))
+        if field.outline is None:
+            return self._add_field(row, field)
         if self._padded:
-            cause = "it is None" if cell is ABSENT else "its lists differ in length or hold None"
+            cause = "it is None" if field is ABSENT else "its lists differ in length or hold None"
             raise self._error(row, f"{cause}, which padding would hide. Use ragged='flat'.")
-        self._outlines[len(self._shapes)] = cell.outline
-        if cell is not ABSENT:
-            return self._add_cell(row, cell) + _CELL_NBYTES + _CODE_NBYTES * len(cell.outline)
+        self._outlines[len(self._shapes)] = field.outline
+        if field is not ABSENT:
+            return self._add_field(row, field) + _FIELD_NBYTES + _CODE_NBYTES * len(field.outline)
         self._has_none = True
         self._shapes.append((_UNKNOWN,))
-        return _CELL_NBYTES
+        return _FIELD_NBYTES
 
-    def _may_lack_axes(self, cell: FieldValue) -> bool:
-        """`[[]]` could be one list of no numbers, or one of no pairs. An outline need not say."""
-        rank = len(cell.shape)
+    def _may_lack_axes(self, field: FieldValue) -> bool:
+        """Whether empty lists leave their rank open: `[[]]` may hold no numbers, or no pairs."""
+        rank = len(field.shape)
         return rank > 1 and not self._padded and (self._rank is None or rank < self._rank)
 
-    def _add_cell(self, row: int, cell: FieldValue) -> int:
-        kind, shape, values, torch_dtype, _ = cell
+    def _add_field(self, row: int, field: FieldValue) -> int:
+        kind, shape, values, torch_dtype, _ = field
         if len(shape) != self._rank or kind is None:
-            self._check_rank(row, cell)
+            self._check_rank(row, field)
         self._shapes.append(shape if kind is not None or shape != (0,) else (_UNKNOWN,))
         if 0 in shape:
             if self._first_empty is None and kind is not None:
-                self._first_empty = cell
-            return _CELL_NBYTES
+                self._first_empty = field
+            return _FIELD_NBYTES
         if kind != self._kind:
             self._check_kind(row, kind)
         if kind != "number":
-            return _CELL_NBYTES + self._add_strings(row, values)
+            return _FIELD_NBYTES + self._add_strings(row, values)
         self._torch_dtypes.add(torch_dtype)
         self._numeric.append((values.dtype, row, values.tobytes()))
-        return _CELL_NBYTES + int(values.nbytes)
+        return _FIELD_NBYTES + int(values.nbytes)
 
     def drain(self) -> RowBlock:
-        """The cells since the last call, in the type and rank that the column has so far."""
+        """The fields since the last call, in the type and rank that the column has so far."""
         rank = 1 if self._rank is None else self._rank
         blank = (0, *[_UNKNOWN] * (rank - 1))[:rank]
         shapes = np.array([blank if s == (_UNKNOWN,) else s for s in self._shapes], np.int64)
@@ -111,7 +113,7 @@ class ColumnBuilder:
         return RowBlock(shapes, values, outlines)
 
     def spec(self) -> ColumnSpec:
-        """The column as a whole, once the last cells are drained."""
+        """The column as a whole, once the last fields are drained."""
         kind, dtype = self._kind, self._numbers.dtype
         if kind is None and (empty := self._first_empty) is not None:
             kind, dtype = empty.kind, getattr(empty.values, "dtype", None)
@@ -136,7 +138,7 @@ class ColumnBuilder:
         )
 
     def _with_blanks(self, scalars: Values) -> Values:
-        """A scalar for each cell, also for those that are None."""
+        """A scalar for each field, also for those that are None."""
         count, dtype = len(self._shapes), self._numbers.dtype
         values = np.full(count, b"", object) if dtype is None else np.zeros(count, dtype)
         values[np.delete(np.arange(count), list(self._outlines))] = scalars
@@ -169,7 +171,7 @@ class ColumnBuilder:
 
     def _drain_numbers(self) -> Values:
         parts = []
-        for dtype, group in itertools.groupby(self._numeric, lambda cell: cell[0]):
+        for dtype, group in itertools.groupby(self._numeric, lambda field: field[0]):
             _, rows, contents = zip(*group, strict=True)
             values = np.frombuffer(b"".join(contents), dtype)
             stops = np.cumsum(list(map(len, contents))) // dtype.itemsize
@@ -179,9 +181,9 @@ class ColumnBuilder:
             return parts[0]
         return np.concatenate(parts, dtype=self._numbers.dtype, casting="unsafe")
 
-    def _check_rank(self, row: int, cell: FieldValue) -> None:
-        rank = len(cell.shape)
-        if cell.kind is None and rank == 1:
+    def _check_rank(self, row: int, field: FieldValue) -> None:
+        rank = len(field.shape)
+        if field.kind is None and rank == 1:
             self._first_blank = row if self._first_blank is None else self._first_blank
         elif self._rank is None:
             self._rank, self._rank_row = rank, row
@@ -194,11 +196,11 @@ class ColumnBuilder:
     def _changed_rank(self, row: int, rank: int, other_row: int, other_rank: int) -> Exception:
         return self._error(
             row,
-            f"its rank is {rank}, but it was {other_rank} in row {other_row}. Give all cells of "
+            f"its rank is {rank}, but it was {other_rank} in row {other_row}. Give all fields of "
             "a column the same number of axes.",
         )
 
-    def _check_kind(self, row: int, kind: CellKind | None) -> None:
+    def _check_kind(self, row: int, kind: FieldKind | None) -> None:
         if self._kind is not None:
             raise self._error(
                 row,

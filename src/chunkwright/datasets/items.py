@@ -44,7 +44,7 @@ def _rows_of_columns(columns: Mapping[str, Any]) -> tuple[Iterable[Any], int]:
     return (dict(zip(columns, row, strict=True)) for row in rows), max(lengths.values(), default=0)
 
 
-class Fields:
+class ItemColumns:
     """The columns of the first item, which all others must have too."""
 
     def __init__(self, first: Any) -> None:
@@ -60,7 +60,7 @@ class Fields:
                 )
         self._known = set(self.names)
 
-    def of(self, row: int, item: Any) -> Sequence[Any]:
+    def fields(self, row: int, item: Any) -> Sequence[Any]:
         if (found := _item_type(row, item)) != self.item_type:
             raise DataError(
                 f"cannot pack row {row}: it is a {found}, but row 0 was a {self.item_type}. Give "

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from chunkwright.arrays.file import open as open_file
 from chunkwright.datasets.dataset import Dataset
 from chunkwright.datasets.intake import ColumnBuilder
-from chunkwright.datasets.items import Fields, ItemType, items_of
+from chunkwright.datasets.items import ItemColumns, ItemType, items_of
 from chunkwright.datasets.spool import Spool
-from chunkwright.datasets.writing import FlatWriter, Output, PaddedWriter, Writer
+from chunkwright.datasets.writing import FlatWriter, PackArrays, PaddedWriter
 from chunkwright.engine.progress import Progress
 from chunkwright.errors import OptionError
 from chunkwright.formats.opening import format_for
@@ -27,12 +27,6 @@ _UNSHUFFLED_RUN_NBYTES = 8 * MiB
 """Only a shuffle gains from longer runs."""
 
 _ROW_NBYTES = 32
-
-
-class _Contents(NamedTuple):
-    length: int
-    item_type: ItemType
-    specs: list[ColumnSpec]
 
 
 def pack(
@@ -55,7 +49,7 @@ def pack(
 
     Args:
         items: An iterable or a map-style dataset of dicts or tuples, or a dict of columns.
-        ragged: "flat" stores cells end to end, with offsets. "padded" is torchwrench's layout.
+        ragged: "flat" stores fields end to end, with offsets. "padded" is torchwrench's layout.
         compression: Such as "gzip" or "zstd". Random rows are fastest to read with none.
         pre_transform: Applied to each item before it is stored.
         shuffle: Store the rows in a random order, which depends only on `seed` and their number.
@@ -90,10 +84,12 @@ def pack(
         closing(Spool(folder, whole_number("seed", seed) if shuffle else None)) as spool,
     ):
         with Progress(count, progress, unit=" rows read") as bar:
-            length, item_type, specs = _take_in(source, spool, run_nbytes, ragged == "padded", bar)
-        writer: Writer = (FlatWriter if ragged == "flat" else PaddedWriter)(specs, length)
+            length, item_type, specs = _spool_items(
+                source, spool, run_nbytes, ragged == "padded", bar
+            )
+        writer = FlatWriter(specs, length) if ragged == "flat" else PaddedWriter(specs, length)
         file.attrs.update(attrs | {"length": length, "item_type": item_type} | writer.attrs())
-        output = Output(file, writer.arrays(), length, codec)
+        output = PackArrays(file, writer.arrays(), length, codec)
         with Progress(length, progress, unit=" rows written") as bar:
             for rows, blocks in spool.blocks(specs):
                 for spec in specs:
@@ -103,19 +99,20 @@ def pack(
     return Dataset(location)
 
 
-def _take_in(
+def _spool_items(
     items: Iterable[Any], spool: Spool, run_nbytes: int, padded: bool, bar: Progress
-) -> _Contents:
-    fields: Fields | None = None
+) -> tuple[int, ItemType, list[ColumnSpec]]:
+    """Spool every item, and give their number, their type and their columns."""
+    form: ItemColumns | None = None
     columns: list[ColumnBuilder] = []
     row = spooled = held_nbytes = 0
     for item in items:
-        if fields is None:
-            fields = Fields(item)
-            columns = [ColumnBuilder(name, padded=padded) for name in fields.names]
-            for name in fields.names if padded else ():
+        if form is None:
+            form = ItemColumns(item)
+            columns = [ColumnBuilder(name, padded=padded) for name in form.names]
+            for name in form.names if padded else ():
                 PaddedWriter.check_name(name)
-        for column, value in zip(columns, fields.of(row, item), strict=True):
+        for column, value in zip(columns, form.fields(row, item), strict=True):
             held_nbytes += column.add(row, value)
         row, held_nbytes = row + 1, held_nbytes + _ROW_NBYTES
         bar.advance(1)
@@ -124,11 +121,11 @@ def _take_in(
             spooled, held_nbytes = row, 0
     if row > spooled:
         spool.put(row - spooled, map(ColumnBuilder.drain, columns))
-    return _Contents(row, fields.item_type if fields else "dict", [c.spec() for c in columns])
+    return row, form.item_type if form else "dict", [column.spec() for column in columns]
 
 
 def _transformed(items: Iterable[Any], transform: Callable[[Any], Any]) -> Iterable[Any]:
-    """A generator, because with `map` a stray StopIteration would end the pack in silence."""
+    """Transform each item. With `map`, a stray StopIteration would end the pack in silence."""
     for row, item in enumerate(items):
         try:
             yield transform(item)

@@ -38,6 +38,8 @@ class _Tape:
 
 @dataclass(slots=True)
 class _StoredBlock:
+    """Where one column of one run lies in the scratch file."""
+
     rank: int
     shapes: _Tape
     values: _Tape
@@ -46,7 +48,7 @@ class _StoredBlock:
     outlines: "_StoredBlock | None"
 
     def read(self, count: int, spec: ColumnSpec) -> RowBlock:
-        """The next cells, in the column's final type and rank."""
+        """The next fields, in the column's final type and rank."""
         block = self._next(count)
         shapes, values = np.full((count, len(spec.largest)), -1, np.int64), block.values
         if self.rank > len(spec.largest):
@@ -57,7 +59,7 @@ class _StoredBlock:
         outlines = self.outlines._next(count) if self.outlines else None
         if outlines is None and spec.outline_size:
             outlines = RowBlock(np.zeros((count, 1), np.int64), np.empty(0, np.int64))
-        # `[]` takes the length that all other cells have along an axis, if they agree.
+        # `[]` takes the length that all other fields have along an axis, if they agree.
         agreed = [0 if axis in spec.varying else n for axis, n in enumerate(spec.largest)]
         return RowBlock(
             np.where(shapes < 0, np.array(agreed, np.int64), shapes),
@@ -77,7 +79,9 @@ class _StoredBlock:
 
 
 @dataclass(slots=True)
-class _Run:
+class _SortedRun:
+    """Rows that were put away together, in the order of their keys if they have any."""
+
     left: int
     blocks: list[_StoredBlock]
     keys: _Tape | None
@@ -88,6 +92,7 @@ class _Run:
         return [block.read(count, spec) for block, spec in zip(self.blocks, specs, strict=True)]
 
     def keys_up_to(self, last: int) -> Values:
+        """Take the keys that are at most `last` from the front of the run."""
         assert self.keys is not None
         ahead = 64
         while True:
@@ -101,10 +106,12 @@ class _Run:
 
 
 class Spool:
+    """Keeps runs of rows in a scratch file, and gives them back in order or shuffled."""
+
     def __init__(self, folder: str, seed: int | None) -> None:
         self._file = ScratchFile.create(folder, 0)
         self._random = None if seed is None else np.random.PCG64(seed)
-        self._runs: list[_Run] = []
+        self._runs: list[_SortedRun] = []
         self._end = 0
 
     def close(self) -> None:
@@ -113,12 +120,12 @@ class Spool:
     def put(self, count: int, blocks: Iterator[RowBlock]) -> None:
         """Put away `count` rows, given as a block for each column."""
         if self._random is None:
-            self._runs.append(_Run(count, list(map(self._store, blocks)), None, 0))
+            self._runs.append(_SortedRun(count, list(map(self._store, blocks)), None, 0))
             return
         keys = self._random.random_raw(count)
         order = np.argsort(keys, kind="stable")
         stored = [self._store(block.reordered(order)) for block in blocks]
-        self._runs.append(_Run(count, stored, self._write(keys[order]), int(keys.min())))
+        self._runs.append(_SortedRun(count, stored, self._write(keys[order]), int(keys.min())))
 
     def blocks(self, specs: Sequence[ColumnSpec]) -> Iterator[tuple[int, list[RowBlock]]]:
         """All rows in their final order, about as many at a time as were put."""
@@ -146,7 +153,9 @@ class Spool:
         return tape
 
 
-def _merged(runs: list[_Run], last: int, specs: Sequence[ColumnSpec]) -> tuple[int, list[RowBlock]]:
+def _merged(
+    runs: list[_SortedRun], last: int, specs: Sequence[ColumnSpec]
+) -> tuple[int, list[RowBlock]]:
     keys = [run.keys_up_to(last) for run in runs]
     order = np.argsort(np.concatenate(keys), kind="stable")
     parts = [run.read(len(each), specs) for run, each in zip(runs, keys, strict=True)]

@@ -31,6 +31,8 @@ _JSON_ATTRS = ("file_kwds", "info", "load_as_complex", "src_np_dtypes", "user_at
 
 @dataclass(frozen=True, slots=True)
 class DatasetTable:
+    """The columns and attributes of a file, as of one commit."""
+
     tree: Tree
     length: int
     columns: dict[str, DatasetColumn]
@@ -39,16 +41,20 @@ class DatasetTable:
     attrs: dict[str, Any]
     arrays: list[Rows]
 
+    @property
+    def has_tuples(self) -> bool:
+        return str(self.attrs["item_type"]) == "tuple"
+
 
 class TableSession(Session):
-    """The table is read again after a commit by another handle, and after a fork."""
+    """A session that keeps its table until another handle commits, or the process forks."""
 
     def __init__(self, options: OpenOptions) -> None:
         self._table: DatasetTable | None = None
         super().__init__(options)
 
     def table(self) -> DatasetTable:
-        """Call this within `reading`, and do not keep the result."""
+        """The table. Its columns can be read only within the same call of `reading`."""
         tree, table = self.tree, self._table
         if table is None or table.tree is not tree:
             table = self._table = _read_table(self)
@@ -76,7 +82,7 @@ def _open_arrays(session: Session, paths: list[str]) -> dict[str, Rows]:
 
 
 def _root_attrs(tree: Tree) -> dict[str, Any]:
-    """With torchwrench's defaults, and its JSON decoded."""
+    """The root's attributes, with torchwrench's defaults, and its JSON decoded."""
     attrs: dict[str, Any] = {name: {} for name in _JSON_ATTRS} | {"user_attrs": None}
     attrs |= {"item_type": "dict", "encoding": "utf-8", "shape_suffix": SHAPE_SUFFIX}
     stored = tree.attrs("/")
@@ -96,6 +102,7 @@ def _root_attrs(tree: Tree) -> dict[str, Any]:
 
 
 def _flat_table(session: Session, attrs: dict[str, Any]) -> DatasetTable:
+    """The table of a pack in the flat layout."""
     tree = session.tree
     try:
         length = int(attrs["length"])
@@ -114,7 +121,7 @@ def _flat_table(session: Session, attrs: dict[str, Any]) -> DatasetTable:
         by_role = {role: arrays[spec.path_of(role)] for role in spec.arrays(length)}
         column = columns[spec.name] = FlatColumn(spec, by_role, _label(spec.name, tree))
         if spec.varying:
-            added[spec.name + suffix] = ShapeColumn(column)
+            added[spec.name + suffix] = ShapeColumn(column, spec)
     attrs["added_columns"] = list(added)
     return DatasetTable(tree, length, columns | added, list(added), attrs, list(arrays.values()))
 
@@ -133,6 +140,7 @@ def _check_arrays(tree: Tree, spec: ColumnSpec, length: int) -> None:
 
 
 def _array_table(session: Session, attrs: dict[str, Any]) -> DatasetTable:
+    """The table of a padded pack, or of any file whose root arrays share a length."""
     tree = session.tree
     shapes = {
         name: tree.spec(join("/", name))
@@ -173,10 +181,7 @@ def _common_length(lengths: Mapping[str, int], attrs: Mapping[str, Any], locatio
             "chunkwright.pack, or read this file with chunkwright.open."
         )
     if len(set(lengths.values())) > 1:
-        shortest, longest = (
-            min(lengths, key=lengths.__getitem__),
-            max(lengths, key=lengths.__getitem__),
-        )
+        shortest, longest = (pick(lengths, key=lengths.__getitem__) for pick in (min, max))
         raise FormatError(
             f"{location!r} is no dataset: {shortest!r} has {lengths[shortest]} rows and "
             f"{longest!r} has {lengths[longest]}. Read it with chunkwright.open."
@@ -190,7 +195,7 @@ def _common_length(lengths: Mapping[str, int], attrs: Mapping[str, Any], locatio
 
 
 def _in_source_order(names: list[str], sources: Mapping[str, Any], item_type: Any) -> list[str]:
-    """HDF5 lists names alphabetically, unless it was asked to track their order."""
+    """The names in the order in which they were packed. HDF5 may list them alphabetically."""
     if str(item_type) == "tuple":
         return sorted(names, key=lambda name: (0, int(name)) if name.isdecimal() else (1, 0))
     places = {name: place for place, name in enumerate(sources)}

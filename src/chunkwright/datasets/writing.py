@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -30,16 +30,9 @@ _MOST_CHUNK_NBYTES = 4 * MiB
 _PADDING_NBYTES = 4 * MiB
 
 
-class Writer(Protocol):
-    def attrs(self) -> dict[str, Any]: ...
-
-    def arrays(self) -> dict[str, ArraySpec]: ...
-
-    def pieces(self, spec: ColumnSpec, block: RowBlock) -> Iterator[tuple[str, Values]]:
-        """What a block adds to the end of each array, by path."""
-
-
 class FlatWriter:
+    """Lays out a pack with fields end to end, and offsets to find them by."""
+
     def __init__(self, specs: Sequence[ColumnSpec], length: int) -> None:
         self._specs, self._length = specs, length
         self._ends: dict[str, int] = {}
@@ -55,6 +48,7 @@ class FlatWriter:
         }
 
     def pieces(self, spec: ColumnSpec, block: RowBlock) -> Iterator[tuple[str, Values]]:
+        """What a block adds to the end of each array, by path."""
         if spec.kind != "number":
             yield spec.path_of("bytes"), np.frombuffer(b"".join(block.values), np.uint8)
             yield self._offsets(spec.path_of("byte_offsets"), widths(block.values))
@@ -77,7 +71,7 @@ class FlatWriter:
 
 
 class PaddedWriter:
-    """torchwrench's layout."""
+    """Lays out a pack as torchwrench does, with every field padded to the largest."""
 
     def __init__(self, specs: Sequence[ColumnSpec], length: int) -> None:
         self._specs, self._length = specs, length
@@ -111,16 +105,14 @@ class PaddedWriter:
 
     def arrays(self) -> dict[str, ArraySpec]:
         arrays = {s.name: ArraySpec.of((self._length, *s.largest), s.dtype) for s in self._specs}
-        for spec in self._specs:
-            if spec.varying:
-                dtype = np.dtype(np.int32 if max(spec.largest) < 2**31 else np.int64)
-                arrays[spec.name + self._suffix] = ArraySpec.of(
-                    (self._length, len(spec.largest)), dtype
-                )
-        return arrays
+        return arrays | {
+            s.name + self._suffix: ArraySpec.of((self._length, len(s.largest)), s.shape_dtype)
+            for s in self._specs
+            if s.varying
+        }
 
     def pieces(self, spec: ColumnSpec, block: RowBlock) -> Iterator[tuple[str, Values]]:
-        """A few rows at a time, since padding can make a block far larger."""
+        """What a block adds to each array, a few rows at a time, as padding can be large."""
         step = max(_PADDING_NBYTES // max(math.prod(spec.largest) * spec.dtype.itemsize, 1), 1)
         starts = np.append(0, np.cumsum(block.sizes))
         for first in range(0, len(block.shapes), step):
@@ -135,7 +127,7 @@ class PaddedWriter:
             yield spec.name + self._suffix, block.shapes
 
 
-class Output:
+class PackArrays:
     """A pack's arrays, each filled from front to back.
 
     Without compression they have no chunks, so that a reader can map them.

@@ -18,26 +18,26 @@ COLUMNS_ATTR = "chunkwright_columns"
 
 SHAPE_SUFFIX = "__shape"
 
-CellKind = Literal["number", "text", "bytes"]
+FieldKind = Literal["number", "text", "bytes"]
 
 
 @dataclass(frozen=True, slots=True)
 class ColumnSpec:
     name: str
-    kind: CellKind
+    kind: FieldKind
     dtype: np.dtype[Any]
     """For text and bytes, the fixed width that would hold the longest."""
     largest: Shape
-    """The longest that any cell is along each axis."""
+    """The longest that any field is along each axis."""
     varying: tuple[int, ...]
-    """The axes along which cells differ."""
+    """The axes along which fields differ."""
     size: int
-    """The numbers or strings in all cells together."""
+    """The numbers or strings in all fields together."""
     text_nbytes: int = 0
     most_characters: int = 0
     torch_dtype: str | None = None
     outline_size: int = 0
-    """The codes in the outlines of all cells that are no regular arrays."""
+    """The codes in the outlines of all fields that are no regular arrays."""
 
     @property
     def path(self) -> str:
@@ -53,16 +53,21 @@ class ColumnSpec:
 
     @property
     def tail(self) -> Shape:
-        """The axes that stored values keep. Cells lie one after another along a first one."""
+        """The axes that stored values keep. Fields lie one after another along a first one."""
         if self.kind != "number" or self.varying not in ((), (0,)):
             return ()
         return self.largest[1:] if self.varying else self.largest
 
     @property
     def stores_shapes(self) -> bool:
-        """Whether a cell's shape is more than its offsets can tell."""
+        """Whether a field's shape is more than its offsets can tell."""
         by_offsets = self.varying == (0,) and 0 not in self.largest[1:]
         return bool(self.varying) and not by_offsets
+
+    @property
+    def shape_dtype(self) -> np.dtype[Any]:
+        """The type of the padded layout's column of shapes."""
+        return np.dtype(np.int32 if max(self.largest) < 2**31 else np.int64)
 
     def arrays(self, length: int) -> dict[str, tuple[Shape, np.dtype[Any]]]:
         """The arrays of the flat layout, by their roles."""
@@ -118,7 +123,7 @@ class ColumnSpec:
         )
         kinds = "biufc" if spec.kind == "number" else "S"
         axes_fit = set(spec.varying) <= set(range(len(spec.largest)))
-        if spec.kind not in get_args(CellKind) or spec.dtype.kind not in kinds or not axes_fit:
+        if spec.kind not in get_args(FieldKind) or spec.dtype.kind not in kinds or not axes_fit:
             raise ValueError(f"column {spec.name!r} makes no sense")
         return spec
 

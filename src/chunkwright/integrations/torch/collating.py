@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.datasets.block import cell_mask
+from chunkwright.datasets.block import field_mask
 from chunkwright.datasets.casts import builtin, fits_tensor, import_torch
 from chunkwright.errors import DataError, OptionError
 from chunkwright.model.messages import suggestion
@@ -23,11 +23,11 @@ def collate(
 
     Arrays are padded to the longest in the batch, and their lengths come with them: in a dict
     under the name and `suffix`, in a tuple after the last field. Lengths have the shape (rows,)
-    for cells of one axis, and (rows, axes) for others.
+    for fields of one axis, and (rows, axes) for others.
 
     Args:
         ragged: The columns to pad and give lengths for. The default is all that hold arrays, so
-            that every batch has the same keys, even one whose cells happen to be equally long.
+            that every batch has the same keys, even one whose fields happen to be equally long.
         pad_value: One for all columns, or one for each by name. Those left out take 0.
     """
     if not items:
@@ -57,46 +57,46 @@ def collate(
     return batch | lengths
 
 
-def _column(name: object, cells: list[Any], fill: float) -> tuple[Any, Values | None]:
-    """The cells as one value, and their shapes if they are arrays."""
+def _column(name: object, fields: list[Any], fill: float) -> tuple[Any, Values | None]:
+    """The fields as one value, and their shapes if they are arrays."""
     torch = import_torch("collate")
-    if isinstance(cells[0], str | bytes):
-        return [cell.item() if isinstance(cell, np.generic) else cell for cell in cells], None
-    types = set(map(type, cells))
+    if isinstance(fields[0], str | bytes):
+        return [field.item() if isinstance(field, np.generic) else field for field in fields], None
+    types = set(map(type, fields))
     if type(None) in types:
-        return _listed(name, cells), None
+        return _listed(name, fields), None
     if not all(issubclass(each, torch.Tensor) for each in types):
-        if isinstance(cells[0], int | float | complex | np.number | np.bool_):
-            return torch.from_numpy(np.array(cells)), None
+        if isinstance(fields[0], int | float | complex | np.number | np.bool_):
+            return torch.from_numpy(np.array(fields)), None
         try:
-            arrays = [np.asarray(cell) for cell in cells]
+            arrays = [np.asarray(field) for field in fields]
         except ValueError:
-            return _listed(name, cells), None
+            return _listed(name, fields), None
         # An empty list has no type of its own.
         dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
         if not all(map(fits_tensor, dtypes)):
-            return _listed(name, cells), None
-        cells = arrays
-    shapes = _shapes(name, cells)
+            return _listed(name, fields), None
+        fields = arrays
+    shapes = _shapes(name, fields)
     largest = shapes.max(axis=0).tolist()
-    if isinstance(cells[0], torch.Tensor):
-        values = torch.cat(cells if len(largest) == 1 else [cell.reshape(-1) for cell in cells])
+    if isinstance(fields[0], torch.Tensor):
+        values = torch.cat(fields if len(largest) == 1 else [field.reshape(-1) for field in fields])
     else:
         dtype = np.result_type(*dtypes)
-        values = torch.from_numpy(np.concatenate(cells, axis=None, dtype=dtype, casting="unsafe"))
-    if values.numel() == len(cells) * np.prod(largest):
-        return values.reshape(len(cells), *largest), shapes if largest else None
-    return _padded(name, values, cell_mask(shapes, largest), fill), shapes
+        values = torch.from_numpy(np.concatenate(fields, axis=None, dtype=dtype, casting="unsafe"))
+    if values.numel() == len(fields) * np.prod(largest):
+        return values.reshape(len(fields), *largest), shapes if largest else None
+    return _padded(name, values, field_mask(shapes, largest), fill), shapes
 
 
-def _listed(name: object, cells: list[Any]) -> Any:
-    """Numbers are refused: they would be a list in this batch, and a tensor in the next."""
-    if _holds_numbers(cells):
+def _listed(name: object, fields: list[Any]) -> Any:
+    """The fields as a list. Numbers are refused: the next batch would make a tensor of them."""
+    if _holds_numbers(fields):
         raise DataError(
             f"cannot collate {name!r}: no tensor holds None, or lists of uneven length within a "
-            "cell. Fill them in with the dataset's transform=, or with zeros by its keep_padding=."
+            "field. Fill them in with the dataset's transform=, or with zeros by its keep_padding=."
         )
-    return builtin(cells)
+    return builtin(fields)
 
 
 def _holds_numbers(value: Any) -> bool:
@@ -107,14 +107,14 @@ def _holds_numbers(value: Any) -> bool:
     return isinstance(value, int | float | complex | import_torch("collate").Tensor)
 
 
-def _shapes(name: object, cells: list[Any]) -> Values:
-    shapes = [cell.shape for cell in cells]
+def _shapes(name: object, fields: list[Any]) -> Values:
+    shapes = [field.shape for field in fields]
     ranks = set(map(len, shapes))
     if len(ranks) > 1:
         rank = max(ranks)
         shapes = [(0,) * rank if shape == (0,) else shape for shape in shapes]
         if any(len(shape) != rank for shape in shapes):
-            raise DataError(f"cannot collate {name!r}: its cells differ in their number of axes")
+            raise DataError(f"cannot collate {name!r}: its fields differ in their number of axes")
     return np.array(shapes, np.int64)
 
 

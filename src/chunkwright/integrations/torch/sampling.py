@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkwright.datasets.dataset import Dataset
-from chunkwright.datasets.epoch_order import EpochOrder, Grouping, blocks_of
+from chunkwright.datasets.dataset import Dataset, row_blocks
+from chunkwright.datasets.epoch_order import EpochOrder, Grouping
 from chunkwright.datasets.indexing import select_rows
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.model.messages import warn
@@ -20,26 +20,28 @@ _FEWEST_HELD = 4
 """With fewer chunks of rows than this in memory, the order is hardly a shuffle."""
 
 
-class RowGroups(NamedTuple):
+class _Blocks(NamedTuple):
+    """How the rows of a dataset fall into blocks that share their chunks."""
+
     most_rows: int
     held: int | None
     """How many blocks stay decoded. None if all do."""
     grouping: Grouping | None = None
 
 
-def blocks_in(dataset: Any) -> RowGroups:
+def _blocks_in(dataset: Any) -> _Blocks:
     if isinstance(dataset, Dataset):
-        return RowGroups(*dataset._reading(lambda table: blocks_of(table.arrays, table.length)))  # noqa: SLF001
-    parts: list[RowGroups] = []
+        return _Blocks(*row_blocks(dataset))
+    parts: list[_Blocks] = []
     grouping = Grouping.of(_labels(dataset, parts))
     held = min((part.held for part in parts if part.held is not None), default=None)
-    return RowGroups(max(part.most_rows for part in parts), held, grouping)
+    return _Blocks(max(part.most_rows for part in parts), held, grouping)
 
 
-def _labels(dataset: Any, parts: list[RowGroups]) -> Values:
+def _labels(dataset: Any, parts: list[_Blocks]) -> Values:
     """The number of each row's block. Adds the datasets that it meets to `parts`."""
     if isinstance(dataset, Dataset):
-        parts.append(blocks_in(dataset))
+        parts.append(_blocks_in(dataset))
         return np.arange(len(dataset)) // parts[-1].most_rows
     data = sys.modules.get("torch.utils.data")
     if data and isinstance(dataset, data.Subset):
@@ -89,14 +91,14 @@ class ChunkSampler:
         workers = max(whole_number("num_workers", num_workers), 1)
         if workers > 1 and batch_size is None:
             raise OptionError("to split chunks among workers, give the DataLoader's batch_size too")
-        block_rows, held, grouping = blocks_in(dataset)
+        block_rows, held, grouping = _blocks_in(dataset)
         self._order = EpochOrder(
             len(dataset),
             block_rows,
             _window(window, held, block_rows),
             whole_number("seed", seed),
             0,
-            *_place(rank, num_replicas),
+            *_rank_and_count(rank, num_replicas),
             workers,
             whole_number("batch_size", 1 if batch_size is None else batch_size, 1),
             bool(drop_last),
@@ -171,7 +173,7 @@ def _window(window: int | None, held: int | None, block_rows: int) -> int:
     return window
 
 
-def _place(rank: int | None, ranks: int | None) -> tuple[int, int]:
+def _rank_and_count(rank: int | None, ranks: int | None) -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         ranks = distributed.get_world_size() if ranks is None else ranks

@@ -1,8 +1,8 @@
-"""From whatever an item holds to plain values, or a refusal. Nothing is changed on the way.
+"""Turn one field of an item into plain values, or refuse it. No value is changed on the way.
 
-Such a cell's values are stored in the smallest array that holds them, each at its own index. Its
-outline tells which of them count, depth first: `NONE`; or `ARRAY` and then a shape; or the length
-of a list and then the outline of each member.
+A field that is no regular array is stored in the smallest array that holds it, with each value at
+its own index. Its outline tells which of them count, depth first: `NONE`; or `ARRAY` and then a
+shape; or the length of a list and then the outline of each member.
 """
 
 import sys
@@ -13,7 +13,7 @@ import numpy as np
 
 from chunkwright.datasets.block import objects
 from chunkwright.errors import DataError, WrongTypeError
-from chunkwright.formats.pack_layout import CellKind
+from chunkwright.formats.pack_layout import FieldKind
 from chunkwright.model.types import Shape, Values
 
 NONE = -1
@@ -29,15 +29,15 @@ def outline_of_empty_lists(shape: Shape) -> list[int]:
 
 
 def rebuilt(outline: list[int], values: Any) -> Any:
-    """The cell itself. Raises ValueError if the outline does not fit `values`."""
+    """The irregular field that an outline and its padded values stand for, or ValueError."""
     codes = iter(outline)
     try:
-        cell = _member(codes, values, ())
+        field = _member(codes, values, ())
     except (StopIteration, IndexError, TypeError, RecursionError):
         raise ValueError(outline) from None
     if next(codes, None) is not None:
         raise ValueError(outline)
-    return cell
+    return field
 
 
 def _member(codes: Iterator[int], values: Any, index: tuple[int, ...]) -> Any:
@@ -54,7 +54,9 @@ def _member(codes: Iterator[int], values: Any, index: tuple[int, ...]) -> Any:
 
 
 class FieldValue(NamedTuple):
-    kind: CellKind | None
+    """One field as a regular array, with an outline if it was not given as one."""
+
+    kind: FieldKind | None
     """None for `[]`, which says nothing of its type, nor of any axis after the first."""
     shape: Shape
     values: Any
@@ -62,7 +64,7 @@ class FieldValue(NamedTuple):
     torch_dtype: str | None = None
     """The type of a tensor that NumPy lacks, and that float32 holds exactly."""
     outline: list[int] | None = None
-    """Only if the cell is no regular array."""
+    """Only if the field is no regular array."""
 
 
 ABSENT = FieldValue(None, (0,), [], outline=[NONE])
@@ -70,7 +72,10 @@ ABSENT = FieldValue(None, (0,), [], outline=[NONE])
 
 
 def read_field(value: Any) -> FieldValue:
-    """An error's message is a clause about "it", for the caller to put after a row and column."""
+    """Read whatever an item holds for one column.
+
+    An error's message is a clause about "it", for the caller to put after a row and a column.
+    """
     if type(value) is np.ndarray:
         return _from_array(value)
     if isinstance(value, str):
@@ -96,7 +101,11 @@ def _from_array(array: Values) -> FieldValue:
     if kind in "US":
         return FieldValue("text" if kind == "U" else "bytes", array.shape, array.ravel().tolist())
     if kind not in "OT":
-        advice = "Store it as int64." if kind in "mM" else "Give each field a column of its own."
+        advice = (
+            "Store it as int64."
+            if kind in "mM"
+            else "Give each of its members a column of its own."
+        )
         raise WrongTypeError(f"its type is {array.dtype}, which a pack cannot hold. {advice}")
     leaves = array.ravel().tolist()
     if all(isinstance(leaf, str) for leaf in leaves):
@@ -115,6 +124,7 @@ def _is_nested(value: Any) -> bool:
 
 
 def _from_uneven(members: Any) -> FieldValue:
+    """A list whose members differ in shape or are None, padded and with its outline."""
     parts = [read_field(member) for member in members]
     outline = [len(parts)]
     for part in parts:
@@ -133,7 +143,7 @@ def _from_uneven(members: Any) -> FieldValue:
 
 
 def _enclosing(parts: dict[int, FieldValue], shape: Shape) -> FieldValue:
-    """One cell of `shape`, with each part at the origin of its place along the first axis."""
+    """One field of `shape`, with each part at the origin of its place along the first axis."""
     kind, *others = {part.kind for part in parts.values()}
     if others:
         raise _refusal([])
@@ -144,11 +154,11 @@ def _enclosing(parts: dict[int, FieldValue], shape: Shape) -> FieldValue:
         values = part.values if kind == "number" else objects(part.values).reshape(part.shape)
         origin: Any = (place, *map(slice, part.shape), ...)
         array[origin] = values
-    cell = (
+    field = (
         _from_array(array) if kind == "number" else FieldValue(kind, shape, array.ravel().tolist())
     )
     sources = {part.torch_dtype for part in parts.values()}
-    return cell._replace(torch_dtype=sources.pop()) if len(sources) == 1 else cell
+    return field._replace(torch_dtype=sources.pop()) if len(sources) == 1 else field
 
 
 def _refusal(leaves: list[Any]) -> Exception:
@@ -188,6 +198,7 @@ def _may_be_rounded(array: Values) -> bool:
 
 
 def _exact_numbers(leaves: list[Any]) -> Values:
+    """The numbers as an array, unless no one type holds them all exactly."""
     whole = [int(leaf) for leaf in leaves if isinstance(leaf, int | np.integer)]
     array = np.asarray(leaves)
     if array.dtype.kind in "biu":
