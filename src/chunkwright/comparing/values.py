@@ -1,13 +1,14 @@
-"""Compare the values of two arrays as the engine would copy one onto the other.
+"""Read the values of arrays: to compare two, or to find the damaged chunks of one.
 
-A copy's strategies already solve the hard part, which is to meet maps with series in bounded
-memory without decoding each chunk many times.
+Two are compared as the engine would copy one onto the other. A copy's strategies already solve
+the hard part, which is to meet maps with series in bounded memory without decoding chunks again.
 """
 
 import itertools
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
 from shutil import disk_usage
 from typing import NamedTuple
@@ -15,19 +16,24 @@ from typing import NamedTuple
 import numpy as np
 
 from chunkwright.engine.access import Access
+from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Advance, Transfer, item_nbytes
-from chunkwright.engine.workers import Workers
+from chunkwright.engine.workers import Workers, even_slices
+from chunkwright.errors import BudgetError, CorruptError
 from chunkwright.formats.comparison.bits import show_value, unequal
 from chunkwright.model.backing import RegionBacking
-from chunkwright.model.findings import Difference, Readable, ValuesToCompare, both
+from chunkwright.model.findings import Difference, Readable, ValuesToCheck, ValuesToCompare, both
 from chunkwright.model.grid import Box, without
 from chunkwright.model.types import Cell, Coords, Values
-from chunkwright.model.units import KiB, MiB
+from chunkwright.model.units import KiB, MiB, format_size
+from chunkwright.planning.footprint import batch_count
 from chunkwright.planning.strategy import Strategy, choose_strategy
 
 _PIECE_NBYTES = MiB
 _SMALL_NBYTES = 256 * KiB
+_COPIES_OF_A_CHUNK = 3
+"""As it is stored, between two filters, and decoded."""
 
 
 class Budget(NamedTuple):
@@ -66,13 +72,13 @@ def compare_values(
     return [Difference(pair.path, "values", f"the value{where} is {shown}{more}", index)], nbytes
 
 
-def stored_coords(access: Access) -> Coords:
+def _stored_coords(access: Access) -> Coords:
     """The chunks that an array stores, or all of them if it cannot tell."""
     coords = access.stored()
     return access.grid.touched(Box.whole(access.layout.shape)) if coords is None else coords
 
 
-def reads_in_turn(access: Access) -> bool:
+def _reads_in_turn(access: Access) -> bool:
     return isinstance(access.backing, RegionBacking) and not access.backing.concurrent_reads
 
 
@@ -131,7 +137,7 @@ class _Judge(Access):
         if self.compared == size:
             return
         done = np.concatenate(self._done)
-        stored = stored_coords(self._second)
+        stored = _stored_coords(self._second)
         boxes = map(self.grid.box, without(stored, done))
         self._compare((box, np.broadcast_to(self.layout.fill, box.shape)) for box in boxes)
         blank_count = size - self.compared
@@ -142,7 +148,7 @@ class _Judge(Access):
             self._record(self.grid.box([int(i) for i in blank]).start, blank_count)
 
     def _compare(self, pieces: Iterable[tuple[Box, Values]]) -> None:
-        workers = Workers(1) if reads_in_turn(self._second) else self.workers
+        workers = Workers(1) if _reads_in_turn(self._second) else self.workers
         workers.each(self._compare_one, pieces)
 
     def _compare_one(self, piece: tuple[Box, Values]) -> None:
@@ -159,3 +165,55 @@ class _Judge(Access):
         with self._turn:
             self.count += count
             self.first = index if self.first is None else min(self.first, index)
+
+
+def check_values(
+    array: ValuesToCheck, workers: Workers, budget: Budget, advance: Advance
+) -> tuple[list[Difference], int]:
+    """Find the damaged chunks of an array. Also count the bytes that were decoded."""
+    memory, held, _ = budget
+    access = open_access(array.backing, Workers(1))
+    chunk_nbytes = Box.whole(access.layout.chunks).size * item_nbytes(access.layout.dtype)
+    most = batch_count(chunk_nbytes)
+    threads = _threads(access, workers, memory - held, most * chunk_nbytes)
+    if not threads:
+        needed = held + _COPIES_OF_A_CHUNK * most * chunk_nbytes + MiB
+        raise BudgetError(
+            f"cannot check {access.label} within memory={format_size(memory)}: one of its chunks "
+            f"has {format_size(chunk_nbytes)}. Raise memory to {-(-needed // 10**6)}MB."
+        )
+    coords = _stored_coords(access)  # Only now, as a listing is checked by reading chunks.
+    if isinstance(access, ChunkAccess):
+        access.backing.expect(len(coords))
+
+    def check(batch: slice) -> tuple[list[Difference], float]:
+        return list(_damaged(array.path, access, coords[batch])), len(coords[batch]) / len(coords)
+
+    found = []
+    with closing(Workers(threads).map(check, even_slices(len(coords), most))) as results:
+        for damaged, share in results:
+            found += damaged
+            advance(share)
+    corners = coords * np.array(access.layout.chunks, np.int64)
+    sides = np.minimum(np.array(access.layout.shape, np.int64) - corners, access.layout.chunks)
+    return found, int(sides.prod(axis=1).sum()) * access.layout.dtype.itemsize
+
+
+def _threads(access: Access, workers: Workers, room: int, batch_nbytes: int) -> int:
+    fitting = max(room, 0) // (_COPIES_OF_A_CHUNK * batch_nbytes)
+    return min(1 if _reads_in_turn(access) else workers.threads, fitting)
+
+
+def _damaged(path: str, access: Access, coords: Coords) -> Iterator[Difference]:
+    if isinstance(access, ChunkAccess):
+        with suppress(CorruptError):
+            access.coder.load(coords)
+            return
+    for coord in map(tuple, coords.tolist()):
+        box = access.grid.box(coord)
+        try:
+            access.read_box(box)
+        except CorruptError as error:
+            cells = ", ".join(f"{a}:{b}" for a, b in zip(box.start, box.stop, strict=True))
+            message = f"chunk {coord}, which holds [{cells}], is damaged: {error.cause}"
+            yield Difference(path, "damage", message, box.start, coord)

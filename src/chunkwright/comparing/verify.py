@@ -1,14 +1,12 @@
 """Compare two files, or check one for damage."""
 
-import math
 import os
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
-from chunkwright.comparing.damage import check_values
-from chunkwright.comparing.values import Budget, compare_values
+from chunkwright.comparing.values import Budget, check_values, compare_values
 from chunkwright.engine.progress import Progress
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import CorruptError
@@ -183,7 +181,6 @@ def _read(
 def _weights(tree: Tree) -> dict[str, int]:
     """The size of each array's values. Damage is left for the check itself to report."""
     try:
-        specs = {each.path: tree.spec(each.path) for each in tree.walk() if each.kind == "array"}
+        return {e.path: tree.spec(e.path).nbytes for e in tree.walk() if e.kind == "array"}
     except CorruptError:
         return {}
-    return {path: math.prod(spec.shape) * spec.dtype.itemsize for path, spec in specs.items()}

@@ -74,7 +74,7 @@ def plan_schema(
     request: CopyRequest, schema: Schema, overhead: Overhead, cluster: Resources | None
 ) -> CopyPlan:
     """Plan to copy data that is only described. It is taken to be compressed, and all stored."""
-    from chunkwright.formats.convert import target_dtype
+    from chunkwright.formats.convert.specs import target_dtype
 
     format = request.format
     as_is, as_copied = Blueprints(_SCHEMA, format), Blueprints(request.target, format)

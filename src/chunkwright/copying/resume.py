@@ -18,7 +18,7 @@ from chunkwright.copying.sources import OpenSource
 from chunkwright.copying.target import place
 from chunkwright.engine.access import Access
 from chunkwright.errors import CorruptError, FileError
-from chunkwright.formats.convert import target_dtype
+from chunkwright.formats.convert.specs import target_dtype
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.grid import Grid, distinct, overlapped
 from chunkwright.model.messages import warn

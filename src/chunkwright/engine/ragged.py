@@ -38,7 +38,7 @@ class RaggedReader:
         waiting = [box]
         while waiting:
             part = waiting.pop()
-            halves = _halves(part, self._chunk_unit) or _halves(part, self._target_unit)
+            halves = part.halves(self._chunk_unit) or part.halves(self._target_unit)
             values = np.empty(part.shape, self._source.layout.dtype)
             if not (needed := self._read(part, values)):
                 yield part, values
@@ -80,7 +80,7 @@ class RaggedReader:
                 if weight is None:
                     yield from ((each, None) for each in self._source.grid.within(piece, 256))
                 elif weight > _PIECE_NBYTES and (
-                    halves := _halves(piece, chunks) or _halves(piece, self._source_unit)
+                    halves := piece.halves(chunks) or piece.halves(self._source_unit)
                 ):
                     waiting += reversed(halves)
                 else:
@@ -93,16 +93,6 @@ def _splits_chunks(access: Access) -> bool:
 
 def _least(access: Access, unit: Shape) -> Shape:
     return (1,) * len(unit) if _splits_chunks(access) else unit
-
-
-def _halves(box: Box, unit: Shape) -> list[Box]:
-    """`box` cut in two on a border of `unit`, or nothing if it lies in one."""
-    for axis, span in enumerate(Grid(box.stop, unit).spans(box)):
-        if len(span) > 1:
-            cut = span[len(span) // 2] * unit[axis]
-            stop, start = ((*cell[:axis], cut, *cell[axis + 1 :]) for cell in (box.stop, box.start))
-            return [Box(box.start, stop), Box(start, box.stop)]
-    return []
 
 
 def _weight(values: Values, most: float) -> int:

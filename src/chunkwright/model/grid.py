@@ -51,6 +51,15 @@ class Box:
     def moved_by(self, steps: Cell) -> "Box":
         return Box.at([a + step for a, step in zip(self.start, steps, strict=True)], self.shape)
 
+    def halves(self, unit: Shape) -> list["Box"]:
+        """This box cut in two on a border of `unit`, or nothing if it lies in one."""
+        for axis, span in enumerate(Grid(self.stop, unit).spans(self)):
+            if len(span) > 1:
+                cut = span[len(span) // 2] * unit[axis]
+                stop, start = ((*at[:axis], cut, *at[axis + 1 :]) for at in (self.stop, self.start))
+                return [Box(self.start, stop), Box(start, self.stop)]
+        return []
+
     def relative_to(self, corner: Cell) -> "Box":
         """The same cells, counted from `corner`."""
         return Box.at([a - c for a, c in zip(self.start, corner, strict=True)], self.shape)

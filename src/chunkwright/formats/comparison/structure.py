@@ -6,9 +6,9 @@ from functools import partial
 from chunkwright.errors import CorruptError
 from chunkwright.formats.comparison.comparand import Comparand
 from chunkwright.formats.comparison.rules import Rules
-from chunkwright.formats.convert import target_path
 from chunkwright.formats.convert.cf_tree import conversion_source
 from chunkwright.formats.convert.links import destination
+from chunkwright.formats.convert.specs import target_path
 from chunkwright.model.findings import Difference, Finding, Note, contrast, damage, only_in
 from chunkwright.model.tree import Link, Tree, split
 

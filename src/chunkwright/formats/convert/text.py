@@ -51,7 +51,7 @@ class TextSurvey:
             if (box := next(pending[-1], None)) is None:
                 pending.pop()
             elif box.size > cells or (box.size > 1 and (backing.weigh(box) or 0) > _BATCH_NBYTES):
-                pending.append(_halves(box))
+                pending.append(iter(box.halves((1,) * len(box.start))))
             elif box.size:
                 values = np.empty(box.shape, backing.layout.dtype)
                 backing.read(box, values)
@@ -87,13 +87,6 @@ def _stored_boxes(backing: RegionBacking) -> Iterator[Box]:
     if stored is None or len(stored) == grid.count:
         return iter([Box.whole(grid.shape)])
     return map(grid.box, stored.tolist())
-
-
-def _halves(box: Box) -> Iterator[Box]:
-    axis = next(axis for axis, length in enumerate(box.shape) if length > 1)
-    middle = (box.start[axis] + box.stop[axis]) // 2
-    yield Box(box.start, (*box.stop[:axis], middle, *box.stop[axis + 1 :]))
-    yield Box((*box.start[:axis], middle, *box.start[axis + 1 :]), box.stop)
 
 
 def _without_indices(column: str) -> str:

@@ -206,7 +206,7 @@ class Conversion(CopyWriter):
             self._nodes[path] = new
 
     def _note_record(self, path: str, old: DType, new: DType) -> None:
-        if _form(old) == _form(new):
+        if _stored_form(old) == _stored_form(new):
             return
         self._recast.add(path)
         if old.hasobject and not new.hasobject:
@@ -318,11 +318,11 @@ def _values(source: Tree, *, path: str, dtype: DType, recast: bool) -> Backing:
     return values
 
 
-def _form(dtype: DType) -> object:
+def _stored_form(dtype: DType) -> object:
     """A type without its padding and its byte order, which the engine changes by itself."""
     if dtype.base.names is None:
         return dtype.base.str[1:], dtype.shape
-    return [(name, _form(dtype.base[name])) for name in dtype.base.names], dtype.shape
+    return [(name, _stored_form(dtype.base[name])) for name in dtype.base.names], dtype.shape
 
 
 def _nbytes(value: Any) -> int:

@@ -26,6 +26,7 @@ from chunkwright.formats.hdf5.external import (
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
 from chunkwright.formats.hdf5.libhdf5.objects import link_names
+from chunkwright.model.dtypes import encode_text
 from chunkwright.model.tree import Link
 
 _MOST_LINKS = 16
@@ -49,7 +50,9 @@ def other_files(
     search = _Search(holder)
     for link in links:
         if link.file is not None:
-            yield from search.want(link.file, holder, LINK_PREFIX, _Wanted(_bytes(link.target)))
+            yield from search.want(
+                link.file, holder, LINK_PREFIX, _Wanted(encode_text(link.target))
+            )
     for dcpl in arrays:
         yield from search.array(dcpl, holder)
     yield from search.follow()
@@ -77,7 +80,7 @@ class _Search:
         for file, path in dict.fromkeys(mappings(dcpl)):
             if is_numbered(path):
                 path = path.partition("%b")[0].rpartition("/")[0]  # The group of all its blocks.
-            wanted = _Wanted(_bytes(first_block(path)))
+            wanted = _Wanted(encode_text(first_block(path)))
             for name in [_absolute(holder)] if file == SAME_FILE else _block_files(file, holder):
                 yield from self.want(name, holder, VIRTUAL_PREFIX, wanted)
 
@@ -146,7 +149,3 @@ def _open(path: str) -> h5py.File:
 def _absolute(path: str) -> str:
     """Not normalised: `..` after a symbolic link does not undo it."""
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-
-
-def _bytes(path: str) -> bytes:
-    return path.encode("utf-8", "surrogateescape")

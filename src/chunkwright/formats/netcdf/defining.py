@@ -11,11 +11,14 @@ from chunkwright.cf.fills import default_fill
 from chunkwright.errors import DataError, ExistsError, OptionError, UnsupportedError
 from chunkwright.formats.hdf5.create import create_dataset
 from chunkwright.formats.netcdf.catalog import (
+    COORDINATES,
+    DIMENSION_NUMBER,
     DIMENSION_ONLY,
     NON_COORDINATE,
     DimensionScale,
     NetcdfCatalog,
     NetcdfVariable,
+    non_coordinate_path,
 )
 from chunkwright.formats.netcdf.data_model import (
     check_variable,
@@ -65,7 +68,10 @@ class NamedTypes:
 
 
 class Definer:
-    """Every refusal comes before the first change, and the catalog follows each change."""
+    """Makes and deletes dimensions and variables, and keeps the catalog up to date.
+
+    Every refusal comes before the first change.
+    """
 
     def __init__(
         self,
@@ -81,7 +87,7 @@ class Definer:
         self._types, self._attachments, self._classic = types, attachments, classic
 
     def check_free(self, path: str) -> None:
-        """For a group, whose name a dimension cannot share."""
+        """Raise unless a group can be made at `path`. It cannot share a dimension's name."""
         if self._classic:
             raise outside_model(f"create {path!r} in {self._location!r}", "has no groups")
         check_name(split(path)[1], f"{path!r} in {self._location!r}")
@@ -95,8 +101,7 @@ class Definer:
         if self._classic and (dimension.unlimited or not dimension.length):
             self._check_first_unlimited(f"the dimension {path!r} in {self._location!r}")
         if (variable := self._catalog.variables.get(path)) is not None:
-            group, name = split(path)
-            variable.stored_path = join(group, NON_COORDINATE + name)
+            variable.stored_path = non_coordinate_path(path)
             self._rename_in_place(path, variable.stored_path)
         dim = self._catalog.dims.get(path) or self._catalog.add_dim(
             path, dimension.length, dimension.unlimited or not dimension.length
@@ -136,10 +141,10 @@ class Definer:
         if is_coordinate:
             self._remove_scale(dims[0])
         clashes = path in self._catalog.dims and not is_coordinate
-        stored_path = join(group, NON_COORDINATE + name) if clashes else path
+        stored_path = non_coordinate_path(path) if clashes else path
         self._h5[stored_path] = dataset
         if dims:
-            dataset.attrs["_Netcdf4Coordinates"] = np.array([dim.number for dim in dims], "i4")
+            dataset.attrs[COORDINATES] = np.array([dim.number for dim in dims], "i4")
         if is_coordinate:
             self._make_scale(dataset, dims[0], name)
         else:
@@ -148,7 +153,7 @@ class Definer:
         self._catalog.add_variable(stored_path, spec.shape, dims)
 
     def recreate_variable(self, path: str, spec: ArraySpec) -> None:
-        """In the same place among its neighbours, with no attributes and no values."""
+        """Make a variable again in its place among its neighbours, with no attributes or values."""
         group, name = split(self._catalog.variables[path].stored_path)
         is_last = next(reversed(self._catalog.variables)) == path
         names = [name] if is_last else list(self._h5[group])
@@ -157,7 +162,7 @@ class Definer:
         self._move_to_end(group, names[names.index(name) + 1 :])
 
     def delete_variable(self, path: str) -> None:
-        """Its dimensions stay, even one whose coordinate it was."""
+        """Delete a variable. Its dimensions stay, even one whose coordinate it was."""
         variable = self._catalog.variables[path]
         self.detach(variable)
         self._catalog.remove_variable(path)
@@ -214,14 +219,14 @@ class Definer:
         return wanted
 
     def _is_bound(self, dim: DimensionScale, group: str) -> bool:
-        """A group may hide an outer dimension with one of its own, unless it uses the outer."""
+        """Whether a group declares or uses a dimension, and so cannot hide it with its own."""
         users = (variable.stored_path for variable, _ in dim.users)
         return split(dim.path)[0] == group or any(path.startswith(f"{group}/") for path in users)
 
     def _spare_dim(
         self, group: str, new: Dimension, taken: list[DimensionScale | Dimension]
     ) -> DimensionScale | None:
-        """Unnamed axes of one length share a dimension, unless they are to grow apart."""
+        """Find an unnamed dimension for an unnamed axis. Axes that can grow share none."""
         spare = () if new.unlimited else self._catalog.alike(group, new, unnamed=True)
         return next((dim for dim in spare if dim not in taken), None)
 
@@ -253,7 +258,7 @@ class Definer:
         """Fix the numbers that follow from the order of an old file, before that order changes."""
         while self._catalog.unnumbered:
             dim = self._catalog.unnumbered.pop()
-            self._h5[dim.path].attrs["_Netcdf4Dimid"] = np.int32(dim.number)
+            self._h5[dim.path].attrs[DIMENSION_NUMBER] = np.int32(dim.number)
 
     def _write_dimension_only(self, dim: DimensionScale) -> None:
         grows = {"maxshape": (None,), "chunks": (1,)} if dim.unlimited else {}
@@ -265,7 +270,7 @@ class Definer:
     def _make_scale(self, dataset: h5py.Dataset, dim: DimensionScale, name: str) -> None:
         self._number_dims()
         h5ds.set_scale(dataset.id, name.encode())
-        dataset.attrs["_Netcdf4Dimid"] = np.int32(dim.number)
+        dataset.attrs[DIMENSION_NUMBER] = np.int32(dim.number)
         for variable, axis in dim.users:
             if not variable.is_scale and not any(each.phony for each in variable.dims):
                 node = self._h5[variable.stored_path].id
@@ -285,7 +290,7 @@ class Definer:
         self._move_to_end(group, names[names.index(name) + 1 :])
 
     def _move_to_end(self, group: str, names: list[str]) -> None:
-        """netCDF lists variables in the order in which their links were made."""
+        """Link these names anew, since netCDF lists variables in the order of their links."""
         self._number_dims()
         for name in names:
             aside = join(group, f" {name}")  # No netCDF name starts with a space.
@@ -303,7 +308,7 @@ def check_name(name: str, label: str) -> None:
 
 
 def _fits(dim: DimensionScale, axis: Dimension) -> bool:
-    """A new variable may lengthen an unlimited dimension, or start along it with no records."""
+    """Whether an axis can use `dim`. It may lengthen an unlimited one, or start with no records."""
     if dim.unlimited:
         return not 0 < axis.length < dim.length
     return axis == (dim.length, False)
