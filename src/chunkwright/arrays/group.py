@@ -14,9 +14,9 @@ from chunkwright.model.tree import Tree, join, split
 
 
 class Group(Node, Mapping[str, Any]):
-    """Names may be paths, such as "model/t2m" or "/time". Links are followed.
+    """A mapping of arrays and groups. Names may be paths, such as "model/t2m" or "/time".
 
-    Iterating gives the arrays and groups; named types and links that lead nowhere are left out.
+    Links are followed. Iterating leaves out named types, and links that lead nowhere.
     """
 
     def __getitem__(self, name: str) -> Any:
@@ -207,7 +207,7 @@ class Group(Node, Mapping[str, Any]):
 
 
 def _drop_unused(tree: Tree, group: str, dimensions: set[str]) -> None:
-    """netCDF keeps a dimension, and so its length, when its last variable is deleted."""
+    """Delete those of `dimensions` that no variable has. netCDF would keep them, with lengths."""
     if dimensions:
         arrays = tree.array_paths(group)
         for name in dimensions.difference(*(tree.spec(path).dims for path in arrays)):

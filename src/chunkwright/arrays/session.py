@@ -40,6 +40,8 @@ class OpenOptions:
 
 
 class Session:
+    """One opening of a file. In a forked child or a pickled copy, it opens it again to read."""
+
     def __init__(self, options: OpenOptions) -> None:
         self.workers = Workers(options.threads)
         self._start(options)
@@ -100,7 +102,7 @@ class Session:
         return self.tree
 
     def access(self, path: str) -> Access:
-        """Call this within `reading` or `writing`, and do not keep the result."""
+        """The way to an array's values. It holds only within one `reading` or `writing`."""
         if (access := self._arrays.ready.get(path)) is not None:
             return access
         tree = self.tree
@@ -111,7 +113,7 @@ class Session:
         return self._arrays.spec(self.tree, path)
 
     def attrs(self, path: str) -> Mapping[str, Any]:
-        """The last object's are kept, or reading each in turn would list them all each time."""
+        """An object's attributes. The latest are kept, or each one read would list them all."""
         if (latest := self._latest_attrs) is None or latest[0] != path:
             latest = self._latest_attrs = path, self.tree.attrs(path)
         return latest[1]
@@ -127,7 +129,7 @@ class Session:
 
     @contextmanager
     def writing(self) -> Iterator[Tree]:
-        """If the change stops part of the way, only a rollback can end the transaction."""
+        """Around one change. If it stops part of the way, the transaction must be rolled back."""
         if not self.tree.writable:
             raise errors.ReadOnlyError(
                 f"{self.options.location!r} is open for reading here. To change it, open it with "
@@ -217,12 +219,12 @@ class Session:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy reads the last commit through a handle of its own."""
+        """Pickle as a reader of the last commit."""
         self._check_shareable("a pickled handle")
         return Session, (self._as_reader,)
 
     def _leave_parent(self) -> None:
-        """In a forked child, whose inherited locks and handles are not its own to use."""
+        """Drop, in a forked child, the locks and handles that are its parent's."""
         process.keep_alive(self._tree, self._arrays, self._latest_attrs)
         self._tree, self._latest_attrs, self.writable = None, None, False
         self.pending.leave_parent()

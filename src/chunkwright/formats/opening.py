@@ -13,6 +13,7 @@ from chunkwright.errors import (
     UnsupportedError,
 )
 from chunkwright.formats.suffixes import has_netcdf_suffix
+from chunkwright.model.appending import AppendOperations
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
 from chunkwright.model.spec import Format
@@ -57,7 +58,7 @@ def open_tree(
     durable: bool = True,
     appending: bool = False,
 ) -> Tree:
-    """`appending` is for logs, which other programs read while arrays grow."""
+    """Open or create a tree. `appending` is for logs, which others read while arrays grow."""
     if mode == "a" and not is_remote(location):
         mode = "r+" if os.path.exists(location) else "x"
     new = mode in ("w", "x")
@@ -88,6 +89,15 @@ def open_tree(
     except BaseException:
         file.close()
         raise
+
+
+def append_operations(tree: Tree) -> AppendOperations:
+    """The quickest way to append to the arrays of a writable tree."""
+    if tree.format != "hdf5":
+        return AppendOperations(tree)
+    from chunkwright.formats.hdf5.appending import Hdf5AppendOperations
+
+    return Hdf5AppendOperations(tree)
 
 
 def open_bytes(source: ByteSource) -> Tree:

@@ -6,7 +6,6 @@ from contextlib import closing, suppress
 
 from chunkwright.errors import ExistsError, UnsupportedError
 from chunkwright.formats import log_layout
-from chunkwright.formats.appending import AppendOperations, append_operations
 from chunkwright.formats.log_layout import (
     FRAMES_KEY,
     HOOMD_KEY,
@@ -17,8 +16,9 @@ from chunkwright.formats.log_layout import (
     mask_path,
     own_columns,
 )
-from chunkwright.formats.opening import open_tree
+from chunkwright.formats.opening import append_operations, open_tree
 from chunkwright.logs.settings import LogSettings
+from chunkwright.model.appending import AppendOperations
 from chunkwright.model.tree import Mode, Tree, join, split
 from chunkwright.storage.locations import is_remote
 

@@ -13,11 +13,11 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers, even_slices
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats import log_layout
-from chunkwright.formats.appending import AppendOperations
 from chunkwright.logs.frames import StoredFrames
 from chunkwright.logs.opening import make_groups
 from chunkwright.logs.settings import LogSettings
 from chunkwright.logs.types import ColumnType, DType, blank, cast, column_dtype, has_nan
+from chunkwright.model.appending import AppendOperations
 from chunkwright.model.compression import Compression
 from chunkwright.model.tree import join, split
 from chunkwright.model.types import Values

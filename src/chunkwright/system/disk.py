@@ -9,6 +9,7 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -155,10 +156,13 @@ def exchange(first: str, second: str) -> bool:
 def remove(path: str) -> None:
     """Delete a file, or a folder with all that it holds. It need not exist."""
     try:
-        if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
-        else:
+        if not stat.S_ISDIR(os.lstat(path).st_mode):
             os.unlink(path)
+            return
+        try:
+            os.rmdir(path)  # Each commit to a folder leaves an empty one, and this is one call.
+        except OSError:
+            shutil.rmtree(path)
     except FileNotFoundError:
         pass
 

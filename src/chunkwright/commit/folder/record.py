@@ -122,7 +122,7 @@ class CommitRecord:
             self._check_found(key)
 
     def apply(self, *, durable: bool, check_root: Callable[[], None] = lambda: None) -> None:
-        """`check_root` raises if another folder has taken the name, as one may during a sync."""
+        """Carry the commit out. `check_root` raises if another folder has taken the name."""
         if durable:
             disk.sync_folder(f"{self.root}/{WORK}")
         check_root()
@@ -228,7 +228,7 @@ def record_paths(root: str) -> list[str]:
 
 
 def fingerprint(path: str) -> Fingerprint | None:
-    """None if no file is there."""
+    """Sum up a file or a folder. None if no file is there."""
     content = times = count = 0
     for count, (each, found) in enumerate(_files(path), 1):
         content = crc32(os.fsencode(f"{each[len(path) :]}\0{found.st_size}\0"), content)
@@ -276,7 +276,9 @@ def is_covered(key: str, removals: Collection[str]) -> bool:
 
 
 def check_inside(root: str, key: str) -> None:
-    """`root` has no links in it."""
+    """Raise if a link leads `key` out of `root`, a real path."""
+    if not any(os.path.islink(f"{root}/{each}") for each in ancestors(key) if each):
+        return
     folder = os.path.realpath(os.path.dirname(f"{root}/{key}"))
     if not f"{folder}/".startswith(f"{root}/"):
         raise UnsupportedError(
@@ -293,7 +295,7 @@ def status(path: str) -> os.stat_result | None:
 
 
 def _alert_readers(root: str) -> None:
-    """Readers watch the folder's time, so it must move after the record and before any key."""
+    """Move the folder's time, which readers watch: after the record, and before any key."""
     seen, deadline = os.stat(root).st_mtime_ns, time.monotonic() + _TICK_SECONDS
     os.utime(root)
     while os.stat(root).st_mtime_ns == seen and time.monotonic() < deadline:

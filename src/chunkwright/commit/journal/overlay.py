@@ -199,7 +199,7 @@ class OverlaidFile:
         nbytes = min(len(data), self.committed_nbytes - offset)
         source = self.overlay.place(offset, nbytes)
         if self.custody:
-            self.custody.check_bytes()
+            self.custody.check_journal()
         disk.write(self.journal, source, data[:nbytes])
         self.overlay.add(offset, nbytes, source)
         if nbytes < len(data):

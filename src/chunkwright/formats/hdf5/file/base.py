@@ -8,12 +8,11 @@ from typing import Self
 import h5py
 
 from chunkwright.commit.journal.overlay import OverlaidFile
-from chunkwright.errors import ReadOnlyError, UnsupportedError
+from chunkwright.errors import UnsupportedError
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
 from chunkwright.model.transaction import Snapshot
-from chunkwright.model.types import Buffer
 from chunkwright.system import signals
 
 _REOPEN_TO_READ = "Commit, and open the file with mode 'r'."
@@ -23,7 +22,7 @@ class Hdf5File(Snapshot, ABC):
     """An open HDF5 file. Keep `refresh` and `close` apart from other threads' calls."""
 
     location: str
-    writable: bool
+    writable = False
     h5: h5py.File
     """After `commit`, `rollback` or `refresh` this may be another object, and its nodes dead."""
     bytes: ByteSource | None = None
@@ -53,9 +52,6 @@ class Hdf5File(Snapshot, ABC):
     def native_reader(self) -> h5py.File:
         """The last commit, read-only and `native`. It lasts as long as the transaction."""
 
-    def write_user_block(self, data: Buffer) -> None:
-        raise ReadOnlyError(f"{self.location!r} is open for reading. Open it with mode 'r+'.")
-
     @abstractmethod
     def close(self, *, commit: bool = False) -> None:
         """Let go of the file even if the commit fails. Closing again does nothing."""
@@ -68,7 +64,7 @@ class Hdf5File(Snapshot, ABC):
 
 
 class Guard:
-    """Around HDF5 calls that reach a `OverlaidFile`."""
+    """Raise, around HDF5 calls, the failures that their `OverlaidFile` could not."""
 
     def __init__(
         self, view: OverlaidFile, location: str, verb: str, remedy: str = _REOPEN_TO_READ

@@ -8,8 +8,6 @@ from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.file.reading import ReadingFile
 from chunkwright.formats.hdf5.file.writing import WritingFile
 
-__all__ = ["Hdf5File", "WritingFile", "create_file", "open_file"]
-
 Libver: TypeAlias = tuple[int, int] | tuple[str, str]
 """The oldest and newest versions of the format to use: h5f.LIBVER_* values, or h5py's names."""
 

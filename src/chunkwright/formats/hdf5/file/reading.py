@@ -27,7 +27,6 @@ _OPEN_BY_PATH = "Put it on a disk with the files that it names, and open it by i
 class SourceFile(Hdf5File):
     """HDF5 in a byte source, which it owns once it is open. It reaches no other file."""
 
-    writable = False
     has_neighbours = False
 
     def __init__(self, source: ByteSource) -> None:
@@ -53,12 +52,10 @@ class SourceFile(Hdf5File):
 class ReadingFile(Hdf5File):
     """HDF5 at a path. It stays with the file that it opened, even if another takes the name."""
 
-    writable = False
-
     def __init__(self, location: str) -> None:
         self.location = location
         self._attached = False
-        self._stock: h5py.File | None = None
+        self._native_reader: h5py.File | None = None
         self._closer: weakref.finalize[..., Hdf5File] | None = None
         self._swmr = False
         self._name, self._path, descriptor = _open(location)
@@ -95,10 +92,16 @@ class ReadingFile(Hdf5File):
     def native_reader(self) -> h5py.File:
         if self.native:
             return self.h5
-        if self._stock is None and self.bytes and locks.names(self._name, self._file.fileno()):
-            self._stock = open_native(self._name, self._watch.state, swmr=self._swmr, needed=True)
-        if self._stock is not None:
-            return self._stock
+        if (
+            self._native_reader is None
+            and self.bytes
+            and locks.names(self._name, self._file.fileno())
+        ):
+            self._native_reader = open_native(
+                self._name, self._watch.state, swmr=self._swmr, needed=True
+            )
+        if self._native_reader is not None:
+            return self._native_reader
         raise UnsupportedError(
             f"cannot follow external links or virtual datasets out of {self.location!r}: it was "
             "moved, awaits `chunkwright recover`, or is open elsewhere in this process as it was "
@@ -171,9 +174,9 @@ class ReadingFile(Hdf5File):
         attached, self._attached = self._attached, False
         if self._closer is not None:
             self._closer()
-        if self._stock is not None:
-            self._stock.close()
-            self._stock = None
+        if self._native_reader is not None:
+            self._native_reader.close()
+            self._native_reader = None
         if attached and self.native:
             close_native(self.h5)
 

@@ -4,6 +4,7 @@ import errno
 import shlex
 import struct
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from chunkwright.errors import CorruptError, FileError, FormatError
@@ -133,6 +134,7 @@ def _addresses(raw: bytes) -> tuple[int, int]:
     return (raw[9], 12) if raw[8] >= 2 else (raw[13], 24 + 4 * raw[8])
 
 
+@lru_cache(maxsize=8)  # Each commit that appends nothing seals the same stand-in again.
 def _sealed(raw: bytes) -> bytes:
     return raw[:-4] + _lookup3(raw[:-4]).to_bytes(4, "little")
 
