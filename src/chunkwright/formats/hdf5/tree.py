@@ -59,6 +59,20 @@ class Hdf5Based(Tree):
     def raw_backing(self, path: str) -> Backing:
         """An array's values as the bytes that the file holds, whatever their type."""
 
+    def inputs(self) -> Iterator[str]:
+        from chunkwright.formats.hdf5.inputs import other_files
+
+        if not self.file.has_neighbours and self.file.bytes is not None:
+            yield from self.file.bytes.inputs()
+            return
+        yield from super().inputs()
+        entries = list(self.walk())
+        links = (entry.link for entry in entries if entry.link is not None)
+        paths = [e.path for e in entries if e.kind == "array" and self.spec(e.path).elsewhere]
+        with self.file.guard():
+            arrays = [self.node(path).id.get_create_plist() for path in paths]
+        yield from other_files(self.location, links, arrays)
+
     def adopt_linked(self, copy: h5py.File) -> None:
         """Make what a clone took in from other files fit with the rest of `copy`."""
 
@@ -226,20 +240,6 @@ class Hdf5Tree(Hdf5Based):
         parent, name = split(path)
         with self.file.guard(), translated("delete", self.label(path)):
             self.own_node(parent).id.unlink(encode_text(name))
-
-    def inputs(self) -> Iterator[str]:
-        from chunkwright.formats.hdf5.inputs import other_files
-
-        if not self.file.has_neighbours and self.file.bytes is not None:
-            yield from self.file.bytes.inputs()
-            return
-        yield from super().inputs()
-        entries = list(self.walk())
-        links = (entry.link for entry in entries if entry.link is not None)
-        paths = [e.path for e in entries if e.kind == "array" and self.spec(e.path).elsewhere]
-        with self.file.guard():
-            arrays = [self.open(path).get_create_plist() for path in paths]
-        yield from other_files(self.location, links, arrays)
 
     def refresh(self) -> None:
         self._latest, self._specs, self._walks = ("", None), {}, {}

@@ -67,9 +67,6 @@ class LinkingTree(Hdf5Based):
     def raw_backing(self, path: str) -> Backing:
         return self._reader(path).raw_backing(path)
 
-    def inputs(self) -> Iterator[str]:
-        return self._hdf5.inputs()
-
     def close(self, *, commit: bool = False) -> None:
         self._hdf5.close()
 

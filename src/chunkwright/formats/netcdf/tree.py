@@ -156,9 +156,6 @@ class NetcdfTree(Hdf5Based, Participant):
     def raw_backing(self, path: str) -> Backing:
         return self._hdf5.raw_backing(self._stored(path))
 
-    def inputs(self) -> Iterator[str]:
-        return self._hdf5.inputs()
-
     def adopt_linked(self, copy: h5py.File) -> None:
         """Renumber the dimensions that came from other files, each of which counts from 0."""
         home, offsets = os.path.realpath(self.location), dict[NetcdfCatalog, int]()
