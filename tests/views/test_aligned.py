@@ -16,7 +16,7 @@ from chunkwright.errors import CorruptError
 from chunkwright.views.concat import open_joined, survey
 
 
-@pytest.fixture(params=["kept", "reopened"], autouse=True)
+@pytest.fixture(params=["kept", "reopened"])
 def small_arrays(request, monkeypatch):
     """A join keeps small arrays as it first meets them, and goes back for larger ones."""
     if request.param == "reopened":
@@ -35,7 +35,8 @@ def stored_chunks(path):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_any_parts_join_to_what_numpy_makes_of_them(tmp_path, seed):
+def test_any_parts_join_to_what_numpy_makes_of_them(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(survey, "_KEPT_NBYTES", seed // 8 * 2**16)
     rng = np.random.default_rng(seed)
     rank = int(rng.integers(1, 4))
     axis, shape = int(rng.integers(rank)), rng.integers(3, 8, rank)
@@ -80,7 +81,7 @@ def test_any_parts_join_to_what_numpy_makes_of_them(tmp_path, seed):
             np.testing.assert_array_equal(open_access(backing).read(...), whole)
 
 
-def test_stored_bytes_masks_and_holes_arrive_as_they_were(tmp_path):
+def test_stored_bytes_masks_and_holes_arrive_as_they_were(tmp_path, small_arrays):
     paths, values = [tmp_path / "a.h5", tmp_path / "b.h5"], np.arange(1, 51, dtype="i4")
     for path in paths:
         with h5py.File(path, "w") as file:
@@ -94,7 +95,8 @@ def test_stored_bytes_masks_and_holes_arrive_as_they_were(tmp_path):
 
 
 @pytest.mark.parametrize("step", [False, True])
-def test_netcdf_files_pass_their_chunks_on_in_the_order_of_time(tmp_path, step):
+def test_netcdf_files_pass_their_chunks_on_in_the_order_of_time(tmp_path, monkeypatch, step):
+    monkeypatch.setattr(survey, "_KEPT_NBYTES", 8)
     values = np.random.default_rng(0).random((20, 4, 5), "f4")
     paths = [tmp_path / f"{t}.nc" for t in range(20)]
     for t, path in enumerate(paths):
@@ -113,7 +115,7 @@ def test_netcdf_files_pass_their_chunks_on_in_the_order_of_time(tmp_path, step):
 @pytest.mark.parametrize(
     "options", [{"shards": (4, 6)}, {"zarr_format": 2, "order": "F"}], ids=["shards", "F"]
 )
-def test_zarr_stores_pass_their_chunks_on(tmp_path, options):
+def test_zarr_stores_pass_their_chunks_on(tmp_path, options, small_arrays):
     values = np.arange(55.0).reshape(11, 5)
     paths = [tmp_path / "a.zarr", tmp_path / "b.zarr"]
     for path, part in zip(paths, np.split(values, [6]), strict=True):

@@ -57,7 +57,7 @@ class TimeUnits:
     epoch_ns: int
     calendar: str
     reference: str = field(compare=False)
-    units: str = field(compare=False)
+    text: str = field(compare=False)
 
     def instants(self, counts: Values) -> list[int] | None:
         """The moment that each count stands for, or None if one is no whole nanosecond."""
@@ -85,7 +85,7 @@ class TimeUnits:
         """These units, then the same epoch in ever smaller units."""
         since = self.reference and f" since {self.reference}"
         finer = [
-            replace(self, unit_ns=unit_ns, units=name + since)
+            replace(self, unit_ns=unit_ns, text=name + since)
             for name, unit_ns in _UNITS.items()
             if unit_ns < self.unit_ns
         ]

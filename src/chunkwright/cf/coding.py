@@ -33,7 +33,7 @@ class Coding:
     """Each is a NumPy number, or None if it would change nothing."""
     missing: frozenset[Any]
     """In the held type. NaN is always missing, and is not listed."""
-    clock: TimeUnits | None
+    time_units: TimeUnits | None
     meaning: tuple[tuple[str, str], ...]
     """What no arithmetic can reconcile, such as other units and flags, as text by name."""
     unpacked: np.dtype[Any] = field(compare=False)
@@ -56,7 +56,7 @@ class Coding:
             absent = absent | (values == value)
         if self.unwritten is not None:
             absent = absent | (values == self.unwritten)
-        if self.clock is not None and self.held == "i8":
+        if self.time_units is not None and self.held == "i8":
             absent = absent | (values == np.iinfo("i8").min)  # xarray writes NaT so, undeclared.
         if self.packed:
             values = values.astype(self.unpacked)
@@ -91,11 +91,11 @@ def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any], fill: Any) -> Co
     offset = _number(attrs.get("add_offset"), neutral=0) if numeric else None
     # A calendar of the file's own has no arithmetic here, so its units must be equal.
     counted = numeric and "month_lengths" not in attrs
-    clock = parse_time_units(attrs.get("units"), attrs.get("calendar")) if counted else None
+    units = parse_time_units(attrs.get("units"), attrs.get("calendar")) if counted else None
 
     meaning = {name: attrs.get(name) for name in (*_FLAG_ATTRS, *_OWN_CALENDAR_ATTRS)}
     meaning["enum"] = sorted(dtype_metadata(dtype).get("enum", {}).items()) or None
-    if clock is None:
+    if units is None:
         meaning |= {"units": attrs.get("units"), "calendar": calendar_name(attrs.get("calendar"))}
     if not numeric:
         meaning |= {name: attrs.get(name) for name in MISSING_ATTRS}
@@ -106,7 +106,7 @@ def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any], fill: Any) -> Co
         scale,
         offset,
         _missing(attrs, stored, held) if numeric else frozenset(),
-        clock,
+        units,
         tuple((name, spell(value)) for name, value in meaning.items() if value is not None),
         _unpacked(held, scale, offset),
         default if stored.itemsize > 1 else None,

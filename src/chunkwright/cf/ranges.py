@@ -49,7 +49,7 @@ def check_stay_masked(
 ) -> None:
     """Refuse if a cell that only its own file's valid range masks would become a value."""
     limits = {coding.valid for coding in codings}
-    retimed = recoding is not None and recoding.clock is not None
+    retimed = recoding is not None and recoding.time_units is not None
     unchanged = len(limits) == 1 and not retimed
     if unchanged or limits == {(None, None)} or (recoding and recoding.masks_invalid):
         return
@@ -88,7 +88,7 @@ def check_undisputed(
 
 def _limits(name: str, values: tuple[Any, ...], coding: Coding, recoding: Recoding | None) -> Any:
     """One file's limits in the terms of the whole, or None if they have no such terms."""
-    if not values or (recoding is not None and recoding.clock is not None):
+    if not values or (recoding is not None and recoding.time_units is not None):
         return None
     # CF gives actual_range unpacked, and many writers the valid range too, in the unpacked type.
     is_unpacked = coding.packed and values[0].dtype.kind == "f" and coding.stored.kind != "f"

@@ -20,11 +20,11 @@ Slabs = Callable[[], Iterable[tuple[str, Coding, Values]]]
 
 @dataclass(frozen=True, slots=True)
 class Recoding:
-    """Unpacked values of `dtype`, with one `fill` for all that is missing, counted by `clock`."""
+    """Unpacked values of `dtype`, with one `fill` for all that is missing, in `time_units`."""
 
     dtype: np.dtype[Any]
     fill: Any = None
-    clock: TimeUnits | None = None
+    time_units: TimeUnits | None = None
     masks_invalid: bool = False
     """Values outside their own file's valid range become missing ones."""
 
@@ -34,13 +34,13 @@ class Recoding:
         values, absent = coding.decode(stored)
         if self.masks_invalid:
             absent = absent | coding.invalid(stored)
-        if self.clock is not None and coding.clock is not None:
+        if self.time_units is not None and coding.time_units is not None:
             counts, where = np.unique(values[~absent], return_inverse=True)
-            instants = coding.clock.instants(counts)
+            instants = coding.time_units.instants(counts)
             if instants is None:
                 raise DataError("a file's times changed while it was being joined. Run it again.")
             values = np.zeros(stored.shape, self.dtype)
-            values[~absent] = self.clock.counts(instants, self.dtype)[where]
+            values[~absent] = self.time_units.counts(instants, self.dtype)[where]
         values = values.astype(self.dtype, copy=False)
         if self.fill is not None:
             return np.where(absent, self.fill, values)
@@ -55,8 +55,8 @@ class Recoding:
         attrs = {name: value for name, value in original.items() if name not in replaced}
         if self.fill is not None:
             attrs = {"_FillValue": self.fill} | attrs
-        if self.clock is not None and "units" in attrs:
-            attrs["units"] = self.clock.units
+        if self.time_units is not None and "units" in attrs:
+            attrs["units"] = self.time_units.text
         return attrs
 
 
@@ -68,12 +68,12 @@ def reconcile(
     `codings` has each distinct one with a file that uses it, that of the first file first.
     Times are given in `unit_ns` or a finer unit, if that is named.
     """
-    clocks = {coding.clock for coding in codings}
-    too_coarse = any(clock and unit_ns and clock.unit_ns > unit_ns for clock in clocks)
+    all_units = {coding.time_units for coding in codings}
+    too_coarse = any(units and unit_ns and units.unit_ns > unit_ns for units in all_units)
     # Writers choose between int64 and float64 times file by file, as the values demand.
-    mixed = None not in clocks and any(c.held == "i8" for c in codings)
+    mixed = None not in all_units and any(c.held == "i8" for c in codings)
     mixed = mixed and any(coding.held.kind == "f" for coding in codings)
-    retime = len(clocks) > 1 or too_coarse or mixed
+    retime = len(all_units) > 1 or too_coarse or mixed
     if len(codings) == 1 and not retime:
         return None
     check_meanings(path, codings)
@@ -103,9 +103,9 @@ def check_meanings(path: str, codings: Mapping[Coding, str]) -> None:
     """Refuse codings that no arithmetic can reconcile, such as other units or flags."""
 
     def units(coding: Coding) -> str | None:
-        return repr(coding.clock.units) if coding.clock else dict(coding.meaning).get("units")
+        return repr(coding.time_units.text) if coding.time_units else _meaning("units", coding)
 
-    if len({coding.clock is None for coding in codings}) > 1:
+    if len({coding.time_units is None for coding in codings}) > 1:
         _refuse(path, codings, "units", units)
     for name in dict.fromkeys(name for coding in codings for name, _ in coding.meaning):
         if len({_meaning(name, coding) for coding in codings}) > 1:
@@ -142,27 +142,28 @@ def _retimed(
     unit_ns: int | None,
 ) -> Recoding:
     """The first file's units and type if they hold every moment, or else the nearest that do."""
-    clocks = [coding.clock for coding in codings if coding.clock is not None]
-    span, any_absent = TimeSpan(clocks[0].epoch_ns), False
+    all_units = [coding.time_units for coding in codings if coding.time_units is not None]
+    span, any_absent = TimeSpan(all_units[0].epoch_ns), False
     earliest = math.inf
-    candidates = _candidates(clocks[0], dtype, unit_ns or clocks[0].unit_ns)
+    candidates = _candidates(all_units[0], dtype, unit_ns or all_units[0].unit_ns)
     for location, coding, stored in slabs():
         values, absent = coding.decode(stored)
-        instants = coding.clock.instants(np.unique(values[~absent])) if coding.clock else None
+        units = coding.time_units
+        instants = units.instants(np.unique(values[~absent])) if units else None
         if instants is not None:
             span.add(instants)
             candidates = [each for each in candidates if span.fits(each[0].unit_ns, each[1])]
         if instants is None or not candidates:
             raise DataError(
                 f"cannot join {path!r}: its times in {location!r} cannot be given exactly in "
-                f"{clocks[0].units!r} or any finer unit. Give all the files the same time units."
+                f"{all_units[0].text!r} or any finer unit. Give all the files the same time units."
             )
         any_absent, earliest = any_absent or bool(absent.any()), min([earliest, *instants])
-    if not all(clocks[0].shares_dates(clock, earliest) for clock in clocks):
-        _refuse(path, codings, "calendar", lambda coding: coding.clock and coding.clock.calendar)
-    clock, dtype = candidates[0]
+    if not all(all_units[0].shares_dates(units, earliest) for units in all_units):
+        _refuse(path, codings, "calendar", lambda c: c.time_units and c.time_units.calendar)
+    units, dtype = candidates[0]
     fill = dtype.type("nan" if dtype.kind == "f" else np.iinfo(dtype).min)
-    return Recoding(dtype, fill if any_absent else None, clock)
+    return Recoding(dtype, fill if any_absent else None, units)
 
 
 def _candidates(
@@ -171,8 +172,8 @@ def _candidates(
     kinds = ("f8", "i8") if dtype.kind == "f" else ("i8",)
     # The least integer may be needed for what is missing, and for an unsigned type that is zero.
     dtypes = [*([] if dtype.kind == "u" else [dtype]), *map(np.dtype, kinds)]
-    clocks = [clock for clock in first.and_finer() if clock.unit_ns <= unit_ns]
-    return [(clock, each) for clock in clocks for each in dtypes]
+    all_units = [units for units in first.and_finer() if units.unit_ns <= unit_ns]
+    return [(units, each) for units in all_units for each in dtypes]
 
 
 def _refuse(

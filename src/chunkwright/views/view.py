@@ -104,22 +104,24 @@ class FileView(View):
     It goes stale if a file changes after `inputs` first named it, and added it to `stamps`.
     """
 
+    _tree: Tree | None
+
     def __init__(self, location: str, stamps: Stamps | None = None) -> None:
         self.sources = []
         self.location = absolute(location)  # A worker may have another working directory.
         self._stamps = Stamps() if stamps is None else stamps
         self._inputs: list[str] = []
-        self._opened: tuple[process.Owner, Tree] | None = None
-        self._opening = threading.Lock()
+        self._start()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FileView, (self.location,)
 
     def source_of(self, path: str) -> Tree:
+        if not self._owner.is_current:
+            self._start()
         with self._opening:
-            if self._opened is None or not self._opened[0].is_current:
-                self._opened = process.Owner(), cf_view(open_tree(self.location))
-            return self._opened[1]
+            self._tree = self._tree or cf_view(open_tree(self.location))
+            return self._tree
 
     def own_backing(self, path: str) -> Backing:
         return self.source_of(path).own_backing(path)
@@ -135,6 +137,10 @@ class FileView(View):
         return Stamps({name: self._stamps[name] for name in self._inputs}).changed() is not None
 
     def release(self) -> None:
-        opened, self._opened = self._opened, None
-        if opened is not None and opened[0].is_current:
-            opened[1].close()
+        tree, self._tree = self._tree, None
+        if tree is not None and self._owner.is_current:
+            tree.close()
+
+    def _start(self) -> None:
+        self._owner, self._opening = process.Owner(), threading.Lock()
+        self._tree = None

@@ -40,10 +40,10 @@ def coordinate_range(
     ends = np.array([values.min(), values.max()])
     low, high = ends.tolist() if ends.dtype.kind in "iuf" else ends
     text = f"{values[0]} to {values[-1]}"
-    if clock := coding.clock:
-        unrounded = [clock.epoch_ns + Fraction(end) * clock.unit_ns for end in (low, high)]
-        low, high = clock.instants(ends) or unrounded
-        text += f" {clock.units}"
+    if units := coding.time_units:
+        unrounded = [units.epoch_ns + Fraction(end) * units.unit_ns for end in (low, high)]
+        low, high = units.instants(ends) or unrounded
+        text += f" {units.text}"
     direction = int(values[-1] > values[0]) - int(values[-1] < values[0])
     return CoordinateRange(location, low, high, direction, text)
 

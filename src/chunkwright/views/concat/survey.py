@@ -234,7 +234,9 @@ class Survey:
                     stored_count=backing.stored_count(),
                     remote=backing.remote,
                 )
-                if (nbytes := layout.grid.count * (layout.chunk_nbytes + _PAYLOAD_NBYTES)) <= room:
+                nbytes = layout.grid.count * (layout.chunk_nbytes + _PAYLOAD_NBYTES)
+                aligned = piece.step or not piece.length % layout.chunks[self.axes[path]]
+                if aligned and nbytes <= room:
                     payloads, masks = backing.fetch(layout.grid.touched(whole))
                     own = [None if each is None else bytes(each) for each in payloads]
                     piece, room = piece._replace(chunks=Encoded(own, masks)), room - nbytes
@@ -363,9 +365,9 @@ def _digest(tree: Tree, path: str, coding: Coding) -> bytes:
             values, absent = coding.decode(stored)
             values = values[~absent]
             digest.update(absent.tobytes())
-            if coding.clock is not None:
-                moments = coding.clock.instants(values) or (coding.clock, values.tolist())
-                digest.update(repr((coding.clock.calendar, moments)).encode())
+            if coding.time_units is not None:
+                moments = coding.time_units.instants(values) or (coding.time_units, values.tolist())
+                digest.update(repr((coding.time_units.calendar, moments)).encode())
             else:
                 rounded = values.astype("f8") + 0.0  # Adding zero makes -0.0 into 0.0.
                 digest.update(rounded.tobytes())

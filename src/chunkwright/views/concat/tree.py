@@ -217,7 +217,7 @@ class ConcatView(View):
         for path in sorted(self._disputed):
             losses.add(_DISPUTED, path)
         for path, array in self._arrays.items():
-            if array.recoding is not None and array.recoding.clock is None:
+            if array.recoding is not None and array.recoding.time_units is None:
                 losses.add(_RECODED.format(array.recoding.dtype), path)
         for path, names in differing_attrs.items():
             is_array = self.kind(path) == "array"
@@ -235,9 +235,9 @@ def _absent(summary: PartSummary, path: str, like: Piece) -> Piece:
 
 def _share_unit(pair: Sequence[JoinedArray]) -> None:
     """Give a time and its bounds one unit, if either needs a finer one than it had."""
-    while any(array.recoding and array.recoding.clock for array in pair):
+    while any(array.recoding and array.recoding.time_units for array in pair):
         first, second = (
-            (a.recoding and a.recoding.clock) or a.pieces[0].coding.clock for a in pair
+            (a.recoding and a.recoding.time_units) or a.pieces[0].coding.time_units for a in pair
         )
         if first is None or second is None or first.unit_ns == second.unit_ns:
             return

@@ -23,9 +23,9 @@ def test_a_converted_time_is_the_moment_that_cftime_reads(first, second, calenda
     source, target = parse_time_units(first, calendar), parse_time_units(second, calendar)
     instants, span = source.instants(np.array([count])), TimeSpan(target.epoch_ns)
     span.add(instants)
-    clock = next(each for each in target.and_finer() if span.fits(each.unit_ns, np.dtype("i8")))
-    converted = clock.counts(instants, np.dtype("i8"))[0]
-    assert cftime.num2date(converted, clock.units, calendar) == cftime.num2date(
+    units = next(each for each in target.and_finer() if span.fits(each.unit_ns, np.dtype("i8")))
+    converted = units.counts(instants, np.dtype("i8"))[0]
+    assert cftime.num2date(converted, units.text, calendar) == cftime.num2date(
         count, first, calendar
     )
 
@@ -41,7 +41,7 @@ def test_a_converted_time_is_the_moment_that_cftime_reads(first, second, calenda
         ("K", None),
     ],
 )
-def test_units_with_no_exact_meaning_are_no_clock(text, calendar):
+def test_units_with_no_exact_meaning_are_not_parsed(text, calendar):
     assert parse_time_units(text, calendar) is None
 
 
