@@ -57,7 +57,7 @@ def _zarr_groups(tree: Tree) -> Iterator[Census]:
     document = "zarr.json" if tree.format == "zarr3" else ".zattrs"
     for group in groups:
         folders = [under(group[1:], name) for name in store.folders(group[1:])]
-        found = store.excerpts([(under(folder, document), [(0, 1)]) for folder in folders])
+        found = store.sources([under(folder, document) for folder in folders])
         yield Census(len(folders), sum(each.nbytes for each in found if each))
         paths = (f"/{under(group[1:], name)}" for name in tree.children(group))
         groups += [path for path in paths if tree.kind(path) == "group"]

@@ -70,8 +70,11 @@ class KeyStore(ABC):
 
     def source(self, key: str) -> "StoredValue | None":
         """A value as it is now, or None if there is none."""
-        found = self.excerpt(key, _PROBE)
-        return found and StoredValue(self, key, found)
+        return self.sources([key])[0]
+
+    def sources(self, keys: Sequence[str]) -> "list[StoredValue | None]":
+        found = zip(keys, self.excerpts([(key, _PROBE) for key in keys]), strict=True)
+        return [excerpt and StoredValue(self, key, excerpt) for key, excerpt in found]
 
     def holder(self, key: str) -> str:
         """The absolute name of the file or object in which a value lies."""
@@ -84,7 +87,7 @@ class KeyStore(ABC):
     def states(self, folder: str) -> Iterator[tuple[str, int, str]]:
         """As `sizes`, with text that differs once a value has been replaced."""
         for key, nbytes in self.sizes(folder):
-            found = self.excerpt(key, _PROBE)
+            found = self.source(key)
             yield key, nbytes, str(found and found.identity)
 
     @abstractmethod

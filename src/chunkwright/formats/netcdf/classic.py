@@ -40,41 +40,6 @@ class ClassicVariable:
     """The size of one record of a record variable, or of the whole of any other, unpadded."""
 
 
-@dataclass(frozen=True, slots=True)
-class ClassicHeader:
-    dimensions: dict[str, Dimension]
-    attrs: dict[str, Any]
-    variables: dict[str, ClassicVariable]
-    record_nbytes: int
-
-    def shape(self, variable: ClassicVariable) -> Shape:
-        return tuple(self.dimensions[name].length for name in variable.dims)
-
-
-def read_header(source: ByteSource) -> ClassicHeader:
-    parser = _Parser(source)
-    record_count = parser.record_count()
-    lengths = parser.dimensions()
-    attrs = parser.attributes()
-    variables = parser.variables(lengths)
-
-    records = [variable for variable in variables.values() if variable.is_record]
-    # A lone record variable is the one case in which records are not padded.
-    pad = _padded if len(records) > 1 else int
-    record_nbytes = sum(pad(variable.part_nbytes) for variable in records)
-    if record_count is None:
-        record_count = _whole_records(records, record_nbytes, parser.file_nbytes)
-    dimensions = {
-        name: Dimension(length or record_count, unlimited=not length)
-        for name, length in lengths.items()
-    }
-    for name, variable in variables.items():
-        parser.check_extent(
-            name, variable, record_count if variable.is_record else 1, record_nbytes
-        )
-    return ClassicHeader(dimensions, attrs, variables, record_nbytes)
-
-
 def _padded(nbytes: int) -> int:
     return nbytes + -nbytes % 4
 
@@ -239,26 +204,41 @@ class ClassicTree(Tree):
     def __init__(self, source: ByteSource) -> None:
         """It owns `source` once it is open."""
         self.location, self._source = source.location, source
-        self._header = read_header(source)
+        parser = _Parser(source)
+        count, lengths = parser.record_count(), parser.dimensions()
+        self._attrs, self._variables = parser.attributes(), parser.variables(lengths)
+        records = [variable for variable in self._variables.values() if variable.is_record]
+        # A lone record variable is the one case in which records are not padded.
+        pad = _padded if len(records) > 1 else int
+        self._record_nbytes = sum(pad(variable.part_nbytes) for variable in records)
+        if count is None:
+            count = _whole_records(records, self._record_nbytes, parser.file_nbytes)
+        self._dimensions = {
+            name: Dimension(length or count, unlimited=not length)
+            for name, length in lengths.items()
+        }
+        for name, variable in self._variables.items():
+            parts = count if variable.is_record else 1
+            parser.check_extent(name, variable, parts, self._record_nbytes)
 
     def kind(self, path: str) -> Kind | None:
         if path == "/":
             return "group"
-        return "array" if path[1:] in self._header.variables else None
+        return "array" if path[1:] in self._variables else None
 
     def children(self, path: str) -> list[str]:
-        return list(self._header.variables)
+        return list(self._variables)
 
     def dimensions(self, path: str) -> Mapping[str, Dimension]:
-        return self._header.dimensions
+        return self._dimensions
 
     def attrs(self, path: str) -> Mapping[str, Any]:
-        return self._header.attrs if path == "/" else self._variable(path).attrs
+        return self._attrs if path == "/" else self._variable(path).attrs
 
     def spec(self, path: str) -> ArraySpec:
         """A variable's spec, with a native dtype as netCDF4 gives it."""
         variable = self._variable(path)
-        shape = self._header.shape(variable)
+        shape = self._shape(variable)
         return ArraySpec(
             shape,
             variable.dtype.newbyteorder("="),
@@ -270,14 +250,14 @@ class ClassicTree(Tree):
 
     def describe(self, path: str) -> Description:
         variable = self._variable(path)
-        nbytes = math.prod(self._header.shape(variable)) * variable.dtype.itemsize
+        nbytes = math.prod(self._shape(variable)) * variable.dtype.itemsize
         return Description("records" if variable.is_record else "contiguous", (), nbytes, "fast")
 
     def backing(self, path: str, *, library: bool = False) -> FlatBacking:
         variable = self._variable(path)
-        shape = self._header.shape(variable)
+        shape = self._shape(variable)
         unit = slab(shape, MiB // variable.dtype.itemsize)
-        step_nbytes = self._header.record_nbytes
+        step_nbytes = self._record_nbytes
         interleaved = variable.is_record and step_nbytes != variable.part_nbytes
         return FlatBacking(
             f"{path!r} in {self.location!r}",
@@ -293,10 +273,13 @@ class ClassicTree(Tree):
     def close(self, *, commit: bool = False) -> None:
         self._source.close()
 
+    def _shape(self, variable: ClassicVariable) -> Shape:
+        return tuple(self._dimensions[name].length for name in variable.dims)
+
     def _variable(self, path: str) -> ClassicVariable:
         if self.kind(path) != "array":
             raise MissingObjectError(f"there is no variable {path!r} in {self.location!r}.")
-        return self._header.variables[path[1:]]
+        return self._variables[path[1:]]
 
 
 def _fill(variable: ClassicVariable) -> Values:

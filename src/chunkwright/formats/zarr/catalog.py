@@ -89,7 +89,7 @@ class ZarrCatalog:
             return not folder and self.consolidate_new
         if self.zarr_format == 3:
             return node.document.get("consolidated_metadata") is not None
-        return self.store.excerpt(under(folder, ".zmetadata"), [(0, 1)]) is not None
+        return self.store.source(under(folder, ".zmetadata")) is not None
 
     def _consolidated(self, folder: str, top: ZarrNode) -> dict[str, Json]:
         if self.zarr_format == 2:

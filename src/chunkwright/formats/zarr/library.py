@@ -160,7 +160,7 @@ class _Adapter(Store):
         return [await self.get(key, prototype, wanted) for key, wanted in key_ranges]
 
     async def exists(self, key: str) -> bool:
-        return self._store.excerpt(self._only_key or key, [(0, 1)]) is not None
+        return self._store.source(self._only_key or key) is not None
 
     async def set(self, key: str, value: Any) -> None:
         self._store.put(self._only_key or key, [value.to_bytes()])

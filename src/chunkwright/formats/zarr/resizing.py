@@ -49,8 +49,8 @@ def _units_beyond(store: KeyStore, meta: ArrayMeta, kept: Box) -> Iterator[Coord
     ]
     if sum(Grid(margin.shape, grid.chunks).count for margin in margins) <= _MOST_PROBES:
         tried = sorted({tuple(row) for margin in margins for row in grid.touched(margin).tolist()})
-        found = store.excerpts([(meta.keys.key(coord), [(0, 1)]) for coord in tried])
-        return (coord for coord, excerpt in zip(tried, found, strict=True) if excerpt is not None)
+        found = store.sources([meta.keys.key(coord) for coord in tried])
+        return (coord for coord, value in zip(tried, found, strict=True) if value is not None)
     coords = meta.keys.stored(store, grid.counts)
     return map(tuple, coords[((coords + 1) * grid.chunks > kept.stop).any(axis=1)].tolist())
 

@@ -16,7 +16,7 @@ from chunkwright.formats.zarr.shard_index import IndexFormat, Table
 from chunkwright.model.backing import Encoded
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.chunk_map import ChunkIndex, ChunkMap, chunk_numbers
-from chunkwright.model.grid import Grid
+from chunkwright.model.grid import Grid, group_rows
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Buffer, Coord, Coords
 from chunkwright.storage.keys import Excerpt, KeyStore, ReplacedError, StoredValue
@@ -94,9 +94,11 @@ class ShardedChunks(KeyedChunks):
         if (index := self._cache.get(key) or self._indexes([key])[0]) is None:
             return None, 0
         offset, nbytes = index.range_of(list(map(operator.mod, coord, counts)))
-        if nbytes > 0:
-            with suppress(ReplacedError):
+        try:
+            if nbytes > 0:
                 return index.source.read(offset, nbytes), 0
+        except ReplacedError:
+            self._cache.pop(key, None)
         return self.fetch(np.array([coord], np.int64)).payloads[0], 0
 
     def chunk_map(self, coords: Coords) -> ChunkMap:
@@ -154,10 +156,7 @@ class ShardedChunks(KeyedChunks):
             return []
         shards, inner = np.divmod(coords, np.array(self._format.counts, np.int64))
         slots = chunk_numbers(inner, self._format.counts)
-        groups = [np.arange(len(coords))]
-        if (shards != shards[0]).any():
-            order = np.lexsort(shards.T[::-1])
-            groups = np.split(order, np.flatnonzero(np.diff(shards[order], axis=0).any(axis=1)) + 1)
+        groups = group_rows(shards) if (shards != shards[0]).any() else [np.arange(len(coords))]
         places = [tuple(shards[rows[0]].tolist()) for rows in groups]
         return [
             _Share(self._keys.key(place), place, rows, slots[rows])
