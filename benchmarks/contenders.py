@@ -55,13 +55,15 @@ def rechunk_ours(source, chunks, *options):
 def nccopy(source, chunks, level=4):
     """Its chunk cache holds the whole output. With less, it encodes each chunk many times."""
     shape = ",".join(_by_dim("{}/{}", chunks))
-    return Command("nccopy", "-c", shape, "-d", level, "-s", "-h", "1G", "-e", 5003, source)
+    # Without -M it ignores a chunk shape of under 8 kB.
+    options = ["-M", 1, "-d", level, "-s", "-h", "1G", "-e", 5003]
+    return Command("nccopy", "-c", shape, *options, source)
 
 
-def h5repack(source, chunks, buffer_mib=1024):
-    """It decodes a source of maps once for each bufferful of series."""
+def h5repack(source, chunks):
+    """Its buffer, in MiB, holds the whole array. With less, it decodes each map many times."""
     layout = f"a:CHUNK={'x'.join(map(str, chunks))}"
-    return Command("h5repack", "-l", layout, source, H5TOOLS_BUFSIZE=buffer_mib)
+    return Command("h5repack", "-l", layout, source, H5TOOLS_BUFSIZE=1024)
 
 
 def ncks(source, chunks):

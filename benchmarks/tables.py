@@ -88,6 +88,8 @@ def _extras(result):
 
 
 def ratio(value):
+    if value < 0.1:
+        return f"{value:.2g}x"
     return f"{value:,.0f}x" if value >= 10 else f"{value:.1f}x" if value >= 2 else f"{value:.2f}x"
 
 

@@ -46,7 +46,7 @@ def stack():
     """Photon counts on a detector, with a ring."""
     y, x = np.ogrid[-256:256, -256:256]
     rate = 3 + 40 * np.exp(-(((np.hypot(y, x) - 150) / 20) ** 2))
-    counts = np.random.default_rng(0).poisson(rate, (shrunk(120), 512, 512))
+    counts = np.random.default_rng(0).poisson(rate, (max(shrunk(120), 12), 512, 512))
     return Data(("frame", "y", "x"), counts.astype("u2"))
 
 

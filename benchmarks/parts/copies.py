@@ -61,9 +61,10 @@ def rechunk_gzip1():
 def rechunk_bounded():
     """Rechunk winds to series in 150 MB.
 
-    nccopy is left out: with a cache smaller than the output, it encodes each chunk many times.
+    No peer can be held to that: nccopy would encode each chunk many times, and h5repack loads an
+    array of this size whole, whatever its buffer.
     """
-    peers = {"h5repack": partial(contenders.h5repack, buffer_mib=110)}
+    peers = {"nccopy with no budget": contenders.nccopy}
     return _to_series(netcdf_maps("winds"), "series.nc", ["--memory", "150MB"], peers)
 
 
@@ -185,7 +186,7 @@ def rechunk_chunks(count):
     source, values = small_chunks(count)
     commands = {
         OURS: chunkwright("rechunk", "--chunks", "10x6400", source),
-        "h5repack": contenders.h5repack(source, (10, 6400), buffer_mib=1),
+        "h5repack": contenders.h5repack(source, (10, 6400)),
     }
     return Race(commands, holds(values, (10, 6400)), "rows.h5")
 

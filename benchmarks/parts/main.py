@@ -62,6 +62,7 @@ def rechunk(name):
     commands = {
         OURS: contenders.rechunk_ours(source, series(values)),
         "nccopy": contenders.nccopy(source, series(values)),
+        "h5repack": contenders.h5repack(source, series(values)),
     }
     return Race(commands, holds(values, series(values)), "series.nc")
 
