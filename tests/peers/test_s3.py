@@ -5,9 +5,10 @@ import multiprocessing
 import os
 import pickle
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import h5py
 import numpy as np
 import pytest
 import zarr
@@ -27,6 +28,7 @@ from chunkwright.errors import (
     PermissionDeniedError,
     UnsupportedError,
 )
+from chunkwright.formats.opening import open_bytes
 from chunkwright.formats.zarr.opening import is_zarr, recover_zarr
 from chunkwright.formats.zarr.tree import open_zarr
 from chunkwright.storage.s3.bucket import Bucket
@@ -97,6 +99,23 @@ def test_we_read_what_zarr_python_uploaded(s3, index):
         assert len(tree.backing("/a").stored()) == 6
     with opened(f"{s3.url}/a/") as tree:
         assert open_access(tree.backing("/")).read((2, 5)) == VALUES[2, 5]
+
+
+def test_an_hdf5_object_is_a_byte_source_whose_chunks_come_together(s3, proxy, tmp_path):
+    values = np.arange(64_000, dtype="f4").reshape(64, 1000)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", data=values, chunks=(1, 1000))
+    s3.client().put("a.h5", (tmp_path / "a.h5").read_bytes())
+    with closing(open_bytes(Bucket(s3.url).source("a.h5"))) as tree:
+        assert list(tree.inputs()) == [f"{s3.url}/a.h5"]
+        assert (read(tree, "/a") == values).all()
+        coords, requests = (backing := tree.backing("/a")).stored(), []
+        proxy.fault = requests.append
+        assert b"".join(backing.fetch(coords).payloads) == values.tobytes()
+        assert len(requests) == 1
+        s3.client().put("a.h5", (tmp_path / "a.h5").read_bytes()[:-1] + b"\1")
+        with pytest.raises(FileError, match="was replaced"):
+            backing.fetch(coords)
 
 
 def test_the_command_rechunks_to_within_and_from_s3(s3, tmp_path):
