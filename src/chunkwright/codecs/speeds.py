@@ -12,6 +12,10 @@ LEVEL_RATES = {
 }
 """Bytes encoded a second, at each level and at those between it and the one before."""
 
+FLAT_RATE = 4e9
+LIBRARY_RATE = 200e6
+"""Bytes a second where no codec of ours runs: in contiguous arrays, and through a library."""
+
 ISAL_RATE = 1100e6
 ISAL_RUNS_RATE = 1050e6
 """ISA-L's two ways to deflate, which tuning may take in place of a level."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkwright.codecs.speeds import FLAT_RATE, LIBRARY_RATE
 from chunkwright.engine.access import Access
 from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.ragged import RaggedReader
@@ -25,8 +26,6 @@ Advance = Callable[[float], object]
 _OBJECT_NBYTES = 256
 """A guess at what a string or a ragged row takes in memory."""
 
-_FLAT_RATE = 4e9
-_LIBRARY_RATE = 200e6
 _STEP_NBYTES = 256 * 2**20
 """Progress is reported at least this often."""
 
@@ -214,7 +213,7 @@ def _touching(coords: Coords, box: Box, grid: Grid) -> Coords:
 def _endpoint(end: Blueprint, *, writing: bool) -> Endpoint:
     layout = end.layout
     if end.pipeline is None:
-        rate = _FLAT_RATE if end.flat else _LIBRARY_RATE
+        rate = FLAT_RATE if end.flat else LIBRARY_RATE
         return Endpoint(layout.chunks, item_nbytes(layout.dtype), rate, layout.shards, library=True)
     rate = end.pipeline.encode_rate if writing else end.pipeline.decode_rate
     return Endpoint(layout.chunks, layout.dtype.itemsize, rate, layout.shards, end.remote)
