@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from chunkwright.geometry.types import Buffer, Coords, Shape, Values
+from chunkwright.model.types import Buffer, Coords, Shape, Values
 
 def scatter(
     chunks: Sequence[Buffer], chunk_shape: Shape, origins: Coords, out: Values, shuffled: bool, /

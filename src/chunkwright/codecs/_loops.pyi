@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from chunkwright.geometry.types import Buffer
+from chunkwright.model.types import Buffer
 
 def inflate_all(
     function: int, state: int, payloads: Sequence[Buffer], staging: memoryview, /

@@ -40,9 +40,8 @@ class ArraySpec:
         cls, shape: Shape, dtype: np.dtype[Any], chunks: Shape | None = None, **others: Any
     ) -> "ArraySpec":
         """A spec whose axes have no names and cannot grow, unless `others` says so."""
-        return cls(
-            shape, dtype, chunks, **{"dims": (None,) * len(shape), "maxshape": shape} | others
-        )
+        others = {"dims": (None,) * len(shape), "maxshape": shape, **others}
+        return cls(shape, dtype, chunks, **others)
 
     @property
     def nbytes(self) -> int:

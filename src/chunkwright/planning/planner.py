@@ -130,7 +130,7 @@ def choose_chunks(
     ones, by codec. Other codecs cost what `speed_of` says of their name.
     """
     variables = [each for each in variables if each.spec.shape]
-    planner = _Planner(variables, request, models or {})
+    planner = _ChunkPlanner(variables, request, models or {})
     dims = dims or {}
     if not planner.variables:
         method = "default"
@@ -169,7 +169,7 @@ def _letters(variables: Sequence[Variable]) -> set[str | None]:
     return {each.spec.dims[-1] for each, spells in pairs if spells} - others
 
 
-class _Planner:
+class _ChunkPlanner:
     def __init__(
         self, variables: list[Variable], request: PlanRequest, models: Mapping[str, Calibration]
     ) -> None:

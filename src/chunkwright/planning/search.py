@@ -40,7 +40,7 @@ def best_chunks(workload: Workload, sizes: SizeRange, prefer: Sequence[Shape] = 
     """
     if math.prod(workload.shape) * workload.itemsize <= sizes.low:
         return workload.shape
-    best = _into_range(_Search(workload, sizes).descend(), workload, sizes)
+    best = _into_range(_ShapeSearch(workload, sizes).descend(), workload, sizes)
     for chunks in prefer:
         if _in_range(chunks, workload, sizes) and (
             workload.mean_seconds(chunks) <= _AS_GOOD * workload.mean_seconds(best)
@@ -51,14 +51,14 @@ def best_chunks(workload: Workload, sizes: SizeRange, prefer: Sequence[Shape] = 
 
 def candidates(workload: Workload, sizes: SizeRange) -> Iterator[Shape]:
     """A broad sample of the shapes within `sizes`, fastest first."""
-    search = _Search(workload, sizes)
+    search = _ShapeSearch(workload, sizes)
     picks = search.coarse()
     scores = search.scores(picks)
     for index in np.argsort(scores, kind="stable")[: np.count_nonzero(scores < _OUT_OF_RANGE / 2)]:
         yield search.shape(_point(picks, int(index)))
 
 
-class _Search:
+class _ShapeSearch:
     def __init__(self, workload: Workload, sizes: SizeRange) -> None:
         self._workload = workload
         self._low = sizes.low / workload.itemsize
