@@ -72,5 +72,5 @@ def iter_blocks(array: StoredArray) -> Iterator[tuple[tuple[slice, ...], Values]
 def _grid(array: StoredArray) -> Grid:
     """The grid of blocks. An array without chunks is cut into slabs, to fit in memory too."""
     spec = array._spec
-    whole = tuple(max(length, 1) for length in spec.shape)
-    return Grid(spec.shape, spec.chunks or slab(whole, _SLAB_NBYTES // max(spec.dtype.itemsize, 1)))
+    cells = _SLAB_NBYTES // max(spec.dtype.itemsize, 1)
+    return Grid(spec.shape, spec.chunks or slab(spec.whole, cells))

@@ -12,6 +12,8 @@ Structure: TypeAlias = Mapping[str, ArraySpec | Entry]
 
 
 class Mismatch(NamedTuple):
+    """One way in which two trees differ in structure at `path`."""
+
     path: str
     aspect: Literal["kind", "link", "dims", "shape"]
     first: object
