@@ -28,8 +28,8 @@ from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.libhdf5.objects import link_names, text
+from chunkwright.formats.hdf5.libhdf5.shrinking import shrink_sparse
 from chunkwright.formats.hdf5.regions import absent_sources, is_home
-from chunkwright.formats.hdf5.shrinking import shrink_sparse
 from chunkwright.formats.hdf5.walk import Follow, kind_of, walk
 from chunkwright.model.backing import Backing
 from chunkwright.model.dtypes import encode_text

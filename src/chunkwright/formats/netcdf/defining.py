@@ -10,6 +10,7 @@ from h5py import h5ds, h5t
 from chunkwright.cf.fills import default_fill
 from chunkwright.errors import DataError, ExistsError, OptionError, UnsupportedError
 from chunkwright.formats.hdf5.create import create_dataset
+from chunkwright.formats.hdf5.libhdf5.scales import Attachments
 from chunkwright.formats.netcdf.catalog import (
     COORDINATES,
     DIMENSION_NUMBER,
@@ -26,7 +27,6 @@ from chunkwright.formats.netcdf.data_model import (
     outside_model,
     type_fault,
 )
-from chunkwright.formats.netcdf.scales import Attachments
 from chunkwright.model.dtypes import TEXT, dtype_metadata, is_text
 from chunkwright.model.spec import ArraySpec, Dimension
 from chunkwright.model.tree import Entry, join, split

@@ -15,9 +15,10 @@ from chunkwright.cf.fills import FILL_VALUE, as_cell, default_fill
 from chunkwright.errors import DataError, Error, MissingObjectError, OptionError
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, translated
 from chunkwright.formats.hdf5.libhdf5.objects import text
+from chunkwright.formats.hdf5.libhdf5.scales import Attachments
+from chunkwright.formats.hdf5.libhdf5.shrinking import is_costly
 from chunkwright.formats.hdf5.regions import is_home
 from chunkwright.formats.hdf5.scanning import open_root
-from chunkwright.formats.hdf5.shrinking import is_costly
 from chunkwright.formats.hdf5.tree import Hdf5Based, Hdf5Tree
 from chunkwright.formats.hdf5.walk import walk
 from chunkwright.formats.netcdf.attributes import NetcdfAttributes, storable
@@ -41,7 +42,6 @@ from chunkwright.formats.netcdf.data_model import (
 from chunkwright.formats.netcdf.defining import Definer, NamedTypes, check_name
 from chunkwright.formats.netcdf.probing import is_netcdf, longest_unlimited, unlimited_lengths
 from chunkwright.formats.netcdf.regions import Decoded, Padded
-from chunkwright.formats.netcdf.scales import Attachments
 from chunkwright.model.backing import Backing, RegionBacking
 from chunkwright.model.dtypes import TEXT, encode_text, enum_dtype, is_text
 from chunkwright.model.grid import Grid

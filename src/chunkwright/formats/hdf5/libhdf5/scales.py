@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5ds, h5s, h5t
 
-from chunkwright.formats.hdf5.libhdf5.capi import call, object_header, pointer  # noqa: TID251
+from chunkwright.formats.hdf5.libhdf5.capi import call, object_header, pointer
 
 _USERS = b"REFERENCE_LIST"
 _USER = np.dtype([("address", "u8"), ("axis", "u4")], align=True)
