@@ -30,6 +30,8 @@ _MOST_READ_NBYTES = 256 * MiB
 
 @dataclass(frozen=True, slots=True)
 class Demonstration:
+    """What the demo did and measured."""
+
     location: str | None
     """None for the synthetic field."""
     path: str
@@ -104,7 +106,7 @@ def demonstrate(location: str | None, *, scratch: str | None, progress: bool) ->
 
 
 def _largest(tree: Tree) -> str:
-    """Chunks matter most where there are several long axes, and values are stored."""
+    """The array whose chunks matter most: it stores values, and has several long axes."""
     worth = {}
     for path in (entry.path for entry in tree.walk() if entry.kind == "array"):
         spec = tree.spec(path)
@@ -129,7 +131,7 @@ def _costliest_axis(spec: ArraySpec) -> int:
 
 
 def _write_field(location: str) -> str:
-    """One map to a chunk, as a model writes its output."""
+    """Write a synthetic field with one map to a chunk, as a model writes its output."""
     steps, rows, columns = _FIELD.values()
     lat, lon = np.linspace(-90, 90, rows), np.linspace(0, 360, columns, endpoint=False)
     climate = 250 + 45 * np.cos(np.radians(lat))[:, None] + 3 * np.sin(np.radians(lon))

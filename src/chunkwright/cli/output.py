@@ -8,12 +8,13 @@ from chunkwright.model.messages import printable
 
 
 class Result(Protocol):
-    """Its `str` is the text form."""
+    """What a command gives: text through `str`, and JSON through `to_dict`."""
 
     def to_dict(self) -> dict[str, Any]: ...
 
 
 def show(result: Result, *, as_json: bool) -> None:
+    """Print a result on standard output."""
     if as_json:
         print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
     else:
@@ -21,6 +22,7 @@ def show(result: Result, *, as_json: bool) -> None:
 
 
 def tell(message: str) -> None:
+    """Print a warning, an error or a note on standard error."""
     print(_printable(f"chunkwright: {message}", sys.stderr.encoding), file=sys.stderr)
 
 

@@ -25,7 +25,7 @@ _UNIT = re.compile(r"[kmgt]i?b", re.IGNORECASE)
 
 
 def rejoined(words: Sequence[str]) -> list[str]:
-    """With the values that a shell or argparse would take apart put together again.
+    """Put together again the values that a shell or argparse would take apart.
 
     Those are `--read lat, lon`, `--size 100 MB`, and `--chunks -1x10`, which looks like an option.
     """

@@ -12,6 +12,8 @@ _MOST_ROWS = 20
 
 @dataclass(frozen=True, slots=True)
 class ArrayReport:
+    """The plan for one array."""
+
     name: str
     shape: Shape
     dtype: str
@@ -32,6 +34,8 @@ class ArrayReport:
 
 @dataclass(frozen=True, slots=True)
 class RechunkReport:
+    """What `rechunk` returns: the plan and, after a run, how long it took."""
+
     source: str
     target: str
     format: str
@@ -57,7 +61,7 @@ class RechunkReport:
 
     @property
     def scratch_nbytes(self) -> int:
-        """Arrays go one after another, so this is the largest of their needs."""
+        """The most scratch space in use at once. Arrays go one after another."""
         return max((array.scratch_nbytes for array in self.arrays), default=0)
 
     def to_dict(self) -> dict[str, Any]:

@@ -38,6 +38,7 @@ def require_unread(target: str, inputs: Stamps, *, in_place: bool) -> None:
 
 
 def require_as_found(target: Stamps) -> None:
+    """Refuse a target that another program has made or changed since it was stamped."""
     if location := target.changed():
         raise changed_meanwhile(location, created=target[location] is None)
 
@@ -47,7 +48,7 @@ def _within(inner: str, outer: str) -> bool:
 
 
 def _same_file(first: str, second: str) -> bool:
-    """As by a hard link, a second mount, or a name in another case."""
+    """Whether two names are one file, as by a hard link, a second mount or another case."""
     try:
         return os.path.samefile(first, second)
     except OSError:

@@ -66,7 +66,7 @@ class Outbox(ChunkBacking):
 
     @property
     def implies_fill(self) -> bool:
-        """The assignment says whether the real array does."""
+        """True, so that the assignment alone decides whether chunks of fill are left out."""
         return True
 
     def fetch(self, coords: Coords) -> Encoded:
@@ -100,6 +100,7 @@ async def halt(name: str) -> None:
 
 
 def spill_block(assignment: bytes, box: Box) -> None:
+    """Read one block of the source into the scratch file: a task of the first of two passes."""
     with _working(pickle.loads(assignment)) as (mover, file):
         assert file is not None
         mover.spill(box, file)
@@ -108,6 +109,7 @@ def spill_block(assignment: bytes, box: Box) -> None:
 
 
 def move_block(assignment: bytes, block: Block) -> list[Parcel]:
+    """Write one block of the target, or return its chunks if only the caller may store them."""
     work: Assignment = pickle.loads(assignment)
     with _working(work) as (mover, file):
         mover.move(block, file)

@@ -37,7 +37,7 @@ class CopyRun(Protocol):
     verifies: bool
 
     def begin(self, target: Tree) -> None:
-        """Hear that the target is open, before anything is put in it."""
+        """Hear that a target tree is open and still empty. A writer that builds none skips this."""
 
     def move(self, path: str, source: Backing, target: Backing) -> None:
         """Move all values of the source's array at `path` into its new, empty copy."""
@@ -46,7 +46,7 @@ class CopyRun(Protocol):
         """Hear that an array is complete, whether it was moved or the writer copied it."""
 
     def check(self, copy: Tree) -> None:
-        """Look at the finished copy before it is published. Only a run that `verifies` must."""
+        """Check the copy just before it is published. Local ones need it only with `verifies`."""
 
 
 class CopyWriter(ABC):
@@ -71,7 +71,7 @@ class CopyWriter(ABC):
 
     @abstractmethod
     def write(self, run: CopyRun, *, overwrite: bool, resumable: bool) -> None:
-        """Write the copy. It appears whole or not at all."""
+        """Write the copy, whole or not at all. With `resumable`, a store keeps unfinished work."""
 
 
 def kept_layout(spec: ArraySpec, format: Format) -> Relayout:

@@ -11,6 +11,7 @@ from typing import NamedTuple, cast
 from h5py import h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5t
 
 from chunkwright.errors import Error, MissingFileError, UnsupportedError
+from chunkwright.formats.hdf5.backing import dataset_backing
 from chunkwright.formats.hdf5.clone.arrays import (
     CopyMethod,
     SourceDataset,
@@ -149,7 +150,7 @@ class Clone(CopyWriter):
         plain = is_fixed_size(old.type)
         if not (plain or self.specs[old.path][0].dtype.hasobject):
             return None  # NumPy has nothing like its type, and libhdf5 moves it.
-        source = Blueprint.of(self.opener(old.path)(self._source))
+        source = Blueprint.of(dataset_backing(old.id, self._source.file, raw=plain, path=old.path))
         if dcpl.get_layout() != h5d.CHUNKED:
             return source, Blueprint(source.layout, None)
         layout = replace(source.layout, chunks=dcpl.get_chunk())
