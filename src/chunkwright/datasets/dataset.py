@@ -279,7 +279,8 @@ class Dataset:
 
     def _latest(self) -> DatasetTable:
         """The table as of the last commit, for its metadata. Values are read within `_reading`."""
-        return self._reading(lambda table: table)
+        latest: DatasetTable = self._reading(lambda table: table)
+        return latest
 
     def _read(
         self, table: DatasetTable, index: Any, names: list[str] | None, raw: bool

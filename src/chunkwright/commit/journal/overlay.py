@@ -5,7 +5,6 @@ never raise: the first failure is kept, and later writes go to memory.
 """
 
 import os
-import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 
@@ -16,9 +15,6 @@ from chunkwright.model.types import Buffer
 from chunkwright.system import disk, process
 
 _WRITEBACK_NBYTES = 4 << 20
-
-
-_WRITABLE: "weakref.WeakSet[OverlaidFile]" = weakref.WeakSet()
 
 
 class Overlay:
@@ -238,15 +234,14 @@ def _read(descriptor: int, offset: int, out: memoryview) -> None:
         offset, out = offset + count, out[count:]
 
 
-def _disown_all() -> None:
-    """A child that flushed or closed its copy of a handle would write over the parent's work."""
-    for view in _WRITABLE:
-        view._fail(
-            ClosedError(
-                "this writable handle belongs to the process that opened it, not to a forked "
-                "child. Open the file again in the child."
-            )
+def _disown(view: OverlaidFile) -> None:
+    """Fail a forked child's copy, whose flush or close would write over the parent's work."""
+    view._fail(
+        ClosedError(
+            "this writable handle belongs to the process that opened it, not to a forked child. "
+            "Open the file again in the child."
         )
+    )
 
 
-process.after_fork(_disown_all)
+_WRITABLE = process.reset_after_fork(_disown)
