@@ -4,6 +4,7 @@ import errno
 import os
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -79,3 +80,18 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ChunkwrightWarning, stacklevel=level)
+
+
+class Losses:
+    """Collects the objects that a copy changed or left out, and warns once for each cause."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, cause: str, path: str, attribute: str | None = None) -> None:
+        """Note a loss. `cause` says what happened and why, and the names follow it."""
+        self._names[cause].append(repr(path if attribute is None else f"{path}@{attribute}"))
+
+    def report(self) -> None:
+        for cause, names in self._names.items():
+            warn(f"{cause}: {', '.join(names)}")

@@ -4,8 +4,8 @@ import re
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.netcdf.data_model import legal_name
+from chunkwright.model.messages import Losses
 from chunkwright.model.spec import ArraySpec, Dimension
 from chunkwright.model.tree import split
 

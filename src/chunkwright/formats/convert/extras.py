@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from chunkwright.errors import UnsupportedError
-from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.zarr.tree import ZarrTree
+from chunkwright.model.messages import Losses
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
 from chunkwright.model.units import MiB

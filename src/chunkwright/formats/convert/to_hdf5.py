@@ -8,11 +8,11 @@ import numpy as np
 
 from chunkwright.cf.fills import FILL_VALUE, is_number
 from chunkwright.cf.masks import NO_CELL, declared_mask
-from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.records import text_bytes
 from chunkwright.formats.netcdf.data_model import RESERVED_ATTRS, legal_name
 from chunkwright.model.dtypes import TEXT, is_text
 from chunkwright.model.json_values import NotJson, is_null, raw_text, to_json, with_type
+from chunkwright.model.messages import Losses
 from chunkwright.model.spec import Format
 
 _OF_THE_ARRAYS_TYPE = frozenset(

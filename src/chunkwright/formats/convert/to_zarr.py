@@ -15,7 +15,6 @@ from chunkwright.cf.masks import (
     without_nan,
 )
 from chunkwright.formats.convert.cf_tree import original_dtype
-from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes
 from chunkwright.formats.convert.records import dtype_to_json
 from chunkwright.model.dtypes import dtype_metadata, is_text
@@ -27,6 +26,7 @@ from chunkwright.model.json_values import (
     to_json,
     type_to_note,
 )
+from chunkwright.model.messages import Losses
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.tree import Tree, split
 

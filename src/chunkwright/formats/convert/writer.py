@@ -18,7 +18,6 @@ from chunkwright.formats.convert.cf_tree import CfTree, cf_view, is_zarr_format
 from chunkwright.formats.convert.dimensions import settle_dimensions
 from chunkwright.formats.convert.extras import note_conventions, note_extensions, other_files
 from chunkwright.formats.convert.links import carries_links, create_link
-from chunkwright.formats.convert.losses import Losses
 from chunkwright.formats.convert.records import DType, Recast, text_bytes
 from chunkwright.formats.convert.specs import (
     is_valueless,
@@ -39,6 +38,7 @@ from chunkwright.formats.zarr.tree import ZarrTree, open_zarr
 from chunkwright.model.backing import Backing, RegionBacking, cell_dtype
 from chunkwright.model.copying import Blueprint, CopyRun, CopyWriter, kept_layout
 from chunkwright.model.dtypes import dtype_metadata, is_text
+from chunkwright.model.messages import Losses
 from chunkwright.model.spec import ArraySpec, Dimension, Format, Relayout
 from chunkwright.model.tree import USER_DEFINED, Entry, Mode, Tree, split
 

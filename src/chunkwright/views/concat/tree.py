@@ -10,8 +10,8 @@ from chunkwright.cf.coding import MISSING_ATTRS, PACKING_ATTRS, TIME_ATTRS
 from chunkwright.cf.fills import default_fill
 from chunkwright.cf.ranges import check_stay_masked, check_undisputed
 from chunkwright.errors import OptionError
-from chunkwright.formats.convert.losses import Losses
 from chunkwright.model.backing import Backing, Layout, cell_dtype
+from chunkwright.model.messages import Losses
 from chunkwright.model.spec import ArraySpec, Description, Dimension
 from chunkwright.model.tree import Entry, Tree, join, split
 from chunkwright.storage.stamps import Stamps
