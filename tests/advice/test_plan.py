@@ -15,7 +15,7 @@ import zarr
 from support.command import run
 
 import chunkwright as cw
-from chunkwright.advice import measure, samples
+from chunkwright.advice import samples, timing
 from chunkwright.cli.shape_options import rejoined
 from chunkwright.errors import ChunkwrightWarning
 
@@ -247,7 +247,7 @@ def test_measuring_times_each_query_in_several_shapes_and_leaves_nothing(
 
 
 def test_the_sample_of_a_vast_sparse_array_is_small_and_holds_its_values(tmp_path, monkeypatch):
-    monkeypatch.setattr(measure, "_SAMPLE_NBYTES", 2**20)
+    monkeypatch.setattr(timing, "_MEASURED_NBYTES", 2**20)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         a = file.create_dataset("a", (10**6, 10**6), "f4", chunks=(100, 100), compression="gzip")
         a[1000:1400, -400:] = np.random.default_rng(0).random((400, 400))

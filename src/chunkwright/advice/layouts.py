@@ -18,9 +18,8 @@ from chunkwright.model.spec import Format, Relayout
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_size
-from chunkwright.planning.explicit import explicit_chunks
 from chunkwright.planning.grammar import Lengths, is_auto, parse_shape
-from chunkwright.planning.planner import choose_chunks, default_for
+from chunkwright.planning.planner import choose_chunks, default_for, explicit_chunks
 from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.shards import choose_shards
 from chunkwright.planning.variable import Variable

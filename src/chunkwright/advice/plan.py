@@ -192,9 +192,8 @@ def _with_evidence(
     plot: str | os.PathLike[str] | None,
 ) -> Plan:
     """Calibrate, measure or plot, each with the largest array that can give that evidence."""
-    from chunkwright.advice.calibrate import calibration
-    from chunkwright.advice.measure import measurement
     from chunkwright.advice.plot import check_picture, draw
+    from chunkwright.advice.timing import calibration, measurement
 
     request = plan._request
     if not any(array._workload for array in plan.arrays.values()):

@@ -1,9 +1,10 @@
-"""Fit the cost model to this machine and to an array's own values and chunks.
+"""Time an array's own values on this machine, to calibrate the cost model or to check a plan.
 
 The costs of new chunks come from a sample, written in a few shapes and read in a few ways. Those
 of the storage, and of the chunks that the array has now, come from reading the array itself.
 """
 
+import itertools
 import math
 import statistics
 import time
@@ -23,8 +24,9 @@ from chunkwright.model.units import KiB, MiB
 from chunkwright.planning.costs import WAKE_SECONDS, Calibration, CostModel, Storage
 from chunkwright.planning.default import cube_chunks
 from chunkwright.planning.fitting import Timing, fitted_to_appends, fitted_to_reads
-from chunkwright.planning.proposal import ArrayPlan
+from chunkwright.planning.proposal import ArrayPlan, Measurement, Trial
 from chunkwright.planning.request import PlanRequest
+from chunkwright.planning.search import candidates
 from chunkwright.planning.workload import Query, Workload
 
 _SAMPLE_NBYTES = 32 * MiB
@@ -33,6 +35,10 @@ _FETCHES = 16
 _OWN_CHUNKS = 2000
 _CACHED_SECONDS = 150e-6
 """A lone fetch may take this long even from the page cache."""
+
+_MEASURED_NBYTES = 128 * MiB
+_RUNNERS_UP = 3
+_LOOKED_AT = 2000
 
 
 def calibration(source: Source, array: ArrayPlan, request: PlanRequest) -> Calibration:
@@ -178,3 +184,59 @@ def _on_storage(model: CostModel, preset: Storage, slower: float) -> CostModel:
         latency_seconds=storage.latency_seconds * slower, fetch_rate=storage.fetch_rate / slower
     )
     return replace(model, storage=storage, calibrated=True)
+
+
+def measurement(source: Source, array: ArrayPlan, request: PlanRequest) -> Measurement:
+    """Time the workload on a sample, in the proposed, the present and a few other shapes."""
+    variable, workload = array._variable, array._workload
+    assert workload is not None
+    shapes = _contenders(array, request)
+    sample = take_sample(source, variable, workload, shapes, _MEASURED_NBYTES)
+    # Shapes that differ only beyond the sample's edge would be the same experiment.
+    tried: dict[Shape | None, tuple[Shape | None, str]] = {}
+    for chunks in shapes:
+        tried.setdefault(sample.fit(chunks), (chunks, "runner-up" if tried else "proposed"))
+    if variable.spec.chunks != array.chunks and variable.spec.chunks:
+        tried.setdefault(sample.fit(variable.spec.chunks), (variable.spec.chunks, "present"))
+    elif variable.stored and not variable.spec.chunks and not request.format.startswith("zarr"):
+        tried[None] = (None, "present")
+    small = sample.workload
+    reads = [query for query in small.queries if query.append_axis is None]
+    with written(sample, list(tried), request) as copies:
+        accesses = {path: open_access(copies.tree.backing(path)) for path in copies.paths}
+        pairs = list(itertools.product(copies.paths, reads))
+        cases = [(accesses[path], query.extents) for path, query in pairs]
+        seconds = dict(zip(pairs, time_reads(cases, rounds=5, round_seconds=0.02), strict=True))
+        seconds |= copies.append_seconds
+        trials = [
+            Trial(
+                chunks,
+                role,
+                _predicted(small.as_stored if role == "present" else small, fitted),
+                tuple(seconds[path, query] for query in small.queries),
+                int(copies.tree.describe(path).stored_nbytes),
+            )
+            for path, (fitted, (chunks, role)) in zip(copies.paths, tried.items(), strict=True)
+        ]
+    return Measurement(variable.name, small, tuple(trials))
+
+
+def _predicted(workload: Workload, chunks: Shape | None) -> tuple[float, ...]:
+    return tuple(workload.estimate(query, chunks).seconds for query in workload.queries)
+
+
+def _contenders(array: ArrayPlan, request: PlanRequest) -> list[Shape]:
+    """The proposal, and the next best shapes that are unlike it and one another."""
+    assert array._workload is not None
+    shapes = [array.chunks]
+    for chunks in itertools.islice(candidates(array._workload, request.sizes), _LOOKED_AT):
+        if all(_distance(chunks, other) >= 1 for other in shapes):
+            shapes.append(chunks)
+        if len(shapes) > _RUNNERS_UP:
+            break
+    return shapes
+
+
+def _distance(first: Shape, second: Shape) -> float:
+    """How unlike two shapes are, in doublings along the axis where they differ most."""
+    return max(abs(math.log2(a / b)) for a, b in zip(first, second, strict=True))
