@@ -54,12 +54,13 @@ def test_links_to_each_files_own_data_are_left_out_unless_followed(scans, tmp_pa
         with h5py.File(tmp_path / f"raw{n}.h5", "w") as raw, h5py.File(path, "r+") as file:
             raw["counts"] = [n, n]
             file["counts"] = h5py.ExternalLink(f"raw{n}.h5", "/counts")
-    with pytest.warns(ChunkwrightWarning, match="same place in every file.*: '/counts'$"):
+            file["data"] = h5py.SoftLink("/counts")
+    with pytest.warns(ChunkwrightWarning, match="same place in every file.*: '/counts', '/data'$"):
         cw.rechunk(scans, tmp_path / "some.h5", concat=0, verify=True)
-    assert "counts" not in links(tmp_path / "some.h5")
+    assert not {"counts", "data"} & links(tmp_path / "some.h5").keys()
     cw.rechunk(scans, tmp_path / "all.h5", concat=0, follow_links=True, verify=True)
     with h5py.File(tmp_path / "all.h5") as file:
-        assert file["counts"][...].tolist() == [0, 0, 1, 1]
+        assert file["counts"][...].tolist() == file["data"][...].tolist() == [0, 0, 1, 1]
         assert isinstance(file.get("mask", getlink=True), h5py.HardLink)
 
 

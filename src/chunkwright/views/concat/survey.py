@@ -89,8 +89,7 @@ class Survey:
     ) -> None:
         self._model, self._varying, self._follow_links = model, varying, follow_links
         nodes, self._specs, attrs, self.links = self._contents(model)
-        self.disputed_links: set[str] = set()
-        """Those that some part lacks, or has with another destination."""
+        self._disputed: set[str] = set()
         self.dim: str | int
         self.axes: dict[str, int]
         """The joined arrays, each with the axis along which it is joined."""
@@ -123,7 +122,7 @@ class Survey:
 
     def add(self, tree: Tree) -> None:
         nodes, specs, attrs, links = self._contents(tree)
-        self.disputed_links |= {path for path, _ in self.links.items() ^ links.items()}
+        self._disputed |= {path for path, _ in self.links.items() ^ links.items()}
         tables = self._tables_of(tree, specs, attrs)
         optional, extra = _optional_nodes(nodes, tables.values()), {}
         for path in optional:
@@ -161,6 +160,15 @@ class Survey:
         self._note_storage(tree, pieces)
         extent = self._extent(tree, pieces)
         self.summaries.append(PartSummary(tree, pieces | extra, extent, tables, optional))
+
+    @property
+    def disputed_links(self) -> set[str]:
+        """The links that some part lacks or has otherwise, and those that lead through such."""
+        found = set(self._disputed)
+        ways = {p: _with_parents([link.target]) for p, link in self.links.items() if not link.file}
+        while more := {path for path, way in ways.items() if way & found} - found:
+            found |= more
+        return found
 
     def _contents(
         self, tree: Tree
