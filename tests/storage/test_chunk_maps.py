@@ -5,9 +5,11 @@ import io
 import numpy as np
 import pytest
 import zarr
+from support.zarr_trees import opened
 
 import chunkwright as cw
 from chunkwright.model.chunk_map import ChunkIndex, ChunkMap
+from chunkwright.model.grid import Box
 from chunkwright.storage.file_object import FileObject
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.ranges import read_chunks
@@ -96,3 +98,13 @@ def test_shards_that_take_turns_at_being_replaced_are_all_read(tmp_path, monkeyp
         )
         with pytest.raises(cw.errors.FileError, match="keeps being replaced"):
             array[...]
+
+
+@pytest.mark.parametrize("shards", [None, (4,)])
+@pytest.mark.parametrize("codec", [None, zarr.codecs.GzipCodec(), zarr.codecs.ZstdCodec()])
+def test_text_is_weighed_from_the_few_bytes_that_note_each_chunks_size(tmp_path, codec, shards):
+    options = {"chunks": (2,), "shards": shards, "compressors": codec}
+    zarr.create_array(tmp_path, shape=(12,), dtype=str, **options)[:6] = ["x" * 1000] * 6
+    with opened(tmp_path) as tree:
+        # A chunk has a count, and then each text after its length.
+        assert tree.backing("/").weigh(Box((2,), (12,))) == 2 * (4 + 2 * (4 + 1000))
