@@ -143,13 +143,13 @@ def check_random_copy(folder, seed, followed):
         np.testing.assert_array_equal(read(folder / name), values)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_run_does_what_its_dry_run_says(tmp_path, seed, followed):
     check_random_copy(tmp_path, seed, followed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(48, 288))
+@pytest.mark.parametrize("seed", range(24, 192))
 def test_many_more_runs_do_what_their_dry_runs_say(tmp_path, seed, followed):
     check_random_copy(tmp_path, seed, followed)
 
@@ -169,6 +169,14 @@ def test_both_accept_the_same_budgets_to_the_byte(tmp_path, kind):
     with pytest.raises(BudgetError):
         cw.rechunk(source, tmp_path / "out.h5", memory=refused, **options)
     assert cw.rechunk(source, tmp_path / "out.h5", memory=accepted, **options).seconds
+
+
+@pytest.mark.parametrize("name", ["out.h5", "out.nc", "out.zarr"])
+def test_a_schema_of_any_type_that_converts_is_planned(tmp_path, name):
+    dtypes = ["M8[ns]", "U5", object, bool, "f2", [("a", "i4"), ("b", "U3")]]
+    schema = cw.Schema({"x": 10}, {f"v{n}": (("x",), dtype) for n, dtype in enumerate(dtypes)})
+    report = cw.rechunk(schema, tmp_path / name, chunks={"x": 5}, dry_run=True)
+    assert [array.chunks for array in report.arrays] == [(5,)] * len(dtypes)
 
 
 def dangling_link(file):

@@ -89,6 +89,8 @@ def test_workers_share_the_job_within_their_memory(
     before = client.run(high_water_nbytes)
     report = cw.rechunk(source, tmp_path / name, executor=client, arrays="a", **options)
     assert report.arrays[0].strategy == strategy
+    dry = cw.rechunk(source, tmp_path / name, executor=client, arrays="a", dry_run=True, **options)
+    assert dry.arrays[0] == report.arrays[0]
     for worker, nbytes in client.run(high_water_nbytes).items():
         assert nbytes - before[worker] <= report.memory_limit_nbytes
     assert sum(client.run(tasks_run).values()) > report.arrays[0].tasks > 2

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from chunkwright.advice.layouts import choose_layouts
 from chunkwright.advice.pytables import recompressible
 from chunkwright.advice.survey import select_paths, survey_schema
@@ -57,8 +59,9 @@ def plan_copy(
 
     def count_stored(path: str) -> int:
         backing = writer.opener(path)(source)
-        flat = isinstance(backing, FlatBacking)
-        return backing.layout.grid.count if flat else backing.stored_count()
+        if isinstance(backing, FlatBacking):
+            return backing.layout.grid.count
+        return backing.stored_count()
 
     # Only now are all the libraries loaded that the copy needs, and so counted as held.
     local = _local_resources(request, overhead.held_nbytes + building_nbytes)
@@ -87,7 +90,9 @@ def plan_schema(
         old = ArraySpec.of(spec.shape, spec.dtype, spec.chunks, compression=codec)
         relayout = relayouts.get(path, Relayout(old.chunks))
         new = relaid(old, replace(relayout, compression=request.compression))
-        dtype = target_dtype(spec.dtype, format)
+        # Only values can tell what a record's fields become, so its bytes stand in for it.
+        dtype = np.dtype(f"S{spec.dtype.itemsize}") if spec.dtype.names else spec.dtype
+        dtype = target_dtype(dtype, format)
         ends = as_is(path, replace(old, dtype=dtype)), as_copied(path, replace(new, dtype=dtype))
         arrays[path] = planner.array(path, old, new, ends)
     return CopyPlan(_SCHEMA, request.target, format, arrays, local, cluster)
