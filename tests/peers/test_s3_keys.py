@@ -10,7 +10,7 @@ from support.buckets import VALUES, stock_values, upload
 
 import chunkwright as cw
 from chunkwright.errors import OptionError, PermissionDeniedError
-from chunkwright.storage.s3.settings import current_settings
+from chunkwright.storage.s3.requests import current_settings
 
 
 @pytest.fixture

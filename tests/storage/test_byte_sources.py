@@ -14,8 +14,7 @@ import pytest
 from chunkwright import errors
 from chunkwright.engine.routes import open_access
 from chunkwright.formats.opening import open_bytes
-from chunkwright.storage.file import LocalFile
-from chunkwright.storage.file_object import FileObject
+from chunkwright.storage.file import FileObject, LocalFile
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.zip import ZipArchive
 

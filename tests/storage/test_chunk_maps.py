@@ -10,7 +10,7 @@ from support.zarr_trees import opened
 import chunkwright as cw
 from chunkwright.model.chunk_map import ChunkIndex, ChunkMap
 from chunkwright.model.grid import Box
-from chunkwright.storage.file_object import FileObject
+from chunkwright.storage.file import FileObject
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.ranges import read_chunks
 

@@ -7,7 +7,7 @@ from chunkwright.engine.access import Access
 from chunkwright.engine.chunks import ChunkAccess, ChunkCache
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
-from chunkwright.engine.write_buffer import WriteBuffer
+from chunkwright.engine.writer import WriteBuffer
 from chunkwright.model.backing import RegionBacking
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Tree

@@ -67,21 +67,22 @@ class Zstd(Codec):
         self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
     ) -> Sequence[Buffer]:
         """Frames end to end are one stream, so small chunks can share a call and its context."""
-        nbytes = len(slots[0]) if len(slots) > 1 else 0
-        header = _sized_header(payloads[0], nbytes) if 0 < nbytes <= SHARED_CALL_NBYTES else None
+        header, nbytes = zstd_header(payloads[0])
+        small = len(slots) > 1 and 0 < len(slots[0]) == nbytes <= SHARED_CALL_NBYTES
         # zstd holds each frame to the size in its header, so no chunk can shift its neighbours.
-        if header and all(payload[: len(header)] == header for payload in payloads):
+        if small and all(payload[: len(header)] == header for payload in payloads):
             require_filled(self.decode(b"".join(payloads), staging), staging)
             return slots
         return Codec.decode_many(self, payloads, slots, staging)
 
 
-def _sized_header(frame: Buffer, nbytes: int) -> bytes | None:
-    """The frame's header, if that promises exactly `nbytes` bytes."""
+def zstd_header(frame: Buffer) -> tuple[bytes, int | None]:
+    """The start of a frame, up to the decoded size, and that size. None if it promises none."""
     if len(frame) < 6 or frame[:4] != _MAGIC:
-        return None
+        return b"", None
+    # RFC 8878, 3.1.1.1: the descriptor says which fields lie before the size, and its width.
     size_flag, single_segment, dictionary_flag = frame[4] >> 6, frame[4] >> 5 & 1, frame[4] & 3
     start = 6 - single_segment + (0, 1, 2, 4)[dictionary_flag]
     stop = start + (single_segment, 2, 4, 8)[size_flag]
     promised = int.from_bytes(frame[start:stop], "little") + (256 if size_flag == 1 else 0)
-    return bytes(frame[:stop]) if promised == nbytes else None
+    return bytes(frame[:stop]), promised if stop > start else None

@@ -14,8 +14,7 @@ import numpy as np
 from chunkwright.engine.access import Access
 from chunkwright.engine.coder import ChunkCoder, FillChunks
 from chunkwright.engine.workers import Workers, even_slices
-from chunkwright.engine.write_buffer import BufferedChunks, WriteBuffer
-from chunkwright.engine.writer import ChunkWriter
+from chunkwright.engine.writer import BufferedChunks, ChunkWriter, WriteBuffer
 from chunkwright.model.backing import ChunkBacking
 from chunkwright.model.grid import Box, row_major_strides
 from chunkwright.model.pipeline import allocate

@@ -8,7 +8,7 @@ from chunkwright.engine.coder import only_fill
 from chunkwright.engine.flat import FlatAccess
 from chunkwright.engine.unfiltered import UnfilteredAccess
 from chunkwright.engine.workers import Workers
-from chunkwright.engine.write_buffer import WriteBuffer
+from chunkwright.engine.writer import WriteBuffer
 from chunkwright.model.backing import (
     Backing,
     ChunkBacking,

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from chunkwright.engine.chunks import ChunkAccess, ChunkCache
 from chunkwright.engine.flat import LONG_RUN_NBYTES, StridedReader
 from chunkwright.engine.workers import Workers
-from chunkwright.engine.write_buffer import WriteBuffer
+from chunkwright.engine.writer import WriteBuffer
 from chunkwright.model.backing import UnfilteredBacking
 from chunkwright.model.grid import Box, slab
 from chunkwright.model.selection import Cut, Selection, cut

@@ -1,13 +1,16 @@
-"""A local file as a byte source."""
+"""Files as byte sources: a local one, or any seekable binary file object."""
 
 import os
+import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import IO
 
 from chunkwright.errors import ClosedError
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
-from chunkwright.system import disk
+from chunkwright.system import disk, process
 
 
 class LocalFile(ByteSource):
@@ -74,3 +77,47 @@ class LocalFile(ByteSource):
 def file_identity(status: os.stat_result) -> Hashable:
     """What differs once a file has been written to or replaced, but not once it is renamed."""
     return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+class FileObject(ByteSource):
+    """Threads take turns at the position of `stream`, which stays its caller's to close."""
+
+    def __init__(self, stream: IO[bytes], location: str) -> None:
+        self.location, self._stream = location, stream
+        self._owner, self._lock = process.Owner(), threading.Lock()
+        with self._turn():
+            stream.seek(0, os.SEEK_END)
+            self._nbytes = stream.tell()
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    @property
+    def identity(self) -> Hashable:
+        """The object itself. It cannot tell of a change, so its caller must make none."""
+        return id(self._stream), self._nbytes
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        parts, end = [], offset + nbytes
+        with self._turn():
+            self._stream.seek(offset)
+            while nbytes:
+                if not (part := self._stream.read(nbytes)):
+                    raise self._truncated(end)
+                parts.append(part)
+                nbytes -= len(part)
+        return b"".join(parts)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        # A forked child shares the position of a real file, but not the lock.
+        if not self._owner.is_current or self._stream.closed:
+            raise ClosedError(
+                f"{self.location!r} was closed, or belongs to another process. Open it again."
+            )
+        try:
+            with self._lock:
+                yield
+        except OSError as error:
+            raise file_error(error, f"read {self.location!r}") from None

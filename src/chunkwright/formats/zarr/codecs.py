@@ -1,8 +1,12 @@
-"""An array's codecs, in one form for both formats, and the stages of ours that match them."""
+"""An array's codecs, in one form for both formats, and what we read and write them with."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from chunkwright.codecs.blosc import BLOSC_SHUFFLES, Blosc
 from chunkwright.codecs.bzip2 import Bzip2
@@ -11,8 +15,10 @@ from chunkwright.codecs.deflate.codec import Deflate
 from chunkwright.codecs.lz import NumcodecsLz4
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.codecs.zstd import Zstd
+from chunkwright.model.bytes import Range
 from chunkwright.model.compression import BLOSC_COMPRESSORS, Compression, ShuffleKind
 from chunkwright.model.pipeline import Codec
+from chunkwright.model.types import Buffer, Shape
 
 SHARDING = "sharding_indexed"
 SHUFFLE_WORDS: dict[ShuffleKind, str] = {
@@ -22,6 +28,9 @@ SHUFFLE_WORDS: dict[ShuffleKind, str] = {
 }
 CHECKSUMS = ("crc32c", "fletcher32", "crc32", "adler32", "jenkins_lookup3")
 FOREIGN_COMPRESSORS = ("bz2", "lzma", "pcodec")
+
+Table: TypeAlias = NDArray[np.int64]
+"""An offset and a length for each chunk, in row-major order. Both are -1 if it is absent."""
 
 
 class CodecConfig(NamedTuple):
@@ -118,3 +127,61 @@ def _blosc(settings: dict[str, Any], itemsize: int) -> Blosc | None:
     if inner not in BLOSC_COMPRESSORS or not 0 <= level <= 9 or not 0 <= block_nbytes < 2**31:
         return None
     return Blosc(inner, level, shuffle, itemsize if 0 < itemsize < 256 else 1, block_nbytes)
+
+
+@dataclass(frozen=True, slots=True)
+class IndexFormat:
+    """How a shard's index is encoded, and at which end it lies."""
+
+    counts: Shape
+    """Chunks along each axis of a shard."""
+    at_start: bool
+    checksum: bool
+    entry_dtype: str
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any], counts: Shape) -> Self | None:
+        """Read the sharding codec's settings. None for index codecs other than the usual ones."""
+        steps = list(map(CodecConfig.from_v3, settings["index_codecs"]))
+        at_start = {"start": True, "end": False}[settings.get("index_location", "end")]
+        if [step.name for step in steps] not in (["bytes"], ["bytes", "crc32c"]):
+            return None
+        dtype = {"little": "<i8", "big": ">i8"}[steps[0].settings.get("endian", "little")]
+        return cls(counts, at_start, len(steps) == 2, dtype)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.counts)
+
+    @property
+    def nbytes(self) -> int:
+        return 16 * self.count + 4 * self.checksum
+
+    @property
+    def range(self) -> Range:
+        return 0 if self.at_start else -self.nbytes, self.nbytes
+
+    def decode(self, stored: Buffer, shard_nbytes: int) -> Table:
+        """Parse an index. ValueError, with a clause about the shard, if it is damaged."""
+        if len(stored) != self.nbytes:
+            raise ValueError(f"it has {shard_nbytes:,} bytes, too few for its index")
+        body = memoryview(stored)[: 16 * self.count]
+        if self.checksum and Crc32c().encode(body) != stored:
+            raise ValueError("the checksum of its index does not match")
+        table = np.frombuffer(body, self.entry_dtype).astype(np.int64, copy=False).reshape(-1, 2)
+        offsets, lengths = table[(table != -1).any(axis=1)].T
+        first = self.nbytes if self.at_start else 0
+        end = first + shard_nbytes - self.nbytes
+        if ((offsets < first) | (lengths < 0) | (lengths > end - offsets)).any():
+            raise ValueError("its index points outside it")
+        return table
+
+    def assemble(self, parts: list[Buffer], table: Table) -> list[Buffer] | None:
+        """A whole shard, or None if it would be empty. `table` counts from the first part."""
+        if not parts:
+            return None
+        if self.at_start:
+            table[table[:, 0] >= 0, 0] += self.nbytes
+        body = table.astype(self.entry_dtype, copy=False).data.cast("B")
+        index = Crc32c().encode(body) if self.checksum else body
+        return [index, *parts] if self.at_start else [*parts, index]

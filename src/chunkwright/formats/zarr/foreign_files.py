@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 
 from chunkwright.errors import Error, ExistsError, UnsupportedError
-from chunkwright.formats.zarr.documents import format_at, read_nodes
+from chunkwright.formats.zarr.catalog import format_at, read_nodes
 from chunkwright.formats.zarr.metadata import ArrayMeta
 from chunkwright.formats.zarr.names import METADATA_NAMES, is_metadata
 from chunkwright.formats.zarr.routes import array_meta
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.units import MiB
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import WORK, KeyStore, under
@@ -46,7 +47,7 @@ def require_no_foreign_files(
     for key in _strays(store, top):
         name = key.removeprefix(under(top))
         if not _LITTER.search(key) and not (
-            source and _same(store, key, source[0], under(source[1], name))
+            source and _same(store.source(key), source[0].source(under(source[1], name)))
         ):
             raise ExistsError(
                 errno.EEXIST,
@@ -93,16 +94,8 @@ def _strays(store: KeyStore, top: str) -> Iterator[str]:
             )
 
 
-def _same(store: KeyStore, key: str, other: KeyStore, other_key: str) -> bool:
-    offset = 0
-    while True:
-        ours, theirs = (
-            store.excerpt(key, [(offset, MiB)]),
-            other.excerpt(other_key, [(offset, MiB)]),
-        )
-        if ours is None or theirs is None or ours.nbytes != theirs.nbytes:
-            return False
-        if bytes(ours.parts[0]) != bytes(theirs.parts[0]):
-            return False
-        if (offset := offset + MiB) >= ours.nbytes:
-            return True
+def _same(ours: ByteSource | None, theirs: ByteSource | None) -> bool:
+    if ours is None or theirs is None or ours.nbytes != theirs.nbytes:
+        return False
+    ranges = ((at, min(MiB, ours.nbytes - at)) for at in range(0, ours.nbytes, MiB))
+    return all(bytes(ours.read(*each)) == bytes(theirs.read(*each)) for each in ranges)

@@ -13,20 +13,27 @@ import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.storage import StorePath
 
+from chunkwright.codecs.zstd import zstd_header
 from chunkwright.errors import CorruptError, Error, UnsupportedError
-from chunkwright.formats.zarr.chunk_sizes import DecodedSizes
+from chunkwright.formats.zarr.chunks import ShardedChunks
+from chunkwright.formats.zarr.codecs import SHARDING
 from chunkwright.formats.zarr.metadata import ArrayMeta
 from chunkwright.model.backing import RegionBacking
-from chunkwright.model.grid import Box, Grid
+from chunkwright.model.bytes import ByteSource, Range
+from chunkwright.model.grid import Box
+from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Coords, Values
-from chunkwright.storage.keys import KeyStore, under
+from chunkwright.storage.keys import KeyStore, ReplacedError, under
 
 _ANY_NBYTES = 2**62
 _opening = threading.Lock()
 
+_HEAD_NBYTES = 18
+_SIZE_KEEPING = (SHARDING, "transpose", "shuffle", "crc32c", "fletcher32")
+
 
 class LibraryArray(RegionBacking):
-    """It pickles without a handle, as its key store does."""
+    """An array that zarr-python decodes. It pickles without a handle, as its key store does."""
 
     concurrent_stores = True
 
@@ -49,7 +56,7 @@ class LibraryArray(RegionBacking):
         return self._weights.total(self.layout.grid.touched(box))
 
     @functools.cached_property
-    def _weights(self) -> DecodedSizes:
+    def _weights(self) -> "DecodedSizes":
         return DecodedSizes(self._store, self._meta)
 
     def read(self, box: Box, out: Values) -> None:
@@ -68,7 +75,7 @@ class LibraryArray(RegionBacking):
         units = self._meta.keys.stored(self._store, self._meta.units.counts)
         if self._meta.shards is None:
             return units
-        grid = Grid(self.layout.shape, self.layout.chunks)
+        grid = self.layout.grid
         return np.concatenate([units[:0], *(grid.touched(self._meta.units.box(u)) for u in units)])
 
     @property
@@ -172,3 +179,51 @@ class _Adapter(Store):
         raise NotImplementedError("an open array lists nothing")
 
     list = list_dir = list_prefix
+
+
+class DecodedSizes:
+    """How large chunks are once decoded, from the few bytes in which their codecs note it."""
+
+    def __init__(self, store: KeyStore, meta: ArrayMeta) -> None:
+        self._store, self._meta = store, meta
+        names = [step.name for step in meta.steps]
+        self._codecs = [n for n in names if n not in _SIZE_KEEPING and not n.startswith("vlen-")]
+        self._trailer_nbytes = 4 * (names[-1:] in (["crc32c"], ["fletcher32"]))
+        self._shards = meta.index and ShardedChunks(store, meta, Pipeline(), meta.index)
+
+    def total(self, coords: Coords) -> int | None:
+        """The decoded bytes of some chunks. None if the codecs do not tell, or a shard changed."""
+        if len(self._codecs) > 1 or (self._meta.shards and not self._shards):
+            return None
+        # Only gzip notes the size at the end.
+        back = 4 + self._trailer_nbytes if self._codecs == ["gzip"] else 0
+        if self._shards:
+            sources, numbers, ranges, _ = self._shards.chunk_map(coords)
+            stored = ranges[:, 1] > 0
+            if not self._codecs:
+                return int(ranges[stored, 1].sum())
+            requests: list[tuple[ByteSource, list[Range]]] = [
+                (sources[number], [(at + n - back, 4) if back else (at, min(n, _HEAD_NBYTES))])
+                for number, (at, n) in zip(numbers[stored], ranges[stored].tolist(), strict=True)
+            ]
+            try:
+                notes = sources[0].read_batch(requests) if requests else []
+            except ReplacedError:
+                return None
+        else:
+            part = (-back, back) if back else (0, _HEAD_NBYTES)
+            keys = map(self._meta.keys.key, coords.tolist())
+            found = list(filter(None, self._store.excerpts([(key, [part]) for key in keys])))
+            if not self._codecs:
+                return sum(each.nbytes for each in found)
+            notes = [each.parts[0] for each in found]
+        sizes = [_noted(self._codecs[0], bytes(note)) for note in notes]
+        return None if None in sizes else sum(filter(None, sizes))
+
+
+def _noted(codec: str, note: bytes) -> int | None:
+    if codec in ("gzip", "lz4"):
+        return int.from_bytes(note[:4], "little")
+    if codec == "blosc":
+        return int.from_bytes(note[4:8], "little")
+    return zstd_header(note)[1] if codec == "zstd" else None

@@ -10,10 +10,15 @@ import numpy as np
 
 from chunkwright.errors import CorruptError, Error
 from chunkwright.formats.zarr import dtypes
-from chunkwright.formats.zarr.codecs import SHARDING, CodecConfig, codec_label, flattened, stage_for
-from chunkwright.formats.zarr.dtypes import default_fill, fill_from_json
+from chunkwright.formats.zarr.codecs import (
+    SHARDING,
+    CodecConfig,
+    IndexFormat,
+    codec_label,
+    flattened,
+    stage_for,
+)
 from chunkwright.formats.zarr.names import ChunkKeys
-from chunkwright.formats.zarr.shard_index import IndexFormat
 from chunkwright.model.backing import Layout
 from chunkwright.model.grid import Grid, slab
 from chunkwright.model.limits import MAX_CHUNK_NBYTES, MAX_METADATA_NBYTES, MAX_RANK, check_limit
@@ -84,7 +89,7 @@ def parse_array(document: Json, zarr_format: int, folder: str, label: str) -> Ar
     check_limit(f"the size of a chunk of {label}", meta.layout.chunk_nbytes, MAX_CHUNK_NBYTES)
     with _field("fill_value", label):
         value = None if meta.fault else document.get("fill_value")
-        meta.fill = default_fill(meta.dtype) if value is None else fill_from_json(value, meta.dtype)
+        meta.fill = dtypes.fill_from_json(value, meta.dtype)
     return meta
 
 

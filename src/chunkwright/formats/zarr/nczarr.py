@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.formats.zarr.documents import ZarrNode
+from chunkwright.formats.zarr.catalog import ZarrNode
 from chunkwright.formats.zarr.metadata import MALFORMED, Json
 from chunkwright.model.spec import Dimension
 

@@ -16,7 +16,7 @@ from chunkwright.commit.store import OpenStore, StoreFormat
 from chunkwright.errors import FormatError, MissingFileError, UnsupportedError
 from chunkwright.formats.foreign import foreign_zip
 from chunkwright.formats.zarr import names
-from chunkwright.formats.zarr.documents import format_at, read_nodes
+from chunkwright.formats.zarr.catalog import format_at, read_nodes
 from chunkwright.formats.zarr.foreign_files import require_deletable
 from chunkwright.model.tree import Mode
 from chunkwright.storage.folder import Folder

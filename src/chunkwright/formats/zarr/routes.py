@@ -1,11 +1,10 @@
 """Which route serves an array."""
 
 from chunkwright.errors import UnsupportedError
-from chunkwright.formats.zarr.chunks import KeyedChunks
-from chunkwright.formats.zarr.documents import ZarrNode
+from chunkwright.formats.zarr.catalog import ZarrNode
+from chunkwright.formats.zarr.chunks import KeyedChunks, ShardedChunks
 from chunkwright.formats.zarr.metadata import ArrayMeta, parse_array
 from chunkwright.formats.zarr.nczarr import Nczarr
-from chunkwright.formats.zarr.shards import ShardedChunks
 from chunkwright.model.backing import RegionBacking
 from chunkwright.model.spec import Description
 from chunkwright.storage.keys import KeyStore

@@ -15,9 +15,8 @@ from chunkwright.errors import (
     UnsupportedError,
 )
 from chunkwright.formats.zarr import routes
-from chunkwright.formats.zarr.catalog import ZarrCatalog
+from chunkwright.formats.zarr.catalog import ZarrCatalog, ZarrNode, format_at, json_value
 from chunkwright.formats.zarr.codecs import compression_of
-from chunkwright.formats.zarr.documents import ZarrNode, format_at, json_value
 from chunkwright.formats.zarr.encoding import array_document
 from chunkwright.formats.zarr.foreign_files import (
     foreign_files,
@@ -36,8 +35,6 @@ from chunkwright.model.transaction import Participant
 from chunkwright.model.tree import Kind, Mode, Tree, join, split
 from chunkwright.model.types import Shape
 from chunkwright.storage.keys import WORK, KeyStore, under
-
-__all__ = ["ZarrTree", "is_zarr", "open_zarr"]
 
 _DIMS = "_ARRAY_DIMENSIONS"
 _LEAST_FILE_NBYTES = 1024
