@@ -169,7 +169,7 @@ def test_a_full_disk_stops_the_log_and_says_what_is_safe(path, after):
 @pytest.mark.parametrize("call", [cw.Log.close, cw.Log.commit, lambda log: log.append(frame(2))])
 def test_a_failure_in_the_background_comes_with_the_next_call(tmp_path, monkeypatch, call):
     clock = [0.0]  # So that no commit is due too early, on however slow a machine.
-    monkeypatch.setattr("chunkwright.logs.recorder.monotonic", lambda: clock[0])
+    monkeypatch.setattr("chunkwright.logs.log.monotonic", lambda: clock[0])
     with Disk() as disk, cw.Log(tmp_path / "a.h5", commit_seconds=0.05) as log:
         log.append(frame(0))
         log.commit()

@@ -13,7 +13,7 @@ from support.logs import assert_frames, columns, frame, stock
 import chunkwright as cw
 from chunkwright.errors import DataError, OptionError
 from chunkwright.logs.buffer import FrameBuffer
-from chunkwright.logs.types import ColumnType, cast
+from chunkwright.logs.frames import ColumnType, cast
 
 
 def logged(path, values, **options):

@@ -1,8 +1,9 @@
-"""A file of columns, read by item or by batch."""
+"""A file of columns, read by item or by batch, as torchwrench's HDFDataset reads one."""
 
 import copy
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import GenericAlias
@@ -12,24 +13,46 @@ import numpy as np
 
 from chunkwright.arrays.session import OpenOptions
 from chunkwright.datasets.casts import Cast, apply_cast, check_cast
-from chunkwright.datasets.columns import DatasetColumn
-from chunkwright.datasets.compatibility import (
-    ClosedDatasetError,
-    MissingColumnError,
-    check_file_kwds,
-)
+from chunkwright.datasets.columns import DatasetColumn, DatasetTable, TableSession
 from chunkwright.datasets.epoch_order import blocks_of
 from chunkwright.datasets.indexing import row_numbers, select_rows, split_key
-from chunkwright.datasets.table import DatasetTable, TableSession
+from chunkwright.errors import (
+    ClosedError,
+    MissingObjectError,
+    OptionError,
+)
 from chunkwright.model.messages import file_error, suggestion
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import MiB, parse_size
 from chunkwright.storage.locations import is_remote, location_of
 
+_H5PY_TUNING = re.compile(
+    r"rdcc_\w+|min_\w+_keep|page_buf_size|libver|locking|swmr|backing_store|block_size"
+)
+_PLAIN_DRIVERS = (None, "sec2", "stdio", "core")
+
 T = TypeVar("T")
 
 _ITERATED_ROWS = 256
 _ITERATED_NBYTES = 4 * MiB
+
+
+class MissingColumnError(MissingObjectError, ValueError):
+    """No column has that name. torchwrench raises ValueError."""
+
+
+class ClosedDatasetError(ClosedError, RuntimeError):
+    """The dataset is closed. torchwrench raises RuntimeError."""
+
+
+def check_file_kwds(options: Mapping[str, Any]) -> None:
+    """Refuse those of h5py's options that would change what is read."""
+    for name, value in options.items():
+        if not (value in _PLAIN_DRIVERS if name == "driver" else _H5PY_TUNING.fullmatch(name)):
+            raise OptionError(
+                f"file_kwds cannot have {name}={value!r:.40}: a dataset reads its file directly. "
+                "Leave it out; memory= sets the size of the cache."
+            )
 
 
 class Dataset:

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.datasets.compatibility import RowTypeError
-from chunkwright.errors import SelectionError
+from chunkwright.errors import SelectionError, WrongTypeError
 from chunkwright.model.types import Values
+
+
+class RowTypeError(SelectionError, WrongTypeError):
+    """An index of the wrong kind. NumPy raises IndexError, and torchwrench TypeError."""
 
 
 def split_key(key: Any) -> tuple[Any, Any]:
@@ -19,13 +22,11 @@ def split_key(key: Any) -> tuple[Any, Any]:
         return key, None
     if len(key) == 2:
         rows, columns = key
-        if (
-            columns is None
-            or columns is ...
-            or (isinstance(columns, slice) and columns == slice(None))
-        ):
+        everything = isinstance(columns, slice) and columns == slice(None)
+        if columns is None or columns is ... or everything:
             return rows, None
-        if isinstance(columns, str) or _are_names(columns) or _is_empty_list(columns):
+        none = isinstance(columns, list | tuple) and not columns
+        if isinstance(columns, str) or _are_names(columns) or none:
             return rows, columns
     raise RowTypeError(
         f"cannot index a dataset with {key!r:.60}. Give rows, columns, or (rows, columns); "
@@ -88,10 +89,6 @@ def _as_array(index: Any) -> Values:
 def _are_names(key: Any) -> bool:
     listed = isinstance(key, list | tuple | Set) or (isinstance(key, np.ndarray) and key.ndim == 1)
     return listed and len(key) > 0 and all(isinstance(name, str) for name in key)
-
-
-def _is_empty_list(key: Any) -> bool:
-    return isinstance(key, list | tuple) and not key
 
 
 def _not_rows(index: Any) -> Exception:

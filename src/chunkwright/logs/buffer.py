@@ -6,8 +6,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from chunkwright.errors import Error
-from chunkwright.logs.frames import StoredFrames, as_array
-from chunkwright.logs.types import NUMBERS, ColumnType, blank, cast, has_nan
+from chunkwright.logs.frames import (
+    NUMBERS,
+    ColumnType,
+    StoredFrames,
+    as_array,
+    blank,
+    cast,
+    has_nan,
+)
 
 _MOST_FRAMES = 2**16
 _FEWEST_FRAMES = 4

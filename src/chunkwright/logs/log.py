@@ -1,22 +1,47 @@
-"""Writing a log."""
+"""Write a log: when frames go from memory to the file, and what happens if they cannot."""
 
+import math
 import os
+import threading
 import weakref
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import monotonic
 from typing import Any, Literal, NoReturn, Self
 
-from chunkwright.engine.workers import Workers
-from chunkwright.errors import WrongTypeError
+from chunkwright.engine.workers import Workers, even_slices
+from chunkwright.errors import (
+    ClosedError,
+    DataError,
+    Error,
+    FileError,
+    OptionError,
+    UnsupportedError,
+    WrongTypeError,
+)
 from chunkwright.formats.log_layout import group_path
-from chunkwright.logs.frames import flatten, many_frames
-from chunkwright.logs.recorder import Recorder
+from chunkwright.logs.buffer import FrameBuffer
+from chunkwright.logs.frames import (
+    FrameBatch,
+    StoredFrames,
+    declared_dtype,
+    flatten,
+    many_frames,
+    one_frame,
+)
 from chunkwright.logs.settings import BUFFER_NBYTES, LogSettings
-from chunkwright.logs.table import AnnouncedColumn
-from chunkwright.logs.types import declared_dtype
+from chunkwright.logs.table import AnnouncedColumn, LogTable
 from chunkwright.model.compression import parse_compression
+from chunkwright.model.messages import warn
 from chunkwright.model.units import parse_size
 from chunkwright.storage.locations import is_remote, location_of
+from chunkwright.system import process, signals
+
+_GRACE = 0.1
+"""The timer lets this share of the interval pass too, so that an append commits if one comes."""
+
+_SHORTEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS, _DROP_SECONDS = 0.01, 3600.0, 5.0
 
 
 class Log:
@@ -167,3 +192,227 @@ def absolute_location(path: object) -> str:
     """The absolute path, since a log outlasts changes of the working folder."""
     location = location_of(path)
     return location if is_remote(location) else str(Path(location).absolute())
+
+
+class Recorder:
+    """Buffers a log's frames, and commits them when they are due.
+
+    The thread that appends also commits; a timer steps in only when appends pause. A second thread
+    would give up the interpreter's lock at each of a commit's many system calls, and wait
+    milliseconds each time for a busy caller to hand it back.
+    """
+
+    def __init__(self, settings: LogSettings) -> None:
+        self.settings = settings
+        self.lock = threading.RLock()
+        self.closed = False
+        self._refusal = f"{settings.label} was closed. Open it again with mode 'a'."
+        self._unreported: Error | None = None
+        self._stop, self._dropped = threading.Event(), False
+        self._interval = math.inf if settings.commit_seconds is None else settings.commit_seconds
+        self._timer = threading.Thread(target=self._run_timer, name="chunkwright-log", daemon=True)
+        with signals.deferred:
+            self.table = LogTable(settings, self.commit)
+            self._new_buffer()
+            self._note_commit()
+            _recorders.add(self)
+            # Registered last, it runs before the hooks that abandon the open file.
+            process.at_exit(self._close_or_warn)
+            if 0 < self._interval < math.inf:
+                self._timer.start()
+
+    @property
+    def frames(self) -> int:
+        with self.lock:
+            return self.table.frames + self._buffer.count
+
+    def append(self, frame: Any) -> None:
+        with self.lock:
+            buffer = self._buffer
+            if not buffer.take(frame):
+                with signals.deferred:
+                    self.add(one_frame(frame))
+                    self._buffer.learn(frame)
+            elif (
+                buffer.count >= buffer.limit
+                or buffer.count >= self._room
+                or monotonic() >= self._due
+            ):
+                self._flush_if_due()
+
+    def add(self, batch: FrameBatch) -> None:
+        """Add all of the frames or none, creating or widening columns as they need."""
+        with self.lock, signals.deferred:
+            self._check()
+            count = max((rows.length for rows in batch.values()), default=1)
+            if not count:
+                return
+            if not self.table.columns and not self.table.frames:
+                with self._changing(unless=(DataError, OptionError, UnsupportedError)):
+                    self.table.create(batch)
+                    self._new_buffer()
+            blocks, changes = self.table.fit(batch)
+            with self._changing():
+                if changes:
+                    self.commit()
+                    for name, column in changes.items():
+                        self.table.columns[name].change(column)
+                    self._new_buffer()
+                self._put(blocks, count)
+            self._flush_if_due()
+
+    def commit(self, *, last: bool = False) -> None:
+        with self.lock:
+            self._check()
+            if self.frames > self.committed:
+                with self._changing():
+                    self._write_buffer()
+                    self.table.commit(last=last)
+                    self._note_commit()
+
+    def close(self) -> None:
+        try:
+            with self.lock, signals.deferred:
+                if not self.closed or self._unreported:
+                    self.commit(last=True)
+                    self._close_file()
+        finally:
+            if self._stop.is_set() and self._timer.is_alive() and not self._on_timer():
+                self._timer.join()
+
+    def drop(self) -> None:
+        """Close for the garbage collector, which may strike in a commit or hold up another."""
+        if self._on_timer() or not self.lock.acquire(timeout=_DROP_SECONDS):
+            self._dropped = True
+            return
+        try:
+            self._close_or_warn()
+        finally:
+            self.lock.release()
+
+    def _check(self) -> None:
+        """Raise if the log is closed: the timer's failure once, and then ClosedError."""
+        if self.closed:
+            error, self._unreported = self._unreported, None
+            raise error or ClosedError(self._refusal)
+
+    def _close_or_warn(self) -> None:
+        """Close where nobody is there to catch an error."""
+        try:
+            self.close()
+        except Error as error:
+            warn(str(error))
+
+    def _put(self, blocks: dict[str, StoredFrames], count: int) -> None:
+        buffer = self._buffer
+        if count > buffer.limit - buffer.count:
+            self._write_buffer()
+        if count <= buffer.capacity:
+            buffer.put(blocks, count)
+            return
+        for span in even_slices(count, max(buffer.capacity, 1)):
+            parts = {name: block.part(span) for name, block in blocks.items()}
+            self.table.append(parts, span.stop - span.start)
+        self._measure_room()
+
+    def _flush_if_due(self) -> None:
+        if self._buffer.count >= self._room or monotonic() >= self._due:
+            self.commit()
+        elif self._buffer.count >= self._buffer.limit:
+            with self._changing():
+                self._write_buffer()
+
+    def _write_buffer(self) -> None:
+        if self._buffer.count:
+            self.table.append(self._buffer.blocks(), self._buffer.count)
+            self._buffer.clear()
+            self._measure_room()
+
+    def _new_buffer(self) -> None:
+        types = {name: column.type for name, column in self.table.columns.items()}
+        self._buffer = FrameBuffer(types, self.settings.memory_nbytes)
+
+    def _note_commit(self) -> None:
+        self.committed = self.table.frames
+        self._due = monotonic() + self._interval
+        self._measure_room()
+
+    def _measure_room(self) -> None:
+        """Work out how many frames may wait before `commit_frames` calls for a commit."""
+        self._room = (self.settings.commit_frames or math.inf) + self.committed - self.table.frames
+
+    @contextmanager
+    def _changing(self, *, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        """Close the log if the block fails. Going on would hide the gap of the lost frames."""
+        frames = self.frames
+        with signals.deferred:
+            try:
+                yield
+            except unless:
+                raise
+            except BaseException as error:
+                if self.closed:
+                    raise
+                lost = f"Frames after the first {self.committed:,} of {frames:,} may be lost"
+                self._refusal = (
+                    f"{self.settings.label} has stopped: {str(error).rstrip('.')}. {lost}. To "
+                    "carry on, open it again with mode 'a'."
+                )
+                with suppress(Exception):
+                    self._close_file()
+                if isinstance(error, OSError):
+                    raise FileError(error.errno, self._refusal) from error
+                raise
+
+    def _close_file(self) -> None:
+        self._mark_closed()
+        self.table.tree.close()
+
+    def _mark_closed(self) -> None:
+        self.closed = True
+        self._stop.set()
+        process.cancel_at_exit(self._close_or_warn)
+        self._buffer.clear()
+        self._buffer = FrameBuffer({}, 0)
+        self.table.frames = self.committed
+
+    def _run_timer(self) -> None:
+        while not self._stop.wait(self._timer_wait()):
+            # Whoever has the lock may be waiting for this thread to end.
+            if not self.lock.acquire(timeout=_SHORTEST_WAIT_SECONDS):
+                continue
+            try:
+                if not self.closed and monotonic() >= self._due:
+                    self.commit()
+                if self._dropped:
+                    self.close()
+            except Exception as error:
+                self._unreported = error if isinstance(error, Error) else FileError(self._refusal)
+            finally:
+                self.lock.release()
+
+    def _timer_wait(self) -> float:
+        """How many seconds the timer sleeps before it looks again."""
+        left = self._due - monotonic()
+        if left < 0 and self.table.frames + self._buffer.count == self.committed:
+            left = self._interval  # The next append is overdue, and will commit itself.
+        seconds = max(left, 0) + _GRACE * self._interval
+        return min(max(seconds, _SHORTEST_WAIT_SECONDS), _LONGEST_WAIT_SECONDS)
+
+    def _on_timer(self) -> bool:
+        return threading.current_thread() is self._timer
+
+    def _leave_parent(self) -> None:
+        """Close a forked child's copy, which must not write what its parent will."""
+        if self.closed:
+            return
+        process.keep_alive(self)
+        self.lock, self._stop, self._unreported = threading.RLock(), threading.Event(), None
+        self._refusal = (
+            f"{self.settings.label} belongs to the process that opened it, not to a forked child. "
+            "Send the frames to that process, or give the child a log of its own."
+        )
+        self._mark_closed()
+
+
+_recorders = process.reset_after_fork(Recorder._leave_parent)

@@ -70,7 +70,9 @@ def delete_columns(tree: Tree, group: str, names: Collection[str]) -> None:
     check_replaceable(tree, group, names)
     for path in _with_masks(tree, group, names):
         tree.delete(path)
-        while (path := split(path)[0]) != group and _is_emptied(tree, group, path):
+        while (path := split(path)[0]) != group and not tree.children(path):
+            if _holds_extras(tree, group, path):
+                break
             tree.delete(path)
 
 
@@ -88,10 +90,6 @@ def _with_masks(tree: Tree, group: str, names: Iterable[str]) -> list[str]:
     """The paths of these columns and of their masks, where they exist."""
     paths = (path for name in names for path in (join(group, name), mask_path(group, name)))
     return [path for path in paths if tree.kind(path) == "array"]
-
-
-def _is_emptied(tree: Tree, group: str, path: str) -> bool:
-    return not tree.children(path) and not _holds_extras(tree, group, path)
 
 
 def _holds_extras(tree: Tree, group: str, path: str) -> bool:

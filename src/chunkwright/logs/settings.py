@@ -9,7 +9,7 @@ import numpy as np
 from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
 from chunkwright.formats.log_layout import DEFAULT_GROUP, hoomd_chunks
-from chunkwright.logs.types import NUMBERS, ColumnType, DType
+from chunkwright.logs.frames import NUMBERS, ColumnType, DType
 from chunkwright.model.compression import Compression
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.types import Shape

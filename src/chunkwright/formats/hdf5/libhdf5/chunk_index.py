@@ -1,10 +1,9 @@
 """Where an array's chunks lie in the file, listed in one pass and trusted only once checked."""
 
-import itertools
 import math
+from array import array
 from collections.abc import Callable
 from ctypes import byref, c_int, c_void_p
-from typing import Any
 
 import numpy as np
 from h5py import h5d, h5s
@@ -15,7 +14,6 @@ from chunkwright.model.grid import Box, Grid
 from chunkwright.model.types import Coord, Coords, Values
 
 _EXTENSIBLE_ARRAY = 4
-_LISTING_STEP = 2**12
 
 
 def list_chunks(dataset: h5d.DatasetID, grid: Grid) -> tuple[Coords, Values]:
@@ -37,31 +35,17 @@ def _list_in_c(dataset: h5d.DatasetID, rank: int, noter: c_void_p) -> Values:
 
 
 def _list_in_python(dataset: h5d.DatasetID, rank: int) -> Values:
-    pending: list[Any] = []
-    tables = []
+    table = array("Q")
 
-    def pack() -> None:
-        table = np.empty((len(pending), rank + 3), np.int64)
-        corners, *columns = zip(*pending, strict=True)
-        cells = itertools.chain.from_iterable(corners)
-        table[:, :rank] = np.fromiter(cells, np.uint64, len(pending) * rank).reshape(-1, rank)
-        table[:, rank:] = np.array(columns, np.uint64).T
-        tables.append(table)
-        pending.clear()
-
-    def note(info: Any) -> None:
-        pending.append(info)
-        if len(pending) == _LISTING_STEP:
-            pack()
+    def note(info: h5d.StoreInfo) -> None:
+        table.extend((*info.chunk_offset, info.filter_mask, info.byte_offset, info.size))
 
     if has("H5Dchunk_iter"):
         dataset.chunk_iter(note)
     else:  # Each of these calls walks the index from its start.
         for number in range(dataset.get_num_chunks()):
             note(dataset.get_chunk_info(number))
-    if pending:
-        pack()
-    return np.concatenate(tables) if tables else np.empty((0, rank + 3), np.int64)
+    return np.frombuffer(table, np.int64).reshape(-1, rank + 3)
 
 
 def inside(coords: Coords, grid: Grid) -> Values:

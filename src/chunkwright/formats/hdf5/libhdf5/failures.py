@@ -1,7 +1,5 @@
 """libhdf5's failures, as errors that name the object and the way out."""
 
-from types import TracebackType
-
 from chunkwright.errors import CorruptError, Error, FileError
 
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError)
@@ -30,9 +28,7 @@ class translated:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         if not isinstance(error, LIBRARY_ERRORS) or isinstance(error, Error):
             return
         if self.action.startswith(_WRITING):
