@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from chunkwright.cf.coding import TIME_ATTRS, Coding, read_coding, spell
-from chunkwright.cf.ranges import Ranges
-from chunkwright.cf.recoding import check_meanings
+from chunkwright.cf.recoding import Ranges, check_meanings
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import DataError, OptionError, UnsupportedError
 from chunkwright.formats.convert.links import destination
@@ -21,8 +20,7 @@ from chunkwright.model.spec import ArraySpec
 from chunkwright.model.structure import Mismatch, mismatches
 from chunkwright.model.tree import Entry, Link, Tree, split
 from chunkwright.model.units import KiB, MiB
-from chunkwright.views.concat.parts import ChunkFormat, Piece, slabs
-from chunkwright.views.concat.pointers import check_pointers
+from chunkwright.views.concat.backing import ChunkFormat, Piece, slabs
 from chunkwright.views.concat.sorting import CoordinateRange, coordinate_range
 from chunkwright.views.concat.steps import (
     BOUNDS_ATTRS,
@@ -33,7 +31,7 @@ from chunkwright.views.concat.steps import (
     stacked_paths,
     with_axis,
 )
-from chunkwright.views.concat.tables import RowTable, find_tables
+from chunkwright.views.concat.tables import RowTable, check_pointers, find_tables
 from chunkwright.views.view import release
 
 _KEPT_NBYTES = 64 * KiB
@@ -138,11 +136,13 @@ class Survey:
         lacking = [each for each in found if each.aspect == "kind"]
         if self._stacks and not step and not lacking:
             raise _Misjudged(tree, set())
-        for mismatch in lacking or found:
-            self._refuse(mismatch, self._model.location, tree.location)
+        if found:
+            self._refuse((lacking or found)[0], self._model.location, tree.location)
         self.bounds |= named_by(attrs, BOUNDS_ATTRS)
         for path, each in attrs.items():
-            self._compare_attrs(path, each)
+            spelled = {name: spell(value) for name, value in each.items()}
+            first = self._attrs.setdefault(path, spelled)
+            self.differing_attrs[path] |= {name for name, _ in first.items() ^ spelled.items()}
         pieces = {}
         for path, spec in specs.items():
             # Cell bounds are in the units of their coordinate, and need not say so.
@@ -308,11 +308,6 @@ class Survey:
             f"{self.dim!r}."
         )
 
-    def _compare_attrs(self, path: str, attrs: Mapping[str, Any]) -> None:
-        spelled = {name: spell(value) for name, value in attrs.items()}
-        first = self._attrs.setdefault(path, spelled)
-        self.differing_attrs[path] |= {name for name, _ in first.items() ^ spelled.items()}
-
 
 def _nbytes(piece: Piece) -> int:
     return math.prod(piece.shape) * piece.coding.stored.itemsize
@@ -320,9 +315,7 @@ def _nbytes(piece: Piece) -> int:
 
 def _optional_nodes(nodes: Iterable[str], tables: Iterable[RowTable]) -> list[str]:
     """The optional arrays that a file has, and the groups that are there only to hold them."""
-    optional: set[str] = set()
-    for table in tables:
-        optional |= _with_parents(table.optional) - _with_parents(table.arrays)
+    optional = {p for t in tables for p in _with_parents(t.optional) - _with_parents(t.arrays)}
     return [path for path in nodes if path in optional]
 
 
@@ -379,7 +372,6 @@ def _digest(tree: Tree, path: str, coding: Coding) -> bytes:
             else:
                 rounded = values.astype("f8") + 0.0  # Adding zero makes -0.0 into 0.0.
                 digest.update(rounded.tobytes())
-                digest.update(
-                    values[np.abs(rounded) >= 2**53].tobytes() if values.dtype.kind != "f" else b""
-                )
+                if values.dtype.kind != "f":
+                    digest.update(values[np.abs(rounded) >= 2**53].tobytes())
     return digest.digest()

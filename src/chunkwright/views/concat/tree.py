@@ -8,15 +8,14 @@ import numpy as np
 
 from chunkwright.cf.coding import MISSING_ATTRS, PACKING_ATTRS, TIME_ATTRS
 from chunkwright.cf.fills import default_fill
-from chunkwright.cf.ranges import check_stay_masked, check_undisputed
+from chunkwright.cf.recoding import check_stay_masked, check_undisputed
 from chunkwright.errors import OptionError
 from chunkwright.model.backing import Backing, Layout, cell_dtype
 from chunkwright.model.messages import Losses
 from chunkwright.model.spec import ArraySpec, Description, Dimension
 from chunkwright.model.tree import Entry, Tree, join, split
 from chunkwright.storage.stamps import Stamps
-from chunkwright.views.concat.backing import JoinedArray
-from chunkwright.views.concat.parts import PartPool, Piece
+from chunkwright.views.concat.backing import JoinedArray, PartPool, Piece
 from chunkwright.views.concat.sorting import check_order, ordering
 from chunkwright.views.concat.steps import inserted, with_axis, with_length
 from chunkwright.views.concat.survey import PartSummary, Survey, survey_parts
