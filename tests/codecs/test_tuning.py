@@ -16,7 +16,7 @@ from chunkwright.codecs.deflate.codec import Deflate
 from chunkwright.codecs.deflate.splicing import Recipe, is_noise
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.codecs.zstd import Zstd
-from chunkwright.formats.hdf5.filters import load_plugins
+from chunkwright.formats.hdf5.libhdf5.plugins import register_plugins
 from chunkwright.model.pipeline import Pipeline
 
 
@@ -74,7 +74,7 @@ def test_a_smooth_noisy_field_gets_a_faster_encoder_at_the_same_size(level):
     ],
 )
 def test_real_data_stays_within_two_percent_of_zlib(file, name, level):
-    load_plugins()
+    register_plugins()
     with h5py.File(corpus_file(file)) as opened:
         values = opened[name][...].ravel()[:1_500_000]
     chunks = list(map(shuffled, values[: len(values) // 16 * 16].reshape(16, -1)))

@@ -40,7 +40,7 @@ def conversion_source(tree: Tree, target_format: Format) -> Tree:
     if tree.format != "hdf5" or target_format == "hdf5" or tree.writable:
         return tree
     from chunkwright.formats.hdf5.tree import Hdf5Tree
-    from chunkwright.formats.netcdf.linked import LinkingTree
+    from chunkwright.formats.netcdf.tree import LinkingTree
 
     return LinkingTree(tree) if isinstance(tree, Hdf5Tree) else tree
 

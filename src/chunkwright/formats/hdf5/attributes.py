@@ -1,19 +1,21 @@
-"""An HDF5 object's attributes."""
+"""An HDF5 object's attributes, and the names that some of them give to an array's axes."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5t
+from h5py import h5a, h5d, h5r, h5t
 
 from chunkwright.errors import MissingObjectError, WrongTypeError
 from chunkwright.formats.hdf5.backing import numpy_dtype
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
-from chunkwright.formats.hdf5.libhdf5.failures import translated
+from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, translated
 from chunkwright.formats.hdf5.libhdf5.objects import text
+from chunkwright.model.tree import split
 
 _BOOKKEEPING = frozenset({"DIMENSION_LABELS", "DIMENSION_LIST", "REFERENCE_LIST"})
 """They say what `dims` says."""
@@ -109,3 +111,40 @@ def storable(value: Any, name: str, label: str) -> Any:
             "text without NUL, and regular arrays of those; write anything else as JSON text."
         ) from None
     return array
+
+
+def axis_names(path: str, node: h5d.DatasetID, rank: int) -> tuple[str | None, ...]:
+    """Each axis's label or, failing that, the name of the scale that is attached to it.
+
+    Any program may have written these attributes, with any type and shape. One that makes no sense
+    gives no name, and is no reason to refuse the values.
+    """
+    names: list[str | None] = [None] * rank
+    # libhdf5's own test for a scale can corrupt memory if this attribute is not as it expects.
+    if rank == 1 and _texts(node, b"CLASS") == ["DIMENSION_SCALE"]:
+        names[0] = split(path)[1]
+    for axis, scales in enumerate(_items(node, b"DIMENSION_LIST")[:rank]):
+        names[axis] = _scale_name(node, scales) or names[axis]
+    for axis, label in enumerate(_texts(node, b"DIMENSION_LABELS")[:rank]):
+        names[axis] = label or names[axis]
+    return tuple(names)
+
+
+def _texts(node: h5d.DatasetID, name: bytes) -> list[str]:
+    items = (text(each) if isinstance(each, bytes) else each for each in _items(node, name))
+    return [each for each in items if isinstance(each, str)]
+
+
+def _items(node: h5d.DatasetID, name: bytes) -> list[object]:
+    with suppress(*LIBRARY_ERRORS):
+        if h5a.exists(node, name):
+            return list(np.ravel(h5py.Dataset(node).attrs[name]).tolist())
+    return []
+
+
+def _scale_name(node: h5d.DatasetID, scales: object) -> str | None:
+    """Tools that copy objects leave these references dangling."""
+    if isinstance(scales, np.ndarray) and scales.size:
+        with suppress(*LIBRARY_ERRORS):
+            return split(text(h5r.get_name(scales.flat[0], node) or b""))[1]
+    return None

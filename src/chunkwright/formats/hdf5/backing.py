@@ -20,7 +20,7 @@ from chunkwright.model.bytes import ByteSource
 from chunkwright.model.grid import slab
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.pipeline import Pipeline
-from chunkwright.model.types import Shape, Values
+from chunkwright.model.types import Values
 from chunkwright.storage.file import LocalFile
 
 _SLAB_NBYTES = 64 * 2**10
@@ -39,16 +39,9 @@ _STANDARD_TYPES = {
 
 
 def dataset_backing(
-    dataset: h5py.Dataset | h5d.DatasetID,
-    file: Hdf5File,
-    *,
-    raw: bool = False,
-    library: bool = False,
-    path: str | None = None,
+    node: h5d.DatasetID, file: Hdf5File, *, path: str, raw: bool = False, library: bool = False
 ) -> Backing:
     """An array's values. With `raw`, a fixed-size type without references comes as bytes."""
-    node = dataset.id if isinstance(dataset, h5py.Dataset) else dataset
-    path = path or (h5i.get_name(node) or b"").decode(errors="surrogateescape")
     label = f"{path!r} in {file.location!r}"
     dcpl, type_id = node.get_create_plist(), node.get_type()
     layout, plain = _layout(node, dcpl, type_id, label, raw=raw)
@@ -80,7 +73,8 @@ def _layout(
     shape = (0,) if (extent := dataset.shape) is None else extent
     known = np.dtype(f"V{type_id.get_size()}") if raw else _standard_dtype(type_id)
     dtype = cell_dtype(numpy_dtype(type_id, label)) if known is None else known
-    chunks = dcpl.get_chunk() if dcpl.get_layout() == h5d.CHUNKED else _slab(shape, dtype)
+    slab_cells = _SLAB_NBYTES // max(dtype.itemsize, 1)
+    chunks = dcpl.get_chunk() if dcpl.get_layout() == h5d.CHUNKED else slab(shape, slab_cells)
     plain = known is not None or _is_plain(type_id, dtype)
     return Layout(shape, dtype, chunks, _fill(dataset, dcpl, type_id, dtype, plain)), plain
 
@@ -105,10 +99,6 @@ def numpy_dtype(type_id: h5t.TypeID, label: str) -> np.dtype[Any]:
             "rechunked to HDF5."
         ) from None
     return dtype
-
-
-def _slab(shape: Shape, dtype: np.dtype[Any]) -> Shape:
-    return slab(shape, _SLAB_NBYTES // max(dtype.itemsize, 1))
 
 
 def _route(dcpl: h5p.PropDCID, type_id: h5t.TypeID, layout: Layout) -> Pipeline | str:

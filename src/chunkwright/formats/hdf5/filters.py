@@ -117,17 +117,14 @@ def missing_filters(dcpl: h5p.PropDCID) -> list[str]:
     ]
 
 
-def load_plugins(dcpl: h5p.PropDCID | None = None) -> None:
-    """Let libhdf5 run the filters of `dcpl`, or with no argument all that hdf5plugin has."""
-    if dcpl is None:
-        register_plugins()
-    else:
-        _load_plugins_for(_filters(dcpl))
+def load_plugins(dcpl: h5p.PropDCID) -> None:
+    """Let libhdf5 run the filters of `dcpl`."""
+    _load_plugins_for(_filters(dcpl))
 
 
 def _load_plugins_for(filters: list[_Filter]) -> None:
     if any(each.id > _SCALEOFFSET and each.id != _LZF for each in filters):
-        load_plugins()
+        register_plugins()
 
 
 def _decodable(filter_id: int) -> bool:

@@ -12,11 +12,10 @@ import numpy as np
 from h5py import h5d, h5f, h5g, h5l, h5o, h5p, h5s
 
 from chunkwright.errors import Error, MissingObjectError, OptionError, UnsupportedError
-from chunkwright.formats.hdf5.attributes import Hdf5Attributes, storable
+from chunkwright.formats.hdf5.attributes import Hdf5Attributes, axis_names, storable
 from chunkwright.formats.hdf5.backing import dataset_backing, stored_layout, why_library
 from chunkwright.formats.hdf5.create import create_dataset
-from chunkwright.formats.hdf5.dims import axis_names
-from chunkwright.formats.hdf5.external import SAME_FILE, listing, mappings
+from chunkwright.formats.hdf5.external import SAME_FILE, listing, mappings, other_files
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import (
     compression_of,
@@ -50,6 +49,7 @@ class Hdf5Based(Tree):
     """A tree that is stored in one HDF5 file, and so can be cloned and compared as it is stored."""
 
     file: Hdf5File
+    _specs: dict[str, ArraySpec]
 
     @abstractmethod
     def node(self, path: str) -> Any:
@@ -59,9 +59,18 @@ class Hdf5Based(Tree):
     def raw_backing(self, path: str) -> Backing:
         """An array's values as the bytes that the file holds, whatever their type."""
 
-    def inputs(self) -> Iterator[str]:
-        from chunkwright.formats.hdf5.inputs import other_files
+    @abstractmethod
+    def read_spec(self, path: str) -> ArraySpec:
+        """Read an array's spec from the file. `spec` keeps it while the file cannot change."""
 
+    def spec(self, path: str) -> ArraySpec:
+        if self.writable:
+            return self.read_spec(path)
+        if path not in self._specs:
+            self._specs[path] = self.read_spec(path)
+        return self._specs[path]
+
+    def inputs(self) -> Iterator[str]:
         if not self.file.has_neighbours and self.file.bytes is not None:
             yield from self.file.bytes.inputs()
             return
@@ -89,7 +98,7 @@ class Hdf5Tree(Hdf5Based):
         self.file = self.snapshot = file
         self.location = file.location
         self._transaction = file if isinstance(file, Transaction) else None
-        self._specs: dict[str, ArraySpec] = {}
+        self._specs = {}
         self._walks: dict[tuple[str, bool], list[Entry]] = {}
         self._latest: tuple[str, Any] = "", None
         """What was last looked up is what is opened next, and opening is most of a small read."""
@@ -143,13 +152,6 @@ class Hdf5Tree(Hdf5Based):
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         return Hdf5Attributes(self.node(path), self.file, self.label(path))
-
-    def spec(self, path: str) -> ArraySpec:
-        if self.writable:
-            return self.read_spec(path)
-        if path not in self._specs:
-            self._specs[path] = self.read_spec(path)
-        return self._specs[path]
 
     def read_spec(self, path: str, dims: tuple[str, ...] | None = None) -> ArraySpec:
         """Read an array's spec from the file. `dims` names its axes, if there are that many."""

@@ -1,10 +1,10 @@
-"""An HDF5 file as netCDF-4 sees it."""
+"""An HDF5 file as netCDF-4 sees it: all of it, or only the netCDF files that it links to."""
 
 import os
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import h5py
@@ -13,6 +13,7 @@ from h5py import h5a, h5d, h5f, h5g, h5i
 
 from chunkwright.cf.fills import FILL_VALUE, as_cell, default_fill
 from chunkwright.errors import DataError, Error, MissingObjectError, OptionError
+from chunkwright.formats.hdf5.file.opening import open_file
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, translated
 from chunkwright.formats.hdf5.libhdf5.objects import text
 from chunkwright.formats.hdf5.libhdf5.scales import Attachments
@@ -40,8 +41,14 @@ from chunkwright.formats.netcdf.data_model import (
     classic_attribute,
 )
 from chunkwright.formats.netcdf.defining import Definer, NamedTypes, check_name
-from chunkwright.formats.netcdf.probing import is_netcdf, longest_unlimited, unlimited_lengths
+from chunkwright.formats.netcdf.probing import (
+    is_netcdf,
+    is_netcdf_root,
+    longest_unlimited,
+    unlimited_lengths,
+)
 from chunkwright.formats.netcdf.regions import Decoded, Padded
+from chunkwright.formats.suffixes import has_netcdf_suffix
 from chunkwright.model.backing import Backing, RegionBacking
 from chunkwright.model.dtypes import TEXT, encode_text, enum_dtype, is_text
 from chunkwright.model.grid import Grid
@@ -50,6 +57,7 @@ from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
 from chunkwright.model.transaction import Participant
 from chunkwright.model.tree import Entry, Kind, join, split
 from chunkwright.model.types import Shape
+from chunkwright.storage.locations import absolute
 
 
 class NetcdfTree(Hdf5Based, Participant):
@@ -90,9 +98,9 @@ class NetcdfTree(Hdf5Based, Participant):
     def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
         top, *below = self._hdf5.entries(self._stored(path), follow_links=follow_links)
         yield top._replace(path=path)
-        yield from filter(None, map(self.shown, below))
+        yield from filter(None, map(self._shown, below))
 
-    def shown(self, entry: Entry) -> Entry | None:
+    def _shown(self, entry: Entry) -> Entry | None:
         """An entry of the reader's walk as netCDF shows it, or None if netCDF hides it."""
         if entry.kind in ("array", "alias") and self._is_hidden(entry.path):
             return None
@@ -105,14 +113,7 @@ class NetcdfTree(Hdf5Based, Participant):
         catalog, group = self._catalog_of(path)
         return catalog.declared(group)
 
-    def spec(self, path: str) -> ArraySpec:
-        if self.writable:
-            return self._read_spec(path)
-        if path not in self._specs:
-            self._specs[path] = self._read_spec(path)
-        return self._specs[path]
-
-    def _read_spec(self, path: str) -> ArraySpec:
+    def read_spec(self, path: str) -> ArraySpec:
         variable = self._variable(path)
         dims = tuple(dim.name for dim in variable.dims) if variable else None
         spec = self._hdf5.read_spec(self._stored(path), dims)
@@ -187,14 +188,10 @@ class NetcdfTree(Hdf5Based, Participant):
             if self._classic:
                 action = f"store {value!r:.60} as the attribute {name!r} of {label}"
                 stored = classic_attribute(stored, action)
-        self._store_attr(path, name, stored)
+        self._hdf5.set_attr(self._stored(path), name, stored)
 
     def delete_attr(self, path: str, name: str) -> None:
         self._hdf5.delete_attr(self._stored(path), name)
-
-    def _store_attr(self, path: str, name: str, stored: Any) -> None:
-        with self.file.guard(), translated(f"set the attribute {name!r} of", self.label(path)):
-            self._hdf5.own_node(self._stored(path)).attrs[name] = stored
 
     def create_dimension(self, path: str, name: str, dimension: Dimension) -> None:
         check_name(name, f"a dimension in {self.location!r}")
@@ -271,7 +268,7 @@ class NetcdfTree(Hdf5Based, Participant):
         self._known: NetcdfCatalog | None = None
         self._linked: dict[str, NetcdfCatalog] = {}
         """The catalogs of the files that links lead to."""
-        self._specs: dict[str, ArraySpec] = {}
+        self._specs = {}
         self._found: dict[str, str | None] = {}
         self._longest: int | None = None
         self._types = NamedTypes()
@@ -399,7 +396,8 @@ class NetcdfTree(Hdf5Based, Participant):
                 attrs = {n: v for n, v in self.attrs(path).items() if n != FILL_VALUE}
                 definer.recreate_variable(path, replace(spec, shape=self._shape(path, spec.shape)))
                 for name, value in attrs.items():
-                    self._store_attr(path, name, storable(value, name, self.label(path)))
+                    stored = storable(value, name, self.label(path))
+                    self._hdf5.set_attr(self._stored(path), name, stored)
             elif spec.chunks and node.get_num_chunks() < Grid(spec.shape, spec.chunks).count:
                 warn(
                     f"{self.label(path)} has values already, so its unwritten cells keep netCDF's "
@@ -412,3 +410,72 @@ def _decoded(backing: Backing) -> Backing:
     if isinstance(backing, RegionBacking) and dtype.hasobject and is_text(dtype):
         return Decoded(backing)
     return backing
+
+
+class LinkingTree(Hdf5Based):
+    """An HDF5 file for a conversion that follows links: each object goes by its own file's rules.
+
+    As plain HDF5, a netCDF dimension that has no variable would pass for an array of zeros.
+    """
+
+    def __init__(self, hdf5: Hdf5Tree) -> None:
+        self._hdf5, self.file, self.snapshot = hdf5, hdf5.file, hdf5.snapshot
+        self.format, self.location = hdf5.format, hdf5.location
+        self._specs = {}
+        self._is_netcdf: dict[str, bool] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (absolute(self.location),)
+
+    def node(self, path: str) -> Any:
+        return self._reader(path).node(path)
+
+    def kind(self, path: str) -> Kind | None:
+        return self._reader(path).kind(path)
+
+    def children(self, path: str) -> list[str]:
+        return self._reader(path).children(path)
+
+    def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
+        for entry in self._hdf5.walk(path, follow_links=follow_links):
+            plain = entry.kind != "array" or self._reader(entry.path) is self._hdf5
+            if shown := entry if plain else self._netcdf._shown(entry):
+                yield shown
+
+    def attrs(self, path: str) -> Mapping[str, Any]:
+        return self._reader(path).attrs(path)
+
+    def dimensions(self, path: str) -> Mapping[str, Dimension]:
+        return self._reader(path).dimensions(path)
+
+    def read_spec(self, path: str) -> ArraySpec:
+        return self._reader(path).spec(path)
+
+    def describe(self, path: str) -> Description:
+        return self._reader(path).describe(path)
+
+    def backing(self, path: str, *, library: bool = False) -> Backing:
+        return self._reader(path).backing(path, library=library)
+
+    def raw_backing(self, path: str) -> Backing:
+        return self._reader(path).raw_backing(path)
+
+    def close(self, *, commit: bool = False) -> None:
+        self._hdf5.close()
+
+    @cached_property
+    def _netcdf(self) -> NetcdfTree:
+        return NetcdfTree(self._hdf5)
+
+    def _reader(self, path: str) -> Hdf5Based:
+        with self.file.guard(), translated("open", self.label(path)):
+            if (node := self._hdf5.find(path)) is None or is_home(node, self.file):
+                return self._hdf5
+            if (name := os.fsdecode(h5f.get_name(node))) not in self._is_netcdf:
+                root = h5g.open(node, b"/")
+                self._is_netcdf[name] = is_netcdf_root(root, named=has_netcdf_suffix(name))
+        return self._netcdf if self._is_netcdf[name] else self._hdf5
+
+
+def _reopen(location: str) -> LinkingTree:
+    return LinkingTree(Hdf5Tree(open_file(location, "r")))
