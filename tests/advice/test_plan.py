@@ -15,7 +15,7 @@ import zarr
 from support.command import run
 
 import chunkwright as cw
-from chunkwright.advice import samples, timing
+from chunkwright.advice import timing
 from chunkwright.cli.shape_options import rejoined
 from chunkwright.errors import ChunkwrightWarning
 
@@ -25,8 +25,8 @@ READS = [{"time": -1}, {"lat": -1, "lon": -1}]
 
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
-    monkeypatch.setattr(samples, "_MOST_READS", 2)
-    monkeypatch.setattr(samples, "_MOST_APPENDS", 2)
+    monkeypatch.setattr(timing, "_MOST_READS", 2)
+    monkeypatch.setattr(timing, "_MOST_APPENDS", 2)
 
 
 @pytest.fixture(scope="module")

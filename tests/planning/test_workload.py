@@ -11,11 +11,18 @@ import pytest
 import chunkwright as cw
 from chunkwright.codecs.speeds import codec_speed
 from chunkwright.model.grid import Box, Grid
-from chunkwright.planning.costs import CostModel, SizeRange, storage_named
+from chunkwright.planning.costs import (
+    CostModel,
+    Query,
+    SizeRange,
+    Workload,
+    chunks_appended,
+    chunks_read,
+    storage_named,
+)
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.fitting import Timing, fitted_to_appends, fitted_to_reads
 from chunkwright.planning.search import best_chunks
-from chunkwright.planning.workload import Query, Workload, chunks_appended, chunks_read
 
 SERIES, MAPS = {"time": -1}, {"lat": -1, "lon": -1}
 MODEL = CostModel(storage_named("local"), codec_speed("gzip"))

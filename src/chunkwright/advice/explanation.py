@@ -8,13 +8,13 @@ from typing import NamedTuple
 from chunkwright.advice.tables import chunks_text, dtype_text, number_text, shape_text, table_lines
 from chunkwright.model.compression import Compression
 from chunkwright.model.grid import Grid
-from chunkwright.model.messages import printable
+from chunkwright.model.messages import listing, printable
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_seconds, format_size
-from chunkwright.planning.proposal import ArrayPlan, Measurement, QueryCosts
+from chunkwright.planning.costs import Estimate
+from chunkwright.planning.planner import ArrayPlan, Measurement, QueryCosts
 from chunkwright.planning.request import PlanRequest
 from chunkwright.planning.variable import Variable
-from chunkwright.planning.workload import Estimate
 
 _MOST_KINDS = 6
 _MOST_NAMES = 4
@@ -61,7 +61,7 @@ def sections(
     data = [(kind, names) for kind, names in kinds.items() if not kind._variable.index]
     found = [_array(kind, names) for kind, names in data[:_MOST_KINDS]]
     if indexes:
-        notes = [*notes, f"Coordinates in one chunk: {_names(indexes)}."]
+        notes = [*notes, f"Coordinates in one chunk: {listing(indexes, _MOST_NAMES)}."]
     if hidden := sum(len(names) for _, names in data[_MOST_KINDS:]):
         notes = [*notes, f"{hidden:,} smaller arrays are not shown; the JSON form has them all."]
     if measurement is not None:
@@ -107,19 +107,15 @@ def _escaped(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _names(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
-
-
 def _array(array: ArrayPlan, names: Sequence[str]) -> Section:
     variable = array._variable
-    sharded = bool(variable.spec.shards or array.shards)
+    spec = variable.spec
+    sharded = bool(spec.shards or array.shards)
     labels = ["chunks", "chunk size", "chunk count"]
     labels += ["shards", "shard size", "shard count"] if sharded else []
     layouts: dict[str, tuple[Shape | None, Shape | None]] = {}
     if variable.has_layout:
-        layouts["present"] = (variable.spec.chunks, variable.spec.shards)
+        layouts["present"] = (spec.chunks, spec.shards)
     layouts["proposed"] = (array.chunks, array.shards)
     columns = [
         [*_unit(variable, chunks, "contiguous"), *(_unit(variable, shards, "none") * sharded)]
@@ -134,13 +130,13 @@ def _array(array: ArrayPlan, names: Sequence[str]) -> Section:
         sides.append([each.proposed.seconds for each in comparisons])
         means = [array._workload.mean(seconds) for seconds in sides if seconds]
         rows.append(_time_row("weighted mean time", means))
-    codec = "uncompressed" if variable.spec.codec == "none" else variable.spec.codec
+    codec = "uncompressed" if spec.codec == "none" else spec.codec
     facts = [
-        shape_text(variable.spec.shape, variable.spec.dims),
-        dtype_text(variable.spec.dtype),
+        shape_text(spec.shape, spec.dims),
+        dtype_text(spec.dtype),
         format_size(variable.nbytes),
     ]
-    return Section(f"{_names(names)}: {', '.join([*facts, codec])}", rows)
+    return Section(f"{listing(names, _MOST_NAMES)}: {', '.join([*facts, codec])}", rows)
 
 
 def _unit(variable: Variable, shape: Shape | None, otherwise: str) -> list[str]:
@@ -222,6 +218,7 @@ def _method(method: str, request: PlanRequest) -> str:
 
 def _caveats(lead: ArrayPlan, request: PlanRequest) -> Iterator[str]:
     variable, workload = lead._variable, lead._workload
+    spec = variable.spec
     if lead.shards and request.shards is None:
         smallest = format_size(request.storage.file_nbytes)
         yield f"Chunks under {smallest} are too small for a file each, so shards gather them."
@@ -232,18 +229,11 @@ def _caveats(lead: ArrayPlan, request: PlanRequest) -> Iterator[str]:
         yield f"{variable.name} is smaller than that, so it is one chunk."
     elif not low <= variable.nbytes_of(lead.chunks) <= high:
         yield f"No shape of {variable.name} has such a size, so this is the nearest."
-    if (
-        variable.stored
-        and variable.spec.chunks != lead.chunks
-        and request.reads
-        and not request.appends
-    ):
-        present = workload.as_stored.mean_seconds(variable.spec.chunks)
+    if variable.stored and spec.chunks != lead.chunks and request.reads and not request.appends:
+        present = workload.as_stored.mean_seconds(spec.chunks)
         if present <= workload.mean_seconds(lead.chunks):
             yield f"As it is stored now, {variable.name} is predicted to read at least as fast."
-    for key, length, planned in zip(
-        variable.keys, variable.spec.whole, workload.shape, strict=True
-    ):
+    for key, length, planned in zip(variable.keys, spec.whole, workload.shape, strict=True):
         if planned != length:
             yield f"Dimension {key} is unlimited, and is planned as if it were {planned:,} long."
     place = _STORAGE_WORDS[request.storage.name]

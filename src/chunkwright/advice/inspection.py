@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,14 +57,12 @@ class Flag(NamedTuple):
 
 def flags(variable: Variable, format: Format) -> Iterator[Flag]:
     """Find what hurts in the layout of `variable`."""
-    if variable.spec.chunks is None or not variable.nbytes:
+    spec = variable.spec
+    if spec.chunks is None or not variable.nbytes:
         return
-    nbytes, count = (
-        variable.nbytes_of(variable.spec.chunks),
-        Grid(variable.spec.shape, variable.spec.chunks).count,
-    )
+    nbytes, count = variable.nbytes_of(spec.chunks), Grid(spec.shape, spec.chunks).count
     size = format_size(nbytes)
-    files = _family(format) == "zarr" and not variable.spec.shards
+    files = _family(format) == "zarr" and not spec.shards
     if files and nbytes < _SMALL_FILE_NBYTES and count >= _SMALL_FILE_COUNT:
         cost = "each is a file of its own, which is slow to list, copy and open"
         yield Flag("tiny", f"{count:,} tiny chunks of {size}: {cost}.")
@@ -88,21 +87,17 @@ def flags(variable: Variable, format: Format) -> Iterator[Flag]:
 
 def mended_chunks(variable: Variable, format: Format) -> Shape:
     """Chunks of a sound size in the present proportions, since those may suit the reads."""
-    assert variable.spec.chunks is not None
-    (low, high), whole = _SOUND[_family(format)], variable.spec.whole
-    chunks = [
-        even(length, chunk) for length, chunk in zip(whole, variable.spec.chunks, strict=True)
-    ]
+    spec = variable.spec
+    assert spec.chunks is not None
+    (low, high), whole = _SOUND[_family(format)], spec.whole
+    chunks = [even(length, chunk) for length, chunk in zip(whole, spec.chunks, strict=True)]
     while math.prod(chunks) * variable.itemsize > high and max(chunks) > 1:
         axis = chunks.index(max(chunks))
         chunks[axis] = even(whole[axis], -(-chunks[axis] // 2))
     while math.prod(chunks) * variable.itemsize < low and tuple(chunks) != whole:
         short = [axis for axis in range(len(whole)) if chunks[axis] < whole[axis]]
         # An axis that is cut into single steps was meant to be, so it is the last to grow.
-        axis = min(
-            short,
-            key=lambda a: (chunks[a] == 1, chunks[a] / (variable.spec.chunks or whole)[a], -a),
-        )
+        axis = min(short, key=lambda a: (chunks[a] == 1, chunks[a] / (spec.chunks or whole)[a], -a))
         chunks[axis] = even(whole[axis], 2 * chunks[axis])
     return tuple(chunks)
 
@@ -190,8 +185,7 @@ class Inspection:
 def inspect(path: str | os.PathLike[str], *, follow_links: bool = False) -> Inspection:
     """Describe every object in a file, and flag the layouts that hurt. No values are read."""
     location = location_of(path)
-    tree = open_tree(location)
-    try:
+    with closing(open_tree(location)) as tree:
         entries = list(tree.walk(follow_links=follow_links))
         arrays, damaged, mended = {}, {}, 0
         indexed = indexed_arrays(tree, entries)
@@ -207,8 +201,6 @@ def inspect(path: str | os.PathLike[str], *, follow_links: bool = False) -> Insp
         many = 1 < len(flagged) <= _MOST_NAMED
         command = _command(tree, flagged, "auto", mended, follow_links) if many else None
         return Inspection(location, tree.format, entries, arrays, damaged, command)
-    finally:
-        tree.close()
 
 
 def _examined(tree: Tree, path: str, number: int, follow_links: bool, fixed: bool) -> _Examined:

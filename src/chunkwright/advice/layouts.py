@@ -107,23 +107,22 @@ class _Chosen:
 
     def layout(self, variable: Variable) -> Relayout | None:
         """The new layout of `variable`, or None if nothing changes."""
+        spec = variable.spec
         request, chunks = self._request, self._asked(variable)
         planned = self._plan is not None and chunks is not None
-        if chunks is None and variable.spec.chunks is None and request.format.startswith("zarr"):
-            chunks = (
-                variable.spec.whole if variable.index else default_for(variable, request.format)
-            )
+        if chunks is None and spec.chunks is None and request.format.startswith("zarr"):
+            chunks = spec.whole if variable.index else default_for(variable, request.format)
             planned = True
-        if (chunks := chunks or variable.spec.chunks) is None:
+        if (chunks := chunks or spec.chunks) is None:
             return None
-        if chunks != variable.spec.chunks:
+        if chunks != spec.chunks:
             _check_size(variable, chunks)
         if request.format != "zarr3":
             # HDF5 allows no chunk longer than a fixed axis, so one of length 0 allows none.
-            barren = request.format != "zarr2" and 0 in variable.spec.maxshape
-            return None if barren or chunks == variable.spec.chunks else Relayout(chunks)
+            barren = request.format != "zarr2" and 0 in spec.maxshape
+            return None if barren or chunks == spec.chunks else Relayout(chunks)
         shards = self._shards(variable, chunks, planned=planned)
-        same = (chunks, shards) == (variable.spec.chunks, variable.spec.shards)
+        same = (chunks, shards) == (spec.chunks, spec.shards)
         return None if same else Relayout(chunks, shards=shards)
 
     def _asked(self, variable: Variable) -> Shape | None:

@@ -9,14 +9,12 @@ from chunkwright.advice import explanation
 from chunkwright.advice.explanation import notes
 from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
 from chunkwright.advice.snippets import Origin, snippets
-from chunkwright.advice.sources import Source, open_source
-from chunkwright.advice.survey import naming_links, recompressed
+from chunkwright.advice.survey import Source, naming_links, open_source, recompressed
 from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
 from chunkwright.model.messages import warn
 from chunkwright.planning.grammar import Key
-from chunkwright.planning.planner import choose_chunks
-from chunkwright.planning.proposal import ArrayPlan, Measurement
+from chunkwright.planning.planner import ArrayPlan, Measurement, choose_chunks
 from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.shards import parse_shards
 from chunkwright.planning.variable import Variable
@@ -226,7 +224,7 @@ def _with_evidence(
 
 def _sampled(plan: Plan, source: Source) -> list[ArrayPlan]:
     """The arrays that are read, and whose values can be timed."""
-    from chunkwright.advice.samples import can_sample
+    from chunkwright.advice.timing import can_sample
 
     tree = source.tree
     return [

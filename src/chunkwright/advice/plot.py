@@ -14,7 +14,7 @@ from chunkwright.model.messages import file_error, printable
 from chunkwright.model.types import Values
 from chunkwright.model.units import format_seconds, format_size
 from chunkwright.planning.costs import SizeRange
-from chunkwright.planning.proposal import ArrayPlan
+from chunkwright.planning.planner import ArrayPlan
 from chunkwright.planning.search import candidates
 
 _KINDS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")

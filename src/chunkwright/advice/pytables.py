@@ -5,13 +5,12 @@ from typing import Any
 
 from chunkwright.advice.survey import followed
 from chunkwright.model.compression import Compression
-from chunkwright.model.messages import warn
+from chunkwright.model.messages import listing, warn
 from chunkwright.model.tree import Entry, Tree, join, split
 
 _INDEX_PREFIX = "_i_"
 _LEAVES = ("TABLE", "ARRAY", "CARRAY", "EARRAY", "VLARRAY")
 _INDEX_PARTS = ("INDEXARRAY", "CACHEARRAY", "LASTROWARRAY")
-_MOST_NAMED = 5
 
 
 def indexed_arrays(tree: Tree, entries: Sequence[Entry]) -> set[str]:
@@ -75,5 +74,4 @@ def _above(path: str) -> Iterable[str]:
 def _listed(paths: Iterable[str]) -> str:
     """Name the first few paths, with tables before the many arrays of their indexes."""
     names = sorted(paths, key=lambda path: f"/{_INDEX_PREFIX}" in path)
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(repr, names[:_MOST_NAMED])) + more
+    return listing(map(repr, names))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from chunkwright.model.messages import printable
-from chunkwright.planning.proposal import ArrayPlan
+from chunkwright.planning.planner import ArrayPlan
 
 _MOST_STATEMENTS = 8
 _MOST_NAMES = 100
@@ -92,20 +92,21 @@ def _h5py(arrays: Sequence[ArrayPlan]) -> str:
 
 def _create_dataset(array: ArrayPlan) -> str:
     variable = array._variable
-    dtype = variable.spec.dtype
+    spec = variable.spec
+    dtype = spec.dtype
     spelled = dtype.descr if dtype.names else dtype.name if dtype.kind in "biufc" else dtype.str
     spelled = "int64" if dtype.kind in "mM" else spelled
     words = [
         repr("data" if variable.name == "/" else variable.name),
-        f"shape={variable.spec.shape}",
+        f"shape={spec.shape}",
         f"dtype={'h5py.string_dtype()' if dtype.kind in 'OTU' else repr(spelled)}",
         f"chunks={array.chunks}",
     ]
-    if variable.spec.maxshape != variable.spec.shape or 0 in variable.spec.shape:
-        limits = tuple(limit or None for limit in variable.spec.maxshape)
+    if spec.maxshape != spec.shape or 0 in spec.shape:
+        limits = tuple(limit or None for limit in spec.maxshape)
         words.append(f"maxshape={limits}")
-    if variable.spec.codec in _H5PY_FILTERS and dtype.kind not in "OTU":
-        words.append(_H5PY_FILTERS[variable.spec.codec])
+    if spec.codec in _H5PY_FILTERS and dtype.kind not in "OTU":
+        words.append(_H5PY_FILTERS[spec.codec])
     return f"f.create_dataset({', '.join(words)})"
 
 

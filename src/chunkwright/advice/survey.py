@@ -1,20 +1,28 @@
-"""List the arrays of a file, a schema or an xarray object as the planner sees them."""
+"""Open whatever can be planned for, and list its arrays as the planner sees them."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from chunkwright.errors import OptionError, WrongTypeError
+from chunkwright.formats.opening import open_tree
 from chunkwright.model.compression import Compression, parse_compression
+from chunkwright.model.grid import Box
 from chunkwright.model.messages import suggestion
 from chunkwright.model.schema import Schema
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.tree import Entry, Tree, join, split
-from chunkwright.model.types import Shape
+from chunkwright.model.types import Cell, Shape, Values, is_sliceable
 from chunkwright.planning.variable import Variable
+from chunkwright.storage.locations import is_remote, location_of
+
+if TYPE_CHECKING:
+    from chunkwright.engine.access import Access
 
 _LINK_HOPS = 16
 
@@ -46,8 +54,11 @@ def survey_tree(
     """
     entries = list(tree.walk(root, follow_links=follow_links))
     paths, named = select_paths(entries, arrays, root)
-    found = (_stored(tree, path, follow_links=follow_links) for path in paths)
-    variables = [each for each in found if each is not None]
+    variables = [
+        variable_of(path, spec, tree.format)
+        for path, spec in zip(paths, map(tree.spec, paths), strict=True)
+        if spec.shape and not spec.null and (follow_links or not spec.elsewhere)
+    ]
     labels = _labels(tree, variables) if coordinates else set()
     return [
         with_role(each, labels=each.path in labels, named=each.path in named) for each in variables
@@ -118,13 +129,6 @@ def survey_array(array: Any) -> list[Variable]:
     return selected([Variable("/array", spec)], None)
 
 
-def _stored(tree: Tree, path: str, *, follow_links: bool) -> Variable | None:
-    spec = tree.spec(path)
-    if spec.null or not spec.shape or (spec.elsewhere and not follow_links):
-        return None
-    return variable_of(path, spec, tree.format)
-
-
 def variable_of(path: str, spec: ArraySpec, format: Format) -> Variable:
     """An array of a file, as the planner sees it."""
     if "zarr" in format:
@@ -144,13 +148,11 @@ def recompressed(variables: list[Variable], compression: Any) -> list[Variable]:
 def _labels(tree: Tree, variables: Iterable[Variable]) -> set[str]:
     """The arrays that a CF `coordinates` attribute names."""
     labels = set()
-    for variable in variables:
-        names = (
-            tree.attrs(variable.path).get("coordinates") if len(variable.spec.shape) > 1 else None
-        )
+    for each in variables:
+        names = tree.attrs(each.path).get("coordinates") if len(each.spec.shape) > 1 else None
         names = names.decode(errors="replace") if isinstance(names, bytes) else names
         if isinstance(names, str):
-            labels |= {join(split(variable.path)[0], name) for name in names.split()}
+            labels |= {join(split(each.path)[0], name) for name in names.split()}
     return labels
 
 
@@ -216,13 +218,13 @@ def survey_xarray(source: Any, arrays: Sequence[str] | None = None) -> list[Vari
     return selected(found, arrays)
 
 
-def xarray_variable(source: Any, path: str) -> Any:
-    """What `survey_xarray` listed under `path`."""
+def _read_xarray(source: Any, path: str, box: Box) -> Values:
+    """Read some values of what `survey_xarray` listed under `path`."""
     if hasattr(source, "subtree"):
-        return source[path].variable
+        return np.asarray(source[path].variable[box.slices].values)
     variables = getattr(source, "variables", None) or getattr(source, "coords", {})
     named = {join("/", str(name)): each for name, each in variables.items()}
-    return named.get(path, source)
+    return np.asarray(named.get(path, source)[box.slices].values)
 
 
 def _of_dataset(dataset: Any, group: str) -> list[Variable]:
@@ -256,3 +258,65 @@ def _present(variable: Any) -> Shape | None:
     if variable.chunks:
         return tuple(max(*lengths, 1) for lengths in variable.chunks)
     return None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """The variables of whatever `plan` was given, and a way to read their values."""
+
+    variables: list[Variable]
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """In the source's own order, where it has one."""
+    tree: Tree | None = None
+    read: Callable[[str, Box], Values] | None = None
+    """Some values of the array at a path. None if there are none."""
+
+    def middle_of(self, variable: Variable) -> Cell:
+        """The middle cell or, if the array has holes, one in the middle of the chunks it stores."""
+        if self.tree is not None and variable.spec.chunks and not is_remote(self.tree.location):
+            access = _access(self.tree, variable.path)
+            stored = access.stored()
+            if stored is not None and 0 < len(stored) < access.grid.count:
+                return access.grid.box(stored[len(stored) // 2]).start
+        return tuple(length // 2 for length in variable.spec.shape)
+
+
+@contextmanager
+def open_source(source: Any, arrays: Sequence[str] | None, **survey: bool) -> Iterator[Source]:
+    """Open anything that `plan` takes. `survey` holds `survey_tree`'s flags, for files."""
+    if isinstance(source, Schema):
+        yield Source(survey_schema(source, arrays), source.dims)
+    elif isinstance(source, str | bytes | os.PathLike):
+        with closing(open_tree(location_of(source))) as tree:
+            yield _of_tree(tree, "/", arrays, survey)
+    elif _is_from(source, "xarray"):
+        sizes = {} if hasattr(source, "subtree") or arrays else dict(source.sizes)
+        yield Source(survey_xarray(source, arrays), sizes, read=partial(_read_xarray, source))
+    elif _is_from(source, "chunkwright") and hasattr(source, "_session"):
+        yield _of_tree(source._session.tree, source.name, arrays, survey)
+    elif is_sliceable(source):
+        variables = survey_array(source)
+        yield Source(variables, read=lambda _, box: np.asarray(source[box.slices]))
+    else:
+        raise WrongTypeError(
+            f"cannot plan for a {type(source).__name__}. Give a path, an array, one of our groups, "
+            "an xarray object, or a Schema."
+        )
+
+
+def _is_from(source: object, package: str) -> bool:
+    """Whether `source` is of a class of `package`, told without a slow import of that."""
+    return any(kind.__module__.partition(".")[0] == package for kind in type(source).__mro__)
+
+
+def _of_tree(
+    tree: Tree, root: str, arrays: Sequence[str] | None, survey: dict[str, bool]
+) -> Source:
+    variables = survey_tree(tree, root=root, arrays=arrays, **survey)
+    return Source(variables, tree=tree, read=lambda path, box: _access(tree, path).read_box(box))
+
+
+def _access(tree: Tree, path: str) -> "Access":
+    from chunkwright.engine.routes import open_access
+
+    return open_access(tree.backing(path))

@@ -48,8 +48,14 @@ def suggestion(name: object, known: Iterable[object], noun: str = "names") -> st
         return f"Did you mean {folded[near[0]]!r}?"
     if not names:
         return f"There are no {noun}."
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return f"The {noun} are {', '.join(map(repr, names[:8]))}{more}."
+    return f"The {noun} are {listing(map(repr, names), 8)}."
+
+
+def listing(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def printable(text: object) -> str:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chunkwright.model.types import Shape, Values
-from chunkwright.planning.costs import CostModel
-from chunkwright.planning.workload import Query, Workload
+from chunkwright.planning.costs import CostModel, Query, Workload
 
 _PULL = 0.03
 """How hard a cost is held to where it was, if the timings say little about it."""

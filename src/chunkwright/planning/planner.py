@@ -2,24 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from chunkwright.model.compression import CodecSpeed
-from chunkwright.model.messages import warn
+from chunkwright.model.grid import Grid
+from chunkwright.model.messages import listing, warn
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB
-from chunkwright.planning.costs import Calibration, CostModel
+from chunkwright.planning.costs import Calibration, CostModel, Estimate, Query, Workload
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.grammar import Key, Lengths, Pattern
-from chunkwright.planning.proposal import ArrayPlan
 from chunkwright.planning.ratio import solving
 from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.search import best_chunks
 from chunkwright.planning.shards import choose_shards
 from chunkwright.planning.variable import Variable
-from chunkwright.planning.workload import Query, Workload
 
 _GROWN = 1024
 """How long a dimension is taken to become, when its present length says nothing."""
@@ -29,6 +28,112 @@ _MOST_BOUNDS = 4
 
 _WHOLE_NBYTES = 64 * MiB
 """The largest chunk that the unnamed axes of a contiguous array are left whole for."""
+
+
+class QueryCosts(NamedTuple):
+    """What one query costs before and after."""
+
+    query: Query
+    present: Estimate | None
+    """None if the array is not stored anywhere yet."""
+    proposed: Estimate
+
+
+class Trial(NamedTuple):
+    """One chunk shape, tried on a sample of the data. Times are for each query in turn."""
+
+    chunks: Shape | None
+    """As it would be for the whole array; it is cut to fit the sample. None is contiguous."""
+    role: str
+    """One of "proposed", "present" and "runner-up"."""
+    predicted_seconds: tuple[float, ...]
+    measured_seconds: tuple[float, ...]
+    stored_nbytes: int
+
+
+class Measurement(NamedTuple):
+    """The timings of a few chunk shapes on a sample of one array."""
+
+    array: str
+    sample: Workload
+    """The workload as it was cut down to fit the sample."""
+    trials: tuple[Trial, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "array": self.array,
+            "sample_shape": list(self.sample.shape),
+            "queries": [query.label for query in self.sample.queries],
+            "trials": [
+                {
+                    "chunks": list(trial.chunks) if trial.chunks else None,
+                    "role": trial.role,
+                    "predicted_seconds": list(trial.predicted_seconds),
+                    "measured_seconds": list(trial.measured_seconds),
+                    "mean_seconds": self.sample.mean(trial.measured_seconds),
+                    "stored_nbytes": trial.stored_nbytes,
+                }
+                for trial in self.trials
+            ],
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayPlan:
+    """The `chunks` and `shards` proposed for one array, each with a length for every axis."""
+
+    chunks: Shape
+    shards: Shape | None
+    _variable: Variable = field(repr=False)
+    _workload: Workload | None = field(default=None, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        variable = self._variable
+        spec = variable.spec
+        return {
+            "shape": list(spec.shape),
+            "dims": list(spec.dims),
+            "dtype": str(spec.dtype),
+            "codec": spec.codec,
+            "present": _layout(variable, spec.chunks, spec.shards) if variable.has_layout else None,
+            "proposed": _layout(variable, self.chunks, self.shards),
+            "workload": [
+                {
+                    "query": each.query.label,
+                    "extents": list(each.query.extents),
+                    "weight": each.query.weight,
+                    "present": each.present._asdict() if each.present else None,
+                    "proposed": each.proposed._asdict(),
+                }
+                for each in self._comparisons()
+            ],
+        }
+
+    def _comparisons(self) -> list[QueryCosts]:
+        variable, workload = self._variable, self._workload
+        if workload is None:
+            return []
+        return [
+            QueryCosts(
+                query,
+                workload.as_stored.estimate(query, variable.spec.chunks)
+                if variable.has_layout
+                else None,
+                workload.estimate(query, self.chunks),
+            )
+            for query in workload.queries
+        ]
+
+
+def _layout(variable: Variable, chunks: Shape | None, shards: Shape | None) -> dict[str, Any]:
+    return {
+        "chunks": list(chunks) if chunks else None,
+        "chunk_nbytes": variable.nbytes_of(chunks) if chunks else None,
+        "chunk_count": Grid(variable.spec.shape, chunks).count if chunks else None,
+        "shards": list(shards) if shards else None,
+        "shard_nbytes": variable.nbytes_of(shards) if shards else None,
+        "shard_count": Grid(variable.spec.shape, shards).count if shards else None,
+    }
 
 
 def workload_of(
@@ -155,10 +260,9 @@ def _unplanned(variables: Sequence[Variable], dims: Mapping[str, int]) -> dict[K
     lengths: dict[Key, int] = {name: max(length, 1) for name, length in dims.items()}
     lengths |= {dim: 1 for each in variables for dim in each.spec.dims if dim is not None}
     for variable in sorted(variables, key=lambda each: (not each.index, each.nbytes)):
-        kept = (
-            variable.spec.whole if variable.index else variable.spec.chunks or variable.spec.whole
-        )
-        lengths |= {d: n for d, n in zip(variable.spec.dims, kept, strict=True) if d is not None}
+        spec = variable.spec
+        kept = spec.whole if variable.index else spec.chunks or spec.whole
+        lengths |= {d: n for d, n in zip(spec.dims, kept, strict=True) if d is not None}
     return lengths
 
 
@@ -221,13 +325,12 @@ class _ChunkPlanner:
 
         Chunks that line up with those of larger arrays suit dask; kept ones copy fastest.
         """
+        spec = variable.spec
         shared = tuple(
             min(self.lengths.get(k, n), n) for k, n in zip(variable.keys, shape, strict=True)
         )
-        named = bool(self.arrays) and None not in variable.spec.dims
-        return tuple(
-            chunks for chunks in (shared if named else None, variable.spec.chunks) if chunks
-        )
+        named = bool(self.arrays) and None not in spec.dims
+        return tuple(chunks for chunks in (shared if named else None, spec.chunks) if chunks)
 
     def by_ratio(self, dims: Mapping[str, int]) -> str:
         request = self._request
@@ -262,8 +365,8 @@ class _ChunkPlanner:
                 missed.append(family.data[0].name)
             self._add_family(family, answer.chunks)
         if missed:
-            more = f" and {len(missed) - 1} more" if len(missed) > 1 else ""
-            warn(f"no shape for {missed[0]!r}{more} is within tolerance, so the nearest is used.")
+            names = listing(map(repr, missed), 1)
+            warn(f"no shape for {names} is within tolerance, so the nearest is used.")
 
     def _add_family(self, family: solving.Family, chunks: dict[Key, int]) -> None:
         for variable in sorted(family.variables, key=lambda each: (each.coordinate, -each.nbytes)):

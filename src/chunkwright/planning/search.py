@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkwright.model.types import Shape
-from chunkwright.planning.costs import SizeRange
+from chunkwright.planning.costs import Query, SizeRange, Workload
 from chunkwright.planning.default import even
-from chunkwright.planning.workload import Query, Workload
 
 _Floats: TypeAlias = NDArray[np.float64]
 _Picks: TypeAlias = list[NDArray[np.intp]]

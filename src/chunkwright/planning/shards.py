@@ -53,20 +53,17 @@ def choose_shards(
 
     An append rewrites a whole shard, so shards are one chunk deep along `growing` axes.
     """
+    spec = variable.spec
     if choice == "none" or variable.index:
         return None
     if isinstance(choice, Lengths) and (asked := choice.on(variable)):
         return _multiples(variable, chunks, asked, planned=planned)
     if isinstance(choice, int):
         return _of_size(variable, chunks, choice // variable.nbytes_of(chunks), growing)
-    if (
-        choice != "auto"
-        and chunks == variable.spec.chunks
-        and (variable.spec.shards or not planned)
-    ):
-        return variable.spec.shards
+    if choice != "auto" and chunks == spec.chunks and (spec.shards or not planned):
+        return spec.shards
     small = variable.nbytes_of(chunks) < storage.file_nbytes
-    if choice == "auto" or (small and (planned or variable.spec.shards)):
+    if choice == "auto" or (small and (planned or spec.shards)):
         nbytes = max(_SHARD_NBYTES, 8 * storage.file_nbytes)
         count = min(nbytes // variable.nbytes_of(chunks), _MOST_CHUNKS)
         return _of_size(variable, chunks, count, growing)

@@ -58,6 +58,22 @@ class TransferProblem:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.source.itemsize
 
+    @property
+    def unit(self) -> Shape:
+        """The least that a block holds: one chunk or shard of the target."""
+        unit = self.target.shards or self.target.chunks
+        return tuple(max(min(step, n), 1) for step, n in zip(unit, self.shape, strict=True))
+
+    @property
+    def cell_nbytes(self) -> int:
+        """The memory that one cell of a block takes. A change of type needs the block twice."""
+        same = self.source.itemsize == self.target.itemsize
+        copies = (0 if same else 1) + (3 if self.returned else 0)
+        return self.source.itemsize + copies * self.target.itemsize
+
+    def nbytes_of(self, block: Shape) -> int:
+        return math.prod(block) * self.cell_nbytes
+
 
 @dataclass(frozen=True, slots=True)
 class Strategy:
@@ -83,7 +99,7 @@ class Strategy:
 
 
 def choose_strategy(
-    problem: TransferProblem,
+    copy: TransferProblem,
     memory_nbytes: int,
     threads: int,
     *,
@@ -92,62 +108,50 @@ def choose_strategy(
 ) -> Strategy:
     """The quickest of `strategies`. `held_nbytes` of the budget are taken already."""
     for count in range(threads, 0, -1):
-        if found := strategies(problem, memory_nbytes - held_nbytes, count):
+        if found := strategies(copy, memory_nbytes - held_nbytes, count):
             return min(found, key=lambda strategy: strategy.seconds)
-    floor = (
-        held_nbytes
-        + _working(problem, 1)
-        + (0 if problem.identical else _nbytes(problem, _unit(problem)))
-    )
+    floor = held_nbytes + _working(copy, 1) + (0 if copy.identical else copy.nbytes_of(copy.unit))
     enough = f"{math.ceil(floor * 1.03 / 1e6)}MB"
     process = f", and the program itself takes {format_size(held_nbytes)}" if held_nbytes else ""
     memory = format_size(memory_nbytes)
-    refusal = f"cannot {verb} {problem.label} within memory={memory}: it needs room to"
-    unit = format_size(_nbytes(problem, _unit(problem)))
-    listed = max(
-        problem.source.shard_chunks, problem.target.shard_chunks, problem.stored * problem.indexed
-    )
+    refusal = f"cannot {verb} {copy.label} within memory={memory}: it needs room to"
+    unit = format_size(copy.nbytes_of(copy.unit))
+    listed = max(copy.source.shard_chunks, copy.target.shard_chunks, copy.stored * copy.indexed)
     if listed * INDEX_ENTRY_NBYTES > (floor - held_nbytes) / 2:
         raise BudgetError(
             f"{refusal} list {listed:,} chunks{process}. Raise memory to {enough}"
-            f"{', or choose fewer chunks to a shard' * (listed == problem.target.shard_chunks)}."
+            f"{', or choose fewer chunks to a shard' * (listed == copy.target.shard_chunks)}."
         )
     raise BudgetError(
-        f"{refusal} decode a source chunk of {format_size(problem.source.chunk_nbytes)} and "
+        f"{refusal} decode a source chunk of {format_size(copy.source.chunk_nbytes)} and "
         f"{'to encode ' * (verb == 'copy')}a target "
-        f"{'shard' if problem.target.shards else 'chunk'} of {unit}"
+        f"{'shard' if copy.target.shards else 'chunk'} of {unit}"
         f"{process}. Raise memory to {enough}, or choose smaller chunks."
     )
 
 
-def strategies(problem: TransferProblem, memory_nbytes: int, threads: int) -> list[Strategy]:
+def strategies(copy: TransferProblem, memory_nbytes: int, threads: int) -> list[Strategy]:
     """The best strategy of each kind that fits."""
-    working = _working(problem, threads)
-    share = max(math.prod(problem.shape) // problem.workers, 1)
-    if problem.identical:
-        seconds = problem.stored * (_CHUNK_SECONDS + problem.source.chunk_nbytes / _MEMORY_RATE)
-        most = min(_COPY_BLOCK_NBYTES // problem.source.itemsize, share)
-        if problem.returned:
-            most = min(most, (memory_nbytes - working) // _cell_nbytes(problem))
-        copy = Strategy(
-            "copy", slab(problem.shape, most, _unit(problem)), threads, working, seconds, 0
-        )
-        return [copy] if working <= memory_nbytes else []
+    working = _working(copy, threads)
+    share = max(math.prod(copy.shape) // copy.workers, 1)
+    if copy.identical:
+        seconds = copy.stored * (_CHUNK_SECONDS + copy.source.chunk_nbytes / _MEMORY_RATE)
+        most = min(_COPY_BLOCK_NBYTES // copy.source.itemsize, share)
+        if copy.returned:
+            most = min(most, (memory_nbytes - working) // copy.cell_nbytes)
+        raw = Strategy("copy", slab(copy.shape, most, copy.unit), threads, working, seconds, 0)
+        return [raw] if working <= memory_nbytes else []
     room = memory_nbytes - working
-    cells = min(
-        room // _cell_nbytes(problem), _MOST_BLOCK_CHUNKS * math.prod(problem.target.chunks), share
-    )
-    if room < _nbytes(problem, _unit(problem)):
+    cells = min(room // copy.cell_nbytes, _MOST_BLOCK_CHUNKS * math.prod(copy.target.chunks), share)
+    if room < copy.nbytes_of(copy.unit):
         return []
-    cells = max(cells, math.prod(_unit(problem)))
-    if math.prod(problem.shape) <= min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(problem)):
-        whole = _one_pass(
-            problem, tuple(max(length, 1) for length in problem.shape), cells, threads
-        )
+    cells = max(cells, math.prod(copy.unit))
+    if math.prod(copy.shape) <= min(cells, _EASY_BLOCK_NBYTES // copy.cell_nbytes):
+        whole = _one_pass(copy, tuple(max(length, 1) for length in copy.shape), cells, threads)
         return [replace(whole, memory_nbytes=whole.memory_nbytes + working, room_nbytes=room)]
-    found = [_one_pass(problem, block, cells, threads) for block in _front(problem, cells)]
-    if problem.spillable and math.prod(map(min, problem.source.chunks, problem.shape)) <= cells:
-        found.append(_two_passes(problem, cells, threads))
+    found = [_one_pass(copy, block, cells, threads) for block in _front(copy, cells)]
+    if copy.spillable and math.prod(map(min, copy.source.chunks, copy.shape)) <= cells:
+        found.append(_two_passes(copy, cells, threads))
     best = {each.kind: each for each in sorted(found, key=lambda each: -each.seconds)}
     return [
         replace(each, memory_nbytes=each.memory_nbytes + working, room_nbytes=room)
@@ -155,19 +159,17 @@ def strategies(problem: TransferProblem, memory_nbytes: int, threads: int) -> li
     ]
 
 
-def _one_pass(problem: TransferProblem, block: Shape, cells: int, threads: int) -> Strategy:
-    count = Grid(problem.shape, problem.source.chunks).count
-    if problem.stored == count:
-        block = slab(problem.shape, min(cells, _EASY_BLOCK_NBYTES // _cell_nbytes(problem)), block)
+def _one_pass(copy: TransferProblem, block: Shape, cells: int, threads: int) -> Strategy:
+    count = Grid(copy.shape, copy.source.chunks).count
+    if copy.stored == count:
+        block = slab(copy.shape, min(cells, _EASY_BLOCK_NBYTES // copy.cell_nbytes), block)
     decodes = (
-        math.prod(map(_overlaps, problem.shape, problem.source.chunks, block)) / count
-        if count
-        else 1
+        math.prod(map(_overlaps, copy.shape, copy.source.chunks, block)) / count if count else 1
     )
-    nbytes = _nbytes(problem, block)
-    visits = min(Grid(problem.shape, block).count, problem.stored * decodes)
+    nbytes = copy.nbytes_of(block)
+    visits = min(Grid(copy.shape, block).count, copy.stored * decodes)
     seconds = (
-        _coding_seconds(problem, decodes) / threads
+        _coding_seconds(copy, decodes) / threads
         + visits * (_PIECE_SECONDS + nbytes / _MEMORY_RATE / threads)
         + nbytes / _MEMORY_RATE  # The first touch of each page.
     )
@@ -176,17 +178,15 @@ def _one_pass(problem: TransferProblem, block: Shape, cells: int, threads: int) 
     )
 
 
-def _two_passes(problem: TransferProblem, cells: int, threads: int) -> Strategy:
-    block = _grown(problem.shape, _unit(problem), problem.source.chunks, cells)
-    read_block = _grown(problem.shape, problem.source.chunks, block, cells)
-    pieces = math.prod(map(_overlaps, problem.shape, read_block, block))
+def _two_passes(copy: TransferProblem, cells: int, threads: int) -> Strategy:
+    block = _grown(copy.shape, copy.unit, copy.source.chunks, cells)
+    read_block = _grown(copy.shape, copy.source.chunks, block, cells)
+    pieces = math.prod(map(_overlaps, copy.shape, read_block, block))
     seconds = (
-        _coding_seconds(problem, 1) / threads
-        + problem.nbytes / _SCRATCH_RATE
-        + pieces * _PIECE_SECONDS
+        _coding_seconds(copy, 1) / threads + copy.nbytes / _SCRATCH_RATE + pieces * _PIECE_SECONDS
     )
-    nbytes = max(_nbytes(problem, block), _nbytes(problem, read_block))
-    return Strategy("two passes", block, threads, nbytes, seconds, 1.0, read_block, problem.nbytes)
+    nbytes = max(copy.nbytes_of(block), copy.nbytes_of(read_block))
+    return Strategy("two passes", block, threads, nbytes, seconds, 1.0, read_block, copy.nbytes)
 
 
 def _grown(shape: Shape, unit: Shape, other: Shape, cells: int) -> Shape:
@@ -195,20 +195,20 @@ def _grown(shape: Shape, unit: Shape, other: Shape, cells: int) -> Shape:
     return slab(shape, cells, slab(cover, cells, unit))
 
 
-def _coding_seconds(problem: TransferProblem, decodes: float) -> float:
-    source = problem.source
+def _coding_seconds(copy: TransferProblem, decodes: float) -> float:
+    source = copy.source
     each = _CHUNK_SECONDS + source.chunk_nbytes / source.rate
     if source.remote:
         each += _REMOTE_SECONDS + source.chunk_nbytes / _REMOTE_RATE
-    carried = min(problem.stored * source.chunk_nbytes, problem.nbytes)
-    return problem.stored * decodes * each + carried / problem.target.rate
+    carried = min(copy.stored * source.chunk_nbytes, copy.nbytes)
+    return copy.stored * decodes * each + carried / copy.target.rate
 
 
-def _front(problem: TransferProblem, cells: int) -> list[Shape]:
+def _front(copy: TransferProblem, cells: int) -> list[Shape]:
     """Blocks of at most `cells`, each of which decodes less than every smaller one."""
-    unit = _unit(problem)
+    unit = copy.unit
     front: list[tuple[int, float, Shape]] = [(1, 1.0, ())]
-    for axis, (length, chunk) in enumerate(zip(problem.shape, problem.source.chunks, strict=True)):
+    for axis, (length, chunk) in enumerate(zip(copy.shape, copy.source.chunks, strict=True)):
         room = cells // math.prod(unit[axis + 1 :])
         count = -(-length // chunk)
         options = [
@@ -242,27 +242,6 @@ def _overlaps(length: int, first: int, second: int) -> int:
     return 1 + cuts // first + cuts // second - cuts // math.lcm(first, second)
 
 
-def _unit(problem: TransferProblem) -> Shape:
-    unit = problem.target.shards or problem.target.chunks
-    return tuple(
-        max(min(step, length), 1) for step, length in zip(unit, problem.shape, strict=True)
-    )
-
-
-def _working(problem: TransferProblem, threads: int) -> int:
-    index_nbytes = problem.stored * INDEX_ENTRY_NBYTES * problem.indexed
-    return (
-        working_nbytes(problem.shape, problem.source, problem.target, problem.stored, threads)
-        + index_nbytes
-    )
-
-
-def _cell_nbytes(problem: TransferProblem) -> int:
-    """The memory that one cell of a block takes. A change of type needs the block twice."""
-    same = problem.source.itemsize == problem.target.itemsize
-    copies = (0 if same else 1) + (3 if problem.returned else 0)
-    return problem.source.itemsize + copies * problem.target.itemsize
-
-
-def _nbytes(problem: TransferProblem, block: Shape) -> int:
-    return math.prod(block) * _cell_nbytes(problem)
+def _working(copy: TransferProblem, threads: int) -> int:
+    index_nbytes = copy.stored * INDEX_ENTRY_NBYTES * copy.indexed
+    return working_nbytes(copy.shape, copy.source, copy.target, copy.stored, threads) + index_nbytes

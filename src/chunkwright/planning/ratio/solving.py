@@ -65,13 +65,10 @@ def families(variables: Sequence[Variable]) -> list[Family]:
     """Split variables by group, and then by length. The largest array's family comes first."""
     found: dict[object, list[Family]] = {}
     for variable in variables:
+        spec = variable.spec
         # Two unnamed axes have nothing to do with one another, unless the arrays look alike.
-        unnamed = None in variable.spec.dims
-        key = (
-            (variable.spec.dims, variable.spec.shape)
-            if unnamed
-            else variable.path.rpartition("/")[0]
-        )
+        unnamed = None in spec.dims
+        key = (spec.dims, spec.shape) if unnamed else variable.path.rpartition("/")[0]
         near = found.setdefault(key, [])
         if not any(family.admit(variable) for family in near):
             near.append(Family())
