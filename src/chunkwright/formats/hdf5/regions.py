@@ -13,7 +13,7 @@ from chunkwright.formats.hdf5.external import listing, missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import missing_filters
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
-from chunkwright.formats.hdf5.libhdf5.cell_sizes import cell_nbytes
+from chunkwright.formats.hdf5.libhdf5.cells import cell_nbytes
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import read_box, widened, write_box
 from chunkwright.model.backing import Layout, RegionBacking

@@ -73,13 +73,15 @@ def is_misnumbered(dataset: h5d.DatasetID) -> bool:
     return kind.value == _EXTENSIBLE_ARRAY
 
 
-def renumbered(dataset: h5d.DatasetID, grid: Grid, exists: Callable[[Coord], bool]) -> Coords:
-    """The coords of the stored chunks of a misnumbered array.
+def stored_coords(dataset: h5d.DatasetID, grid: Grid, exists: Callable[[Coord], object]) -> Coords:
+    """The coords of the chunks that have been written.
 
-    It guesses them by undoing libhdf5's mistake. The listing has the right length, so the guess is
-    right if each chunk in it exists. Failing that, it asks for every chunk of the grid.
+    For a misnumbered array it guesses them by undoing libhdf5's mistake. The listing has the right
+    length, so the guess is right if each chunk in it exists. Failing that, it asks for every chunk.
     """
     listed, _ = list_chunks(dataset, grid)
+    if not is_misnumbered(dataset):
+        return listed[inside(listed, grid)]
     limits = dataset.get_space().get_simple_extent_dims(True)
     axis = limits.index(h5s.UNLIMITED)
     counts = [-(-limit // chunk) for limit, chunk in zip(limits, grid.chunks, strict=True)]
@@ -93,4 +95,4 @@ def renumbered(dataset: h5d.DatasetID, grid: Grid, exists: Callable[[Coord], boo
         if len(names) == len(coords) and inside(coords, grid).all() and all(map(exists, names)):
             return coords
     everything = grid.touched(Box.whole(grid.shape))
-    return everything[[exists(tuple(coord)) for coord in everything.tolist()]]
+    return everything[[bool(exists(tuple(coord))) for coord in everything.tolist()]]

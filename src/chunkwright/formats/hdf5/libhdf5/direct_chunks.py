@@ -5,12 +5,7 @@ import operator
 from h5py import h5d
 
 from chunkwright.formats.hdf5.libhdf5.capi import read_chunk, stored_nbytes, unfiltered_nbytes
-from chunkwright.formats.hdf5.libhdf5.chunk_index import (
-    inside,
-    is_misnumbered,
-    list_chunks,
-    renumbered,
-)
+from chunkwright.formats.hdf5.libhdf5.chunk_index import stored_coords
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.model.backing import Encoded, Layout
 from chunkwright.model.types import Buffer, Cell, Coord, Coords
@@ -71,10 +66,7 @@ class DirectChunks:
         """The coords of the chunks that have been written."""
         grid = self._layout.grid
         with translated("list the chunks of", self._label):
-            if is_misnumbered(self._dataset):
-                return renumbered(self._dataset, grid, lambda c: self.read(c)[0] is not None)
-            coords, _ = list_chunks(self._dataset, grid)
-        return coords[inside(coords, grid)]
+            return stored_coords(self._dataset, grid, lambda c: self.read(c)[0] is not None)
 
     def has_full_size(self, corner: Cell) -> bool:
         """Whether an unfiltered chunk is stored, at full size. libhdf5 reads one without asking."""

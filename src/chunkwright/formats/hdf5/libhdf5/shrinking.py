@@ -13,15 +13,11 @@ from h5py import h5a, h5d, h5ds, h5g, h5l, h5o, h5p, h5s, h5t
 
 from chunkwright.formats.hdf5.libhdf5 import ObjectID, capi
 from chunkwright.formats.hdf5.libhdf5.cells import attribute_cells, is_fixed_size, write_attribute
-from chunkwright.formats.hdf5.libhdf5.chunk_index import (
-    inside,
-    is_misnumbered,
-    list_chunks,
-    renumbered,
-)
+from chunkwright.formats.hdf5.libhdf5.chunk_index import stored_coords
+from chunkwright.formats.hdf5.libhdf5.hyperslabs import read_box, write_box
 from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, link_names, visit_links
 from chunkwright.model.grid import Box, Grid
-from chunkwright.model.types import Coord, Coords, Shape
+from chunkwright.model.types import Shape
 
 _FEW_LOOKUPS = 2**18
 _LOOKUPS_PER_COPY = 256
@@ -102,19 +98,10 @@ def _filters(dcpl: h5p.PropDCID) -> list[tuple[int, tuple[int, ...]]]:
     return [dcpl.get_filter(index)[:3:2] for index in range(dcpl.get_nfilters())]
 
 
-def _stored(dataset: h5d.DatasetID, grid: Grid) -> Coords:
-    def exists(coord: Coord) -> bool:
-        return bool(capi.stored_nbytes(dataset, grid.box(coord).start))
-
-    if is_misnumbered(dataset):
-        return renumbered(dataset, grid, exists)
-    coords, _ = list_chunks(dataset, grid)
-    return coords[inside(coords, grid)]
-
-
 def _copy_chunks(old: h5py.Dataset, new: h5py.Dataset) -> None:
     grid, type_id = Grid(old.shape, old.chunks), old.id.get_type()
-    for coord in _stored(old.id, grid).tolist():
+    stored = stored_coords(old.id, grid, lambda c: capi.stored_nbytes(old.id, grid.box(c).start))
+    for coord in stored.tolist():
         box = grid.box(tuple(coord)) & Box.whole(new.shape)
         if box.shape == old.chunks:
             mask, payload = old.id.read_direct_chunk(box.start)
@@ -122,14 +109,9 @@ def _copy_chunks(old: h5py.Dataset, new: h5py.Dataset) -> None:
         elif box.size and not is_fixed_size(type_id):
             new[box.slices] = old[box.slices]
         elif box.size:
-            values, memory = (
-                np.empty(box.shape, f"V{type_id.get_size()}"),
-                h5s.create_simple(box.shape),
-            )
-            for transfer, dataset in (old.id.read, old), (new.id.write, new):
-                space = dataset.id.get_space()
-                space.select_hyperslab(box.start, box.shape)
-                transfer(memory, space, values, type_id)
+            values = np.empty(box.shape, f"V{type_id.get_size()}")
+            read_box(old.id, type_id, box, box, values, zeroed=False)
+            write_box(new.id, type_id, box, box, values)
 
 
 def _copy_attributes(old: h5d.DatasetID, new: h5d.DatasetID) -> None:
