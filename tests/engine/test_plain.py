@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.strategies import assert_same, chunkings, numbered, shapes, valid_keys
 
 import chunkwright as cw
-from chunkwright.engine import access, flat, unfiltered
+from chunkwright.engine import access, unfiltered
 from chunkwright.errors import CorruptError
 from chunkwright.formats.hdf5 import backing
 from chunkwright.formats.hdf5 import chunks as hdf5_plain
@@ -23,9 +23,9 @@ def scale_down(patch, data):
     patch.setattr(backing, "_SLAB_NBYTES", 24)
     patch.setattr(hdf5_plain, "VIEW_CALL_NBYTES", call_nbytes)
     patch.setattr(hyperslabs, "VIEW_CALL_NBYTES", data.draw(st.sampled_from([0, 8, 200])))
-    patch.setattr(flat, "_CALL_NBYTES", call_nbytes)
-    patch.setattr(flat, "_MOST_RUNS", 3)
-    patch.setattr(flat, "_RUN_NBYTES", 64)
+    patch.setattr(unfiltered, "_CALL_NBYTES", call_nbytes)
+    patch.setattr(unfiltered, "_MOST_RUNS", 3)
+    patch.setattr(unfiltered, "_RUN_NBYTES", 64)
     patch.setattr(unfiltered, "LONG_RUN_NBYTES", 16)
     patch.setattr(unfiltered, "_UNIT_NBYTES", 16)
     patch.setattr(access, "_GATHER_NBYTES", data.draw(st.sampled_from([1, 100, 2**20])))
@@ -110,7 +110,7 @@ def test_a_chunk_that_is_too_short_is_refused(tmp_path, mode):
 
 @pytest.mark.parametrize("key", [np.s_[:, :, 1:3, 7], np.s_[1:, 2:, 2, 5:9], np.s_[..., 0, 0]])
 def test_many_short_runs_land_in_their_places(tmp_path, key, monkeypatch):
-    monkeypatch.setattr(flat, "_MOST_RUNS", 4)
+    monkeypatch.setattr(unfiltered, "_MOST_RUNS", 4)
     values = numbered((5, 3, 40, 700), ">i4")
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["a"] = values

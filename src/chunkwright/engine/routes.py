@@ -5,8 +5,7 @@ import math
 from chunkwright.engine.access import Access
 from chunkwright.engine.chunks import ChunkAccess, ChunkCache
 from chunkwright.engine.coder import only_fill
-from chunkwright.engine.flat import FlatAccess
-from chunkwright.engine.unfiltered import UnfilteredAccess
+from chunkwright.engine.unfiltered import FlatAccess, UnfilteredAccess
 from chunkwright.engine.workers import Workers
 from chunkwright.engine.writer import WriteBuffer
 from chunkwright.model.backing import (
