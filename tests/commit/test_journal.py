@@ -11,7 +11,7 @@ from support.crashes import Disk
 
 from chunkwright import errors
 from chunkwright.commit.journal import record
-from chunkwright.commit.journal.claim import claim_file
+from chunkwright.commit.journal.journal import claim_file
 from chunkwright.commit.journal.overlay import OverlaidFile
 
 OLD = random.Random(0).randbytes(6000)

@@ -1,13 +1,19 @@
 """Arrays as users get them: read, assigned to, resized and taken by block."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from chunkwright.arrays.arguments import axis_of, lengths
-from chunkwright.arrays.blocks import Blocks, iter_blocks
 from chunkwright.arrays.stored import StoredArray, computed
-from chunkwright.errors import MissingObjectError, OptionError, WrongTypeError
-from chunkwright.model.types import Values
+from chunkwright.engine.workers import read_ahead
+from chunkwright.errors import MissingObjectError, OptionError, SelectionError, WrongTypeError
+from chunkwright.model.grid import Box, Grid, slab
+from chunkwright.model.selection import select
+from chunkwright.model.types import Shape, Values
+
+_AHEAD_NBYTES = 16 * 2**20
+_SLAB_NBYTES = 4 * 2**20
 
 
 class Array(StoredArray):
@@ -19,7 +25,7 @@ class Array(StoredArray):
     """
 
     @property
-    def blocks(self) -> Blocks:
+    def blocks(self) -> "Blocks":
         """The chunks, by their places in the grid: `a.blocks[0, 1]` reads or writes one."""
         return Blocks(self)
 
@@ -48,11 +54,26 @@ class Array(StoredArray):
 
     def iter_blocks(self) -> Iterator[tuple[tuple[slice, ...], Values]]:
         """Each chunk's region and values, in row-major order. Later chunks are decoded ahead."""
-        return iter_blocks(self)
+        grid, session = _grid(self), self._session
+        cells = min(_AHEAD_NBYTES, session.memory // 8) // max(self.dtype.itemsize, 1)
+        coarse = Grid(grid.shape, slab(grid.shape, cells, grid.chunks))
+
+        def read(box: Box) -> Any:
+            return self[(*box.slices, ...)]
+
+        # A writer may change later blocks as it goes, and must then read its own writes.
+        slabs = iter(()) if session.writable else read_ahead(read, coarse.pieces())
+        for box in coarse.pieces():
+            values, seen = (read(box) if session.writable else next(slabs)), session.changes
+            for piece in grid.pieces(box):
+                if session.changes == seen:
+                    yield piece.slices, piece.of(values, box.start).copy()
+                else:
+                    yield piece.slices, read(piece)
 
     def merge(self, delta: "Array") -> None:
         """Take over just the chunks that `delta`, an array of the same shape and chunks, stores."""
-        from chunkwright.arrays.bulk import merge
+        from chunkwright.arrays.assignment import merge
 
         if not isinstance(delta, Array):
             raise WrongTypeError(f"merge takes an array from chunkwright.open, not {delta!r:.60}")
@@ -78,3 +99,42 @@ class Array(StoredArray):
         from chunkwright.arrays.assignment import append
 
         append(self, values, axis_of(axis, self.dims, self._label))
+
+
+class Blocks:
+    """An array's chunks, indexed by integers or slices. Those at an edge are cut to the array."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    @property
+    def shape(self) -> Shape:
+        """How many blocks lie along each axis."""
+        return _grid(self._array).counts
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def __iter__(self) -> Iterator[Values]:
+        return (values for _, values in self._array.iter_blocks())
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._array[(*self._region(key), ...)]
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        self._array[self._region(key)] = values
+
+    def _region(self, key: Any) -> tuple[slice, ...]:
+        grid, label = _grid(self._array), f"the blocks of {self._array._label}"
+        selection = select(key, grid.counts, label)
+        backwards = any(span.step < 0 for span in selection.ranges.values())
+        if (box := selection.box) is None or backwards:
+            raise SelectionError(f"index {label} with integers, or slices without a step")
+        return Box(grid.box(box.start).start, grid.box(box.stop).start).slices
+
+
+def _grid(array: Array) -> Grid:
+    """The grid of blocks. An array without chunks is cut into slabs, to fit in memory too."""
+    spec = array._spec
+    cells = _SLAB_NBYTES // max(spec.dtype.itemsize, 1)
+    return Grid(spec.shape, spec.chunks or slab(spec.whole, cells))

@@ -184,6 +184,10 @@ class NewFolder(StagedOutput):
         self._resume = resume
         super().__init__(location, overwrite=overwrite, durable=durable)
 
+    def clear(self) -> None:
+        for name in os.listdir(self.path):
+            disk.remove(os.path.join(self.path, name))
+
     def _start(self, existing: os.stat_result | None) -> None:
         if existing and not stat.S_ISDIR(existing.st_mode):
             raise self._wrong_kind("folder")
@@ -197,8 +201,7 @@ class NewFolder(StagedOutput):
             self._cleanup.callback(os.close, self.descriptor)
         else:
             self._cleanup.callback(_discard, self.path, self.descriptor)
-            for name in os.listdir(self.path):
-                disk.remove(os.path.join(self.path, name))
+            self.clear()
         if existing:
             copy_access(self.target, self.descriptor, also=stat.S_IRWXU)
 

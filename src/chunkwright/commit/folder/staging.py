@@ -1,14 +1,13 @@
-"""Transactions on a folder: stage the changed keys, record the commit, roll forward."""
+"""A folder under staged changes, as its one writer and its readers see it."""
 
 import errno
 import itertools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from chunkwright.commit.folder.overlay import CommittedFolder, OverlaidFolder
 from chunkwright.commit.folder.record import (
     RECORD,
     CommitRecord,
@@ -20,32 +19,113 @@ from chunkwright.commit.folder.record import (
     has_work,
     is_covered,
     record_paths,
+    staged_path,
     status,
 )
-from chunkwright.commit.journal.claim import moved
-from chunkwright.errors import ClosedError, FileError, UnsupportedError
+from chunkwright.commit.journal.journal import moved
+from chunkwright.commit.store import StoreFormat
+from chunkwright.errors import ClosedError, CorruptError, FileError, UnsupportedError
 from chunkwright.model.bytes import Range
 from chunkwright.model.messages import file_error
 from chunkwright.model.types import Buffer
-from chunkwright.storage.folder import write_file
-from chunkwright.storage.keys import WORK, Excerpt, Parts, ancestors
+from chunkwright.storage.folder import Folder, write_file
+from chunkwright.storage.keys import WORK, Excerpt, Parts, ancestors, under
 from chunkwright.system import disk, locks, open_files, process, signals
 
 
-class FolderRecovery(NamedTuple):
-    finished_keys: int = 0
-    """Written or removed by a commit that was recorded, and is now finished."""
-    dropped_files: int = 0
-    """Left over without a record."""
+class OverlaidFolder(Folder):
+    """It reads the same before, during and after the renames that carry the changes out."""
+
+    def __init__(self, root: str, location: str) -> None:
+        super().__init__(root, location)
+        self._transaction = ""
+        self._staged: dict[str, int] = {}
+        self._removed: set[str] = set()
+
+    def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
+        staged = self._staged_in(folder)
+        for key, nbytes in super().sizes(folder):
+            if key not in staged and not is_covered(key, self._removed):
+                yield key, nbytes
+        for key, number in staged.items():
+            if found := status(self._staged_path(number)) or status(self.path(key)):
+                yield key, found.st_size
+
+    def folders(self, folder: str) -> list[str]:
+        stored = super().folders(folder)
+        names = {name for name in stored if not is_covered(under(folder, name), self._removed)}
+        inner = (key.removeprefix(under(folder)) for key in self._staged_in(folder))
+        return list(names | {key.partition("/")[0] for key in inner if "/" in key})
+
+    def _open(self, key: str) -> int | None:
+        if (number := self._staged.get(key)) is not None:
+            descriptor = self._open_path(self._staged_path(number))
+            return super()._open(key) if descriptor is None else descriptor
+        return None if is_covered(key, self._removed) else super()._open(key)
+
+    def _staged_path(self, number: int) -> str:
+        return staged_path(self.root, self._transaction, number)
+
+    def _staged_in(self, folder: str) -> dict[str, int]:
+        prefix = under(folder)
+        return {key: n for key, n in self._staged.copy().items() if key.startswith(prefix)}
 
 
-def recover_folder(root: str) -> FolderRecovery:
-    """Finish or drop what a dead writer left. The caller holds `locks.claim_folder`."""
+class CommittedFolder(OverlaidFolder):
+    """One commit, whether or not it has been carried out. Reading it takes no lock or write.
+
+    What was read is from that commit alone if `generation` is still `folder_generation(root)`.
+    """
+
+    def __init__(self, root: str, location: str) -> None:
+        super().__init__(root, location)
+        self.generation = folder_generation(root)
+        try:
+            record = _checked_record(root)
+        except OSError as error:
+            raise file_error(error, f"read the commit record of {location!r}") from None
+        if record is not None:
+            self._transaction, self._removed = record.transaction, set(record.removals)
+            self._staged = {put.key: put.number for put in record.puts}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CommittedFolder, (self.root, self.location)
+
+
+def _checked_record(root: str) -> CommitRecord | None:
+    """The record, if it fits the folder. A live writer's may seem not to, as its files move."""
+    last = None
+    while (record := CommitRecord.load(root)) is not None:
+        try:
+            record.check()
+            break
+        except (CorruptError, FileNotFoundError) as error:
+            # Each file moves once, so only a real misfit shows twice while the record stands.
+            seen = record.transaction, str(error)
+            if seen == last and CommitRecord.load(root) == record:
+                raise
+            last = seen
+    return record
+
+
+def folder_generation(root: str) -> Hashable:
+    """It changes before a commit touches any key, and when the folder is replaced."""
+    try:
+        found = os.stat(root)
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns
+
+
+def recover_folder(root: str) -> str:
+    """Finish or drop what a dead writer left, and say which. The caller has claimed the folder."""
     record = CommitRecord.load(root)
     if record is None:
-        done = FolderRecovery(0, len(os.listdir(f"{root}/{WORK}")) if has_work(root) else 0)
+        count = len(os.listdir(f"{root}/{WORK}")) if has_work(root) else 0
+        done = f"removed {count:,} staged files that belong to no commit"
     else:
-        done = FolderRecovery(len({*record.removals, *(put.key for put in record.puts)}))
+        count = len({*record.removals, *(put.key for put in record.puts)})
+        done = f"finished a recorded commit of {count:,} keys"
         record.check()
         record.apply(durable=True)
     clear_work(root, durable=True)
@@ -74,22 +154,12 @@ class StagedFolder(OverlaidFolder):
     """
 
     def __init__(
-        self,
-        root: str,
-        top: str,
-        location: str,
-        *,
-        durable: bool,
-        is_metadata: Callable[[str], bool],
-        check_deletable: Callable[[str], None],
+        self, root: str, top: str, location: str, format: StoreFormat, *, durable: bool
     ) -> None:
-        """`top` is the folder that was opened. Metadata says what the keys below it mean.
-
-        `check_deletable` raises if a committed folder holds something that must not be lost.
-        """
+        """`top` is the folder that was opened."""
         super().__init__(root, location)
         self._durable, self._owner = durable, process.Owner()
-        self._is_metadata, self._check_deletable = is_metadata, check_deletable
+        self._format, self._committed = format, Folder(root, location)
         self._guard = threading.Lock()
         self._numbers = itertools.count()
         self._checked: set[str] = set()
@@ -133,14 +203,14 @@ class StagedFolder(OverlaidFolder):
     def clear(self, folder: str) -> None:
         self._remove(folder, list(self._staged_in(folder)))
 
-    def commit(self, order: Callable[[str], Any]) -> None:
-        """Record the changes, and move them into place in `order`. If it fails, roll back."""
+    def commit(self) -> None:
+        """Record the changes, and move them into place. If it fails, roll back."""
         if not self._staged and not self._removed and self._owner.is_current:
             return
         with self._changing("commit to"), signals.deferred:
             if not self._staged and not self._removed:
                 return  # They were those of an unfinished commit.
-            record = self._record(order)
+            record = self._record()
             record.draft(self._draft, durable=self._durable)
             with _applying(self.root):
                 self._check_place()
@@ -182,7 +252,9 @@ class StagedFolder(OverlaidFolder):
         self, key: str, ranges: Sequence[Range] | None, limit: int
     ) -> Excerpt | None:
         found = super()._read(key, ranges, limit)
-        if self._is_metadata(key) and not (key in self._staged or is_covered(key, self._removed)):
+        if self._format.is_metadata(key) and not (
+            key in self._staged or is_covered(key, self._removed)
+        ):
             self._versions_beside(key).setdefault(key, found and found.identity)
         return found
 
@@ -230,7 +302,7 @@ class StagedFolder(OverlaidFolder):
         if self._removed:
             for folder in [each for each in self._versions if is_covered(each, self._removed)]:
                 del self._versions[folder]
-        for key in filter(self._is_metadata, [*self._removed, *self._staged]):
+        for key in filter(self._format.is_metadata, [*self._removed, *self._staged]):
             self._versions_beside(key)[key] = self._version(key)
         self._reset()
 
@@ -293,7 +365,7 @@ class StagedFolder(OverlaidFolder):
                 self._prepare(key)
                 if os.path.isdir(path) and not os.path.islink(path):
                     _require_writable(path)
-                    self._check_deletable(key)
+                    self._format.check_deletable(self._committed, key)
                 self._removed.add(key)
             for each in staged_keys:
                 if (number := self._staged.pop(each, None)) is not None:
@@ -324,13 +396,13 @@ class StagedFolder(OverlaidFolder):
         self._draft = disk.create(draft_path(self.root, transaction))
         self._transaction = transaction
 
-    def _record(self, order: Callable[[str], Any]) -> CommitRecord:
+    def _record(self) -> CommitRecord:
         self._check_work()
         outermost = [
             k for k in self._removed if not is_covered(k.rpartition("/")[0], self._removed)
         ]
         puts, kept = [], {key for key in self._relied_on() if not is_covered(key, self._removed)}
-        for key in sorted(self._staged, key=order):
+        for key in sorted(self._staged, key=self._format.writing_order):
             staged = status(self._staged_path(self._staged[key]))
             if staged is None or staged.st_size != self._nbytes[key]:
                 raise self._disturbed()
@@ -344,7 +416,7 @@ class StagedFolder(OverlaidFolder):
         removals = sorted(key for key in outermost if os.path.lexists(self.path(key)))
         for key in removals:
             if os.path.isdir(self.path(key)):
-                self._check_deletable(key)  # A file may have come since.
+                self._format.check_deletable(self._committed, key)  # A file may have come since.
         replaced = (put.key for put in puts if put.old_mtime_ns is not None)
         found = {key: fingerprint(self.path(key)) for key in sorted({*removals, *replaced, *kept})}
         return CommitRecord(self.root, self._transaction, removals, puts, found)

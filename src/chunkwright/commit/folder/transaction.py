@@ -8,11 +8,15 @@ import errno
 import os
 import time
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
-from functools import partial
 
-from chunkwright.commit.folder.overlay import CommittedFolder, folder_generation
 from chunkwright.commit.folder.record import has_work
-from chunkwright.commit.folder.staging import StagedFolder, is_abandoned, recover_folder
+from chunkwright.commit.folder.staging import (
+    CommittedFolder,
+    StagedFolder,
+    folder_generation,
+    is_abandoned,
+    recover_folder,
+)
 from chunkwright.commit.publish import NewFolder, exists_already
 from chunkwright.commit.sidecars import staging_path
 from chunkwright.commit.store import OpenStore, StoreFormat, StoreTransaction
@@ -103,27 +107,20 @@ class FolderTransaction(StoreTransaction):
             self._cleanup.callback(_claim(root, location).release)
         if not os.access(root, os.W_OK, effective_ids=True):
             raise file_error(OSError(errno.EACCES, "Permission denied"), f"write {location!r}")
-        staged = StagedFolder(
-            root,
-            top,
-            location,
-            durable=self._durable,
-            is_metadata=format.is_metadata,
-            check_deletable=partial(format.check_deletable, Folder(root, location)),
-        )
+        staged = StagedFolder(root, top, location, format, durable=self._durable)
         self.store = self._staged = self._cleanup.enter_context(closing(staged))
         self.top = top
 
     def _commit(self, *, last: bool) -> None:
-        order = self._format.writing_order
-        items = [(key, [self.metadata[key]]) for key in sorted(self.metadata, key=order)]
+        keys = sorted(self.metadata, key=self._format.writing_order)
+        items = [(key, [self.metadata[key]]) for key in keys]
         if self.new:
             self.store.put_many(items)
             self._publish(last=last)
             return
         try:
             self.store.put_many(items)
-            self._staged.commit(order)
+            self._staged.commit()
         except BaseException:
             with suppress(OSError):
                 self.rollback()  # Or the metadata would outlive the chunks that it describes.
@@ -156,11 +153,9 @@ class FolderTransaction(StoreTransaction):
         if not self.new:
             self._staged.rollback()
             return
-        path = self._output.path
-        if not self._output.published and locks.names(path, self._output.descriptor):
+        if not self._output.published and locks.names(self._output.path, self._output.descriptor):
             try:
-                for name in os.listdir(path):
-                    disk.remove(f"{path}/{name}")
+                self._output.clear()
             except OSError as error:
                 raise file_error(error, f"roll back {self.location!r}") from None
             self._draft.begin()
@@ -193,12 +188,7 @@ def recover_store(location: str, format: StoreFormat) -> list[str]:
                 done.append("removed an unfinished new store")
             if has_work(root := _hierarchy(location, format)[0]):
                 held.callback(_claim(root, location).release)
-                finished, dropped = recover_folder(root)
-                done.append(
-                    f"finished a recorded commit of {finished:,} keys"
-                    if finished
-                    else f"removed {dropped:,} staged files that belong to no commit"
-                )
+                done.append(recover_folder(root))
     except OSError as error:
         raise file_error(error, f"recover {location!r}") from None
     return done

@@ -8,7 +8,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 
-from chunkwright.commit.journal.claim import Custody
+from chunkwright.commit.journal.journal import Custody
 from chunkwright.commit.journal.record import PAYLOADS_OFFSET, Extent
 from chunkwright.errors import ClosedError
 from chunkwright.model.types import Buffer

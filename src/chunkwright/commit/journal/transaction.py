@@ -6,7 +6,7 @@ from abc import abstractmethod
 from contextlib import ExitStack, suppress
 from typing import Generic, Protocol, TypeVar
 
-from chunkwright.commit.journal.claim import Custody, FileClaim, claim_file, mark_as_ours
+from chunkwright.commit.journal.journal import Custody, FileClaim, claim_file, mark_as_ours
 from chunkwright.commit.journal.overlay import OverlaidFile
 from chunkwright.commit.publish import NewFile
 from chunkwright.errors import Error, FileError

@@ -10,8 +10,7 @@ from contextlib import ExitStack
 from time import monotonic
 
 from chunkwright.commit.journal import record
-from chunkwright.commit.journal.claim import claim_file
-from chunkwright.commit.journal.journal import NOTICE_SECONDS
+from chunkwright.commit.journal.journal import NOTICE_SECONDS, claim_file
 from chunkwright.commit.journal.record import HEADER_NBYTES, Extent
 from chunkwright.commit.sidecars import journal_path
 from chunkwright.errors import FormatError

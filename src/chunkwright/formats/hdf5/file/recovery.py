@@ -5,8 +5,7 @@ import os
 import shlex
 from contextlib import ExitStack
 
-from chunkwright.commit.journal.claim import claim_file
-from chunkwright.commit.journal.journal import Journal
+from chunkwright.commit.journal.journal import Journal, claim_file
 from chunkwright.commit.sidecars import journal_path, staging_path
 from chunkwright.errors import BusyError
 from chunkwright.formats.hdf5.file import superblock
@@ -56,11 +55,7 @@ def _settle_journal(path: str, location: str) -> list[str]:
         return []
     with ExitStack() as cleanup:
         data, marks, journal = claim_file(path, location, cleanup)
-        replayed, dropped = journal.recover(data, marks)
-    if replayed:
-        return [f"finished a recorded commit of {format_size(replayed)}", "removed the journal"]
-    tail = f", with the {format_size(dropped)} that it appended" if dropped else ""
-    return [f"dropped the transaction that was open{tail}", "removed the journal"]
+        return [journal.recover(data, marks), "removed the journal"]
 
 
 def _clear_flag(path: str, location: str, force: bool) -> list[str]:

@@ -1,6 +1,10 @@
-"""An HDF5 file that is open for writing, and so always in a transaction."""
+"""An HDF5 file that is open for writing, and so always in a transaction.
+
+A commit's writes reach the file in an order that suits readers who know of no journal.
+"""
 
 import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import h5py
@@ -10,13 +14,31 @@ from chunkwright.commit.journal.overlay import OverlaidFile
 from chunkwright.commit.journal.record import Extent
 from chunkwright.commit.journal.transaction import JournalTransaction
 from chunkwright.errors import DataError, Error, UnsupportedError
-from chunkwright.formats.hdf5.file import superblock, write_order
+from chunkwright.formats.hdf5.file import superblock
 from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view
 from chunkwright.formats.hdf5.file.superblock import Superblock
 from chunkwright.formats.hdf5.libhdf5.native import open_native
 from chunkwright.model.messages import file_error
 from chunkwright.model.types import Buffer
 from chunkwright.system import disk
+
+_COMPARED_NBYTES = 64 << 10
+_RAW, _INDEX_HEADER, _OBJECT_HEADER = 0, 6, 7
+# Extensible and fixed arrays go from their leaves up, so that no pointer comes before its target.
+_RANKS = {
+    b"EADB": 1,
+    b"FADB": 1,
+    b"EASB": 2,
+    b"EAIB": 3,
+    b"TREE": 4,
+    b"BTLF": 5,
+    b"BTIN": 5,
+    b"EAHD": _INDEX_HEADER,
+    b"FAHD": _INDEX_HEADER,
+    b"BTHD": _INDEX_HEADER,
+    b"OCHK": _OBJECT_HEADER,
+    b"OHDR": _OBJECT_HEADER,
+}
 
 
 class WritingFile(JournalTransaction[Superblock], Hdf5File):
@@ -120,8 +142,8 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
 
     def _write_commit(self, old: Superblock, new: Superblock) -> bool:
         (data, marks, journal), view = self._claim, self._view
-        staged = write_order.without(view.overlay.within(0, view.nbytes), new)
-        extents = write_order.changed(staged, journal.descriptor, data)
+        staged = _without(view.overlay.within(0, view.nbytes), new)
+        extents = _changed(staged, journal.descriptor, data)
         if not extents and new == old and os.fstat(data).st_size == view.committed_nbytes:
             view.nbytes = view.committed_nbytes  # Bytes past HDF5's own end stay too.
             return False
@@ -134,7 +156,7 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
             extents = [final._replace(source=final.source + final.nbytes), *extents, final]
         else:
             if self._log:
-                extents = write_order.for_appends(extents, journal.descriptor)
+                extents = _for_appends(extents, journal.descriptor)
             # Readers refuse addresses past the superblock's end.
             extents.insert(0 if new.end >= old.end else len(extents), final)
         with self._custody.changing():
@@ -151,3 +173,43 @@ def _abandon(h5: h5py.File, view: OverlaidFile) -> None:
     view.divert()
     with suppress(Exception):  # After a failed read, HDF5 may not like what it finds.
         h5.close()
+
+
+def _changed(extents: Iterable[Extent], journal: int, data: int) -> list[Extent]:
+    """Leave out the many small objects that HDF5 has written again as they were."""
+    return [
+        Extent(offset, nbytes, source)
+        for offset, nbytes, source in extents
+        if nbytes > _COMPARED_NBYTES
+        or disk.pread(journal, nbytes, source) != disk.pread(data, nbytes, offset)
+    ]
+
+
+def _without(extents: Iterable[Extent], found: Superblock) -> Iterator[Extent]:
+    """Cut the superblock out of `extents`."""
+    start, stop = found.offset, found.offset + len(found.raw)
+    for offset, nbytes, source in extents:
+        if offset < start:
+            yield Extent(offset, min(nbytes, start - offset), source)
+        if offset + nbytes > stop:
+            skipped = max(0, stop - offset)
+            yield Extent(offset + skipped, nbytes - skipped, source + skipped)
+
+
+def _for_appends(extents: Iterable[Extent], journal: int) -> list[Extent]:
+    """Sort values first, then the indexes that find them, then the shapes that show them."""
+    return sorted(
+        extents, key=lambda each: _rank(disk.pread(journal, 16, each.source), each.nbytes)
+    )
+
+
+def _rank(start: bytes, nbytes: int) -> tuple[int, int]:
+    if len(start) < 16:
+        return _RAW, 0
+    if start.startswith(b"TREE"):
+        # A parent goes first: a leaf that has split drops entries that only its sibling holds.
+        return _RANKS[b"TREE"], -start[5]
+    # An object header of version 1 has no signature, but gives its own length.
+    if start.startswith(b"\x01\x00") and int.from_bytes(start[8:12], "little") + 16 == nbytes:
+        return _OBJECT_HEADER, 0
+    return _RANKS.get(start[:4], _RAW), 0
