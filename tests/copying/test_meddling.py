@@ -182,6 +182,7 @@ def meddle_before_a_resume(world, target, victim, deed):
 
 
 @pytest.mark.parametrize("kind", [".cdf", ".nc", ".h5", ".zarr", ".zip", "link", "virtual", "join"])
+@pytest.mark.filterwarnings("ignore:left out these links")  # Planning precedes a refused resume.
 def test_a_copy_is_right_or_refused(kind, tmp_path):
     choice, world = random.Random(kind).choice, World(tmp_path, kind)
     for deed in DEEDS * ROUNDS:
