@@ -9,9 +9,9 @@ import pytest
 from support.stages import STAGES, decode_all, sample_chunks
 
 from chunkwright.codecs.checksums import Crc32c, Fletcher32
-from chunkwright.codecs.deflate.codec import Deflate
+from chunkwright.codecs.compressors import Zstd
+from chunkwright.codecs.deflate import Deflate
 from chunkwright.codecs.shuffle import Shuffle
-from chunkwright.codecs.zstd import Zstd
 from chunkwright.model.pipeline import ChunkDamage, Pipeline
 
 ROUNDS = int(os.environ.get("CHUNKWRIGHT_FUZZ_ROUNDS", "400"))

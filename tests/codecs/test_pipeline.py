@@ -13,13 +13,11 @@ from support.stages import STAGES, decode_all, sample_chunks
 
 from chunkwright.codecs import lz
 from chunkwright.codecs.bitshuffle import Bitshuffle
-from chunkwright.codecs.blosc import Blosc
-from chunkwright.codecs.bzip2 import Bzip2
 from chunkwright.codecs.checksums import Crc32c, Fletcher32
-from chunkwright.codecs.deflate.codec import Deflate
+from chunkwright.codecs.compressors import Blosc, Bzip2, Zstd
+from chunkwright.codecs.deflate import Deflate
 from chunkwright.codecs.lz import Lzf, NumcodecsLz4
 from chunkwright.codecs.shuffle import Shuffle
-from chunkwright.codecs.zstd import Zstd
 from chunkwright.model.pipeline import ChunkDamage, Pipeline, allocate
 
 PEERS = [

@@ -12,10 +12,9 @@ from support.corpus import corpus_file
 from support.stages import sample_chunks
 
 from chunkwright.codecs.checksums import Fletcher32
-from chunkwright.codecs.deflate.codec import Deflate
-from chunkwright.codecs.deflate.splicing import Recipe, is_noise
+from chunkwright.codecs.compressors import Zstd
+from chunkwright.codecs.deflate import Deflate, Recipe, is_noise
 from chunkwright.codecs.shuffle import Shuffle
-from chunkwright.codecs.zstd import Zstd
 from chunkwright.formats.hdf5.libhdf5.plugins import register_plugins
 from chunkwright.model.pipeline import Pipeline
 
@@ -124,7 +123,7 @@ def test_any_pipeline_can_be_tuned(stages):
 def test_tuned_zstd_stays_within_two_percent_and_decodes_with_numcodecs(level):
     from numcodecs import zstd
 
-    from chunkwright.codecs.zstd import Zstd
+    from chunkwright.codecs.compressors import Zstd
 
     rng = np.random.default_rng(0)
     noisy = [np.round(rng.normal(273, 0.3, 2**15) * 128).astype("f4").tobytes() for _ in range(4)]

@@ -5,13 +5,11 @@ import random
 import numpy as np
 
 from chunkwright.codecs.bitshuffle import Bitshuffle
-from chunkwright.codecs.blosc import Blosc
-from chunkwright.codecs.bzip2 import Bzip2
 from chunkwright.codecs.checksums import Crc32c, Fletcher32
-from chunkwright.codecs.deflate.codec import Deflate
+from chunkwright.codecs.compressors import Blosc, Bzip2, Zstd
+from chunkwright.codecs.deflate import Deflate
 from chunkwright.codecs.lz import Hdf5Lz4, Lzf, NumcodecsLz4
 from chunkwright.codecs.shuffle import Shuffle
-from chunkwright.codecs.zstd import Zstd
 
 STAGES = [
     *(Shuffle(3), Fletcher32(), Crc32c(), Deflate(), Deflate(4, "gzip"), Bzip2(1)),

@@ -14,8 +14,8 @@ from chunkwright.codecs.buffers import (
     require_filled,
     require_header,
 )
+from chunkwright.codecs.compressors import Zstd
 from chunkwright.codecs.speeds import SPEEDS, encode_rate
-from chunkwright.codecs.zstd import Zstd
 from chunkwright.model.pipeline import BadStream, Codec, allocate
 from chunkwright.model.types import Buffer
 

@@ -8,12 +8,11 @@ import numpy as np
 from h5py import h5p, h5z
 
 from chunkwright.codecs.bitshuffle import Bitshuffle
-from chunkwright.codecs.blosc import BLOSC_SHUFFLES, Blosc
 from chunkwright.codecs.checksums import Fletcher32
-from chunkwright.codecs.deflate.codec import Deflate
+from chunkwright.codecs.compressors import BLOSC_SHUFFLES, Blosc, Zstd
+from chunkwright.codecs.deflate import Deflate
 from chunkwright.codecs.lz import Hdf5Lz4, Lzf
 from chunkwright.codecs.shuffle import Shuffle
-from chunkwright.codecs.zstd import Zstd
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.hdf5.libhdf5.plugins import register_plugins
 from chunkwright.model.compression import BLOSC_COMPRESSORS, Compression

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkwright.codecs.blosc import BLOSC_SHUFFLES, Blosc
-from chunkwright.codecs.bzip2 import Bzip2
 from chunkwright.codecs.checksums import Crc32c, Fletcher32
-from chunkwright.codecs.deflate.codec import Deflate
+from chunkwright.codecs.compressors import BLOSC_SHUFFLES, Blosc, Bzip2, Zstd
+from chunkwright.codecs.deflate import Deflate
 from chunkwright.codecs.lz import NumcodecsLz4
 from chunkwright.codecs.shuffle import Shuffle
-from chunkwright.codecs.zstd import Zstd
 from chunkwright.model.bytes import Range
 from chunkwright.model.compression import BLOSC_COMPRESSORS, Compression, ShuffleKind
 from chunkwright.model.pipeline import Codec

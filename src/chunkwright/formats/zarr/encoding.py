@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.codecs.blosc import BLOSC_SHUFFLES
+from chunkwright.codecs.compressors import BLOSC_SHUFFLES
 from chunkwright.errors import OptionError, UnsupportedError
 from chunkwright.formats.zarr import dtypes
 from chunkwright.formats.zarr.codecs import (

@@ -13,7 +13,7 @@ import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.storage import StorePath
 
-from chunkwright.codecs.zstd import zstd_header
+from chunkwright.codecs.compressors import zstd_header
 from chunkwright.errors import CorruptError, Error, UnsupportedError
 from chunkwright.formats.zarr.chunks import ShardedChunks
 from chunkwright.formats.zarr.codecs import SHARDING

@@ -1,22 +1,31 @@
-"""Zstandard frames, which HDF5 and Zarr store alike."""
+"""Zstandard, Blosc 1 and bzip2: streams that describe themselves, alike in every format."""
 
+import bz2
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import imagecodecs
+import numpy as np
 
-from chunkwright.codecs.buffers import SHARED_CALL_NBYTES, require_filled
-from chunkwright.codecs.speeds import SPEEDS, encode_rate
-from chunkwright.model.pipeline import Codec
+from chunkwright.codecs.buffers import SHARED_CALL_NBYTES, claimed, require_filled, require_header
+from chunkwright.codecs.speeds import SPEEDS, blosc_encode_rate, encode_rate
+from chunkwright.model.compression import ShuffleKind
+from chunkwright.model.pipeline import BadStream, Codec
 from chunkwright.model.types import Buffer
 
-_MAGIC = b"\x28\xb5\x2f\xfd"
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _TOLERANCE = 1.01
 _HIGHEST_TUNED = 9
 """Whoever asks for more wants the smallest file, and the trial itself would be slow."""
 
 _MOST_SAMPLED_NBYTES = 8 * 2**20
+
+BLOSC_SHUFFLES: tuple[ShuffleKind, ...] = ("none", "byte", "bit")
+"""In the order of the numbers that Blosc gives them."""
+
+_BLOSC_HEADER = struct.Struct("<4xIII")
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +87,7 @@ class Zstd(Codec):
 
 def zstd_header(frame: Buffer) -> tuple[bytes, int | None]:
     """The start of a frame, up to the decoded size, and that size. None if it promises none."""
-    if len(frame) < 6 or frame[:4] != _MAGIC:
+    if len(frame) < 6 or frame[:4] != _ZSTD_MAGIC:
         return b"", None
     # RFC 8878, 3.1.1.1: the descriptor says which fields lie before the size, and its width.
     size_flag, single_segment, dictionary_flag = frame[4] >> 6, frame[4] >> 5 & 1, frame[4] & 3
@@ -86,3 +95,76 @@ def zstd_header(frame: Buffer) -> tuple[bytes, int | None]:
     stop = start + (single_segment, 2, 4, 8)[size_flag]
     promised = int.from_bytes(frame[start:stop], "little") + (256 if size_flag == 1 else 0)
     return bytes(frame[:stop]), promised if stop > start else None
+
+
+@dataclass(frozen=True, slots=True)
+class Blosc(Codec):
+    """The settings matter only to `encode`: a frame describes itself.
+
+    Each call has a context of its own and one thread, so threads and fork are safe.
+    """
+
+    inner: str = "lz4"
+    level: int = 5
+    shuffle: ShuffleKind = "byte"
+    itemsize: int = 1
+    block_nbytes: int = 0
+    """0 lets Blosc choose."""
+
+    speed = SPEEDS["blosc"]
+
+    @property
+    def name(self) -> str:
+        return f"blosc:{self.inner}:{self.level}"
+
+    @property
+    def encode_rate(self) -> float:
+        return blosc_encode_rate(self.inner)
+
+    def encode(self, data: Buffer) -> Buffer:
+        # imagecodecs takes the item size from the buffer, whatever `typesize` says.
+        itemsize = self.itemsize if self.itemsize and not len(data) % self.itemsize else 1
+        payload: bytes = imagecodecs.blosc_encode(
+            np.frombuffer(data, f"S{itemsize}"),
+            self.level,
+            compressor=self.inner,
+            shuffle=BLOSC_SHUFFLES.index(self.shuffle),
+            typesize=itemsize,
+            blocksize=self.block_nbytes,
+            numthreads=1,
+        )
+        return payload
+
+    def decode(self, payload: Buffer, out: memoryview) -> Buffer:
+        # Blosc is never told how long its input is: it believes the header.
+        require_header(payload, _BLOSC_HEADER.size)
+        nbytes, _, stored_nbytes = _BLOSC_HEADER.unpack_from(payload)
+        if not _BLOSC_HEADER.size <= stored_nbytes <= len(payload):
+            raise BadStream(f"its header claims {stored_nbytes:,} bytes of {len(payload):,} stored")
+        decoded: Buffer = imagecodecs.blosc_decode(payload, numthreads=1, out=claimed(nbytes, out))
+        return decoded
+
+
+@dataclass(frozen=True, slots=True)
+class Bzip2(Codec):
+    level: int = 9
+
+    speed = SPEEDS["bzip2"]
+
+    @property
+    def name(self) -> str:
+        return f"bzip2:{self.level}"
+
+    def encode(self, data: Buffer) -> Buffer:
+        return bz2.compress(data, self.level)
+
+    def decode(self, payload: Buffer, out: memoryview) -> Buffer:
+        stream = bz2.BZ2Decompressor()
+        try:
+            decoded = stream.decompress(payload, len(out) + 1)
+        except OSError as error:
+            raise BadStream("its bzip2 stream is damaged") from error
+        if not stream.eof or len(decoded) > len(out):
+            raise BadStream(f"its bzip2 stream does not end within {len(out):,} bytes")
+        out[: len(decoded)] = decoded
+        return out[: len(decoded)]

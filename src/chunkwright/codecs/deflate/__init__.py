@@ -1,1 +1,0 @@
-"""Deflate: the codec, and the tuning and splicing that make it fast."""
