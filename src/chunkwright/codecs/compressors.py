@@ -77,7 +77,7 @@ class Zstd(Codec):
     ) -> Sequence[Buffer]:
         """Frames end to end are one stream, so small chunks can share a call and its context."""
         header, nbytes = zstd_header(payloads[0])
-        small = len(slots) > 1 and 0 < len(slots[0]) == nbytes <= SHARED_CALL_NBYTES
+        small = len(slots) > 1 and nbytes == len(slots[0]) and 0 < nbytes <= SHARED_CALL_NBYTES
         # zstd holds each frame to the size in its header, so no chunk can shift its neighbours.
         if small and all(payload[: len(header)] == header for payload in payloads):
             require_filled(self.decode(b"".join(payloads), staging), staging)
