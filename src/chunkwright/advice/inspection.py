@@ -13,6 +13,7 @@ from chunkwright.advice.survey import variable_of, with_role
 from chunkwright.advice.tables import dtype_text, number_text, shape_text, table_lines
 from chunkwright.errors import Error
 from chunkwright.formats.opening import format_for, open_tree
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.grid import Grid
 from chunkwright.model.messages import printable
 from chunkwright.model.spec import ArraySpec, Description, Format
@@ -62,7 +63,7 @@ def flags(variable: Variable, format: Format) -> Iterator[Flag]:
         return
     nbytes, count = variable.nbytes_of(spec.chunks), Grid(spec.shape, spec.chunks).count
     size = format_size(nbytes)
-    files = _family(format) == "zarr" and not spec.shards
+    files = CAPABILITIES[format].chunk_files and not spec.shards
     if files and nbytes < _SMALL_FILE_NBYTES and count >= _SMALL_FILE_COUNT:
         cost = "each is a file of its own, which is slow to list, copy and open"
         yield Flag("tiny", f"{count:,} tiny chunks of {size}: {cost}.")
@@ -243,7 +244,7 @@ def _target(tree: Tree, number: int) -> str:
 def _array_cells(array: _Examined, format: Format) -> list[str]:
     spec, description = array.spec, array.description
     # Every axis of a Zarr array can grow, so saying so tells nothing.
-    limits = () if format.startswith("zarr") else spec.maxshape
+    limits = spec.maxshape if CAPABILITIES[format].maxshape else ()
     shape = "null" if spec.null else shape_text(spec.shape, spec.dims, limits)
     chunks = description.storage
     if spec.chunks:

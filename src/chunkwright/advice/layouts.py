@@ -11,6 +11,7 @@ from chunkwright.advice.survey import naming_links, recompressed, survey_schema,
 from chunkwright.advice.tables import shape_text
 from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.messages import warn
 from chunkwright.model.schema import Schema
@@ -50,8 +51,8 @@ def choose_layouts(
     request = read_request({**options, "format": target_format, "shards": shards})
     if chunks is not None and request.asks_for_chunks:
         raise OptionError("chunks gives the shape, so reads, size and ratio cannot. Give one kind.")
-    zarr = request.format.startswith("zarr")
-    if chunks is None and arrays is None and not (request.asks_for_chunks or zarr):
+    needs_chunks = not CAPABILITIES[request.format].contiguous
+    if chunks is None and arrays is None and not (request.asks_for_chunks or needs_chunks):
         return {}
     if isinstance(tree, Schema):
         variables, dims = survey_schema(tree, arrays), tree.dims
@@ -78,7 +79,7 @@ def choose_layouts(
         kept = [each.path for each in variables if each.path in indexed and _recut(each, layouts)]
         warn_of_kept_chunks(kept)
         layouts |= dict.fromkeys(kept)
-    if zarr and arrays is not None and not isinstance(tree, Schema):
+    if needs_chunks and arrays is not None and not isinstance(tree, Schema):
         others = survey_tree(tree, follow_links=follow_links)
         plain = _Chosen(None, others, replace(request, shards=None))
         layouts = {variable.path: plain.layout(variable) for variable in others} | layouts
@@ -110,16 +111,17 @@ class _Chosen:
         spec = variable.spec
         request, chunks = self._request, self._asked(variable)
         planned = self._plan is not None and chunks is not None
-        if chunks is None and spec.chunks is None and request.format.startswith("zarr"):
+        can = CAPABILITIES[request.format]
+        if chunks is None and spec.chunks is None and not can.contiguous:
             chunks = spec.whole if variable.index else default_for(variable, request.format)
             planned = True
         if (chunks := chunks or spec.chunks) is None:
             return None
         if chunks != spec.chunks:
             _check_size(variable, chunks)
-        if request.format != "zarr3":
+        if not can.shards:
             # HDF5 allows no chunk longer than a fixed axis, so one of length 0 allows none.
-            barren = request.format != "zarr2" and 0 in spec.maxshape
+            barren = can.maxshape and 0 in spec.maxshape
             return None if barren or chunks == spec.chunks else Relayout(chunks)
         shards = self._shards(variable, chunks, planned=planned)
         same = (chunks, shards) == (spec.chunks, spec.shards)
@@ -136,7 +138,7 @@ class _Chosen:
         request, plan = self._request, self._plan
         if (
             plan
-            and plan._request.format == "zarr3"
+            and CAPABILITIES[plan._request.format].shards
             and request.shards in (None, plan._request.shards)
         ):
             own = plan.arrays.get(variable.name)

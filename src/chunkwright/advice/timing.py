@@ -22,6 +22,7 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.backing import ChunkBacking
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression
 from chunkwright.model.grid import Box, Grid, slab
 from chunkwright.model.messages import file_error
@@ -191,7 +192,7 @@ def written(
 def _spec(sample: Sample, chunks: Shape | None, request: PlanRequest) -> ArraySpec:
     """The sample as it is written in `chunks`. A codec that cannot be written stands in as gzip."""
     spec, shards = ArraySpec.of(sample.values.shape, sample.values.dtype), None
-    if chunks and request.format == "zarr3":
+    if chunks and CAPABILITIES[request.format].shards:
         like = replace(sample.variable, spec=spec)
         growing = [q.append_axis for q in sample.workload.queries if q.append_axis is not None]
         choice: ShardChoice = "none" if request.shards == "none" else None
@@ -394,7 +395,7 @@ def measurement(source: Source, array: ArrayPlan, request: PlanRequest) -> Measu
         tried.setdefault(sample.fit(chunks), (chunks, "runner-up" if tried else "proposed"))
     if variable.spec.chunks != array.chunks and variable.spec.chunks:
         tried.setdefault(sample.fit(variable.spec.chunks), (variable.spec.chunks, "present"))
-    elif variable.stored and not variable.spec.chunks and not request.format.startswith("zarr"):
+    elif variable.stored and not variable.spec.chunks and CAPABILITIES[request.format].contiguous:
         tried[None] = (None, "present")
     small = sample.workload
     reads = [query for query in small.queries if query.append_axis is None]

@@ -16,6 +16,7 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Transfer, item_nbytes
 from chunkwright.errors import BudgetError, DataError, ReadOnlyError
 from chunkwright.model.backing import Backing, Layout, RegionBacking
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.grid import Box, slab
 from chunkwright.model.selection import Selection, select
 from chunkwright.model.types import Coords, Shape, Values, is_sliceable
@@ -108,7 +109,7 @@ def _write(array: StoredArray, key: Any, values: Any) -> None:
 
 def _unmasked(values: Any, array: StoredArray) -> Any:
     """Masked cells become missing ones in netCDF. Other formats have no such thing."""
-    if not hasattr(values, "filled") or array._session.tree.format != "netcdf4":
+    if not hasattr(values, "filled") or not CAPABILITIES[array._session.tree.format].masks:
         return values
     fill = np.asarray(array.attrs.get("_FillValue", array.fill_value), array.dtype).reshape(())
     cells = np.full(values.shape, fill)

@@ -8,6 +8,7 @@ import numpy as np
 
 from chunkwright.arrays.arguments import checked_dtype, lengths
 from chunkwright.errors import DataError, OptionError, WrongTypeError
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression, parse_compression
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.spec import ArraySpec, Format
@@ -44,14 +45,14 @@ def new_spec(
     dtype = checked_dtype("f8" if dtype is None else dtype, label)
     names = _dims(dims, data, len(shape), label)
     limits = shape if maxshape is None else _limits(maxshape, shape, label)
-    zarr = format.startswith("zarr")
+    can = CAPABILITIES[format]
     if isinstance(compression, str) and compression == "default":
-        compression = Compression("zstd") if zarr else None
+        compression = Compression("zstd") if can.chunk_files else None
     compression = parse_compression(compression)
     fill = None if fill_value is None else _fill(fill_value, dtype, label)
     array = Variable(path, ArraySpec(shape, dtype, None, names, limits))
 
-    if chunks is False and not zarr:
+    if chunks is False and can.contiguous:
         if compression is not None or limits != shape:
             raise OptionError(
                 f"{label} needs chunks to be compressed or to grow: drop chunks=False"
@@ -59,13 +60,12 @@ def new_spec(
         cut = None
     else:
         cut = _chunks(chunks, array, format, label)
-    if maxshape is None and cut is not None and format != "netcdf4":
+    if maxshape is None and cut is not None and not can.shared_dimensions:
         limits = (None,) * len(shape)
     if shards is not None:
         shards = _shards(shards, array, cut or array.spec.whole, format, label)
-    return ArraySpec(
-        shape, dtype, cut if shape or zarr else None, names, limits, fill, compression, shards
-    )
+    cut = None if not shape and can.contiguous else cut
+    return ArraySpec(shape, dtype, cut, names, limits, fill, compression, shards)
 
 
 def _dims(dims: Any, data: Any, rank: int, label: str) -> Dims:
@@ -116,9 +116,9 @@ def _shards(value: Any, array: Variable, chunks: Shape, format: Format, label: s
     choice = parse_shards(value) if isinstance(value, str | bool) else None
     if choice is None or isinstance(choice, grammar.Lengths):
         return _per_axis(value, "shards", array, label)
-    if format != "zarr3" and isinstance(choice, int):
+    if not CAPABILITIES[format].shards and isinstance(choice, int):
         raise OptionError(f"only Zarr format 3 has shards. Leave them out for {label}.")
-    if format != "zarr3":
+    if not CAPABILITIES[format].shards:
         return None
     return choose_shards(array, chunks, choice, storage_named("local"), planned=False)
 

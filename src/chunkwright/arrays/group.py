@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from chunkwright.arrays.array import Array
 from chunkwright.arrays.node import Node, check_name
 from chunkwright.errors import ExistsError, MissingObjectError, OptionError, WrongTypeError
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.messages import suggestion, warn
 from chunkwright.model.tree import Tree, join, split
 
@@ -139,7 +140,7 @@ class Group(Node, Mapping[str, Any]):
         with session.pending.steps(), ExitStack() as stack:
             with session.writing() as tree:
                 stack.enter_context(self._creating(tree, path))
-                if tree.format == "netcdf4":
+                if CAPABILITIES[tree.format].shared_dimensions:
                     session.forget()
                 tree.create_array(path, spec)
             array.attrs.update(attrs or {})
@@ -180,7 +181,7 @@ class Group(Node, Mapping[str, Any]):
 
     def _absent(self, tree: Tree, path: str) -> list[str]:
         """The groups that `path` lacks, from the top down, and then `path` itself."""
-        bare = path == "/" and tree.format.startswith("zarr") and tree.kind(path) == "group"
+        bare = path == "/" and CAPABILITIES[tree.format].bare_array and tree.kind(path) == "group"
         if bare and not tree.children(path):
             return [path]
         if path == "/" or _is_taken(tree, path):

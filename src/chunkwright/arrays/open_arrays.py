@@ -9,6 +9,7 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
 from chunkwright.engine.writer import WriteBuffer
 from chunkwright.model.backing import RegionBacking
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape
@@ -68,8 +69,9 @@ class OpenArrays:
             tree.resize(path, shape)
             return
         identity = tree.identity(path)
-        # Arrays in netCDF share their dimensions, so any of them may change with this one.
-        changing = list(self._by_identity) if tree.format == "netcdf4" else [identity]
+        # Where arrays share their dimensions, any of them may change with this one.
+        shared = CAPABILITIES[tree.format].shared_dimensions
+        changing = list(self._by_identity) if shared else [identity]
         with signals.deferred:
             for each in changing:
                 self._retire(each)

@@ -14,6 +14,7 @@ from chunkwright.engine.workers import Workers
 from chunkwright.errors import FileError
 from chunkwright.formats.writers import has_remote_store
 from chunkwright.model.backing import Backing, FlatBacking
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.copying import CopyWriter
 from chunkwright.model.tree import Tree
 from chunkwright.storage.locations import is_remote
@@ -52,7 +53,7 @@ class Execution:
 
     def begin(self, target: Tree) -> None:
         request = self._request
-        if self._plan.format.startswith("zarr"):
+        if CAPABILITIES[self._plan.format].chunk_files:
             from chunkwright.copying.resume import Resumption
 
             self._resumption = Resumption(target, self._source, self._plan, resume=request.resume)

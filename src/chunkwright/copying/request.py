@@ -11,6 +11,7 @@ from chunkwright.copying.target import nested, place
 from chunkwright.errors import ExistsError, MissingFileError, OptionError
 from chunkwright.formats.opening import format_for
 from chunkwright.formats.writers import has_remote_store
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression
 from chunkwright.model.schema import Schema
 from chunkwright.model.spec import Format
@@ -83,7 +84,7 @@ class CopyRequest:
     def _check_target(self) -> None:
         assert not isinstance(self.sources, Schema)
         target = place(self.target)
-        if os.path.isdir(target) and not self.format.startswith("zarr"):
+        if os.path.isdir(target) and not CAPABILITIES[self.format].chunk_files:
             raise OptionError(f"cannot write {self.target!r}: it is a folder. Name a file in it.")
         for source in map(place, self.sources):
             if source != target and nested(source, target):

@@ -10,6 +10,7 @@ from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
 from chunkwright.formats.log_layout import DEFAULT_GROUP, hoomd_chunks
 from chunkwright.logs.frames import NUMBERS, ColumnType, DType
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.types import Shape
@@ -61,7 +62,7 @@ class LogSettings:
     ) -> ArraySpec:
         """An empty array for the column."""
         shape = (0, *column.shape)
-        if format == "hdf5" and column.dtype.kind not in NUMBERS:
+        if CAPABILITIES[format].text_heap and column.dtype.kind not in NUMBERS:
             compression = None  # Its chunks hold only the addresses of the strings.
         if self.hoomd:
             chunks = hoomd_chunks(column.shape, column.dtype.itemsize)
@@ -69,7 +70,8 @@ class LogSettings:
             itemsize = ColumnType(column.dtype, ()).frame_nbytes
             codec = compression.name if compression else "none"
             chunks = _planned(column.shape, itemsize, codec, self.reads, format)
-        if format == "hdf5" and compression and column.frame_nbytes >= _OWN_CHUNK_NBYTES:
+        large = column.frame_nbytes >= _OWN_CHUNK_NBYTES
+        if compression and large and not CAPABILITIES[format].chunk_files:
             chunks = (1, *chunks[1:])
         limits = (None, *column.shape)
         return ArraySpec.of(shape, column.dtype, chunks, maxshape=limits, compression=compression)

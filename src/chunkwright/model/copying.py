@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol, Self
 
 from chunkwright.model.backing import Backing, ChunkBacking, FlatBacking, Layout
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.spec import ArraySpec, Format, Relayout
 from chunkwright.model.tree import Tree
@@ -76,7 +77,7 @@ class CopyWriter(ABC):
 
 def kept_layout(spec: ArraySpec, format: Format) -> Relayout:
     """The relayout that changes nothing that the format can keep."""
-    return Relayout(spec.chunks, shards=spec.shards if format == "zarr3" else None)
+    return Relayout(spec.chunks, shards=spec.shards if CAPABILITIES[format].shards else None)
 
 
 def relaid(spec: ArraySpec, relayout: Relayout) -> ArraySpec:

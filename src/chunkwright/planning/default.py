@@ -3,13 +3,15 @@
 import math
 from collections.abc import Collection, Sequence
 
+from chunkwright.model.capabilities import CAPABILITIES
+from chunkwright.model.spec import Format
 from chunkwright.model.types import Shape
 from chunkwright.model.units import KiB, MiB
 
-_HDF5_NBYTES = 512 * KiB
+_INDEXED_NBYTES = 512 * KiB
 """Two such chunks fit the 1 MiB cache that libhdf5 gave each array before version 2."""
 
-_ZARR_NBYTES = 2 * MiB
+_FILE_NBYTES = 2 * MiB
 """Each chunk is a file or an object, which costs more to reach than an offset in a file."""
 
 _APPEND_SHARE = 8
@@ -17,14 +19,14 @@ _APPEND_SHARE = 8
 
 
 def default_chunks(
-    shape: Sequence[int], itemsize: int, *, unlimited: Collection[int] = (), format: str = "hdf5"
+    shape: Sequence[int], itemsize: int, *, unlimited: Collection[int] = (), format: Format = "hdf5"
 ) -> Shape:
     """Chunks that favour no axis: as near to cubes as the array allows, and cut evenly.
 
     A cube is the shape of which a line or a box in any direction touches the fewest.
     `unlimited` axes are taken to grow by appends: a chunk holds whole records where they fit.
     """
-    nbytes = _ZARR_NBYTES if format.startswith("zarr") else _HDF5_NBYTES
+    nbytes = _FILE_NBYTES if CAPABILITIES[format].chunk_files else _INDEXED_NBYTES
     cells = max(nbytes // max(itemsize, 1), 1)
     fixed = {axis: max(int(n), 1) for axis, n in enumerate(shape) if axis not in unlimited}
     chunks = dict(zip(fixed, cube_chunks(list(fixed.values()), itemsize, nbytes), strict=True))

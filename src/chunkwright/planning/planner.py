@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import CodecSpeed
 from chunkwright.model.grid import Grid
 from chunkwright.model.messages import listing, warn
-from chunkwright.model.spec import ArraySpec
+from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB
 from chunkwright.planning.costs import Calibration, CostModel, Estimate, Query, Workload
@@ -315,7 +316,7 @@ class _ChunkPlanner:
     def _flat_suits(self, variable: Variable, lead: Variable, workload: Workload) -> bool:
         """Whether a contiguous array should stay so: it is only read whole, as a mask is."""
         flat = variable.stored and not variable.spec.chunks and variable.spec.codec == "none"
-        stays = not variable.spec.unlimited and not self._request.format.startswith("zarr")
+        stays = not variable.spec.unlimited and CAPABILITIES[self._request.format].contiguous
         lesser = None not in variable.spec.dims and set(variable.spec.dims) < set(lead.spec.dims)
         whole = all(query.extents == variable.spec.shape for query in workload.queries)
         return flat and stays and lesser and whole
@@ -383,7 +384,7 @@ class _ChunkPlanner:
 
     def _add(self, variable: Variable, chunks: Shape, workload: Workload | None = None) -> None:
         request, chunks, shards = self._request, variable.spec.fit(chunks), None
-        if request.format == "zarr3":
+        if CAPABILITIES[request.format].shards:
             growing = {axis for each in request.appends for axis in each.lengths.on(variable)}
             shards = choose_shards(
                 variable, chunks, request.shards, request.storage, planned=True, growing=growing
@@ -394,7 +395,7 @@ class _ChunkPlanner:
         self.arrays[variable.name] = ArrayPlan(chunks, shards, variable, workload)
 
 
-def default_for(variable: Variable, format: str) -> Shape:
+def default_for(variable: Variable, format: Format) -> Shape:
     """The chunks of an array whose reads are not known.
 
     An array that has records already is planned as it stands, since it may never grow.
@@ -419,7 +420,7 @@ def explicit_chunks(variable: Variable, lengths: Lengths) -> Shape | None:
         return tuple(fitted[axis] if axis in asked else n for axis, n in enumerate(kept))
     others = [axis for axis in range(len(kept)) if axis not in asked]
     block_nbytes = variable.itemsize * math.prod(fitted[axis] for axis in asked)
-    cut = default_chunks([kept[axis] for axis in others], block_nbytes, format="zarr")
+    cut = default_chunks([kept[axis] for axis in others], block_nbytes, format="zarr3")
     chosen = dict(zip(others, cut, strict=True))
     return tuple(chosen.get(axis, length) for axis, length in enumerate(fitted))
 

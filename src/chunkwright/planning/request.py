@@ -4,10 +4,12 @@ import inspect
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from chunkwright.errors import OptionError, WrongTypeError
+from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.messages import suggestion
+from chunkwright.model.spec import Format
 from chunkwright.model.units import MiB
 from chunkwright.planning import grammar
 from chunkwright.planning.costs import SizeRange, Storage, storage_named
@@ -16,7 +18,9 @@ from chunkwright.planning.shards import ShardChoice, parse_shards
 
 METHODS = ("auto", "divisors", "iterative")
 
-_FORMATS = {
+_Name = TypeVar("_Name", bound=str)
+
+_FORMATS: dict[str, Format] = {
     **dict.fromkeys(["hdf5", "h5", "nexus"], "hdf5"),
     **dict.fromkeys(["netcdf4", "netcdf", "nc", "netcdf3"], "netcdf4"),
     **dict.fromkeys(["zarr3", "zarr"], "zarr3"),
@@ -41,7 +45,7 @@ class PlanRequest:
     default_ratio: int
     allow_extra_dims: bool
     storage: Storage
-    format: str
+    format: Format
     shards: ShardChoice
 
     @property
@@ -56,7 +60,8 @@ class PlanRequest:
             margin = self.tolerance * low if low == high else 0
             return SizeRange(max(math.ceil(low - margin), 1), math.floor(high + margin))
         low, high = self.storage.sizes
-        if self.format == "zarr2" or (self.format == "zarr3" and self.shards == "none"):
+        can = CAPABILITIES[self.format]
+        if can.chunk_files and (not can.shards or self.shards == "none"):
             return SizeRange(self.storage.file_nbytes, high)
         if self.format == "hdf5" and self.storage.name == "local":
             return SizeRange(low, HDF5_CACHE_NBYTES)
@@ -139,7 +144,7 @@ def _weighted(reads: list[Pattern], appends: list[Pattern], weights: Any) -> tup
     return tuple(patterns)
 
 
-def _choice(value: Any, known: Mapping[str, str], option: str) -> str:
+def _choice(value: Any, known: Mapping[str, _Name], option: str) -> _Name:
     folded = str(value).strip().lower().replace("-", "")
     if folded not in known:
         hint = suggestion(value, dict.fromkeys(known.values()), f"{option}s")
@@ -155,7 +160,7 @@ def _refuse_conflicts(request: PlanRequest) -> None:
         raise OptionError("a ratio and a workload would each decide the shape. Give only one.")
     elif request.size is None or request.size[0] != request.size[1]:
         raise OptionError("a ratio needs one size to aim for, such as size='100MB'.")
-    if request.format != "zarr3" and request.shards not in (None, "auto", "none"):
+    if not CAPABILITIES[request.format].shards and request.shards not in (None, "auto", "none"):
         raise OptionError(
             f"only Zarr format 3 has shards, and the format here is {request.format}. "
             "Leave shards out, or choose that format."

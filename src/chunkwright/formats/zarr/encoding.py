@@ -38,7 +38,7 @@ def array_document(spec: ArraySpec, zarr_format: int, label: str) -> Json:
     if fault := "it has no shape" if spec.null else dtypes.dtype_fault(spec.dtype):
         raise UnsupportedError(f"cannot create {label}: {fault}. Write it to HDF5 instead.")
     dtype = dtypes.storable(spec.dtype, zarr_format)
-    chunks = spec.chunks or default_chunks(spec.shape, dtype.itemsize, format="zarr")
+    chunks = spec.chunks or default_chunks(spec.shape, dtype.itemsize, format="zarr3")
     shards = _shards(spec, chunks, zarr_format, label)
     fill = _fill(spec.fill_value, dtype, label)
     codecs = kept_codecs(spec, zarr_format, label)
