@@ -12,29 +12,17 @@ from chunkwright.model.types import Values
 
 _SECOND = 10**9
 _DAY = 86_400 * _SECOND
-_UNITS = {
-    "days": _DAY,
-    "hours": 3600 * _SECOND,
-    "minutes": 60 * _SECOND,
-    "seconds": _SECOND,
-    "milliseconds": 10**6,
-    "microseconds": 10**3,
-    "nanoseconds": 1,
+_UNIT_WORDS = {
+    _DAY: "days day d",
+    3600 * _SECOND: "hours hour h hr hrs",
+    60 * _SECOND: "minutes minute min mins",
+    _SECOND: "seconds second s sec secs",
+    10**6: "milliseconds millisecond ms msec msecs millisec millisecs",
+    10**3: "microseconds microsecond us usec usecs microsec microsecs",
+    1: "nanoseconds nanosecond ns",
 }
-_SHORT_UNITS = {
-    "days": "d",
-    "hours": "h hr hrs",
-    "minutes": "min mins",
-    "seconds": "s sec secs",
-    "milliseconds": "ms msec msecs millisec millisecs",
-    "microseconds": "us usec usecs microsec microsecs",
-    "nanoseconds": "ns",
-}
-_SPELLINGS = {
-    word: _UNITS[name]
-    for name, short in _SHORT_UNITS.items()
-    for word in (name, name[:-1], *short.split())
-}
+_UNITS = {words.split()[0]: unit_ns for unit_ns, words in _UNIT_WORDS.items()}
+_SPELLINGS = {word: unit_ns for unit_ns, words in _UNIT_WORDS.items() for word in words.split()}
 _REAL_CALENDARS = ("standard", "proleptic_gregorian")
 _MONTH_LENGTHS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _PATTERN = re.compile(
@@ -115,6 +103,7 @@ class TimeSpan:
         self.high_ns = max([self.high_ns, *elapsed])
 
     def fits(self, unit_ns: int, dtype: np.dtype[Any]) -> bool:
+        """Whether a count of that unit, in that type, is exact for every moment."""
         parts = Fraction(self.step_ns, unit_ns).denominator
         low, high = Fraction(self.low_ns, unit_ns), Fraction(self.high_ns, unit_ns)
         if dtype.kind == "f":

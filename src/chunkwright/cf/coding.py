@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from chunkwright.cf.calendars import TimeUnits, calendar_name, parse_time_units
-from chunkwright.cf.fills import FILL_VALUE, as_cell, default_fill
+from chunkwright.cf.fills import FILL_VALUE, MISSING_VALUE, as_cell, default_fill
 from chunkwright.model.dtypes import TEXT, dtype_metadata
 from chunkwright.model.json_values import NotJson, to_json
 from chunkwright.model.types import Values
 
-MISSING_ATTRS = (FILL_VALUE, "missing_value")
+MISSING_ATTRS = (FILL_VALUE, MISSING_VALUE)
 PACKING_ATTRS = ("scale_factor", "add_offset", "_Unsigned")
 _OWN_CALENDAR_ATTRS = ("month_lengths", "leap_year", "leap_month")
 TIME_ATTRS = ("units", "calendar", *_OWN_CALENDAR_ATTRS)
@@ -39,7 +39,7 @@ class Coding:
     unpacked: np.dtype[Any] = field(compare=False)
     unwritten: Any = field(compare=False)
     """netCDF's default fill, where it stands for a missing value though nothing declares it."""
-    disputed: Any = field(compare=False)
+    ambiguous: Any = field(compare=False)
     """The same in a type of one byte, which netCDF4 masks, but ncdump and xarray do not."""
     valid: tuple[Any, Any] = field(compare=False)
     """The least and the greatest valid value in the held type. Each is None if there is none."""
@@ -101,17 +101,17 @@ def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any], fill: Any) -> Co
         meaning |= {name: attrs.get(name) for name in MISSING_ATTRS}
     default = _unwritten(attrs, stored, fill) if numeric and held == stored else None
     return Coding(
-        stored,
-        held,
-        scale,
-        offset,
-        _missing(attrs, stored, held) if numeric else frozenset(),
-        units,
-        tuple((name, spell(value)) for name, value in meaning.items() if value is not None),
-        _unpacked(held, scale, offset),
-        default if stored.itemsize > 1 else None,
-        default if stored.itemsize == 1 else None,
-        _valid(attrs, stored, held) if numeric else (None, None),
+        stored=stored,
+        held=held,
+        scale=scale,
+        offset=offset,
+        missing=_missing(attrs, stored, held) if numeric else frozenset(),
+        time_units=units,
+        meaning=tuple((name, spell(value)) for name, value in meaning.items() if value is not None),
+        unpacked=_unpacked(held, scale, offset),
+        unwritten=default if stored.itemsize > 1 else None,
+        ambiguous=default if stored.itemsize == 1 else None,
+        valid=_valid(attrs, stored, held) if numeric else (None, None),
     )
 
 

@@ -18,7 +18,7 @@ from chunkwright.model.types import Values
 Slabs = Callable[[], Iterable[tuple[str, Coding, Values]]]
 """Reads a variable from every file: the file, its coding, and some of its stored values."""
 
-RANGE_ATTRS = ("valid_min", "valid_max", "valid_range", "actual_range")
+_RANGE_ATTRS = ("valid_min", "valid_max", "valid_range", "actual_range")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,7 @@ class Recoding:
     """Values outside their own file's valid range become missing ones."""
 
     def apply(self, coding: Coding, stored: Values) -> Values:
+        """Convert one file's stored values to this coding."""
         if self.dtype.kind not in "iuf":
             return stored.astype(self.dtype)
         values, absent = coding.decode(stored)
@@ -52,6 +53,7 @@ class Recoding:
         return np.where(stored == coding.unwritten, default_fill(self.dtype), values)
 
     def attrs(self, original: Mapping[str, Any]) -> dict[str, Any]:
+        """The variable's attributes, with those of its old coding replaced."""
         if self.dtype.kind not in "iuf":
             return dict(original)
         replaced = (*MISSING_ATTRS, *PACKING_ATTRS)
@@ -104,18 +106,16 @@ def reconcile(
 
 def check_meanings(path: str, codings: Mapping[Coding, str]) -> None:
     """Refuse codings that no arithmetic can reconcile, such as other units or flags."""
-
-    def units(coding: Coding) -> str | None:
-        return repr(coding.time_units.text) if coding.time_units else _meaning("units", coding)
-
     if len({coding.time_units is None for coding in codings}) > 1:
-        _refuse(path, codings, "units", units)
+        _refuse(path, codings, "units", functools.partial(_meaning, "units"))
     for name in dict.fromkeys(name for coding in codings for name, _ in coding.meaning):
         if len({_meaning(name, coding) for coding in codings}) > 1:
             _refuse(path, codings, name, functools.partial(_meaning, name))
 
 
 def _meaning(name: str, coding: Coding) -> str | None:
+    if name == "units" and coding.time_units:
+        return repr(coding.time_units.text)
     return dict(coding.meaning).get(name)
 
 
@@ -197,7 +197,7 @@ class Ranges:
         self._seen: dict[tuple[str, str], set[tuple[Coding, Any]]] = defaultdict(set)
 
     def add(self, path: str, coding: Coding, attrs: Mapping[str, Any]) -> None:
-        for name in RANGE_ATTRS:
+        for name in _RANGE_ATTRS:
             values = np.ravel(attrs.get(name, ()))
             self._seen[path, name].add(
                 (coding, tuple(values) if values.dtype.kind in "iuf" else ())
@@ -205,7 +205,7 @@ class Ranges:
 
     def widen(self, path: str, attrs: dict[str, Any], recoding: Recoding | None) -> None:
         """Replace those in `attrs` that do not hold for the whole, or take them out."""
-        for name in [name for name in RANGE_ATTRS if name in attrs]:
+        for name in [name for name in _RANGE_ATTRS if name in attrs]:
             seen = self._seen[path, name]
             if len(seen) == 1:
                 continue
@@ -218,6 +218,23 @@ class Ranges:
             if recoding is None:
                 ends = ends.astype(np.asarray(attrs[name]).dtype)
             attrs[name] = {"valid_min": ends[0], "valid_max": ends[1]}.get(name, ends)
+
+
+def _limits(name: str, values: tuple[Any, ...], coding: Coding, recoding: Recoding | None) -> Any:
+    """One file's limits in the terms of the whole, or None if they have no such terms."""
+    if not values or (recoding is not None and recoding.time_units is not None):
+        return None
+    # CF gives actual_range unpacked, and many writers the valid range too, in the unpacked type.
+    is_unpacked = coding.packed and values[0].dtype.kind == "f" and coding.stored.kind != "f"
+    if name == "actual_range" or is_unpacked:
+        return np.array(values)
+    cells = [held_cell(value, coding.stored, coding.held) for value in values]
+    flips = coding.scale is not None and coding.scale < 0 and name != "valid_range"
+    if recoding is None:
+        return np.array(values if any(cell is None for cell in cells) else cells)
+    if flips or any(cell is None for cell in cells):
+        return None
+    return coding.decode(np.array(cells).view(coding.stored))[0].astype(recoding.dtype)
 
 
 def check_stay_masked(
@@ -244,36 +261,19 @@ def check_stay_masked(
             )
 
 
-def check_undisputed(
+def check_unambiguous(
     path: str, codings: Sequence[Coding], recoding: Recoding | None, slabs: Slabs
 ) -> None:
     """Refuse to unpack a byte that is missing to some readers, and a value to others."""
-    if recoding is None or not any(c.packed and c.disputed is not None for c in codings):
+    if recoding is None or not any(c.packed and c.ambiguous is not None for c in codings):
         return
     for location, coding, stored in slabs():
-        if not coding.packed or coding.disputed is None:
+        if not coding.packed or coding.ambiguous is None:
             continue
-        cells = stored[stored == coding.disputed]
+        cells = stored[stored == coding.ambiguous]
         if not (coding.decode(cells)[1] | coding.invalid(cells)).all():
             raise DataError(
-                f"cannot unpack {path!r} to join it: in {location!r} it holds {coding.disputed}, "
+                f"cannot unpack {path!r} to join it: in {location!r} it holds {coding.ambiguous}, "
                 "netCDF's default fill, which readers of bytes may or may not take for missing. "
                 "Give it a _FillValue that settles this."
             )
-
-
-def _limits(name: str, values: tuple[Any, ...], coding: Coding, recoding: Recoding | None) -> Any:
-    """One file's limits in the terms of the whole, or None if they have no such terms."""
-    if not values or (recoding is not None and recoding.time_units is not None):
-        return None
-    # CF gives actual_range unpacked, and many writers the valid range too, in the unpacked type.
-    is_unpacked = coding.packed and values[0].dtype.kind == "f" and coding.stored.kind != "f"
-    if name == "actual_range" or is_unpacked:
-        return np.array(values)
-    cells = [held_cell(value, coding.stored, coding.held) for value in values]
-    flips = coding.scale is not None and coding.scale < 0 and name != "valid_range"
-    if recoding is None:
-        return np.array(values if any(cell is None for cell in cells) else cells)
-    if flips or any(cell is None for cell in cells):
-        return None
-    return coding.decode(np.array(cells).view(coding.stored))[0].astype(recoding.dtype)

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.cf.fills import FILL_VALUE
-from chunkwright.cf.masks import declared_mask
+from chunkwright.cf.fills import FILL_VALUE, declared_mask
 from chunkwright.formats.comparison.bits import show_value, unequal
 from chunkwright.formats.comparison.comparand import Comparand
 from chunkwright.formats.convert.cf_tree import CfTree, cf_view

@@ -8,8 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.cf.fills import FILL_VALUE, as_cell, default_fill
-from chunkwright.cf.masks import MISSING_VALUE, mask_from_json, v2_fill_is_mask, without_nan
+from chunkwright.cf.fills import (
+    FILL_VALUE,
+    MISSING_VALUE,
+    as_cell,
+    default_fill,
+    mask_from_json,
+    v2_fill_is_mask,
+    without_nan,
+)
 from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes, read_notes
 from chunkwright.formats.convert.records import DType, can_restore, dtype_from_json
 from chunkwright.formats.zarr.metadata import MALFORMED

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.cf.masks import declared_mask, xarray_opens
+from chunkwright.cf.fills import declared_mask, xarray_opens
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.convert.cf_tree import CfTree, cf_view, is_zarr_format, original_dtype
 from chunkwright.formats.convert.records import (

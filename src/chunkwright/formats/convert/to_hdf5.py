@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.cf.fills import FILL_VALUE, is_number
-from chunkwright.cf.masks import NO_CELL, declared_mask
+from chunkwright.cf.fills import FILL_VALUE, NO_CELL, declared_mask, is_number
 from chunkwright.formats.convert.records import text_bytes
 from chunkwright.formats.netcdf.data_model import RESERVED_ATTRS, legal_name
 from chunkwright.model.dtypes import TEXT, is_text

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.cf.fills import FILL_VALUE
-from chunkwright.cf.masks import (
+from chunkwright.cf.fills import (
+    FILL_VALUE,
     MISSING_VALUE,
     NO_CELL,
     declared_mask,

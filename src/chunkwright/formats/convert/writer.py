@@ -10,8 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from chunkwright.cf.fills import FILL_VALUE
-from chunkwright.cf.masks import xarray_opens
+from chunkwright.cf.fills import FILL_VALUE, xarray_opens
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.blueprints import Blueprints
 from chunkwright.formats.convert.cf_tree import CfTree, cf_view, is_zarr_format

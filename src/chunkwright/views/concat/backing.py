@@ -24,7 +24,7 @@ from chunkwright.model.tree import Tree
 from chunkwright.model.types import Buffer, Coord, Coords, Shape, Values
 from chunkwright.model.units import MiB
 from chunkwright.system import process
-from chunkwright.views.concat.steps import inserted, with_length, without
+from chunkwright.views.concat.steps import inserted, removed, replaced
 from chunkwright.views.view import release
 
 _MOST_IDLE = 16
@@ -97,6 +97,7 @@ class PartPool:
 
     @contextmanager
     def borrow(self, path: str, piece: Piece) -> Iterator[Access]:
+        """Open a piece's array, and keep its part open until the block ends."""
         if not self._owner.is_current:
             self.clear()
         with self._lock:
@@ -119,6 +120,7 @@ class PartPool:
 
 
 def _as_surveyed(path: str, piece: Piece) -> Backing:
+    """Open a piece's values, and refuse them if they are no longer as the survey found them."""
     # To learn if a variable needs padding, netCDF would open all the others.
     backing = piece.part.own_backing(path)
     if backing.layout.shape != piece.shape or backing.layout.dtype.hasobject:
@@ -170,10 +172,10 @@ class JoinedArray:
         self.recoding = reconcile(self.path, codings, self.slabs, unit_ns=unit_ns)
 
     def backing(self, layout: Layout, *, library: bool) -> Backing:
-        """`layout` has the shape of the whole, and the chunks of the first piece."""
+        """Give stored chunks if they align, or else regions. `layout` has the first's chunks."""
         # No chunk of any part is longer than that part, whatever its metadata say.
         longest = max(1, *(piece.length for piece in self.pieces))
-        chunks = with_length(layout.chunks, self.axis, min(layout.chunks[self.axis], longest))
+        chunks = replaced(layout.chunks, self.axis, min(layout.chunks[self.axis], longest))
         regions = JoinedRegions(self, replace(layout, chunks=chunks))
         format = None if library else self._aligned_format()
         if format is None or format.dtype != layout.dtype:
@@ -214,8 +216,8 @@ class JoinedRegions(RegionBacking):
         first = bisect.bisect_right(self.starts, box.start[axis]) - 1
         for index in range(first, bisect.bisect_left(self.starts, box.stop[axis])):
             piece = self.pieces[index]
-            corner = with_length((0,) * len(box.start), axis, self.starts[index])
-            inside = box & Box.at(corner, with_length(self.layout.shape, axis, piece.length))
+            corner = replaced((0,) * len(box.start), axis, self.starts[index])
+            inside = box & Box.at(corner, replaced(self.layout.shape, axis, piece.length))
             room = out[inside.relative_to(box.start).slices]
             self._read_piece(piece, inside.relative_to(corner), room)
             if piece.shift:
@@ -230,7 +232,7 @@ class JoinedRegions(RegionBacking):
             out[...] = 0
             return
         if piece.step:
-            box = Box(without(box.start, array.axis), without(box.stop, array.axis))
+            box = Box(removed(box.start, array.axis), removed(box.stop, array.axis))
             out = out.squeeze(array.axis)
         if piece.values is not None:
             stored = box.of(piece.values)
@@ -272,10 +274,10 @@ class JoinedChunks(ChunkBacking):
             piece, own = self._pieces[owners[rows[0]]], coords[rows]
             own[:, axis] -= self._firsts[owners[rows[0]]]
             found = self._fetch(piece, np.delete(own, axis, 1) if piece.step else own)
-            refills = self._refills(piece)
+            other_fill = self._has_other_fill(piece)
             own_masks = found.masks or [0] * len(rows)
             for row, payload, mask in zip(rows.tolist(), found.payloads, own_masks, strict=True):
-                if refills:
+                if other_fill:
                     box = self.layout.grid.box(coords[row])
                     if payload is None or box.shape != self.layout.chunks:
                         payload, mask = self._encode(box)
@@ -303,9 +305,9 @@ class JoinedChunks(ChunkBacking):
         return sum(map(self._count, self._pieces))
 
     def _count(self, piece: Piece) -> int:
-        return _grid(piece).count if self._refills(piece) else piece.stored_count
+        return _grid(piece).count if self._has_other_fill(piece) else piece.stored_count
 
-    def _refills(self, piece: Piece) -> bool:
+    def _has_other_fill(self, piece: Piece) -> bool:
         return piece.fill != self.layout.fill.tobytes()
 
     def _fetch(self, piece: Piece, coords: Coords) -> Encoded:

@@ -1,4 +1,4 @@
-"""Files in the order of their coordinate, and the refusal of those that overlap."""
+"""Put the parts of a join in the order of their coordinate, and refuse those that overlap."""
 
 import itertools
 import re
@@ -48,12 +48,12 @@ def coordinate_range(
     return CoordinateRange(location, low, high, direction, text)
 
 
-def ordering(extents: Sequence[CoordinateRange | None]) -> list[int]:
-    """Positions in the order to join them. Files with no extent keep theirs, after the rest."""
-    known = {index: extent for index, extent in enumerate(extents) if extent is not None}
-    falls = any(extent.direction < 0 for extent in known.values())
+def ordering(ranges: Sequence[CoordinateRange | None]) -> list[int]:
+    """Positions in the order to join them. Files with no range keep theirs, after the rest."""
+    known = {index: each for index, each in enumerate(ranges) if each is not None}
+    falls = any(each.direction < 0 for each in known.values())
     ranked = sorted(known, key=lambda index: known[index].low, reverse=falls)
-    return ranked + [index for index in range(len(extents)) if index not in known]
+    return ranked + [index for index in range(len(ranges)) if index not in known]
 
 
 def _check_numbering(locations: Sequence[str]) -> None:
@@ -74,12 +74,12 @@ def _numbered(name: str) -> list[Any]:
 
 
 def check_order(
-    extents: Sequence[CoordinateRange | None], locations: Sequence[str], path: str | None
+    ranges: Sequence[CoordinateRange | None], locations: Sequence[str], path: str | None
 ) -> None:
     """Refuse sorted files whose coordinate at `path` overlaps, or both rises and falls."""
-    if not (known := [extent for extent in extents if extent is not None]):
+    if not (known := [each for each in ranges if each is not None]):
         _check_numbering(locations)
-    directed = {extent.direction: extent for extent in known}
+    directed = {each.direction: each for each in known}
     if 1 in directed and -1 in directed:
         raise DataError(
             f"cannot join: {path!r} rises in {directed[1].location!r}, but falls in "

@@ -15,7 +15,7 @@ Attrs = Mapping[str, Mapping[str, Any]]
 """The attributes of a file's objects, by path."""
 
 BOUNDS_ATTRS = ("bounds", "climatology")
-_LABEL_ATTRS = (*BOUNDS_ATTRS, "coordinates", "grid_mapping")
+_AUXILIARY_ATTRS = (*BOUNDS_ATTRS, "coordinates", "grid_mapping")
 _T = TypeVar("_T")
 
 
@@ -34,12 +34,12 @@ def is_index(path: str, spec: ArraySpec) -> bool:
 def stacked_paths(
     specs: Mapping[str, ArraySpec], attrs: Attrs, dim: str, varying: Set[str]
 ) -> list[str]:
-    """The data, the coordinate, the labels known to be `varying`, and the bounds of all those."""
-    labels = named_by(attrs, _LABEL_ATTRS).keys() - varying
+    """The data, the coordinate, the `varying` auxiliary coordinates, and all their bounds."""
+    auxiliary = named_by(attrs, _AUXILIARY_ATTRS).keys() - varying
     stacked = {
         path
         for path, spec in specs.items()
-        if split(path)[1] == dim or not (path in labels or is_index(path, spec))
+        if split(path)[1] == dim or not (path in auxiliary or is_index(path, spec))
     }
     stacked |= {path for path, owner in named_by(attrs, BOUNDS_ATTRS).items() if owner in stacked}
     return [path for path, spec in specs.items() if path in stacked and not is_valueless(spec)]
@@ -69,11 +69,11 @@ def with_axis(spec: ArraySpec, axis: int, dim: str) -> ArraySpec:
     )
 
 
-def with_length(shape: tuple[_T, ...], axis: int, length: _T) -> tuple[_T, ...]:
-    return inserted(without(shape, axis), axis, length)
+def replaced(items: tuple[_T, ...], axis: int, item: _T) -> tuple[_T, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])
 
 
-def without(items: tuple[_T, ...], axis: int) -> tuple[_T, ...]:
+def removed(items: tuple[_T, ...], axis: int) -> tuple[_T, ...]:
     return (*items[:axis], *items[axis + 1 :])
 
 

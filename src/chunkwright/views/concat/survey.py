@@ -47,7 +47,7 @@ class PartSummary(NamedTuple):
 
     part: Tree
     pieces: Mapping[str, Piece]
-    extent: CoordinateRange | None
+    covers: CoordinateRange | None
     tables: Mapping[str, RowTable]
     optional: Sequence[str]
     """The arrays that it has but a log or a pack may lack, and the groups that hold only such."""
@@ -56,22 +56,22 @@ class PartSummary(NamedTuple):
 class _Misjudged(Exception):
     """Starts the survey again, once a later file shows what lies along the dimension of steps."""
 
-    def __init__(self, model: Tree, varying: Set[str]) -> None:
-        self.model, self.varying = model, varying
+    def __init__(self, first: Tree, varying: Set[str]) -> None:
+        self.first, self.varying = first, varying
 
 
 def survey_parts(parts: Sequence[Tree], dim: str | int, *, follow_links: bool) -> "Survey":
     """Compare all parts with the first, releasing each before the next is opened."""
-    model = parts[0]
+    first = parts[0]
     varying: Set[str] = set()
     while True:
         try:
-            survey = Survey(model, dim, len(parts), varying, follow_links=follow_links)
+            survey = Survey(first, dim, len(parts), varying, follow_links=follow_links)
             for part in parts:
                 survey.add(part)
                 release(part)
         except _Misjudged as correction:
-            model, varying = correction.model, correction.varying
+            first, varying = correction.first, correction.varying
         else:
             return survey
 
@@ -79,15 +79,15 @@ def survey_parts(parts: Sequence[Tree], dim: str | int, *, follow_links: bool) -
 class Survey:
     """What the parts have in common, and what each adds. It refuses a part that does not fit.
 
-    `varying` has the labels that are known to differ between files of one step.
+    `varying` has the auxiliary coordinates that are known to differ between files of one step.
     """
 
     def __init__(
-        self, model: Tree, dim: str | int, file_count: int, varying: Set[str], *, follow_links: bool
+        self, first: Tree, dim: str | int, file_count: int, varying: Set[str], *, follow_links: bool
     ) -> None:
-        self._model, self._varying, self._follow_links = model, varying, follow_links
-        nodes, self._specs, attrs, self.links = self._contents(model)
-        self._disputed: set[str] = set()
+        self._first, self._varying, self._follow_links = first, varying, follow_links
+        nodes, self._specs, attrs, self.links = self._contents(first)
+        self._unequal_links: set[str] = set()
         self.dim: str | int
         self.axes: dict[str, int]
         """The joined arrays, each with the axis along which it is joined."""
@@ -97,15 +97,15 @@ class Survey:
             self.dim, self.axes = dim, dict.fromkeys(paths, 0)
             self._specs = self._with_axes(self._specs)
         else:
-            self.dim, self.axes = _find_axes(self._specs, dim, model.location)
-        tables = find_tables(model, self._specs, attrs)
+            self.dim, self.axes = _find_axes(self._specs, dim, first.location)
+        tables = find_tables(first, self._specs, attrs)
         self._tables = self._join_tables(tables)
         self._structure = nodes | self._specs
         for path in _optional_nodes(nodes, [tables[group] for group in self._tables]):
             del self._structure[path]
             self.axes.pop(path, None)
         if file_count > 1:
-            check_pointers(self._specs, attrs, self.axes, self.dim, model.location)
+            check_pointers(self._specs, attrs, self.axes, self.dim, first.location)
         named = [path for path in self.axes if is_index(path, self._specs[path])]
         self.coordinate = min(named, key=lambda path: path.count("/"), default=None)
         self.summaries: list[PartSummary] = []
@@ -119,8 +119,9 @@ class Survey:
         self._room_nbytes = min(_KEPT_NBYTES, _ALL_KEPT_NBYTES // file_count)
 
     def add(self, tree: Tree) -> None:
+        """Check a part against the first, and append its summary."""
         nodes, specs, attrs, links = self._contents(tree)
-        self._disputed |= {path for path, _ in self.links.items() ^ links.items()}
+        self._unequal_links |= {path for path, _ in self.links.items() ^ links.items()}
         tables = self._tables_of(tree, specs, attrs)
         optional, extra = _optional_nodes(nodes, tables.values()), {}
         for path in optional:
@@ -137,7 +138,7 @@ class Survey:
         if self._stacks and not step and not lacking:
             raise _Misjudged(tree, set())
         if found:
-            self._refuse((lacking or found)[0], self._model.location, tree.location)
+            self._refuse((lacking or found)[0], self._first.location, tree.location)
         self.bounds |= named_by(attrs, BOUNDS_ATTRS)
         for path, each in attrs.items():
             spelled = {name: spell(value) for name, value in each.items()}
@@ -158,13 +159,13 @@ class Survey:
         if isinstance(self.dim, int):
             self._check_lengths(pieces, tables.values(), tree.location)
         self._note_storage(tree, pieces)
-        extent = self._extent(tree, pieces)
-        self.summaries.append(PartSummary(tree, pieces | extra, extent, tables, optional))
+        covers = self._coordinate_range(tree, pieces)
+        self.summaries.append(PartSummary(tree, pieces | extra, covers, tables, optional))
 
     @property
-    def disputed_links(self) -> set[str]:
+    def differing_links(self) -> set[str]:
         """The links that some part lacks or has otherwise, and those that lead through such."""
-        found = set(self._disputed)
+        found = set(self._unequal_links)
         ways = {p: _with_parents([link.target]) for p, link in self.links.items() if not link.file}
         while more := {path for path, way in ways.items() if way & found} - found:
             found |= more
@@ -208,11 +209,11 @@ class Survey:
         for group, table in tables.items():
             if group not in self._tables and any(self.axes.get(p) == 0 for p in table.arrays):
                 table.refuse(
-                    f"{self._model.location!r} has no such {table.noun}. Join files of one kind."
+                    f"{self._first.location!r} has no such {table.noun}. Join files of one kind."
                 )
         if lacking := [group for group in self._tables if group not in tables]:
             raise DataError(
-                f"cannot join: {lacking[0]!r} is a log or a pack in {self._model.location!r}, "
+                f"cannot join: {lacking[0]!r} is a log or a pack in {self._first.location!r}, "
                 f"but not in {tree.location!r}. Join files of one kind."
             )
         return {group: tables[group] for group in self._tables}
@@ -250,7 +251,7 @@ class Survey:
                     piece, room = piece._replace(chunks=Encoded(own, masks)), room - nbytes
             pieces[path] = piece
 
-    def _extent(self, tree: Tree, pieces: Mapping[str, Piece]) -> CoordinateRange | None:
+    def _coordinate_range(self, tree: Tree, pieces: Mapping[str, Piece]) -> CoordinateRange | None:
         if (path := self.coordinate) is None:
             return None
         if (values := pieces[path].values) is None:
@@ -267,7 +268,7 @@ class Survey:
                 if pieces[path].length not in rows:
                     raise DataError(
                         f"cannot join along axis 0: {path!r} has one value for each row in "
-                        f"{self._model.location!r}, but not in {location!r}. Move it to a file "
+                        f"{self._first.location!r}, but not in {location!r}. Move it to a file "
                         "of its own."
                     )
             return
@@ -279,6 +280,7 @@ class Survey:
             )
 
     def _check_static(self, tree: Tree, path: str, coding: Coding) -> None:
+        """Refuse an array that is not joined, unless it means the same in every part."""
         digest = _digest(tree, path, coding)
         known = self._static.setdefault(path, (tree.location, coding, digest))
         first, first_coding, first_digest = known
@@ -287,7 +289,7 @@ class Survey:
         if digest == first_digest:
             return
         if self._stacks and path not in self._varying and not is_index(path, self._specs[path]):
-            raise _Misjudged(self._model, {*self._varying, path})
+            raise _Misjudged(self._first, {*self._varying, path})
         self._differs(path, "one set of values", "another", first, tree.location)
 
     def _refuse(self, mismatch: Mismatch, first: str, location: str) -> NoReturn:

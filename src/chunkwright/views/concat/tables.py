@@ -33,6 +33,7 @@ _POINTERS = {"indptr": "indices", "event_index": "event_id"}
 """Arrays of positions in a neighbour, in sparse matrices and NeXus events."""
 
 _APART = "Join the files with a program that knows this convention."
+_UNINDEX = "Remove it with remove_index(), or write the files with index=False."
 
 
 class RowTable(ABC):
@@ -49,7 +50,7 @@ class RowTable(ABC):
 
     @abstractmethod
     def amend(self, parts: Sequence[Self], pieces: Pieces) -> Amendments:
-        """Make `pieces` and the attributes true of `parts` in a row. This is the first of them."""
+        """Adjust `pieces`, and give the attributes of `parts` joined. `self` is the first part."""
 
     def refuse(self, cause: str) -> NoReturn:
         raise DataError(f"cannot join the {self.noun} {self.group!r} in {self.location!r}: {cause}")
@@ -255,13 +256,7 @@ def _table_faults(attrs: Attrs, axes: Mapping[str, int]) -> Iterator[tuple[str, 
     for path, axis in axes.items():
         group, name = split(path)
         if _text(attrs, index := join(group, f"_i_{name}"), "CLASS") == "TINDEX":
-            yield (
-                index,
-                (
-                    "is a PyTables index, which would cover one file's rows. Remove it with "
-                    "remove_index(), or write the files with index=False."
-                ),
-            )
+            yield index, f"is a PyTables index, which would cover one file's rows. {_UNINDEX}"
         for frame in frames:
             pickled = _text(attrs, path, "CLASS") == "VLARRAY"
             by_row = group == frame and not axis and _PANDAS_ROWS.fullmatch(name) and not pickled

@@ -8,7 +8,7 @@ import numpy as np
 
 from chunkwright.cf.coding import MISSING_ATTRS, PACKING_ATTRS, TIME_ATTRS
 from chunkwright.cf.fills import default_fill
-from chunkwright.cf.recoding import check_stay_masked, check_undisputed
+from chunkwright.cf.recoding import check_stay_masked, check_unambiguous
 from chunkwright.errors import OptionError
 from chunkwright.model.backing import Backing, Layout, cell_dtype
 from chunkwright.model.messages import Losses
@@ -17,7 +17,7 @@ from chunkwright.model.tree import Entry, Tree, join, split
 from chunkwright.storage.stamps import Stamps
 from chunkwright.views.concat.backing import JoinedArray, PartPool, Piece
 from chunkwright.views.concat.sorting import check_order, ordering
-from chunkwright.views.concat.steps import inserted, with_axis, with_length
+from chunkwright.views.concat.steps import inserted, replaced, with_axis
 from chunkwright.views.concat.survey import PartSummary, Survey, survey_parts
 from chunkwright.views.concat.tables import Amendments
 from chunkwright.views.view import FileView, View
@@ -31,7 +31,7 @@ _DIFFERING = (
     "these attributes differ between the files; ranges were widened, others are the first's"
 )
 _RECODED = "the files differ in type, packing or missing values, so these hold plain values of {}"
-_DISPUTED = (
+_LEFT_OUT = (
     "left out these links, which do not lead to the same place in every file. To join what lies "
     "in other files, use follow_links=True (--follow-links)"
 )
@@ -81,7 +81,7 @@ class ConcatView(View):
         return self._optional.get(path, self.sources[0])
 
     def shows(self, path: str) -> bool:
-        return path not in self._disputed
+        return path not in self._left_out
 
     def children(self, path: str) -> list[str]:
         added = [name for group, name in map(split, self._optional) if group == path]
@@ -125,9 +125,9 @@ class ConcatView(View):
             return spec
         if array.pieces[0].step:
             spec = with_axis(spec, array.axis, str(self._dim))
-        shape = with_length(spec.shape, array.axis, array.length)
+        shape = replaced(spec.shape, array.axis, array.length)
         limit = None if spec.maxshape[array.axis] is None else shape[array.axis]
-        spec = replace(spec, shape=shape, maxshape=with_length(spec.maxshape, array.axis, limit))
+        spec = replace(spec, shape=shape, maxshape=replaced(spec.maxshape, array.axis, limit))
         if (recoding := array.recoding) is None:
             return replace(spec, encoding=None) if path in self._optional else spec
         fill = default_fill(recoding.dtype)[()] if recoding.fill is None else recoding.fill
@@ -164,11 +164,12 @@ class ConcatView(View):
         return path if link is None or link.file else self._resolved(link.target, hops - 1)
 
     def _join(self, survey: Survey) -> None:
-        order = ordering([summary.extent for summary in survey.summaries])
+        """Sort the parts, line up each array's pieces, and settle its coding and attributes."""
+        order = ordering([summary.covers for summary in survey.summaries])
         summaries = [survey.summaries[index] for index in order]
         super().__init__(*(summary.part for summary in summaries))
         self._dim, self._ranges, self._links = survey.dim, survey.ranges, survey.links
-        self._disputed = survey.disputed_links
+        self._left_out = survey.differing_links
         self._optional: dict[str, Tree] = {}
         """The nodes that a log or a pack may lack, each with the first part that has it."""
         for summary in summaries:
@@ -187,7 +188,7 @@ class ConcatView(View):
         self._amendments = self._amend(summaries)
         self._reconcile(survey.bounds)
         locations = [part.location for part in self.sources]
-        check_order([summary.extent for summary in summaries], locations, survey.coordinate)
+        check_order([summary.covers for summary in summaries], locations, survey.coordinate)
         self._report(survey.differing_attrs)
 
     def _amend(self, summaries: Sequence[PartSummary]) -> Amendments:
@@ -208,13 +209,13 @@ class ConcatView(View):
                 _share_unit([self._arrays[path] for path in paths])
         for path, array in self._arrays.items():
             codings = [piece.coding for piece in array.pieces]
-            for check in (check_stay_masked, check_undisputed):
-                check(path, codings, array.recoding, array.slabs)
+            check_stay_masked(path, codings, array.recoding, array.slabs)
+            check_unambiguous(path, codings, array.recoding, array.slabs)
 
     def _report(self, differing_attrs: Mapping[str, set[str]]) -> None:
         losses = Losses()
-        for path in sorted(self._disputed):
-            losses.add(_DISPUTED, path)
+        for path in sorted(self._left_out):
+            losses.add(_LEFT_OUT, path)
         for path, array in self._arrays.items():
             if array.recoding is not None and array.recoding.time_units is None:
                 losses.add(_RECODED.format(array.recoding.dtype), path)
