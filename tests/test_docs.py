@@ -55,6 +55,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def test_the_architecture_names_only_paths_that_exist():
+    source = ROOT / "src" / "chunkwright"
+    tour, hazards = (ROOT / "docs" / "architecture.md").read_text().split("\n## Hazards\n")
+    for text, roots in (tour, [ROOT, source]), (hazards, [source, source / "formats" / "hdf5"]):
+        paths = re.findall(r"`([\w/]+(?:\.py|\.c|/))`", text)
+        assert paths
+        assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
 def test_the_reference_names_everything_public():
     text = (ROOT / "docs" / "api.md").read_text()
     members = [name for kind in (cw.File, cw.Array) for name in dir(kind) if name[0] != "_"]

@@ -1,8 +1,10 @@
-"""A job imports only what it needs."""
+"""A job imports only what it needs, and no modules import each other in a circle."""
 
+import graphlib
 import subprocess
 import sys
 
+import grimp
 import h5py
 import pytest
 
@@ -45,3 +47,11 @@ def test_nothing_heavy_is_imported(tmp_path, words, also):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "chunkwright.cli.main" in result.stderr
     assert set(result.stderr.split()) & (HEAVY | also) == set()
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Lazy imports count too. import-linter's contract would judge whole packages instead."""
+    graph = grimp.build_graph("chunkwright", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # It names any circle.
+    assert order.index("chunkwright.errors") < order.index("chunkwright.copying.rechunk")
