@@ -144,7 +144,7 @@ class Session:
         self._arrays.flush()
 
     def forget(self) -> None:
-        """Drop what is known of arrays, before their shapes or names change."""
+        """Store held chunks and drop what is known of arrays, as before a commit or a resize."""
         self._latest_attrs = None
         self._arrays.forget(self._tree)
 

@@ -14,7 +14,7 @@ from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB, format_size
 from chunkwright.planning.footprint import INDEX_ENTRY_NBYTES, Endpoint, working_nbytes
 
-Kind: TypeAlias = Literal["copy", "one pass", "re-read", "two passes"]
+StrategyKind: TypeAlias = Literal["copy", "one pass", "re-read", "two passes"]
 
 _EASY_BLOCK_NBYTES = 32 * MiB
 """Large enough that the pauses between blocks do not show."""
@@ -79,7 +79,7 @@ class TransferProblem:
 class Strategy:
     """One way to copy an array, with the memory, scratch space and time that it should take."""
 
-    kind: Kind
+    kind: StrategyKind
     block: Shape
     """What is in memory at once while the target is written."""
     threads: int

@@ -1,4 +1,4 @@
-"""Which route serves an array."""
+"""Open a Zarr array's backing by the fast or the library route, and describe that choice."""
 
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.zarr.catalog import ZarrNode

@@ -50,7 +50,7 @@ def open_zarr(
     resumable: bool = False,
     source: Tree | None = None,
 ) -> "ZarrTree":
-    """`zarr_format` and `resumable` matter only to a new store.
+    """Open or create a store. `zarr_format` and `resumable` matter only to a new store.
 
     With `resumable`, chunks and notes outlive a failure, and the next such opening finds them.
     Its tree starts empty all the same: an array that is created again has its chunks back.
