@@ -13,7 +13,8 @@ import zarr
 import chunkwright as cw
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import CorruptError
-from chunkwright.views.concat import open_joined, survey
+from chunkwright.views.concat import survey
+from chunkwright.views.concat.tree import open_joined
 
 
 @pytest.fixture(params=["kept", "reopened"])

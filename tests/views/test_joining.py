@@ -14,7 +14,7 @@ from support.netcdf import open_undecoded
 import chunkwright as cw
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import ChunkwrightWarning, DataError
-from chunkwright.views.concat import open_joined
+from chunkwright.views.concat.tree import open_joined
 
 DAYS = "days since 2000-01-01"
 

@@ -9,7 +9,7 @@ import xarray as xr
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import ReadOnlyError
 from chunkwright.formats.opening import open_tree
-from chunkwright.views.concat import ConcatView
+from chunkwright.views.concat.tree import ConcatView
 from chunkwright.views.view import FileView, View
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")

@@ -97,7 +97,7 @@ def open_source(
             if (view := conversion_source(tree, target_format)) is not tree:
                 tree = origin = view
     else:
-        from chunkwright.views.concat import open_joined
+        from chunkwright.views.concat.tree import open_joined
 
         tree = origin = open_joined(locations, concat, inputs, follow_links=follow_links)
     with closing(tree):
