@@ -10,7 +10,7 @@ from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.storage.locations import is_remote
 
 if TYPE_CHECKING:
-    from chunkwright.formats.hdf5.trials import Trials
+    from chunkwright.formats.hdf5.create import Trials
 
 
 class Blueprints:
@@ -54,6 +54,6 @@ class Blueprints:
 
     @cached_property
     def _trials(self) -> "Trials":
-        from chunkwright.formats.hdf5.trials import Trials
+        from chunkwright.formats.hdf5.create import Trials
 
         return Trials()

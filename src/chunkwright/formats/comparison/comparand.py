@@ -1,4 +1,4 @@
-"""A tree as `verify` goes through it. A format that knows more than a tree tells overrides this."""
+"""One side of a comparison, read through `Tree` alone. HDF5 extends it to see what is stored."""
 
 from collections.abc import Hashable, Iterator
 from functools import cached_property

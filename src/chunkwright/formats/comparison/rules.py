@@ -39,11 +39,10 @@ class Rules:
 
     def __init__(self, a: Comparand, b: Comparand) -> None:
         self.a, self.b = a, b
-        trees = a.tree, b.tree
         self._formats = a.tree.format, b.tree.format
         self._views = cf_view(a.tree), cf_view(b.tree)
         self.both_netcdf = all(format.startswith("netcdf") for format in self._formats)
-        joined = any(isinstance(tree, CfTree) for tree in trees)
+        joined = any(isinstance(tree, CfTree) for tree in (a.tree, b.tree))
         self.converted = joined or a.tree.format != b.tree.format
         """A copy between the two goes by what objects mean, and leaves out what only HDF5 has."""
 
@@ -70,7 +69,9 @@ class Rules:
     def differing_attributes(self, path: str, b_path: str) -> Iterator[tuple[str, Finding]]:
         a, b = self._views
         ours, theirs = a.attrs(path), b.attrs(b_path)
-        differing = _differing_attrs(a, path, b, b_path)
+        first, second = _meanings(a, path, b, b_path), _meanings(b, b_path, a, path)
+        same = {name for name in first.keys() & second if _same_value(first[name], second[name])}
+        differing = [name for name in first | second if name not in same]
         for name in differing:
             values = [attrs[name] for attrs in (ours, theirs) if name in attrs]
             subject = f"attribute {name!r}"
@@ -171,16 +172,6 @@ def _form(dtype: np.dtype[Any]) -> object:
 def _show_type(dtype: np.dtype[Any]) -> str:
     item = dtype_metadata(dtype).get("vlen")
     return str(dtype) if item is None or is_text(dtype) else f"sequences of {item}"
-
-
-def _differing_attrs(a: Tree, a_path: str, b: Tree, b_path: str) -> list[str]:
-    """Name the attributes that differ between two CF views, but for their types and order."""
-    first, second = _meanings(a, a_path, b, b_path), _meanings(b, b_path, a, a_path)
-    return [
-        name
-        for name in first | second
-        if name not in first or name not in second or not _same_value(first[name], second[name])
-    ]
 
 
 def _same_value(a: Any, b: Any) -> bool:

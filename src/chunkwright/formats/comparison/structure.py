@@ -72,6 +72,7 @@ def _comparand(tree: Tree) -> Comparand:
 def _past_damage(
     step: Callable[..., Iterator[Finding]], path: str, *rest: str
 ) -> Iterator[Finding]:
+    """Run one step. Damage that it meets becomes a finding, so that the rest can go on."""
     try:
         yield from step(path, *rest)
     except CorruptError as error:

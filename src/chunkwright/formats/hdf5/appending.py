@@ -16,7 +16,7 @@ from chunkwright.model.types import Shape, Values
 
 
 class Hdf5AppendOperations(AppendOperations):
-    """Appends that other programs may read right through, up to any `mark_non_append`."""
+    """Appends in place. Other programs may read on through a commit, unless `mark_non_append`."""
 
     def __init__(self, tree: Tree) -> None:
         super().__init__(tree)

@@ -79,6 +79,12 @@ def _layout(
     return Layout(shape, dtype, chunks, _fill(dataset, dcpl, type_id, dtype, plain)), plain
 
 
+def maxshape(space: h5s.SpaceID) -> tuple[int | None, ...]:
+    """How far each axis can grow, with None for one that is unlimited."""
+    limits = space.get_simple_extent_dims(maxdims=True) or ()
+    return tuple([None if limit == h5s.UNLIMITED else limit for limit in limits])
+
+
 def why_library(dataset: h5d.DatasetID, layout: Layout) -> str:
     """Why an array's values must go through libhdf5, or nothing if they need not."""
     type_id = dataset.get_type()

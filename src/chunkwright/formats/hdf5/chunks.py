@@ -57,7 +57,7 @@ def implies_fill(dcpl: h5p.PropDCID) -> bool:
 
 
 class Hdf5Chunks(ChunkBacking):
-    """`open_source` gives the bytes of the array's file, and is called at most once."""
+    """Fetches and stores chunks. `open_source` gives the file's bytes, and is called once."""
 
     takes_masks = True
 

@@ -9,14 +9,15 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import h5py
-from h5py import h5d, h5f, h5g, h5l, h5o, h5p
+from h5py import h5d, h5f, h5g, h5o, h5p
 
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
-from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, link_names, resolve
+from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, child_path, resolve
+from chunkwright.formats.hdf5.walk import link_of, links
 from chunkwright.model.dtypes import encode_text
-from chunkwright.model.tree import Link
+from chunkwright.model.tree import Link, join
 
 LINK_PREFIX = "HDF5_EXT_PREFIX"
 VIRTUAL_PREFIX = "HDF5_VDS_PREFIX"
@@ -78,13 +79,9 @@ def mappings(dcpl: h5p.PropDCID) -> list[VirtualSource]:
     ]
 
 
-def block_name(pattern: str, number: str) -> str:
-    """The name that a virtual source's pattern gives one block."""
+def block_name(pattern: str, number: str = "0") -> str:
+    """The name that a virtual source's pattern gives a block, by default the first."""
     return re.sub("%[b%]", lambda match: number if match[0] == "%b" else "%", pattern)
-
-
-def first_block(pattern: str) -> str:
-    return block_name(pattern, "0")
 
 
 def is_numbered(pattern: str) -> bool:
@@ -94,13 +91,18 @@ def is_numbered(pattern: str) -> bool:
 def source_file(mapping: VirtualSource, holder: str) -> str | None:
     if mapping.file == SAME_FILE:
         return os.path.realpath(holder)
-    found = locate(first_block(mapping.file), holder, VIRTUAL_PREFIX)
+    found = locate(block_name(mapping.file), holder, VIRTUAL_PREFIX)
     return found.path if found else None
 
 
 def raw_files(dcpl: h5p.PropDCID) -> list[RawFile]:
     parts = map(dcpl.get_external, range(dcpl.get_external_count()))
     return [RawFile(os.fsdecode(name), offset, nbytes) for name, offset, nbytes in parts]
+
+
+def is_elsewhere(dcpl: h5p.PropDCID) -> bool:
+    """Whether an array takes its values from other arrays or from raw files."""
+    return bool(dcpl.get_layout() == h5d.VIRTUAL or dcpl.get_external_count())
 
 
 def raw_places(name: str, holder: str) -> tuple[str, str]:
@@ -131,7 +133,7 @@ def _missing(
     seen: set[ObjectId],
     chain: tuple[ObjectId, ...],
 ) -> Iterator[str]:
-    """`chain` are the virtual arrays that lead to this one. HDF5 crashes if it reads a loop."""
+    """Name missing sources and loops, on which HDF5 crashes. `chain` leads to this array."""
     dcpl = dataset.get_create_plist()
     needed = dataset.get_space().get_simple_extent_npoints() * dataset.get_type().get_size()
     for raw in raw_files(dcpl):
@@ -139,11 +141,11 @@ def _missing(
             yield f"the raw file {raw.name!r}"
         needed -= raw.nbytes
     for mapping in dict.fromkeys(mappings(dcpl)):
-        file, path = source_file(mapping, holder), first_block(mapping.path)
+        file, path = source_file(mapping, holder), b"/" + block_name(mapping.path).encode()
         name = os.path.basename(holder) if mapping.file == SAME_FILE else mapping.file
         source = None
         if file is not None and (mapping.file == SAME_FILE or not alone):
-            source = resolve(dataset, _rooted(path)) if file == holder else _open(file, path)
+            source = resolve(dataset, path) if file == holder else _open(file, path)
         if not isinstance(source, h5d.DatasetID):
             yield f"{mapping.path!r} in {name!r}"
             continue
@@ -157,31 +159,24 @@ def _missing(
             yield from _missing(source, found.file, alone, seen, (*chain, found))
 
 
-def _open(file: str, path: str) -> ObjectID | None:
-    """The file stays open for as long as the object does."""
+def _open(file: str, path: bytes) -> ObjectID | None:
+    """Open an object in another file, which stays open for as long as the object does."""
     try:
-        return resolve(h5py.File(file, "r").id, _rooted(path))
+        return resolve(h5py.File(file, "r").id, path)
     except OSError:
         return None
 
 
-def _rooted(path: str) -> bytes:
-    return b"/" + path.encode()
-
-
-def listing(names: list[str], most: int = 5) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
 class _Wanted(NamedTuple):
-    path: bytes
+    """An object to be looked for in another file."""
+
+    path: str
     links: int = 0
     """How many links were followed to get here."""
 
 
 def other_files(
-    holder: str, links: Iterable[Link], arrays: Iterable[h5p.PropDCID]
+    holder: str, own_links: Iterable[Link], arrays: Iterable[h5p.PropDCID]
 ) -> Iterator[str]:
     """Name every file to which the links and arrays of `holder` lead, through any chain of them.
 
@@ -189,25 +184,24 @@ def other_files(
     since a file that appears there changes what is read.
     """
     search = _Search(holder)
-    for link in links:
+    for link in own_links:
         if link.file is not None:
-            yield from search.want(
-                link.file, holder, LINK_PREFIX, _Wanted(encode_text(link.target))
-            )
+            yield from search.want(link.file, holder, LINK_PREFIX, _Wanted(link.target))
     for dcpl in arrays:
         yield from search.array(dcpl, holder)
     yield from search.follow()
 
 
 class _Search:
-    """Only what is linked to counts, and not all else that its file may link to."""
+    """Finds the files that linked objects lead on to, ignoring all else in those objects' files."""
 
     def __init__(self, home: str) -> None:
         self._home = os.path.realpath(home)
         self._pending: dict[str, list[_Wanted]] = {}
-        self._seen: set[tuple[str, int]] = set()
+        self._seen: set[ObjectId] = set()
 
     def want(self, name: str, holder: str, prefix_variable: str, wanted: _Wanted) -> Iterator[str]:
+        """Yield each place where HDF5 looks for a file, and queue the object in the one found."""
         for place in places(name, holder, prefix_variable):
             yield (path := _absolute(os.path.join(*place)))
             if os.path.isfile(path):
@@ -221,9 +215,8 @@ class _Search:
         for file, path in dict.fromkeys(mappings(dcpl)):
             if is_numbered(path):
                 path = path.partition("%b")[0].rpartition("/")[0]  # The group of all its blocks.
-            wanted = _Wanted(encode_text(first_block(path)))
             for name in [_absolute(holder)] if file == SAME_FILE else _block_files(file, holder):
-                yield from self.want(name, holder, VIRTUAL_PREFIX, wanted)
+                yield from self.want(name, holder, VIRTUAL_PREFIX, _Wanted(block_name(path)))
 
     def follow(self) -> Iterator[str]:
         while self._pending:
@@ -237,39 +230,38 @@ class _Search:
     def _visit(
         self, file: h5py.File, holder: str, wanted: _Wanted, pending: list[_Wanted]
     ) -> Iterator[str]:
-        """Name by name, since HDF5 would pass through the files on the way without a word."""
+        """Go down a path name by name, since HDF5 would not tell of the files on the way."""
         if wanted.links > _MOST_LINKS:
             return
-        names = [name for name in wanted.path.split(b"/") if name not in (b"", b".")]
-        node = h5o.open(file.id, b"/")
+        node, path = h5o.open(file.id, b"/"), "/"
+        names = [name for name in wanted.path.split("/") if name not in ("", ".")]
         for depth, name in enumerate(names):
             if not isinstance(node, h5g.GroupID):
                 return
-            kind, rest = node.links.get_info(name).type, names[depth + 1 :]
-            if kind == h5l.TYPE_EXTERNAL:
-                other, path = node.links.get_val(name)
-                onward = _Wanted(b"/".join([path, *rest]), wanted.links + 1)
-                yield from self.want(os.fsdecode(other), holder, LINK_PREFIX, onward)
+            raw = encode_text(name)
+            if link := link_of(node, raw, node.links.get_info(raw)):
+                onward = _Wanted("/".join([link.target, *names[depth + 1 :]]), wanted.links + 1)
+                if link.file is None:
+                    pending.append(onward._replace(path=join(path, onward.path)))
+                else:
+                    yield from self.want(link.file, holder, LINK_PREFIX, onward)
                 return
-            if kind == h5l.TYPE_SOFT:
-                path = node.links.get_val(name)
-                start = [] if path.startswith(b"/") else names[:depth]
-                pending.append(_Wanted(b"/".join([*start, path, *rest]), wanted.links + 1))
-                return
-            node = h5o.open(node, name)
-        if (identity := (os.path.realpath(holder), object_header(node).address)) in self._seen:
+            node, path = h5o.open(node, raw), child_path(path, raw)
+        identity = ObjectId(os.path.realpath(holder), object_header(node).address)
+        if identity in self._seen:
             return
         self._seen.add(identity)
         if isinstance(node, h5d.DatasetID):
             yield from self.array(node.get_create_plist(), holder)
         elif isinstance(node, h5g.GroupID):
-            pending += (_Wanted(b"/".join([*names, name])) for name in link_names(node))
+            # One step at a time, so that a damaged group hides no file that its siblings name.
+            pending += (_Wanted(visit.path) for visit in links(node, path))
 
 
 def _block_files(pattern: str, holder: str) -> list[str]:
     """The names of all blocks that exist, even past a gap, and of the first that does not."""
     if not is_numbered(pattern):
-        return [first_block(pattern)]
+        return [block_name(pattern)]
     numbers: set[int] = set()
     for place in places(block_name(pattern, "\0"), holder, VIRTUAL_PREFIX):
         parts = os.path.join(*place).split("\0")
@@ -288,5 +280,5 @@ def _open_file(path: str) -> h5py.File:
 
 
 def _absolute(path: str) -> str:
-    """Not normalised: `..` after a symbolic link does not undo it."""
+    """Make a path absolute but not normal, since `..` after a symbolic link does not undo it."""
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)

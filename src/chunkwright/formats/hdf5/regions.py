@@ -5,11 +5,11 @@ from functools import cached_property
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5t
+from h5py import h5d, h5f, h5p, h5t
 
 from chunkwright.errors import MissingFileError, UnsupportedError
 from chunkwright.formats.hdf5.chunks import Hdf5Chunks, implies_fill
-from chunkwright.formats.hdf5.external import listing, missing_sources
+from chunkwright.formats.hdf5.external import is_elsewhere, missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import missing_filters
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
@@ -19,6 +19,7 @@ from chunkwright.formats.hdf5.libhdf5.hyperslabs import read_box, widened, write
 from chunkwright.model.backing import Layout, RegionBacking
 from chunkwright.model.grid import Box
 from chunkwright.model.limits import MAX_CHUNK_NBYTES, check_limit
+from chunkwright.model.messages import listing
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Coords, Values
 
@@ -26,7 +27,7 @@ _BY_PATH = ", and open this file by its path"
 
 
 class Hdf5Regions(RegionBacking):
-    """With `raw`, values keep the file's own type, so libhdf5 converts nothing."""
+    """Reads and writes boxes through libhdf5. With `raw`, values keep the file's own type."""
 
     splits_chunks = True
 
@@ -85,11 +86,9 @@ class Hdf5Regions(RegionBacking):
             write_box(self._dataset, type_id, box, self._around(box), values)
 
     def stored(self) -> Coords | None:
-        storage = self._dcpl.get_layout()
-        if storage == h5d.CHUNKED:
+        if self._dcpl.get_layout() == h5d.CHUNKED:
             return self._chunks.stored()
-        inside = storage == h5d.CONTIGUOUS and not self._dcpl.get_external_count()
-        if inside and not self._dataset.get_storage_size():
+        if stores_nothing(self._dataset, self._dcpl):
             return np.empty((0, len(self.layout.shape)), np.int64)
         return None
 
@@ -100,7 +99,7 @@ class Hdf5Regions(RegionBacking):
 
     @cached_property
     def _runs_are_slow(self) -> bool:
-        """Only of values that lie in one piece, and that are unchanged by a round trip."""
+        """Whether to widen boxes into longer runs: for plain contiguous numbers in a file view."""
         flat = self._dcpl.get_layout() == h5d.CONTIGUOUS and not self._elsewhere
         numbers = self.layout.dtype.kind in "iufc"
         same = numbers and self._memory_type.equal(self._dataset.get_type())
@@ -119,12 +118,11 @@ class Hdf5Regions(RegionBacking):
 
     @cached_property
     def _elsewhere(self) -> bool:
-        outside = self._dcpl.get_layout() == h5d.VIRTUAL or self._dcpl.get_external_count() > 0
-        return outside or not is_home(self._dataset, self._file)
+        return is_elsewhere(self._dcpl) or not is_home(self._dataset, self._file)
 
     @cached_property
     def _leaves_gaps(self) -> bool:
-        """libhdf5 skips the padding of records, and unwritten cells that have no fill."""
+        """Whether a read skips bytes: the padding of records, or unwritten cells with no fill."""
         dcpl = self._dcpl
         undefined = dcpl.fill_value_defined() == h5d.FILL_VALUE_UNDEFINED
         unfilled = undefined or dcpl.get_fill_time() == h5d.FILL_TIME_NEVER
@@ -157,6 +155,12 @@ class Hdf5Regions(RegionBacking):
 
     def allow_missing_sources(self) -> None:
         self._checked = self._dcpl.get_layout() == h5d.VIRTUAL
+
+
+def stores_nothing(dataset: h5d.DatasetID, dcpl: h5p.PropDCID) -> bool:
+    """Whether an array in one piece was never written."""
+    in_one_piece = dcpl.get_layout() == h5d.CONTIGUOUS and not dcpl.get_external_count()
+    return bool(in_one_piece and not dataset.get_storage_size())
 
 
 def absent_sources(dataset: h5d.DatasetID, file: Hdf5File) -> list[str]:

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import suppress
 
-from h5py import h5d, h5f, h5g, h5o, h5p
+from h5py import h5d, h5f, h5g, h5o
 
 from chunkwright.errors import BusyError, UnsupportedError
 from chunkwright.formats.hdf5.backing import dataset_backing
@@ -19,10 +19,10 @@ _OFF = 0
 
 
 def hold_little_metadata(file: h5f.FileID) -> None:
-    """HDF5 grows its cache when it misses, and an entry takes many times its size in memory.
+    """Let HDF5's metadata cache grow only to hold one large entry, such as a huge group's names.
 
-    Going through a file misses all the time. Let it grow only to hold one large entry, such as
-    the names of a huge group.
+    It would grow whenever it misses, which a scan does all the time, and an entry takes many
+    times its size in memory.
     """
     config = file.get_mdc_config()
     config.set_initial_size = True
@@ -46,7 +46,7 @@ def census(file: h5f.FileID) -> tuple[int, int]:
 
 
 def open_root(file: Hdf5File) -> h5g.GroupID:
-    """Through a handle that can follow links into other files, where there is one."""
+    """Open the root for a scan, if possible through a handle that can follow external links."""
     handle = file.h5
     with suppress(UnsupportedError):
         handle = file.native_reader()
@@ -74,14 +74,8 @@ def user_block(file: Hdf5File) -> bytes:
         return stream.read(nbytes)
 
 
-def stores_nothing(dataset: h5d.DatasetID, dcpl: h5p.PropDCID) -> bool:
-    """Whether an array in one piece was never written."""
-    in_one_piece = dcpl.get_layout() == h5d.CONTIGUOUS and not dcpl.get_external_count()
-    return bool(in_one_piece and not dataset.get_storage_size())
-
-
 def bytes_backing(dataset: h5d.DatasetID, file: Hdf5File, path: str) -> RegionBacking:
-    """It tells the grid and the stored chunks of an array of any type."""
+    """A backing that tells the grid and the stored chunks of an array of any type."""
     store = dataset_backing(dataset, file, raw=True, library=True, path=path)
     assert isinstance(store, RegionBacking)
     return store

@@ -13,9 +13,9 @@ from h5py import h5d, h5f, h5g, h5l, h5o, h5p, h5s
 
 from chunkwright.errors import Error, MissingObjectError, OptionError, UnsupportedError
 from chunkwright.formats.hdf5.attributes import Hdf5Attributes, axis_names, storable
-from chunkwright.formats.hdf5.backing import dataset_backing, stored_layout, why_library
+from chunkwright.formats.hdf5.backing import dataset_backing, maxshape, stored_layout, why_library
 from chunkwright.formats.hdf5.create import create_dataset
-from chunkwright.formats.hdf5.external import SAME_FILE, listing, mappings, other_files
+from chunkwright.formats.hdf5.external import SAME_FILE, is_elsewhere, mappings, other_files
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import (
     compression_of,
@@ -32,6 +32,7 @@ from chunkwright.formats.hdf5.regions import absent_sources, is_home
 from chunkwright.formats.hdf5.walk import Follow, kind_of, walk
 from chunkwright.model.backing import Backing
 from chunkwright.model.dtypes import encode_text
+from chunkwright.model.messages import listing
 from chunkwright.model.spec import ArraySpec, Description, Format
 from chunkwright.model.transaction import Transaction
 from chunkwright.model.tree import Entry, Kind, Tree, split
@@ -101,7 +102,7 @@ class Hdf5Tree(Hdf5Based):
         self._specs = {}
         self._walks: dict[tuple[str, bool], list[Entry]] = {}
         self._latest: tuple[str, Any] = "", None
-        """What was last looked up is what is opened next, and opening is most of a small read."""
+        """The object last opened. It is usually wanted again, and opening dominates small reads."""
 
     def node(self, path: str) -> Any:
         node = self.open(path)
@@ -159,7 +160,6 @@ class Hdf5Tree(Hdf5Based):
             node = self._open_array(path)
             dcpl, space = node.get_create_plist(), node.get_space()
             null = space.get_simple_extent_type() == h5s.NULL
-            limits = (0,) if null else space.get_simple_extent_dims(True)
             layout, storage = stored_layout(node, dcpl)[0], dcpl.get_layout()
             rank = len(layout.shape)
             return ArraySpec(
@@ -167,11 +167,11 @@ class Hdf5Tree(Hdf5Based):
                 layout.shown_dtype,
                 layout.chunks if storage == h5d.CHUNKED else None,
                 dims if dims is not None and len(dims) == rank else axis_names(path, node, rank),
-                tuple(None if limit == h5s.UNLIMITED else limit for limit in limits),
+                (0,) if null else maxshape(space),
                 layout.shown(layout.fill.copy())[()],
                 compression_of(dcpl),
                 null=null,
-                elsewhere=storage == h5d.VIRTUAL or dcpl.get_external_count() > 0,
+                elsewhere=is_elsewhere(dcpl),
             )
 
     def describe(self, path: str) -> Description:
@@ -299,7 +299,7 @@ class Hdf5Tree(Hdf5Based):
 
     @cached_property
     def _links(self) -> h5p.PropLAID:
-        """Through a file object, libhdf5 would look for every linked file in that same object."""
+        """Makes libhdf5 open linked files by name, and not look in our file object for them."""
         access = h5p.create(h5p.FILE_ACCESS)
         access.set_fapl_sec2()
         links = h5p.create(h5p.LINK_ACCESS)

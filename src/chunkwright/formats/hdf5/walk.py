@@ -64,31 +64,37 @@ def walk(
     """
     identify = ObjectIds(top, location)
     first_paths = {identify(top): path}
-    groups = [(top, path, False, iter(link_names(top)))]
+    groups = [(top, False, links(top, path))]
     while groups:
-        group, parent, foreign, names = groups[-1]
-        if (name := next(names, None)) is None:
+        group, foreign, waiting = groups[-1]
+        if (visit := next(waiting, None)) is None:
             groups.pop()
             continue
-        path, info = child_path(parent, name), group.links.get_info(name)
-        link, node = link_of(group, name, info), None
+        link, node = visit.link, None
         if link is None or (follow != "never" and (foreign or link.file is not None)):
             try:
-                node = h5o.open(group, name, lapl=lapl)
+                node = h5o.open(group, visit.name, lapl=lapl)
             except LIBRARY_ERRORS as error:
                 if link is None and not skip_damaged:
-                    raise damaged("open", f"{path!r} in {location!r}", error) from None
-        met = path, len(groups) - 1, name, info, link
+                    raise damaged("open", f"{visit.path!r} in {location!r}", error) from None
         identity = None if node is None else identify(node)
         if identity is None or (link and follow == "outward" and identity.file == identify.home):
-            yield Visit(*met)
+            yield visit
             continue
         earlier = first_paths.get(identity)
-        yield Visit(*met, node, identity, earlier)
+        yield visit._replace(node=node, identity=identity, earlier=earlier)
         if earlier is None:
-            first_paths[identity] = path
+            first_paths[identity] = visit.path
             if isinstance(node, h5g.GroupID):
-                groups.append((node, path, identity.file != identify.home, iter(link_names(node))))
+                below = links(node, visit.path, len(groups))
+                groups.append((node, identity.file != identify.home, below))
+
+
+def links(group: h5g.GroupID, path: str, depth: int = 0) -> Iterator[Visit]:
+    """One step of a walk: the links in the group at `path`, none of them followed."""
+    for name in link_names(group):
+        info = group.links.get_info(name)
+        yield Visit(child_path(path, name), depth, name, info, link_of(group, name, info))
 
 
 def kind_of(node: ObjectID) -> Kind:

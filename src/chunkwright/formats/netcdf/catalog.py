@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from h5py import h5a, h5d, h5g, h5r, h5s
+from h5py import h5a, h5d, h5g, h5r
 
+from chunkwright.formats.hdf5.backing import maxshape
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
@@ -53,15 +54,11 @@ class DimensionScale:
 
     @property
     def length(self) -> int:
-        if not self.unlimited:
-            return self.declared_length
-        return max(self.extents, default=0)
+        return max(self.extents, default=0) if self.unlimited else self.declared_length
 
 
 @dataclass(eq=False, slots=True)
 class NetcdfVariable:
-    """A variable's dataset and its dimensions."""
-
     stored_path: str
     extent: Shape
     """The shape of its dataset, which may fall short of an unlimited dimension."""
@@ -181,11 +178,11 @@ class NetcdfCatalog:
         variable = self.variables.pop(path)
         for axis, dim in enumerate(variable.dims):
             del dim.users[variable, axis]
-            _discount(dim.extents, variable.extent[axis])
+            dim.extents -= Counter([variable.extent[axis]])
 
     def resize(self, variable: NetcdfVariable, extent: Shape) -> None:
         for dim, old, new in zip(variable.dims, variable.extent, extent, strict=True):
-            _discount(dim.extents, old)
+            dim.extents -= Counter([old])
             dim.extents[new] += 1
         variable.extent = extent
 
@@ -198,19 +195,13 @@ class NetcdfCatalog:
             found[0] = self.dims[path]
         for axis, dim in enumerate(found):
             if dim is None:
-                wanted = Dimension(node.shape[axis], unlimited_axes(node)[axis])
+                wanted = _axis(node, axis)
                 dim = next((each for each in self.alike(group, wanted) if each not in dims), None)
             if dim is None:
                 dim = self.add_dim(join(group, self.phony_name()), *wanted)
                 dim.phony = self.has_phony = True
             dims.append(dim)
         return dims
-
-
-def _discount(counts: Counter[int], length: int) -> None:
-    counts[length] -= 1
-    if not counts[length]:
-        del counts[length]
 
 
 def non_coordinate_path(path: str) -> str:
@@ -225,10 +216,6 @@ def shown_path(stored_path: str) -> str:
     return join(group, name.removeprefix(NON_COORDINATE) or name)
 
 
-def unlimited_axes(node: h5d.DatasetID) -> list[bool]:
-    return [limit == h5s.UNLIMITED for limit in node.get_space().get_simple_extent_dims(True) or ()]
-
-
 def is_scale(node: ObjectID) -> bool:
     if not (isinstance(node, h5d.DatasetID) and h5a.exists(node, b"CLASS") and node.shape):
         return False
@@ -241,11 +228,15 @@ def is_dimension_only(node: ObjectID) -> bool:
     return str(read_attribute(node, b"NAME")).startswith(DIMENSION_ONLY)
 
 
+def _axis(node: h5d.DatasetID, axis: int) -> Dimension:
+    return Dimension(node.shape[axis], unlimited=maxshape(node.get_space())[axis] is None)
+
+
 def _read_scale(node: h5d.DatasetID) -> tuple[int, Dimension, int | None]:
     """A scale's address, its dimension, and the number that the library gave it, if any."""
     numbered = h5a.exists(node, DIMENSION_NUMBER)
     number = int(read_attribute(node, DIMENSION_NUMBER)) if numbered else None
-    return object_header(node).address, Dimension(node.shape[0], unlimited_axes(node)[0]), number
+    return object_header(node).address, _axis(node, 0), number
 
 
 def _in_group_order(paths: list[str], *, subgroups_first: bool) -> list[str]:

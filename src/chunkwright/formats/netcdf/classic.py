@@ -202,7 +202,7 @@ class ClassicTree(Tree):
     native_order = True
 
     def __init__(self, source: ByteSource) -> None:
-        """It owns `source` once it is open."""
+        """Read the header. If that succeeds, the tree owns `source` and closes it."""
         self.location, self._source = source.location, source
         parser = _Parser(source)
         count, lengths = parser.record_count(), parser.dimensions()

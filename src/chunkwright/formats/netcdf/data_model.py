@@ -1,6 +1,6 @@
-"""What netCDF's data model fixes, whichever format stores it: types, fills, names and text.
+"""The types, names, attributes and filters that netCDF and its classic model allow.
 
-netCDF's tools reject such a file, or miss parts of it, once it holds anything else.
+netCDF's tools reject a file that holds anything else, or miss parts of it.
 """
 
 import re
@@ -44,9 +44,12 @@ RESERVED_ATTRS = frozenset(
 _ILLEGAL_IN_NAME = re.compile(r"^[^\w\x80-\U0010ffff]|[\x00-\x1f\x7f/\ud800-\udfff]| \Z")
 
 MARKER = b"_nc3_strict"
+"""The root attribute of a netCDF-4 file that keeps to the classic model."""
 _TYPES = "has only int8, int16, int32, float32, float64 and characters"
 
-_STOCK = frozenset({"none", "gzip", "szip", "nbit", "scaleoffset", "zstd", "bzip2", "blosc"})
+_BUILT_IN_FILTERS = frozenset(
+    {"none", "gzip", "szip", "nbit", "scaleoffset", "zstd", "bzip2", "blosc"}
+)
 
 
 def type_fault(dtype: np.dtype[Any]) -> str | None:
@@ -122,7 +125,7 @@ class FilterCheck:
         if compression is None:
             return
         name = "blosc:snappy" if compression.inner == "snappy" else compression.name
-        if name not in _STOCK and name not in self._named:
+        if name not in _BUILT_IN_FILTERS and name not in self._named:
             self._named.add(name)
             warn(
                 f"stock netCDF4 cannot read {path!r} in {self._label}, nor any other array "

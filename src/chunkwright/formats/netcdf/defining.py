@@ -102,7 +102,10 @@ class Definer:
             self._check_first_unlimited(f"the dimension {path!r} in {self._location!r}")
         if (variable := self._catalog.variables.get(path)) is not None:
             variable.stored_path = non_coordinate_path(path)
-            self._rename_in_place(path, variable.stored_path)
+            group, name = split(path)
+            names = list(self._h5[group])
+            self._h5.move(path, variable.stored_path)
+            self._move_to_end(group, names[names.index(name) + 1 :])
         dim = self._catalog.dims.get(path) or self._catalog.add_dim(
             path, dimension.length, dimension.unlimited or not dimension.length
         )
@@ -164,7 +167,7 @@ class Definer:
     def delete_variable(self, path: str) -> None:
         """Delete a variable. Its dimensions stay, even one whose coordinate it was."""
         variable = self._catalog.variables[path]
-        self.detach(variable)
+        self._detach(variable)
         self._catalog.remove_variable(path)
         if variable.is_scale:
             self._remove_scale(variable.dims[0])
@@ -172,7 +175,7 @@ class Definer:
         else:
             del self._h5[variable.stored_path]
 
-    def detach(self, variable: NetcdfVariable, only: DimensionScale | None = None) -> None:
+    def _detach(self, variable: NetcdfVariable, only: DimensionScale | None = None) -> None:
         if variable.is_scale:
             return
         node = self._h5[variable.stored_path].id
@@ -184,7 +187,7 @@ class Definer:
         """Take all that a group holds out of the catalog, before the group is deleted."""
         for entry in entries:
             if (variable := self._catalog.variables.get(entry.path)) is not None:
-                self.detach(variable)
+                self._detach(variable)
                 self._catalog.remove_variable(entry.path)
         self._number_dims()
         for entry in entries:
@@ -199,7 +202,9 @@ class Definer:
         for name, length, most in zip(spec.dims, spec.shape, spec.maxshape, strict=True):
             new = Dimension(length, most != length or not length)
             if name is None:
-                wanted.append(self._spare_dim(group, new, wanted) or new)
+                # Unnamed axes share unnamed dimensions, unless they can grow.
+                spare = () if new.unlimited else self._catalog.alike(group, new, unnamed=True)
+                wanted.append(next((dim for dim in spare if dim not in wanted), new))
                 continue
             check_name(name, f"a dimension of {label}")
             dim = self._catalog.visible(group, name)
@@ -222,13 +227,6 @@ class Definer:
         """Whether a group declares or uses a dimension, and so cannot hide it with its own."""
         users = (variable.stored_path for variable, _ in dim.users)
         return split(dim.path)[0] == group or any(path.startswith(f"{group}/") for path in users)
-
-    def _spare_dim(
-        self, group: str, new: Dimension, taken: list[DimensionScale | Dimension]
-    ) -> DimensionScale | None:
-        """Find an unnamed dimension for an unnamed axis. Axes that can grow share none."""
-        spare = () if new.unlimited else self._catalog.alike(group, new, unnamed=True)
-        return next((dim for dim in spare if dim not in taken), None)
 
     def _new_dim(
         self, group: str, name: str | None, new: Dimension, made: list[DimensionScale]
@@ -278,16 +276,10 @@ class Definer:
 
     def _remove_scale(self, dim: DimensionScale) -> None:
         for variable, _ in dim.users:
-            self.detach(variable, dim)
+            self._detach(variable, dim)
         self._number_dims()
         self._attachments.forget(dim.path)
         del self._h5[dim.path]
-
-    def _rename_in_place(self, path: str, new_path: str) -> None:
-        group, name = split(path)
-        names = list(self._h5[group])
-        self._h5.move(path, new_path)
-        self._move_to_end(group, names[names.index(name) + 1 :])
 
     def _move_to_end(self, group: str, names: list[str]) -> None:
         """Link these names anew, since netCDF lists variables in the order of their links."""

@@ -2,9 +2,10 @@
 
 import itertools
 
-from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t
+from h5py import h5a, h5d, h5g, h5l, h5o, h5t
 
 from chunkwright.cf.fills import default_fill, is_number
+from chunkwright.formats.hdf5.backing import maxshape
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import raw_fill
@@ -104,8 +105,5 @@ def longest_unlimited(file: Hdf5File) -> int:
 def unlimited_lengths(node: ObjectID) -> list[int]:
     if not isinstance(node, h5d.DatasetID):
         return []
-    space = node.get_space()
-    limits = space.get_simple_extent_dims(True) or ()
-    if h5s.UNLIMITED not in limits:
-        return []
-    return [n for n, limit in zip(space.shape, limits, strict=True) if limit == h5s.UNLIMITED]
+    limits = maxshape(space := node.get_space())
+    return [space.shape[axis] for axis, limit in enumerate(limits) if limit is None]

@@ -13,7 +13,7 @@ from chunkwright.model.types import Coords, Shape, Values
 
 
 class Decoded(RegionBacking):
-    """Strings as str, where h5py gives bytes. Unless `strict`, bytes that are not UTF-8 survive."""
+    """Decodes h5py's bytes to str. Unless `strict`, bytes that are not UTF-8 survive."""
 
     splits_chunks = True
 

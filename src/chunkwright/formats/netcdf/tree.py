@@ -307,7 +307,7 @@ class NetcdfTree(Hdf5Based, Participant):
 
     @contextmanager
     def _defining(self, action: str, path: str, *, anew: bool = False) -> Iterator[Definer]:
-        """Change definitions. What is made `anew` is in the file already, whatever its model."""
+        """Lend a `Definer`. With `anew`, a variable is being remade, and skips classic checks."""
         with self.file.guard(), translated(action, self.label(path)):
             yield Definer(
                 self.file.h5,
@@ -373,7 +373,7 @@ class NetcdfTree(Hdf5Based, Participant):
         return self._regions(path)
 
     def _declare_fill(self, path: str, value: Any) -> Any:
-        """Make `value` the fill of unwritten cells if that can still be, and give it as stored."""
+        """Make `value` the fill of unwritten cells if none is written. Return its stored form."""
         spec = self.spec(path)
         cell = as_cell(value, spec.dtype)
         if cell is None:
@@ -390,6 +390,7 @@ class NetcdfTree(Hdf5Based, Participant):
         return stored.reshape(()) if spec.dtype.kind == "S" else stored
 
     def _refill(self, path: str, spec: ArraySpec) -> None:
+        """Remake an empty variable with the fill of `spec`, since HDF5 cannot change a fill."""
         with self._defining("set the _FillValue of", path, anew=True) as definer:
             node = self._open(path)
             if not node.get_storage_size() and not (spec.compression and spec.compression.foreign):

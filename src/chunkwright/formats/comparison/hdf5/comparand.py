@@ -11,7 +11,6 @@ from chunkwright.formats.comparison.comparand import Comparand
 from chunkwright.formats.comparison.hdf5.cells import Digests, Namer, show, show_region
 from chunkwright.formats.hdf5.backing import dataset_backing
 from chunkwright.formats.hdf5.external import (
-    listing,
     mappings,
     missing_sources,
     raw_files,
@@ -27,17 +26,17 @@ from chunkwright.formats.hdf5.libhdf5.objects import (
     ObjectIds,
     attribute_names,
     child_path,
-    link_names,
     resolve,
     text,
 )
 from chunkwright.formats.hdf5.scanning import bytes_backing, open_root, require_unchanged
 from chunkwright.formats.hdf5.tree import Hdf5Based
-from chunkwright.formats.hdf5.walk import kind_of, link_of
+from chunkwright.formats.hdf5.walk import kind_of, links
 from chunkwright.formats.netcdf.catalog import NON_COORDINATE
 from chunkwright.model.dtypes import encode_text
 from chunkwright.model.findings import Note, Readable, ValuesToCheck
 from chunkwright.model.grid import Box
+from chunkwright.model.messages import listing
 from chunkwright.model.tree import Kind, Link
 from chunkwright.model.types import Cell
 
@@ -54,9 +53,9 @@ class Hdf5Comparand(Comparand):
             self._root = open_root(self.file)
             self.identify = ObjectIds(self._root, tree.location)
         self._met: dict[str, Link | int | str] = {}
-        """By path: a link, an address in this file, or the stored path of one in another file.
+        """How to reach each member that has been listed, since a path costs a look-up per group.
 
-        To open by a path costs a look-up for each group.
+        It is a link, an address in this file, or the stored path of an object in another file.
         """
         self._latest: tuple[str, ObjectID] = "/", self._root
 
@@ -65,22 +64,21 @@ class Hdf5Comparand(Comparand):
         with translated("list", self.label(path)):
             shown = None if stored else set(self.tree.children(path))
             # A variable that shares a dimension's name is stored with a prefix. It must win.
-            for raw in sorted(link_names(group), key=lambda raw: raw.startswith(_PREFIX)):
-                name = text(
-                    raw if shown is None or text(raw) in shown else raw.removeprefix(_PREFIX)
-                )
+            for visit in sorted(links(group, path), key=lambda each: each.name.startswith(_PREFIX)):
+                name = text(visit.name)
                 if shown is not None and name not in shown:
-                    continue
+                    name = name.removeprefix(NON_COORDINATE)
+                    if name not in shown:
+                        continue
                 member = members[name] = child_path(path, encode_text(name))
-                info = group.links.get_info(raw)
-                if link := link_of(group, raw, info):
+                if link := visit.link:
                     # A copy that is yet to be published cannot be found by its own name.
                     itself = home and link.file == os.path.basename(self.identify.home)
                     self._met[member] = link._replace(file="") if itself else link
                 elif home:
-                    self._met[member] = info.u
-                elif text(raw) != name:
-                    self._met[member] = child_path(path, raw)
+                    self._met[member] = visit.info.u
+                elif member != visit.path:
+                    self._met[member] = visit.path
         return members
 
     def open(self, path: str) -> Any:
@@ -112,7 +110,7 @@ class Hdf5Comparand(Comparand):
         node = self.open(path)
         with translated("read", self.label(path)):
             if isinstance(node, h5d.DatasetID):
-                array = self.array(path)
+                array = OpenDataset(self, path)
                 virtual = array.dcpl.get_layout() == h5d.VIRTUAL
                 if obstacle := array.obstacle():
                     yield Note(path, f"was not checked: {obstacle}")
@@ -126,10 +124,8 @@ class Hdf5Comparand(Comparand):
     def finish(self) -> None:
         require_unchanged(self.file)
 
-    def array(self, path: str) -> "OpenDataset":
-        return OpenDataset(path, self, self.open(path))
-
     def namer(self, holder: ObjectID) -> Namer:
+        """Puts into words the references that are stored in `holder`."""
         return partial(self._name, holder)
 
     def _name(self, holder: ObjectID, reference: cells.Cells) -> str:
@@ -147,17 +143,13 @@ class Hdf5Comparand(Comparand):
 class OpenDataset:
     """An array, and the file through which it was reached."""
 
-    def __init__(self, path: str, side: Hdf5Comparand, array: h5d.DatasetID) -> None:
-        self.path, self.side, self.id = path, side, array
-        self.type: h5t.TypeID = array.get_type()
-        self.space: h5s.SpaceID = array.get_space()
-        self.dcpl: h5p.PropDCID = array.get_create_plist()
-        self.file = side.identify(array).file
-
-    @property
-    def limits(self) -> tuple[int | None, ...]:
-        limits = self.space.get_simple_extent_dims(maxdims=True) or ()
-        return tuple(None if limit == h5s.UNLIMITED else limit for limit in limits)
+    def __init__(self, side: Hdf5Comparand, path: str) -> None:
+        self.path, self.side, self.id = path, side, side.open(path)
+        self.type: h5t.TypeID = self.id.get_type()
+        self.space: h5s.SpaceID = self.id.get_space()
+        self.dcpl: h5p.PropDCID = self.id.get_create_plist()
+        self.file = side.identify(self.id).file
+        self.namer = side.namer(self.id)
 
     def is_small(self) -> bool:
         """Whether its values are few, and lie in one piece in its own file."""
@@ -190,8 +182,7 @@ class OpenDataset:
         return found
 
     def readable(self) -> Readable:
-        side, array, type_id = self.side, self.id, self.type
-        name = side.namer(array)
+        side, array, type_id, name = self.side, self.id, self.type, self.namer
         if cells.is_fixed_size(type_id):
             backing = dataset_backing(array, side.file, raw=True, path=self.path)
         else:

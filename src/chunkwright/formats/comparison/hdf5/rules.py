@@ -15,6 +15,7 @@ from chunkwright.formats.comparison.hdf5.cells import (
 )
 from chunkwright.formats.comparison.hdf5.comparand import Hdf5Comparand, OpenDataset
 from chunkwright.formats.comparison.rules import Rules
+from chunkwright.formats.hdf5.backing import maxshape
 from chunkwright.formats.hdf5.libhdf5 import capi, cells
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, text
@@ -70,12 +71,17 @@ class Hdf5Rules(Rules):
     def objects(self, path: str, b_path: str) -> Iterator[Finding]:
         a, b = self.a, self.b
         with translated("compare", f"{a.label(path)} with {b.tree.location!r}"):
-            if self.as_stored(path):
-                yield from _compare_objects(path, a, b, _ADAPTED if self.both_netcdf else ())
+            kind = a.kind(path)
+            if not self.as_stored(path):
+                if kind == "type" and not self.converted:
+                    yield from self.types(path, a.open(path).dtype, b.open(path).dtype)
+                yield from super().objects(path, b_path)
                 return
-            if a.kind(path) == "type" and not self.converted:
-                yield from self.types(path, a.open(path).dtype, b.open(path).dtype)
-            yield from super().objects(path, b_path)
+            if kind == "array":
+                yield from _compare_arrays(OpenDataset(a, path), OpenDataset(b, path))
+            elif kind == "type" and (types := _type_contrast(a.open(path), b.open(path))):
+                yield Difference(path, "type", f"it is {types}")
+            yield from _compare_attributes(path, a, b, _ADAPTED if self.both_netcdf else ())
 
     def attributes(self, path: str, b_path: str) -> Iterator[Finding]:
         if self.converted:
@@ -86,7 +92,7 @@ class Hdf5Rules(Rules):
         )
 
     def values(self, path: str, b_path: str) -> Iterator[Finding]:
-        x, y = self.a.array(path), self.b.array(b_path)
+        x, y = OpenDataset(self.a, path), OpenDataset(self.b, b_path)
         alike = x.space.shape == y.space.shape
         whole = alike and x.space.shape == self.a.tree.spec(path).shape
         if alike and not self.converted and not _type_contrast(x.type, y.type):
@@ -127,14 +133,17 @@ def _compare_arrays(a: OpenDataset, b: OpenDataset) -> Iterator[Finding]:
     path, shapes = a.path, (a.space.shape, b.space.shape)
     if shapes[0] != shapes[1]:
         yield contrast(path, "shape", "its shape", *("null" if s is None else s for s in shapes))
-    elif a.limits != b.limits:
-        yield contrast(path, "shape", "its largest shape", a.limits, b.limits)
+    elif maxshape(a.space) != maxshape(b.space):
+        yield contrast(path, "shape", "its largest shape", maxshape(a.space), maxshape(b.space))
     if types := _type_contrast(a.type, b.type):
         yield Difference(path, "type", f"its type is {types}")
         return
     if (names := (_type_name(a), _type_name(b)))[0] != names[1]:
         yield contrast(path, "type", "its type", *names)
-    yield from _fills(a, b)
+    with cells.fill_cells(a.dcpl, a.type) as x, cells.fill_cells(b.dcpl, b.type) as y:
+        if not same_meanings(a.type, x, y, (a.namer, b.namer)):
+            shown = show(a.type, x, a.namer), show(b.type, y, b.namer)
+            yield contrast(path, "fill", "its fill value", *shown)
     if shapes[0] == shapes[1]:
         yield from _compare_values(a, b)
 
@@ -144,14 +153,6 @@ def _type_name(array: OpenDataset) -> str:
         return "its own"
     path = array.side.paths.get(array.side.identify(array.type))
     return f"the named type {path!r}" if path else "shared"
-
-
-def _fills(a: OpenDataset, b: OpenDataset) -> Iterator[Difference]:
-    names = a.side.namer(a.id), b.side.namer(b.id)
-    with cells.fill_cells(a.dcpl, a.type) as x, cells.fill_cells(b.dcpl, b.type) as y:
-        if not same_meanings(a.type, x, y, names):
-            shown = show(a.type, x, names[0]), show(b.type, y, names[1])
-            yield contrast(a.path, "fill", "its fill value", *shown)
 
 
 def _are_digestible(a: OpenDataset, b: OpenDataset) -> bool:
@@ -165,7 +166,7 @@ def _compare_values(a: OpenDataset, b: OpenDataset) -> Iterator[Finding]:
     if not a.space.get_simple_extent_npoints():
         return
     if a.is_small() and b.is_small():
-        box, names = Box.whole(a.space.shape), (a.side.namer(a.id), b.side.namer(b.id))
+        box, names = Box.whole(a.space.shape), (a.namer, b.namer)
         with (
             cells.array_cells(a.id, a.type, box, a.side.label(a.path)) as x,
             cells.array_cells(b.id, b.type, box, b.side.label(b.path)) as y,
@@ -211,23 +212,11 @@ def _stored_chunks(a: OpenDataset, b: OpenDataset) -> Iterator[Difference]:
             return
 
 
-def _compare_objects(
-    path: str, a: Hdf5Comparand, b: Hdf5Comparand, hidden: Collection[str]
-) -> Iterator[Finding]:
-    """Compare two objects of one kind, with all their attributes but the `hidden`."""
-    kind = a.kind(path)
-    if kind == "array":
-        yield from _compare_arrays(a.array(path), b.array(path))
-    elif kind == "type" and (types := _type_contrast(a.open(path), b.open(path))):
-        yield Difference(path, "type", f"it is {types}")
-    yield from _compare_attributes(path, a, b, hidden)
-
-
 def _compare_attributes(
     path: str,
     a: Hdf5Comparand,
     b: Hdf5Comparand,
-    hidden: Collection[str] = (),
+    hidden: Collection[str],
     means_the_same: Callable[[str], bool] = lambda name: False,
 ) -> Iterator[Difference]:
     """Compare two objects' attributes and comments, as they are stored.

@@ -19,13 +19,13 @@ from chunkwright.formats.hdf5.clone.properties import (
     without_storage,
 )
 from chunkwright.formats.hdf5.clone.refilter import keep_filters, lossy_filters, replace_filters
-from chunkwright.formats.hdf5.external import listing, missing_sources
+from chunkwright.formats.hdf5.external import is_elsewhere, missing_sources
 from chunkwright.formats.hdf5.filters import missing_filters
 from chunkwright.formats.hdf5.libhdf5.capi import set_oldest_format
 from chunkwright.formats.hdf5.libhdf5.cells import SMALL_NBYTES, is_fixed_size, is_text
 from chunkwright.formats.hdf5.libhdf5.objects import attribute_names
-from chunkwright.formats.hdf5.scanning import stores_nothing
-from chunkwright.model.messages import warn
+from chunkwright.formats.hdf5.regions import stores_nothing
+from chunkwright.model.messages import listing, warn
 from chunkwright.model.spec import Relayout
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_size
@@ -61,7 +61,7 @@ class SourceDataset(NamedTuple):
 
     @property
     def lies_outside(self) -> bool:
-        return bool(self.dcpl.get_layout() == h5d.VIRTUAL or self.dcpl.get_external_count())
+        return is_elsewhere(self.dcpl)
 
 
 class CopyMethod(enum.Enum):

@@ -14,7 +14,7 @@ from chunkwright.formats.hdf5.external import (
     LINK_PREFIX,
     SAME_FILE,
     VIRTUAL_PREFIX,
-    first_block,
+    block_name,
     is_numbered,
     locate,
     mappings,
@@ -40,7 +40,7 @@ class Rebase:
         return os.path.join(folder, os.path.basename(name) if basename else name)
 
     def virtual(self, pattern: str) -> str:
-        name = first_block(pattern)
+        name = block_name(pattern)
         numbered = is_numbered(pattern)
         if pattern == SAME_FILE or (not numbered and self._is_source(name, VIRTUAL_PREFIX)):
             return SAME_FILE

@@ -29,6 +29,7 @@ from chunkwright.formats.hdf5.clone.properties import (
     unshared_space,
     unshared_type,
 )
+from chunkwright.formats.hdf5.create import Trials
 from chunkwright.formats.hdf5.external import missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.file.opening import create_file
@@ -43,7 +44,6 @@ from chunkwright.formats.hdf5.scanning import (
     user_block,
 )
 from chunkwright.formats.hdf5.tree import Hdf5Based
-from chunkwright.formats.hdf5.trials import Trials
 from chunkwright.formats.hdf5.walk import Visit, walk
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.backing import Backing
