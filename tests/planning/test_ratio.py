@@ -14,7 +14,6 @@ import pytest
 
 import chunkwright as cw
 from chunkwright.errors import ChunkwrightWarning, OptionError
-from chunkwright.planning.ratio import methods
 
 DATA = Path(__file__).parents[1] / "data" / "planner"
 CASES = [case for path in sorted(DATA.glob("*.json")) for case in json.loads(path.read_text())]
@@ -137,7 +136,7 @@ def every_scale_answer(schema, ratio, size, tolerance):
 )
 @pytest.mark.parametrize("few", [0, 10**9])
 def test_the_search_finds_what_trying_everything_finds(method, oracle, few, monkeypatch):
-    monkeypatch.setattr(methods, "_FEW", few)
+    monkeypatch.setattr("chunkwright.planning.ratio._FEW", few)
     rng = random.Random(few)
     for _ in range(100):
         schema, ratio, size, tolerance = problem = random_problem(rng)
@@ -180,7 +179,7 @@ def test_six_dimensions_with_too_many_shapes_to_try_have_their_exact_answer():
 
 
 def test_a_search_that_runs_out_of_patience_still_answers(monkeypatch):
-    monkeypatch.setattr(methods, "_PATIENCE", 100)
+    monkeypatch.setattr("chunkwright.planning.ratio._PATIENCE", 100)
     schema = cube(**dict.fromkeys("abcdef", 55440))
     ratio = dict(zip("abcdef", [3, 1000, 1, 1, 1, 1], strict=True))
     with pytest.warns(ChunkwrightWarning, match="too many divisors"):

@@ -15,13 +15,15 @@ from chunkwright.planning.costs import (
     CostModel,
     Query,
     SizeRange,
+    Timing,
     Workload,
     chunks_appended,
     chunks_read,
+    fitted_to_appends,
+    fitted_to_reads,
     storage_named,
 )
 from chunkwright.planning.default import default_chunks
-from chunkwright.planning.fitting import Timing, fitted_to_appends, fitted_to_reads
 from chunkwright.planning.search import best_chunks
 
 SERIES, MAPS = {"time": -1}, {"lat": -1, "lon": -1}

@@ -11,8 +11,7 @@ from chunkwright.model.grid import Grid
 from chunkwright.model.messages import listing, printable
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_seconds, format_size
-from chunkwright.planning.costs import Estimate
-from chunkwright.planning.planner import ArrayPlan, Measurement, QueryCosts
+from chunkwright.planning.planner import ArrayPlan, Measurement
 from chunkwright.planning.request import PlanRequest
 from chunkwright.planning.variable import Variable
 
@@ -73,7 +72,6 @@ def sections(
 
 
 def as_text(parts: Sequence[Section]) -> str:
-    """Render an explanation for a terminal."""
     blocks = []
     for part in parts:
         lines = [*table_lines(part.rows), *map(printable, part.lines)]
@@ -82,7 +80,6 @@ def as_text(parts: Sequence[Section]) -> str:
 
 
 def as_html(parts: Sequence[Section]) -> str:
-    """Render an explanation for a notebook."""
     blocks = []
     for part in parts:
         blocks.append(f"<p><strong>{_escaped(part.title)}</strong></p>")
@@ -122,20 +119,9 @@ def _array(array: ArrayPlan, names: Sequence[str]) -> Section:
         for chunks, shards in layouts.values()
     ]
     rows = [["", *layouts], *map(list, zip(labels, *columns, strict=True))]
-    comparisons = array._comparisons()
-    for comparison in comparisons:
-        rows += _query_rows(comparison, weighted=len(comparisons) > 1)
-    if array._workload and len(comparisons) > 1:
-        sides = [[each.present.seconds for each in comparisons if each.present]]
-        sides.append([each.proposed.seconds for each in comparisons])
-        means = [array._workload.mean(seconds) for seconds in sides if seconds]
-        rows.append(_time_row("weighted mean time", means))
+    rows += _query_rows(array)
     codec = "uncompressed" if spec.codec == "none" else spec.codec
-    facts = [
-        shape_text(spec.shape, spec.dims),
-        dtype_text(spec.dtype),
-        format_size(variable.nbytes),
-    ]
+    facts = shape_text(spec.shape, spec.dims), dtype_text(spec.dtype), format_size(variable.nbytes)
     return Section(f"{listing(names, _MOST_NAMES)}: {', '.join([*facts, codec])}", rows)
 
 
@@ -146,14 +132,17 @@ def _unit(variable: Variable, shape: Shape | None, otherwise: str) -> list[str]:
     return [shape_text(shape), format_size(variable.nbytes_of(shape)), f"{count:,}"]
 
 
-def _query_rows(comparison: QueryCosts, *, weighted: bool) -> Iterator[list[str]]:
-    query = comparison.query
-    sides: list[Estimate] = [side for side in (comparison.present, comparison.proposed) if side]
-    coded = "decoded" if query.append_axis is None else "encoded"
-    yield [query.label + (f" (weight {query.weight:g})" if weighted else "")]
-    yield ["  chunks touched", *(number_text(side.chunks_touched) for side in sides)]
-    yield [f"  bytes {coded} per byte wanted", *(number_text(s.amplification) for s in sides)]
-    yield _time_row("  predicted time", [side.seconds for side in sides])
+def _query_rows(array: ArrayPlan) -> Iterator[list[str]]:
+    costs = [(query, list(sides.values())) for query, sides in array._costs()]
+    for query, sides in costs:
+        coded = "decoded" if query.append_axis is None else "encoded"
+        yield [query.label + (f" (weight {query.weight:g})" if len(costs) > 1 else "")]
+        yield ["  chunks touched", *(number_text(side.chunks_touched) for side in sides)]
+        yield [f"  bytes {coded} per byte wanted", *(number_text(s.amplification) for s in sides)]
+        yield _time_row("  predicted time", [side.seconds for side in sides])
+    if array._workload and len(costs) > 1:
+        columns = zip(*([side.seconds for side in sides] for _, sides in costs), strict=True)
+        yield _time_row("weighted mean time", [array._workload.mean(each) for each in columns])
 
 
 def _time_row(label: str, seconds: Sequence[float]) -> list[str]:

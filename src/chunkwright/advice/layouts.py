@@ -54,18 +54,17 @@ def choose_layouts(
     needs_chunks = not CAPABILITIES[request.format].contiguous
     if chunks is None and arrays is None and not (request.asks_for_chunks or needs_chunks):
         return {}
+    file, dims = (None, tree.dims) if isinstance(tree, Schema) else (tree, {})
     if isinstance(tree, Schema):
-        variables, dims = survey_schema(tree, arrays), tree.dims
+        variables = survey_schema(tree, arrays)
     else:
-        by_ratio, dims = request.ratio is not None, {}
-        variables = survey_tree(
-            tree, arrays=arrays, follow_links=follow_links, coordinates=by_ratio
-        )
+        labels = request.ratio is not None
+        variables = survey_tree(tree, arrays=arrays, follow_links=follow_links, coordinates=labels)
     if not variables and (chunks is not None or request.asks_for_chunks):
         warn(f"no chunks change. {NOTHING_TO_CHUNK}")
         chunks, request = None, read_request({"format": target_format})
     variables = recompressed(variables, compression)
-    with naming_links(None if isinstance(tree, Schema) else tree, follow_links=follow_links):
+    with naming_links(file, follow_links=follow_links):
         if variables and isinstance(request.shards, Lengths):
             request.shards.check(variables)
         if request.asks_for_chunks or is_auto(chunks):
@@ -74,21 +73,17 @@ def choose_layouts(
                 warn("no even divisors give that size, so the iterative method chose the chunks.")
         chosen = _Chosen(chunks, variables, request)
     layouts = {variable.path: chosen.layout(variable) for variable in variables}
-    if not isinstance(tree, Schema) and any(layouts.values()):
-        indexed = indexed_arrays(tree, list(tree.walk(follow_links=follow_links)))
-        kept = [each.path for each in variables if each.path in indexed and _recut(each, layouts)]
+    if file is not None and any(layouts.values()):
+        indexed = indexed_arrays(file, list(file.walk(follow_links=follow_links)))
+        chunked = {each.path: each.spec.chunks for each in variables if each.path in indexed}
+        kept = [at for at, old in chunked.items() if (new := layouts[at]) and new.chunks != old]
         warn_of_kept_chunks(kept)
         layouts |= dict.fromkeys(kept)
-    if needs_chunks and arrays is not None and not isinstance(tree, Schema):
-        others = survey_tree(tree, follow_links=follow_links)
+    if needs_chunks and arrays is not None and file is not None:
+        others = survey_tree(file, follow_links=follow_links)
         plain = _Chosen(None, others, replace(request, shards=None))
         layouts = {variable.path: plain.layout(variable) for variable in others} | layouts
     return {path: layout for path, layout in layouts.items() if layout is not None}
-
-
-def _recut(variable: Variable, layouts: dict[str, Relayout | None]) -> bool:
-    layout = layouts[variable.path]
-    return layout is not None and layout.chunks != variable.spec.chunks
 
 
 class _Chosen:
@@ -101,10 +96,23 @@ class _Chosen:
         self._seen: set[tuple[str, tuple[str | None, ...]]] = set()
         if self._plan is not None:
             self._seen = {(each.path, each.spec.dims) for each in self._plan._variables}
-            self._lengths = _plan_lengths(self._plan, variables, self._seen)
+            self._lengths = self._plan_lengths(self._plan, variables)
         elif chunks is not None:
             self._lengths = parse_shape(chunks, "chunks")
             self._lengths.check(variables)
+
+    def _plan_lengths(self, plan: Plan, variables: Sequence[Variable]) -> Lengths:
+        """A plan's lengths, for arrays that it has not seen. Axis numbers need the same rank."""
+        numbered = any(isinstance(key, int) for key in plan.chunks)
+        rank = len(next(iter(plan.arrays.values())).chunks) if numbered else None
+        lengths = Lengths("the plan", tuple(plan.chunks.items()), rank)
+        fits = ((each.path, each.spec.dims) in self._seen or lengths.on(each) for each in variables)
+        if plan.arrays and not any(fits):
+            raise OptionError(
+                f"the plan is for {', '.join(map(repr, plan.chunks))}, and no array here has "
+                "such dimensions. Plan for this file."
+            )
+        return lengths
 
     def layout(self, variable: Variable) -> Relayout | None:
         """The new layout of `variable`, or None if nothing changes."""
@@ -145,23 +153,6 @@ class _Chosen:
             if own and own.chunks == chunks:
                 return own.shards
         return choose_shards(variable, chunks, request.shards, request.storage, planned=planned)
-
-
-def _plan_lengths(
-    plan: Plan, variables: Sequence[Variable], seen: set[tuple[str, tuple[str | None, ...]]]
-) -> Lengths:
-    """A plan's lengths, for arrays that it has not seen. Axis numbers need the same rank."""
-    numbered = any(isinstance(key, int) for key in plan.chunks)
-    rank = len(next(iter(plan.arrays.values())).chunks) if numbered else None
-    lengths = Lengths("the plan", tuple(plan.chunks.items()), rank)
-    if plan.arrays and not any(
-        (each.path, each.spec.dims) in seen or lengths.on(each) for each in variables
-    ):
-        raise OptionError(
-            f"the plan is for {', '.join(map(repr, plan.chunks))}, and no array here has "
-            "such dimensions. Plan for this file."
-        )
-    return lengths
 
 
 def _check_size(variable: Variable, chunks: Shape) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from chunkwright.advice import explanation
-from chunkwright.advice.explanation import notes
 from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
 from chunkwright.advice.snippets import Origin, snippets
 from chunkwright.advice.survey import Source, naming_links, open_source, recompressed
@@ -88,7 +87,7 @@ class Plan:
 
     def _notes(self) -> list[str]:
         arrays, kept = list(self.arrays.values()), len(self._variables) - len(self.arrays)
-        return notes(arrays, self.method, self._request, kept, self._measurement)
+        return explanation.notes(arrays, self.method, self._request, kept, self._measurement)
 
     def _snippets(self) -> dict[str, str]:
         return snippets(list(self.arrays.values()), self._request.format, self._origin)
@@ -191,7 +190,7 @@ def _with_evidence(
 ) -> Plan:
     """Calibrate, measure or plot, each with the largest array that can give that evidence."""
     from chunkwright.advice.plot import check_picture, draw
-    from chunkwright.advice.timing import calibration, measurement
+    from chunkwright.advice.timing import calibration, measurement, timeable
 
     request = plan._request
     if not any(array._workload for array in plan.arrays.values()):
@@ -199,16 +198,16 @@ def _with_evidence(
             "there are no reads to calibrate, measure or plot. Name how an array will be read, "
             "such as --read time or reads=[{'time': -1}]."
         )
-    if source.read is None and (calibrate or measure):
+    if source.tree is None and source.read is None and (calibrate or measure):
         raise OptionError("a Schema has no values to calibrate or measure with. Plan from a file.")
     if plot is not None:
         check_picture(plot)
-    if (calibrate or measure) and not _sampled(plan, source):
+    if (calibrate or measure) and not any(timeable(plan.arrays.values(), source.tree)):
         warn("nothing was timed: no array that is read holds values of a fixed size.")
         calibrate = measure = False
     if calibrate:
         largest: dict[str, ArrayPlan] = {}
-        for array in _sampled(plan, source):
+        for array in timeable(plan.arrays.values(), source.tree):
             largest.setdefault(array._variable.spec.codec, array)
         chosen = list(largest.items())[:_MOST_CODECS]
         models = {codec: calibration(source, array, request) for codec, array in chosen}
@@ -216,20 +215,8 @@ def _with_evidence(
             *choose_chunks(source.variables, request, codec_speed, dims=source.dims, models=models)
         )
     if measure:
-        plan = replace(plan, _measurement=measurement(source, _sampled(plan, source)[0], request))
+        array = next(timeable(plan.arrays.values(), source.tree))
+        plan = replace(plan, _measurement=measurement(source, array, request))
     if plot is not None:
         draw(next(each for each in plan.arrays.values() if each._workload), request.sizes, plot)
     return plan
-
-
-def _sampled(plan: Plan, source: Source) -> list[ArrayPlan]:
-    """The arrays that are read, and whose values can be timed."""
-    from chunkwright.advice.timing import can_sample
-
-    tree = source.tree
-    return [
-        each
-        for each in plan.arrays.values()
-        if each._workload and can_sample(each._variable)
-        if tree is None or tree.describe(each._variable.path).route != "unreadable"
-    ]

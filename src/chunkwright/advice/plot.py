@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,21 +12,21 @@ import numpy as np
 from chunkwright.advice.tables import chunks_text, shape_text
 from chunkwright.errors import MissingDependencyError, OptionError
 from chunkwright.model.messages import file_error, printable
-from chunkwright.model.types import Values
+from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import format_seconds, format_size
-from chunkwright.planning.costs import SizeRange
+from chunkwright.planning.costs import SizeRange, Workload
 from chunkwright.planning.planner import ArrayPlan
 from chunkwright.planning.search import candidates
 
 _KINDS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 _MOST_PANELS = 6
-_CHOSEN, _PRESENT = "#d1300f", "#111111"
+_CHOSEN = {"marker": "*", "s": 340, "color": "#d1300f"}
+_PRESENT = {"marker": "s", "s": 90, "color": "#111111"}
 
 
 class _Mark(NamedTuple):
     label: str
     figures: Sequence[float]
-    """The seconds of each query, and then the bytes in a chunk."""
     style: dict[str, Any]
 
 
@@ -63,7 +64,7 @@ def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-    variable, workload = array._variable, array._workload
+    variable, spec, workload = array._variable, array._variable.spec, array._workload
     assert workload is not None
     count = len(workload.queries)
     labels = [f"predicted time to {printable(query.label)}" for query in workload.queries]
@@ -73,45 +74,31 @@ def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
     rows = -(-len(pairs) // columns)
     size = (7.6, 5.6) if len(pairs) == 1 else (4.6 * columns + 1, 4.2 * rows + 1)
     figure = Figure(figsize=size, layout="constrained")
-    points, marks = _points(array, sizes), _marks(array)
+    cloud = [_figures(workload, chunks) for chunks in (array.chunks, *candidates(workload, sizes))]
+    points = np.array(sorted(cloud, key=lambda row: -row[-1]), np.float64)
+    marks = [_Mark(f"chosen: {shape_text(array.chunks)}", cloud[0], _CHOSEN)]
+    if variable.has_layout:
+        present = _figures(workload.as_stored, spec.chunks, spec.whole)
+        marks.insert(0, _Mark(f"present: {chunks_text(spec.chunks)}", present, _PRESENT))
     norm = LogNorm(points[:, -1].min(), points[:, -1].max() * 1.01)
     for place, pair in enumerate(pairs):
         axes = figure.add_subplot(rows, columns, place + 1, xscale="log", yscale="log")
-        cloud = _panel(axes, points, marks, pair, norm)
+        dots = _panel(axes, points, marks, pair, norm)
         for axis, column in zip((axes.xaxis, axes.yaxis), pair, strict=True):
             _label(axis, labels[column], format_size if column == count else format_seconds)
     if count > 1:
-        _label(figure.colorbar(cloud, ax=figure.axes, aspect=30).ax.yaxis, labels[-1], format_size)
+        _label(figure.colorbar(dots, ax=figure.axes, aspect=30).ax.yaxis, labels[-1], format_size)
     handles, names = figure.axes[0].get_legend_handles_labels()
     handles[0] = Line2D([], [], marker="o", markersize=4, color="0.5", linestyle="")
     figure.legend(handles, names, loc="outside lower center", ncols=2, frameon=False)
-    title = f"{variable.name}: {shape_text(variable.spec.shape, variable.spec.dims)}"
+    title = f"{variable.name}: {shape_text(spec.shape, spec.dims)}"
     figure.suptitle(printable(title), parse_math=False)
     return figure
 
 
-def _points(array: ArrayPlan, sizes: SizeRange) -> Values:
-    workload = array._workload
-    assert workload is not None
-    shapes = [array.chunks, *candidates(workload, sizes)]
-    rows = [
-        [*(workload.estimate(query, chunks).seconds for query in workload.queries), nbytes]
-        for chunks in shapes
-        for nbytes in [array._variable.nbytes_of(chunks)]
-    ]
-    return np.array(sorted(rows, key=lambda row: -row[-1]), np.float64)
-
-
-def _marks(array: ArrayPlan) -> list[_Mark]:
-    variable, comparisons = array._variable, array._comparisons()
-    marks = []
-    if present := [each.present.seconds for each in comparisons if each.present]:
-        label = f"present: {chunks_text(variable.spec.chunks)}"
-        figures = [*present, variable.nbytes_of(variable.spec.chunks or variable.spec.whole)]
-        marks.append(_Mark(label, figures, {"marker": "s", "s": 90, "color": _PRESENT}))
-    figures = [*(each.proposed.seconds for each in comparisons), variable.nbytes_of(array.chunks)]
-    style = {"marker": "*", "s": 340, "color": _CHOSEN}
-    return [*marks, _Mark(f"chosen: {shape_text(array.chunks)}", figures, style)]
+def _figures(workload: Workload, chunks: Shape | None, whole: Shape = ()) -> list[float]:
+    """The seconds of each query, and then the bytes in a chunk, or in a contiguous `whole`."""
+    return [*workload.times(chunks), math.prod(chunks or whole) * workload.itemsize]
 
 
 def _panel(

@@ -1,16 +1,15 @@
 """What PyTables, and so pandas, builds on the way that an array is stored."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from chunkwright.advice.survey import followed
+from chunkwright.advice.survey import followed, text_attr
 from chunkwright.model.compression import Compression
 from chunkwright.model.messages import listing, warn
 from chunkwright.model.tree import Entry, Tree, join, split
 
 _INDEX_PREFIX = "_i_"
 _LEAVES = ("TABLE", "ARRAY", "CARRAY", "EARRAY", "VLARRAY")
-_INDEX_PARTS = ("INDEXARRAY", "CACHEARRAY", "LASTROWARRAY")
+_ARRAY_CLASSES = (*_LEAVES, "INDEXARRAY", "CACHEARRAY", "LASTROWARRAY")
 
 
 def indexed_arrays(tree: Tree, entries: Sequence[Entry]) -> set[str]:
@@ -23,16 +22,16 @@ def indexed_arrays(tree: Tree, entries: Sequence[Entry]) -> set[str]:
         for entry in entries
         if split(entry.path)[1].startswith(_INDEX_PREFIX)
         and entry.kind in ("group", "alias")
-        and _class_of(tree, entry.path) == "TINDEX"
+        and text_attr(tree, entry.path, "CLASS") == "TINDEX"
     ]
     if not indexes:
         return set()
     links = {each.path: each for each in entries if each.link and each.link.file is None}
     tables = {followed(join(at, name.removeprefix(_INDEX_PREFIX)), links) for at, name in indexes}
-    groups = {followed(join(at, name), links) for at, name in indexes}
+    groups = tuple(f"{followed(join(at, name), links)}/" for at, name in indexes)
     arrays = (entry.path for entry in entries if entry.kind == "array")
     # Each indexed column has a group, which lies deeper if the column is nested.
-    return {path for path in arrays if path in tables or not groups.isdisjoint(_above(path))}
+    return {path for path in arrays if path in tables or path.startswith(groups)}
 
 
 def warn_of_kept_chunks(paths: Iterable[str]) -> None:
@@ -51,24 +50,13 @@ def recompressible(tree: Tree, paths: Iterable[str], compression: Compression | 
         return paths
     if compression.name == "blosc" and compression.inner != "snappy":
         return paths
-    kept = {path: None for path in paths if _class_of(tree, path) in (*_LEAVES, *_INDEX_PARTS)}
+    kept = {path: None for path in paths if text_attr(tree, path, "CLASS") in _ARRAY_CLASSES}
     if kept:
         warn(
             f"the filters of {_listed(kept)} stay as they are: PyTables and pandas cannot read "
             f"{compression} without a plugin. Choose gzip or blosc."
         )
     return [path for path in paths if path not in kept]
-
-
-def _class_of(tree: Tree, path: str) -> str | None:
-    name: Any = tree.attrs(path).get("CLASS")
-    name = name.decode(errors="replace") if isinstance(name, bytes) else name
-    return name if isinstance(name, str) else None
-
-
-def _above(path: str) -> Iterable[str]:
-    while (path := split(path)[0]) != "/":
-        yield path
 
 
 def _listed(paths: Iterable[str]) -> str:

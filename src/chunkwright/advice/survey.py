@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +17,9 @@ from chunkwright.model.messages import suggestion
 from chunkwright.model.schema import Schema
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.tree import Entry, Tree, join, split
-from chunkwright.model.types import Cell, Shape, Values, is_sliceable
+from chunkwright.model.types import Shape, Values, is_sliceable
 from chunkwright.planning.variable import Variable
-from chunkwright.storage.locations import is_remote, location_of
-
-if TYPE_CHECKING:
-    from chunkwright.engine.access import Access
+from chunkwright.storage.locations import location_of
 
 _LINK_HOPS = 16
 
@@ -71,19 +68,16 @@ def naming_links(tree: Tree | None, *, follow_links: bool) -> Iterator[None]:
     try:
         yield
     except OptionError as error:
-        if tree is not None and not follow_links and (path := _first_elsewhere(tree)):
-            error.args = (
-                f"{error} The data of {path!r} lies elsewhere, and counts only if links are "
-                "followed (--follow-links).",
-            )
+        if tree is None or follow_links:
+            raise
+        for path, kind, link in tree.walk():
+            if (link and link.file) or (kind == "array" and tree.spec(path).elsewhere):
+                error.args = (
+                    f"{error} The data of {path!r} lies elsewhere, and counts only if links are "
+                    "followed (--follow-links).",
+                )
+                break
         raise
-
-
-def _first_elsewhere(tree: Tree) -> str | None:
-    for path, kind, link in tree.walk():
-        if (link and link.file) or (kind == "array" and tree.spec(path).elsewhere):
-            return path
-    return None
 
 
 def select_paths(
@@ -121,19 +115,16 @@ def survey_schema(schema: Schema, arrays: Sequence[str] | None = None) -> list[V
     return selected(variables, arrays)
 
 
-def survey_array(array: Any) -> list[Variable]:
-    """Another library's array, of which only the shape and the type are certain."""
-    shape = tuple(map(int, array.shape))
-    limits = tuple(length or None for length in shape)
-    spec = ArraySpec.of(shape, array.dtype, maxshape=limits, compression=_ASSUMED)
-    return selected([Variable("/array", spec)], None)
+def _limits(shape: Shape) -> tuple[int | None, ...]:
+    """The `maxshape` of an array that is taken to grow only along its empty axes."""
+    return tuple(length or None for length in shape)
 
 
 def variable_of(path: str, spec: ArraySpec, format: Format) -> Variable:
     """An array of a file, as the planner sees it."""
     if "zarr" in format:
         # Any Zarr array can be resized, which says nothing about whether this one will be.
-        spec = replace(spec, maxshape=tuple(length or None for length in spec.shape))
+        spec = replace(spec, maxshape=_limits(spec.shape))
     return Variable(path, spec, stored=True)
 
 
@@ -147,13 +138,15 @@ def recompressed(variables: list[Variable], compression: Any) -> list[Variable]:
 
 def _labels(tree: Tree, variables: Iterable[Variable]) -> set[str]:
     """The arrays that a CF `coordinates` attribute names."""
-    labels = set()
-    for each in variables:
-        names = tree.attrs(each.path).get("coordinates") if len(each.spec.shape) > 1 else None
-        names = names.decode(errors="replace") if isinstance(names, bytes) else names
-        if isinstance(names, str):
-            labels |= {join(split(each.path)[0], name) for name in names.split()}
-    return labels
+    paths = [each.path for each in variables if len(each.spec.shape) > 1]
+    return {join(split(p)[0], n) for p in paths for n in text_attr(tree, p, "coordinates").split()}
+
+
+def text_attr(tree: Tree, path: str, name: str) -> str:
+    """An attribute's text, which is empty if it is missing or is no text."""
+    text = tree.attrs(path).get(name)
+    text = text.decode(errors="replace") if isinstance(text, bytes) else text
+    return text if isinstance(text, str) else ""
 
 
 def with_role(variable: Variable, *, labels: bool, named: bool) -> Variable:
@@ -269,33 +262,28 @@ class Source:
     """In the source's own order, where it has one."""
     tree: Tree | None = None
     read: Callable[[str, Box], Values] | None = None
-    """Some values of the array at a path. None if there are none."""
-
-    def middle_of(self, variable: Variable) -> Cell:
-        """The middle cell or, if the array has holes, one in the middle of the chunks it stores."""
-        if self.tree is not None and variable.spec.chunks and not is_remote(self.tree.location):
-            access = _access(self.tree, variable.path)
-            stored = access.stored()
-            if stored is not None and 0 < len(stored) < access.grid.count:
-                return access.grid.box(stored[len(stored) // 2]).start
-        return tuple(length // 2 for length in variable.spec.shape)
+    """Some values of the array at a path, if they lie in another library's object."""
 
 
 @contextmanager
-def open_source(source: Any, arrays: Sequence[str] | None, **survey: bool) -> Iterator[Source]:
+def open_source(source: Any, arrays: Sequence[str] | None, **survey: Any) -> Iterator[Source]:
     """Open anything that `plan` takes. `survey` holds `survey_tree`'s flags, for files."""
     if isinstance(source, Schema):
         yield Source(survey_schema(source, arrays), source.dims)
     elif isinstance(source, str | bytes | os.PathLike):
         with closing(open_tree(location_of(source))) as tree:
-            yield _of_tree(tree, "/", arrays, survey)
+            yield Source(survey_tree(tree, arrays=arrays, **survey), tree=tree)
     elif _is_from(source, "xarray"):
         sizes = {} if hasattr(source, "subtree") or arrays else dict(source.sizes)
         yield Source(survey_xarray(source, arrays), sizes, read=partial(_read_xarray, source))
     elif _is_from(source, "chunkwright") and hasattr(source, "_session"):
-        yield _of_tree(source._session.tree, source.name, arrays, survey)
+        tree = source._session.tree
+        yield Source(survey_tree(tree, root=source.name, arrays=arrays, **survey), tree=tree)
     elif is_sliceable(source):
-        variables = survey_array(source)
+        # Of another library's array, only the shape and the type are certain.
+        shape = tuple(map(int, source.shape))
+        spec = ArraySpec.of(shape, source.dtype, maxshape=_limits(shape), compression=_ASSUMED)
+        variables = selected([Variable("/array", spec)], None)
         yield Source(variables, read=lambda _, box: np.asarray(source[box.slices]))
     else:
         raise WrongTypeError(
@@ -307,16 +295,3 @@ def open_source(source: Any, arrays: Sequence[str] | None, **survey: bool) -> It
 def _is_from(source: object, package: str) -> bool:
     """Whether `source` is of a class of `package`, told without a slow import of that."""
     return any(kind.__module__.partition(".")[0] == package for kind in type(source).__mro__)
-
-
-def _of_tree(
-    tree: Tree, root: str, arrays: Sequence[str] | None, survey: dict[str, bool]
-) -> Source:
-    variables = survey_tree(tree, root=root, arrays=arrays, **survey)
-    return Source(variables, tree=tree, read=lambda path, box: _access(tree, path).read_box(box))
-
-
-def _access(tree: Tree, path: str) -> "Access":
-    from chunkwright.engine.routes import open_access
-
-    return open_access(tree.backing(path))

@@ -10,9 +10,10 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from chunkwright.engine.access import Access
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
 from chunkwright.formats.opening import open_tree
-from chunkwright.model.backing import ChunkBacking
+from chunkwright.model.backing import Backing, ChunkBacking
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression
 from chunkwright.model.grid import Box, Grid, slab
@@ -36,16 +37,19 @@ from chunkwright.planning.costs import (
     CostModel,
     Query,
     Storage,
+    Timing,
     Workload,
+    fitted_to_appends,
+    fitted_to_reads,
     storage_named,
 )
 from chunkwright.planning.default import cube_chunks
-from chunkwright.planning.fitting import Timing, fitted_to_appends, fitted_to_reads
 from chunkwright.planning.planner import ArrayPlan, Measurement, Trial
 from chunkwright.planning.request import PlanRequest
 from chunkwright.planning.search import candidates
 from chunkwright.planning.shards import ShardChoice, choose_shards
 from chunkwright.planning.variable import Variable
+from chunkwright.storage.locations import is_remote
 
 _SAMPLE_NBYTES = 32 * MiB
 _SHARED_NBYTES = 16 * MiB
@@ -75,38 +79,42 @@ def time_reads(
     random = np.random.default_rng(0)
     for access, extents in cases:
         access.read(Box.whole(extents).slices)
-    times = [[_mean_read(*case, random, round_seconds) for case in cases] for _ in range(rounds)]
+    times = [
+        [
+            _mean_seconds(access.read, _keys(access, box, random), round_seconds)
+            for access, box in cases
+        ]
+        for _ in range(rounds)
+    ]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def time_appends(access: Access, query: Query, values: Values) -> float:
-    """The mean time to store one more slab of `values`, and whatever shares its chunks."""
-    axis = query.append_axis
-    assert axis is not None
-    step, times = query.extents[axis], []
-    for first in range(0, values.shape[axis] - step + 1, step)[:_MOST_APPENDS]:
-        box = Box.at([first * (each == axis) for each in range(values.ndim)], query.extents)
-        began = time.perf_counter()
-        access.write_box(box.start, values[box.slices])
-        access.flush()
-        times.append(time.perf_counter() - began)
-        if sum(times) > 0.2:
-            break
-    return statistics.fmean(times)
-
-
-def _mean_read(
-    access: Access, extents: Shape, random: np.random.Generator, seconds: float
-) -> float:
+def _keys(access: Access, extents: Shape, random: np.random.Generator) -> Iterator[object]:
     room = np.subtract(access.layout.shape, extents) + 1
     starts = random.integers(room, size=(_MOST_READS, len(room))).tolist()
-    times: list[float] = []
-    for start in starts:
-        key = Box.at(start, extents).slices
+    return (Box.at(start, extents).slices for start in starts)
+
+
+def _time_appends(access: Access, axis: int, extents: Shape, values: Values) -> float:
+    """The mean time to store one more slab of `values`, and whatever shares its chunks."""
+
+    def append(box: Box) -> None:
+        access.write_box(box.start, values[box.slices])
+        access.flush()
+
+    firsts = range(0, values.shape[axis] - extents[axis] + 1, extents[axis])[:_MOST_APPENDS]
+    boxes = (Box.at([at * (each == axis) for each in range(values.ndim)], extents) for at in firsts)
+    return _mean_seconds(append, boxes, 0.2)
+
+
+def _mean_seconds(call: Callable[[Any], object], arguments: Iterable[Any], most: float) -> float:
+    """The mean time of `call`, over as many `arguments` as take about `most` seconds."""
+    times = []
+    for argument in arguments:
         began = time.perf_counter()
-        access.read(key)
+        call(argument)
         times.append(time.perf_counter() - began)
-        if sum(times) > seconds:
+        if sum(times) > most:
             break
     return statistics.fmean(times)
 
@@ -124,29 +132,44 @@ class Sample:
         return tuple(map(min, chunks, self.values.shape))
 
 
-@dataclass(frozen=True, slots=True)
-class Copies:
-    """The sample in each of some shapes, at the paths "/0", "/1" and so on."""
+class _Copy(NamedTuple):
+    """The sample, written in one shape."""
 
-    tree: Tree
-    paths: list[str]
-    append_seconds: dict[tuple[str, Query], float]
+    backing: Backing
+    stored_nbytes: int
+    append_seconds: dict[Query, float]
 
 
-def can_sample(variable: Variable) -> bool:
-    """Whether it has values, and they are of a fixed size."""
-    spec = variable.spec
-    return variable.nbytes > 0 and spec.dtype.kind in "biufcSVmM" and not spec.dtype.hasobject
+def timeable(arrays: Iterable[ArrayPlan], tree: Tree | None) -> Iterator[ArrayPlan]:
+    """The arrays that are read, and have readable values of a fixed size."""
+    for each in arrays:
+        variable, dtype = each._variable, each._variable.spec.dtype
+        sized = variable.nbytes > 0 and dtype.kind in "biufcSVmM" and not dtype.hasobject
+        if (
+            each._workload
+            and sized
+            and (tree is None or tree.describe(variable.path).route != "unreadable")
+        ):
+            yield each
 
 
 def take_sample(
     source: Source, variable: Variable, workload: Workload, shapes: Sequence[Shape], nbytes: int
 ) -> Sample:
     """Read at most `nbytes`, in a block long enough for the queries and `shapes` if it can be."""
-    assert source.read is not None
     needs = tuple(map(max, *shapes, *(query.extents for query in workload.queries)))
     shape = _sample_shape(variable, needs, nbytes)
-    values = source.read(variable.path, Box.at(_corner(source, variable, shape), shape))
+    middle = tuple(length // 2 for length in variable.spec.shape)
+    if (tree := source.tree) is None:
+        assert source.read is not None
+        values = source.read(variable.path, _around(middle, shape, variable.spec))
+    else:
+        access = open_access(tree.backing(variable.path))
+        # Around the middle of what is stored: edges are often masked, and holes cost nothing.
+        stored = access.stored() if variable.spec.chunks and not is_remote(tree.location) else None
+        if stored is not None and 0 < len(stored) < access.grid.count:
+            middle = access.grid.box(stored[len(stored) // 2]).start
+        values = access.read_box(_around(middle, shape, variable.spec))
     if values.dtype.kind in "mM":
         values = values.view(np.int64)
     queries = tuple(q._replace(extents=tuple(map(min, q.extents, shape))) for q in workload.queries)
@@ -160,7 +183,7 @@ def take_sample(
 @contextmanager
 def written(
     sample: Sample, shapes: Sequence[Shape | None], request: PlanRequest
-) -> Iterator[Copies]:
+) -> Iterator[list[_Copy]]:
     """Write the sample to a temporary file in each of `shapes`, and open that.
 
     A shape of None is contiguous. Appends are timed while the file is still being written.
@@ -173,20 +196,25 @@ def written(
     with folder:
         location = os.path.join(folder.name, "sample.zarr" if zarr else "sample.h5")
         tree = open_tree(location, "x", zarr_format=2 + (request.format != "zarr2"), durable=False)
-        paths = [f"/{number}" for number in range(len(shapes))]
-        appends = {}
+        appends: dict[str, dict[Query, float]] = {}
         with closing(tree):
-            for path, chunks in zip(paths, shapes, strict=True):
+            for number, chunks in enumerate(shapes):
+                path = f"/{number}"
                 tree.create_array(path, _spec(sample, chunks, request))
                 access = open_access(tree.backing(path))
                 access.write_box((0,) * sample.values.ndim, sample.values)
                 access.flush()
-                for query in sample.workload.queries:
-                    if query.append_axis is not None:
-                        appends[path, query] = time_appends(access, query, sample.values)
+                appends[path] = {
+                    query: _time_appends(access, query.append_axis, query.extents, sample.values)
+                    for query in sample.workload.queries
+                    if query.append_axis is not None
+                }
             tree.transaction.commit()
         with closing(open_tree(location)) as tree:
-            yield Copies(tree, paths, appends)
+            yield [
+                _Copy(tree.backing(path), int(tree.describe(path).stored_nbytes), seconds)
+                for path, seconds in appends.items()
+            ]
 
 
 def _spec(sample: Sample, chunks: Shape | None, request: PlanRequest) -> ArraySpec:
@@ -222,31 +250,24 @@ def _sample_shape(variable: Variable, needs: Shape, nbytes: int) -> Shape:
         shape[axis] = needs[axis] if half < needs[axis] < shape[axis] else half
 
 
-def _corner(source: Source, variable: Variable, shape: Shape) -> Cell:
-    """Where the sample starts.
-
-    Around the middle of what is stored: edges are often masked, and holes cost nothing.
-    """
-    spec = variable.spec
+def _around(middle: Cell, shape: Shape, spec: ArraySpec) -> Box:
+    """A box of `shape` near `middle`, which starts where a chunk does if it can."""
     chunks = spec.chunks or (1,) * len(shape)
-    middle = source.middle_of(variable)
-    return tuple(
+    corner = tuple(
         max(min(centre - length // 2, whole - length), 0) // chunk * chunk
         if length > chunk
         else min(centre // chunk * chunk, whole - length)
         for centre, length, whole, chunk in zip(middle, shape, spec.shape, chunks, strict=True)
     )
+    return Box.at(corner, shape)
 
 
 def calibration(source: Source, array: ArrayPlan, request: PlanRequest) -> Calibration:
     """Fit cost models for the proposed and the present chunks of `array`."""
-    variable, workload, tree = array._variable, array._workload, source.tree
+    variable, workload, own = array._variable, array._workload, None
     assert workload is not None
-    own = (
-        open_access(tree.backing(variable.path), Workers(1))
-        if tree and variable.spec.chunks
-        else None
-    )
+    if source.tree and variable.spec.chunks:
+        own = open_access(source.tree.backing(variable.path), Workers(1))
     # First, while the file may still be out of the page cache.
     slower = _slowness(own, request.storage) if own else 1.0
     sample = take_sample(source, variable, workload, [array.chunks], _SAMPLE_NBYTES)
@@ -263,27 +284,24 @@ def _from_sample(sample: Sample, planned: Shape, request: PlanRequest) -> CostMo
     sizes = (min(32 * KiB, sample.values.nbytes // 8), 512 * KiB)
     cubes = [cube_chunks(shape, workload.itemsize, nbytes) for nbytes in sizes]
     # The array itself is never written to, so appends to its chunks are timed here too.
-    own, appended = (
-        sample.variable.spec.chunks,
-        any(q.append_axis is not None for q in workload.queries),
-    )
+    own = sample.variable.spec.chunks
+    appended = any(query.append_axis is not None for query in workload.queries)
     present = [own] if own and appended and sample.variable.nbytes_of(own) >= 8 * KiB else []
     shapes = list(dict.fromkeys(map(sample.fit, [planned, *cubes, *present])))
     scan = slab(shape, max(4 * MiB // workload.itemsize, 1))
     boxes = [*_boxes(workload), (1, *shape[1:]), scan]
     with written(sample, shapes, request) as copies:
-        tree, paths = copies.tree, copies.paths
-        alone = [open_access(tree.backing(path), Workers(1)) for path in paths]
+        alone = [open_access(copy.backing, Workers(1)) for copy in copies]
         timings = _timed([(access, box) for access in alone for box in _with_pair(access, boxes)])
         speedup = _speedup(alone[0], workload.model.speedup)
-        padded_nbytes = alone[0].grid.count * alone[0].layout.chunk_nbytes
-        share = tree.describe(paths[0]).stored_nbytes / padded_nbytes
+        share = copies[0].stored_nbytes / (alone[0].grid.count * alone[0].layout.chunk_nbytes)
     codec = workload.model.codec._replace(stored_share=share)
     workload = replace(workload, model=replace(workload.model, codec=codec, speedup=speedup))
     workload = replace(workload, model=fitted_to_reads(workload, timings))
     appends = [
-        Timing(shapes[paths.index(path)], query, seconds)
-        for (path, query), seconds in copies.append_seconds.items()
+        Timing(chunks, query, seconds)
+        for chunks, copy in zip(shapes, copies, strict=True)
+        for query, seconds in copy.append_seconds.items()
     ]
     return fitted_to_appends(workload, appends) if appends else workload.model
 
@@ -400,26 +418,16 @@ def measurement(source: Source, array: ArrayPlan, request: PlanRequest) -> Measu
     small = sample.workload
     reads = [query for query in small.queries if query.append_axis is None]
     with written(sample, list(tried), request) as copies:
-        accesses = {path: open_access(copies.tree.backing(path)) for path in copies.paths}
-        pairs = list(itertools.product(copies.paths, reads))
-        cases = [(accesses[path], query.extents) for path, query in pairs]
-        seconds = dict(zip(pairs, time_reads(cases, rounds=5, round_seconds=0.02), strict=True))
-        seconds |= copies.append_seconds
-        trials = [
-            Trial(
-                chunks,
-                role,
-                _predicted(small.as_stored if role == "present" else small, fitted),
-                tuple(seconds[path, query] for query in small.queries),
-                int(copies.tree.describe(path).stored_nbytes),
-            )
-            for path, (fitted, (chunks, role)) in zip(copies.paths, tried.items(), strict=True)
-        ]
+        accesses = [open_access(copy.backing) for copy in copies]
+        cases = [(access, query.extents) for access in accesses for query in reads]
+        timed = iter(time_reads(cases, rounds=5, round_seconds=0.02))
+    trials = []
+    for copy, (fitted, (shape, role)) in zip(copies, tried.items(), strict=True):
+        seconds = {query: next(timed) for query in reads} | copy.append_seconds
+        predicted = (small.as_stored if role == "present" else small).times(fitted)
+        measured = tuple(seconds[query] for query in small.queries)
+        trials.append(Trial(shape, role, predicted, measured, copy.stored_nbytes))
     return Measurement(variable.name, small, tuple(trials))
-
-
-def _predicted(workload: Workload, chunks: Shape | None) -> tuple[float, ...]:
-    return tuple(workload.estimate(query, chunks).seconds for query in workload.queries)
 
 
 def _contenders(array: ArrayPlan, request: PlanRequest) -> list[Shape]:

@@ -5,7 +5,7 @@ import numbers
 import operator
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -72,16 +72,17 @@ class Lengths:
     def check(self, variables: Sequence[Variable]) -> None:
         """Refuse a name or a rank that no array has, since it would silently do nothing."""
         ranks = sorted({len(each.spec.shape) for each in variables})
+        present = f"The arrays have rank {' or '.join(map(str, ranks))}."
         if self.rank is not None and self.rank not in ranks:
             raise OptionError(
                 f"{self.option}={self} is for arrays of rank {self.rank}, and there are none. "
-                f"{_ranks(ranks)} Give one length for each axis, or name the dimensions."
+                f"{present} Give one length for each axis, or name the dimensions."
             )
         for key in self.unknown(variables):
             if isinstance(key, int) or AXIS_NUMBER.fullmatch(key):
                 raise OptionError(
                     f"{self.option} names axis {key}, which no array has. "
-                    f"{_ranks(ranks)} Axes are counted from 0; a shape is written like 24x50x50."
+                    f"{present} Axes are counted from 0; a shape is written like 24x50x50."
                 )
             raise OptionError(
                 f"{self.option} names the unknown dimension {key!r}. {_hint(key, variables)}"
@@ -97,12 +98,8 @@ def _axes(key: Key, variable: Variable) -> list[int]:
     return [key % rank] if -rank <= key < rank else []
 
 
-def _ranks(ranks: Sequence[int]) -> str:
-    return f"The arrays have rank {' or '.join(map(str, ranks))}."
-
-
 def _hint(key: str, variables: Sequence[Variable]) -> str:
-    names = list(dict.fromkeys(_names(variables)))
+    names = list(dict.fromkeys(d for each in variables for d in each.spec.dims if d is not None))
     if not names:
         return "The arrays have no dimension names: use axis numbers, counted from 0."
     folded = key.casefold()
@@ -113,10 +110,6 @@ def _hint(key: str, variables: Sequence[Variable]) -> str:
     near += [name for name in names if len(name) > 2 and folded.startswith(name.casefold())]
     near += [name for name in names if folded in name.casefold().split("_")]
     return f"Did you mean {near[0]!r}?" if near else suggestion(key, names, "dimensions")
-
-
-def _names(variables: Sequence[Variable]) -> Iterator[str]:
-    return (dim for each in variables for dim in each.spec.dims if dim is not None)
 
 
 class Pattern(NamedTuple):
@@ -150,7 +143,7 @@ def parse_shape(value: Any, option: str, *, rank: int = 1) -> Lengths:
 def parse_ratio(value: Any) -> Lengths:
     """Read a ratio like a shape, but refuse 2.0, as the tools do whose ratios these are."""
     if isinstance(value, str):
-        return parse_shape(re.sub(r"^[-0-9\s:]+$", _commas, value), "ratio")
+        value = value.replace(":", ",") if re.fullmatch(r"[-0-9\s:]+", value) else value
     for ratio in value.values() if isinstance(value, Mapping) else ():
         if not isinstance(ratio, numbers.Integral):
             raise OptionError(f"a ratio must be an integer, at least 1 or -1, not {ratio!r}.")
@@ -230,10 +223,6 @@ def _from_text(value: str) -> float:
         return int(text) if text.isdecimal() else float(text)
     except ValueError:
         return math.nan
-
-
-def _commas(match: re.Match[str]) -> str:
-    return match[0].replace(":", ",")
 
 
 def _pattern(value: Any, option: str, alone: int) -> Pattern:

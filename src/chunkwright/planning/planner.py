@@ -1,21 +1,20 @@
 """Plan the chunks of many arrays, or of one, by whichever method a request calls for."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import CodecSpeed
 from chunkwright.model.grid import Grid
-from chunkwright.model.messages import listing, warn
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB
 from chunkwright.planning.costs import Calibration, CostModel, Estimate, Query, Workload
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.grammar import Key, Lengths, Pattern
-from chunkwright.planning.ratio import solving
+from chunkwright.planning.ratio import ratio_chunks
 from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.search import best_chunks
 from chunkwright.planning.shards import choose_shards
@@ -29,15 +28,6 @@ _MOST_BOUNDS = 4
 
 _WHOLE_NBYTES = 64 * MiB
 """The largest chunk that the unnamed axes of a contiguous array are left whole for."""
-
-
-class QueryCosts(NamedTuple):
-    """What one query costs before and after."""
-
-    query: Query
-    present: Estimate | None
-    """None if the array is not stored anywhere yet."""
-    proposed: Estimate
 
 
 class Trial(NamedTuple):
@@ -99,31 +89,21 @@ class ArrayPlan:
             "present": _layout(variable, spec.chunks, spec.shards) if variable.has_layout else None,
             "proposed": _layout(variable, self.chunks, self.shards),
             "workload": [
-                {
-                    "query": each.query.label,
-                    "extents": list(each.query.extents),
-                    "weight": each.query.weight,
-                    "present": each.present._asdict() if each.present else None,
-                    "proposed": each.proposed._asdict(),
-                }
-                for each in self._comparisons()
+                {"query": query.label, "extents": list(query.extents), "weight": query.weight}
+                | {"present": None, **{side: each._asdict() for side, each in estimates.items()}}
+                for query, estimates in self._costs()
             ],
         }
 
-    def _comparisons(self) -> list[QueryCosts]:
-        variable, workload = self._variable, self._workload
-        if workload is None:
-            return []
-        return [
-            QueryCosts(
-                query,
-                workload.as_stored.estimate(query, variable.spec.chunks)
-                if variable.has_layout
-                else None,
-                workload.estimate(query, self.chunks),
-            )
-            for query in workload.queries
-        ]
+    def _costs(self) -> Iterator[tuple[Query, dict[str, Estimate]]]:
+        """What each query costs in the "present" layout, if there is one, and the "proposed"."""
+        if (workload := self._workload) is None:
+            return
+        for query in workload.queries:
+            costs = {}
+            if self._variable.has_layout:
+                costs["present"] = workload.as_stored.estimate(query, self._variable.spec.chunks)
+            yield query, costs | {"proposed": workload.estimate(query, self.chunks)}
 
 
 def _layout(variable: Variable, chunks: Shape | None, shards: Shape | None) -> dict[str, Any]:
@@ -147,11 +127,13 @@ def workload_of(
     shape = _planned_shape(variable, request)
     if request.reads or request.appends:
         bounds = _bounds(variable, lead)
-        reads = (_read(each, variable, shape, bounds) for each in request.reads)
-        queries = [query for query in reads if query]
+        queries = []
+        for lengths, weight in request.reads:
+            if (named := lengths.on(variable)) or not lengths.items:
+                queries.append(_read(variable, shape, bounds | named, weight))
         queries += [query for each in request.appends if (query := _append(each, variable, shape))]
     else:
-        queries = [_box(variable, shape, {axis: -1}, 1.0) for axis in range(len(shape))]
+        queries = [_read(variable, shape, {axis: -1}, 1.0) for axis in range(len(shape))]
     if not any(query.weight for query in queries):
         return None
     return Workload(shape, variable.itemsize, tuple(queries), model)
@@ -178,16 +160,7 @@ def _bounds(variable: Variable, lead: Variable) -> dict[int, int]:
     return {last: -1} if own and last and variable.spec.shape[last] <= _MOST_BOUNDS else {}
 
 
-def _read(
-    pattern: Pattern, variable: Variable, shape: Shape, bounds: dict[int, int]
-) -> Query | None:
-    named = pattern.lengths.on(variable)
-    if pattern.lengths.items and not named:
-        return None
-    return _box(variable, shape, bounds | named, pattern.weight)
-
-
-def _box(variable: Variable, shape: Shape, named: dict[int, int], weight: float) -> Query:
+def _read(variable: Variable, shape: Shape, named: dict[int, int], weight: float) -> Query:
     extents = tuple(
         n if named.get(a) == -1 else min(named.get(a, 1), n) for a, n in enumerate(shape)
     )
@@ -269,12 +242,18 @@ def _unplanned(variables: Sequence[Variable], dims: Mapping[str, int]) -> dict[K
 
 def _letters(variables: Sequence[Variable]) -> set[str | None]:
     """The dimensions that only spell out netCDF's strings, and that xarray therefore hides."""
-    spelling = [each.stored and each.spec.dtype == "S1" for each in variables]
-    pairs = list(zip(variables, spelling, strict=True))
-    others = {
-        dim for each, spells in pairs for dim in (each.spec.dims[:-1] if spells else each.spec.dims)
-    }
-    return {each.spec.dims[-1] for each, spells in pairs if spells} - others
+    letters, others = set[str | None](), set[str | None]()
+    for each in variables:
+        *leading, last = each.spec.dims
+        others.update(leading)
+        (letters if each.stored and each.spec.dtype == "S1" else others).add(last)
+    return letters - others
+
+
+def _data(variables: Sequence[Variable]) -> list[Variable]:
+    """All but the indexes, in the order of planning: largest first, and coordinates last."""
+    data = (each for each in variables if not each.index)
+    return sorted(data, key=lambda each: (each.coordinate, -each.nbytes))
 
 
 class _ChunkPlanner:
@@ -287,11 +266,9 @@ class _ChunkPlanner:
         """By dimension. The largest array that has a dimension decides."""
         self._request = request
         self._models = models
-        data = [each for each in variables if not each.index]
-        self._data = sorted(data, key=lambda each: (each.coordinate, -each.nbytes))
 
     def by_default(self) -> str:
-        for variable in self._data:
+        for variable in _data(self.variables):
             self._add(variable, default_for(variable, self._request.format))
         return "default"
 
@@ -300,7 +277,7 @@ class _ChunkPlanner:
         for pattern in (*request.reads, *request.appends):
             pattern.lengths.check(self.variables)
         found: dict[tuple[Workload, tuple[Shape, ...]], Shape] = {}
-        for variable in self._data:
+        for variable in _data(self.variables):
             preset = CostModel(request.storage, speed_of(variable.spec.codec))
             model, present = self._models.get(variable.spec.codec, (preset, None))
             lead = next((each._variable for each in self.arrays.values()), variable)
@@ -334,45 +311,13 @@ class _ChunkPlanner:
         return tuple(chunks for chunks in (shared if named else None, spec.chunks) if chunks)
 
     def by_ratio(self, dims: Mapping[str, int]) -> str:
-        request = self._request
-        used = {dim for each in self.variables for dim in each.spec.dims}
-        lengths = solving.checked_ratio(request, self.variables, [d for d in dims if d not in used])
-        named = [
-            (each, solving.given_ratios(each, lengths)) for each in solving.families(self.variables)
-        ]
-        named = [pair for pair in named if pair[1] or not lengths.items]
-        if not named:
-            return "whole"
-        family, given = named[0]
-        family.lengths = {
-            d: family.lengths[d] for d in dims if d in family.lengths
-        } | family.lengths
-        solving.warn_of_defaults(family, given, request.default_ratio)
-        answer = solving.solve(family, given, request)
-        self.lengths |= answer.chunks
-        self._add_family(family, answer.chunks)
-        self._add_lesser(named[1:])
-        return answer.method
-
-    def _add_lesser(self, named: list[tuple[solving.Family, dict[Key, int]]]) -> None:
-        """Plan the smaller families, taking the nearest size where none is within tolerance.
-
-        The size was chosen with the largest arrays in mind; others must not spoil the plan.
-        """
-        missed = []
-        for family, given in named:
-            answer = solving.settle(family, given, self._request)
-            if answer.method == "nearest":
-                missed.append(family.data[0].name)
-            self._add_family(family, answer.chunks)
-        if missed:
-            names = listing(map(repr, missed), 1)
-            warn(f"no shape for {names} is within tolerance, so the nearest is used.")
-
-    def _add_family(self, family: solving.Family, chunks: dict[Key, int]) -> None:
-        for variable in sorted(family.variables, key=lambda each: (each.coordinate, -each.nbytes)):
-            if not variable.index:
-                self._add(variable, tuple(chunks[key] for key in variable.keys))
+        method, found = ratio_chunks(self.variables, self._request, dims)
+        for family, chunks in found:
+            lengths = dict(zip(family.lengths, chunks, strict=True))
+            self.lengths = self.lengths or dict(lengths)
+            for variable in _data(family.variables):
+                self._add(variable, tuple(lengths[key] for key in variable.keys))
+        return method
 
     def gather_indexes(self) -> None:
         for variable in self.variables:

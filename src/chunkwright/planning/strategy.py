@@ -147,11 +147,11 @@ def strategies(copy: TransferProblem, memory_nbytes: int, threads: int) -> list[
         return []
     cells = max(cells, math.prod(copy.unit))
     if math.prod(copy.shape) <= min(cells, _EASY_BLOCK_NBYTES // copy.cell_nbytes):
-        whole = _one_pass(copy, tuple(max(length, 1) for length in copy.shape), cells, threads)
-        return [replace(whole, memory_nbytes=whole.memory_nbytes + working, room_nbytes=room)]
-    found = [_one_pass(copy, block, cells, threads) for block in _front(copy, cells)]
-    if copy.spillable and math.prod(map(min, copy.source.chunks, copy.shape)) <= cells:
-        found.append(_two_passes(copy, cells, threads))
+        found = [_one_pass(copy, tuple(max(length, 1) for length in copy.shape), cells, threads)]
+    else:
+        found = [_one_pass(copy, block, cells, threads) for block in _front(copy, cells)]
+        if copy.spillable and math.prod(map(min, copy.source.chunks, copy.shape)) <= cells:
+            found.append(_two_passes(copy, cells, threads))
     best = {each.kind: each for each in sorted(found, key=lambda each: -each.seconds)}
     return [
         replace(each, memory_nbytes=each.memory_nbytes + working, room_nbytes=room)

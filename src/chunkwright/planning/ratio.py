@@ -1,28 +1,37 @@
-"""The two methods of dynamic-chunks: even divisors, and scaling down in whole steps.
+"""Chunks of a target size, with the numbers of chunks along the dimensions in a given ratio.
 
-Of the shapes whose size is within tolerance, it takes the one whose chunk counts k point most
-nearly along the unit vector of ratios r. That package tries every combination; this is a branch
-and bound with the same answer. The misfit of a shape is the least `|scale * k - r|**2` over all
-scales, the squared sine of the angle. Summed over the dimensions chosen so far it can only grow,
-and it confines the scale, hence the other counts, hence the sizes that can still be reached.
+The two methods are those of dynamic-chunks: even divisors, and scaling down in whole steps.
 
-The size never rises with the scale, so bisection finds what that package finds by trying all.
+Of the even cuts whose size is within tolerance, the first takes the one whose chunk counts k point
+most nearly along the unit vector of ratios r. That package tries every combination; this is a
+branch and bound with the same answer. The misfit of a shape is the least `|scale * k - r|**2` over
+all scales, the squared sine of the angle. Summed over the dimensions chosen so far it can only
+grow, and it confines the scale, hence the other counts, hence the sizes that can still be reached.
+
+In the second, size never rises with the scale, so bisection finds what that package finds by trial.
 """
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkwright.model.messages import warn
+from chunkwright.errors import NoMatchingChunks, OptionError
+from chunkwright.model.messages import listing, warn
 from chunkwright.model.types import Shape
+from chunkwright.model.units import format_size
+from chunkwright.planning.grammar import Key, Lengths
+from chunkwright.planning.request import PlanRequest
+from chunkwright.planning.variable import Variable
 
 _Floats: TypeAlias = NDArray[np.float64]
 _Rows: TypeAlias = NDArray[np.intp]
+
+_METHODS = ("whole", "divisors", "iterative")
 
 _TIE = 1e-14
 _IRRELEVANT = 1e-200
@@ -57,6 +66,194 @@ class RatioProblem:
             for member in self.members
         )
 
+    def nearest_first(self, shapes: Iterable[Shape]) -> list[Shape]:
+        return sorted(shapes, key=lambda chunks: abs(self.nbytes(chunks) - self.target))
+
+    @property
+    def filled(self) -> "RatioProblem":
+        """The same problem, with each empty dimension one record long."""
+        return replace(self, lengths=tuple(max(length, 1) for length in self.lengths))
+
+
+@dataclass(slots=True)
+class Family:
+    """Arrays that agree on the length of each dimension, as those of one xarray Dataset do."""
+
+    lengths: dict[Key, int] = field(default_factory=dict)
+    variables: list[Variable] = field(default_factory=list)
+    unlimited: set[Key] = field(default_factory=set)
+    given: dict[Key, int] = field(default_factory=dict)
+    """The part of the ratio that concerns it."""
+
+    @property
+    def data(self) -> list[Variable]:
+        return [each for each in self.variables if not each.coordinate] or self.variables
+
+    def admit(self, variable: Variable) -> bool:
+        """Add `variable` if its lengths agree with the family's, and say whether they did.
+
+        A variable that is behind the others along an unlimited dimension still belongs.
+        """
+        unlimited = {variable.keys[axis] for axis in variable.spec.unlimited}
+        own = dict(zip(variable.keys, variable.spec.shape, strict=True))
+        clashes = {key for key, length in own.items() if self.lengths.get(key, length) != length}
+        if clashes - (unlimited & self.unlimited):
+            return False
+        self.lengths |= {key: max(length, self.lengths.get(key, 0)) for key, length in own.items()}
+        self.unlimited |= unlimited
+        self.variables.append(variable)
+        return True
+
+
+def ratio_chunks(
+    variables: Sequence[Variable], request: PlanRequest, dims: Mapping[str, int]
+) -> tuple[str, list[tuple[Family, Shape]]]:
+    """The method that fits the largest family, and each family's chunks in its `lengths`' order.
+
+    The size was chosen with the largest arrays in mind, and others must not spoil the plan: they
+    may take another method, or the nearest size.
+    """
+    used = {dim for each in variables for dim in each.spec.dims}
+    ratio = _checked_ratio(request, variables, [dim for dim in dims if dim not in used])
+    if not (families := _families(variables, ratio)):
+        return "whole", []
+    lead, *lesser = families
+    lead.lengths = {dim: lead.lengths[dim] for dim in dims if dim in lead.lengths} | lead.lengths
+    method, chunks = _solve(lead, request)
+    found, missed = [(lead, chunks)], []
+    for family in lesser:
+        problem = _problem(family, request)
+        methods = sorted(_METHODS, key=lambda each: each != request.method or 0 in problem.lengths)
+        if (match := _first_match(problem, methods)) is None:
+            missed.append(repr(family.data[0].name))
+        found.append((family, match[1] if match else iterative_nearest(problem.filled)[0]))
+    if missed:
+        warn(f"no shape for {listing(missed, 1)} is within tolerance, so the nearest is used.")
+    return method, found
+
+
+def _families(variables: Sequence[Variable], ratio: Lengths) -> list[Family]:
+    """The families that `ratio` concerns, split by group and then by length, largest first."""
+    found: dict[object, list[Family]] = {}
+    for variable in variables:
+        spec = variable.spec
+        # Two unnamed axes have nothing to do with one another, unless the arrays look alike.
+        unnamed = None in spec.dims
+        key = (spec.dims, spec.shape) if unnamed else variable.path.rpartition("/")[0]
+        near = found.setdefault(key, [])
+        if not any(family.admit(variable) for family in near):
+            near.append(Family())
+            near[-1].admit(variable)
+    every = [family for near in found.values() for family in near]
+    for family in every:
+        # Axis numbers count along a family's largest array.
+        lead = max(family.data, key=lambda each: each.nbytes)
+        family.given = {k: n for k, n in ratio.items if isinstance(k, str) and k in family.lengths}
+        family.given |= {lead.keys[axis]: value for axis, value in ratio.on(lead).items()}
+    every = [family for family in every if family.given or not ratio.items]
+    return sorted(every, key=lambda family: -max(each.nbytes for each in family.data))
+
+
+def _checked_ratio(
+    request: PlanRequest, variables: Sequence[Variable], spare: Sequence[Key]
+) -> Lengths:
+    """The ratio, checked against the variables. `spare` dimensions are declared but unused."""
+    assert request.ratio is not None
+    ratio = request.ratio.without(spare)
+    if request.allow_extra_dims and (extra := ratio.unknown(variables)):
+        warn(f"the ratio names {_listed(extra)}, which the data lacks; that part is ignored.")
+        ratio = ratio.without(extra)
+    try:
+        ratio.check(variables)
+    except OptionError as error:
+        raise OptionError(
+            f"{error} To ignore it, set allow_extra_dims (--allow-extra-dims)."
+        ) from None
+    return ratio
+
+
+def _solve(family: Family, request: PlanRequest) -> tuple[str, Shape]:
+    """Find a family's chunks by the method asked for, or raise `NoMatchingChunks`."""
+    keys, problem = list(family.lengths), _problem(family, request)
+    if family.given and (missing := [key for key in keys if key not in family.given]):
+        default = request.default_ratio
+        effect = "stay whole" if default == -1 else f"take the default ratio, {default}"
+        warn(f"the ratio leaves out some dimensions, which {effect}: {_listed(missing)}.")
+    if request.method != "auto" and (empty := [key for key in keys if family.lengths[key] == 0]):
+        raise NoMatchingChunks(
+            f"method={request.method!r} cannot cut {_listed(empty)}, of length 0. "
+            "Use method='auto', or plan from a Schema with the length that you expect."
+        )
+    methods = list(_METHODS) if request.method == "auto" else [request.method]
+    if (match := _first_match(problem, methods)) is None:
+        raise _refusal(problem.filled, keys, [each for each in methods if each != "whole"])
+    return match
+
+
+def _problem(family: Family, request: PlanRequest) -> RatioProblem:
+    assert request.size is not None
+    keys = list(family.lengths)
+    members = {
+        RatioVariable(tuple(map(keys.index, each.keys)), each.itemsize) for each in family.data
+    }
+    ratios = tuple(family.given.get(key, request.default_ratio) for key in keys)
+    lengths = tuple(family.lengths.values())
+    return RatioProblem(lengths, ratios, tuple(members), request.size[0], request.tolerance)
+
+
+def _whole(problem: RatioProblem) -> Shape | None:
+    """One chunk, if that is below the target. An empty dimension takes the records that fit."""
+    chunks = list(problem.filled.lengths)
+    if problem.nbytes(chunks) >= problem.target:
+        return None
+    empty = [dim for dim, length in enumerate(problem.lengths) if length == 0]
+    if empty and (growing := tuple(m for m in problem.members if empty[0] in m.dims)):
+        records = problem.target / replace(problem, members=growing).nbytes(chunks)
+        chunks[empty[0]] = int(records ** (1 / max(m.dims.count(empty[0]) for m in growing)))
+    return tuple(chunks)
+
+
+def _first_match(problem: RatioProblem, methods: list[str]) -> tuple[str, Shape] | None:
+    for method in methods:
+        solver = divisor_chunks if method == "divisors" else iterative_chunks
+        if (chunks := _whole(problem) if method == "whole" else solver(problem.filled)) is not None:
+            return method, chunks
+    return None
+
+
+def _refusal(problem: RatioProblem, keys: list[Key], methods: list[str]) -> NoMatchingChunks:
+    nearest = {"divisors": divisor_nearest, "iterative": iterative_nearest}
+    shapes = dict.fromkeys(shape for method in methods for shape in nearest[method](problem))
+    near = problem.nearest_first(shapes)[:2]
+    return NoMatchingChunks(
+        f"no chunk shape is within tolerance={problem.tolerance:g} of "
+        f"{format_size(problem.target)} by the {' or the '.join(methods)} method. "
+        f"Nearest: {'; '.join(_describe(problem, keys, chunks) for chunks in near)}. "
+        + _way_out(problem, methods)
+    )
+
+
+def _describe(problem: RatioProblem, keys: list[Key], chunks: Shape) -> str:
+    nbytes = problem.nbytes(chunks)
+    miss = abs(nbytes - problem.target) / problem.target
+    # Rounded up to two figures, and strictly, since the divisors method leaves its ends out.
+    step = 10.0 ** (math.floor(math.log10(miss)) - 1) if miss else 0.001
+    admits = (math.floor(miss / step + 1e-9) + 1) * step
+    shape = Lengths("chunks", tuple(zip(keys, chunks, strict=True)))
+    return f"{shape} ({format_size(nbytes)}), which tolerance={admits:.3g} admits"
+
+
+def _way_out(problem: RatioProblem, methods: list[str]) -> str:
+    least = [n if r == -1 else 1 for n, r in zip(problem.lengths, problem.ratios, strict=True)]
+    if problem.nbytes(least) > problem.target:
+        return "The dimensions kept whole are too large: give them a ratio, or raise the size."
+    other = "" if len(methods) > 1 else ", or use method='auto'"
+    return f"Raise the tolerance, or change the size or the ratio{other}."
+
+
+def _listed(keys: Sequence[Key]) -> str:
+    return ", ".join(map(repr, keys))
+
 
 def divisor_chunks(problem: RatioProblem) -> Shape | None:
     """The best shape strictly within tolerance. Ties go to the longest leading chunks."""
@@ -73,8 +270,7 @@ def divisor_nearest(problem: RatioProblem) -> list[Shape]:
         # A size that one variable can have is out of reach if another is then larger.
         found = (_DivisorSearch(problem, size, size).run() for size in side[:8])
         shapes += [chunks] if (chunks := next(filter(None, found), None)) else []
-    shapes = shapes or [_DivisorSearch(problem, 0, math.inf).smallest()]
-    return sorted(shapes, key=lambda chunks: abs(problem.nbytes(chunks) - problem.target))
+    return problem.nearest_first(shapes or [_DivisorSearch(problem, 0, math.inf).smallest()])
 
 
 class _Partial(NamedTuple):
@@ -290,8 +486,7 @@ def iterative_nearest(problem: RatioProblem) -> list[Shape]:
     indexes = [below] if below < len(scales) else []
     if below > 0:
         indexes.insert(0, first_within(problem.nbytes(_scaled(problem, scales[below - 1]))))
-    shapes = [_scaled(problem, scales[index]) for index in indexes]
-    return sorted(shapes, key=lambda chunks: abs(problem.nbytes(chunks) - problem.target))
+    return problem.nearest_first(_scaled(problem, scales[index]) for index in indexes)
 
 
 def _scaled(problem: RatioProblem, scale: int) -> Shape:

@@ -1,1 +1,0 @@
-"""Chunks of a target size, in a given ratio along the dimensions."""
