@@ -40,9 +40,6 @@ class Array(StoredArray):
         else:
             assign(self, computed(key), values)
 
-    def __bool__(self) -> bool:
-        return not self._session.closed
-
     def __repr__(self) -> str:
         if self._session.closed:
             return f"<chunkwright.Array {self._label} (closed)>"
@@ -92,7 +89,7 @@ class Array(StoredArray):
                     "for every axis, or one length and its axis."
                 )
             if tuple(new) != self.shape:
-                self._session.resize(tree, self._name, tuple(new))
+                self._session.arrays.resize(tree, self._name, tuple(new))
 
     def append(self, values: Any, axis: int | str = 0) -> None:
         """Grow along `axis`, and write `values` there. They may lack that axis, to add one step."""

@@ -70,7 +70,7 @@ def append(array: StoredArray, values: Any, axis: int) -> None:
             stop = start + (1 if count is None else count)
             after = (*shape[:axis], stop, *shape[axis + 1 :])
             stack.enter_context(session.pending.undoable(lambda: _shrink(array, after, before)))
-            session.resize(tree, name, after)
+            session.arrays.resize(tree, name, after)
         place = start if count is None else slice(start, stop)
         assign(array, (*[slice(None)] * axis, place), values)
 
@@ -80,7 +80,7 @@ def _shrink(array: StoredArray, grown: Shape, before: Shape) -> bool:
     with array._session.writing() as tree:
         now = tree.own_shape(array.name)
         if now == grown:
-            array._session.resize(tree, array.name, before)
+            array._session.arrays.resize(tree, array.name, before)
     return now in (grown, before)
 
 
@@ -310,7 +310,7 @@ def _run(transfer: Transfer, session: Session) -> None:
     strategy = _strategy(transfer, session)
     if strategy.memory_nbytes > session.spare_memory:
         with session.writing():
-            session.flush()
+            session.arrays.flush()
     transfer.run(strategy, session.scratch)
 
 

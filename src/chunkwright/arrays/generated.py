@@ -27,6 +27,8 @@ _ROUNDS = ((30, np.uint64(0xBF58476D1CE4E5B9)), (27, np.uint64(0x94D049BB133111E
 class Generated(Indexable):
     """A lazy array. Pass it as `data=`, assign it, or index it as you would a NumPy array."""
 
+    _label = "a source"
+
     def __init__(self, shape: Shape, dtype: np.dtype[Any], formula: Formula) -> None:
         if math.prod(shape) >= 2**63:
             raise OptionError(f"shape={shape} has more cells than can be counted. Make it smaller.")
@@ -40,13 +42,9 @@ class Generated(Indexable):
     def dtype(self) -> np.dtype[Any]:
         return self._dtype
 
-    @property
-    def _label(self) -> str:
-        return "a source"
-
     def reshape(self, *shape: int | Sequence[int]) -> "Generated":
         """The same values in row-major order. One length may be -1."""
-        new = list(lengths(shape[0] if len(shape) == 1 else shape, "shape", "a source", least=-1))
+        new = list(lengths(shape[0] if len(shape) == 1 else shape, "shape", self._label, least=-1))
         size = self.size
         if new.count(-1) == 1 and (rest := -math.prod(new)):
             new[new.index(-1)] = size // rest

@@ -43,9 +43,6 @@ class Group(Node, Mapping[str, Any]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def __bool__(self) -> bool:
-        return not self._session.closed
-
     def __setitem__(self, name: str, data: Any) -> None:
         """Create an array from a copy of `data`. The name must be free."""
         self.create_array(name, data=[*data] if isinstance(data, tuple) else data)

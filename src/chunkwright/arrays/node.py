@@ -30,6 +30,9 @@ class Node:
     def _label(self) -> str:
         return f"{self._name!r} in {self._session.options.location!r}"
 
+    def __bool__(self) -> bool:
+        return not self._session.closed
+
     def __eq__(self, other: object) -> Any:
         """Two handles are equal if they have the same path in the same open file."""
         if not isinstance(other, Node):

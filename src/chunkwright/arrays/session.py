@@ -17,7 +17,6 @@ from chunkwright.engine.workers import Workers
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Mode, Tree
-from chunkwright.model.types import Shape
 from chunkwright.storage.locations import absolute, is_remote
 from chunkwright.system import process, signals
 from chunkwright.system.resources import default_budget
@@ -61,7 +60,7 @@ class Session:
         new = self.writable and (options.mode in ("w", "x") or not os.path.exists(location))
         self.pending = TransactionState(location, new_file=new)
         self._readers = Readers()
-        self._arrays = self._no_arrays()
+        self.arrays = self._no_arrays()
         self._latest_attrs: tuple[str, Mapping[str, Any]] | None = None
         self._tree: Tree | None = tree
         if self.writable:
@@ -82,7 +81,7 @@ class Session:
     @property
     def spare_memory(self) -> int:
         """What is left of the budget when the cache and the write buffer are full."""
-        return self.memory - self._arrays.capacity_nbytes
+        return self.memory - self.arrays.capacity_nbytes
 
     @property
     def scratch(self) -> str | None:
@@ -103,14 +102,14 @@ class Session:
 
     def access(self, path: str) -> Access:
         """The way to an array's values. It holds only within one `reading` or `writing`."""
-        if (access := self._arrays.ready.get(path)) is not None:
+        if (access := self.arrays.ready.get(path)) is not None:
             return access
         tree = self.tree
         with self.pending.lock:
-            return self._arrays.open(tree, path)
+            return self.arrays.open(tree, path)
 
     def spec(self, path: str) -> ArraySpec:
-        return self._arrays.spec(self.tree, path)
+        return self.arrays.spec(self.tree, path)
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         """An object's attributes. The latest are kept, or each one read would list them all."""
@@ -140,16 +139,10 @@ class Session:
             self._latest_attrs = None
             yield self.tree  # Another thread may have closed it while this one waited.
 
-    def flush(self) -> None:
-        self._arrays.flush()
-
     def forget(self) -> None:
         """Store held chunks and drop what is known of arrays, as before a commit or a resize."""
         self._latest_attrs = None
-        self._arrays.forget(self._tree)
-
-    def resize(self, tree: Tree, path: str, shape: Shape) -> None:
-        self._arrays.resize(tree, path, shape)
+        self.arrays.forget(self._tree)
 
     def commit(self) -> None:
         if not self.tree.writable:
@@ -202,7 +195,7 @@ class Session:
             tree.close(commit=commit)
 
     def _forget_all(self) -> None:
-        self._arrays.discard()
+        self.arrays.discard()
         self.forget()
 
     def _prepare_commit(self, remedy: str) -> None:
@@ -225,11 +218,11 @@ class Session:
 
     def _leave_parent(self) -> None:
         """Drop, in a forked child, the locks and handles that are its parent's."""
-        process.keep_alive(self._tree, self._arrays, self._latest_attrs)
+        process.keep_alive(self._tree, self.arrays, self._latest_attrs)
         self._tree, self._latest_attrs, self.writable = None, None, False
         self.pending.leave_parent()
         self._readers = Readers()
-        self._arrays = self._no_arrays()
+        self.arrays = self._no_arrays()
 
 
 def _renew_lock() -> None:

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from chunkwright.errors import DataError, ReadOnlyError, WrongTypeError
 from chunkwright.model.backing import Backing, FlatBacking, Layout, RegionBacking
 from chunkwright.model.grid import Box, slab
-from chunkwright.model.messages import file_error
+from chunkwright.model.messages import file_errors
 from chunkwright.model.types import Shape, Values
 from chunkwright.storage.file import LocalFile
 from chunkwright.storage.scratch import ScratchFile
@@ -30,19 +30,11 @@ class Stream:
             raise WrongTypeError(
                 f"a stream comes from a path, a binary file or an iterable, not {origin!r:.60}"
             )
-        self._origin, self._shape, self._dtype = origin, shape, dtype
+        self._origin, self.shape, self.dtype = origin, shape, dtype
         self._nbytes = math.prod(shape) * dtype.itemsize
 
-    @property
-    def shape(self) -> Shape:
-        return self._shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._dtype
-
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Values:
-        values = np.empty(self._shape, self._dtype)
+        values = np.empty(self.shape, self.dtype)
         reader = _Cursor(self)
         reader.fill(values)
         reader.finish()
@@ -57,9 +49,9 @@ class Stream:
         `in_order` says whether they may be read as they arrive. A wrong length is then found only
         once values have been written.
         """
-        shape, itemsize = target.layout.shape, self._dtype.itemsize
+        shape, itemsize = target.layout.shape, self.dtype.itemsize
         chunks = slab(shape, 2**16 // itemsize)
-        layout = Layout(shape, self._dtype, chunks, np.zeros((), self._dtype))
+        layout = Layout(shape, self.dtype, chunks, np.zeros((), self.dtype))
         row = (min(target.layout.write_unit[0], shape[0]), *shape[1:])
         if isinstance(self._origin, str | os.PathLike) and os.path.isfile(self._origin):
             with closing(self._file()) as file:
@@ -97,11 +89,9 @@ class Stream:
     def _raw_pieces(self) -> Iterator[Any]:
         origin = self._origin
         if isinstance(origin, str | os.PathLike):
-            try:
-                with open(origin, "rb") as file:  # It may be a pipe, which has no length.
-                    yield from iter(partial(file.read, _PIECE_NBYTES), b"")
-            except OSError as error:
-                raise file_error(error, f"read {os.fspath(origin)!r}") from None
+            # It may be a pipe, which has no length.
+            with file_errors(f"read {os.fspath(origin)!r}"), open(origin, "rb") as file:
+                yield from iter(partial(file.read, _PIECE_NBYTES), b"")
         elif hasattr(origin, "read"):
             yield from iter(partial(origin.read, _PIECE_NBYTES), b"")
         elif isinstance(origin, bytes | bytearray | memoryview | np.ndarray):
@@ -116,16 +106,16 @@ class Stream:
         try:
             if isinstance(piece, str) or piece is None:
                 raise TypeError("open the file in binary mode")
-            return np.ascontiguousarray(piece, self._dtype).reshape(-1).view(np.uint8).data
+            return np.ascontiguousarray(piece, self.dtype).reshape(-1).view(np.uint8).data
         except (TypeError, ValueError, OverflowError) as error:
             raise DataError(
-                f"a stream of {self._dtype} cannot take the piece {piece!r:.60}: {error}"
+                f"a stream of {self.dtype} cannot take the piece {piece!r:.60}: {error}"
             ) from None
 
     def _wrong_length(self, finding: str) -> DataError:
         return DataError(
-            f"a stream of shape {self._shape} and type {self._dtype} needs {self._nbytes:,} bytes "
-            f"({math.prod(self._shape):,} values), but {finding}. Check the shape and the type."
+            f"a stream of shape {self.shape} and type {self.dtype} needs {self._nbytes:,} bytes "
+            f"({math.prod(self.shape):,} values), but {finding}. Check the shape and the type."
         )
 
 

@@ -168,9 +168,7 @@ class NewFile(StagedOutput):
         """The old file must be whole without its journal, in case we die before the rename."""
         if self.journal.empty:
             return
-        with suppress(FormatError, PermissionError), ExitStack() as stack:
-            old = locks.Lock(self.target, os.O_RDWR)
-            stack.callback(old.release)
+        with suppress(FormatError, PermissionError), locks.Lock(self.target, os.O_RDWR) as old:
             self.journal.recover(old.descriptor, old)
 
 
@@ -192,10 +190,10 @@ class NewFolder(StagedOutput):
         if existing and not stat.S_ISDIR(existing.st_mode):
             raise self._wrong_kind("folder")
         if existing:
-            self._cleanup.callback(locks.claim_folder(self.target, self.location).release)
+            self._cleanup.enter_context(locks.claim_folder(self.target, self.location))
         with suppress(FileExistsError):
             disk.make_folder(self.path)
-        self._cleanup.callback(locks.claim_folder(self.path, self.location).release)
+        self._cleanup.enter_context(locks.claim_folder(self.path, self.location))
         self.descriptor = os.open(self.path, os.O_RDONLY)
         if self._resume:
             self._cleanup.callback(os.close, self.descriptor)

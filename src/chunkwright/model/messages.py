@@ -40,6 +40,15 @@ def file_error(error: OSError, action: str) -> FileError:
     return kind(error.errno, f"cannot {action}: {error.strerror or error}. {remedy}".rstrip())
 
 
+@contextmanager
+def file_errors(action: str) -> Iterator[None]:
+    """Raise a block's OSError as `file_error` words it."""
+    try:
+        yield
+    except OSError as error:
+        raise file_error(error, action) from None
+
+
 def suggestion(name: object, known: Iterable[object], noun: str = "names") -> str:
     """A sentence that offers the nearest of the `known` names, or lists the first few."""
     names = [str(each) for each in known]

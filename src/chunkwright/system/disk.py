@@ -10,6 +10,7 @@ import fcntl
 import os
 import shutil
 import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -21,6 +22,8 @@ _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 _SYNC_FILE_RANGE_WRITE = 2
 _FEW_FILES = 64
 _LARGE_NBYTES = 64 << 10
+_TICK_SECONDS = 3.0
+"""The coarsest file systems count time in steps of two seconds."""
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
@@ -73,6 +76,15 @@ def write_file(path: str, data: Buffer) -> None:
 
 def truncate(descriptor: int, nbytes: int) -> None:
     os.ftruncate(descriptor, nbytes)
+
+
+def advance_mtime(file: str | int, seen_ns: int) -> None:
+    """Touch a file or folder until its modification time is no longer `seen_ns`."""
+    deadline = time.monotonic() + _TICK_SECONDS
+    while os.stat(file).st_mtime_ns == seen_ns and time.monotonic() < deadline:
+        os.utime(file)
+        if os.stat(file).st_mtime_ns == seen_ns:
+            time.sleep(0.0005)
 
 
 def start_writeback(descriptor: int) -> None:
@@ -168,27 +180,22 @@ def remove(path: str) -> None:
 
 
 def _sync_file_system(path: str) -> bool:
-    call = _libc("syncfs")
-    if call is None:
-        return False
     with opened(path) as descriptor:
-        return _succeeded(call(descriptor), path)
+        return _try_libc("syncfs", descriptor, path=path)
 
 
 def _renameat2(source: str, target: str, flags: int) -> bool:
-    call = _libc("renameat2")
-    if call is None:
+    names = _AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target)
+    return _try_libc("renameat2", *names, flags, path=target)
+
+
+def _try_libc(name: str, *arguments: object, path: str) -> bool:
+    """Make a C call. False if the system does not offer it; any other failure names `path`."""
+    if (call := _libc(name)) is None:
         return False
-    status = call(_AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target), flags)
-    return _succeeded(status, target)
-
-
-def _succeeded(status: int, path: str) -> bool:
-    """Raise for a failed C call, or give False if the system does not offer it."""
-    if status == 0:
+    if call(*arguments) == 0:
         return True
-    number = ctypes.get_errno()
-    if number in _UNSUPPORTED:
+    if (number := ctypes.get_errno()) in _UNSUPPORTED:
         return False
     raise OSError(number, os.strerror(number), path)
 

@@ -8,8 +8,9 @@ import sys
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
+from typing import Self
 
 from chunkwright.errors import BusyError
 from chunkwright.system import process
@@ -73,6 +74,12 @@ class Lock:
                 self.lift(notice)
         self._forget()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
     def _forget(self) -> None:
         self.descriptor = -1
         self._close()
@@ -96,11 +103,8 @@ def claim_folder(path: str, location: str) -> Lock:
 
 def is_enforced(path: str) -> bool:
     """Whether the lock that the caller has taken on `path` really keeps others out."""
-    rival = Lock(path)
-    try:
+    with Lock(path) as rival:
         return not rival.take()
-    finally:
-        rival.release()
 
 
 def share(descriptor: int, location: str) -> None:
@@ -118,17 +122,12 @@ def share(descriptor: int, location: str) -> None:
 @contextmanager
 def holding_off_commits(path: str) -> Iterator[None]:
     """Let a commit under way end, and ask the writer to wait with the next."""
-    try:
-        lock = Lock(path)
-    except OSError:
+    with ExitStack() as held:
+        with suppress(OSError):
+            lock = held.enter_context(Lock(path))
+            lock.put(Notice.READING)
+            lock.outwait(Notice.APPLYING)
         yield
-        return
-    try:
-        lock.put(Notice.READING)
-        lock.outwait(Notice.APPLYING)
-        yield
-    finally:
-        lock.release()
 
 
 def busy(location: str) -> BusyError:

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import stat
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -23,8 +22,6 @@ from chunkwright.system import disk
 VERSION = 2
 RECORD = f"{WORK}/commit.json"
 
-_TICK_SECONDS = 3.0
-"""The coarsest file systems count time in steps of two seconds."""
 _SAMPLE_NBYTES = 4096
 _SAMPLED_FILES = 1024
 
@@ -126,7 +123,8 @@ class CommitRecord:
         if durable:
             disk.sync_folder(f"{self.root}/{WORK}")
         check_root()
-        _alert_readers(self.root)
+        # Readers watch the folder's time. It moves after the record, and before any key.
+        disk.advance_mtime(self.root, os.stat(self.root).st_mtime_ns)
         for number, key in enumerate(self.removals):
             if not os.path.lexists(old := self._work_path(f"old-{number}")):
                 check_root()
@@ -292,12 +290,3 @@ def status(path: str) -> os.stat_result | None:
         return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-
-
-def _alert_readers(root: str) -> None:
-    """Move the folder's time, which readers watch: after the record, and before any key."""
-    seen, deadline = os.stat(root).st_mtime_ns, time.monotonic() + _TICK_SECONDS
-    os.utime(root)
-    while os.stat(root).st_mtime_ns == seen and time.monotonic() < deadline:
-        time.sleep(0.0005)
-        os.utime(root)

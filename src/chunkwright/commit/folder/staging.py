@@ -26,7 +26,7 @@ from chunkwright.commit.journal.journal import moved
 from chunkwright.commit.store import StoreFormat
 from chunkwright.errors import ClosedError, CorruptError, FileError, UnsupportedError
 from chunkwright.model.bytes import Range
-from chunkwright.model.messages import file_error
+from chunkwright.model.messages import file_error, file_errors
 from chunkwright.model.types import Buffer
 from chunkwright.storage.folder import Folder, write_file
 from chunkwright.storage.keys import WORK, Excerpt, Parts, ancestors, under
@@ -80,10 +80,8 @@ class CommittedFolder(OverlaidFolder):
     def __init__(self, root: str, location: str) -> None:
         super().__init__(root, location)
         self.generation = folder_generation(root)
-        try:
+        with file_errors(f"read the commit record of {location!r}"):
             record = _checked_record(root)
-        except OSError as error:
-            raise file_error(error, f"read the commit record of {location!r}") from None
         if record is not None:
             self._transaction, self._removed = record.transaction, set(record.removals)
             self._staged = {put.key: put.number for put in record.puts}
@@ -212,7 +210,10 @@ class StagedFolder(OverlaidFolder):
                 return  # They were those of an unfinished commit.
             record = self._record()
             record.draft(self._draft, durable=self._durable)
-            with _applying(self.root):
+            with locks.Lock(self.root) as marks:
+                # Give way to a reader that commits keep forcing to start again.
+                marks.outwait(locks.Notice.READING)
+                marks.put(locks.Notice.APPLYING)
                 self._check_place()
                 self._check_work()
                 record.commit()
@@ -444,19 +445,6 @@ class StagedFolder(OverlaidFolder):
                 self._check_place()
                 self._check_work()
             raise file_error(error, f"{verb} {self.location!r}") from None
-
-
-@contextmanager
-def _applying(root: str) -> Iterator[None]:
-    """Give way to a reader that commits keep forcing to start again."""
-    marks = locks.Lock(root)
-    try:
-        marks.outwait(locks.Notice.READING)
-        marks.put(locks.Notice.APPLYING)
-        yield
-    finally:
-        marks.lift(locks.Notice.APPLYING)
-        marks.release()
 
 
 def _require_writable(folder: str) -> None:

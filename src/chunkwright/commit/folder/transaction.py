@@ -21,7 +21,7 @@ from chunkwright.commit.publish import NewFolder, exists_already
 from chunkwright.commit.sidecars import staging_path
 from chunkwright.commit.store import OpenStore, StoreFormat, StoreTransaction
 from chunkwright.errors import BusyError, ExistsError, FileError, FormatError
-from chunkwright.model.messages import file_error, warn
+from chunkwright.model.messages import file_error, file_errors, warn
 from chunkwright.storage.folder import DraftFolder, Folder
 from chunkwright.storage.keys import WORK, under
 from chunkwright.system import disk, locks, process
@@ -96,7 +96,7 @@ class FolderTransaction(StoreTransaction):
         self.store = self._draft = DraftFolder(self._output.path, location, durable=self._durable)
         if top and _holds(self._output.target, self._format.node_names):
             # To replace a part of a larger store is to update that store.
-            outer.callback(_claim(root, location).release)
+            outer.enter_context(_claim(root, location))
             recover_folder(root)
         self._draft.begin()
 
@@ -104,7 +104,7 @@ class FolderTransaction(StoreTransaction):
         location, format = self.location, self._format
         root, top = _hierarchy(path, format)
         if not claimed:
-            self._cleanup.callback(_claim(root, location).release)
+            self._cleanup.enter_context(_claim(root, location))
         if not os.access(root, os.W_OK, effective_ids=True):
             raise file_error(OSError(errno.EACCES, "Permission denied"), f"write {location!r}")
         staged = StagedFolder(root, top, location, format, durable=self._durable)
@@ -154,10 +154,8 @@ class FolderTransaction(StoreTransaction):
             self._staged.rollback()
             return
         if not self._output.published and locks.names(self._output.path, self._output.descriptor):
-            try:
+            with file_errors(f"roll back {self.location!r}"):
                 self._output.clear()
-            except OSError as error:
-                raise file_error(error, f"roll back {self.location!r}") from None
             self._draft.begin()
 
     def _release(self) -> None:
@@ -180,17 +178,14 @@ class FolderTransaction(StoreTransaction):
 def recover_store(location: str, format: StoreFormat) -> list[str]:
     """Finish or drop what a dead writer left, and return a clause for each thing done."""
     done = []
-    try:
-        with ExitStack() as held:
-            if os.path.isdir(draft := staging_path(os.path.realpath(location))):
-                held.callback(_claim(draft, location).release)
-                disk.remove(draft)
-                done.append("removed an unfinished new store")
-            if has_work(root := _hierarchy(location, format)[0]):
-                held.callback(_claim(root, location).release)
-                done.append(recover_folder(root))
-    except OSError as error:
-        raise file_error(error, f"recover {location!r}") from None
+    with file_errors(f"recover {location!r}"), ExitStack() as held:
+        if os.path.isdir(draft := staging_path(os.path.realpath(location))):
+            held.enter_context(_claim(draft, location))
+            disk.remove(draft)
+            done.append("removed an unfinished new store")
+        if has_work(root := _hierarchy(location, format)[0]):
+            held.enter_context(_claim(root, location))
+            done.append(recover_folder(root))
     return done
 
 
@@ -228,12 +223,9 @@ def is_empty_folder(path: str) -> bool:
 def _try_to_recover(root: str, location: str) -> None:
     """Recover after a dead writer, unless it may be alive or we may not write."""
     try:
-        lock = locks.claim_folder(root, location)
-        try:
+        with locks.claim_folder(root, location):
             if is_abandoned(root):
                 recover_folder(root)
-        finally:
-            lock.release()
     except FormatError:
         raise
     except OSError:

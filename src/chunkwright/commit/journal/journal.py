@@ -26,8 +26,6 @@ NOTICE_SECONDS = 0.001
 
 _CLAIM_ATTEMPTS = 4
 _KEPT_NBYTES = 16 << 20
-_TICK_SECONDS = 3.0
-"""The coarsest file systems count time in steps of two seconds."""
 
 
 class Journal:
@@ -204,15 +202,10 @@ class Journal:
 
     def _alert_early_readers(self, data: int) -> None:
         """Move the file's time ahead of its bytes, for readers that found no journal to watch."""
-        if self._unseen_mtime_ns is None:
-            return
-        deadline = time.monotonic() + _TICK_SECONDS
-        while os.fstat(data).st_mtime_ns == self._unseen_mtime_ns and time.monotonic() < deadline:
-            os.utime(data)
-            if os.fstat(data).st_mtime_ns == self._unseen_mtime_ns:
-                time.sleep(0.001)
-        time.sleep(NOTICE_SECONDS)
-        self._unseen_mtime_ns = None
+        if self._unseen_mtime_ns is not None:
+            disk.advance_mtime(data, self._unseen_mtime_ns)
+            time.sleep(NOTICE_SECONDS)
+            self._unseen_mtime_ns = None
 
     def _put(self, header: JournalHeader) -> None:
         if header.table_nbytes:
@@ -233,10 +226,9 @@ def _claim(path: str, location: str, briefly: bool) -> tuple[int, Lock]:
             descriptor = disk.create(path, exclusive=False)
             undo.callback(os.close, descriptor)
             try:
-                lock = Lock(path, os.O_RDWR)
+                lock = undo.enter_context(Lock(path, os.O_RDWR))
             except FileNotFoundError:
                 continue
-            undo.callback(lock.release)
             if briefly:
                 lock.put(Notice.TIDYING)
             taken = lock.take() and (not briefly or locks.is_enforced(path))
@@ -271,8 +263,7 @@ def claim_file(
 
 def mark_as_ours(path: str, location: str, cleanup: ExitStack) -> Lock:
     """Keep out HDF5's own writers, and ours that know the file by another name."""
-    marks = Lock(path)
-    cleanup.callback(marks.release)
+    marks = cleanup.enter_context(Lock(path))
     locks.share(marks.descriptor, location)
     marks.put(Notice.WRITER)
     if marks.sees(Notice.WRITER):
@@ -287,7 +278,6 @@ class Custody:
         self._data, _, self._journal = claim
         self._path, self._location = path, location
         self._lost = False
-        self._identities = os.fstat(self._data), os.fstat(self._journal.descriptor)
         self.settle()
 
     def settle(self) -> None:
@@ -316,9 +306,9 @@ class Custody:
 
     def check_names(self) -> None:
         """Raise unless the next opening would find the file and its journal, after a crash too."""
-        if not _is_at(self._path, self._identities[0]):
+        if not locks.names(self._path, self._data):
             raise moved(self._location)
-        if not _is_at(self._journal.path, self._identities[1]):
+        if not locks.names(self._journal.path, self._journal.descriptor):
             raise FileError(
                 errno.ESTALE,
                 f"cannot commit to {self._location!r}: another program has removed its journal "
@@ -348,13 +338,6 @@ class Custody:
         return os.fstat(self._data).st_mtime_ns != self._mtime_ns and open_files.is_local(
             self._path
         )
-
-
-def _is_at(path: str, status: os.stat_result) -> bool:
-    try:
-        return os.path.samestat(os.stat(path), status)
-    except OSError:
-        return False
 
 
 def moved(location: str) -> FileError:

@@ -179,11 +179,8 @@ def _entries(journal: int, header: JournalHeader) -> Iterator[tuple[Extent, int,
         inside = offset + nbytes <= limit and source + nbytes <= header.table_offset and at <= end
         if not (inside and 0 < nbytes <= PIECE_NBYTES):
             raise _nonsense(f"names {nbytes:,} bytes at {offset:,}")
-        yield (
-            Extent(offset, nbytes, source),
-            crc,
-            disk.pread(journal, 4 * sectors, at - 4 * sectors),
-        )
+        old_crcs = disk.pread(journal, 4 * sectors, at - 4 * sectors)
+        yield Extent(offset, nbytes, source), crc, old_crcs
 
 
 def _nonsense(claim: str) -> CorruptError:

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Self
 
 import h5py
@@ -14,8 +15,6 @@ from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
 from chunkwright.model.transaction import Snapshot
 from chunkwright.system import signals
-
-_REOPEN_TO_READ = "Commit, and open the file with mode 'r'."
 
 
 class Hdf5File(Snapshot, ABC):
@@ -32,6 +31,7 @@ class Hdf5File(Snapshot, ABC):
     has_neighbours: bool = True
     """Whether it was opened by a path, from which the files that it names can be found."""
     _guard: AbstractContextManager[None] = nullcontext()
+    _native_reader: h5py.File | None = None
     _numbered: tuple[int, int] | None = None
 
     @property
@@ -62,38 +62,41 @@ class Hdf5File(Snapshot, ABC):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.close(commit=kind is None)
 
+    def _close_native_reader(self) -> None:
+        if self._native_reader is not None:
+            self._native_reader.close()
+            self._native_reader = None
 
+
+@dataclass(slots=True)
 class Guard:
     """Raise, around HDF5 calls, the failures that their `OverlaidFile` could not."""
 
-    def __init__(
-        self, view: OverlaidFile, location: str, verb: str, remedy: str = _REOPEN_TO_READ
-    ) -> None:
-        """`remedy` is for one who tries to reach another file."""
-        self._remedy = remedy
-        self._view = view
-        self._location = location
-        self._verb = verb
+    view: OverlaidFile
+    location: str
+    verb: str
+    remedy: str = "Commit, and open the file with mode 'r'."
+    """For one who tries to reach another file."""
 
     def __enter__(self) -> None:
-        if self._view.failure is not None:
+        if self.view.failure is not None:
             self.check()
         signals.deferred.__enter__()
 
     def __exit__(self, *_: object) -> None:
         signals.deferred.__exit__()
-        if self._view.failure is not None or self._view.reopened:
+        if self.view.failure is not None or self.view.reopened:
             self.check()
 
     def check(self) -> None:
-        view = self._view
+        view = self.view
         reopened, view.reopened = view.reopened, False
         if isinstance(view.failure, OSError):
-            raise file_error(view.failure, f"{self._verb} {self._location!r}") from None
+            raise file_error(view.failure, f"{self.verb} {self.location!r}") from None
         if view.failure is not None:
             raise view.failure.with_traceback(None)
         if reopened:
-            raise out_of_reach(self._location, self._remedy)
+            raise out_of_reach(self.location, self.remedy)
 
 
 def out_of_reach(location: str, remedy: str) -> UnsupportedError:

@@ -16,7 +16,7 @@ from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view, out_o
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
 from chunkwright.formats.hdf5.libhdf5.native import close_native, open_native
 from chunkwright.model.bytes import ByteSource
-from chunkwright.model.messages import file_error
+from chunkwright.model.messages import file_error, file_errors
 from chunkwright.storage.file import LocalFile
 from chunkwright.system import locks, signals
 
@@ -55,7 +55,6 @@ class ReadingFile(Hdf5File):
     def __init__(self, location: str) -> None:
         self.location = location
         self._attached = False
-        self._native_reader: h5py.File | None = None
         self._closer: weakref.finalize[..., Hdf5File] | None = None
         self._swmr = False
         self._name, self._path, descriptor = _open(location)
@@ -92,11 +91,7 @@ class ReadingFile(Hdf5File):
     def native_reader(self) -> h5py.File:
         if self.native:
             return self.h5
-        if (
-            self._native_reader is None
-            and self.bytes
-            and locks.names(self._name, self._file.fileno())
-        ):
+        if self._native_reader is None and self.bytes and self._has_its_name():
             self._native_reader = open_native(
                 self._name, self._watch.state, swmr=self._swmr, needed=True
             )
@@ -111,6 +106,9 @@ class ReadingFile(Hdf5File):
     def close(self, *, commit: bool = False) -> None:
         self._detach()
         self._file.close()
+
+    def _has_its_name(self) -> bool:
+        return locks.names(self._name, self._file.fileno())
 
     def _attach(self, *, patient: bool) -> bool:
         """Open the present state. False if it changed meanwhile."""
@@ -134,11 +132,10 @@ class ReadingFile(Hdf5File):
         return not self.stale()
 
     def _open_state(self, watch: Watch) -> None:
-        descriptor = self._file.fileno()
         if not stat.S_ISREG(watch.status.st_mode):
             raise FormatError(f"{self.location!r} is not a regular file. Name an HDF5 file.")
         if unapplied := watch.unapplied():
-            view = OverlaidFile(descriptor, unapplied[1], writable=False)
+            view = OverlaidFile(self._file.fileno(), unapplied[1], writable=False)
             view.lay_over(watch.journal, unapplied[0])
             self.bytes = None
             self._open_view(view)
@@ -152,12 +149,12 @@ class ReadingFile(Hdf5File):
         try:
             h5 = open_native(self._name, watch.state, swmr=self._swmr)
         except OSError:
-            if locks.names(self._name, self._file.fileno()):
+            if self._has_its_name():
                 raise
             return False
         if h5 is None:
             return False
-        if not locks.names(self._name, self._file.fileno()):
+        if not self._has_its_name():
             h5.close()
             return False
         self.h5, self.native, self._guard = h5, True, nullcontext()
@@ -174,9 +171,7 @@ class ReadingFile(Hdf5File):
         attached, self._attached = self._attached, False
         if self._closer is not None:
             self._closer()
-        if self._native_reader is not None:
-            self._native_reader.close()
-            self._native_reader = None
+        self._close_native_reader()
         if attached and self.native:
             close_native(self.h5)
 
@@ -223,7 +218,7 @@ def _close_view(h5: h5py.File, view: OverlaidFile) -> None:
 def _open(location: str) -> tuple[str, str, int]:
     """The absolute name, the path beside which a journal would lie, and a descriptor."""
     flags = os.O_RDONLY | os.O_NONBLOCK  # Opening a pipe must not hang.
-    try:
+    with file_errors(f"read {location!r}"):
         path = location if location.startswith("/") else f"{os.getcwd()}/{location}"
         try:
             return path, path, os.open(path, flags | os.O_NOFOLLOW)
@@ -231,5 +226,3 @@ def _open(location: str) -> tuple[str, str, int]:
             if error.errno != errno.ELOOP:
                 raise
         return path, os.path.realpath(path), os.open(path, flags)
-    except OSError as error:
-        raise file_error(error, f"read {location!r}") from None

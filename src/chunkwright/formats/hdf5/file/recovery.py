@@ -3,14 +3,14 @@
 import errno
 import os
 import shlex
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from chunkwright.commit.journal.journal import Journal, claim_file
 from chunkwright.commit.sidecars import journal_path, staging_path
 from chunkwright.errors import BusyError
 from chunkwright.formats.hdf5.file import superblock
 from chunkwright.formats.hdf5.file.superblock import Superblock
-from chunkwright.model.messages import file_error
+from chunkwright.model.messages import file_errors
 from chunkwright.model.units import format_size
 from chunkwright.system import disk, signals
 from chunkwright.system.open_files import find_writers
@@ -22,14 +22,11 @@ def recover_hdf5(location: str, *, force: bool = False) -> list[str]:
     `force` takes the caller's word that a writer is dead, where we cannot tell.
     """
     path = os.path.realpath(location)
-    try:
-        with signals.deferred:
-            done = _drop_unpublished(path, location)
-            if done and not os.path.exists(path):
-                return done
-            return done + _settle_journal(path, location) + _clear_flag(path, location, force)
-    except OSError as error:
-        raise file_error(error, f"recover {location!r}") from None
+    with file_errors(f"recover {location!r}"), signals.deferred:
+        done = _drop_unpublished(path, location)
+        if done and not os.path.exists(path):
+            return done
+        return done + _settle_journal(path, location) + _clear_flag(path, location, force)
 
 
 def _drop_unpublished(path: str, location: str) -> list[str]:
@@ -37,8 +34,7 @@ def _drop_unpublished(path: str, location: str) -> list[str]:
     orphan = not os.path.exists(path) and os.path.exists(journal_path(path))
     if not (orphan or os.path.isfile(aside)):
         return []
-    journal = Journal(path, location, durable=True)
-    try:
+    with closing(Journal(path, location, durable=True)) as journal:
         if orphan and journal.empty and not os.path.isfile(aside):
             return ["removed an empty journal"]
         if not os.path.isfile(aside):
@@ -46,8 +42,6 @@ def _drop_unpublished(path: str, location: str) -> list[str]:
         nbytes = os.path.getsize(aside)
         disk.remove(aside)
         return [f"removed an unfinished new file of {format_size(nbytes)}"]
-    finally:
-        journal.close()
 
 
 def _settle_journal(path: str, location: str) -> list[str]:

@@ -61,7 +61,6 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
         """Other programs may read on through a commit. Clear it for one that does not append."""
         self._log, self._libver, self._fcpl = appending, libver, fcpl
         self._merge_writes = not appending
-        self._native_reader: h5py.File | None = None
         super().__init__(location, durable=durable, new=fcpl is not None, overwrite=overwrite)
 
     def native_reader(self) -> h5py.File:
@@ -162,11 +161,6 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
         with self._custody.changing():
             journal.commit(data, marks, extents, view.nbytes, end=final.source + 2 * final.nbytes)
         return True
-
-    def _close_native_reader(self) -> None:
-        if self._native_reader is not None:
-            self._native_reader.close()
-            self._native_reader = None
 
 
 def _abandon(h5: h5py.File, view: OverlaidFile) -> None:
