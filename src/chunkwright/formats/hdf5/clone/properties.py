@@ -100,8 +100,8 @@ def carry_order(source: h5p.PropID, target: h5p.PropID) -> h5p.PropID:
     return target
 
 
-def file_properties(file: h5f.FileID, root: h5g.GroupID) -> tuple[h5p.PropFCID, tuple[str, str]]:
-    """The creation list, and the range of formats that lets every reader of the source read on."""
+def file_properties(file: h5f.FileID, root: h5g.GroupID) -> tuple[h5p.PropFCID, int]:
+    """The creation list, and the oldest format that lets every reader of the source read on."""
     old = file.get_create_plist()
     new = carry_order(root.get_create_plist(), h5p.create(h5p.FILE_CREATE))
     new.set_userblock(old.get_userblock())
@@ -109,11 +109,10 @@ def file_properties(file: h5f.FileID, root: h5g.GroupID) -> tuple[h5p.PropFCID, 
     new.set_file_space_page_size(old.get_file_space_page_size())
     superblock = old.get_version()[0]
     if superblock >= 3:
-        return new, ("v110", "latest")
-    return new, (
-        "v108" if superblock == 2 or object_header(root).version > 1 else "earliest",
-        "latest",
-    )
+        return new, h5f.LIBVER_V110
+    if superblock == 2 or object_header(root).version > 1:
+        return new, h5f.LIBVER_V18
+    return new, h5f.LIBVER_EARLIEST
 
 
 def unshared_type(type_id: h5t.TypeID) -> h5t.TypeID:

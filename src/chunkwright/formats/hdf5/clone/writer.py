@@ -89,8 +89,8 @@ class Clone(CopyWriter):
 
     def write(self, run: CopyRun, *, overwrite: bool, resumable: bool) -> None:
         source, root = self._source, open_root(self._source.file)
-        fcpl, libver = file_properties(source.file.h5.id, root)
-        output = create_file(self._location, overwrite=overwrite, fcpl=fcpl, libver=libver)
+        fcpl, oldest = file_properties(source.file.h5.id, root)
+        output = create_file(self._location, overwrite=overwrite, fcpl=fcpl, oldest=oldest)
         try:
             _Copier(source, root, output, self._planned, run, self._follow_links).copy()
             if self._follow_links:

@@ -51,15 +51,19 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
         location: str,
         *,
         durable: bool,
-        libver: tuple[int, int],
         appending: bool,
+        oldest: int | None = None,
         fcpl: h5p.PropFCID | None = None,
         overwrite: bool = False,
     ) -> None:
-        """With `fcpl`, the file is new."""
+        """With `fcpl`, the file is new. `oldest` is the lowest `h5f.LIBVER_` format to write."""
+        if oldest is None:
+            # 1.8 brings attributes of any size, and its B-trees cost only the chunks that are
+            # stored. 1.10 brings the chunk index that can be read while it grows.
+            oldest = h5f.LIBVER_V110 if appending else h5f.LIBVER_V18
         self.appending = appending
         """Other programs may read on through a commit. Clear it for one that does not append."""
-        self._log, self._libver, self._fcpl = appending, libver, fcpl
+        self._log, self._oldest, self._fcpl = appending, oldest, fcpl
         self._merge_writes = not appending
         super().__init__(location, durable=durable, new=fcpl is not None, overwrite=overwrite)
 
@@ -116,7 +120,7 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
 
     def _access(self) -> h5p.PropFAID:
         access = h5p.create(h5p.FILE_ACCESS)
-        access.set_libver_bounds(*self._libver)
+        access.set_libver_bounds(self._oldest, h5f.LIBVER_LATEST)
         # A chunk cache is written out whenever Python drops its array, where no guard may be.
         # It would also send a whole chunk to the journal for one appended value.
         access.set_cache(0, 0, 0, 1.0)
