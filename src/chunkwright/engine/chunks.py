@@ -172,9 +172,8 @@ class ChunkAccess(Access):
         self.backing.expect(len(wanted))
 
         def read(batch: slice) -> None:
-            for part, chunk in zip(
-                wanted[batch], self._load(coords[batch], keep=keep), strict=True
-            ):
+            chunks = self._load(coords[batch], keep=keep)
+            for part, chunk in zip(wanted[batch], chunks, strict=True):
                 values = blank if chunk is None else self.coder.view(chunk)
                 gathered[part.outer] = values.transpose(order)[part.inner]
 

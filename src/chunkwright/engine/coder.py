@@ -119,9 +119,8 @@ class ChunkCoder:
 
     def check_size(self) -> None:
         if self.nbytes > MAX_CHUNK_NBYTES:
-            check_limit(
-                f"the size of a chunk of {self.backing.label}", self.nbytes, MAX_CHUNK_NBYTES
-            )
+            what = f"the size of a chunk of {self.backing.label}"
+            check_limit(what, self.nbytes, MAX_CHUNK_NBYTES)
 
     def _damaged(self, coord: Coord, damage: ChunkDamage) -> CorruptError:
         box = self.layout.grid.box(coord)

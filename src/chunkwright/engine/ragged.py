@@ -13,7 +13,7 @@ from chunkwright.engine.access import Access
 from chunkwright.errors import BudgetError
 from chunkwright.model.backing import RegionBacking
 from chunkwright.model.grid import Box, Grid
-from chunkwright.model.types import Shape, Values
+from chunkwright.model.types import Values
 from chunkwright.model.units import MiB, format_size
 from chunkwright.planning.footprint import DECODING_COPIES, ENCODING_COPIES, HELD_COPIES
 
@@ -28,9 +28,9 @@ class RaggedReader:
 
     def __init__(self, source: Access, target: Access, room_nbytes: int) -> None:
         self._source, self._room_nbytes = source, room_nbytes
-        self._source_unit = _least(source, source.layout.chunks)
-        self._target_unit = _least(target, target.layout.write_unit)
-        self._chunk_unit = target.layout.write_unit
+        self._chunk_unit, cell = target.layout.write_unit, (1,) * len(source.layout.shape)
+        self._source_unit = cell if _splits_chunks(source) else source.layout.chunks
+        self._target_unit = cell if _splits_chunks(target) else self._chunk_unit
         self._copies = HELD_COPIES + (0 if _splits_chunks(target) else ENCODING_COPIES)
 
     def parts(self, box: Box) -> Iterator[tuple[Box, Values]]:
@@ -89,10 +89,6 @@ class RaggedReader:
 
 def _splits_chunks(access: Access) -> bool:
     return isinstance(access.backing, RegionBacking) and access.backing.splits_chunks
-
-
-def _least(access: Access, unit: Shape) -> Shape:
-    return (1,) * len(unit) if _splits_chunks(access) else unit
 
 
 def _weight(values: Values, most: float) -> int:

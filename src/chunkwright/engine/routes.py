@@ -18,8 +18,6 @@ from chunkwright.model.backing import (
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.types import Cell, Coords, Shape, Values
 
-__all__ = ["Access", "open_access"]
-
 _PIECE_NBYTES = 4 * 2**20
 """Libraries make copies of what they are handed, so they get it in pieces."""
 
@@ -54,12 +52,8 @@ class RegionAccess(Access):
         def read(piece: Box) -> None:
             self.backing.read(piece, piece.of(out, box.start))
 
-        pieces = self._pieces(box, self.layout.chunks)
-        if self.backing.concurrent_reads:
-            self.workers.each(read, pieces)
-        else:
-            for piece in pieces:
-                read(piece)
+        workers = self.workers if self.backing.concurrent_reads else Workers(1)
+        workers.each(read, self._pieces(box, self.layout.chunks))
 
     def write_box(self, start: Cell, values: Values, only: Coords | None = None) -> None:
         box = Box.at(start, values.shape)

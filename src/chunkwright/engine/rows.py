@@ -11,8 +11,9 @@ axes. The pool is a single array, so one NumPy call gathers a batch from any num
 import math
 import sys
 import threading
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -88,10 +89,8 @@ class Rows:
 
     def _joined(self, memory: memoryview, starts: Values, stops: Values) -> Values:
         """Runs of the rows that lie in `memory`."""
-        spans: Iterable[tuple[int, int]] = zip(
-            (starts * self.row_nbytes).tolist(), (stops * self.row_nbytes).tolist(), strict=True
-        )
-        joined = bytearray().join([memory[start:stop] for start, stop in spans])
+        firsts, ends = (starts * self.row_nbytes).tolist(), (stops * self.row_nbytes).tolist()
+        joined = bytearray().join([memory[a:b] for a, b in zip(firsts, ends, strict=True)])
         return np.ndarray((len(joined) // self.row_nbytes, *self.tail), self.layout.dtype, joined)
 
 
@@ -106,35 +105,14 @@ def is_stretch(rows: Values) -> bool:
     return bool(len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all())
 
 
-class FileMap:
-    """A memory map of a file, shared by its arrays since each map holds a descriptor."""
-
-    def __init__(self, file: LocalFile) -> None:
-        self.file = file
-        self.memory = map_file(file.fileno())
-
-    @classmethod
-    def of(cls, source: ByteSource) -> "FileMap | None":
-        """Map a source. None if it is no local file, or the system allows no map."""
-        try:
-            return cls(source) if isinstance(source, LocalFile) else None
-        except (OSError, ValueError):
-            return None
-
-    def covers(self, backing: FlatBacking) -> bool:
-        end = backing.offset + backing.layout.nbytes
-        return backing.record_nbytes is None and end <= len(self.memory)
-
-
 class MappedRows(Rows):
     """Rows of an array without chunks: short runs from a map, and long ones from the file."""
 
-    def __init__(self, access: Access, mapped: FileMap) -> None:
+    def __init__(self, access: Access, backing: FlatBacking, mapped: memoryview) -> None:
         super().__init__(access)
-        assert isinstance(access.backing, FlatBacking)
-        self._file = mapped.file
-        self._end = access.backing.offset + self.layout.nbytes
-        self._memory = mapped.memory[access.backing.offset : self._end]
+        self._file = backing.source
+        self._end = backing.offset + self.layout.nbytes
+        self._memory = mapped[backing.offset : self._end]
 
     def close(self) -> None:
         # A thread that is still copying keeps the map until it is done. Later calls go to the file.
@@ -200,6 +178,7 @@ class CachedRows(Rows):
             band_count = self.slot_count = 0
         # Slots count from 1 here, so that untouched pages of zeros mean "not held".
         self._slot_of = np.zeros(band_count, np.int32)
+        self._last_used = np.zeros(self.slot_count, np.int64)
         self._clock = 0
         self._lock = threading.Lock()
 
@@ -210,10 +189,6 @@ class CachedRows(Rows):
     @cached_property
     def _band_in(self) -> Values:
         return np.full(self.slot_count, -1)
-
-    @cached_property
-    def _last_used(self) -> Values:
-        return np.zeros(self.slot_count, np.int64)
 
     def take(self, rows: Values) -> Values:
         if not len(rows) or (len(rows) >= _BULK_BANDS * self.band_rows and is_stretch(rows)):
@@ -273,9 +248,8 @@ class CachedRows(Rows):
         else:
             for band, slot in zip(bands.tolist(), slots.tolist(), strict=True):
                 start, at = band * self.band_rows, slot * self.band_rows
-                self.read_into(
-                    start, self._pool[at : at + min(self.band_rows, self.length - start)]
-                )
+                count = min(self.band_rows, self.length - start)
+                self.read_into(start, self._pool[at : at + count])
         self._band_in[slots] = bands
         self._slot_of[bands] = slots + 1
 
@@ -308,7 +282,7 @@ def open_rows(backings: Sequence[Backing], workers: Workers, cache_nbytes: int) 
         if access.layout.nbytes and not isinstance(access.backing, FlatBacking)
     }
     total = sum(width * access.layout.shape[0] for access, width in widths.items())
-    maps: dict[int, FileMap | None] = {}
+    map_of = cache(_map_of)  # A file's arrays share one map, since each map holds a descriptor.
 
     def reader(access: Access) -> Rows:
         backing = access.backing
@@ -316,10 +290,17 @@ def open_rows(backings: Sequence[Backing], workers: Workers, cache_nbytes: int) 
             share = 0.75 * widths[access] * access.layout.shape[0] / total + 0.25 / len(widths)
             return CachedRows(access, widths[access], int(share * cache_nbytes))
         if isinstance(backing, FlatBacking) and access.layout.nbytes:
-            if id(backing.source) not in maps:
-                maps[id(backing.source)] = FileMap.of(backing.source)
-            if (mapped := maps[id(backing.source)]) and mapped.covers(backing):
-                return MappedRows(access, mapped)
+            mapped, end = map_of(backing.source), backing.offset + access.layout.nbytes
+            if backing.record_nbytes is None and end <= len(mapped):
+                return MappedRows(access, backing, mapped)
         return Rows(access)
 
     return [reader(access) for access in accesses]
+
+
+def _map_of(source: ByteSource) -> memoryview:
+    """A memory map. It is empty if the source is no local file, or the system allows no map."""
+    if isinstance(source, LocalFile):
+        with suppress(OSError, ValueError):
+            return map_file(source.fileno())
+    return memoryview(b"")

@@ -42,50 +42,38 @@ class Spill:
     """
 
     file: ScratchFile
-    dtype: np.dtype[Any]
     incoming: Grid
     outgoing: Grid
 
     def put(self, block: Box, values: Values, workers: Workers) -> None:
-        def write(run: tuple[int, Box]) -> None:
-            offset, box = run
-            room = staging(box.size * self.dtype.itemsize)
-            self._view(room, box)[...] = self._raw(values)[box.relative_to(block.start).slices]
+        def write(run: tuple[int, Values]) -> None:
+            offset, cells = run
+            room = staging(cells.nbytes)
+            np.ndarray(cells.shape, cells.dtype, room)[...] = cells
             self.file.write(offset, room)
 
-        workers.each(
-            write, (run for piece in self.outgoing.pieces(block) for run in self._runs(piece))
-        )
+        workers.each(write, self._runs(self.outgoing, block, values))
 
     def get(self, block: Box, out: Values, workers: Workers) -> None:
-        def read(run: tuple[int, Box]) -> None:
-            offset, box = run
-            room = staging(box.size * self.dtype.itemsize)
+        def read(run: tuple[int, Values]) -> None:
+            offset, cells = run
+            room = staging(cells.nbytes)
             self.file.read_into(offset, room)
-            self._raw(out)[box.relative_to(block.start).slices] = self._view(room, box)
+            cells[...] = np.ndarray(cells.shape, cells.dtype, room)
 
-        workers.each(
-            read, (run for piece in self.incoming.pieces(block) for run in self._runs(piece))
-        )
+        workers.each(read, self._runs(self.incoming, block, out))
 
-    def _runs(self, piece: Box) -> list[tuple[int, Box]]:
-        """A piece in stretches that are contiguous in the file and fit in a core's cache."""
-        coord = [cell // step for cell, step in zip(piece.start, self.outgoing.chunks, strict=True)]
-        block = self.outgoing.box(coord)
-        cells = _cells_before(block, Box.whole(self.outgoing.shape)) + _cells_before(piece, block)
-        runs = []
-        step = slab(piece.shape, _RUN_NBYTES // self.dtype.itemsize)
-        for run in Grid(piece.shape, step).pieces():
-            runs.append((cells * self.dtype.itemsize, run.moved_by(piece.start)))
-            cells += run.size
-        return runs
-
-    def _raw(self, values: Values) -> Values:
-        """View cells as bytes, or NumPy would copy records by field and leave out padding."""
-        return values.view(f"V{self.dtype.itemsize}")
-
-    def _view(self, room: memoryview, box: Box) -> Values:
-        return np.ndarray(box.shape, f"V{self.dtype.itemsize}", room)
+    def _runs(self, other: Grid, block: Box, values: Values) -> Iterator[tuple[int, Values]]:
+        """A block's values by offset, in runs that are contiguous and fit in a core's cache."""
+        # As bytes, or NumPy would copy records by field and leave out padding.
+        raw, whole = values.view(f"V{values.itemsize}"), Box.whole(self.outgoing.shape)
+        for piece in other.pieces(block):
+            corner = zip(piece.start, self.outgoing.chunks, strict=True)
+            home = self.outgoing.box([cell // step for cell, step in corner])
+            cells = _cells_before(home, whole) + _cells_before(piece, home)
+            for run in Grid(piece.shape, slab(piece.shape, _RUN_NBYTES // raw.itemsize)).pieces():
+                yield cells * raw.itemsize, run.moved_by(piece.start).of(raw, block.start)
+                cells += run.size
 
 
 def _cells_before(tile: Box, whole: Box) -> int:
@@ -153,8 +141,7 @@ class Mover:
         values = converted(values, layout.dtype)
         steps = Grid(layout.shape, layout.write_unit).within(box, _STEP_NBYTES // values.itemsize)
         for part in steps if only is None else [box]:
-            inner = part.of(values, box.start)
-            self._target.write_box(part.start, inner, only)
+            self._target.write_box(part.start, part.of(values, box.start), only)
             advance(share * part.size / box.size)
 
     def _room_for(self, box: Box) -> Values:
@@ -166,8 +153,7 @@ class Mover:
     def _spill(self, file: ScratchFile) -> Spill:
         shape, strategy = self._source.layout.shape, self._strategy
         assert strategy.read_block is not None
-        grids = Grid(shape, strategy.read_block), Grid(shape, strategy.block)
-        return Spill(file, self._room.dtype, *grids)
+        return Spill(file, Grid(shape, strategy.read_block), Grid(shape, strategy.block))
 
 
 class Transfer:

@@ -67,10 +67,8 @@ class StridedReader:
         cuts = list(even_slices(out.shape[axis], max(_RUN_NBYTES // self._strides[axis], 1)))
 
         def read(run: Any) -> None:
-            part, first = out[run], (*run[:-1], run[-1].start)
-            self._read_run(
-                source, offset + self.offset_of(first), self._span_nbytes(part.shape), part
-            )
+            part, at = out[run], offset + self.offset_of((*run[:-1], run[-1].start))
+            self._read_run(source, at, self._span_nbytes(part.shape), part)
 
         runs = itertools.product(*map(range, out.shape[:axis]), cuts)
         longest = self._span_nbytes((cuts[0].stop, *out.shape[axis + 1 :]))

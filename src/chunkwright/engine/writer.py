@@ -25,8 +25,6 @@ _FILE_SECONDS = 50e-6
 _RETUNE_NBYTES = 2**30
 _SAMPLE_NBYTES = 2 * 2**20
 
-Produce = Callable[[Coords], Encoded]
-
 _RIPE_NBYTES = 16 * 2**20
 """Filled chunks wait until there are enough of them to keep every core busy."""
 
@@ -105,23 +103,19 @@ class ChunkWriter:
         places = range(len(chunks))
         return Encoded([*map(made.get, places)], masks and [skipped.get(at, 0) for at in places])
 
-    def _emit(self, coords: Coords, produce: Produce) -> None:
+    def _emit(self, coords: Coords, produce: Callable[[Coords], Encoded]) -> None:
         """Produce batches on the workers, and store each write unit in one call."""
         workers, nbytes = self.workers, self.coder.nbytes
-        seconds = (
-            nbytes / self._pipeline.encode_rate + _FILE_SECONDS * self._backing.concurrent_stores
-        )
+        seconds = nbytes / self._pipeline.encode_rate
+        seconds += _FILE_SECONDS * self._backing.concurrent_stores
         if not self._backing.remote and not worth_sharing(len(coords), seconds, nbytes):
             workers = Workers(1)
         most = min(batch_count(nbytes), max(-(-len(coords) // (2 * workers.threads - 1)), 1))
-        if self.coder.layout.shards is None:
-            units = [coords[batch] for batch in even_slices(len(coords), most)]
-        else:
-            units = self._by_shard(coords)
 
         def batches(unit: Coords) -> list[Coords]:
             return [unit[batch] for batch in even_slices(len(unit), most)]
 
+        units = batches(coords) if self.coder.layout.shards is None else self._by_shard(coords)
         if self._backing.concurrent_stores and len(units) >= 2 * workers.threads:
             workers.each(lambda unit: self._put(batches(unit), map(produce, batches(unit))), units)
             return
@@ -175,7 +169,7 @@ class BufferedChunks:
         self._buffer = buffer
         self._unwritten: dict[Coord, int] = {}
         """Cells still to come, if no write repeats another. It only decides when to encode."""
-        self._ripe: dict[Coord, None] = {}
+        self._ripe: set[Coord] = set()
 
     def prefers(self, count: int) -> bool:
         """Whether so few whole chunks are better held, to be encoded beside later ones."""
@@ -198,7 +192,7 @@ class BufferedChunks:
                 self.chunks[coord][inner] = overlap.of(values, start)
                 self._unwritten[coord] -= overlap.size
                 if self._unwritten[coord] <= 0:
-                    self._ripe[coord] = None
+                    self._ripe.add(coord)
             self._relieve()
 
     def update(self, part: Part, order: Shape, values: Values) -> None:
@@ -220,7 +214,7 @@ class BufferedChunks:
     def forget(self, coords: list[Coord]) -> None:
         for coord in coords:
             del self.chunks[coord], self._unwritten[coord]
-            self._ripe.pop(coord, None)
+            self._ripe.discard(coord)
         self._buffer.nbytes -= len(coords) * (self._coder.nbytes + _ENTRY_NBYTES)
 
     def flush(self) -> None:
