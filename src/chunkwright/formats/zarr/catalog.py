@@ -59,9 +59,8 @@ def read_nodes(store: KeyStore, folders: Sequence[str], zarr_format: int) -> lis
         None if value is None else _parse(value, f"{key!r} in {store.location!r}")
         for key, value in zip(keys, store.get_many(keys, MAX_METADATA_NBYTES), strict=True)
     )
-    build = _v2_node if zarr_format == 2 else _v3_node
     return [
-        build([next(found) for _ in names], f"{'/' + folder!r} in {store.location!r}")
+        _node([next(found) for _ in names], zarr_format, f"{'/' + folder!r} in {store.location!r}")
         for folder in folders
     ]
 
@@ -81,34 +80,26 @@ def _parse(value: Buffer, label: str) -> Json:
     return document
 
 
-def _v2_node(documents: list[Json | None], label: str) -> ZarrNode | None:
-    array, group, attrs = documents
-    document = group if array is None else array
+def _node(documents: list[Json | None], zarr_format: int, place: str) -> ZarrNode | None:
+    """From the documents that `read_nodes` asks for. An array's prevails over a group's."""
+    label = f"the metadata of {place}"
+    document = next((each for each in documents[:2] if each is not None), None)
     if document is None:
         return None
-    _check_format(document, 2, label)
-    return ZarrNode("group" if array is None else "array", document, attrs or {})
-
-
-def _v3_node(documents: list[Json | None], label: str) -> ZarrNode | None:
-    (document,) = documents
-    if document is None:
-        return None
-    _check_format(document, 3, label)
-    kind, attrs = document.get("node_type"), document.pop("attributes", None) or {}
-    if kind not in ("group", "array"):
-        raise _damaged(f"the metadata of {label}", f"its node_type is {kind!r:.80}")
-    if not isinstance(attrs, dict):
-        raise _damaged(f"the metadata of {label}", "its attributes are not a JSON object")
-    return ZarrNode(kind, document, attrs)
-
-
-def _check_format(document: Json, zarr_format: int, label: str) -> None:
     if (found := document.get("zarr_format")) != zarr_format:
         raise FormatError(
-            f"the metadata of {label} gives zarr_format as {found!r:.80} where {zarr_format} "
-            "belongs. Only Zarr formats 2 and 3 can be read."
+            f"{label} gives zarr_format as {found!r:.80} where {zarr_format} belongs. "
+            "Only Zarr formats 2 and 3 can be read."
         )
+    if zarr_format == 2:
+        array, _, attrs = documents
+        return ZarrNode("group" if array is None else "array", document, attrs or {})
+    kind, attrs = document.get("node_type"), document.pop("attributes", None) or {}
+    if kind not in ("group", "array"):
+        raise _damaged(label, f"its node_type is {kind!r:.80}")
+    if not isinstance(attrs, dict):
+        raise _damaged(label, "its attributes are not a JSON object")
+    return ZarrNode(kind, document, attrs)
 
 
 def _damaged(label: str, cause: str) -> CorruptError:

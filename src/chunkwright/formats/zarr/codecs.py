@@ -85,11 +85,6 @@ def stage_for(step: CodecConfig, itemsize: int) -> Codec | None:
     return None
 
 
-def codec_label(step: CodecConfig) -> str:
-    stage = stage_for(step, 1)
-    return step.name if stage is None else stage.name
-
-
 def compression_of(steps: Sequence[CodecConfig], itemsize: int) -> Compression | None:
     """The nearest description. Of several compressors it names the last."""
     found = Compression("none")

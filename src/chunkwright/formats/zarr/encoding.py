@@ -42,17 +42,15 @@ def array_document(spec: ArraySpec, zarr_format: int, label: str) -> Json:
     shards = _shards(spec, chunks, zarr_format, label)
     fill = _fill(spec.fill_value, dtype, label)
     codecs = kept_codecs(spec, zarr_format, label)
+    source = spec.encoding if isinstance(spec.encoding, ArrayMeta) else None
     document: Json = {"zarr_format": zarr_format, "shape": _plain(spec.shape)}
     if zarr_format == 2:
         document |= {"chunks": _plain(chunks), "dtype": dtypes.to_v2(dtype)}
         document["fill_value"] = None if spec.fill_value is None else fill_to_json(fill)
         # OME readers rely on nested keys, so those outlast a change of codec or of format.
-        source = spec.encoding
-        document["dimension_separator"] = (
-            source.keys.separator if isinstance(source, ArrayMeta) else "."
-        )
+        document["dimension_separator"] = source.keys.separator if source else "."
         return document | copy.deepcopy(codecs or _v2_codecs(spec.compression, dtype, label))
-    from_v3 = isinstance(spec.encoding, ArrayMeta) and spec.encoding.zarr_format == 3
+    from_v3 = source is not None and source.zarr_format == 3
     document |= {
         "node_type": "array",
         "data_type": dtypes.to_v3(dtype),
@@ -79,9 +77,8 @@ def _shards(spec: ArraySpec, chunks: Shape, zarr_format: int, label: str) -> Sha
     if spec.dtype.kind == "V":
         warn(f"{label} gets no shards, since zarr-python 3.1 cannot read records from them.")
         return None
-    if len(shards) != len(chunks) or any(
-        s < c or s % c for s, c in zip(shards, chunks, strict=True)
-    ):
+    pairs = zip(shards, chunks, strict=True)
+    if len(shards) != len(chunks) or any(shard < chunk or shard % chunk for shard, chunk in pairs):
         raise OptionError(
             f"cannot create {label}: shards of {shards} do not hold whole chunks of {chunks}. "
             "Make each shard length a multiple of the chunk length."
@@ -198,8 +195,7 @@ def _survives(step: CodecConfig, values: Values) -> bool:
     try:
         codec = numcodecs.get_codec(step.settings | {"id": step.name})
         with np.errstate(all="ignore"):
-            return (
-                np.asarray(codec.decode(codec.encode(values.copy()))).tobytes() == values.tobytes()
-            )
+            restored = codec.decode(codec.encode(values.copy()))
+        return np.asarray(restored).tobytes() == values.tobytes()
     except (TypeError, ValueError):
         return False

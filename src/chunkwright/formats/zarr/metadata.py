@@ -10,14 +10,7 @@ import numpy as np
 
 from chunkwright.errors import CorruptError, Error
 from chunkwright.formats.zarr import dtypes
-from chunkwright.formats.zarr.codecs import (
-    SHARDING,
-    CodecConfig,
-    IndexFormat,
-    codec_label,
-    flattened,
-    stage_for,
-)
+from chunkwright.formats.zarr.codecs import SHARDING, CodecConfig, IndexFormat, flattened, stage_for
 from chunkwright.formats.zarr.names import ChunkKeys
 from chunkwright.model.backing import Layout
 from chunkwright.model.grid import Grid, slab
@@ -77,7 +70,8 @@ class ArrayMeta:
 
     @property
     def filters(self) -> tuple[str, ...]:
-        return tuple(codec_label(step) for step in self.steps if step.name != "bytes")
+        steps = (step for step in self.steps if step.name != "bytes")
+        return tuple((stage_for(step, 1) or step).name for step in steps)
 
 
 def parse_array(document: Json, zarr_format: int, folder: str, label: str) -> ArrayMeta:
@@ -106,14 +100,12 @@ def _parse_v2(meta: ArrayMeta) -> None:
     with _field("filters or compressor", meta.label):
         listed = [*(document.get("filters") or ()), document["compressor"]]
         meta.steps = [CodecConfig.from_v2(each) for each in listed if each is not None]
-        names = [step.name for step in meta.steps]
+        spelling, names = document.get("dtype"), [step.name for step in meta.steps]
         try:
-            meta.dtype = _sized(dtypes.from_v2(document.get("dtype"), names))
+            meta.dtype = _sized(dtypes.from_v2(spelling, names))
         except MALFORMED:
-            via = (
-                f" with the filter {names[0]!r}" if names and document.get("dtype") == "|O" else ""
-            )
-            meta.fault = f"its data type, {document.get('dtype')!r:.80}{via}, is not supported"
+            via = f" with the filter {names[0]!r}" if names and spelling == "|O" else ""
+            meta.fault = f"its data type, {spelling!r:.80}{via}, is not supported"
         _find_pipeline(meta, meta.steps)
 
 
