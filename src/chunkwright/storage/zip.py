@@ -43,11 +43,11 @@ class ZipArchive(KeyStore):
         prefix, self._top = under(folder), self._top + folder
         inside = ((k[len(prefix) :], v) for k, v in self._members.items() if k.startswith(prefix))
         self._members = {key: info for key, info in inside if is_key(key)}
-        self._keys: dict[str, list[str]] = defaultdict(list)
+        self._files: dict[str, dict[str, int]] = defaultdict(dict)
         self._folders: dict[str, set[str]] = defaultdict(set)
-        for key in self._members:
-            parent = key.rpartition("/")[0]
-            self._keys[parent].append(key)
+        for key, info in self._members.items():
+            parent, _, name = key.rpartition("/")
+            self._files[parent][name] = info.file_size
             while parent:
                 parent, _, name = parent.rpartition("/")
                 self._folders[parent].add(name)
@@ -83,12 +83,11 @@ class ZipArchive(KeyStore):
         pending = [folder]
         while pending:
             folder = pending.pop()
-            yield from ((key, self._members[key].file_size) for key in self._keys.get(folder, ()))
+            yield from ((under(folder, name), size) for name, size in self.files(folder).items())
             pending += (under(folder, name) for name in self.folders(folder))
 
     def files(self, folder: str) -> dict[str, int]:
-        keys = self._keys.get(folder, ())
-        return {key.rpartition("/")[2]: self._members[key].file_size for key in keys}
+        return dict(self._files.get(folder, {}))
 
     def folders(self, folder: str) -> list[str]:
         return list(self._folders.get(folder, ()))
