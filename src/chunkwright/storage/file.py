@@ -9,7 +9,7 @@ from typing import IO
 
 from chunkwright.errors import ClosedError
 from chunkwright.model.bytes import ByteSource
-from chunkwright.model.messages import file_error
+from chunkwright.model.messages import file_error, file_errors
 from chunkwright.system import disk, process
 
 
@@ -23,10 +23,8 @@ class LocalFile(ByteSource):
 
     @classmethod
     def open(cls, location: str) -> "LocalFile":
-        try:
+        with file_errors(f"read {location!r}"):
             return cls(os.open(location, os.O_RDONLY), location)
-        except OSError as error:
-            raise file_error(error, f"read {location!r}") from None
 
     def inputs(self) -> list[str]:
         return [os.path.abspath(self.location)]
@@ -116,8 +114,5 @@ class FileObject(ByteSource):
             raise ClosedError(
                 f"{self.location!r} was closed, or belongs to another process. Open it again."
             )
-        try:
-            with self._lock:
-                yield
-        except OSError as error:
-            raise file_error(error, f"read {self.location!r}") from None
+        with file_errors(f"read {self.location!r}"), self._lock:
+            yield

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from chunkwright.errors import FileError, FormatError
 from chunkwright.model.bytes import Range
-from chunkwright.model.messages import file_error
+from chunkwright.model.messages import file_error, file_errors
 from chunkwright.model.types import Buffer
 from chunkwright.storage.file import file_identity
 from chunkwright.storage.keys import (
@@ -136,12 +136,10 @@ class DraftFolder(Folder):
 
     def begin(self) -> None:
         """Get ready for keys. `root` is the caller's."""
-        try:
+        with file_errors(f"write {self.location!r}"):
             for path in (os.path.dirname(self._own), self._own):
                 with suppress(FileExistsError):
                     disk.make_folder(path)
-        except OSError as error:
-            raise file_error(error, f"write {self.location!r}") from None
 
     def check(self) -> None:
         if not os.path.isdir(self._own):

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 
 from chunkwright.errors import FileError
-from chunkwright.model.messages import file_error
+from chunkwright.model.messages import file_errors
 from chunkwright.model.units import format_size
 from chunkwright.storage.file import LocalFile
 from chunkwright.system import disk
@@ -18,11 +18,11 @@ class ScratchFile(LocalFile):
     def create(cls, folder: str, nbytes: int) -> "ScratchFile":
         """Make one with no name, so that it vanishes with the process however that ends."""
         check_room(folder, nbytes)
-        try:
-            with tempfile.TemporaryFile(dir=folder, prefix=".chunkwright-") as file:
-                return cls(os.dup(file.fileno()), folder)
-        except OSError as error:
-            raise file_error(error, f"make a scratch file in {folder!r}") from None
+        with (
+            file_errors(f"make a scratch file in {folder!r}"),
+            tempfile.TemporaryFile(dir=folder, prefix=".chunkwright-") as file,
+        ):
+            return cls(os.dup(file.fileno()), folder)
 
     @classmethod
     def shared(cls, path: str) -> "ScratchFile":
@@ -36,17 +36,13 @@ class ScratchFile(LocalFile):
             ) from None
 
     def write(self, offset: int, data: memoryview) -> None:
-        try:
+        with file_errors(f"write the scratch file in {self.location!r}"):
             disk.write(self.fileno(), offset, data)
-        except OSError as error:
-            raise file_error(error, f"write the scratch file in {self.location!r}") from None
 
 
 def check_room(folder: str, nbytes: int) -> None:
-    try:
+    with file_errors(f"use {folder!r} for scratch"):
         free = shutil.disk_usage(folder).free
-    except OSError as error:
-        raise file_error(error, f"use {folder!r} for scratch") from None
     if free < nbytes:
         raise FileError(
             f"two passes need {format_size(nbytes)} of scratch space, and {folder!r} has "
