@@ -2,10 +2,11 @@
 
 import sys
 import time
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 
-class Progress:
+class Progress(AbstractContextManager["Progress"]):
     """Short work never shows it, and so never pays for importing it."""
 
     def __init__(self, total: float | None, enabled: bool, *, unit: str = "B") -> None:
@@ -25,9 +26,6 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

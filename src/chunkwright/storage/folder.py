@@ -38,10 +38,9 @@ class Folder(KeyStore):
     @cached_property
     def ignores_case(self) -> bool:
         parent, name = os.path.split(self.root)
+        swapped = name.swapcase()
         with suppress(OSError):
-            return name != name.swapcase() and os.path.samefile(
-                self.root, f"{parent}/{name.swapcase()}"
-            )
+            return name != swapped and os.path.samefile(self.root, f"{parent}/{swapped}")
         return False
 
     def path(self, key: str) -> str:

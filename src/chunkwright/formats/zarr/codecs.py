@@ -95,9 +95,8 @@ def compression_of(steps: Sequence[CodecConfig], itemsize: int) -> Compression |
             case Zstd(level=level):
                 found = Compression("zstd", level)
             case Blosc(inner=inner, level=level, shuffle=shuffle):
-                found = Compression(
-                    "blosc", level, None if shuffle == "byte" else shuffle, False, inner
-                )
+                unusual = None if shuffle == "byte" else shuffle
+                found = Compression("blosc", level, unusual, False, inner)
             case NumcodecsLz4():
                 found = Compression("lz4")
             case _ if step.name in FOREIGN_COMPRESSORS:

@@ -40,6 +40,7 @@ class LibraryArray(RegionBacking):
     def __init__(self, store: KeyStore, meta: ArrayMeta) -> None:
         self.label, self.layout = meta.label, meta.layout
         self._store, self._meta = store, meta
+        self._sizes = DecodedSizes(store, meta)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LibraryArray, (self._store, self._meta)
@@ -53,11 +54,7 @@ class LibraryArray(RegionBacking):
         return ""
 
     def weigh(self, box: Box) -> int | None:
-        return self._weights.total(self.layout.grid.touched(box))
-
-    @functools.cached_property
-    def _weights(self) -> "DecodedSizes":
-        return DecodedSizes(self._store, self._meta)
+        return self._sizes.total(self.layout.grid.touched(box))
 
     def read(self, box: Box, out: Values) -> None:
         with self._failing("decode", box):

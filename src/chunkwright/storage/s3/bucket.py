@@ -52,9 +52,8 @@ class Bucket(KeyStore):
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")
         self._bucket, _, self._prefix = url[5:].rstrip("/").partition("/")
-        if not re.fullmatch(r"[\w.-]+", self._bucket) or (
-            self._prefix and not is_key(self._prefix)
-        ):
+        escapes = self._prefix and not is_key(self._prefix)
+        if escapes or not re.fullmatch(r"[\w.-]+", self._bucket):
             raise OptionError(f"{url!r} is no place on S3. Write s3://BUCKET/PATH, without '..'.")
 
     def __reduce__(self) -> tuple[Any, ...]:
