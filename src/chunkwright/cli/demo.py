@@ -15,5 +15,5 @@ def run(arguments: argparse.Namespace) -> int:
     from chunkwright.storage.locations import location_of
 
     location = None if arguments.file is None else location_of(arguments.file)
-    show(demonstrate(location, scratch=arguments.scratch, progress=True), as_json=arguments.json)
+    show(demonstrate(location, scratch=arguments.scratch), as_json=arguments.json)
     return 0

@@ -80,7 +80,7 @@ class Demonstration:
         )
 
 
-def demonstrate(location: str | None, *, scratch: str | None, progress: bool) -> Demonstration:
+def demonstrate(location: str | None, *, scratch: str | None) -> Demonstration:
     try:
         folder = tempfile.TemporaryDirectory(prefix="chunkwright-", dir=scratch)
     except OSError as error:
@@ -96,7 +96,7 @@ def demonstrate(location: str | None, *, scratch: str | None, progress: bool) ->
             suffix = {"zarr": ".zarr", "netc": ".nc", "hdf5": ".h5"}[tree.format[:4]]
             target = os.path.join(folder.name, f"series{suffix}")
             report = rechunk(
-                source, target, reads=[{dim: -1}], arrays=[path], verify=True, progress=progress
+                source, target, reads=[{dim: -1}], arrays=[path], verify=True, progress=True
             )
             box = tuple(length if each == axis else 1 for each, length in enumerate(spec.shape))
             with closing(open_tree(target)) as copy:
@@ -150,7 +150,6 @@ def _write_field(location: str) -> str:
         )
         for day in range(steps):
             season = lat[:, None] / 9 * math.sin(2 * math.pi * day / 365)
-            t2m[day] = (
-                np.round((climate + season + random.normal(0, 0.3, climate.shape)) * 128) / 128
-            )
+            noise = random.normal(0, 0.3, climate.shape)
+            t2m[day] = np.round((climate + season + noise) * 128) / 128
     return location

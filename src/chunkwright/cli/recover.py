@@ -39,8 +39,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from chunkwright.formats.opening import recover
 
-    show(
-        _Report(arguments.file, recover(arguments.file, force=arguments.force)),
-        as_json=arguments.json,
-    )
+    actions = recover(arguments.file, force=arguments.force)
+    show(_Report(arguments.file, actions), as_json=arguments.json)
     return 0

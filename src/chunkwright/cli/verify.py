@@ -29,10 +29,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from chunkwright.comparing.verify import verify_locations
-    from chunkwright.storage.locations import location_of
 
     report = verify_locations(
-        [location_of(each) for each in (arguments.first, arguments.second) if each is not None],
+        arguments.first,
+        arguments.second,
         memory=arguments.memory,
         threads=arguments.threads,
         scratch=arguments.scratch,

@@ -4,10 +4,12 @@ import os
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from chunkwright.comparing.values import Budget, check_values, compare_values
 from chunkwright.engine.progress import Progress
+from chunkwright.engine.transfer import Advance
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import CorruptError
 from chunkwright.formats.comparison.structure import check_structure, compare_structure
@@ -102,44 +104,32 @@ def verify(
     the system's folder for temporary files.
     """
     return verify_locations(
-        [location_of(each) for each in (a, b) if each is not None],
-        memory=memory,
-        threads=threads,
-        scratch=None if scratch is None else location_of(scratch),
-        progress=progress,
+        a, b, memory=memory, threads=threads, scratch=scratch, progress=progress
     )
 
 
 def verify_locations(
-    locations: list[str],
-    *,
+    *paths: _Path | None,
     memory: int | str | None,
     threads: int | None,
-    scratch: str | None,
+    scratch: _Path | None,
     progress: bool,
     whole_process: bool = False,
 ) -> Verification:
     """Open and verify. With `whole_process`, `memory` also counts what the process holds."""
+    locations = [location_of(each) for each in paths if each is not None]
+    folder = tempfile.gettempdir() if scratch is None else location_of(scratch)
     with ExitStack() as stack:
         trees = [stack.enter_context(closing(open_tree(each))) for each in locations]
         held = resident_nbytes() if whole_process else 0
-        return compare_trees(
-            *trees, memory=memory, held=held, threads=threads, scratch=scratch, progress=progress
-        )
+        nbytes = held + default_budget() if memory is None else parse_size(memory, option="memory")
+        return compare_trees(trees, Workers(threads), Budget(nbytes, held, folder), progress)
 
 
 def compare_trees(
-    *trees: Tree,
-    memory: int | str | None = None,
-    held: int = 0,
-    threads: int | None = None,
-    scratch: str | None = None,
-    progress: bool = False,
+    trees: list[Tree], workers: Workers, budget: Budget, progress: bool
 ) -> Verification:
-    """Do `verify` for one open tree or two. `held` bytes of `memory` are taken already."""
-    workers = Workers(threads)
-    nbytes = held + default_budget() if memory is None else parse_size(memory, option="memory")
-    budget = Budget(nbytes, held, tempfile.gettempdir() if scratch is None else scratch)
+    """Do `verify` for one open tree or two."""
     differences: list[Difference] = []
     notes, sizes = [], []
     weights = _weights(trees[0]) if progress else {}
@@ -152,24 +142,21 @@ def compare_trees(
             elif isinstance(item, EqualValues):
                 sizes.append(item.nbytes)
             else:
-                weight = weights.get(item.path, 0)
-                found, read_nbytes = _read(item, workers, budget, bar, weight)
+                advance = partial(_advance, bar, weights.get(item.path, 0))
+                found, read_nbytes = _read(item, workers, budget, advance)
                 differences += found
                 sizes.append(read_nbytes)
     locations = tuple(tree.location for tree in trees)
     return Verification(locations, tuple(differences), tuple(notes), len(sizes), sum(sizes))
 
 
-def _read(
-    item: ValuesToCompare | ValuesToCheck,
-    workers: Workers,
-    budget: Budget,
-    bar: Progress,
-    weight: int,
-) -> tuple[list[Difference], int]:
-    def advance(fraction: float) -> None:
-        bar.advance(round(fraction * weight))
+def _advance(bar: Progress, weight: int, fraction: float) -> None:
+    bar.advance(round(fraction * weight))
 
+
+def _read(
+    item: ValuesToCompare | ValuesToCheck, workers: Workers, budget: Budget, advance: Advance
+) -> tuple[list[Difference], int]:
     try:
         if isinstance(item, ValuesToCompare):
             return compare_values(item, workers, budget, advance)

@@ -12,7 +12,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from chunkwright.copying.plan import Resources
@@ -48,17 +48,15 @@ def connect(request: CopyRequest) -> Iterator["Cluster"]:
         yield Cluster(client, _worker_resources(client, request))
 
 
-@contextmanager
-def _client(executor: Any) -> Iterator[Any]:
-    """Give a client, from itself or from its scheduler's address."""
+def _client(executor: Any) -> AbstractContextManager[Any]:
+    """A client, from itself or from its scheduler's address. Only one made here is closed."""
     if not isinstance(executor, str):
         if not (hasattr(executor, "submit") and hasattr(executor, "nthreads")):
             raise WrongTypeError(
                 f"executor={executor!r:.60} is not a Dask client. Pass a distributed.Client, or a "
                 "scheduler's address. On one machine, leave it out: threads are used anyway."
             )
-        yield executor
-        return
+        return nullcontext(executor)
     try:
         from distributed import Client
     except ImportError:
@@ -66,13 +64,11 @@ def _client(executor: Any) -> Iterator[Any]:
             "a cluster needs Dask. Install chunkwright's 'dask' extra."
         ) from None
     try:
-        client = Client(executor, timeout=10, set_as_default=False)
+        return Client(executor, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
         raise FileError(
             f"cannot reach a Dask scheduler at {executor!r}: {error}. Check the address."
         ) from None
-    with client:
-        yield client
 
 
 def _worker_resources(client: Any, request: CopyRequest) -> Resources:
@@ -124,12 +120,8 @@ class Cluster:
             share = 1.0
             if strategy.read_block is not None:
                 incoming, share = Grid(transfer.shape, strategy.read_block), 0.6
-                self._each(
-                    spill_block,
-                    assignment,
-                    incoming.pieces(),
-                    lambda _: advance(0.4 / incoming.count),
-                )
+                step = (1 - share) / incoming.count
+                self._each(spill_block, assignment, incoming.pieces(), lambda _: advance(step))
 
             def receive(parcels: Any) -> None:
                 for coords, encoded in parcels:

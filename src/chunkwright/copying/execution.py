@@ -1,5 +1,6 @@
 """Execute a plan: its writer builds the target, and hands each array here to be moved."""
 
+from tempfile import gettempdir
 from typing import TYPE_CHECKING
 
 from chunkwright.commit.publish import check_precondition, publishing_only_if
@@ -101,19 +102,13 @@ class Execution:
         return Transfer(reading, writing, blank=not dense, finished=finished)
 
     def _verify(self, copy: Tree) -> None:
+        from chunkwright.comparing.values import Budget
         from chunkwright.comparing.verify import compare_trees
 
         self._progress.close()  # The comparison has a bar of its own.
-        resources = self._plan.local
-        verification = compare_trees(
-            self._source.tree,
-            copy,
-            memory=resources.memory_nbytes,
-            held=resources.held_nbytes,
-            threads=resources.threads,
-            scratch=resources.scratch,
-            progress=self._request.progress,
-        )
+        local, trees = self._plan.local, [self._source.tree, copy]
+        budget = Budget(local.memory_nbytes, local.held_nbytes, local.scratch or gettempdir())
+        verification = compare_trees(trees, Workers(local.threads), budget, self._request.progress)
         if not verification:
             raise FileError(
                 f"the copy differs from its source, so it was not published.\n{verification}"

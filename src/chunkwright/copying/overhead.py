@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -41,11 +41,6 @@ _KEPT_NBYTES = 8 * KiB
 _ITEM_NBYTES = 80
 _JSON_ITEM_NBYTES = 220
 """A number or a string as a Python object, and as a line of two documents."""
-
-
-class _Weight(NamedTuple):
-    items: int
-    nbytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,18 +110,19 @@ def _readable(source: Tree, path: str) -> list[Any]:
     return values
 
 
-def _weigh(value: Any) -> _Weight:
+def _weigh(value: Any) -> tuple[int, int]:
+    """Count the numbers and strings in a value, and their bytes."""
     if isinstance(value, str | bytes):
-        return _Weight(1, len(value))
+        return 1, len(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return _Weight(value.size, value.nbytes)
+        return value.size, value.nbytes
     if isinstance(value, np.ndarray):
         value = value.ravel().tolist()
     elif isinstance(value, Mapping):
         value = [*value, *value.values()]
     if not isinstance(value, list | tuple):
-        return _Weight(1, 8)
+        return 1, 8
     items = nbytes = 0
-    for weight in map(_weigh, value):
-        items, nbytes = items + weight.items, nbytes + weight.nbytes
-    return _Weight(items, nbytes)
+    for more_items, more_nbytes in map(_weigh, value):
+        items, nbytes = items + more_items, nbytes + more_nbytes
+    return items, nbytes

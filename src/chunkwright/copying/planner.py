@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,7 @@ _SLAB_NBYTES = 64 * KiB
 _SCHEMA = "a schema"
 
 _Ends = tuple[Blueprint, Blueprint]
+_Solution = tuple[TransferProblem, Strategy]
 
 
 def plan_copy(
@@ -136,23 +137,19 @@ def _recompressed(
     return replace(relayout, compression=compression)
 
 
+@dataclass
 class _Planner:
     """Chooses where each array's values move, and by which strategy."""
 
-    def __init__(
-        self,
-        location: str,
-        local: Resources,
-        cluster: Resources | None,
-        count_stored: Callable[[str], int] | None,
-    ) -> None:
-        self._location, self._local, self._cluster = location, local, cluster
-        self._count_stored = count_stored
-        self._solved: dict[tuple[TransferProblem, Resources], tuple[TransferProblem, Strategy]] = {}
+    location: str
+    local: Resources
+    cluster: Resources | None
+    count_stored: Callable[[str], int] | None
+    _solved: dict[tuple[TransferProblem, Resources], _Solution] = field(default_factory=dict)
 
     def array(self, path: str, old: ArraySpec, new: ArraySpec, ends: _Ends | None) -> ArrayCopy:
-        cluster = self._cluster if ends and _suits_cluster(*ends) else None
-        resources = cluster or self._local
+        cluster = self.cluster if ends and _suits_cluster(*ends) else None
+        resources = cluster or self.local
         problem = _as_stored(old) if ends is None else self._problem(path, ends, resources)
         if ends and cluster:
             returned = not ends[1].concurrent_stores
@@ -167,7 +164,7 @@ class _Planner:
         sparse, count = fills_agree(source.fill, target.fill), source.grid.count
         spillable = resources.scratch is not None
         problem = problem_of("", *ends, count, sparse=sparse, spillable=spillable)
-        if self._count_stored is None:
+        if self.count_stored is None:
             # A schema is planned as for a cluster's workers, which hold no list of chunks.
             return replace(problem, indexed=False)
         few = count <= _FEW_CHUNKS and source.nbytes <= _FEW_NBYTES
@@ -176,10 +173,10 @@ class _Planner:
         if problem.source.shard_chunks > _LARGE_SHARD_CHUNKS:
             # Counting reads the index of a shard, so that must fit.
             self._strategy(path, replace(problem, stored=0), resources)
-        return replace(problem, stored=self._count_stored(path))
+        return replace(problem, stored=self.count_stored(path))
 
     def _strategy(self, path: str, problem: TransferProblem, resources: Resources) -> Strategy:
-        label = repr(path) if self._count_stored is None else f"{path!r} in {self._location!r}"
+        label = repr(path) if self.count_stored is None else f"{path!r} in {self.location!r}"
         return resources.strategy(replace(problem, label=label))
 
 

@@ -97,7 +97,10 @@ class CopyRequest:
                     f"{self.target!r} is both the target and one of the files to join. "
                     "Choose a name that the sources' pattern does not match."
                 )
-        if self.shape_options.get("appends") and not self.overwrite and self._target_exists():
+        if self.overwrite:
+            return
+        exists = has_remote_store if is_remote(self.target) else os.path.exists
+        if self.shape_options.get("appends") and exists(self.target):
             raise ExistsError(
                 errno.EEXIST,
                 f"{self.target!r} exists, and nothing was added to it: appends= (--append) only "
@@ -105,11 +108,8 @@ class CopyRequest:
                 "update`, which this release lacks. In Python, open it with cw.open(path, 'r+') "
                 "and call append on each array.",
             )
-        if os.path.exists(target) and not self.overwrite:
+        if os.path.exists(target):
             raise ExistsError(
                 errno.EEXIST,
                 f"{self.target!r} exists. To replace it, use overwrite=True (--overwrite).",
             )
-
-    def _target_exists(self) -> bool:
-        return (has_remote_store if is_remote(self.target) else os.path.exists)(self.target)

@@ -7,7 +7,7 @@ finished work. All that is recorded is which job it belongs to.
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any, Protocol, cast
 
@@ -55,17 +55,15 @@ class Resumption:
         found = {place(name): stamp.digest for name, stamp in source.inputs.items() if stamp}
         record = {
             "version": RECORD_VERSION,
-            "source": _digest(iter(found.items())),
+            "source": _digest(found.items()),
             "options": _digest(_layouts(plan)),
             "boot": boot_id(),
         }
         earlier = self._earlier(record) if resume else None
         self._resuming = earlier is not None
         # Chunks are synced only when the store is published, so a power cut may have torn some.
-        rebooted = earlier is not None and (
-            not record["boot"] or earlier.get("boot") != record["boot"]
-        )
-        self._distrusted = rebooted and not self._store.remote
+        same_boot = earlier is None or (record["boot"] and earlier.get("boot") == record["boot"])
+        self._distrusted = not (same_boot or self._store.remote)
         if resume and earlier is None:
             tree.transaction.rollback()
             self._store, _ = cast("_Store", tree).notes
@@ -118,10 +116,8 @@ class Resumption:
             return False
         if not isinstance(self._store, Folder):
             return True
-        begun_ns, own = (
-            os.stat(self._store.path(self._key)).st_ctime_ns,
-            {*map(place, self._sources)},
-        )
+        begun_ns = os.stat(self._store.path(self._key)).st_ctime_ns
+        own = set(map(place, self._sources))
         linked = (name for name, stamp in self._inputs.items() if stamp and place(name) not in own)
         return all(os.stat(name).st_ctime_ns <= begun_ns for name in linked)
 
@@ -160,7 +156,7 @@ def _states(location: str) -> Iterator[object]:
         yield [path, status.st_size, status.st_mtime_ns]
 
 
-def _digest(items: Iterator[object]) -> str:
+def _digest(items: Iterable[object]) -> str:
     digest = hashlib.sha256()
     for item in items:
         digest.update(json.dumps(item).encode())

@@ -25,7 +25,15 @@ class Blueprints:
 
     def __call__(self, path: str, spec: ArraySpec) -> Blueprint:
         label = f"{path!r} in {self._location!r}"
-        return (self._zarr if self._format.startswith("zarr") else self._hdf5)(spec, label)
+        to_zarr = self._format.startswith("zarr")
+        trial = self._zarr if to_zarr else self._hdf5
+        if spec.dtype.hasobject or spec.dtype.metadata or (to_zarr and _may_warn(spec)):
+            return trial(spec, label)
+        # Specs are equal whatever their fills.
+        kind = spec, b"" if spec.fill_value is None else np.asarray(spec.fill_value).tobytes()
+        if kind not in self._tried:
+            self._tried[kind] = trial(spec, label)
+        return self._tried[kind]
 
     def _zarr(self, spec: ArraySpec, label: str) -> Blueprint:
         from chunkwright.formats.zarr.encoding import array_document
@@ -44,16 +52,17 @@ class Blueprints:
             from chunkwright.formats.netcdf.defining import stored_spec
 
             spec = stored_spec(spec, label)
-        if spec.dtype.hasobject or spec.dtype.metadata:
-            return self._trials.blueprint(spec, label)
-        # Specs are equal whatever their fills.
-        kind = spec, b"" if spec.fill_value is None else np.asarray(spec.fill_value).tobytes()
-        if kind not in self._tried:
-            self._tried[kind] = self._trials.blueprint(spec, label)
-        return self._tried[kind]
+        return self._trials.blueprint(spec, label)
 
     @cached_property
     def _trials(self) -> "Trials":
         from chunkwright.formats.hdf5.create import Trials
 
         return Trials()
+
+
+def _may_warn(spec: ArraySpec) -> bool:
+    """Whether Zarr may store it otherwise than is asked. That is told of each array by name."""
+    codec = spec.compression
+    standard = codec is None or (codec.name in ("gzip", "zstd") and not codec.foreign)
+    return not standard or spec.encoding is not None or spec.dtype.names is not None

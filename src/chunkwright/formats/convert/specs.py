@@ -7,7 +7,7 @@ import numpy as np
 
 from chunkwright.cf.fills import declared_mask, xarray_opens
 from chunkwright.errors import UnsupportedError
-from chunkwright.formats.convert.cf_tree import CfTree, cf_view, is_zarr_format, original_dtype
+from chunkwright.formats.convert.cf_tree import CfTree, is_zarr_format, original_dtype
 from chunkwright.formats.convert.records import (
     MAX_COLUMNS,
     DType,
@@ -90,21 +90,18 @@ def type_attrs(dtype: np.dtype[Any], target_format: Format) -> dict[str, Any]:
     return not_a_time | {"units": units, "calendar": "proleptic_gregorian"}
 
 
-def target_spec(source: Tree, path: str, target_format: Format, relayout: Relayout) -> ArraySpec:
-    """The spec of an array's copy. It raises if the target cannot hold the values."""
-    verbatim = is_verbatim(source, target_format)
-    view = source if verbatim else cf_view(source)
+def target_spec(view: Tree, path: str, target_format: Format, relayout: Relayout) -> ArraySpec:
+    """The spec of an array's copy, from a `cf_view`. It raises if the values would be lost."""
+    verbatim = is_verbatim(view, target_format)
     spec, description = view.spec(path), view.describe(path)
     if description.route == "unreadable" and not verbatim:
         raise UnsupportedError(
-            f"cannot convert {path!r} in {source.location!r}, as it cannot be decoded: "
+            f"cannot convert {path!r} in {view.location!r}, as it cannot be decoded: "
             f"{description.reason}. A copy to its own format carries it as it is."
         )
-    if is_valueless(spec):
-        return spec
     compression = relayout.compression
     if compression == "keep":
-        compression = _kept_compression(spec.compression, source.format, target_format)
+        compression = _kept_compression(spec.compression, view.format, target_format)
     stored = replace(spec, chunks=relayout.chunks, compression=compression, shards=relayout.shards)
     if verbatim:
         return stored
@@ -119,7 +116,7 @@ def target_spec(source: Tree, path: str, target_format: Format, relayout: Relayo
     dtype = target_dtype(dtype, target_format)
     if fault := _fault(dtype, target_format):
         raise UnsupportedError(
-            f"cannot convert {path!r} in {source.location!r}: {fault}, so its values would be "
+            f"cannot convert {path!r} in {view.location!r}: {fault}, so its values would be "
             "lost. Copy it to its own format instead."
         )
     attrs = {**view.attrs(path), **type_attrs(spec.dtype, target_format)}

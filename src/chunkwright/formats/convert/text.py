@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -27,21 +28,20 @@ class TextExtent:
     utf8: bool = True
 
 
+@dataclass
 class TextSurvey:
     """Measures an array's text. It reads the array once, when it is first asked."""
 
-    def __init__(self, tree: Tree, path: str) -> None:
-        self._tree, self._path = tree, path
-        self._extents: dict[str, TextExtent] | None = None
+    tree: Tree
+    path: str
 
     def extent(self, column: str = "") -> TextExtent:
         """The extent of one column. The items of an array in a record count as one."""
-        if self._extents is None:
-            self._extents = self._measure()
         return self._extents[_without_indices(column)]
 
-    def _measure(self) -> dict[str, TextExtent]:
-        backing = self._tree.backing(self._path, library=True)
+    @cached_property
+    def _extents(self) -> dict[str, TextExtent]:
+        backing = self.tree.backing(self.path, library=True)
         assert isinstance(backing, RegionBacking)
         extents: dict[str, TextExtent] = defaultdict(TextExtent)
         _include(backing.layout.fill, extents)

@@ -46,13 +46,8 @@ def hdf5_attrs(
             value = declared_mask(attrs, dtype)
             loss = NO_CELL if value is None else None
         else:
-            is_untyped = type(value) in (int, float, list)
-            if (
-                is_untyped
-                and name in _OF_THE_ARRAYS_TYPE
-                and dtype is not None
-                and is_number(dtype)
-            ):
+            takes_type = name in _OF_THE_ARRAYS_TYPE and type(value) in (int, float, list)
+            if takes_type and dtype is not None and is_number(dtype):
                 value = with_type(value, dtype.str[1:])
             value, loss = _value(value, target_format)
         if loss:

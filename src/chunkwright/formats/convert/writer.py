@@ -91,7 +91,10 @@ class Conversion(CopyWriter):
 
         entries = list(self._view.walk(follow_links=follow_links))
         for entry in entries:
-            self._admit(entry, relayouts)
+            if entry.kind == "group":
+                self._nodes[entry.path] = None
+            elif entry.kind == "array":
+                self._admit_array(entry.path, relayouts.get(entry.path))
         self._paths = self._target_paths()
         self._links = [entry for entry in entries if entry.link and self._admit_link(entry)]
         self._note_unused_types(entries)
@@ -171,18 +174,12 @@ class Conversion(CopyWriter):
         for path, content in self._files.items():
             cast("ZarrTree", target).attach(path, content)
 
-    def _admit(self, entry: Entry, relayouts: Mapping[str, Relayout]) -> None:
-        path = entry.path
-        if entry.kind == "group":
-            self._nodes[path] = None
-        elif entry.kind == "array":
-            self._admit_array(path, relayouts.get(path))
-
     def _admit_link(self, entry: Entry) -> bool:
         """Whether a link or an alias can be made again. One that cannot is noted as a loss."""
         assert entry.link is not None
-        named = entry.link.target if entry.kind == "alias" else split(entry.path)[0]
-        kept = all(self._paths.get(path) == path for path in (named, split(entry.path)[0]))
+        parent = split(entry.path)[0]
+        named = entry.link.target if entry.kind == "alias" else parent
+        kept = all(self._paths.get(path) == path for path in (named, parent))
         if kept and entry.link != USER_DEFINED and carries_links(self._source.format, self.format):
             return True
         self._losses.add(_LINKS if entry.kind == "link" else _ALIASES, entry.path)

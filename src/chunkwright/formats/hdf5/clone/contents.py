@@ -92,14 +92,11 @@ class Contents:
         for path, identity, name in self._waiting:
             self._lost = 0
             old = open_at(self._roots[identity.file], identity.address)
-            with self._target.guard():
-                new = open_at(self._target.h5.id, self.addresses[identity])
             if name is None:
-                self._by_runs(path, old, new)
-            with self._target.guard():
-                if name is not None:
-                    self._attribute_of_references(old, new, name)
-                del new
+                self._array_of_references(path, old, self.addresses[identity])
+            else:
+                with self._target.guard():
+                    self._attribute_of_references(old, self.addresses[identity], name)
             # A dimension scale lists the arrays that use it, and is not told when one is deleted.
             if self._lost and name != b"REFERENCE_LIST":
                 holder = repr(path) if name is None else f"attribute {text(name)!r} of {path!r}"
@@ -114,8 +111,15 @@ class Contents:
             self._roots[identity.file] = h5g.open(node, b"/")
         self._waiting.append(_Waiting(path, identity, attribute))
 
-    def _attribute_of_references(self, old: ObjectID, new: ObjectID, name: bytes) -> None:
-        attribute = h5a.open(old, name)
+    def _array_of_references(self, path: str, old: h5d.DatasetID, address: int) -> None:
+        with self._target.guard():
+            new = open_at(self._target.h5.id, address)
+        self._by_runs(path, old, new)
+        with self._target.guard():
+            del new
+
+    def _attribute_of_references(self, old: ObjectID, address: int, name: bytes) -> None:
+        attribute, new = h5a.open(old, name), open_at(self._target.h5.id, address)
         type_id = attribute.get_type()
         with cells.attribute_cells(attribute, type_id) as values:
             self._repoint(old, type_id, values)

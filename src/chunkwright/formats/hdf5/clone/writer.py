@@ -53,6 +53,8 @@ from chunkwright.model.spec import Relayout
 from chunkwright.model.tree import Tree
 
 _NO_CHANGE = (None, Relayout(None), Relayout(None, None))
+_MOST_KEPT_STORAGES = 1024
+"""Each takes kilobytes in libhdf5, so those of further arrays are chosen again when needed."""
 
 
 class _Planned(NamedTuple):
@@ -62,6 +64,7 @@ class _Planned(NamedTuple):
     relayout: Relayout | None
     whole: bool
     """libhdf5 copies it in one call, with its attributes."""
+    storage: tuple[h5p.PropDCID, CopyMethod] | None = None
 
 
 class Clone(CopyWriter):
@@ -114,8 +117,8 @@ class Clone(CopyWriter):
         if self._follow_links:
             _require_sources(root, source.location)
         rebase, trials = Rebase(source.location, self._location), Trials()
-        paths = self._paths(root)
-        for visit in _visits(root, source.location, self._follow_links):
+        paths, follow_links = self._paths(root), self._follow_links
+        for visit in _visits(root, source.location, follow_links):
             if visit.node is None:
                 _rebased(visit, rebase, source.location)
             if visit.identity is None or not visit.is_new_array:
@@ -125,9 +128,13 @@ class Clone(CopyWriter):
             with translated("copy", source.label(path)):
                 old, relayout = _dataset(path, visit), relayouts.get(path)
                 relayout = None if relayout in _NO_CHANGE else relayout
-                whole = relayout is None and is_self_contained(old)
-                self._planned[visit.identity] = _Planned(path, relayout, whole)
-                if not whole and (ends := self._ends(old, relayout, rebase, trials)):
+                if relayout is None and is_self_contained(old):
+                    self._planned[visit.identity] = _Planned(path, None, whole=True)
+                    continue
+                dcpl, method = choose_storage(old, relayout, rebase, follow_links=follow_links)
+                storage = (dcpl, method) if len(self._planned) < _MOST_KEPT_STORAGES else None
+                self._planned[visit.identity] = _Planned(path, relayout, False, storage)
+                if method is CopyMethod.VALUES and (ends := self._ends(old, dcpl, trials)):
                     self.blueprints[path] = ends
 
     def _paths(self, root: h5g.GroupID) -> dict[ObjectId, str] | None:
@@ -141,11 +148,10 @@ class Clone(CopyWriter):
         return {identify(self._source.node(path).id): path for path in self.specs}
 
     def _ends(
-        self, old: SourceDataset, relayout: Relayout | None, rebase: Rebase, trials: Trials
+        self, old: SourceDataset, dcpl: h5p.PropDCID, trials: Trials
     ) -> tuple[Blueprint, Blueprint] | None:
         """The blueprints of an array and its copy, or None if no value will be decoded."""
-        dcpl, method = choose_storage(old, relayout, rebase, follow_links=self._follow_links)
-        if method is not CopyMethod.VALUES or holds_no_values(old):
+        if holds_no_values(old):
             return None
         plain = is_fixed_size(old.type)
         if not (plain or self.specs[old.path][0].dtype.hasobject):
@@ -251,11 +257,20 @@ class _Copier:
             self._types.clear()
 
     def _take(self, visit: Visit) -> None:
+        if len(self._groups) > visit.depth + 1:
+            with self._target.guard():
+                del self._groups[visit.depth + 1 :]
+        parent, lcpl = self._groups[-1], _link_properties(visit.info.cset)
+        if visit.is_new_array:
+            self._array(visit, parent, lcpl)
+            return
         with self._target.guard():
-            del self._groups[visit.depth + 1 :]
-            parent, lcpl = self._groups[-1], _link_properties(visit.info.cset)
             if visit.node is None:
-                self._link(visit, parent, lcpl)
+                file, target = _rebased(visit, self._rebase, self._source.location)
+                if file is None:
+                    parent.links.create_soft(visit.name, target, lcpl)
+                else:
+                    parent.links.create_external(visit.name, file, target, lcpl)
             elif isinstance(visit.node, h5t.TypeID):
                 h5o.link(self._stored_type(visit.path, visit.node), parent, visit.name, lcpl)
             elif visit.earlier is not None:
@@ -267,42 +282,32 @@ class _Copier:
                 gcpl = carry_order(old, h5p.create(h5p.GROUP_CREATE))
                 self._groups.append(h5g.create(parent, visit.name, lcpl, gcpl))
                 self._adopt(visit.path, visit.node, old, self._groups[-1])
-        if visit.is_new_array:
-            self._array(visit, parent, lcpl)
-
-    def _link(self, visit: Visit, parent: h5g.GroupID, lcpl: h5p.PropLCID) -> None:
-        file, target = _rebased(visit, self._rebase, self._source.location)
-        if file is None:
-            parent.links.create_soft(visit.name, target, lcpl)
-        else:
-            parent.links.create_external(visit.name, file, target, lcpl)
 
     def _array(self, visit: Visit, parent: h5g.GroupID, lcpl: h5p.PropLCID) -> None:
         assert visit.identity is not None
         if (planned := self._planned.get(visit.identity)) is None:
             # The tree hides it, as netCDF does a bare dimension, so the plan has no word on it.
-            self._remake(visit, _dataset(visit.path, visit), None, None, parent, lcpl)
+            self._remake(visit, _Planned(visit.path, None, whole=False), None, parent, lcpl)
             return
         if planned.whole:
             with self._target.guard():
                 h5o.copy(visit.node, b".", parent, visit.name, lcpl=lcpl)
                 self._contents.addresses[visit.identity] = parent.links.get_info(visit.name).u
         else:
-            old = _dataset(planned.path, visit)
-            self._remake(visit, old, planned.relayout, self._run, parent, lcpl)
+            self._remake(visit, planned, self._run, parent, lcpl)
         self._run.done(planned.path)
 
     def _remake(
         self,
         visit: Visit,
-        old: SourceDataset,
-        relayout: Relayout | None,
+        planned: _Planned,
         run: CopyRun | None,
         parent: h5g.GroupID,
         lcpl: h5p.PropLCID,
     ) -> None:
-        new_dcpl, method = choose_storage(
-            old, relayout, self._rebase, follow_links=self._follow_links
+        old = _dataset(planned.path, visit)
+        new_dcpl, method = planned.storage or choose_storage(
+            old, planned.relayout, self._rebase, follow_links=self._follow_links
         )
         with self._target.guard():
             self._match_format(old.id)
