@@ -12,7 +12,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from chunkwright.copying.plan import Resources
@@ -48,7 +48,7 @@ def connect(request: CopyRequest) -> Iterator["Cluster"]:
         yield Cluster(client, _worker_resources(client, request))
 
 
-def _client(executor: Any) -> AbstractContextManager[Any]:
+def _client(executor: Any) -> Any:
     """A client, from itself or from its scheduler's address. Only one made here is closed."""
     if not isinstance(executor, str):
         if not (hasattr(executor, "submit") and hasattr(executor, "nthreads")):

@@ -64,6 +64,10 @@ class Hdf5Based(Tree):
     def read_spec(self, path: str) -> ArraySpec:
         """Read an array's spec from the file. `spec` keeps it while the file cannot change."""
 
+    def stored_path(self, path: str) -> str:
+        """The path in the file of the object that the tree shows at `path`."""
+        return path
+
     def spec(self, path: str) -> ArraySpec:
         if self.writable:
             return self.read_spec(path)

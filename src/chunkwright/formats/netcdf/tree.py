@@ -79,7 +79,7 @@ class NetcdfTree(Hdf5Based, Participant):
         self._start()
 
     def node(self, path: str) -> Any:
-        return self._hdf5.node(self._stored(path))
+        return self._hdf5.node(self.stored_path(path))
 
     def kind(self, path: str) -> Kind | None:
         stored = self._find(path)
@@ -89,14 +89,14 @@ class NetcdfTree(Hdf5Based, Participant):
         return self._hdf5.is_link(path)
 
     def identity(self, path: str) -> Hashable:
-        return self._hdf5.identity(self._stored(path))
+        return self._hdf5.identity(self.stored_path(path))
 
     def children(self, path: str) -> list[str]:
         paths = (join(path, name) for name in self._hdf5.children(path))
         return [split(shown_path(each))[1] for each in paths if not self._is_hidden(each)]
 
     def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
-        top, *below = self._hdf5.entries(self._stored(path), follow_links=follow_links)
+        top, *below = self._hdf5.entries(self.stored_path(path), follow_links=follow_links)
         yield top._replace(path=path)
         yield from filter(None, map(self._shown, below))
 
@@ -116,7 +116,7 @@ class NetcdfTree(Hdf5Based, Participant):
     def read_spec(self, path: str) -> ArraySpec:
         variable = self._variable(path)
         dims = tuple(dim.name for dim in variable.dims) if variable else None
-        spec = self._hdf5.read_spec(self._stored(path), dims)
+        spec = self._hdf5.read_spec(self.stored_path(path), dims)
         spec = replace(spec, shape=self._shape(path, spec.shape))
         if spec.dtype.hasobject and is_text(spec.dtype):
             return replace(spec, dtype=TEXT, fill_value=as_cell(spec.fill_value, TEXT))
@@ -131,14 +131,14 @@ class NetcdfTree(Hdf5Based, Participant):
             return tuple(self._open(path).shape or ())
 
     def describe(self, path: str) -> Description:
-        description, extent = self._hdf5.describe(self._stored(path)), self.own_shape(path)
+        description, extent = self._hdf5.describe(self.stored_path(path)), self.own_shape(path)
         if description.route != "fast" or self._shape(path, extent) == extent:
             return description
         reason = "it is shorter than its unlimited dimension"
         return description._replace(route="library", reason=reason)
 
     def backing(self, path: str, *, library: bool = False) -> Backing:
-        backing = self._hdf5.backing(self._stored(path), library=library)
+        backing = self._hdf5.backing(self.stored_path(path), library=library)
         extent = backing.layout.shape
         if (shape := self._shape(path, extent)) == extent:
             return _decoded(backing)
@@ -152,10 +152,10 @@ class NetcdfTree(Hdf5Based, Participant):
         return Padded(inner, layout, partial(self._grown, path))
 
     def own_backing(self, path: str) -> Backing:
-        return _decoded(self._hdf5.backing(self._stored(path)))
+        return _decoded(self._hdf5.backing(self.stored_path(path)))
 
     def raw_backing(self, path: str) -> Backing:
-        return self._hdf5.raw_backing(self._stored(path))
+        return self._hdf5.raw_backing(self.stored_path(path))
 
     def adopt_linked(self, copy: h5py.File) -> None:
         """Renumber the dimensions that came from other files, each of which counts from 0."""
@@ -188,10 +188,10 @@ class NetcdfTree(Hdf5Based, Participant):
             if self._classic:
                 action = f"store {value!r:.60} as the attribute {name!r} of {label}"
                 stored = classic_attribute(stored, action)
-        self._hdf5.set_attr(self._stored(path), name, stored)
+        self._hdf5.set_attr(self.stored_path(path), name, stored)
 
     def delete_attr(self, path: str, name: str) -> None:
-        self._hdf5.delete_attr(self._stored(path), name)
+        self._hdf5.delete_attr(self.stored_path(path), name)
 
     def create_dimension(self, path: str, name: str, dimension: Dimension) -> None:
         check_name(name, f"a dimension in {self.location!r}")
@@ -222,7 +222,7 @@ class NetcdfTree(Hdf5Based, Participant):
         with self.file.guard(), translated("resize", self.label(path)):
             if self._attachments.pending and is_costly(self.node(path), shape):
                 self.before_commit()  # They name the dataset, which may be replaced.
-        self._hdf5.resize(self._stored(path), shape)
+        self._hdf5.resize(self.stored_path(path), shape)
         if variable is not None:
             self._catalog.resize(variable, shape)
 
@@ -301,7 +301,7 @@ class NetcdfTree(Hdf5Based, Participant):
         """The variable at `path`. What a link leads to counts if all its axes have scales."""
         if variable := self._catalog.variables.get(path):
             return variable
-        catalog, stored = self._catalog_of(self._stored(path))
+        catalog, stored = self._catalog_of(self.stored_path(path))
         variable = catalog.variables.get(shown_path(stored))
         return None if variable is None or any(dim.phony for dim in variable.dims) else variable
 
@@ -343,13 +343,13 @@ class NetcdfTree(Hdf5Based, Participant):
             self._found[path] = stored
         return stored
 
-    def _stored(self, path: str) -> str:
+    def stored_path(self, path: str) -> str:
         if (stored := self._find(path)) is None:
             raise MissingObjectError(f"there is no {self.label(path)}")
         return stored
 
     def _open(self, path: str) -> Any:
-        return self._hdf5.open(self._stored(path))
+        return self._hdf5.open(self.stored_path(path))
 
     def _shape(self, path: str, extent: Shape) -> Shape:
         """A variable's shape. Most can be seen to be whole without reading the catalog."""
@@ -364,7 +364,7 @@ class NetcdfTree(Hdf5Based, Participant):
         return extent if variable is None or len(variable.dims) != len(extent) else variable.shape
 
     def _regions(self, path: str) -> RegionBacking:
-        backing = _decoded(self._hdf5.backing(self._stored(path), library=True))
+        backing = _decoded(self._hdf5.backing(self.stored_path(path), library=True))
         assert isinstance(backing, RegionBacking)
         return backing
 
@@ -398,7 +398,7 @@ class NetcdfTree(Hdf5Based, Participant):
                 definer.recreate_variable(path, replace(spec, shape=self._shape(path, spec.shape)))
                 for name, value in attrs.items():
                     stored = storable(value, name, self.label(path))
-                    self._hdf5.set_attr(self._stored(path), name, stored)
+                    self._hdf5.set_attr(self.stored_path(path), name, stored)
             elif spec.chunks and node.get_num_chunks() < Grid(spec.shape, spec.chunks).count:
                 warn(
                     f"{self.label(path)} has values already, so its unwritten cells keep netCDF's "

@@ -117,13 +117,13 @@ class Clone(CopyWriter):
         if self._follow_links:
             _require_sources(root, source.location)
         rebase, trials = Rebase(source.location, self._location), Trials()
-        paths, follow_links = self._paths(root), self._follow_links
+        path_of, follow_links = self._namer(root), self._follow_links
         for visit in _visits(root, source.location, follow_links):
             if visit.node is None:
                 _rebased(visit, rebase, source.location)
             if visit.identity is None or not visit.is_new_array:
                 continue
-            if (path := visit.path if paths is None else paths.get(visit.identity)) is None:
+            if (path := path_of(visit)) is None:
                 continue
             with translated("copy", source.label(path)):
                 old, relayout = _dataset(path, visit), relayouts.get(path)
@@ -137,15 +137,15 @@ class Clone(CopyWriter):
                 if method is CopyMethod.VALUES and (ends := self._ends(old, dcpl, trials)):
                     self.blueprints[path] = ends
 
-    def _paths(self, root: h5g.GroupID) -> dict[ObjectId, str] | None:
-        """The tree's name for each of its arrays, or None where that is the first in the file.
-
-        netCDF renames some datasets and hides others.
-        """
-        if self._source.format == "hdf5" and not self._follow_links:
-            return None
-        identify = ObjectIds(root, self._source.location)
-        return {identify(self._source.node(path).id): path for path in self.specs}
+    def _namer(self, root: h5g.GroupID) -> Callable[[Visit], str | None]:
+        """Gives the tree's name for a dataset. netCDF renames some, and hides others."""
+        source = self._source
+        if not self._follow_links:
+            by_path = {source.stored_path(path): path for path in self.specs}
+            return lambda visit: by_path.get(visit.path)
+        identify = ObjectIds(root, source.location)
+        by_id = {identify(source.node(path).id): path for path in self.specs}
+        return lambda visit: visit.identity and by_id.get(visit.identity)
 
     def _ends(
         self, old: SourceDataset, dcpl: h5p.PropDCID, trials: Trials
