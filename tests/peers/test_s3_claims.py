@@ -133,6 +133,16 @@ def test_replacing_a_store_spares_a_file_that_appeared_meanwhile(s3):
     assert s3.listing() == ["a/c/0", "a/c/1", "a/notes.txt", "a/zarr.json", "zarr.json"]
 
 
+@pytest.mark.parametrize("key", ["a/c/0", "late/zarr.json"])
+def test_a_store_that_was_changed_meanwhile_is_not_replaced(s3, key):
+    upload(s3.url)
+    before = s3.listing()
+    with pytest.raises(BusyError, match="changed it meanwhile"), cw.open(s3.url, "w") as file:
+        file.create_array("b", data=VALUES)
+        s3.client().put(key, b"theirs")
+    assert s3.listing() == sorted({*before, key})
+
+
 def test_a_failed_job_spares_a_store_that_appeared_below_it(s3):
     with pytest.raises(KeyboardInterrupt), cw.open(s3.url, "x") as file:
         file["a"] = VALUES

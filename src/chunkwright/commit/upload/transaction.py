@@ -12,7 +12,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from chunkwright.commit.publish import exists_already
+from chunkwright.commit.publish import changed_meanwhile, exists_already
 from chunkwright.commit.store import StoreFormat, StoreTransaction
 from chunkwright.commit.upload.claim import MARKER, Claim, ClaimedBucket, read_upload_record
 from chunkwright.errors import (
@@ -65,6 +65,7 @@ class UploadTransaction(StoreTransaction):
             if not (resumable and earlier == state):
                 upload.discard_unpublished()
             claim.enter(state)
+            self._replaced = upload.stamp() if state == "aside" else 0
         except BaseException:
             upload.abandon(keep=claim.marker.state != "idle")
             raise
@@ -89,6 +90,8 @@ class UploadTransaction(StoreTransaction):
         if not direct:
             upload.route("aside", overwrite=True)
             sizes = upload.check_replacement()
+            if upload.stamp() != self._replaced:
+                raise changed_meanwhile(self.location, created=False)
         # From here on the new store is whole, and no failure may take it away.
         self._finalizer.detach()
         try:
@@ -169,6 +172,11 @@ class _Upload:
             raise format.foreign(bucket.location)
         _check_deletable(bucket, format.node_names[:1])
         return "aside"
+
+    def stamp(self) -> int:
+        """A hash, good in this process, of the objects that `replace` would delete."""
+        states = (each for each in self._bucket.states("") if not _is_work(each[0]))
+        return sum(hash(each) for each in states if self._is_of_format(each[0]))
 
     def waves(self, keys: Iterable[str]) -> list[list[str]]:
         """Groups of keys to write one after another, with the top's own metadata last."""
