@@ -284,3 +284,16 @@ def test_notes_take_a_new_version_only_if_they_need_it_and_yield_to_later_change
     convert(tmp_path / "a.zarr", tmp_path / "b.h5")
     with h5py.File(tmp_path / "b.h5") as file:
         assert (file.attrs["a"], plain(file["g/v"][...])) == ("longer now", plain(rows))
+
+
+def test_cells_too_large_for_an_hdf5_fill_are_converted_and_joined(tmp_path):
+    text = np.array([b"a" * 70_000, b"b"])
+    records = np.array([(text[0], 1), (b"", 2)], [("a", text.dtype), ("n", "i2")])
+    source = write_hdf5(tmp_path / "a.h5", {"text": text, "records": records})
+    convert(source, tmp_path / "a.zarr")
+    convert(tmp_path / "a.zarr", tmp_path / "b.h5")
+    convert(tmp_path / "a.zarr", tmp_path / "b.nc")
+    assert_same_arrays(source, tmp_path / "b.h5")
+    convert([source, tmp_path / "b.h5"], tmp_path / "both.h5", concat=0)
+    with h5py.File(tmp_path / "both.h5") as file:
+        assert file["text"][:].tolist() == text.tolist() * 2

@@ -21,6 +21,8 @@ from chunkwright.model.spec import ArraySpec
 
 _MOST_FILLED_TEXTS = 2**24
 """A larger array of text is surely meant to be sparse."""
+_LARGE_CELL_NBYTES = 2**15
+"""A fill must fit a header message of 64 KiB. For large cells, zeros are left to the default."""
 
 
 def create_dataset(
@@ -44,6 +46,9 @@ def create_dataset(
             dcpl.set_alloc_time(h5d.ALLOC_TIME_EARLY)
         layout = {"chunks": chunks, "maxshape": limits}
     fill = spec.fill_value
+    is_large = dtype.itemsize > _LARGE_CELL_NBYTES and not dtype.hasobject
+    if is_large and fill is not None and not any(np.asarray(fill, dtype.base).tobytes()):
+        fill = None
     if dtype.shape and fill is not None:
         # h5py would take the items of an array type for several fills.
         if not dtype.hasobject:
