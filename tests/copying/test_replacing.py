@@ -163,6 +163,14 @@ def test_a_damaged_store_with_a_file_browsers_litter_is_replaced():
     assert list(zarr.open_group("a.zarr", mode="r")) == []
 
 
+@pytest.mark.parametrize("name", ["._x", "x/._zarr.json", "x/c/._0", "desktop.ini", ".directory"])
+def test_what_desktops_leave_in_a_store_does_not_stop_its_replacement(name):
+    store("a.zarr")
+    Path("a.zarr", name).write_bytes(b"\0\5\26\7")
+    cw.open("a.zarr", "w").close()
+    assert list(zarr.open_group("a.zarr", mode="r")) == []
+
+
 def acl(user):
     """All rights for the owner and for `user`, and none for the group or others."""
     entries = [(1, 7, -1), (2, 7, user), (4, 0, -1), (16, 7, -1), (32, 0, -1)]

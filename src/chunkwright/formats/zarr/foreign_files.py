@@ -16,8 +16,11 @@ from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import WORK, KeyStore, under
 
 _CHUNK_KEY = re.compile(r"(?:c|[0-9]+)(?:[./][0-9]+)*")
-_LITTER = re.compile(r"(?:^|/)(?:\.DS_Store|Thumbs\.db|[^/]*\.[0-9a-f]{32}\.partial)$")
-"""What file browsers, and a zarr-python that was killed, leave behind."""
+_LITTER = re.compile(
+    r"(?:^|/)(?:\.DS_Store|\.directory|Thumbs\.db|[Dd]esktop\.ini|[^/]*\.[0-9a-f]{32}\.partial"
+    r"|\._[^/]+)$"
+)
+"""What file browsers, macOS on a foreign disk, and a zarr-python that was killed leave behind."""
 
 _OUR_FOLDERS = (WORK, ".cw-new", ".cw-old")
 
