@@ -301,7 +301,8 @@ class Custody:
             raise FileError(
                 errno.ESTALE,
                 f"cannot write {self._location!r}: another program has changed or recovered it "
-                "while it was open here. What was not yet committed is dropped. Open it again.",
+                "while it was open here (`touch` counts). What was not yet committed is dropped. "
+                "Open it again.",
             )
 
     def check_names(self) -> None:
