@@ -31,6 +31,16 @@ def test_text_that_suddenly_grows_long(tmp_path):
         assert file["s"][::1500].tolist() == ["short"] * 6 + [long] * 2
 
 
+def test_a_join_of_long_text(tmp_path):
+    parts, long = [tmp_path / "a.h5", tmp_path / "b.h5"], "x" * 40_000
+    for part in parts:
+        with h5py.File(part, "w") as file:
+            file.create_dataset("s", (2000,), h5py.string_dtype(), chunks=(2000,))[:] = long
+    rechunk_within(120, *parts, tmp_path / "both.h5", "--concat", "0", "--chunks", "100")
+    with h5py.File(tmp_path / "both.h5") as file:
+        assert file["s"].asstr()[1999::1000].tolist() == [long] * 3
+
+
 def test_large_attributes(tmp_path):
     source = tmp_path / "a.h5"
     with h5py.File(source, "w", libver="latest") as file:

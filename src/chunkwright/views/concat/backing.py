@@ -62,6 +62,7 @@ class Piece(NamedTuple):
     fill: bytes = b""
     stored_count: int = 0
     remote: bool = False
+    splits_chunks: bool = False
     values: Values | None = None
     chunks: Encoded | None = None
     """All values, and all chunks in row-major order, where they are small enough to be kept."""
@@ -209,31 +210,49 @@ class JoinedRegions(RegionBacking):
         self.label = f"{array.path!r} in {len(array.pieces)} joined files"
         self.layout, self._array = layout, array
         self.pieces = [piece for piece in array.pieces if piece.length]
+        self.splits_chunks = all(piece.splits_chunks for piece in self.pieces)
         self.starts = [0, *itertools.accumulate(piece.length for piece in self.pieces)]
 
+    def weigh(self, box: Box) -> int | None:
+        total = 0
+        for piece, _, own in self._reached(box):
+            if piece.values is None and not piece.absent:
+                with self._array.pool.borrow(self._array.path, piece) as access:
+                    backing = access.backing
+                    weight = backing.weigh(own) if isinstance(backing, RegionBacking) else None
+                if weight is None:
+                    return None
+                total += weight
+        return total
+
     def read(self, box: Box, out: Values) -> None:
-        axis = self._array.axis
-        first = bisect.bisect_right(self.starts, box.start[axis]) - 1
-        for index in range(first, bisect.bisect_left(self.starts, box.stop[axis])):
-            piece = self.pieces[index]
-            corner = replaced((0,) * len(box.start), axis, self.starts[index])
-            inside = box & Box.at(corner, replaced(self.layout.shape, axis, piece.length))
+        for piece, inside, own in self._reached(box):
             room = out[inside.relative_to(box.start).slices]
-            self._read_piece(piece, inside.relative_to(corner), room)
+            self._read_piece(piece, own, room.squeeze(self._array.axis) if piece.step else room)
             if piece.shift:
                 room += piece.shift
 
     def write(self, box: Box, values: Values) -> None:
         raise ReadOnlyError(f"{self.label} cannot be written.")
 
+    def _reached(self, box: Box) -> Iterator[tuple[Piece, Box, Box]]:
+        """Each piece in `box`, with its share as a box of the whole and as one of its own."""
+        axis = self._array.axis
+        first = bisect.bisect_right(self.starts, box.start[axis]) - 1
+        for index in range(first, bisect.bisect_left(self.starts, box.stop[axis])):
+            piece = self.pieces[index]
+            corner = replaced((0,) * len(box.start), axis, self.starts[index])
+            inside = box & Box.at(corner, replaced(self.layout.shape, axis, piece.length))
+            own = inside.relative_to(corner)
+            if piece.step:
+                own = Box(removed(own.start, axis), removed(own.stop, axis))
+            yield piece, inside, own
+
     def _read_piece(self, piece: Piece, box: Box, out: Values) -> None:
         array = self._array
         if piece.absent:
             out[...] = 0
             return
-        if piece.step:
-            box = Box(removed(box.start, array.axis), removed(box.stop, array.axis))
-            out = out.squeeze(array.axis)
         if piece.values is not None:
             stored = box.of(piece.values)
         else:

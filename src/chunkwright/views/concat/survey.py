@@ -13,7 +13,7 @@ from chunkwright.cf.recoding import Ranges, check_meanings
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import DataError, OptionError, UnsupportedError
 from chunkwright.formats.convert.links import destination
-from chunkwright.model.backing import ChunkBacking, Encoded
+from chunkwright.model.backing import ChunkBacking, Encoded, RegionBacking
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import suggestion
 from chunkwright.model.spec import ArraySpec
@@ -235,6 +235,8 @@ class Survey:
             whole = Box.whole(piece.shape)
             if not backing.layout.dtype.hasobject and (room := room - _nbytes(piece)) >= 0:
                 piece = piece._replace(values=open_access(backing).read_box(whole))
+            if isinstance(backing, RegionBacking):
+                piece = piece._replace(splits_chunks=backing.splits_chunks)
             if isinstance(backing, ChunkBacking):
                 format, layout = ChunkFormat.of(backing), backing.layout
                 piece = piece._replace(
