@@ -194,17 +194,15 @@ def many_frames(columns: Any) -> FrameBatch:
     return batch
 
 
-def filled(
-    rows: ColumnFrames, values: Values | None, dtype: DType, shape: tuple[int, ...]
-) -> StoredFrames:
-    """Merge `values`, which are those of `rows` in `dtype`, with a blank for each None."""
+def filled(rows: ColumnFrames, values: Values | None, column: ColumnType) -> StoredFrames:
+    """Merge `values`, those of `rows` in the column's type, with a blank for each None."""
     if rows.missing is None:
         assert values is not None
         return StoredFrames(values)
-    whole = np.full((rows.length, *shape), blank(dtype), dtype)
+    whole = np.full((rows.length, *column.shape), blank(column.dtype), column.dtype)
     if values is not None:
         whole[~rows.missing] = values
-    return StoredFrames(whole, None if has_nan(dtype) else rows.missing)
+    return StoredFrames(whole, None if has_nan(column.dtype) else rows.missing)
 
 
 def as_array(name: str, value: Any) -> Values:
@@ -230,7 +228,7 @@ def as_array(name: str, value: Any) -> Values:
 def _one(name: str, value: Any) -> ColumnFrames:
     if _is_none(value):
         return ColumnFrames(None, np.ones(1, bool))
-    return ColumnFrames(_within_rank(name, as_array(name, value), frame_axes=0)[None])
+    return ColumnFrames(_checked(name, value, frame_axes=0)[None])
 
 
 def _many(name: str, values: Any) -> ColumnFrames:
@@ -242,16 +240,17 @@ def _many(name: str, values: Any) -> ColumnFrames:
                 "To add one frame, use append."
             )
         if values.dtype.kind != "O" and not np.ma.is_masked(values):
-            return ColumnFrames(_within_rank(name, as_array(name, values), frame_axes=1))
+            return ColumnFrames(_checked(name, values, frame_axes=1))
     missing = np.fromiter(map(_is_none, values), bool, len(values))
     present = [value for value, absent in zip(values, missing, strict=True) if not absent]
     if any(map(np.ma.is_masked, present)):
         raise _partly_missing(name)
-    array = _within_rank(name, as_array(name, present), frame_axes=1) if present else None
+    array = _checked(name, present, frame_axes=1) if present else None
     return ColumnFrames(array, missing if missing.any() else None)
 
 
-def _within_rank(name: str, values: Values, *, frame_axes: int) -> Values:
+def _checked(name: str, given: Any, *, frame_axes: int) -> Values:
+    values = as_array(name, given)
     if (rank := values.ndim - frame_axes) >= MAX_RANK:
         raise DataError(
             f"a value for the column {name!r} has {rank} axes, and a log takes {MAX_RANK - 1}. "

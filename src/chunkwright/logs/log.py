@@ -31,7 +31,7 @@ from chunkwright.logs.frames import (
     one_frame,
 )
 from chunkwright.logs.settings import BUFFER_NBYTES, LogSettings
-from chunkwright.logs.table import AnnouncedColumn, LogTable
+from chunkwright.logs.table import LogTable, StoredColumn
 from chunkwright.model.compression import parse_compression
 from chunkwright.model.messages import warn
 from chunkwright.model.units import parse_size
@@ -178,7 +178,7 @@ def log_with(settings: LogSettings) -> Log:
     return log
 
 
-def announce(log: Log, names: Collection[str] | None) -> dict[str, AnnouncedColumn]:
+def announce(log: Log, names: Collection[str] | None) -> dict[str, StoredColumn]:
     """Describe some columns, or all, to other programs. Their types then no longer widen."""
     with log._recorder.lock:
         return log._recorder.table.announce(names)

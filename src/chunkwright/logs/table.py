@@ -5,7 +5,6 @@ import pickle
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -35,7 +34,7 @@ from chunkwright.model.appending import AppendOperations
 from chunkwright.model.compression import Compression
 from chunkwright.model.messages import suggestion
 from chunkwright.model.tree import join, split
-from chunkwright.model.types import Shape, Values
+from chunkwright.model.types import Values
 
 _MASK = ColumnType(np.dtype(bool), ())
 
@@ -122,16 +121,14 @@ class StoredColumn:
             return
         folder = os.path.dirname(os.path.realpath(self._settings.location))
         with tempfile.TemporaryFile(dir=folder) as scratch:
-            count = 0
             for block in self._blocks():
-                count += 1
-                pickle.dump(
-                    block if column == self.type else _widened(block, column.dtype), scratch
-                )
+                block = block if column == self.type else _widened(block, column.dtype)
+                pickle.dump(block, scratch)
+            end = scratch.tell()
             scratch.seek(0)
             compression = self._tree.spec(self.path).compression
             self._replace(column, None if compression and compression.foreign else compression)
-            for _ in range(count):
+            while scratch.tell() < end:
                 self.append(StoredFrames(*pickle.load(scratch)))
 
     def _replace(self, column: ColumnType, compression: Compression | None) -> None:
@@ -211,12 +208,6 @@ def _widened(block: tuple[Values, Values], dtype: DType) -> tuple[Values, Values
     return values, missing & (not has_nan(dtype))
 
 
-class AnnouncedColumn(NamedTuple):
-    path: str
-    type: ColumnType
-    chunks: Shape
-
-
 class LogTable:
     """Creates, resumes and widens the columns, and commits them with their count of frames."""
 
@@ -263,12 +254,12 @@ class LogTable:
         for name, rows in batch.items():
             column, values = self.columns[name].type, rows.values
             if values is not None:
-                column, values = self._fit(name, values)
+                column, values = self._fit(name, column, values)
             if column != self.columns[name].type:
                 self._check_storable(name, column.dtype)
                 check_replaceable(self.tree, self.settings.group, [name])
                 changes[name] = column
-            blocks[name] = filled(rows, values, column.dtype, column.shape)
+            blocks[name] = filled(rows, values, column)
         return blocks, changes
 
     def append(self, blocks: dict[str, StoredFrames], count: int) -> None:
@@ -283,7 +274,7 @@ class LogTable:
             self._appends.count(self.settings.group, log_layout.FRAMES_KEY, self.frames)
         self._appends.commit()
 
-    def announce(self, names: Collection[str] | None) -> dict[str, AnnouncedColumn]:
+    def announce(self, names: Collection[str] | None) -> dict[str, StoredColumn]:
         """Describe some columns, or all, to other programs. Their types then no longer widen."""
         label = self.settings.label
         if not self.columns:
@@ -298,7 +289,7 @@ class LogTable:
                     f"the column {name!r} of {label} holds None, which a stream would show as a "
                     "value. Log NaN in a column of floats, or leave it out with keys=."
                 )
-            announced[name] = AnnouncedColumn(column.path, column.type, column.chunks)
+            announced[name] = column
         self._announced.update(announced)
         return announced
 
@@ -377,24 +368,13 @@ class LogTable:
         declared = self.settings.dtypes.get(name)
         dtype = np.dtype("f8") if declared is None else declared
         column = ColumnType(dtype, (), declared is not None, unseen=True)
-        return column if rows.values is None else self._first_fit(name, column, rows.values)[0]
+        return column if rows.values is None else self._fit(name, column, rows.values)[0]
 
-    def _first_fit(
-        self, name: str, column: ColumnType, values: Values
-    ) -> tuple[ColumnType, Values]:
-        """The type that a column takes from its first values, and those values in it."""
-        dtype = column.dtype if column.declared else values.dtype
-        column = ColumnType(dtype, values.shape[1:], column.declared)
-        if (fitted := cast(values, dtype, rounding=True)) is None:
-            raise self._lossy(name, column, values)
-        return column, fitted
-
-    def _fit(self, name: str, values: Values) -> tuple[ColumnType, Values]:
+    def _fit(self, name: str, column: ColumnType, values: Values) -> tuple[ColumnType, Values]:
         """The type that a column needs for `values`, widened if need be, and those in it."""
-        stored = self.columns[name]
-        column = stored.type
         if column.unseen:
-            return self._first_fit(name, column, values)
+            dtype = column.dtype if column.declared else values.dtype
+            column = ColumnType(dtype, values.shape[1:], column.declared)
         if values.shape[1:] != column.shape:
             raise DataError(
                 f"the column {name!r} of {self.settings.label} has the shape {column.shape}, not "
@@ -405,7 +385,7 @@ class LogTable:
         if not column.declared and name not in self._announced:
             for dtype in wider(column.dtype, values):
                 self._commit_all()
-                if stored.fits(dtype):
+                if self.columns[name].fits(dtype):
                     return replace(column, dtype=dtype), values.astype(dtype)
         raise self._lossy(name, column, values)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from chunkwright.errors import OptionError, UnsupportedError
 from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document, data_key, file_uri
 from chunkwright.logs.log import Log, announce, is_zarr
-from chunkwright.logs.table import AnnouncedColumn
+from chunkwright.logs.table import StoredColumn
 
 
 class LogStream:
@@ -83,7 +83,7 @@ class LogStream:
             "seq_nums": {"start": numbers[0], "stop": numbers[1]},
         }
 
-    def _resource(self, key: str, column: AnnouncedColumn) -> Document:
+    def _resource(self, key: str, column: StoredColumn) -> Document:
         self._data_key(key, column)  # It refuses what cannot stream.
         parameters: Document = {"chunk_shape": column.chunks, "join_method": "stack"}
         if not self._zarr:
@@ -98,13 +98,13 @@ class LogStream:
             "parameters": parameters,
         }
 
-    def _data_key(self, key: str, column: AnnouncedColumn) -> Document:
+    def _data_key(self, key: str, column: StoredColumn) -> Document:
         return data_key(key, self._uri(column), column.type.dtype, column.type.shape)
 
-    def _uri(self, column: AnnouncedColumn) -> str:
+    def _uri(self, column: StoredColumn) -> str:
         return file_uri(os.path.realpath(self._log.path) + (column.path if self._zarr else ""))
 
-    def _columns(self) -> dict[str, AnnouncedColumn]:
+    def _columns(self) -> dict[str, StoredColumn]:
         """The columns to stream, by data key."""
         columns = announce(self._log, self._keys)
         keys = _default_keys(columns) if self._keys is None else self._keys
