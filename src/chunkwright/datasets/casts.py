@@ -1,11 +1,10 @@
 """The six forms in which a dataset can give its values."""
 
-from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-from chunkwright.datasets.columns import Batch, DatasetColumn
+from chunkwright.datasets.columns import DatasetColumn
 from chunkwright.errors import MissingDependencyError, OptionError
 from chunkwright.model.messages import suggestion
 from chunkwright.model.types import Values
@@ -32,19 +31,34 @@ def import_torch(purpose: str) -> Any:
     return torch
 
 
-def apply_cast(cast: Cast, batch: Batch, column: DatasetColumn) -> Any:
-    return batch if cast == "none" else _converted(batch, _CASTS[cast], column)
-
-
-def _converted(
-    value: Any, convert: Callable[[Values, DatasetColumn], Any], column: DatasetColumn
-) -> Any:
-    """Apply `convert` to each array in a batch, however deep in lists it lies."""
+def apply_cast(cast: Cast, value: Any, column: DatasetColumn) -> Any:
+    """Convert each array in a batch, however deep in lists it lies."""
+    if cast == "none":
+        return value
     if isinstance(value, np.ndarray):
-        return convert(value, column)
+        return _converted(cast, value, column)
     if isinstance(value, list):
-        return [_converted(each, convert, column) for each in value]
-    return convert(np.array([value]), column)[0] if isinstance(value, np.generic) else value
+        return [apply_cast(cast, each, column) for each in value]
+    if isinstance(value, np.generic):
+        return _converted(cast, np.array([value]), column)[0]
+    return value
+
+
+def _converted(cast: Cast, values: Values, column: DatasetColumn) -> Any:
+    if cast == "as_builtin":
+        return builtin(values)
+    if cast in ("to_numpy_src", "to_torch_src"):
+        values = _numpy_source(values, column)
+    if cast == "to_numpy_src":
+        return values
+    if not fits_tensor(values.dtype):
+        return values if cast == "to_torch_or_numpy" else builtin(values)
+    torch = import_torch("this cast")
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    if cast != "to_torch_src" or not column.torch_dtype:
+        return tensor
+    narrow = getattr(torch, str(column.torch_dtype), None)
+    return tensor.to(narrow) if isinstance(narrow, torch.dtype) else tensor
 
 
 def builtin(value: Any) -> Any:
@@ -65,32 +79,5 @@ def _numpy_source(values: Values, column: DatasetColumn) -> Values:
     return values.astype(source.newbyteorder("="), copy=False)
 
 
-def _tensor_or(otherwise: Callable[[Values], Any]) -> Callable[[Values, DatasetColumn], Any]:
-    """A cast that gives a tensor, or calls `otherwise` for a type that torch lacks."""
-
-    def convert(values: Values, column: DatasetColumn) -> Any:
-        if not fits_tensor(values.dtype):
-            return otherwise(values)
-        return import_torch("this cast").from_numpy(np.ascontiguousarray(values))
-
-    return convert
-
-
-def _torch_source(values: Values, column: DatasetColumn) -> Any:
-    result = _CASTS["to_torch_or_builtin"](_numpy_source(values, column), column)
-    torch = import_torch("this cast")
-    narrow = getattr(torch, str(column.torch_dtype), None) if column.torch_dtype else None
-    return result.to(narrow) if isinstance(narrow, torch.dtype) else result
-
-
 def fits_tensor(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc" and dtype.char not in "gG"
-
-
-_CASTS: dict[str, Callable[[Values, DatasetColumn], Any]] = {
-    "as_builtin": lambda values, column: builtin(values),
-    "to_numpy_src": _numpy_source,
-    "to_torch_or_builtin": _tensor_or(builtin),
-    "to_torch_or_numpy": _tensor_or(lambda values: values),
-    "to_torch_src": _torch_source,
-}

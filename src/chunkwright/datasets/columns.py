@@ -302,7 +302,10 @@ class TableSession(Session):
         """The table. Its columns can be read only within the same call of `reading`."""
         tree, table = self.tree, self._table
         if table is None or table.tree is not tree:
-            table = self._table = _read_table(self)
+            attrs = _root_attrs(tree)
+            check_version(attrs, tree.location)
+            read = _flat_table if COLUMNS_ATTR in attrs else _array_table
+            table = self._table = read(self, attrs)
         return table
 
     def forget(self) -> None:
@@ -312,13 +315,6 @@ class TableSession(Session):
             for array in table.arrays:
                 array.close()
         super().forget()
-
-
-def _read_table(session: Session) -> DatasetTable:
-    tree = session.tree
-    attrs = _root_attrs(tree)
-    check_version(attrs, tree.location)
-    return (_flat_table if COLUMNS_ATTR in attrs else _array_table)(session, attrs)
 
 
 def _open_arrays(session: Session, paths: list[str]) -> dict[str, Rows]:
@@ -387,12 +383,9 @@ def _check_arrays(tree: Tree, spec: ColumnSpec, length: int) -> None:
 def _array_table(session: Session, attrs: dict[str, Any]) -> DatasetTable:
     """The table of a padded pack, or of any file whose root arrays share a length."""
     tree = session.tree
-    shapes = {
-        name: tree.spec(join("/", name))
-        for name in (tree.children("/") if tree.kind("/") == "group" else [])
-        if tree.kind(join("/", name)) == "array"
-    }
-    lengths = {name: spec.shape[0] for name, spec in shapes.items() if spec.shape and not spec.null}
+    names = tree.children("/") if tree.kind("/") == "group" else []
+    specs = {n: tree.spec(join("/", n)) for n in names if tree.kind(join("/", n)) == "array"}
+    lengths = {name: spec.shape[0] for name, spec in specs.items() if spec.shape and not spec.null}
     length = _common_length(lengths, attrs, tree.location)
     opened = _open_arrays(session, [join("/", name) for name in lengths])
     arrays = dict(zip(lengths, opened.values(), strict=True))

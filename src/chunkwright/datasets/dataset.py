@@ -16,11 +16,7 @@ from chunkwright.datasets.casts import Cast, apply_cast, check_cast
 from chunkwright.datasets.columns import DatasetColumn, DatasetTable, TableSession
 from chunkwright.datasets.epoch_order import blocks_of
 from chunkwright.datasets.indexing import row_numbers, select_rows, split_key
-from chunkwright.errors import (
-    ClosedError,
-    MissingObjectError,
-    OptionError,
-)
+from chunkwright.errors import ClosedError, MissingObjectError, OptionError
 from chunkwright.model.messages import file_error, suggestion
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import MiB, parse_size

@@ -42,8 +42,8 @@ class ColumnBuilder:
         self._first_empty: FieldValue | None = None
         self._numbers = _Promotion(self._error)
         self._torch_dtypes: set[str | None] = set()
-        self._least: Values | None = None
-        self._most: Values | None = None
+        self._extremes: list[Values] = []
+        """The least and the most that a field measures along each axis, once the rank is known."""
         self._size = self._text_nbytes = self._most_nbytes = self._most_characters = 0
         self._count = self._outline_size = 0
         self._has_none = False
@@ -86,8 +86,14 @@ class ColumnBuilder:
             if self._first_empty is None and kind is not None:
                 self._first_empty = field
             return _FIELD_NBYTES
-        if kind != self._kind:
-            self._check_kind(row, kind)
+        if self._kind is None:
+            self._kind, self._kind_row = kind, row
+        elif kind != self._kind:
+            raise self._error(
+                row,
+                f"it holds {_NOUNS[kind or '']}, but row {self._kind_row} held "
+                f"{_NOUNS[self._kind]}. Convert one of them with pre_transform=.",
+            )
         if kind != "number":
             return _FIELD_NBYTES + self._add_strings(row, values)
         self._torch_dtypes.add(torch_dtype)
@@ -100,10 +106,8 @@ class ColumnBuilder:
         blank = (0, *[_UNKNOWN] * (rank - 1))[:rank]
         shapes = np.array([blank if s == (_UNKNOWN,) else s for s in self._shapes], np.int64)
         if self._rank is not None:
-            known = shapes[(shapes != _UNKNOWN).all(axis=1)]
-            if self._least is not None:
-                known = np.vstack([known, self._least, self._most])  # type: ignore[list-item]
-            self._least, self._most = known.min(axis=0), known.max(axis=0)
+            known = np.vstack([shapes[(shapes != _UNKNOWN).all(axis=1)], *self._extremes])
+            self._extremes = [known.min(axis=0), known.max(axis=0)]
         values = self._drain_numbers() if self._numeric else objects(self._strings)
         if rank == 0 and self._outlines:
             values = self._with_blanks(values)
@@ -119,9 +123,7 @@ class ColumnBuilder:
             kind, dtype = empty.kind, getattr(empty.values, "dtype", None)
         if kind in ("text", "bytes"):
             dtype = np.dtype(f"S{max(self._most_nbytes, 1)}")
-        least, most = [0], [0]
-        if self._least is not None and self._most is not None:
-            least, most = self._least.tolist(), self._most.tolist()
+        least, most = [each.tolist() for each in self._extremes] or ([0], [0])
         if least and (self._first_blank is not None or self._has_none):
             least[0] = 0
         return ColumnSpec(
@@ -199,15 +201,6 @@ class ColumnBuilder:
             f"its rank is {rank}, but it was {other_rank} in row {other_row}. Give all fields of "
             "a column the same number of axes.",
         )
-
-    def _check_kind(self, row: int, kind: FieldKind | None) -> None:
-        if self._kind is not None:
-            raise self._error(
-                row,
-                f"it holds {_NOUNS[kind or '']}, but row {self._kind_row} held "
-                f"{_NOUNS[self._kind]}. Convert one of them with pre_transform=.",
-            )
-        self._kind, self._kind_row = kind, row
 
     def _error(self, row: int, cause: str, kind: type[Exception] = DataError) -> Exception:
         return kind(f"cannot pack row {row}, column {self.name!r}: {cause}")

@@ -176,9 +176,7 @@ class ItemColumns:
 
     def __init__(self, first: Any) -> None:
         self.item_type = _item_type(0, first)
-        self.names: list[str] = (
-            list(first) if self.item_type == "dict" else list(map(str, range(len(first))))
-        )
+        self.names = _names(first)
         for name in self.names:
             if not isinstance(name, str):
                 raise WrongTypeError(
@@ -193,21 +191,21 @@ class ItemColumns:
                 f"cannot pack row {row}: it is a {found}, but row 0 was a {self.item_type}. Give "
                 "all items the same form."
             )
-        if found == "tuple":
-            if len(item) != len(self.names):
-                raise self._mismatch(row, list(map(str, range(len(item)))))
+        if found == "tuple" and len(item) == len(self.names):
             return item  # type: ignore[no-any-return]
-        if item.keys() != self._known:
-            raise self._mismatch(row, list(item))
-        return [item[name] for name in self.names]
-
-    def _mismatch(self, row: int, names: list[Any]) -> DataError:
+        if found == "dict" and item.keys() == self._known:
+            return [item[name] for name in self.names]
+        names = _names(item)
         missing = [name for name in self.names if name not in names]
         name = missing[0] if missing else next(n for n in names if n not in self._known)
         cause = "it is missing, but row 0 has it" if missing else "row 0 has no such column"
-        return DataError(
+        raise DataError(
             f"cannot pack row {row}, column {name!r}: {cause}. Give every item the same columns."
         )
+
+
+def _names(item: Any) -> list[str]:
+    return list(item if isinstance(item, Mapping) else map(str, range(len(item))))
 
 
 def _item_type(row: int, item: Any) -> ItemType:
