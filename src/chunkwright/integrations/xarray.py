@@ -38,7 +38,7 @@ class ChunkwrightBackend(BackendEntrypoint):
         group: str | None = None,
         threads: int | None = None,
     ) -> xr.Dataset:
-        store = _DataStore(_manager(filename_or_obj, threads), group or "/")
+        store = _DataStore(filename_or_obj, group or "/", threads)
         try:
             return StoreBackendEntrypoint().open_dataset(
                 store,
@@ -74,22 +74,19 @@ class ChunkwrightBackend(BackendEntrypoint):
         return tree
 
 
-def _manager(path: Any, threads: int | None) -> CachingFileManager[Any]:
-    """A handle that reopens its file after a close or a pickle, and bounds how many are open."""
-    from chunkwright.storage.locations import absolute, location_of
-
-    location = absolute(location_of(path))
-    return CachingFileManager(cw.open, location, mode="r", kwargs={"threads": threads})
-
-
 def _tree(file: cw.File) -> Any:
     """The file's metadata. The public interface shows neither links nor netCDF's dimensions."""
     return file._session.tree  # noqa: SLF001
 
 
 class _DataStore(AbstractDataStore):
-    def __init__(self, manager: CachingFileManager[Any], group: str) -> None:
-        self._manager, self._group = manager, group
+    def __init__(self, path: Any, group: str, threads: int | None) -> None:
+        from chunkwright.storage.locations import absolute, location_of
+
+        location = absolute(location_of(path))
+        # It reopens its file after a close or a pickle, and bounds how many are open.
+        self._manager = CachingFileManager(cw.open, location, mode="r", kwargs={"threads": threads})
+        self._group = group
         self._unlimited: set[str] = set()
 
     def load(self) -> tuple[dict[str, xr.Variable], dict[str, Any]]:

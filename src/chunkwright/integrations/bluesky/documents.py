@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from chunkwright.model.messages import file_error
 from chunkwright.model.types import Shape
 from chunkwright.storage.locations import location_of
 
+T = TypeVar("T")
 Document: TypeAlias = dict[str, Any]
 
 HDF5, ZARR = "application/x-hdf5", "application/x-zarr"
@@ -77,27 +78,24 @@ class RunDocuments:
             raise DataError(f"the documents belong to {len(runs)} runs. Give those of one.")
         self.streams: dict[str, RunStream] = {}
         self.resources = _by_uid(named["stream_resource"])
-        self._described: dict[str, RunStream] = {}
+        described: dict[str, RunStream] = {}
         for uid, descriptor in _by_uid(named["descriptor"]).items():
             stream = self.streams.setdefault(descriptor.get("name", "primary"), RunStream())
             stream.data_keys = descriptor["data_keys"] | stream.data_keys
-            self._described[uid] = stream
+            described[uid] = stream
         datums = list(_by_uid(named["stream_datum"]).values())
         if all(map(_first_number, datums)):
             datums.sort(key=_first_number)
         for datum in datums:
             resource = _referred(self.resources, datum, "stream_resource")
-            self._stream_of(datum).datums[resource["data_key"]].append(datum)
+            _referred(described, datum, "descriptor").datums[resource["data_key"]].append(datum)
         for event in named["event"]:
             for key, value in event["data"].items():
-                self._stream_of(event).values[key][event["seq_num"]] = value
+                _referred(described, event, "descriptor").values[key][event["seq_num"]] = value
         for page in named["event_page"]:
             for key, values in page["data"].items():
-                self._stream_of(page).values[key].update(zip(page["seq_num"], values, strict=False))
-
-    def _stream_of(self, document: Document) -> RunStream:
-        stream: RunStream = _referred(self._described, document, "descriptor")
-        return stream
+                numbered = zip(page["seq_num"], values, strict=False)
+                _referred(described, page, "descriptor").values[key].update(numbered)
 
 
 def _pairs(documents: Any) -> Iterator[tuple[str, Document]]:
@@ -155,7 +153,7 @@ def _first_number(datum: Document) -> int:
     return int((datum.get("seq_nums") or {}).get("start", 0))
 
 
-def _referred(known: Mapping[str, Any], document: Document, kind: str) -> Any:
+def _referred(known: Mapping[str, T], document: Document, kind: str) -> T:
     if (uid := document[kind]) not in known:
         raise DataError(
             f"the document {document.get('uid')!r:.80} refers to the {kind} {uid!r}, which is not "

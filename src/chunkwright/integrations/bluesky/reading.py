@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from chunkwright.integrations.bluesky.documents import (
     checked_count,
 )
 from chunkwright.logs.assembled import Assembled
+from chunkwright.logs.frames import DType
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import warn
 from chunkwright.model.types import Shape, Values
@@ -157,10 +159,7 @@ def _squeezed(shape: Shape | list[int]) -> list[int]:
 
 
 def _path(uri: Any) -> str:
-    text = os.fsdecode(uri)
-    return (
-        "/" + text.removeprefix("file://").partition("/")[2] if text.startswith("file://") else text
-    )
+    return re.sub(r"^file://[^/]*/?", "/", os.fsdecode(uri))
 
 
 class EventRange(NamedTuple):
@@ -175,13 +174,7 @@ class StreamArray(Indexable):
     """A lazy array with events along its first axis or, with `concat`, their frames."""
 
     def __init__(
-        self,
-        label: str,
-        event: Shape,
-        dtype: np.dtype[Any],
-        pieces: list[EventRange],
-        *,
-        concat: bool,
+        self, label: str, event: Shape, dtype: DType, pieces: list[EventRange], *, concat: bool
     ) -> None:
         self._described, self._event, self._dtype, self._pieces = label, event, dtype, pieces
         self._concat = concat and bool(event)
@@ -194,7 +187,7 @@ class StreamArray(Indexable):
         return (self._starts[-1], *self._event)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> DType:
         return self._dtype
 
     def __getitem__(self, key: Any) -> Any:
@@ -253,12 +246,13 @@ def _arrays(run: RunDocuments, name: str, stream: RunStream, files: DataFiles) -
     arrays: dict[str, Any] = {}
     for key, described in stream.data_keys.items():
         label, datums = f"data key {key!r} of the stream {name!r}", stream.datums[key]
-        kinds = {run.resources[each["stream_resource"]].get("mimetype") for each in datums}
+        resources = {uid: run.resources[uid] for uid in (d["stream_resource"] for d in datums)}
+        kinds = {each.get("mimetype") for each in resources.values()}
         external = described.get("external")
         if not external:
             arrays[key] = _inline_values(stream.values[key])
         elif external == "STREAM:" and kinds <= {HDF5, ZARR}:
-            arrays[key] = _stream_array(label, described, datums, run, files)
+            arrays[key] = _stream_array(label, described, datums, resources, files)
         else:
             warn(f"{label} is left out: only streams in HDF5 and Zarr are read. Use Tiled for it.")
     return arrays
@@ -273,9 +267,8 @@ def _inline_values(by_number: dict[int, Any]) -> Values:
 
 
 def _stream_array(
-    label: str, described: Document, datums: list[Document], run: RunDocuments, files: DataFiles
+    label: str, described: Document, datums: list[Document], resources: Document, files: DataFiles
 ) -> StreamArray:
-    resources = {each["stream_resource"]: run.resources[each["stream_resource"]] for each in datums}
     parameters = next(map(parameters_of, resources.values()), {})
     shape = event_shape(described, parameters, label)
     sources = {uid: EventArray(files.array(r), r, shape, label) for uid, r in resources.items()}
@@ -302,10 +295,10 @@ def _event_range(label: str, datum: Document, events: EventArray) -> EventRange:
     return EventRange(events, start, stop)
 
 
-def _dtype(label: str, described: Document, stored: list[np.dtype[Any]]) -> np.dtype[Any]:
+def _dtype(label: str, described: Document, stored: list[DType]) -> DType:
     """The type of the stored values, with a warning if the descriptor declares another."""
     try:
-        declared: np.dtype[Any] | None = np.dtype(described["dtype_numpy"])
+        declared: DType | None = np.dtype(described["dtype_numpy"])
     except (KeyError, TypeError, ValueError):
         declared = None
     if not stored:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.datasets.block import field_mask
+from chunkwright.datasets.block import field_mask, padded
 from chunkwright.datasets.casts import builtin, fits_tensor, import_torch
 from chunkwright.errors import DataError, OptionError
 from chunkwright.model.messages import suggestion
@@ -86,7 +86,7 @@ def _column(name: object, fields: list[Any], fill: float) -> tuple[Any, Values |
         values = torch.from_numpy(np.concatenate(fields, axis=None, dtype=dtype, casting="unsafe"))
     if values.numel() == len(fields) * np.prod(largest):
         return values.reshape(len(fields), *largest), shapes if largest else None
-    return _padded(name, values, field_mask(shapes, largest), fill), shapes
+    return _padded(name, values, shapes, largest, fill), shapes
 
 
 def _listed(name: object, fields: list[Any]) -> Any:
@@ -118,11 +118,11 @@ def _shapes(name: object, fields: list[Any]) -> Values:
     return np.array(shapes, np.int64)
 
 
-def _padded(name: object, values: Any, mask: Values, fill: float) -> Any:
+def _padded(name: object, values: Any, shapes: Values, largest: list[int], fill: float) -> Any:
     torch = import_torch("collate")
     if values.dtype == torch.bfloat16 or values.requires_grad or not values.is_cpu:
-        inside = torch.from_numpy(mask).to(values.device)
-        return values.new_full(mask.shape, fill).masked_scatter(inside, values)
+        inside = torch.from_numpy(field_mask(shapes, largest)).to(values.device)
+        return values.new_full(inside.shape, fill).masked_scatter(inside, values)
     # NumPy is quicker at this, and can do it for unsigned types.
     flat = values.numpy()
     with np.errstate(invalid="ignore"):
@@ -131,6 +131,4 @@ def _padded(name: object, values: Any, mask: Values, fill: float) -> Any:
         raise OptionError(
             f"cannot pad {name!r}, of type {flat.dtype}, with {fill}. Give pad_value= by column."
         )
-    out = np.full(mask.shape, filler)
-    out[mask] = flat
-    return torch.from_numpy(out)
+    return torch.from_numpy(padded(flat, shapes, largest, filler))
