@@ -17,7 +17,7 @@ from chunkwright.datasets.columns import DatasetColumn, DatasetTable, TableSessi
 from chunkwright.datasets.epoch_order import blocks_of
 from chunkwright.datasets.indexing import row_numbers, select_rows, split_key
 from chunkwright.errors import ClosedError, MissingObjectError, OptionError
-from chunkwright.model.messages import file_error, suggestion
+from chunkwright.model.messages import file_errors, suggestion
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import MiB, parse_size
 from chunkwright.storage.locations import is_remote, location_of
@@ -242,10 +242,8 @@ class Dataset:
         if session is not None:
             session.close(commit=False)
         if remove_file:
-            try:
+            with file_errors(f"remove {self._options.location!r}"):
                 os.remove(self._options.location)
-            except OSError as error:
-                raise file_error(error, f"remove {self._options.location!r}") from None
 
     def is_open(self) -> bool:
         return self._session is not None

@@ -16,7 +16,7 @@ from chunkwright.integrations.bluesky.stream import LogStream
 from chunkwright.logs.frames import ColumnType, as_array, cast, declared_dtype, flatten, type_name
 from chunkwright.logs.log import Log, absolute_location
 from chunkwright.model.compression import parse_compression
-from chunkwright.model.messages import file_error
+from chunkwright.model.messages import file_errors
 from chunkwright.model.types import Values
 from chunkwright.model.units import whole_number
 
@@ -209,10 +209,8 @@ class Detector:
         return self._taking
 
     def _open(self) -> None:
-        try:
+        with file_errors(f"make the folder {self._folder!r}"):
             os.makedirs(self._folder, exist_ok=True)
-        except OSError as error:
-            raise file_error(error, f"make the folder {self._folder!r}") from None
         path = os.path.join(self._folder, f"{self.name}-{uuid.uuid4()}.{self._suffix}")
         self._log = Log(path, "x", **self._options)
         self._stream = LogStream(self._log)

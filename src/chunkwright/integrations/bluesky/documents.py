@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from chunkwright.errors import DataError, FormatError, UnsupportedError, WrongTypeError
-from chunkwright.model.messages import file_error
+from chunkwright.model.messages import file_errors
 from chunkwright.model.types import Shape
 from chunkwright.storage.locations import location_of
 
@@ -119,15 +119,12 @@ def _pairs(documents: Any) -> Iterator[tuple[str, Document]]:
 
 
 def _lines(path: str) -> Iterator[str]:
-    try:
-        with open(path, "rb") as file:
-            # Windows PowerShell redirects output as UTF-16.
-            wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            encoding, errors = ("utf-16", "replace") if wide else ("utf-8", "surrogateescape")
-            with io.TextIOWrapper(file, encoding, errors) as lines:
-                yield from lines
-    except OSError as error:
-        raise file_error(error, f"read {path!r}") from None
+    with file_errors(f"read {path!r}"), open(path, "rb") as file:
+        # Windows PowerShell redirects output as UTF-16.
+        wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        encoding, errors = ("utf-16", "replace") if wide else ("utf-8", "surrogateescape")
+        with io.TextIOWrapper(file, encoding, errors) as lines:
+            yield from lines
 
 
 def _text(line: str | bytes) -> str:
