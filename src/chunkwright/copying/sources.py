@@ -65,8 +65,9 @@ class OpenSource:
             if changed := self.inputs.changed() or (self.tree.stale() and self.tree.location):
                 raise BusyError(
                     errno.EAGAIN,
-                    f"{changed!r} was changed while it was copied, so nothing was written. Wait "
-                    "for the program that changes it to end, and try again.",
+                    f"{changed!r} was changed while it was copied, so nothing was written. A new "
+                    "time, mode or hard link counts too. Wait for the program that changes it to "
+                    "end, and try again.",
                 )
 
         try:
