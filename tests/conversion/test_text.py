@@ -6,6 +6,7 @@ import warnings
 import h5py
 import netCDF4
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 
@@ -74,6 +75,7 @@ HDF5_ATTRIBUTES = {
     "bytes": np.bytes_(b"abc"),
     "blank_bytes": np.bytes_(b""),
     "utf8_bytes": np.bytes_("é".encode()),
+    "utf8_list": np.array(["é".encode(), b""], h5py.string_dtype("utf-8", 3)),
     "bytes_list": np.array([b"a", b"bcd"]),
     "nul": np.bytes_(b"a\0b"),
     "latin_bytes": np.bytes_(b"\xb0C"),
@@ -297,3 +299,14 @@ def test_cells_too_large_for_an_hdf5_fill_are_converted_and_joined(tmp_path):
     convert([source, tmp_path / "b.h5"], tmp_path / "both.h5", concat=0)
     with h5py.File(tmp_path / "both.h5") as file:
         assert file["text"][:].tolist() == text.tolist() * 2
+
+
+@pytest.mark.parametrize("layout", ["fixed", "table"])
+def test_pandas_reads_its_file_after_a_trip_through_zarr(tmp_path, layout):
+    frame = pd.DataFrame({"a": np.arange(50) % 7, "b": 1.5})
+    frame.to_hdf(tmp_path / "a.h5", key="d", format=layout, data_columns=True)
+    convert(tmp_path / "a.h5", tmp_path / "a.zarr")
+    convert(tmp_path / "a.zarr", tmp_path / "b.h5")
+    pd.testing.assert_frame_equal(pd.read_hdf(tmp_path / "b.h5"), frame)
+    if layout == "table":
+        assert len(pd.read_hdf(tmp_path / "b.h5", where="a == 3")) == 7

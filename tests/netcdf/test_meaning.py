@@ -94,6 +94,37 @@ def test_updates_and_copies_keep_the_classic_model(tmp_path):
         assert (f.step, f["w"][:].sum()) == (1, 6)
 
 
+def test_joins_and_the_way_back_from_zarr_keep_the_classic_model(tmp_path):
+    parts = [series(tmp_path / f"{year}.nc", year, "NETCDF4_CLASSIC") for year in (2000, 2001)]
+    with netCDF4.Dataset(parts[0], "a") as f:
+        f.title, f["v"].flags = "żółw", np.int16([1, 2])
+    with pytest.warns(ChunkwrightWarning, match="attributes differ"):
+        cw.rechunk(parts, tmp_path / "both.nc", concat="time", verify=True)
+    cw.rechunk(tmp_path / "both.nc", tmp_path / "a.zarr")
+    cw.rechunk(tmp_path / "a.zarr", tmp_path / "back.nc", verify=True)
+    for name in "both.nc", "back.nc":
+        with netCDF4.Dataset(tmp_path / name) as f:
+            assert (f.data_model, f.title, f["v"][:].sum()) == ("NETCDF4_CLASSIC", "żółw", 30)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda f: f.create_array("wide", np.ones(2, "i8"), dims=("x",)),
+        lambda f: f.create_group("g"),
+        lambda f: f["v"].attrs.update(names=["a", "b"]),
+    ],
+)
+def test_a_copy_that_outgrows_the_classic_model_says_so(tmp_path, change):
+    cw.rechunk(series(tmp_path / "a.nc", format="NETCDF4_CLASSIC"), tmp_path / "a.zarr")
+    with cw.open(tmp_path / "a.zarr", "r+") as f:
+        change(f)
+    with pytest.warns(ChunkwrightWarning, match="left netCDF's classic model"):
+        cw.rechunk(tmp_path / "a.zarr", tmp_path / "b.nc", verify=True)
+    with netCDF4.Dataset(tmp_path / "b.nc") as f:
+        assert f.data_model == "NETCDF4"
+
+
 @pytest.mark.parametrize("codec", ["lz4", "lzf", "bitshuffle", "blosc:snappy"])
 def test_a_filter_that_netcdf4_lacks_is_warned_of(tmp_path, codec):
     def warned():

@@ -28,6 +28,16 @@ def enum_dtype(base: np.dtype[Any], labels: Mapping[str, int], name: str | None)
     return np.dtype(base.str, metadata={"enum": dict(labels), **named})
 
 
+class FixedUtf8(np.bytes_):  # type: ignore[misc]
+    """Text of a fixed width that is marked as UTF-8. By that mark PyTables tells it from bytes."""
+
+
+def is_fixed_utf8(value: Any) -> bool:
+    """Whether it is such text, an array of it, or h5py's `Empty` of that type."""
+    dtype = getattr(value, "dtype", TEXT)
+    return isinstance(value, FixedUtf8) or dtype_metadata(dtype).get("h5py_encoding") == "utf-8"
+
+
 class LossyText(str):
     """Text that was not UTF-8. It reads as netCDF4 shows it, and is copied as it was stored."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.errors import WrongTypeError
-from chunkwright.model.dtypes import decode_text, encode_text, is_text
+from chunkwright.model.dtypes import decode_text, encode_text, is_fixed_utf8, is_text
 from chunkwright.model.types import Values
 
 
@@ -129,7 +129,12 @@ def is_finite(value: Any) -> bool:
 
 
 def type_to_note(value: Any) -> str | None:
-    """The type of a value, unless its JSON would be read as that type anyway."""
+    """The type of a value, unless its JSON would be read as that type anyway.
+
+    "U5" stands for 5 bytes that are marked as UTF-8.
+    """
+    if is_fixed_utf8(value):
+        return f"U{max(value.dtype.itemsize, 1)}"
     if is_null(value) or (isinstance(value, np.ndarray) and not value.size):
         return "O" if value.dtype.hasobject else str(value.dtype.str[1:])
     if isinstance(value, np.ndarray | np.bytes_) and value.dtype.kind == "S":

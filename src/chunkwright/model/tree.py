@@ -55,6 +55,11 @@ class Tree(ABC):
     native_order: bool = False
     """The format's byte order is no property of its arrays, so users get their machine's."""
 
+    @property
+    def classic_model(self) -> bool:
+        """Whether it is, or was converted from, netCDF-4 that declares the classic data model."""
+        return False
+
     @cached_property
     def writable(self) -> bool:
         return self._transaction is not None

@@ -40,6 +40,10 @@ class View(CfTree):
     def format(self) -> Format:  # type: ignore[override]
         return self.source_of("/").format
 
+    @property
+    def classic_model(self) -> bool:
+        return self.source_of("/").classic_model
+
     def kind(self, path: str) -> Kind | None:
         return self.source_of(path).kind(path) if self.shows(path) else None
 

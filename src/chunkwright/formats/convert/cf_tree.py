@@ -23,7 +23,7 @@ from chunkwright.formats.zarr.metadata import MALFORMED
 from chunkwright.formats.zarr.nczarr import Nczarr
 from chunkwright.formats.zarr.tree import ZarrTree
 from chunkwright.model.backing import Backing, cell_dtype
-from chunkwright.model.dtypes import TEXT, decode_text, enum_dtype
+from chunkwright.model.dtypes import TEXT, FixedUtf8, decode_text, enum_dtype
 from chunkwright.model.json_values import to_json, with_bytes, with_type
 from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
 from chunkwright.model.tree import Kind, Tree, join, split
@@ -80,6 +80,10 @@ class _ZarrView(CfTree):
         self._tree = tree
         self.format, self.location = tree.format, tree.location
         self._notes = cache(self._read_notes)
+
+    @property
+    def classic_model(self) -> bool:
+        return self._notes("/").classic
 
     def kind(self, path: str) -> Kind | None:
         return self._tree.kind(path)
@@ -178,7 +182,9 @@ class _ZarrView(CfTree):
 
 def _restored(value: Any, name: str, notes: NodeNotes) -> Any:
     """An attribute with the type, the shape and the bytes that JSON forgot."""
-    dtype = notes.attributes[name]
+    dtype: Any = notes.attributes[name]
+    if is_utf8 := isinstance(dtype, str) and dtype[:1] == "U" and dtype[1:].isdecimal():
+        dtype = np.dtype(f"S{dtype[1:]}", metadata={"h5py_encoding": "utf-8"})
     if dtype and notes.shapes and name in notes.shapes:
         with suppress(*MALFORMED):
             empty = _empty(notes.shapes[name], TEXT if dtype == "O" else np.dtype(dtype))
@@ -186,7 +192,8 @@ def _restored(value: Any, name: str, notes: NodeNotes) -> Any:
     if notes.bytes and name in notes.bytes:
         raw = with_bytes(value, notes.bytes[name])
         value = raw if dtype or not isinstance(raw, bytes) else decode_text(raw)
-    return with_type(value, dtype) if dtype else value
+    value = with_type(value, dtype) if dtype else value
+    return FixedUtf8(value) if is_utf8 and isinstance(value, bytes) else value
 
 
 def _empty(shape: list[int] | None, dtype: DType) -> Any:

@@ -53,6 +53,8 @@ class GroupNotes:
     dimensions: dict[str, tuple[int, bool]] = field(default_factory=dict)
     nodes: dict[str, NodeNotes] = field(default_factory=dict)
     """The members in order, and under "" the group itself."""
+    classic: bool = False
+    """The source declared netCDF's classic model."""
 
     @property
     def needed(self) -> bool:
@@ -62,6 +64,7 @@ class GroupNotes:
         return {
             "version": max((node.version for node in self.nodes.values()), default=1),
             "netcdf": self.netcdf,
+            **({"classic": True} if self.classic else {}),
             "dimensions": {name: list(dimension) for name, dimension in self.dimensions.items()},
             "nodes": {
                 name: {key: value for key, value in asdict(node).items() if value is not None}
@@ -80,6 +83,7 @@ def read_notes(attrs: Mapping[str, Any], label: str) -> GroupNotes:
                 bool(stored["netcdf"]),
                 {name: (int(n), bool(grows)) for name, (n, grows) in stored["dimensions"].items()},
                 {name: NodeNotes(**node) for name, node in stored["nodes"].items()},
+                bool(stored.get("classic")),
             )
     except (LookupError, TypeError, ValueError, AttributeError):
         raise FormatError(

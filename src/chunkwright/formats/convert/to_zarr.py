@@ -14,7 +14,7 @@ from chunkwright.cf.fills import (
     v2_fill_is_mask,
     without_nan,
 )
-from chunkwright.formats.convert.cf_tree import original_dtype
+from chunkwright.formats.convert.cf_tree import attrs_for_copy, original_dtype
 from chunkwright.formats.convert.notes import NOTES, GroupNotes, NodeNotes
 from chunkwright.formats.convert.records import dtype_to_json
 from chunkwright.model.dtypes import dtype_metadata, is_text
@@ -54,7 +54,7 @@ def zarr_attrs(
     groups: dict[str, GroupNotes] = {}
     is_netcdf, is_zarr = source.format.startswith("netcdf"), source.format.startswith("zarr")
     for path, spec in nodes.items():
-        original, notes = source.attrs(path), NodeNotes()
+        original, notes = attrs_for_copy(source, path), NodeNotes()
         attrs[path] = {}
         for name, value in original.items():
             notes.attributes[name] = None
@@ -80,6 +80,8 @@ def zarr_attrs(
             notes.dtype = None if spelled == dtype_to_json(spec.dtype) else spelled
         if path != "/":
             groups[parent].nodes[name] = NodeNotes() if spec is None else notes
+    if source.classic_model:
+        groups["/"].classic = True
     for path, group in groups.items():
         if group.needed:
             attrs[path][NOTES] = group.to_json()

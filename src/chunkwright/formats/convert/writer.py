@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -29,7 +29,8 @@ from chunkwright.formats.convert.text import TextSurvey
 from chunkwright.formats.convert.to_hdf5 import hdf5_attrs
 from chunkwright.formats.convert.to_zarr import zarr_attrs
 from chunkwright.formats.metadata import limit_metadata_cache
-from chunkwright.formats.netcdf.data_model import FilterCheck
+from chunkwright.formats.netcdf.attributes import storable
+from chunkwright.formats.netcdf.data_model import FilterCheck, check_variable, classic_attribute
 from chunkwright.formats.netcdf.regions import Decoded
 from chunkwright.formats.opening import open_tree
 from chunkwright.formats.zarr.dtypes import BYTES
@@ -40,6 +41,9 @@ from chunkwright.model.dtypes import dtype_metadata, is_text
 from chunkwright.model.messages import Losses
 from chunkwright.model.spec import ArraySpec, Dimension, Format, Relayout
 from chunkwright.model.tree import USER_DEFINED, Entry, Mode, Tree, split
+
+if TYPE_CHECKING:
+    from chunkwright.formats.netcdf.tree import NetcdfTree
 
 _KEPT_ATTRS_NBYTES = 4096
 
@@ -62,6 +66,7 @@ _FLATTENED = (
     "gave these records one field for each value, named like 'a.b' or 'a[0]', as zarr-python "
     "would not read the records or arrays in them"
 )
+_NOT_CLASSIC = "left netCDF's classic model, which has no place for what these have become"
 _ZERO_FILL = (
     "took zeros for data in these arrays, as a fill_value of 0 is Zarr's default. "
     "Give them a _FillValue attribute if zero means missing, as xarray assumes"
@@ -101,6 +106,7 @@ class Conversion(CopyWriter):
         if format == "netcdf4":
             self._settle_dimensions()
         self._attrs = self._translate_attrs()
+        self._classic = format == "netcdf4" and self._view.classic_model and self._fits_classic()
         self._files: dict[str, bytes] = {}
         if isinstance(source, ZarrTree):
             groups = [entry.path for entry in entries if entry.kind == "group"]
@@ -147,6 +153,8 @@ class Conversion(CopyWriter):
         return target
 
     def _build(self, target: Tree) -> None:
+        if self._classic:
+            cast("NetcdfTree", target).declare_classic_model()
         for path, spec in self._nodes.items():
             new_path = self._paths[path]
             if spec is not None:
@@ -267,6 +275,23 @@ class Conversion(CopyWriter):
             )
             self._dimensions[group], visible[group] = own, inherited | own
             self._nodes.update(arrays)
+
+    def _fits_classic(self) -> bool:
+        """Whether the copy can keep to the classic model. What cannot is noted as a loss."""
+        misfits = [path for path, spec in self._nodes.items() if spec is None and path != "/"]
+        if sum(each.unlimited or not each.length for each in self._dimensions["/"].values()) > 1:
+            misfits.append("/")
+        for path, spec in self._nodes.items():
+            try:
+                if spec is not None:
+                    check_variable(spec.dtype, [most is None for most in spec.maxshape], path)
+                for name, value in self._hdf5_attrs(path, Losses()).items():
+                    classic_attribute(storable(value, name, path), path)
+            except UnsupportedError:
+                misfits.append(path)
+        for path in misfits:
+            self._losses.add(_NOT_CLASSIC, path)
+        return not misfits
 
     def _translate_attrs(self) -> Mapping[str, Mapping[str, Any]]:
         view, format, losses = self._view, self.format, self._losses

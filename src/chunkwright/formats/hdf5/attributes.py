@@ -15,14 +15,11 @@ from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, translated
 from chunkwright.formats.hdf5.libhdf5.objects import text
+from chunkwright.model.dtypes import FixedUtf8
 from chunkwright.model.tree import split
 
 _BOOKKEEPING = frozenset({"DIMENSION_LABELS", "DIMENSION_LIST", "REFERENCE_LIST"})
 """They say what `dims` says."""
-
-
-class FixedUtf8(np.bytes_):  # type: ignore[misc]
-    """Text of a fixed width that is marked as UTF-8. By that mark PyTables tells it from bytes."""
 
 
 class StoredAttributes(Mapping[str, Any]):

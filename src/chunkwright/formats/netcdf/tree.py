@@ -185,7 +185,7 @@ class NetcdfTree(Hdf5Based, Participant):
             stored = self._declare_fill(path, value)
         else:
             stored = storable(value, name, label)
-            if self._classic:
+            if self.classic_model:
                 action = f"store {value!r:.60} as the attribute {name!r} of {label}"
                 stored = classic_attribute(stored, action)
         self._hdf5.set_attr(self.stored_path(path), name, stored)
@@ -274,9 +274,14 @@ class NetcdfTree(Hdf5Based, Participant):
         self._types = NamedTypes()
 
     @property
-    def _classic(self) -> bool:
+    def classic_model(self) -> bool:
         with self.file.guard():
             return bool(h5a.exists(self.file.h5.id, MARKER))
+
+    def declare_classic_model(self) -> None:
+        """Keep a new file to that model from here on."""
+        with self.file.guard():
+            self.file.h5.attrs[MARKER] = np.int32(1)
 
     @property
     def _catalog(self) -> NetcdfCatalog:
@@ -315,7 +320,7 @@ class NetcdfTree(Hdf5Based, Participant):
                 self._types,
                 self._attachments,
                 self.location,
-                classic=self._classic and not anew,
+                classic=self.classic_model and not anew,
             )
 
     def _is_hidden(self, stored_path: str) -> bool:
