@@ -5,11 +5,11 @@ For example: chunkwright rechunk maps.nc series.nc --read time
 
 import argparse
 
-from chunkwright.cli import shape_options
+from chunkwright.cli import shape_options, source_options
 from chunkwright.cli.output import show
 
 _AS_GIVEN = (
-    *("chunks", "shards", "compression", "zarr_format", "follow_links", "overwrite", "verify"),
+    *("chunks", "shards", "compression", "zarr_format", "overwrite", "verify"),
     *("dry_run", "resume", "memory", "threads", "scratch", "executor", "progress"),
 )
 
@@ -20,13 +20,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="DST", help="*.zarr and s3:// are Zarr, *.nc is netCDF-4, others HDF5")
     add("--chunks", metavar="SHAPE", help="such as time=-1,lat=10 or 100x10x10; -1 is a whole axis")
     shape_options.configure(parser)
+    source_options.configure(parser)
 
     add = parser.add_argument_group("the copy").add_argument
     add("--compression", default="keep", metavar="CODEC", help="such as gzip:4, zstd or none")
-    add("--concat", metavar="DIM", help="join the sources along this dimension")
     add("--shards", metavar="SHAPE", help="for Zarr 3: as --chunks, or a size, auto or none")
     add("--zarr-format", type=int, choices=(2, 3), help="default: 3, or 2 if the source needs it")
-    add("--follow-links", action="store_true", help="copy in external and virtual data")
     add("--overwrite", action="store_true", help="replace DST, which may be the source")
     add("--verify", action="store_true", help="compare the copy with the source before it appears")
 
@@ -44,13 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
     from chunkwright.copying import rechunk
 
     options = shape_options.options(arguments)
-    concat = arguments.concat
     request = rechunk.copy_request(
         arguments.sources,
         arguments.target,
         arrays=options.pop("arrays", None),
-        plan_options=options,
-        concat=int(concat) if concat and concat.isdecimal() else concat,
+        plan_options=options | source_options.options(arguments),
         whole_process=True,
         **{name: getattr(arguments, name) for name in _AS_GIVEN},
     )

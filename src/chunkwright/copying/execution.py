@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from chunkwright.commit.publish import check_precondition, publishing_only_if
 from chunkwright.copying.plan import ArrayCopy, CopyPlan
 from chunkwright.copying.request import CopyRequest
-from chunkwright.copying.sources import OpenSource
 from chunkwright.copying.target import require_as_found
 from chunkwright.engine.progress import Progress
 from chunkwright.engine.routes import open_access
@@ -20,6 +19,7 @@ from chunkwright.model.copying import CopyWriter
 from chunkwright.model.tree import Tree
 from chunkwright.storage.locations import is_remote
 from chunkwright.storage.stamps import Stamps
+from chunkwright.views.sources import OpenSource
 
 if TYPE_CHECKING:
     from chunkwright.copying.cluster import Cluster

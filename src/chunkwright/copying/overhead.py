@@ -71,7 +71,7 @@ class Overhead:
         request, to_zarr = self.request, format.startswith("zarr")
         if not request.memory_nbytes:
             return 0
-        entries = source.walk(follow_links=request.follow_links)
+        entries = source.walk(follow_links=request.source_options.follow_links)
         paths = [entry.path for entry in entries if entry.kind in ("group", "array")]
         built = len(paths) * (_BUILT_NBYTES + _VERIFIED_NBYTES * request.verify)
         passing, translated = len(paths) * _SPELLED_NBYTES * to_zarr, 0

@@ -55,7 +55,7 @@ def plan_copy(
     relayouts = _relayouts(request, source, format)
     building_nbytes = overhead.admit_target(source, format, cloned=is_cloned(source, format))
     writer = writer_for(
-        source, request.target, format, relayouts, follow_links=request.follow_links
+        source, request.target, format, relayouts, follow_links=request.source_options.follow_links
     )
 
     def count_stored(path: str) -> int:
@@ -114,7 +114,7 @@ def _layout_options(request: CopyRequest) -> dict[str, Any]:
 
 def _relayouts(request: CopyRequest, source: Tree, format: Format) -> Mapping[str, Relayout]:
     """The new chunks, shards and compression of each array that is to change."""
-    follow_links, compression = request.follow_links, request.compression
+    follow_links, compression = request.source_options.follow_links, request.compression
     relayouts = choose_layouts(
         source, target_format=format, follow_links=follow_links, **_layout_options(request)
     )

@@ -12,7 +12,6 @@ from chunkwright.copying.overhead import Overhead
 from chunkwright.copying.planner import plan_copy, plan_schema
 from chunkwright.copying.report import RechunkReport
 from chunkwright.copying.request import CopyRequest
-from chunkwright.copying.sources import open_source, source_locations
 from chunkwright.copying.target import require_as_found, require_unread
 from chunkwright.model.compression import parse_compression
 from chunkwright.model.messages import warning_once
@@ -20,6 +19,8 @@ from chunkwright.model.schema import Schema
 from chunkwright.model.units import parse_size
 from chunkwright.storage.locations import is_remote, location_of
 from chunkwright.storage.stamps import Stamps
+from chunkwright.views.options import SourceOptions
+from chunkwright.views.sources import find_sources, open_source
 
 _Path = str | os.PathLike[str]
 
@@ -49,8 +50,8 @@ def rechunk(
     """Write a faithful copy in another layout. It appears whole or not at all.
 
     Args:
-        source: A path or an s3:// URL; with `concat`, several or a pattern; for a dry run,
-            also a Schema.
+        source: A path, a URL, a pattern or a handle, or several; for a dry run, also a Schema.
+            The options of `combine`, such as `variables=` and `sel=`, say what to take from it.
         target: Its suffix chooses the format: .zarr and s3:// are Zarr, .nc is netCDF-4.
         chunks: Lengths by dimension, a tuple for arrays of that rank, or a Plan. Or give any of
             `plan`'s arguments, such as `reads=`. With neither, chunks are kept.
@@ -89,12 +90,7 @@ def run(request: CopyRequest) -> RechunkReport:
             return plan_schema(request, request.sources, overhead, workers).report()
 
         source = stack.enter_context(
-            open_source(
-                request.sources,
-                concat=request.concat,
-                follow_links=request.follow_links,
-                target_format=request.format,
-            )
+            open_source(request.sources, request.source_options, target_format=request.format)
         )
         if not request.dry_run:
             require_unread(request.target, source.inputs, in_place=request.in_place)
@@ -120,8 +116,11 @@ def copy_request(
     **as_given: Any,
 ) -> CopyRequest:
     """Parse the arguments of `rechunk`."""
+    plan_options = dict(plan_options)
+    options = SourceOptions.take(plan_options, as_given)
     return CopyRequest(
-        source if isinstance(source, Schema) else source_locations(source),
+        source if isinstance(source, Schema) else find_sources(source, options),
+        options,
         location_of(target),
         {"chunks": chunks, "shards": shards, **plan_options},
         arrays=[arrays] if isinstance(arrays, str) else arrays,

@@ -16,6 +16,8 @@ from chunkwright.model.compression import Compression
 from chunkwright.model.schema import Schema
 from chunkwright.model.spec import Format
 from chunkwright.storage.locations import is_remote
+from chunkwright.views.options import SourceOptions
+from chunkwright.views.sources import Source, locations_of
 
 Wanted = Compression | Literal["keep"] | None
 
@@ -24,14 +26,13 @@ Wanted = Compression | Literal["keep"] | None
 class CopyRequest:
     """The arguments of `rechunk`, parsed and checked."""
 
-    sources: list[str] | Schema
+    sources: list[Source] | Schema
+    source_options: SourceOptions
     target: str
     shape_options: Mapping[str, Any]
     arrays: Sequence[str] | None
     compression: Wanted
-    concat: str | int | None
     zarr_format: int | None
-    follow_links: bool
     overwrite: bool
     verify: bool
     dry_run: bool
@@ -70,7 +71,9 @@ class CopyRequest:
     @property
     def in_place(self) -> bool:
         """Whether the copy is to replace its source."""
-        return not isinstance(self.sources, Schema) and place(self.sources[0]) == place(self.target)
+        if isinstance(self.sources, Schema):
+            return False
+        return place(locations_of(self.sources)[0]) == place(self.target)
 
     @property
     def scratch_folder(self) -> str | None:
@@ -86,13 +89,13 @@ class CopyRequest:
         target = place(self.target)
         if os.path.isdir(target) and not CAPABILITIES[self.format].chunk_files:
             raise OptionError(f"cannot write {self.target!r}: it is a folder. Name a file in it.")
-        for source in map(place, self.sources):
+        for source in map(place, locations_of(self.sources)):
             if source != target and nested(source, target):
                 raise OptionError(
                     f"cannot write {self.target!r}: it and {source!r} lie one within the other. "
                     "Choose a place outside."
                 )
-            if source == target and (self.concat is not None or len(self.sources) > 1):
+            if source == target and (self.source_options.joins or len(self.sources) > 1):
                 raise OptionError(
                     f"{self.target!r} is both the target and one of the files to join. "
                     "Choose a name that the sources' pattern does not match."

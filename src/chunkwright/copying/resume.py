@@ -14,7 +14,6 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from chunkwright.copying.plan import CopyPlan
-from chunkwright.copying.sources import OpenSource
 from chunkwright.copying.target import place
 from chunkwright.engine.access import Access
 from chunkwright.errors import CorruptError, FileError
@@ -28,6 +27,7 @@ from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import KeyStore
 from chunkwright.storage.locations import is_remote
 from chunkwright.system.process import boot_id
+from chunkwright.views.sources import OpenSource
 
 RECORD_VERSION = 2
 _RECORD_NAME = "rechunk.json"

@@ -1,12 +1,12 @@
-"""What a rechunk reads: one file, or many joined along a dimension, and all that they link to."""
+"""Open any sources as one tree: find them, select from them and combine them."""
 
 import errno
 import glob
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from chunkwright.commit.sidecars import journal_path
 from chunkwright.errors import BusyError, Error, MissingFileError, OptionError, WrongTypeError
@@ -15,9 +15,22 @@ from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
 from chunkwright.storage.locations import absolute, is_remote, location_of
 from chunkwright.storage.stamps import Stamps
+from chunkwright.views.options import SourceOptions
+
+Source: TypeAlias = str | Tree
+"""A location, or a view of something that its caller has open."""
 
 
-def source_locations(source: Any) -> list[str]:
+def find_sources(source: Any, options: SourceOptions) -> list[Source]:
+    """The sources that a user means by a path, a URL, a pattern, a handle, or several of them."""
+    return list(source_locations(source, options))
+
+
+def locations_of(sources: Iterable[Source]) -> list[str]:
+    return [each if isinstance(each, str) else each.location for each in sources]
+
+
+def source_locations(source: Any, options: SourceOptions) -> list[str]:
     """Expand paths, URLs and patterns. A name that exists is never taken for a pattern."""
     # Open files and arrays can be looped over too, but what they give are not paths.
     if isinstance(source, Mapping) or hasattr(source, "chunks"):
@@ -30,7 +43,7 @@ def source_locations(source: Any) -> list[str]:
     for location in map(location_of, [source] if single else source):
         if is_remote(location) or os.path.lexists(location) or not glob.has_magic(location):
             locations.append(location)
-        elif matches := sorted(glob.glob(location)):
+        elif matches := sorted(glob.glob(location, recursive=True)):
             locations += matches
         else:
             raise MissingFileError(f"no file matches {location!r}. Check the path.")
@@ -80,27 +93,27 @@ class OpenSource:
 
 @contextmanager
 def open_source(
-    locations: list[str], *, concat: str | int | None, follow_links: bool, target_format: Format
+    sources: Sequence[Source], options: SourceOptions, *, target_format: Format | None = None
 ) -> Iterator[OpenSource]:
-    """Open sources as one tree. Views are applied here, and no later step knows of them."""
-    if concat is None and len(locations) > 1:
-        raise OptionError(
-            f"there are {len(locations):,} sources, from {locations[0]!r} to {locations[-1]!r}. "
-            "To join them, name the dimension with concat (--concat time)."
-        )
+    """Open sources as one tree. Views are applied here, and no later step knows of them.
+
+    One location with no options gives its format's own tree. `target_format` is that of a copy.
+    """
+    locations = locations_of(sources)
     inputs = _stamped(locations)
     origin: str | Tree
-    if concat is None:
+    if len(sources) == 1 and not options.joins:
         tree, origin = open_tree(locations[0]), absolute(locations[0])
-        if follow_links:
+        if options.follow_links and target_format:
             from chunkwright.formats.convert.cf_tree import conversion_source
 
             if (view := conversion_source(tree, target_format)) is not tree:
                 tree = origin = view
     else:
-        from chunkwright.views.concat.tree import open_joined
+        from chunkwright.views.combining import combine_parts
+        from chunkwright.views.view import FileView
 
-        tree = origin = open_joined(locations, concat, inputs, follow_links=follow_links)
+        tree = origin = combine_parts([FileView(each, inputs) for each in locations], options)
     with closing(tree):
         inputs.add(tree.inputs())
         yield OpenSource(tree, locations, inputs, origin)

@@ -1,0 +1,49 @@
+"""The options by which a command is told what to take from its sources, and how to combine them."""
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+
+def configure(parser: argparse.ArgumentParser, *, combining: bool = True) -> None:
+    """Add the flags. Each one's `dest` is a field of `SourceOptions`."""
+    add = parser.add_argument_group("what to take from the sources").add_argument
+    names: dict[str, Any] = {"action": "extend", "type": _names, "metavar": "A,B"}
+    add("--vars", dest="variables", help="only these arrays or groups, with coordinates", **names)
+    add("--drop", help="all but these arrays or groups", **names)
+    add("--sel", action="append", metavar="RANGES", help="such as time=1991..1992,lat=40..60")
+    add("--isel", action="append", metavar="SLICES", help="by position, such as level=0:10:2")
+    add("--follow-links", action="store_true", help="take in linked files and virtual arrays")
+    if not combining:
+        return
+    add = parser.add_argument_group("how to combine the sources").add_argument
+    add("--concat", type=_dimension, metavar="DIM", help="join them along this dimension")
+    add("--stack", metavar="DIM", help="stack them along a new dimension of this name")
+    add("--labels", metavar="REGEX", help="for --stack: finds each one's label in its file name")
+    add(
+        "--overlap",
+        choices=("refuse", "first", "last", "keep"),
+        help="which of the steps that several sources have to take (default: refuse)",
+    )
+    add(
+        "--varying",
+        choices=("refuse", "first", "repeat"),
+        help="for an array that is not joined, yet differs between sources (default: refuse)",
+    )
+    add("--coord-tolerance", type=float, metavar="X", help="how far coordinates may differ")
+
+
+def options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `SourceOptions.take` or a public function, of the flags that were given."""
+    from chunkwright.views.options import SourceOptions
+
+    given = {each.name: getattr(arguments, each.name, None) for each in fields(SourceOptions)}
+    return {keyword: value for keyword, value in given.items() if value is not None}
+
+
+def _names(text: str) -> list[str]:
+    return [name for word in text.split(",") if (name := word.strip())]
+
+
+def _dimension(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text

@@ -1,0 +1,66 @@
+"""What to take from sources, and how to put them together."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+from chunkwright.errors import OptionError
+
+Overlap: TypeAlias = Literal["refuse", "first", "last", "keep"]
+Varying: TypeAlias = Literal["refuse", "first", "repeat"]
+
+
+@dataclass(frozen=True, slots=True)
+class SourceOptions:
+    """The options that every job takes with its sources. Each field is a keyword of those jobs."""
+
+    variables: tuple[str, ...] | None = None
+    drop: tuple[str, ...] = ()
+    sel: Mapping[str, Any] = field(default_factory=dict)
+    isel: Mapping[str | int, Any] = field(default_factory=dict)
+    concat: str | int | None = None
+    stack: str | None = None
+    labels: str | None = None
+    overlap: Overlap = "refuse"
+    varying: Varying = "refuse"
+    coord_tolerance: float = 0.0
+    follow_links: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in (("overlap", get_args(Overlap)), ("varying", get_args(Varying))):
+            if (value := getattr(self, name)) not in choices:
+                raise OptionError(
+                    f"{name}={value!r} is not understood. Choose one of {', '.join(choices)}."
+                )
+        tolerance: object = self.coord_tolerance
+        if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
+            raise OptionError(f"coord_tolerance={tolerance!r} must be a number, 0 or more.")
+        if self.labels is not None and self.stack is None:
+            raise OptionError("labels are for a new dimension. Name it with stack (--stack).")
+
+    @classmethod
+    def take(cls, *keywords: dict[str, Any]) -> Self:
+        """Remove the source options from a job's keywords, and parse them. None is the default."""
+        names = [each.name for each in fields(cls)]
+        given = {name: each.pop(name) for each in keywords for name in names if name in each}
+        given = {name: value for name, value in given.items() if value is not None}
+        for name in given.keys() & {"variables", "drop"}:
+            given[name] = _names(given[name], name)
+        return cls(**given)
+
+    @property
+    def selects(self) -> bool:
+        return self.variables is not None or bool(self.drop or self.sel or self.isel)
+
+    @property
+    def joins(self) -> bool:
+        return self.concat is not None or self.stack is not None
+
+
+def _names(given: Any, option: str) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) and name for name in names):
+        raise OptionError(f"{option}={given!r:.60} is not understood. Give a list of names.")
+    return names
