@@ -27,7 +27,7 @@ def main():
     if options.list:
         for row in ROWS.values():
             marks = " (slow)" * row.slow + " (--against)" * row.against
-            print(f"{row.part:<9}{row.name:<22}{row.title('...')}{marks}")
+            print(f"{row.part:<9}{row.name:<22}{row.title(row.variants[0])}{marks}")
         return 0
     chosen = choose(options)
     os.environ.update(BENCH_RUNS=str(options.runs), BENCH_SHRINK=str(options.shrink))
