@@ -80,3 +80,14 @@ def test_every_chunk_is_stored_where_an_absent_one_has_no_sure_value(tmp_path):
         source, target = tmp_path / f"a{suffix}", tmp_path / f"b{suffix}"
         cw.rechunk(source, target, chunks=(100, 100), zarr_format=2 if suffix == ".zarr" else None)
         assert stored_count(target) == 4
+
+
+@pytest.mark.parametrize("chunks", [None, (100, 100)])
+@pytest.mark.parametrize("name", ["both.h5", "both.zarr"])
+def test_a_join_stores_no_chunk_of_fill(tmp_path, name, chunks):
+    parts = [tmp_path / "a.h5", tmp_path / "b.h5"]
+    for part in parts:
+        with h5py.File(part, "w") as file:
+            file.create_dataset("a", data=corner_of_data(-9), chunks=(50, 50), fillvalue=-9)
+    cw.rechunk(parts, tmp_path / name, concat=0, chunks=chunks, verify=True)
+    assert stored_count(tmp_path / name) == 2

@@ -205,3 +205,29 @@ def test_a_join_of_files_with_links_passes_its_own_verification(parts):
             file["z"], file["soft"] = [index], h5py.SoftLink("/z")
             file["zz"] = file["z"]
     assert cw.rechunk(parts, parts[0].with_stem("all"), concat=0, verify=True).verified
+
+
+@pytest.mark.parametrize(
+    ("container", "match"),
+    [
+        ({"geometry_type": "line", "node_count": "counts"}, "nodes of geometries"),
+        ({"cf_role": "mesh_topology", "face_node_connectivity": "counts"}, "nodes by number"),
+    ],
+)
+def test_the_nodes_of_geometries_and_meshes_are_not_joined(tmp_path, container, match):
+    sources = [tmp_path / "a.nc", tmp_path / "b.nc"]
+    for source in sources:
+        with netCDF4.Dataset(source, "w") as file:
+            file.createDimension("node", 4)
+            file.createDimension("shape", 2)
+            file.createVariable("x", "f4", "node")[:] = [1, 2, 3, 4]
+            file.createVariable("counts", "i4", "shape")[:] = [2, 2]
+            file.createVariable("container", "i4").setncatts(container | {"node_coordinates": "x"})
+    refused(sources, "node", match)
+
+
+def test_sparse_matrices_are_not_joined(parts):
+    for part in parts:
+        with h5py.File(part, "w") as file:
+            file["X/data"], file["X/indices"], file["X/indptr"] = [1.0, 2.0], [0, 1], [0, 1, 2]
+    refused(parts, 0, "indptr")
