@@ -32,12 +32,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words:
         _parser(words).print_help(sys.stderr)
         return 2
-    arguments = _parser(words).parse_args(words)
+    arguments = _parse(words)
     process.interrupt_on_sigterm()
     with warnings.catch_warnings():
         warnings.simplefilter("always", ChunkwrightWarning)
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
         return _run(arguments)
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    """Parse a command. One that has a list of `locations` may have options in among them."""
+    parser = _parser(words)
+    arguments, rest = parser.parse_known_args(words)
+    if rest:
+        if not hasattr(arguments, "locations") or any(word.startswith("-") for word in rest):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        arguments.locations += rest
+    return arguments
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -100,7 +100,7 @@ def plan_schema(
 
 
 def _local_resources(request: CopyRequest, held_nbytes: int) -> Resources:
-    memory_nbytes = request.memory_nbytes or held_nbytes + default_budget()
+    memory_nbytes = request.memory_nbytes or held_nbytes + default_budget() // request.jobs
     threads = Workers(request.threads).threads
     return Resources(memory_nbytes, held_nbytes, threads, request.scratch_folder)
 

@@ -2,10 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, overload
 
 from chunkwright.copying.execution import Execution
 from chunkwright.copying.overhead import Overhead
@@ -13,22 +14,33 @@ from chunkwright.copying.planner import plan_copy, plan_schema
 from chunkwright.copying.report import RechunkReport
 from chunkwright.copying.request import CopyRequest
 from chunkwright.copying.target import require_as_found, require_unread
+from chunkwright.errors import OptionError
 from chunkwright.model.compression import parse_compression
-from chunkwright.model.messages import warning_once
+from chunkwright.model.messages import warn, warning_once
 from chunkwright.model.schema import Schema
 from chunkwright.model.units import parse_size
+from chunkwright.planning.request import read_request
 from chunkwright.storage.locations import is_remote, location_of
 from chunkwright.storage.stamps import Stamps
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.sources import find_sources, open_source
 
+if TYPE_CHECKING:
+    from chunkwright.copying.batch.report import BatchReport
+
 _Path = str | os.PathLike[str]
 
 
+@overload
+def rechunk(source: Any, target: _Path, **options: Any) -> RechunkReport: ...
+@overload
+def rechunk(source: Any, *, into: _Path, **options: Any) -> "BatchReport": ...
 def rechunk(
     source: _Path | Iterable[_Path] | Schema,
-    target: _Path,
+    target: _Path | None = None,
     *,
+    into: _Path | None = None,
+    suffix: str | None = None,
     chunks: Any = None,
     shards: Any = None,
     arrays: str | Sequence[str] | None = None,
@@ -46,13 +58,16 @@ def rechunk(
     executor: Any = None,
     progress: bool = False,
     **plan_options: Any,
-) -> RechunkReport:
+) -> "RechunkReport | BatchReport":
     """Write a faithful copy in another layout. It appears whole or not at all.
 
     Args:
         source: A path, a URL, a pattern or a handle, or several; for a dry run, also a Schema.
             The options of `combine`, such as `variables=` and `sel=`, say what to take from it.
         target: Its suffix chooses the format: .zarr and s3:// are Zarr, .nc is netCDF-4.
+        into: In place of a target: a folder in which each source gets a copy of its own. A file
+            that fails stops no other, and makes the report false.
+        suffix: With `into`, the copies' suffix and so their format. The default is each source's.
         chunks: Lengths by dimension, a tuple for arrays of that rank, or a Plan. Or give any of
             `plan`'s arguments, such as `reads=`. With neither, chunks are kept.
         shards: For Zarr format 3: the same forms as `chunks`, a size, "auto" or "none".
@@ -64,12 +79,57 @@ def rechunk(
         verify: Compare the copy with the source before it is published.
         dry_run: Only work out and report the plan.
         resume: Go on with a killed rechunk to Zarr, and keep the work if this one fails too.
+            With `into`, skip the files that are done.
         memory: The most that the call may add to the process; on a cluster, to each worker.
         scratch: A folder for the scratch file of two passes. The default is the target's.
         executor: A Dask distributed client, or its scheduler's address.
         progress: Show a progress bar on standard error if the work is long.
     """
-    return run(copy_request(**locals()))
+    arguments = dict(locals())
+    del arguments["target"], arguments["into"], arguments["suffix"]
+    if (target is None) == (into is None) or (suffix is not None and into is None):
+        raise OptionError(
+            "give either a target, or into= (and suffix= if need be) to copy each source by itself."
+        )
+    if into is None:
+        return copy_one(target=target, **arguments)
+    failures: list[str] = []
+    report = copy_each(into=into, suffix=suffix, on_failure=failures.append, **arguments)
+    if failures:
+        warn(f"{len(failures):,} of {len(report.files):,} files failed. The first is {failures[0]}")
+    return report
+
+
+def copy_one(source: Any, target: Any, **arguments: Any) -> RechunkReport:
+    """Run a rechunk to a target, given all the arguments of `copy_request`."""
+    return run(copy_request(source, target, **arguments))
+
+
+def copy_each(
+    source: Any,
+    into: _Path,
+    suffix: str | None,
+    on_failure: Callable[[str], None],
+    **arguments: Any,
+) -> "BatchReport":
+    """Run a rechunk for each source. `on_failure` is told of each that fails, as it does."""
+    from chunkwright.copying.batch.mirror import mirrored
+    from chunkwright.copying.batch.run import Batch
+
+    options = SourceOptions.take(dict(arguments["plan_options"]), dict(arguments))
+    if options.joins:
+        raise OptionError(
+            "into (--into) copies each source by itself, and concat and stack make one copy of "
+            "all. Leave out one or the other."
+        )
+    folder = location_of(into)
+    pairs = mirrored(source, folder, suffix, options)
+    # What is wrong with the options is refused once, and not for every file. Zarr takes them all.
+    common = copy_request(pairs[0].source, "any.zarr", **arguments | {"dry_run": True})
+    shapes = {name: value for name, value in common.shape_options.items() if name != "chunks"}
+    read_request({**shapes, "format": common.format})
+    copy, dry_run = partial(copy_one, **arguments), arguments["dry_run"]
+    return Batch(pairs, folder, common, copy, dry_run=dry_run, on_failure=on_failure).run()
 
 
 def run(request: CopyRequest) -> RechunkReport:

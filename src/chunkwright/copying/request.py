@@ -10,6 +10,7 @@ from typing import Any, Literal
 from chunkwright.copying.target import nested, place
 from chunkwright.errors import ExistsError, MissingFileError, OptionError
 from chunkwright.formats.opening import format_for
+from chunkwright.formats.suffixes import refuse_foreign_suffix
 from chunkwright.formats.writers import has_remote_store
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression
@@ -44,6 +45,8 @@ class CopyRequest:
     progress: bool
     whole_process: bool = False
     """The memory bound also counts what the process holds already."""
+    jobs: int = 1
+    """How many copies run at once, and so share the default budget."""
 
     def __post_init__(self) -> None:
         if isinstance(self.sources, Schema) and not self.dry_run:
@@ -54,6 +57,9 @@ class CopyRequest:
                     f"{name} is for Zarr targets, and {self.target!r} is not one. Leave it out, "
                     "or end the target's name in .zarr."
                 )
+        if not self.format.startswith("zarr"):
+            sources = [] if isinstance(self.sources, Schema) else locations_of(self.sources)
+            refuse_foreign_suffix(self.target, sources)
         if self.scratch is not None and not os.path.isdir(self.scratch):
             raise MissingFileError(
                 errno.ENOENT,

@@ -16,7 +16,7 @@ def place(location: str) -> str:
 
 def nested(first: str, second: str) -> bool:
     """Whether two places are the same, or one lies within the other."""
-    return _within(first, second) or _within(second, first)
+    return within(first, second) or within(second, first)
 
 
 def require_unread(target: str, inputs: Stamps, *, in_place: bool) -> None:
@@ -29,7 +29,7 @@ def require_unread(target: str, inputs: Stamps, *, in_place: bool) -> None:
             if (
                 nested(place(name), written)
                 or (not in_place and _same_file(name, written))
-                or any(_within(link, written) for link in _links_passed(name, set()))
+                or any(within(link, written) for link in _links_passed(name, set()))
             ):
                 raise OptionError(
                     f"cannot write {target!r}: the source keeps data in that file or folder, which "
@@ -43,7 +43,8 @@ def require_as_found(target: Stamps) -> None:
         raise changed_meanwhile(location, created=target[location] is None)
 
 
-def _within(inner: str, outer: str) -> bool:
+def within(inner: str, outer: str) -> bool:
+    """Whether a place is another, or lies in it."""
     return os.path.join(inner, "").startswith(os.path.join(outer, ""))
 
 

@@ -72,6 +72,13 @@ def writer_for(
     return writer
 
 
+def is_zarr_store(location: str) -> bool:
+    """Whether a folder is the root of a Zarr group or array."""
+    from chunkwright.formats.zarr.opening import is_zarr
+
+    return is_zarr(location)
+
+
 def has_remote_store(location: str) -> bool:
     """Whether a URL holds something that a copy would replace."""
     from chunkwright.formats.zarr.opening import is_zarr

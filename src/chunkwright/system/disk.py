@@ -74,6 +74,18 @@ def write_file(path: str, data: Buffer) -> None:
             start_writeback(descriptor)
 
 
+def append(path: str, data: Buffer, *, durable: bool) -> None:
+    """Add to the end of a file in one call, so that other processes may do so too."""
+    new = not os.path.exists(path)
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW) as descriptor:
+        if os.write(descriptor, data) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
+        if durable:
+            sync(descriptor)
+    if durable and new:
+        sync_folder(os.path.dirname(os.path.abspath(path)))
+
+
 def truncate(descriptor: int, nbytes: int) -> None:
     os.ftruncate(descriptor, nbytes)
 

@@ -1,0 +1,1 @@
+"""Many sources, each to a copy of its own: `rechunk --into`."""

@@ -1,0 +1,129 @@
+"""Find the sources of a batch, and give each its place in the folder of copies."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from chunkwright.commit.sidecars import journal_owner
+from chunkwright.copying.target import place, within
+from chunkwright.errors import MissingFileError, OptionError
+from chunkwright.formats.suffixes import has_known_suffix, refuse_foreign_suffix, with_suffix
+from chunkwright.formats.writers import is_zarr_store
+from chunkwright.model.messages import file_error
+from chunkwright.storage.locations import absolute, is_remote, location_of
+from chunkwright.views.options import SourceOptions
+from chunkwright.views.sources import source_locations
+
+
+class Pair(NamedTuple):
+    """A source and its copy."""
+
+    source: str
+    target: str
+    name: str
+    """The copy's path within the folder of copies."""
+    in_place: bool
+
+
+def mirrored(source: Any, into: str, suffix: str | None, options: SourceOptions) -> list[Pair]:
+    """Pair each source with a target that lies in `into` as the source does in the sources' root.
+
+    The root is the deepest folder that holds every file named, every folder named, and every
+    pattern up to its first wildcard.
+    """
+    if suffix is not None:
+        refuse_foreign_suffix(with_suffix("NAME", suffix))
+    single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
+    found = [_found(location_of(each), options) for each in ([source] if single else source)]
+    if not found:
+        raise OptionError("there is no source. Name at least one file.")
+    if len({is_remote(folder) for folder, _ in found}) > 1:
+        raise OptionError("a batch mirrors one tree, so it cannot mix paths and URLs. Run two.")
+    levels = zip(*(_steps(folder) for folder, _ in found), strict=False)
+    root = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
+    folder, top = place(into), place("/".join(root) or "/")
+    # Copies within the sources' tree are no sources, or each run would copy those of the last.
+    inside = folder != top and within(folder, top)
+    pairs: dict[str, Pair] = {}
+    for location in (location for _, locations in found for location in locations):
+        if inside and within(place(os.path.dirname(absolute(location))), folder):
+            continue
+        name = "/".join(_steps(location)[len(root) :])
+        name = name if suffix is None else with_suffix(name, suffix)
+        target = os.path.join(into, name)
+        written, read = place(target), place(location)
+        # Several names of one file are one job in place, and a link's copy is a file of its own.
+        first = pairs.setdefault(written, Pair(location, target, name, written == read))
+        if place(first.source) != read:
+            raise OptionError(
+                f"{first.source!r} and {location!r} would both be copied to {target!r}. "
+                "Leave one out, or rename it."
+            )
+    if not pairs:
+        raise MissingFileError(f"every source lies within {into!r}, among the copies. Name others.")
+    _require_unread(pairs)
+    return list(pairs.values())
+
+
+def _found(given: str, options: SourceOptions) -> tuple[str, list[str]]:
+    """The folder in which a path or pattern starts, and the files and stores that it means."""
+    if _is_plain_folder(given):
+        folder, locations = given, list(_below(given))
+    elif (matches := source_locations(given, options)) == [given]:
+        return os.path.dirname(absolute(given).rstrip("/")), matches
+    else:
+        fixed = takewhile(lambda step: not glob.has_magic(step), given.split("/"))
+        folder, locations = "/".join([*fixed, ""]) or os.curdir, list(_whole(matches))
+    if not locations:
+        raise MissingFileError(
+            f"found no HDF5, netCDF or Zarr file in {given!r}. Check the path. If the files have "
+            "unusual suffixes, give a quoted pattern, such as 'folder/**/*.dat'."
+        )
+    return folder, locations
+
+
+def _is_plain_folder(location: str) -> bool:
+    return os.path.isdir(location) and not is_zarr_store(location)
+
+
+def _below(folder: str) -> Iterator[str]:
+    """The stores, and the files with a suffix of ours, at any depth. None is hidden."""
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise file_error(error, f"list {folder!r}") from None
+    for entry in entries:
+        if entry.name.startswith("."):
+            continue
+        if not _is_plain_folder(entry.path):
+            if entry.is_dir() or has_known_suffix(entry.name):
+                yield entry.path
+        elif not entry.is_symlink():
+            yield from _below(entry.path)
+
+
+def _whole(matches: list[str]) -> Iterator[str]:
+    """Leave out what a wide pattern also finds: folders, journals and the insides of stores."""
+    stores: tuple[str, ...] = ()
+    for match in sorted(matches):
+        if match.startswith(stores) or journal_owner(match) != match or _is_plain_folder(match):
+            continue
+        if os.path.isdir(match):
+            stores += (os.path.join(match, ""),)
+        yield match
+
+
+def _steps(location: str) -> list[str]:
+    return absolute(location).rstrip("/").split("/")
+
+
+def _require_unread(by_target: dict[str, Pair]) -> None:
+    """Refuse to write over another source of the batch, which might not have been copied yet."""
+    for pair in by_target.values():
+        if not pair.in_place and (other := by_target.get(place(pair.source))):
+            raise OptionError(
+                f"the copy of {other.source!r} would replace {pair.source!r}, which is a source "
+                "too. Choose another folder for the copies."
+            )
