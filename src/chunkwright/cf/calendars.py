@@ -1,5 +1,6 @@
 """CF time units, in whole nanoseconds and Python's unbounded integers, so that nothing rounds."""
 
+import bisect
 import math
 import re
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,13 @@ _PATTERN = re.compile(
         \s*(z|utc|gmt)?
         \s*((?P<sign>[+-]|(?<=\s))(?P<zone_hour>\d\d?)(:?(?P<zone_minute>\d\d))?)?
     )\s*""",
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
+_DATE = re.compile(
+    r"""(?P<year>[+-]?\d{4}(?=\d{4}(t|\s|$)|\d\d$|$)|[+-]?\d{1,6}(?=[-/]))
+        ([-/]?(?P<month>\d\d?)([-/]?(?P<day>\d\d?)
+        ((t|\s+)(?P<hour>\d\d?)(:?(?P<minute>\d\d)(:?(?P<second>\d\d)(\.(?P<part>\d{1,9}))?)?)?
+        \s*(z|utc|(?P<sign>[+-])(?P<zone_hour>\d\d)(:?(?P<zone_minute>\d\d))?)?)?)?)?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
@@ -133,6 +141,59 @@ def parse_time_units(units: object, calendar: object) -> TimeUnits | None:
     if unit_ns is None or epoch_ns.denominator != 1:
         return None
     return TimeUnits(unit_ns, int(epoch_ns), name, match["reference"].strip(), match.string)
+
+
+def period(text: str, calendar: str, *, bounding: bool = False) -> tuple[int, int]:
+    """The first moment of a date such as "1991-06", and the first after it. Else a ValueError.
+
+    As the end of a range, which is `bounding`, a day that only the real calendar has lies
+    between its month and the next: "1991-12-31" ends a year of 360 days too.
+    """
+    match = _DATE.fullmatch(text.strip())
+    if match is None or len(match["year"]) < 3:
+        raise ValueError("write the year first, in four digits, as in 1991-06-30T12:00")
+    year, month, day = (int(match[part] or 1) for part in ("year", "month", "day"))
+    following = year + 1 + (year == -1 and calendar in ("standard", "julian"))
+    after = (year, month + 1) if match["month"] and month < 12 else (following, 1)
+    try:
+        start = _day_number(calendar, year, month, day) * _DAY
+    except ValueError:
+        if not bounding or day < 29:
+            raise
+        _day_number("proleptic_gregorian", year, month, day)
+        return (_day_number(calendar, *after, 1) * _DAY,) * 2
+    if not match["day"]:
+        return start, _day_number(calendar, *after, 1) * _DAY
+    length = _DAY
+    for part, count in (("hour", 24), ("minute", 60), ("second", 60)):
+        if match[part]:
+            if int(match[part]) >= count:
+                raise ValueError("a day has no such time")
+            length //= count
+            start += int(match[part]) * length
+    if match["part"]:
+        length //= 10 ** len(match["part"])
+        start += int(match["part"]) * length
+    zone = 60 * _SECOND * (60 * int(match["zone_hour"] or 0) + int(match["zone_minute"] or 0))
+    start += zone if match["sign"] == "-" else -zone
+    return start, start + length
+
+
+def date_text(instant: int, calendar: str) -> str:
+    """A moment as "1991-06-30", with the time of day to the second unless that is midnight."""
+    number, rest = divmod(instant, _DAY)
+    julian = calendar == "julian"
+    if calendar == "standard":
+        julian = number < _day_number(calendar, 1582, 10, 15)
+        calendar = "julian" if julian else "proleptic_gregorian"
+    years = range(min(number // 360, 0) - 1, max(number // 360, 0) + 3)
+    year = years[bisect.bisect(years, number, key=lambda each: _year_start(calendar, each)) - 1]
+    year -= julian and year < 1  # There is no year 0.
+    starts = [_day_number(calendar, year, month, 1) for month in range(1, 13)]
+    month = bisect.bisect(starts, number)
+    date = f"{year:0{4 + (year < 0)}}-{month:02}-{number - starts[month - 1] + 1:02}"
+    minutes, second = divmod(rest // _SECOND, 60)
+    return f"{date}T{minutes // 60:02}:{minutes % 60:02}:{second:02}" if rest else date
 
 
 def _elapsed_ns(count: float, gap: float, unit_ns: int) -> int | None:
