@@ -57,7 +57,9 @@ class Coordinate(ABC):
 
     def empty(self, wanted: Any, extent: str) -> OptionError:
         if isinstance(wanted, slice):
-            wanted = "..".join("" if end is None else str(end) for end in (wanted.start, wanted.stop))
+            wanted = "..".join(
+                "" if end is None else str(end) for end in (wanted.start, wanted.stop)
+            )
         return OptionError(f"the selection {wanted} is empty: {self.label} {extent}.")
 
     @property
@@ -189,7 +191,9 @@ class _Dates(Coordinate):
         self._units = units
 
     def _range(self, first: Any, last: Any) -> Found:
-        ends = [None if end is None else self._period(end, first is not last) for end in (first, last)]
+        ends = [
+            None if end is None else self._period(end, first is not last) for end in (first, last)
+        ]
         early, late = sorted(filter(None, ends)) if all(ends) else ends
         if early and late and ends[0] and ends[1] and ends[0][0] < ends[1][1]:
             early, late = ends  # As in 1991-06..1991, one end may lie within the other.
@@ -250,7 +254,9 @@ class _Text(Coordinate):
         return np.flatnonzero(self.values == _text(label))
 
     def matching(self, wanted: Any) -> Values:
-        return np.arange(len(self.values)) if isinstance(wanted, slice) else super().matching(wanted)
+        return (
+            np.arange(len(self.values)) if isinstance(wanted, slice) else super().matching(wanted)
+        )
 
     @property
     def extent(self) -> str:
@@ -277,7 +283,9 @@ def read_coordinate(
     if coding.time_units and coding.time_units.reference:
         return _Dates(values, np.isfinite(values) & ~absent, label, coding.time_units)
     unit = _text(attrs.get("units", "")).strip().lower()
-    named = "longitude" in (name.lower(), _text(attrs.get("standard_name"))) or name.lower() == "lon"
+    named = (
+        "longitude" in (name.lower(), _text(attrs.get("standard_name"))) or name.lower() == "lon"
+    )
     if unit in _EAST or (named and unit in ("", "degree", "degrees")):
         return Longitudes(values, np.isfinite(values) & ~absent, label)
     return (_Uncounted if " since " in unit else _Numbers)(values, ~absent, label)

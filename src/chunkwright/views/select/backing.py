@@ -141,11 +141,15 @@ class SlicedRegions(RegionBacking):
 
     def _undropped(self, box: Box) -> Box:
         ends = zip(box.start, box.stop, strict=True)
-        start, stop = zip(*((0, 1) if cut.dropped else next(ends) for cut in self._cuts), strict=True)
+        start, stop = zip(
+            *((0, 1) if cut.dropped else next(ends) for cut in self._cuts), strict=True
+        )
         return Box(start, stop)
 
     def _positions(self, box: Box) -> list[Positions]:
-        return [Cut.of(c.positions[s]).positions for c, s in zip(self._cuts, box.slices, strict=True)]
+        return [
+            Cut.of(c.positions[s]).positions for c, s in zip(self._cuts, box.slices, strict=True)
+        ]
 
     def _rises(self, box: Box) -> bool:
         return all(isinstance(each, range) and each.step == 1 for each in self._positions(box))
@@ -180,7 +184,9 @@ class SlicedChunks(ChunkBacking):
         self.layout = replace(regions.layout, chunks=kept(old.chunks, cuts), order=old.order)
         self._cut_short = [
             len(positions) // chunk if len(positions) % chunk and positions[-1] != n - 1 else -1
-            for (positions, _), chunk, n in kept([*zip(cuts, old.chunks, old.shape, strict=True)], cuts)
+            for (positions, _), chunk, n in kept(
+                [*zip(cuts, old.chunks, old.shape, strict=True)], cuts
+            )
         ]
         """For each axis, the coord of the chunk that is cut short, or -1."""
 

@@ -101,7 +101,9 @@ class Cuts:
         if not users:
             dims = dict.fromkeys(d for spec in self.specs.values() for d in spec.dims if d)
             hint = suggestion(dim, dims, "dimensions") if dims else "Give the number of an axis."
-            raise OptionError(f"no array in {self.tree.location!r} has the dimension {dim!r}. {hint}")
+            raise OptionError(
+                f"no array in {self.tree.location!r} has the dimension {dim!r}. {hint}"
+            )
         for path, axis in users:
             length = self.specs[path].shape[axis]
             asked = np.array([] if isinstance(wanted, slice) else wanted, object, ndmin=1)
@@ -132,7 +134,9 @@ class Cuts:
         if (name := main.dims[axis]) is not None:
             return self._users(name)
         length = main.shape[axis : axis + 1]
-        return [(p, axis) for p, spec in self.specs.items() if spec.shape[axis : axis + 1] == length]
+        return [
+            (p, axis) for p, spec in self.specs.items() if spec.shape[axis : axis + 1] == length
+        ]
 
     def _nameless_users(self, coordinate: str) -> list[tuple[str, int]]:
         """The frames of a log, which any of its columns can label."""
@@ -150,7 +154,11 @@ class Cuts:
         if self.axes.setdefault(path, {}).setdefault(axis, cut) is not cut:
             raise OptionError(f"the dimension of {name!r} is selected twice. Give one selection.")
         dim = self.specs[path].dims[axis]
-        if cut.dropped and dim and (index := nearest_array(self.tree, path, dim)) not in (path, None):
+        if (
+            cut.dropped
+            and dim
+            and (index := nearest_array(self.tree, path, dim)) not in (path, None)
+        ):
             if index is not None and self.specs.get(index, self.specs[path]).dims == (dim,):
                 self.scalars.setdefault(path, []).append(dim)
 
@@ -286,7 +294,9 @@ class SlicedView(View):
             return spec
         shape = kept([len(cut.positions) for cut in cuts], cuts)
         limits = zip(cuts, spec.shape, spec.maxshape, strict=True)
-        maxshape = [m if m is None or cut.is_whole(n) else len(cut.positions) for cut, n, m in limits]
+        maxshape = [
+            m if m is None or cut.is_whole(n) else len(cut.positions) for cut, n, m in limits
+        ]
         chunks = kept(spec.chunks, cuts) or None if spec.chunks else None
         new = replace(
             spec,
