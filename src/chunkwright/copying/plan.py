@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from chunkwright.copying.report import ArrayReport, RechunkReport
 from chunkwright.model.grid import Grid
@@ -37,25 +38,25 @@ class ArrayCopy:
     strategy: Strategy
     on_cluster: bool = False
 
-    def report(self, path: str) -> ArrayReport:
+    def facts(self) -> dict[str, Any]:
+        """The fields of its report, but for the name."""
         source, target, strategy = self.source, self.target, self.strategy
         blocks = [block for block in (strategy.block, strategy.read_block) if block is not None]
-        return ArrayReport(
-            name=path,
-            shape=source.shape,
-            dtype=str(target.dtype),
-            nbytes=source.nbytes,
-            old_chunks=source.chunks,
-            chunks=target.chunks,
-            shards=target.shards,
-            compression=None if target.compression is None else str(target.compression),
-            strategy=strategy.kind,
-            passes=strategy.passes,
-            decodes=strategy.decodes,
-            tasks=sum(Grid(source.shape, block).count for block in blocks),
-            memory_nbytes=strategy.memory_nbytes,
-            scratch_nbytes=strategy.scratch_nbytes,
-        )
+        return {
+            "shape": source.shape,
+            "dtype": str(target.dtype),
+            "nbytes": source.nbytes,
+            "old_chunks": source.chunks,
+            "chunks": target.chunks,
+            "shards": target.shards,
+            "compression": None if target.compression is None else str(target.compression),
+            "strategy": strategy.kind,
+            "passes": strategy.passes,
+            "decodes": strategy.decodes,
+            "tasks": sum(Grid(source.shape, block).count for block in blocks),
+            "memory_nbytes": strategy.memory_nbytes,
+            "scratch_nbytes": strategy.scratch_nbytes,
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,10 @@ class CopyPlan:
 
     def report(self) -> RechunkReport:
         """The report of a dry run. That of a run adds only its time and its verification."""
-        arrays = tuple(array.report(path) for path, array in self.arrays.items())
+        # Arrays that are alike share one plan, and may be very many.
+        kinds = {id(array): array for array in self.arrays.values()}
+        reports = {kind: array.facts() for kind, array in kinds.items()}
+        arrays = tuple(ArrayReport(path, **reports[id(each)]) for path, each in self.arrays.items())
         resources = self.cluster or self.local
         peak_nbytes = resources.held_nbytes + max((a.memory_nbytes for a in arrays), default=0)
         return RechunkReport(

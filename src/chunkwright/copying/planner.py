@@ -146,8 +146,17 @@ class _Planner:
     cluster: Resources | None
     count_stored: Callable[[str], int] | None
     _solved: dict[tuple[TransferProblem, Resources], _Solution] = field(default_factory=dict)
+    _unchanged: dict[int, ArrayCopy] = field(default_factory=dict)
+    """The plans of arrays that are copied whole, by the `id` of the spec that those alike share."""
 
     def array(self, path: str, old: ArraySpec, new: ArraySpec, ends: _Ends | None) -> ArrayCopy:
+        if ends is not None or new is not old:
+            return self._array(path, old, new, ends)
+        if id(old) not in self._unchanged:
+            self._unchanged[id(old)] = self._array(path, old, new, None)
+        return self._unchanged[id(old)]
+
+    def _array(self, path: str, old: ArraySpec, new: ArraySpec, ends: _Ends | None) -> ArrayCopy:
         cluster = self.cluster if ends and _suits_cluster(*ends) else None
         resources = cluster or self.local
         problem = _as_stored(old) if ends is None else self._problem(path, ends, resources)

@@ -21,6 +21,9 @@ from chunkwright.model.tree import split
 _BOOKKEEPING = frozenset({"DIMENSION_LABELS", "DIMENSION_LIST", "REFERENCE_LIST"})
 """They say what `dims` says."""
 
+AXIS_ATTRIBUTES = frozenset({b"CLASS", b"DIMENSION_LABELS", b"DIMENSION_LIST"})
+"""Those from which `axis_names` takes names."""
+
 
 class StoredAttributes(Mapping[str, Any]):
     """An object's attributes, read one at a time, so that an unreadable one hides no other."""

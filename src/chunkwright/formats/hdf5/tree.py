@@ -4,6 +4,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,12 @@ import numpy as np
 from h5py import h5d, h5f, h5g, h5l, h5o, h5p, h5s
 
 from chunkwright.errors import Error, MissingObjectError, OptionError, UnsupportedError
-from chunkwright.formats.hdf5.attributes import Hdf5Attributes, axis_names, storable
+from chunkwright.formats.hdf5.attributes import (
+    AXIS_ATTRIBUTES,
+    Hdf5Attributes,
+    axis_names,
+    storable,
+)
 from chunkwright.formats.hdf5.backing import dataset_backing, maxshape, stored_layout, why_library
 from chunkwright.formats.hdf5.create import create_dataset
 from chunkwright.formats.hdf5.external import SAME_FILE, is_elsewhere, mappings, other_files
@@ -27,6 +33,7 @@ from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.libhdf5.objects import link_names, text
+from chunkwright.formats.hdf5.libhdf5.plain import small_array
 from chunkwright.formats.hdf5.libhdf5.shrinking import shrink_sparse
 from chunkwright.formats.hdf5.regions import absent_sources, is_home
 from chunkwright.formats.hdf5.walk import Follow, kind_of, walk
@@ -68,6 +75,10 @@ class Hdf5Based(Tree):
         """The path in the file of the object that the tree shows at `path`."""
         return path
 
+    def small_arrays(self) -> Mapping[str, Hashable]:
+        """The kind of each `SmallArray` that a walk has met, by path. It need not have them all."""
+        return {}
+
     def spec(self, path: str) -> ArraySpec:
         if self.writable:
             return self.read_spec(path)
@@ -104,6 +115,9 @@ class Hdf5Tree(Hdf5Based):
         self.location = file.location
         self._transaction = file if isinstance(file, Transaction) else None
         self._specs = {}
+        self._small: dict[str, Hashable] = {}
+        self._kinds: dict[Hashable, tuple[Hashable, ArraySpec]] = {}
+        """The first of each kind of small array, as one object for its kind and with its spec."""
         self._walks: dict[tuple[str, bool], list[Entry]] = {}
         self._latest: tuple[str, Any] = "", None
         """The object last opened. It is usually wanted again, and opening dominates small reads."""
@@ -148,12 +162,29 @@ class Hdf5Tree(Hdf5Based):
                 for visit in walk(top, self.location, path, follow=follow, lapl=self._lapl):
                     entries.append(visit.entry)
                     if read_specs and visit.is_new_array and not self.writable:
-                        self._latest = visit.path, visit.node
                         with suppress(Error):
-                            self.spec(visit.path)
+                            self._note_spec(visit.path, visit.node)
         if not self.writable:
             self._walks[path, follow_links] = entries
         return entries
+
+    def small_arrays(self) -> Mapping[str, Hashable]:
+        return self._small
+
+    def _note_spec(self, path: str, node: h5d.DatasetID) -> None:
+        """Keep an open array's spec. Files of very many arrays mostly repeat a few kinds."""
+        self._latest = path, node
+        if (small := small_array(node, without=AXIS_ATTRIBUTES)) is None:
+            self.spec(path)
+            return
+        key = small.kind, len(small.shape)
+        if key not in self._kinds:
+            self._kinds[key] = key, self.spec(path)
+        self._small[path], spec = self._kinds[key]
+        limits = tuple([None if limit == h5s.UNLIMITED else limit for limit in small.limits])
+        if (spec.shape, spec.maxshape) != (small.shape, limits):
+            spec = replace(spec, shape=small.shape, maxshape=limits)
+        self._specs[path] = spec
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         return Hdf5Attributes(self.node(path), self.file, self.label(path))
@@ -249,6 +280,7 @@ class Hdf5Tree(Hdf5Based):
 
     def refresh(self) -> None:
         self._latest, self._specs, self._walks = ("", None), {}, {}
+        self._small, self._kinds = {}, {}
         self.file.refresh()
 
     def close(self, *, commit: bool = False) -> None:

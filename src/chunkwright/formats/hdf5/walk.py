@@ -1,6 +1,6 @@
 """The one walk of an HDF5 file: every link, through any depth, cycle or dangling link."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 from h5py import h5d, h5g, h5l, h5o, h5p
@@ -34,13 +34,17 @@ class Visit(NamedTuple):
     identity: ObjectId | None = None
     earlier: str | None = None
     """The path under which the walk has met that object already."""
+    unopened: bool = False
+    """It leads to a new array that the walk was told not to open, and so has no `node`."""
 
     @property
     def is_new_array(self) -> bool:
-        return self.earlier is None and isinstance(self.node, h5d.DatasetID)
+        return self.unopened or (self.earlier is None and isinstance(self.node, h5d.DatasetID))
 
     @property
     def entry(self) -> Entry:
+        if self.unopened:
+            return Entry(self.path, "array")
         if self.node is None:
             return Entry(self.path, "link", self.link)
         if self.earlier is not None:
@@ -56,11 +60,14 @@ def walk(
     follow: Follow = "never",
     lapl: h5p.PropLAID | None = None,
     skip_damaged: bool = False,
+    unopened: Container[str] = (),
 ) -> Iterator[Visit]:
     """Yield each link below the group `top`, depth first, entering no group twice.
 
     `follow` is about external links, and the soft links of other files, which count from their
     own roots. With "outward", one that leads back into the file at `location` stays a link.
+    `unopened` are the paths at which an earlier walk of the same kind has met new arrays of this
+    file, if to know where they lie is enough.
     """
     identify = ObjectIds(top, location)
     first_paths = {identify(top): path}
@@ -71,6 +78,11 @@ def walk(
             groups.pop()
             continue
         link, node = visit.link, None
+        if visit.path in unopened:
+            place = ObjectId(identify.home, visit.info.u)
+            first_paths[place] = visit.path
+            yield Visit(*visit[:5], identity=place, unopened=True)
+            continue
         if link is None or (follow != "never" and (foreign or link.file is not None)):
             try:
                 node = h5o.open(group, visit.name, lapl=lapl)
@@ -82,7 +94,7 @@ def walk(
             yield visit
             continue
         earlier = first_paths.get(identity)
-        yield visit._replace(node=node, identity=identity, earlier=earlier)
+        yield Visit(*visit[:5], node, identity, earlier)
         if earlier is None:
             first_paths[identity] = visit.path
             if isinstance(node, h5g.GroupID):

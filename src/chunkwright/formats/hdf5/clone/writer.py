@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -37,6 +37,7 @@ from chunkwright.formats.hdf5.libhdf5 import ObjectID, capi
 from chunkwright.formats.hdf5.libhdf5.cells import is_fixed_size
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, ObjectIds, attribute_names
+from chunkwright.formats.hdf5.libhdf5.plain import copy_attribute
 from chunkwright.formats.hdf5.scanning import (
     hold_little_metadata,
     open_root,
@@ -81,6 +82,8 @@ class Clone(CopyWriter):
         self._source, self._location, self._follow_links = source, target, follow_links
         self.format, self.specs, self.blueprints = source.format, {}, {}
         self._planned: dict[ObjectId, _Planned] = {}
+        self._unopened: set[str] = set()
+        """Arrays that are known to be copied whole, so that a walk need not open them."""
         for path, kind, *_ in source.walk(follow_links=follow_links):
             if kind == "array":
                 spec, relayout = source.spec(path), relayouts.get(path)
@@ -95,7 +98,8 @@ class Clone(CopyWriter):
         fcpl, oldest = file_properties(source.file.h5.id, root)
         output = create_file(self._location, overwrite=overwrite, fcpl=fcpl, oldest=oldest)
         try:
-            _Copier(source, root, output, self._planned, run, self._follow_links).copy()
+            copier = _Copier(source, root, output, self._planned, run, self._follow_links)
+            copier.copy(self._unopened)
             if self._follow_links:
                 with output.guard():
                     source.adopt_linked(output.h5)
@@ -118,7 +122,12 @@ class Clone(CopyWriter):
             _require_sources(root, source.location)
         rebase, trials = Rebase(source.location, self._location), Trials()
         path_of, follow_links = self._namer(root), self._follow_links
-        for visit in _visits(root, source.location, follow_links):
+        if not follow_links:
+            self._unopened = self._alike_and_whole(relayouts)
+        for visit in _visits(root, source.location, follow_links, self._unopened):
+            if visit.unopened and visit.identity:
+                self._planned[visit.identity] = _Planned(visit.path, None, whole=True)
+                continue
             if visit.node is None:
                 _rebased(visit, rebase, source.location)
             if visit.identity is None or not visit.is_new_array:
@@ -136,6 +145,20 @@ class Clone(CopyWriter):
                 self._planned[visit.identity] = _Planned(path, relayout, False, storage)
                 if method is CopyMethod.VALUES and (ends := self._ends(old, dcpl, trials)):
                     self.blueprints[path] = ends
+
+    def _alike_and_whole(self, relayouts: Mapping[str, Relayout]) -> set[str]:
+        """The small arrays that are to be copied whole. One of each kind answers for the rest."""
+        source, whole, paths = self._source, dict[Hashable, bool](), set()
+        for path, kind in source.small_arrays().items():
+            if relayouts.get(path) not in _NO_CHANGE or path not in self.specs:
+                continue
+            if kind not in whole:
+                with source.file.guard(), translated("copy", source.label(path)):
+                    first = _described(path, source.location, source.node(path).id)
+                    whole[kind] = is_self_contained(first)
+            if whole[kind]:
+                paths.add(path)
+        return paths
 
     def _namer(self, root: h5g.GroupID) -> Callable[[Visit], str | None]:
         """Gives the tree's name for a dataset. netCDF renames some, and hides others."""
@@ -167,13 +190,18 @@ def _values(source: Tree, *, path: str, raw: bool) -> Backing:
     return cast("Hdf5Based", source).raw_backing(path) if raw else source.backing(path)
 
 
-def _visits(root: h5g.GroupID, location: str, follow_links: bool) -> Iterator[Visit]:
-    return walk(root, location, follow="always" if follow_links else "never")
+def _visits(
+    root: h5g.GroupID, location: str, follow_links: bool, unopened: Container[str]
+) -> Iterator[Visit]:
+    return walk(root, location, follow="always" if follow_links else "never", unopened=unopened)
 
 
 def _dataset(path: str, visit: Visit) -> SourceDataset:
     assert visit.identity is not None and visit.node is not None
-    node, file = visit.node, visit.identity.file
+    return _described(path, visit.identity.file, visit.node)
+
+
+def _described(path: str, file: str, node: h5d.DatasetID) -> SourceDataset:
     return SourceDataset(
         path, file, node, node.get_type(), node.get_space(), node.get_create_plist()
     )
@@ -237,14 +265,14 @@ class _Copier:
         self._path = "/"
         self._oldest_format = target.h5.libver[0] == "earliest"
 
-    def copy(self) -> None:
+    def copy(self, unopened: Container[str]) -> None:
         root = self._root
         try:
             with self._target.guard():
                 hold_little_metadata(self._file)
                 self._groups.append(h5g.open(self._file, b"/"))
                 self._adopt("/", root, root.get_create_plist(), self._groups[0])
-            for visit in _visits(root, self._source.location, self._follow_links):
+            for visit in _visits(root, self._source.location, self._follow_links, unopened):
                 self._path = visit.path
                 self._take(visit)
             self._contents.finish()
@@ -290,8 +318,9 @@ class _Copier:
             self._remake(visit, _Planned(visit.path, None, whole=False), None, parent, lcpl)
             return
         if planned.whole:
+            old = (self._root, encode_text(visit.path)) if visit.unopened else (visit.node, b".")
             with self._target.guard():
-                h5o.copy(visit.node, b".", parent, visit.name, lcpl=lcpl)
+                h5o.copy(*old, parent, visit.name, lcpl=lcpl)
                 self._contents.addresses[visit.identity] = parent.links.get_info(visit.name).u
         else:
             self._remake(visit, planned, self._run, parent, lcpl)
@@ -344,6 +373,8 @@ class _Copier:
         if comment := capi.comment(old):
             h5o.set_comment(new, comment)
         for name, charset in attribute_names(old, plist):
+            if charset == h5t.CSET_ASCII and copy_attribute(old, new, name):
+                continue
             attribute = h5a.open(old, name)
             type_id = attribute.get_type()
             space = unshared_space(attribute.get_space())
