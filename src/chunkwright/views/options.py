@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, Literal, Self, TypeAlias, get_args
 
-from chunkwright.errors import OptionError
+from chunkwright.errors import OptionError, WrongTypeError
+from chunkwright.model.messages import suggestion
 
 Overlap: TypeAlias = Literal["refuse", "first", "last", "keep"]
 Varying: TypeAlias = Literal["refuse", "first", "repeat"]
@@ -37,6 +38,8 @@ class SourceOptions:
         tolerance: object = self.coord_tolerance
         if not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
             raise OptionError(f"coord_tolerance={tolerance!r} must be a number, 0 or more.")
+        if self.variables is not None and not self.variables:
+            raise OptionError("variables (--vars) is empty. Name some, or leave it out for all.")
         if self.labels is not None and self.stack is None:
             raise OptionError("labels are for a new dimension. Name it with stack (--stack).")
 
@@ -48,7 +51,21 @@ class SourceOptions:
         given = {name: value for name, value in given.items() if value is not None}
         for name in given.keys() & {"variables", "drop"}:
             given[name] = _names(given[name], name)
+        if given.keys() & {"sel", "isel"}:
+            from chunkwright.views.select.grammar import parse_isel, parse_sel
+
+            given["sel"] = parse_sel(given.get("sel", {}))
+            given["isel"] = parse_isel(given.get("isel", {}))
         return cls(**given)
+
+    @classmethod
+    def parse(cls, keywords: Mapping[str, Any], job: str) -> Self:
+        """Parse the keywords that a job does not know itself, which must all be source options."""
+        options = cls.take(others := dict(keywords))
+        for name in others:
+            hint = suggestion(name, (each.name for each in fields(cls)), "options of sources")
+            raise WrongTypeError(f"{job} has no option {name!r}. {hint}")
+        return options
 
     @property
     def selects(self) -> bool:

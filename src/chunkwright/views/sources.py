@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from chunkwright.commit.sidecars import journal_path
@@ -23,7 +25,40 @@ Source: TypeAlias = str | Tree
 
 def find_sources(source: Any, options: SourceOptions) -> list[Source]:
     """The sources that a user means by a path, a URL, a pattern, a handle, or several of them."""
-    return list(source_locations(source, options))
+    sources: list[Source] = []
+    several = isinstance(source, list | tuple) and any(map(_is_handle, source))
+    for each in source if several else [source]:
+        if _is_handle(each):
+            sources.append(each._as_source())
+        else:
+            sources += map(_object_or_location, source_locations(each, options))
+    return sources
+
+
+def _is_handle(source: Any) -> bool:
+    return hasattr(type(source), "_as_source")
+
+
+def _object_or_location(location: str) -> Source:
+    """A path that goes on past a file, as "scan.h5/entry/data" does, names an object in it."""
+    if is_remote(location) or os.path.lexists(location):
+        return location
+    file = next((each for each in PurePath(location).parents if os.path.isfile(each)), None)
+    if file is None:
+        return location
+    return object_of(str(file), f"/{PurePath(location).relative_to(file).as_posix()}")
+
+
+def object_of(source: Source, path: str) -> Tree:
+    """A group of a source, or an array with its coordinates, as a source of its own."""
+    from chunkwright.views.select.picking import pick_object
+    from chunkwright.views.view import FileView
+
+    if isinstance(source, str):
+        source = FileView(source, _stamped([source]))
+    list(source.inputs())  # A file is stamped as it is named, which must be before it is read.
+    (view := pick_object(source, path)).release()
+    return view
 
 
 def locations_of(sources: Iterable[Source]) -> list[str]:
@@ -43,13 +78,28 @@ def source_locations(source: Any, options: SourceOptions) -> list[str]:
     for location in map(location_of, [source] if single else source):
         if is_remote(location) or os.path.lexists(location) or not glob.has_magic(location):
             locations.append(location)
-        elif matches := sorted(glob.glob(location, recursive=True)):
+        elif matches := _matches(location):
             locations += matches
         else:
             raise MissingFileError(f"no file matches {location!r}. Check the path.")
     if not locations:
         raise OptionError("there is no source. Name at least one file.")
     return locations
+
+
+def _matches(pattern: str) -> list[str]:
+    """Expand a pattern. Below "**", a file counts once, though links to folders lead to it too."""
+    matches = sorted(glob.glob(pattern, recursive=True))
+    if "**" not in pattern:
+        return matches
+    folder = cache(os.path.realpath)
+    first: dict[tuple[str, str], str] = {}
+    for match in matches:
+        head, name = os.path.split(match)
+        # The name without links is preferred, as it is the one that lasts.
+        if (key := (folder(head), name)) not in first or folder(head) == os.path.abspath(head):
+            first[key] = match
+    return sorted(first.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,24 +149,55 @@ def open_source(
 
     One location with no options gives its format's own tree. `target_format` is that of a copy.
     """
-    locations = locations_of(sources)
-    inputs = _stamped(locations)
+    inputs = _stamped([each for each in sources if isinstance(each, str)])
     origin: str | Tree
-    if len(sources) == 1 and not options.joins:
-        tree, origin = open_tree(locations[0]), absolute(locations[0])
+    if is_plain(sources, options):
+        (location,) = locations_of(sources)
+        tree, origin = open_tree(location), absolute(location)
         if options.follow_links and target_format:
             from chunkwright.formats.convert.cf_tree import conversion_source
 
             if (view := conversion_source(tree, target_format)) is not tree:
                 tree = origin = view
     else:
-        from chunkwright.views.combining import combine_parts
         from chunkwright.views.view import FileView
 
-        tree = origin = combine_parts([FileView(each, inputs) for each in locations], options)
+        parts = [FileView(each, inputs) if isinstance(each, str) else each for each in sources]
+        tree = origin = view_of(parts, options, target_format)
     with closing(tree):
         inputs.add(tree.inputs())
-        yield OpenSource(tree, locations, inputs, origin)
+        yield OpenSource(tree, locations_of(sources), inputs, origin)
+
+
+def is_plain(sources: Sequence[Source], options: SourceOptions) -> bool:
+    """Whether the sources are one file or store, to be taken as it is."""
+    single = len(sources) == 1 and isinstance(sources[0], str)
+    return single and not (options.joins or options.selects)
+
+
+def view_of(
+    parts: Sequence[Tree], options: SourceOptions, target_format: Format | None = None
+) -> Tree:
+    """Select from views that open on demand, and combine them. A failure closes them all."""
+    combine = partial(_combined, options=options, target_format=target_format)
+    try:
+        if not options.selects:
+            return combine(parts)
+        from chunkwright.views.select.sources import select
+
+        return select(parts, options, combine)
+    except BaseException:
+        for part in parts:
+            part.close()
+        raise
+
+
+def _combined(parts: Sequence[Tree], options: SourceOptions, target_format: Format | None) -> Tree:
+    if len(parts) == 1 and not options.joins:
+        return parts[0]
+    from chunkwright.views.combining import combine_parts
+
+    return combine_parts(parts, options)
 
 
 def _stamped(locations: list[str]) -> Stamps:
