@@ -1,11 +1,9 @@
 """Decide the chunks and shards that each array has in a copy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from chunkwright.advice.explanation import NOTHING_TO_CHUNK
-from chunkwright.advice.plan import Plan
 from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
 from chunkwright.advice.survey import naming_links, recompressed, survey_schema, survey_tree
 from chunkwright.advice.tables import shape_text
@@ -19,11 +17,14 @@ from chunkwright.model.spec import Format, Relayout
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_size
+from chunkwright.planning.explicit import default_for, explicit_chunks
 from chunkwright.planning.grammar import Lengths, is_auto, parse_shape
-from chunkwright.planning.planner import choose_chunks, default_for, explicit_chunks
 from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.shards import choose_shards
 from chunkwright.planning.variable import Variable
+
+if TYPE_CHECKING:
+    from chunkwright.advice.plan import Plan
 
 _ONLY_FOR_PLAN = ("measure", "plot", "calibrate", "format")
 
@@ -61,6 +62,8 @@ def choose_layouts(
         labels = request.ratio is not None
         variables = survey_tree(tree, arrays=arrays, follow_links=follow_links, coordinates=labels)
     if not variables and (chunks is not None or request.asks_for_chunks):
+        from chunkwright.advice.explanation import NOTHING_TO_CHUNK
+
         warn(f"no chunks change. {NOTHING_TO_CHUNK}")
         chunks, request = None, read_request({"format": target_format})
     variables = recompressed(variables, compression)
@@ -68,6 +71,9 @@ def choose_layouts(
         if variables and isinstance(request.shards, Lengths):
             request.shards.check(variables)
         if request.asks_for_chunks or is_auto(chunks):
+            from chunkwright.advice.plan import Plan
+            from chunkwright.planning.planner import choose_chunks
+
             chunks = Plan(*choose_chunks(variables, request, codec_speed, dims=dims))
             if chunks.method == "iterative" and request.method == "auto":
                 warn("no even divisors give that size, so the iterative method chose the chunks.")
@@ -91,7 +97,7 @@ class _Chosen:
 
     def __init__(self, chunks: Any, variables: Sequence[Variable], request: PlanRequest) -> None:
         self._request = request
-        self._plan = chunks if isinstance(chunks, Plan) else None
+        self._plan = _as_plan(chunks)
         self._lengths: Lengths | None = None
         self._seen: set[tuple[str, tuple[str | None, ...]]] = set()
         if self._plan is not None:
@@ -101,7 +107,7 @@ class _Chosen:
             self._lengths = parse_shape(chunks, "chunks")
             self._lengths.check(variables)
 
-    def _plan_lengths(self, plan: Plan, variables: Sequence[Variable]) -> Lengths:
+    def _plan_lengths(self, plan: "Plan", variables: Sequence[Variable]) -> Lengths:
         """A plan's lengths, for arrays that it has not seen. Axis numbers need the same rank."""
         numbered = any(isinstance(key, int) for key in plan.chunks)
         rank = len(next(iter(plan.arrays.values())).chunks) if numbered else None
@@ -153,6 +159,15 @@ class _Chosen:
             if own and own.chunks == chunks:
                 return own.shards
         return choose_shards(variable, chunks, request.shards, request.storage, planned=planned)
+
+
+def _as_plan(chunks: Any) -> "Plan | None":
+    """`chunks` if it is a plan. Its plain forms are told without importing the planner."""
+    if chunks is None or isinstance(chunks, str | Mapping | Sequence):
+        return None
+    from chunkwright.advice.plan import Plan
+
+    return chunks if isinstance(chunks, Plan) else None
 
 
 def _check_size(variable: Variable, chunks: Shape) -> None:

@@ -27,8 +27,11 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command of `argv`. Without that, the process is taken to be the command's own."""
+    if argv is None:
+        return process.ending_quickly(lambda: main(sys.argv[1:]))
     process.tune_start_up()
-    words = rejoined(sys.argv[1:] if argv is None else argv)
+    words = rejoined(argv)
     if not words:
         _parser(words).print_help(sys.stderr)
         return 2
@@ -87,8 +90,9 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and kernel")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+    # The other commands are needed only to list them.
+    for name in [name for name in _COMMANDS if name in words[:1]] or _COMMANDS:
+        command = commands.add_parser(name, help=_COMMANDS[name], allow_abbrev=False)
         if name in words[:1]:
             module = import_module(f"chunkwright.cli.{name}")
             command.description = module.__doc__

@@ -1,6 +1,5 @@
 """Results go to standard output; everything else goes to standard error."""
 
-import json
 import sys
 from typing import Any, Protocol
 
@@ -16,6 +15,8 @@ class Result(Protocol):
 def show(result: Result, *, as_json: bool) -> None:
     """Print a result on standard output."""
     if as_json:
+        import json
+
         print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
     else:
         print(_printable(str(result), sys.stdout.encoding))

@@ -1,6 +1,5 @@
 """Execute a plan: its writer builds the target, and hands each array here to be moved."""
 
-from tempfile import gettempdir
 from typing import TYPE_CHECKING
 
 from chunkwright.commit.publish import check_precondition, publishing_only_if
@@ -102,6 +101,8 @@ class Execution:
         return Transfer(reading, writing, blank=not dense, finished=finished)
 
     def _verify(self, copy: Tree) -> None:
+        from tempfile import gettempdir
+
         from chunkwright.comparing.values import Budget
         from chunkwright.comparing.verify import compare_trees
 

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -88,6 +87,8 @@ class CopyRequest:
             return self.scratch
         if not is_remote(self.target):
             return os.path.dirname(os.path.abspath(self.target))
+        import tempfile
+
         return tempfile.gettempdir() if self.executor is None else None
 
     def _check_target(self) -> None:

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from difflib import get_close_matches
 
 from chunkwright.errors import (
     ChunkwrightWarning,
@@ -51,6 +50,8 @@ def file_errors(action: str) -> Iterator[None]:
 
 def suggestion(name: object, known: Iterable[object], noun: str = "names") -> str:
     """A sentence that offers the nearest of the `known` names, or lists the first few."""
+    from difflib import get_close_matches
+
     names = [str(each) for each in known]
     folded = {each.casefold(): each for each in names}
     if near := get_close_matches(str(name).casefold(), folded, n=1):

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import CodecSpeed
 from chunkwright.model.grid import Grid
-from chunkwright.model.spec import ArraySpec, Format
+from chunkwright.model.spec import ArraySpec
 from chunkwright.model.types import Shape
-from chunkwright.model.units import MiB
 from chunkwright.planning.costs import Calibration, CostModel, Estimate, Query, Workload
-from chunkwright.planning.default import default_chunks
-from chunkwright.planning.grammar import Key, Lengths, Pattern
+from chunkwright.planning.explicit import default_for, index_chunks
+from chunkwright.planning.grammar import Key, Pattern
 from chunkwright.planning.ratio import ratio_chunks
 from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.search import best_chunks
@@ -25,9 +24,6 @@ _GROWN = 1024
 
 _MOST_BOUNDS = 4
 """The ends of an interval, or the corners of a cell."""
-
-_WHOLE_NBYTES = 64 * MiB
-"""The largest chunk that the unnamed axes of a contiguous array are left whole for."""
 
 
 class Trial(NamedTuple):
@@ -338,43 +334,3 @@ class _ChunkPlanner:
             if isinstance(key, str) or not self.arrays:
                 self.lengths.setdefault(key, length)
         self.arrays[variable.name] = ArrayPlan(chunks, shards, variable, workload)
-
-
-def default_for(variable: Variable, format: Format) -> Shape:
-    """The chunks of an array whose reads are not known.
-
-    An array that has records already is planned as it stands, since it may never grow.
-    """
-    growing = [axis for axis in variable.spec.unlimited if variable.spec.shape[axis] <= 1]
-    return default_chunks(variable.spec.shape, variable.itemsize, unlimited=growing, format=format)
-
-
-def explicit_chunks(variable: Variable, lengths: Lengths) -> Shape | None:
-    """The chunks of `variable`, or None if `lengths` names none of its axes.
-
-    An axis that is not named keeps its chunk length.
-    """
-    asked = lengths.on(variable)
-    if not asked:
-        return None
-    if variable.index:
-        return index_chunks(variable)
-    kept = variable.spec.chunks or variable.spec.whole
-    fitted = variable.spec.fit(tuple(asked.get(axis, length) for axis, length in enumerate(kept)))
-    if variable.spec.chunks or variable.nbytes_of(fitted) <= _WHOLE_NBYTES:
-        return tuple(fitted[axis] if axis in asked else n for axis, n in enumerate(kept))
-    others = [axis for axis in range(len(kept)) if axis not in asked]
-    block_nbytes = variable.itemsize * math.prod(fitted[axis] for axis in asked)
-    cut = default_chunks([kept[axis] for axis in others], block_nbytes, format="zarr3")
-    chosen = dict(zip(others, cut, strict=True))
-    return tuple(chosen.get(axis, length) for axis, length in enumerate(fitted))
-
-
-def index_chunks(variable: Variable) -> Shape | None:
-    """One chunk for a coordinate variable, or None if it is as good as that already."""
-    (length,) = variable.spec.shape
-    if variable.stored and (variable.spec.chunks is None or variable.spec.chunks[0] >= length):
-        return None
-    if length == 0:
-        return default_chunks((0,), variable.itemsize, unlimited=variable.spec.unlimited)
-    return (min(length, max(_WHOLE_NBYTES // variable.itemsize, 1)),)

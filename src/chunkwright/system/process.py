@@ -9,6 +9,7 @@ import atexit
 import gc
 import os
 import signal
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _kept: list[object] = []
+
+_YOUNG_OBJECTS = 50_000
+_IMPORTED_OBJECTS = 200_000
+"""The first collection waits for more objects than a command's imports make."""
 
 at_exit, cancel_at_exit = atexit.register, atexit.unregister
 """Hooks run last to first, and so before the finalizers of what was opened earlier."""
@@ -91,7 +96,30 @@ def tune_start_up() -> None:
     # We do no linear algebra, and starting its threads is a good part of importing NumPy.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make many objects and little garbage, so frequent collections only slow the start.
-    gc.set_threshold(50_000)
+    gc.set_threshold(_YOUNG_OBJECTS)
+    if "numpy" not in sys.modules:
+        gc.set_threshold(_IMPORTED_OBJECTS)
+        gc.callbacks.append(lambda *_: gc.set_threshold(_YOUNG_OBJECTS))
+
+
+def ending_quickly(command: Callable[[], int]) -> int:
+    """Run a command, with whose status the process is to end, and spare it Python's last steps.
+
+    Threads are still waited for, and the exit hooks of the command's own work still run. What is
+    left out is taking apart every module, which shows in a short job.
+    """
+    status: int | None = None
+
+    def end() -> None:
+        if status is not None:
+            with suppress(OSError, ValueError):  # Python reports what it cannot flush.
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(status)
+
+    at_exit(end)
+    status = command()
+    return status
 
 
 def interrupt_on_sigterm() -> None:

@@ -7,11 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from h5py import h5p, h5z
 
-from chunkwright.codecs.bitshuffle import Bitshuffle
-from chunkwright.codecs.checksums import Fletcher32
-from chunkwright.codecs.compressors import BLOSC_SHUFFLES, Blosc, Zstd
 from chunkwright.codecs.deflate import Deflate
-from chunkwright.codecs.lz import Hdf5Lz4, Lzf
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.hdf5.libhdf5.plugins import register_plugins
@@ -150,7 +146,30 @@ def _shuffle(each: _Filter, itemsize: int) -> Codec | None:
     return Shuffle(each.values[0]) if len(each.values) == 1 and each.values[0] else None
 
 
+# Most files have only the two filters above, so the modules of the others load on first use.
+
+
+def _fletcher32(each: _Filter, itemsize: int) -> Codec | None:
+    from chunkwright.codecs.checksums import Fletcher32
+
+    return Fletcher32()
+
+
+def _lz(each: _Filter, itemsize: int) -> Codec | None:
+    from chunkwright.codecs.lz import Hdf5Lz4, Lzf
+
+    return Lzf() if each.id == _LZF else Hdf5Lz4(min(each.padded(0)[0], 2**30))
+
+
+def _zstd(each: _Filter, itemsize: int) -> Codec | None:
+    from chunkwright.codecs.compressors import Zstd
+
+    return Zstd(_signed(each.padded(3)[0]))
+
+
 def _blosc(each: _Filter, itemsize: int) -> Codec | None:
+    from chunkwright.codecs.compressors import BLOSC_SHUFFLES, Blosc
+
     _, _, size, _, level, shuffle, inner = each.padded(0, 0, itemsize, 0, 5, 1, 0)
     if level > 9 or shuffle >= len(BLOSC_SHUFFLES) or inner >= len(BLOSC_COMPRESSORS):
         return None
@@ -161,6 +180,8 @@ def _blosc(each: _Filter, itemsize: int) -> Codec | None:
 
 
 def _bitshuffle(each: _Filter, itemsize: int) -> Codec | None:
+    from chunkwright.codecs.bitshuffle import Bitshuffle
+
     _, _, size, block_items, inner, level = each.padded(0, 0, 0, 0, 0, 0)
     if not size or block_items % 8 or size * block_items >= 2**31 or inner not in _BITSHUFFLE_INNER:
         return None
@@ -175,18 +196,23 @@ def _signed(value: int) -> int:
 _STAGES: dict[int, Callable[[_Filter, int], Codec | None]] = {
     _DEFLATE: _deflate,
     _SHUFFLE: _shuffle,
-    _FLETCHER32: lambda each, itemsize: Fletcher32(),
-    _LZF: lambda each, itemsize: Lzf(),
+    _FLETCHER32: _fletcher32,
+    _LZF: _lz,
     _BLOSC: _blosc,
-    _LZ4: lambda each, itemsize: Hdf5Lz4(min(each.padded(0)[0], 2**30)),
+    _LZ4: _lz,
     _BITSHUFFLE: _bitshuffle,
-    _ZSTD: lambda each, itemsize: Zstd(_signed(each.padded(3)[0])),
+    _ZSTD: _zstd,
 }
 
 
 def _describe(compressor: _Filter) -> Compression:
-    match _stage(compressor, 1):
-        case Deflate(level=level) | Zstd(level=level):
+    if isinstance(stage := _stage(compressor, 1), Deflate):
+        return Compression(compressor.name, stage.level)
+    from chunkwright.codecs.bitshuffle import Bitshuffle
+    from chunkwright.codecs.compressors import Blosc, Zstd
+
+    match stage:
+        case Zstd(level=level):
             return Compression(compressor.name, level)
         case Blosc(inner=inner, level=level, shuffle=shuffle):
             return Compression("blosc", level, None if shuffle == "byte" else shuffle, inner=inner)
@@ -227,6 +253,8 @@ def _settings(compression: Compression) -> tuple[int, ...]:
     """What a caller gives the filter. It adds the rest itself when the dataset is created."""
     level = () if compression.level is None else (compression.level % 2**32,)
     if compression.name == "blosc":
+        from chunkwright.codecs.compressors import BLOSC_SHUFFLES
+
         shuffle = BLOSC_SHUFFLES.index(compression.shuffle or "byte")
         return (0, 0, 0, 0, *level, shuffle, BLOSC_COMPRESSORS.index(compression.inner))
     if compression.name == "bitshuffle":
