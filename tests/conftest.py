@@ -16,8 +16,8 @@ settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and the tests and their children send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# No test, and no child of one, may use its runner's AWS account or look for one on the network.
-for _name in [name for name in os.environ if name.startswith("AWS_")]:
+# No test, and no child of one, may use its runner's cloud accounts or look for one on the network.
+for _name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
     del os.environ[_name]
 os.environ.update(
     AWS_ENDPOINT_URL="http://127.0.0.1:1",
@@ -28,6 +28,10 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     BOTO_CONFIG=os.devnull,
+    AZURE_MSI_ENDPOINT="http://127.0.0.1:1",
+    GCE_METADATA_HOST="127.0.0.1:1",
+    GCE_METADATA_IP="127.0.0.1:1",
+    GCE_METADATA_ROOT="127.0.0.1:1",
 )
 
 # Tests that need a heavy peer or a server run only when their folder is named: `make test-peers`.
