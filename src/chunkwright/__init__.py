@@ -22,6 +22,7 @@ __all__ = [
     "NoMatchingChunks",
     "Plan",
     "Schema",
+    "combine",
     "errors",
     "open",
     "pack",
@@ -36,6 +37,7 @@ if _TYPE_CHECKING:
     from chunkwright import sources
     from chunkwright.advice.plan import Plan, plan
     from chunkwright.arrays.array import Array
+    from chunkwright.arrays.combined import combine
     from chunkwright.arrays.file import File, open
     from chunkwright.arrays.group import Group
     from chunkwright.comparing.verify import verify
@@ -55,6 +57,7 @@ else:
         "Log": "logs.log",
         "Plan": "advice.plan",
         "Schema": "model.schema",
+        "combine": "arrays.combined",
         "open": "arrays.file",
         "pack": "datasets.pack",
         "plan": "advice.plan",

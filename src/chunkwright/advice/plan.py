@@ -8,7 +8,7 @@ from typing import Any
 from chunkwright.advice import explanation
 from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
 from chunkwright.advice.snippets import Origin, snippets
-from chunkwright.advice.survey import Source, naming_links, open_source, recompressed
+from chunkwright.advice.survey import Source, naming_links, open_surveyed, recompressed
 from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
 from chunkwright.model.messages import warn
@@ -18,6 +18,7 @@ from chunkwright.planning.request import PlanRequest, read_request
 from chunkwright.planning.shards import parse_shards
 from chunkwright.planning.variable import Variable
 from chunkwright.storage.locations import is_remote
+from chunkwright.views.options import SourceOptions
 
 _MOST_CODECS = 3
 
@@ -114,6 +115,7 @@ def plan(
     calibrate: bool = False,
     measure: bool = False,
     plot: str | os.PathLike[str] | None = None,
+    **source_options: Any,
 ) -> Plan:
     """Choose chunks from how the data will be read, or from a size and a ratio.
 
@@ -124,6 +126,7 @@ def plan(
 
     Args:
         source: A path, a `Group`, an array of any library, an xarray object or a `Schema`.
+            Or any sources of `combine`, with its options, such as `concat=` and `sel=`.
         reads: Boxes that will be read, each one cell long in the dimensions that it leaves out.
         weights: How often each read happens, and then each append, against the others.
         appends: Such as `{"time": 1}`: whole records will be added, so many at a time.
@@ -147,7 +150,8 @@ def plan(
         NoMatchingChunks: No shape has that size and ratio.
     """
     by_ratio = ratio is not None or default_ratio != -1
-    with open_source(source, arrays, coordinates=by_ratio, follow_links=follow_links) as opened:
+    options = SourceOptions.parse({"follow_links": follow_links, **source_options}, "plan")
+    with open_surveyed(source, arrays, options, coordinates=by_ratio) as opened:
         tree = opened.tree
         remote = tree is not None and is_remote(tree.location)
         sharded = parse_shards(shards) not in (None, "none")
@@ -177,7 +181,9 @@ def plan(
             found = Plan(*choose_chunks(variables, request, codec_speed, dims=opened.dims))
         if calibrate or measure or plot is not None:
             found = _with_evidence(found, opened, calibrate=calibrate, measure=measure, plot=plot)
-        return replace(found, _origin=Origin(tree.location, tree.format) if tree else None)
+        # No other tool could be given a view to read.
+        origin = Origin(tree.location, tree.format) if tree and not opened.is_view else None
+        return replace(found, _origin=origin)
 
 
 def _with_evidence(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from chunkwright.errors import OptionError, WrongTypeError
-from chunkwright.formats.opening import open_tree
 from chunkwright.model.compression import Compression, parse_compression
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import suggestion
@@ -19,9 +18,11 @@ from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.tree import Entry, Tree, join, split
 from chunkwright.model.types import Shape, Values, is_sliceable
 from chunkwright.planning.variable import Variable
-from chunkwright.storage.locations import location_of
+from chunkwright.views.options import SourceOptions
+from chunkwright.views.sources import find_sources, is_plain, open_source
 
 _LINK_HOPS = 16
+_LOCATIONS = (str, bytes, os.PathLike, list, tuple, Iterator)
 
 _ASSUMED = Compression("gzip")
 """The compression of an array whose source does not tell."""
@@ -263,20 +264,32 @@ class Source:
     tree: Tree | None = None
     read: Callable[[str, Box], Values] | None = None
     """Some values of the array at a path, if they lie in another library's object."""
+    is_view: bool = False
 
 
 @contextmanager
-def open_source(source: Any, arrays: Sequence[str] | None, **survey: Any) -> Iterator[Source]:
-    """Open anything that `plan` takes. `survey` holds `survey_tree`'s flags, for files."""
-    if isinstance(source, Schema):
+def open_surveyed(
+    source: Any, arrays: Sequence[str] | None, options: SourceOptions, *, coordinates: bool
+) -> Iterator[Source]:
+    """Open anything that `plan` takes. `coordinates` is as for `survey_tree`."""
+    survey: dict[str, Any] = {"coordinates": coordinates, "follow_links": options.follow_links}
+    is_handle = _is_from(source, "chunkwright") and hasattr(source, "_session")
+    viewed = options.selects or options.joins
+    if isinstance(source, _LOCATIONS) or hasattr(source, "seek") or (is_handle and viewed):
+        with open_source(sources := find_sources(source, options), options) as opened:
+            variables = survey_tree(opened.tree, arrays=arrays, **survey)
+            yield Source(variables, tree=opened.tree, is_view=not is_plain(sources, options))
+    elif viewed:
+        raise OptionError(
+            f"cannot select from or combine a {type(source).__name__}. Give paths, or our own "
+            "files, groups or arrays."
+        )
+    elif isinstance(source, Schema):
         yield Source(survey_schema(source, arrays), source.dims)
-    elif isinstance(source, str | bytes | os.PathLike):
-        with closing(open_tree(location_of(source))) as tree:
-            yield Source(survey_tree(tree, arrays=arrays, **survey), tree=tree)
     elif _is_from(source, "xarray"):
         sizes = {} if hasattr(source, "subtree") or arrays else dict(source.sizes)
         yield Source(survey_xarray(source, arrays), sizes, read=partial(_read_xarray, source))
-    elif _is_from(source, "chunkwright") and hasattr(source, "_session"):
+    elif is_handle:
         tree = source._session.tree
         yield Source(survey_tree(tree, root=source.name, arrays=arrays, **survey), tree=tree)
     elif is_sliceable(source):

@@ -7,6 +7,7 @@ from typing import Any
 from chunkwright.arrays.session import Session
 from chunkwright.errors import MissingObjectError, OptionError
 from chunkwright.model.messages import suggestion
+from chunkwright.model.tree import Tree
 
 _DESCRIBING = ("_FillValue", "_ARRAY_DIMENSIONS", "DIMENSION_LABELS")
 """These attributes can change an array's fill value, or the names of its axes."""
@@ -29,6 +30,13 @@ class Node:
     @property
     def _label(self) -> str:
         return f"{self._name!r} in {self._session.options.location!r}"
+
+    def _as_source(self) -> str | Tree:
+        """This object as a source of `rechunk` and the other jobs."""
+        from chunkwright.views.sources import object_of
+
+        source = self._session.as_source()
+        return source if self._name == "/" else object_of(source, self._name)
 
     def __bool__(self) -> bool:
         return not self._session.closed

@@ -50,9 +50,7 @@ class Session:
     def _start(self, options: OpenOptions) -> None:
         self.options = options
         location = options.location
-        tree = open_tree(
-            location, options.mode, zarr_format=options.zarr_format, durable=options.durable
-        )
+        tree = self._open(options)
         self.writable = tree.writable
         self.closed = False
         self.changes = 0
@@ -65,6 +63,17 @@ class Session:
         self._tree: Tree | None = tree
         if self.writable:
             self._unclosed = process.finalize(self, partial(abandon, tree, self.pending))
+
+    def _open(self, options: OpenOptions) -> Tree:
+        return open_tree(
+            options.location, options.mode, zarr_format=options.zarr_format, durable=options.durable
+        )
+
+    def as_source(self) -> str | Tree:
+        """What a job opens to read the last commit for itself, as its workers may have to."""
+        if self.tree.writable:
+            self._check_shareable("a job that reads its file")
+        return self._as_reader.location
 
     def _no_arrays(self) -> OpenArrays:
         return OpenArrays(

@@ -2,20 +2,21 @@
 
 import argparse
 
+from chunkwright.cli import source_options
 from chunkwright.cli.output import show, tell
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="an HDF5 or netCDF file, or a Zarr store")
-    parser.add_argument(
-        "--follow-links", action="store_true", help="show what lies in linked files too"
-    )
+    parser.add_argument("locations", nargs="+", metavar="SRC", help=source_options.SOURCES)
+    source_options.configure(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from chunkwright.advice.inspection import inspect
 
-    inspection = inspect(arguments.file, follow_links=arguments.follow_links)
+    inspection = inspect(
+        arguments.locations, source_options.flags(arguments), **source_options.options(arguments)
+    )
     show(inspection, as_json=arguments.json)
     for why in inspection.damaged.values():
         tell(f"error: {why}")

@@ -5,16 +5,14 @@ For example: chunkwright plan era5.nc --read time --read lat,lon
 
 import argparse
 
-from chunkwright.cli import shape_options
+from chunkwright.cli import shape_options, source_options
 from chunkwright.cli.output import show, tell
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="an HDF5 or netCDF file, or a Zarr store")
+    parser.add_argument("locations", nargs="+", metavar="SRC", help=source_options.SOURCES)
     shape_options.configure(parser)
-    parser.add_argument(
-        "--follow-links", action="store_true", help="plan for virtual and linked arrays too"
-    )
+    source_options.configure(parser)
     target = parser.add_argument_group("if the data is to be stored in another way")
     target.add_argument("--format", help="hdf5, netcdf4, zarr2 or zarr3")
     target.add_argument("--compression", default="keep", help="such as gzip:4, zstd or none")
@@ -39,9 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
     from chunkwright.advice.plan import plan
 
     found = plan(
-        arguments.file,
+        arguments.locations,
         **shape_options.options(arguments),
-        follow_links=arguments.follow_links,
+        **source_options.options(arguments),
         format=arguments.format,
         compression=arguments.compression,
         shards=arguments.shards,

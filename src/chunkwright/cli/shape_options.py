@@ -19,6 +19,7 @@ _KEYWORDS = (
 )
 
 _SHAPES = ("--read", "--append", "--ratio", "--chunks", "--shards")
+_LISTS = ("--vars", "--drop", "--sel", "--isel")
 _SIZES = ("--size", "--memory", "--shards")
 _MORE_DIMS = re.compile(r"(?!--)[\w-]+(?:[=/:][-\w]*)?(?:,\S*|@\S+)?")
 _UNIT = re.compile(r"[kmgt]i?b", re.IGNORECASE)
@@ -36,11 +37,18 @@ def rejoined(words: Sequence[str]) -> list[str]:
             joined[-1] += f"={word}"
         elif (option in _SHAPES and value.endswith(",") and _MORE_DIMS.fullmatch(word)) or (
             option in _SIZES and value[-1:].isdigit() and _UNIT.fullmatch(word)
-        ):
+        ) or _lists_more(joined, word):
             joined[-1] += word
         else:
             joined.append(word)
     return joined
+
+
+def _lists_more(before: Sequence[str], word: str) -> bool:
+    """Whether a word goes on with a list such as `--vars tas, pr`, which ended in a comma."""
+    if not before or not before[-1].endswith(",") or word.startswith("--"):
+        return False
+    return before[-1].partition("=")[0] in _LISTS or any(each in _LISTS for each in before[-2:-1])
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

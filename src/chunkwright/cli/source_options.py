@@ -4,6 +4,8 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
+SOURCES = "HDF5 or netCDF files, Zarr stores, URLs or quoted patterns"
+
 
 def configure(parser: argparse.ArgumentParser, *, combining: bool = True) -> None:
     """Add the flags. Each one's `dest` is a field of `SourceOptions`."""
@@ -39,6 +41,18 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
 
     given = {each.name: getattr(arguments, each.name, None) for each in fields(SourceOptions)}
     return {keyword: value for keyword, value in given.items() if value is not None}
+
+
+def flags(arguments: argparse.Namespace) -> list[str]:
+    """The words that would give another command the same options."""
+    configure(parser := argparse.ArgumentParser(add_help=False))
+    words = []
+    for action in parser._actions:
+        if (value := getattr(arguments, action.dest, None)) is not None and value is not False:
+            flag = action.option_strings[0]
+            values = value if isinstance(value, list) else [value]
+            words += [flag] if value is True else [f"{flag}={each}" for each in values]
+    return words
 
 
 def _names(text: str) -> list[str]:
