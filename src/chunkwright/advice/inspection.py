@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from chunkwright.advice.snippets import shell_path, shell_word
 from chunkwright.advice.survey import variable_of, with_role
 from chunkwright.advice.tables import dtype_text, number_text, shape_text, table_lines
 from chunkwright.errors import Error
-from chunkwright.formats.opening import format_for, open_tree
+from chunkwright.formats.opening import format_for
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.grid import Grid
 from chunkwright.model.messages import printable
@@ -24,7 +24,9 @@ from chunkwright.planning.costs import SizeRange
 from chunkwright.planning.default import even
 from chunkwright.planning.request import HDF5_CACHE_NBYTES
 from chunkwright.planning.variable import Variable
-from chunkwright.storage.locations import is_remote, location_of
+from chunkwright.storage.locations import is_remote
+from chunkwright.views.options import SourceOptions
+from chunkwright.views.sources import find_sources, is_plain, source_tree
 
 _TINY_NBYTES, _TINY_COUNT = 8 * KiB, 16
 _SMALL_FILE_NBYTES, _SMALL_FILE_COUNT = 128 * KiB, 1000
@@ -45,7 +47,7 @@ _FORMAT_NAMES = {
     "zarr3": "Zarr format 3",
 }
 _MOST_NAMED = 50
-_SUFFIXES = {"hdf5": ".h5", "netcdf4": ".nc", "zarr2": ".zarr", "zarr3": ".zarr"}
+_SUFFIXES = {"hdf5": ".h5", "netcdf3": ".nc", "netcdf4": ".nc", "zarr2": ".zarr", "zarr3": ".zarr"}
 
 
 class Flag(NamedTuple):
@@ -183,28 +185,47 @@ class Inspection:
             yield "  If you know how the data will be read, give --read in place of --chunks."
 
 
-def inspect(path: str | os.PathLike[str], *, follow_links: bool = False) -> Inspection:
-    """Describe every object in a file, and flag the layouts that hurt. No values are read."""
-    location = location_of(path)
-    with closing(open_tree(location)) as tree:
-        entries = list(tree.walk(follow_links=follow_links))
+class _Naming(NamedTuple):
+    """How a command names what was inspected."""
+
+    sources: list[str]
+    flags: Sequence[str]
+    model: str
+    """The location after which its copy is named."""
+
+
+def inspect(source: Any, source_flags: Sequence[str] = (), **source_options: Any) -> Inspection:
+    """Describe every object of the sources, and flag the layouts that hurt.
+
+    `source_flags` spell the source options, for the commands that it suggests.
+    """
+    options = SourceOptions.parse(source_options, "inspect")
+    sources = find_sources(source, options)
+    with closing(source_tree(sources, options)) as tree:
+        if is_plain(sources, options):
+            naming = _Naming([tree.location], source_flags, tree.location)
+        else:
+            given = [os.fspath(each) for each in (source if isinstance(source, list) else [source])]
+            # Beside the sources, a copy could be matched by their pattern.
+            naming = _Naming(given, source_flags, "cube" if len(sources) > 1 else "selection")
+        entries = list(tree.walk(follow_links=options.follow_links))
         arrays, damaged, mended = {}, {}, 0
         indexed = indexed_arrays(tree, entries)
         for entry in entries:
             if entry.kind == "array":
                 try:
                     fixed = entry.path in indexed
-                    arrays[entry.path] = _examined(tree, entry.path, mended, follow_links, fixed)
+                    arrays[entry.path] = _examined(tree, entry.path, mended, naming, fixed)
                     mended += bool(arrays[entry.path].flags)
                 except Error as error:
                     damaged[entry.path] = str(error)
         flagged = [path for path, array in arrays.items() if array.flags]
         many = 1 < len(flagged) <= _MOST_NAMED
-        command = _command(tree, flagged, "auto", mended, follow_links) if many else None
-        return Inspection(location, tree.format, entries, arrays, damaged, command)
+        command = _command(tree, flagged, "auto", mended, naming) if many else None
+        return Inspection(tree.location, tree.format, entries, arrays, damaged, command)
 
 
-def _examined(tree: Tree, path: str, number: int, follow_links: bool, fixed: bool) -> _Examined:
+def _examined(tree: Tree, path: str, number: int, naming: _Naming, fixed: bool) -> _Examined:
     """Describe and flag one array. `fixed` chunks get no flags: no command may mend them."""
     spec, description = tree.spec(path), tree.describe(path)
     variable = with_role(variable_of(path, spec, tree.format), labels=False, named=False)
@@ -214,28 +235,28 @@ def _examined(tree: Tree, path: str, number: int, follow_links: bool, fixed: boo
     if not found:
         return _Examined(spec, description, (), None)
     chunks = "x".join(map(str, mended_chunks(variable, tree.format)))
-    return _Examined(spec, description, found, _command(tree, [path], chunks, number, follow_links))
+    return _Examined(spec, description, found, _command(tree, [path], chunks, number, naming))
 
 
-def _command(tree: Tree, paths: list[str], chunks: str, number: int, follow_links: bool) -> str:
+def _command(tree: Tree, paths: list[str], chunks: str, number: int, naming: _Naming) -> str:
     """The command that rechunks `paths`. Each `number` has its own target, so all can run."""
     words = [
         "chunkwright rechunk",
-        shell_path(tree.location),
-        shell_path(_target(tree, number)),
+        *map(shell_path, naming.sources),
+        shell_path(_target(naming.model, tree.format, number)),
         *(f"--array {shell_word(path)}" for path in paths),
         f"--chunks {chunks}",
         *["--zarr-format 2"] * (tree.format == "zarr2"),
-        *["--follow-links"] * follow_links,
+        *map(shell_word, naming.flags),
     ]
     return " ".join(words)
 
 
-def _target(tree: Tree, number: int) -> str:
+def _target(location: str, format: Format, number: int) -> str:
     """A name of the same format, beside the source if that folder can be written."""
-    stem, suffix = os.path.splitext(tree.location.rstrip("/"))
-    if suffix.casefold() == ".zip" or format_for(f"a{suffix}")[:4] != tree.format[:4] or not suffix:
-        stem, suffix = stem.removesuffix(".zarr"), _SUFFIXES[tree.format]
+    stem, suffix = os.path.splitext(location.rstrip("/"))
+    if suffix.casefold() == ".zip" or format_for(f"a{suffix}")[:4] != format[:4] or not suffix:
+        stem, suffix = stem.removesuffix(".zarr"), _SUFFIXES[format]
     if is_remote(stem) or not os.access(os.path.dirname(stem) or ".", os.W_OK):
         stem = os.path.basename(stem)
     return f"{stem}-rechunked{number + 1 if number else ''}{suffix}"

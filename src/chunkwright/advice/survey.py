@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from chunkwright.model.tree import Entry, Tree, join, split
 from chunkwright.model.types import Shape, Values, is_sliceable
 from chunkwright.planning.variable import Variable
 from chunkwright.views.options import SourceOptions
-from chunkwright.views.sources import find_sources, is_plain, open_source
+from chunkwright.views.sources import find_sources, is_plain, source_tree
 
 _LINK_HOPS = 16
 _LOCATIONS = (str, bytes, os.PathLike, list, tuple, Iterator)
@@ -276,9 +276,9 @@ def open_surveyed(
     is_handle = _is_from(source, "chunkwright") and hasattr(source, "_session")
     viewed = options.selects or options.joins
     if isinstance(source, _LOCATIONS) or hasattr(source, "seek") or (is_handle and viewed):
-        with open_source(sources := find_sources(source, options), options) as opened:
-            variables = survey_tree(opened.tree, arrays=arrays, **survey)
-            yield Source(variables, tree=opened.tree, is_view=not is_plain(sources, options))
+        with closing(source_tree(sources := find_sources(source, options), options)) as tree:
+            variables = survey_tree(tree, arrays=arrays, **survey)
+            yield Source(variables, tree=tree, is_view=not is_plain(sources, options))
     elif viewed:
         raise OptionError(
             f"cannot select from or combine a {type(source).__name__}. Give paths, or our own "

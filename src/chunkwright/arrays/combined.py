@@ -11,8 +11,7 @@ from chunkwright.model.units import parse_size
 from chunkwright.storage.locations import absolute
 from chunkwright.views.live import LiveView
 from chunkwright.views.options import Overlap, SourceOptions, Varying
-from chunkwright.views.sources import Source, find_sources, locations_of, view_of
-from chunkwright.views.view import FileView
+from chunkwright.views.sources import Source, find_sources, is_plain, locations_of, source_tree
 
 
 def combine(
@@ -77,8 +76,10 @@ class _CombinedSession(Session):
 
     def as_source(self) -> Source:
         super().as_source()  # It refuses a file that was closed.
-        parts = [FileView(s) if isinstance(s, str) else copy.deepcopy(s) for s in self._sources]
-        return view_of(parts, self._source_options)
+        sources = [each if isinstance(each, str) else copy.deepcopy(each) for each in self._sources]
+        if is_plain(sources, self._source_options):
+            return sources[0]
+        return source_tree(sources, self._source_options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _CombinedSession, (self._as_reader, self._sources, self._source_options)

@@ -35,9 +35,11 @@ def rejoined(words: Sequence[str]) -> list[str]:
         option, _, value = joined[-1].partition("=") if joined else ("", "", "")
         if joined and joined[-1] in _SHAPES + _SIZES and not word.startswith("--"):
             joined[-1] += f"={word}"
-        elif (option in _SHAPES and value.endswith(",") and _MORE_DIMS.fullmatch(word)) or (
-            option in _SIZES and value[-1:].isdigit() and _UNIT.fullmatch(word)
-        ) or _lists_more(joined, word):
+        elif (
+            (option in _SHAPES and value.endswith(",") and _MORE_DIMS.fullmatch(word))
+            or (option in _SIZES and value[-1:].isdigit() and _UNIT.fullmatch(word))
+            or _lists_more(joined, word)
+        ):
             joined[-1] += word
         else:
             joined.append(word)

@@ -1,5 +1,6 @@
 """Compare the contents of two files or stores, however each is chunked and compressed.
 
+Several sources are selected from and combined as `rechunk` would, and compared with the last.
 With one file, decode every stored chunk and name those that are damaged. The exit status is 1
 if there is a difference or any damage.
 """
@@ -7,12 +8,19 @@ if there is a difference or any damage.
 import argparse
 import sys
 
+from chunkwright.cli import source_options
 from chunkwright.cli.output import show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("first", metavar="A", help="a file or store")
-    parser.add_argument("second", metavar="B", nargs="?", help="the one to compare it with")
+    parser.usage = "%(prog)s SRC... COPY [options]\n       %(prog)s FILE [options]"
+    parser.add_argument(
+        "locations",
+        nargs="+",
+        metavar="SRC... COPY",
+        help=f"{source_options.SOURCES}, and last the file or store to compare them with",
+    )
+    source_options.configure(parser)
     parser.add_argument(
         "--memory",
         metavar="SIZE",
@@ -28,11 +36,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from chunkwright.comparing.verify import verify_locations
+    from chunkwright.comparing.verify import verify_sources
+    from chunkwright.views.options import SourceOptions
 
-    report = verify_locations(
-        arguments.first,
-        arguments.second,
+    *sources, last = arguments.locations
+    report = verify_sources(
+        sources or last,
+        last if sources else None,
+        SourceOptions.take(source_options.options(arguments)),
         memory=arguments.memory,
         threads=arguments.threads,
         scratch=arguments.scratch,

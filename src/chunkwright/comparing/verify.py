@@ -11,9 +11,8 @@ from chunkwright.comparing.values import Budget, check_values, compare_values
 from chunkwright.engine.progress import Progress
 from chunkwright.engine.transfer import Advance
 from chunkwright.engine.workers import Workers
-from chunkwright.errors import CorruptError
+from chunkwright.errors import CorruptError, OptionError
 from chunkwright.formats.comparison.structure import check_structure, compare_structure
-from chunkwright.formats.opening import open_tree
 from chunkwright.model.findings import (
     Difference,
     EqualValues,
@@ -27,6 +26,8 @@ from chunkwright.model.tree import Tree
 from chunkwright.model.units import format_count, format_size, parse_size
 from chunkwright.storage.locations import location_of
 from chunkwright.system.resources import default_budget, resident_nbytes
+from chunkwright.views.options import SourceOptions
+from chunkwright.views.sources import find_sources, source_tree
 
 _SHOWN_FINDINGS = 50
 
@@ -84,18 +85,22 @@ def _as_json(difference: Difference) -> dict[str, Any]:
 
 
 def verify(
-    a: _Path,
-    b: _Path | None = None,
+    a: Any,
+    b: Any = None,
     *,
     memory: int | str | None = None,
     threads: int | None = None,
     scratch: _Path | None = None,
     progress: bool = False,
+    **source_options: Any,
 ) -> Verification:
     """Compare the contents of two files or stores, however each is chunked and compressed.
 
     The report is true if they are equal. Otherwise it names each difference, and for an array
     the first index at which the values differ. Values are compared by their bits.
+
+    `a` may be any sources of `combine`, with its options, such as `concat=` and `sel=`. What
+    they make together is compared with `b`.
 
     Given one file, decode every stored chunk. The report is true if none is damaged.
 
@@ -103,13 +108,17 @@ def verify(
     values do not fit, they may pass through a file in the folder `scratch`, which is by default
     the system's folder for temporary files.
     """
-    return verify_locations(
-        a, b, memory=memory, threads=threads, scratch=scratch, progress=progress
+    options = SourceOptions.parse(source_options, "verify")
+    return verify_sources(
+        a, b, options, memory=memory, threads=threads, scratch=scratch, progress=progress
     )
 
 
-def verify_locations(
-    *paths: _Path | None,
+def verify_sources(
+    source: Any,
+    copy: Any,
+    options: SourceOptions,
+    *,
     memory: int | str | None,
     threads: int | None,
     scratch: _Path | None,
@@ -117,10 +126,19 @@ def verify_locations(
     whole_process: bool = False,
 ) -> Verification:
     """Open and verify. With `whole_process`, `memory` also counts what the process holds."""
-    locations = [location_of(each) for each in paths if each is not None]
+    sources = find_sources(source, options)
     folder = tempfile.gettempdir() if scratch is None else location_of(scratch)
     with ExitStack() as stack:
-        trees = [stack.enter_context(closing(open_tree(each))) for each in locations]
+        trees: list[Tree] = []
+        if copy is not None:
+            if len(copies := find_sources(copy, options.as_is)) > 1:
+                raise OptionError(
+                    f"{copy!r:.200} names {len(copies):,} files. Give the sources first, and "
+                    "then the one copy to compare them with."
+                )
+            trees.append(stack.enter_context(closing(source_tree(copies, options.as_is))))
+        tree = source_tree(sources, options, trees[0].format if trees else None)
+        trees.insert(0, stack.enter_context(closing(tree)))
         held = resident_nbytes() if whole_process else 0
         nbytes = held + default_budget() if memory is None else parse_size(memory, option="memory")
         return compare_trees(trees, Workers(threads), Budget(nbytes, held, folder), progress)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Literal, Self, TypeAlias, get_args
 
@@ -66,6 +66,13 @@ class SourceOptions:
             hint = suggestion(name, (each.name for each in fields(cls)), "options of sources")
             raise WrongTypeError(f"{job} has no option {name!r}. {hint}")
         return options
+
+    @property
+    def as_is(self) -> Self:
+        """The same, for a file that is to be opened with nothing selected or combined."""
+        return replace(
+            self, variables=None, drop=(), sel={}, isel={}, concat=None, stack=None, labels=None
+        )
 
     @property
     def selects(self) -> bool:

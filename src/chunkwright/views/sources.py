@@ -169,6 +169,18 @@ def open_source(
         yield OpenSource(tree, locations_of(sources), inputs, origin)
 
 
+def source_tree(
+    sources: Sequence[Source], options: SourceOptions, target_format: Format | None = None
+) -> Tree:
+    """Open sources for a job that writes nothing, and so need not know every file behind them."""
+    if is_plain(sources, options):
+        return open_tree(locations_of(sources)[0])
+    from chunkwright.views.view import FileView
+
+    parts = [FileView(each) if isinstance(each, str) else each for each in sources]
+    return view_of(parts, options, target_format)
+
+
 def is_plain(sources: Sequence[Source], options: SourceOptions) -> bool:
     """Whether the sources are one file or store, to be taken as it is."""
     single = len(sources) == 1 and isinstance(sources[0], str)
