@@ -51,7 +51,10 @@ def mirrored(source: Any, into: str, suffix: str | None, options: SourceOptions)
         if inside and within(place(os.path.dirname(absolute(location))), folder):
             continue
         name = "/".join(_steps(location)[len(root) :])
-        name = name if suffix is None else with_suffix(name, suffix)
+        if suffix is not None:
+            name = with_suffix(name, suffix)
+        elif folder != top and (os.path.isdir(location) or name.casefold().endswith(".zip")):
+            name = with_suffix(name, ".zarr")  # Only that makes the copy of a store a store.
         target = os.path.join(into, name)
         written, read = place(target), place(location)
         # Several names of one file are one job in place, and a link's copy is a file of its own.

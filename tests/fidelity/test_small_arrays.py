@@ -1,0 +1,60 @@
+"""Arrays of one kind share a spec and a plan. Each must still be seen and copied as it is."""
+
+import h5py
+import numpy as np
+import pytest
+from support.hdf5_oracle import assert_same_hdf5
+
+import chunkwright as cw
+
+
+def write_mixture(path, seed):
+    """Many small arrays, which differ in few enough ways for most kinds to recur."""
+    random = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    with h5py.File(path, "w", libver=pick("earliest", "latest")) as file:
+        file["type"] = np.dtype("f4")
+        groups = [file, *(file.create_group(f"g{n}", track_order=n == 0) for n in range(3))]
+        for number in range(60):
+            shape = pick((), (0,), (3,), (4,), (4, 2))
+            options = {"dtype": pick("f4", "f4", ">i2", "S3", file["type"])}
+            if shape in ((4,), (4, 2)):
+                grown = {"chunks": (2,) * len(shape), "maxshape": (pick(None, 9), *shape[1:])}
+                options |= pick({}, grown, grown | {"compression": "gzip"})
+            if options["dtype"] == "f4":
+                options |= pick({}, {}, {"fillvalue": pick(1, 2)})
+            array = pick(*groups).create_dataset(f"a{number}", shape, **options)
+            array[...] = random.integers(99, size=shape).astype(array.dtype)
+            array.attrs["note"] = pick("K", np.bytes_("m"), 1.5, [1, 2], h5py.Empty("f4"))
+            if (extra := pick(*[None] * 6, "label", "alias", "pointer")) == "alias":
+                file[f"z{number}"] = array
+            elif extra == "pointer":
+                pick(*groups).attrs["to"] = array.attrs["self"] = array.ref
+            elif extra == "label" and shape:
+                array.dims[0].label = f"d{number}"
+            file.attrs["last"] = array.ref
+    return path
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_each_of_many_small_arrays_is_reported_and_copied_as_h5py_sees_it(tmp_path, seed):
+    source = write_mixture(tmp_path / "source.h5", seed)
+    report = cw.rechunk(source, tmp_path / "copy.h5")
+    assert_same_hdf5(tmp_path / "copy.h5", source)
+    cw.rechunk(source, tmp_path / "gzip.h5", compression="gzip:2", arrays="g1", verify=True)
+    assert len(report.arrays) == 60
+    with h5py.File(source) as stock, cw.open(source) as ours:
+        cw.plan(ours)  # It walks the file, and so takes the short cut to the specs.
+        for each in report.arrays:
+            array, own = stock[each.name], ours[each.name]
+            assert (each.shape, each.chunks) == (array.shape, array.chunks)
+            assert (own.shape, own.maxshape, own.dtype) == (
+                array.shape,
+                array.maxshape,
+                array.dtype,
+            )
+            assert own.fill_value == array.fillvalue
+            assert own.dims == tuple(dim.label or None for dim in array.dims)
