@@ -267,7 +267,8 @@ def _endpoint(end: Blueprint, *, writing: bool) -> Endpoint:
     layout = end.layout
     if end.pipeline is None:
         rate = FLAT_RATE if end.flat else LIBRARY_RATE
-        return Endpoint(layout.chunks, item_nbytes(layout.dtype), rate, layout.shards, library=True)
+        itemsize, nbytes = item_nbytes(layout.dtype), end.buffer_nbytes
+        return Endpoint(layout.chunks, itemsize, rate, layout.shards, end.remote, True, nbytes)
     rate = end.pipeline.encode_rate if writing else end.pipeline.decode_rate
     return Endpoint(layout.chunks, layout.dtype.itemsize, rate, layout.shards, end.remote)
 

@@ -185,6 +185,10 @@ class RegionBacking(ABC):
     """The values are read from storage, and can be again. If not, the caller supplies them."""
     splits_chunks: bool = False
     """Some cells of variable length can be read or written without the rest of their chunk."""
+    remote: bool = False
+    """Reads wait on a network."""
+    buffer_nbytes: int = 0
+    """The size of the chunks that a read decodes, if those are larger than the layout's."""
 
     @property
     def implies_fill(self) -> bool:

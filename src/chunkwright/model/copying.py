@@ -21,6 +21,7 @@ class Blueprint(NamedTuple):
     remote: bool = False
     flat: bool = False
     concurrent_stores: bool = False
+    buffer_nbytes: int = 0
 
     @classmethod
     def of(cls, backing: Backing) -> Self:
@@ -29,7 +30,7 @@ class Blueprint(NamedTuple):
         shared = backing.concurrent_stores
         if isinstance(backing, ChunkBacking):
             return cls(backing.layout, backing.pipeline, backing.remote, concurrent_stores=shared)
-        return cls(backing.layout, None, concurrent_stores=shared)
+        return cls(backing.layout, None, backing.remote, False, shared, backing.buffer_nbytes)
 
 
 class CopyRun(Protocol):

@@ -70,6 +70,8 @@ class Endpoint:
     remote: bool = False
     library: bool = False
     """The format's own library decodes and encodes."""
+    buffer_nbytes: int = 0
+    """The size of the chunks that are decoded behind a view, if those are larger."""
 
     @property
     def shard_chunks(self) -> int:
@@ -103,4 +105,5 @@ def working_nbytes(
 
 
 def _batch_nbytes(shape: Shape, side: Endpoint) -> int:
-    return side.chunk_nbytes * min(batch_count(side.chunk_nbytes), Grid(shape, side.chunks).count)
+    count = min(batch_count(side.chunk_nbytes), Grid(shape, side.chunks).count)
+    return max(side.chunk_nbytes * count, side.buffer_nbytes)

@@ -235,7 +235,7 @@ class SlicedChunks(ChunkBacking):
 def _chunk_length(cut: Cut, chunk: int) -> int:
     """How many of the selected positions one chunk of the source holds."""
     step = abs(cut.positions.step) if isinstance(cut.positions, range) else 1
-    return max(min(-(-chunk // step), len(cut.positions)), 1)
+    return 1 if cut.dropped else -(-chunk // step)
 
 
 def _runs(positions: Positions) -> Iterator[range]:
