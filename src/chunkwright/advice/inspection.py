@@ -153,7 +153,9 @@ class Inspection:
         stored = sum(each.description.stored_nbytes for each in self.arrays.values())
         count = len(self.arrays) + len(self.damaged)
         arrays = format_count(count, "array")
-        sizes = f"{format_size(nbytes)} stored in {format_size(stored)}"
+        sizes = format_size(nbytes)
+        if all(each.description.sized for each in self.arrays.values()):
+            sizes += f" stored in {format_size(stored)}"
         title = f"{printable(self.location)}: {_FORMAT_NAMES[self.format]}, {arrays}, {sizes}"
         rows = [self._row(each) for each in self.entries if each != Entry("/", "group")]
         head = ["name", "shape", "type", "chunks", "filters", "stored", "route"]
@@ -273,7 +275,9 @@ def _array_cells(array: _Examined, format: Format) -> list[str]:
         chunks = f"{shape_text(spec.chunks)} ({format_size(nbytes)})"
         chunks += f" in shards of {shape_text(spec.shards)}" if spec.shards else ""
     stored = format_size(description.stored_nbytes)
-    if spec.nbytes and description.stored_nbytes != spec.nbytes and not spec.dtype.hasobject:
+    if not description.sized:
+        stored = "unknown"
+    elif spec.nbytes and description.stored_nbytes != spec.nbytes and not spec.dtype.hasobject:
         stored += f" ({description.stored_nbytes / spec.nbytes:.0%})"
     route = description.route + (f": {description.reason}" if description.reason else "")
     filters = ", ".join(description.filters) or "-"
@@ -296,7 +300,7 @@ def _array_dict(path: str, array: _Examined) -> dict[str, Any]:
         "shards": list(spec.shards) if spec.shards else None,
         "storage": description.storage,
         "filters": list(description.filters),
-        "stored_nbytes": int(description.stored_nbytes),
+        "stored_nbytes": int(description.stored_nbytes) if description.sized else None,
         "route": description.route,
         "reason": description.reason or None,
         "flags": [{**flag._asdict(), "command": array.command} for flag in array.flags],

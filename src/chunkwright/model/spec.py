@@ -89,6 +89,8 @@ class Description(NamedTuple):
     route: Literal["fast", "library", "unreadable"]
     reason: str = ""
     """Why the route is not the fast one."""
+    sized: bool = True
+    """False on a server that cannot list, where `stored_nbytes` is unknown and given as 0."""
 
 
 @dataclass(frozen=True, slots=True)
