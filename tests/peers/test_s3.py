@@ -31,7 +31,7 @@ from chunkwright.errors import (
 from chunkwright.formats.opening import open_bytes
 from chunkwright.formats.zarr.opening import is_zarr, recover_zarr
 from chunkwright.formats.zarr.tree import open_zarr
-from chunkwright.storage.s3.bucket import Bucket
+from chunkwright.storage.remote.bucket import Bucket
 
 VALUES = np.arange(1, 49, dtype="f4").reshape(6, 8)
 
@@ -211,7 +211,7 @@ def test_what_is_there_is_not_touched_unasked(s3):
         ("a.zarr", "r+", UnsupportedError, "in place"),
         ("a.zarr", "a", UnsupportedError, "in place"),
         ("a", "r", MissingFileError, "no Zarr store"),
-        ("a.zarr/../papers", "w", OptionError, "no place on S3"),
+        ("a.zarr/../papers", "w", OptionError, "no place in a bucket"),
     ]:
         with pytest.raises(error, match=message):
             open_zarr(f"{s3.url}/{place}", mode)
@@ -305,7 +305,7 @@ def test_a_netcdf_name_is_not_given_to_a_store(s3, tmp_path):
     with opened(tmp_path / "a.zarr", "x") as tree:
         add(tree, "/a", VALUES, (1, 8))
     assert "only Zarr" in run("rechunk", tmp_path / "a.zarr", f"{s3.url}/a.nc", expect=1).stderr
-    assert "only Zarr" in run("inspect", f"{s3.url}/a.nc", expect=1).stderr
+    assert "no file at" in run("inspect", f"{s3.url}/a.nc", expect=1).stderr
     assert not s3.listing()
 
 

@@ -11,8 +11,8 @@ from support.buckets import VALUES, stock_values, upload
 
 import chunkwright as cw
 from chunkwright.errors import FileError, PermissionDeniedError
-from chunkwright.storage.s3 import bucket as buckets
-from chunkwright.storage.s3 import requests
+from chunkwright.storage.remote import bucket as buckets
+from chunkwright.storage.remote import requests
 
 
 @pytest.fixture

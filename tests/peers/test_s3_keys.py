@@ -10,7 +10,8 @@ from support.buckets import VALUES, stock_values, upload
 
 import chunkwright as cw
 from chunkwright.errors import OptionError, PermissionDeniedError
-from chunkwright.storage.s3.requests import current_settings
+from chunkwright.storage.remote.aws import current_settings
+from chunkwright.storage.remote.settings import Settings
 
 
 @pytest.fixture
@@ -100,7 +101,7 @@ def test_the_endpoint_comes_from_the_settings_file(s3, config, monkeypatch, text
     config(f"[default]\n{text.format(s3.endpoint)}\n")
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     # First, so that a fault here cannot send a request to Amazon.
-    assert current_settings().endpoint == s3.endpoint
+    assert current_settings(Settings()).endpoint == s3.endpoint
     upload(s3.url)
     assert stock_values(s3) == VALUES.tolist()
 

@@ -275,4 +275,4 @@ def test_a_truncated_shard_is_named(tmp_path):
 @pytest.mark.parametrize("mode", ["r", "w"])
 def test_a_url_of_another_kind_is_not_taken_for_a_folder(mode):
     with pytest.raises(cw.errors.UnsupportedError, match="s3://"):
-        cw.open("gs://bucket/a.zarr", mode)
+        cw.open("ftp://127.0.0.1/a.zarr", mode)

@@ -9,13 +9,13 @@ from chunkwright.arrays.session import OpenOptions, Session
 from chunkwright.errors import OptionError
 from chunkwright.model.tree import Mode
 from chunkwright.model.units import parse_size
-from chunkwright.storage.locations import location_of
+from chunkwright.storage.locations import Place, StorageOptions, location_of
 
 _MODES = get_args(Mode)
 
 
 def open(
-    path: str | os.PathLike[str],
+    path: Place,
     mode: Mode = "r",
     *,
     durable: bool = True,
@@ -23,6 +23,7 @@ def open(
     threads: int | None = None,
     zarr_format: int = 3,
     missing: Literal["error", "fill"] = "error",
+    storage_options: StorageOptions | None = None,
 ) -> "File":
     """Open an HDF5, netCDF or Zarr file. A new file takes its format from its suffix.
 
@@ -34,13 +35,14 @@ def open(
         threads: How many cores decode and encode. The default is all that are allowed.
         zarr_format: 2 or 3, for a new Zarr store.
         missing: What a virtual array does where a source is missing.
+        storage_options: Settings for a URL, such as keys, an endpoint or `anonymous=True`.
     """
     if mode not in _MODES:
         raise OptionError(f"there is no mode {mode!r}. Choose one of {', '.join(_MODES)}.")
     if missing not in ("error", "fill"):
         raise OptionError(f"missing={missing!r} is not understood. Choose 'error' or 'fill'.")
     nbytes = None if memory is None else parse_size(memory, option="memory")
-    location = location_of(path)
+    location = location_of(path, storage_options)
     if mode == "a" and _is_empty(location):
         mode = "w"
     options = OpenOptions(location, mode, threads, nbytes, zarr_format, durable, missing == "fill")

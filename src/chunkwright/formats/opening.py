@@ -1,7 +1,7 @@
 """Tell a location's format by its content or suffix, and open or recover it as a tree."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from chunkwright.commit.sidecars import journal_owner, staging_path
@@ -9,6 +9,7 @@ from chunkwright.errors import (
     CorruptError,
     FormatError,
     OptionError,
+    PermissionDeniedError,
     ReadOnlyError,
     UnsupportedError,
 )
@@ -19,7 +20,7 @@ from chunkwright.model.messages import file_error
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Mode, Tree
 from chunkwright.storage.file import LocalFile
-from chunkwright.storage.locations import is_remote, location_of
+from chunkwright.storage.locations import OpenFile, Url, is_remote, location_of
 from chunkwright.system import disk
 
 if TYPE_CHECKING:
@@ -61,6 +62,10 @@ def open_tree(
     """Open or create a tree. `appending` is for logs, which others read while arrays grow."""
     if mode == "a" and not is_remote(location):
         mode = "r+" if os.path.exists(location) else "x"
+    if isinstance(location, OpenFile) and mode != "r":
+        raise ReadOnlyError(f"{location} can only be read. To write, give a path.")
+    if mode == "r" and is_remote(location) and (tree := _open_remote_file(location)) is not None:
+        return tree
     new = mode in ("w", "x")
     found = format_for(location, zarr_format=zarr_format) if new else _sniff(location)
     if found.startswith("zarr"):
@@ -120,6 +125,25 @@ def open_bytes(source: ByteSource) -> Tree:
             tree = _hdf5_tree(cleanup.enter_context(SourceFile(source)), netcdf=None)
         cleanup.pop_all()
     return tree
+
+
+def _open_remote_file(location: str) -> Tree | None:
+    """The tree in a file object or in the object at a URL. None leaves the URL to be a store."""
+    from chunkwright.storage.opening import open_remote
+
+    if isinstance(location, Url) and location.name.casefold().endswith(".zarr"):
+        return None
+    try:
+        source = open_remote(location)
+        return source and open_bytes(source)
+    except (FormatError, PermissionDeniedError):
+        from chunkwright.formats.zarr.opening import is_zarr
+
+        # Asked for a folder, a server may refuse, or send a page that lists it.
+        with suppress(PermissionDeniedError):
+            if isinstance(location, Url) and is_zarr(location):
+                return None
+        raise
 
 
 def _hdf5_tree(file: "Hdf5File", *, netcdf: bool | None) -> Tree:

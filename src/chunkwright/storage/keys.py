@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, TypeAlias
 from chunkwright.errors import FileError, FormatError, OptionError, ReadOnlyError
 from chunkwright.model.bytes import ByteSource, Range
 from chunkwright.model.types import Buffer
-from chunkwright.storage.locations import absolute
+from chunkwright.storage.locations import absolute, child
 
 WORK = ".chunkwright"
 """The folder inside a store that holds unfinished work. It is gone once that work ends."""
@@ -48,6 +48,8 @@ class KeyStore(ABC):
 
     location: str
     remote: bool = False
+    can_list: bool = True
+    """A web server cannot: its keys must be known."""
 
     @property
     def ignores_case(self) -> bool:
@@ -78,7 +80,7 @@ class KeyStore(ABC):
 
     def holder(self, key: str) -> str:
         """The absolute name of the file or object in which a value lies."""
-        return absolute(under(self.location, key))
+        return absolute(child(self.location, key))
 
     @abstractmethod
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
@@ -137,7 +139,7 @@ class StoredValue(ByteSource):
     """
 
     def __init__(self, store: KeyStore, key: str, seen: Excerpt) -> None:
-        self.location, self.remote = under(store.location, key), store.remote
+        self.location, self.remote = child(store.location, key), store.remote
         self.store, self.key = store, key
         self._nbytes, self._identity = seen.nbytes, seen.identity
 

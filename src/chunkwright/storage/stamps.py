@@ -8,9 +8,12 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
+from chunkwright.errors import PermissionDeniedError
 from chunkwright.storage.keys import WORK
+from chunkwright.storage.locations import OpenFile, is_remote
 
 
 class Stamp(NamedTuple):
@@ -34,17 +37,30 @@ class Stamps(dict[str, Stamp | None]):
 
 
 def stamp(location: str, *, follow_links: bool = True) -> Stamp | None:
-    """Stamp a file, a folder or an s3:// URL, leaving out our unfinished work in a store."""
-    if "://" in location:
-        from chunkwright.storage.s3.bucket import Bucket
-
-        objects = Bucket(location).states("")
-        return Stamp(_digest(each for each in objects if not each[0].startswith(f"{WORK}/")))
+    """Stamp a file, a folder or a URL, leaving out our unfinished work in a store."""
+    if is_remote(location):
+        return Stamp(_digest(() if isinstance(location, OpenFile) else _remote_states(location)))
     if not os.path.exists(location):
         return None
     links: list[str] = []
     digest = _digest(_states(location, links, follow_links))
     return Stamp(digest, tuple(sorted(links)))
+
+
+def _remote_states(url: str) -> Iterator[object]:
+    """The state of the object at a URL, or else of those under it, as far as they can be seen."""
+    from chunkwright.storage.remote.bucket import Bucket
+
+    bucket = Bucket(url)
+    if bucket.location.path and not bucket.location.name.casefold().endswith(".zarr"):
+        # Asked for a folder, a server may refuse. If it is a file, reading it will say so.
+        with suppress(PermissionDeniedError):
+            # Some tools mark a folder with an empty object.
+            if (found := bucket.source("")) and found.nbytes:
+                yield found.identity
+                return
+    if bucket.can_list:
+        yield from (each for each in bucket.states("") if not each[0].startswith(f"{WORK}/"))
 
 
 def _states(top: str, links: list[str], follow_links: bool) -> Iterator[object]:

@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from chunkwright.errors import BusyError, CorruptError, FileError, FormatError
 from chunkwright.storage.keys import WORK, Parts, under
-from chunkwright.storage.s3.bucket import Bucket
+from chunkwright.storage.locations import child
+from chunkwright.storage.remote.bucket import Bucket
 from chunkwright.system import process
 
 if TYPE_CHECKING:
-    from chunkwright.storage.s3.requests import Kind
+    from chunkwright.storage.remote.requests import Kind
 
 _Result = TypeVar("_Result")
 
@@ -120,7 +121,7 @@ class ClaimedBucket(Bucket):
     """A folder under a claimed prefix. In any process, it changes only while the claim holds."""
 
     def __init__(self, url: str, folder: str, token: str) -> None:
-        super().__init__(under(url, folder))
+        super().__init__(child(url, folder))
         self._claimed, self._folder, self._token = Bucket(url), folder, token
         self._trusted_until = 0.0
 

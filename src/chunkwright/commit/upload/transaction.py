@@ -23,7 +23,7 @@ from chunkwright.errors import (
     PermissionDeniedError,
 )
 from chunkwright.storage.keys import WORK, Parts, ancestors
-from chunkwright.storage.s3.bucket import Bucket, FinishedBucket, in_place
+from chunkwright.storage.remote.bucket import Bucket, FinishedBucket, in_place
 from chunkwright.system import process
 
 _ASIDE = f"{WORK}/new"

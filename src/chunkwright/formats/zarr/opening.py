@@ -21,7 +21,9 @@ from chunkwright.formats.zarr.foreign_files import require_deletable
 from chunkwright.model.tree import Mode
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import KeyStore
-from chunkwright.storage.s3.bucket import Bucket, in_place, is_s3
+from chunkwright.storage.locations import is_remote
+from chunkwright.storage.opening import missing_file
+from chunkwright.storage.remote.bucket import Bucket, in_place
 from chunkwright.storage.zip import ZipArchive
 
 _FILE_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".h5", ".hdf5", ".he5", ".nxs", ".zip")
@@ -55,7 +57,7 @@ _ZARR = _ZarrFormat()
 
 def is_zarr(location: str) -> bool:
     """Whether a Zarr group or array is there."""
-    if is_s3(location):
+    if is_remote(location):
         return format_at(Bucket(location)) is not None
     if os.path.isdir(location):
         return format_at(Folder(location, location)) is not None
@@ -69,13 +71,8 @@ def open_store(
     location: str, mode: Mode, *, durable: bool = True, resumable: bool = False
 ) -> OpenStore:
     """The store's last commit, or in any mode but "r" a transaction on it."""
-    if is_s3(location):
+    if is_remote(location):
         return _open_bucket(Bucket(location), mode, resumable=resumable)
-    if re.match(r"[A-Za-z][\w+.-]*://", location):
-        raise UnsupportedError(
-            f"cannot open {location!r}: the only URLs that work start with s3://. Give a local "
-            "path, or for a service that speaks S3, use s3:// and set AWS_ENDPOINT_URL."
-        )
     present = os.path.exists(location)
     if mode in ("w", "x") or (mode == "a" and (not present or is_empty_folder(location))):
         if location.lower().endswith(".zip"):
@@ -96,7 +93,7 @@ def open_store(
 
 def recover_zarr(location: str) -> list[str]:
     """Finish or drop what a dead writer left, and return a clause for each thing done."""
-    if not is_s3(location):
+    if not is_remote(location):
         return recover_store(location, _ZARR)
     from chunkwright.commit.upload.transaction import recover_upload
 
@@ -104,7 +101,7 @@ def recover_zarr(location: str) -> list[str]:
 
 
 def no_store(store: KeyStore) -> OSError:
-    if store.remote and next(store.sizes(""), None) is None:
+    if store.remote and (not store.can_list or next(store.sizes(""), None) is None):
         return _missing(store.location)
     return FormatError(
         f"{store.location!r} is not a Zarr store: it has no zarr.json, .zgroup or .zarray. "
@@ -116,8 +113,10 @@ def _open_bucket(bucket: Bucket, mode: Mode, *, resumable: bool) -> OpenStore:
     from chunkwright.commit.upload.transaction import UploadTransaction, last_upload
 
     if bucket.location.lower().endswith(_FILE_SUFFIXES) and format_at(bucket) is None:
+        if mode == "r":
+            raise missing_file(bucket.location)
         raise UnsupportedError(
-            f"cannot open {bucket.location!r}: only Zarr stores are read and written on S3. "
+            f"cannot write {bucket.location!r}: only Zarr stores are written to object storage. "
             "Work on a local copy of the file, or end the name in .zarr."
         )
     if mode == "r":

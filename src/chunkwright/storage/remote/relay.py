@@ -1,4 +1,4 @@
-"""S3 requests from a forked process, such as a DataLoader's worker.
+"""Requests from a forked process, such as a DataLoader's worker.
 
 obstore's threads do not survive a fork and cannot be started again, so a request would wait for
 ever. Such a process has a fresh interpreter make its requests, which ends when it does.
@@ -41,7 +41,7 @@ class _Relay:
                 self._stop()  # Or the next request would get this one's answer.
                 if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
                     raise FileError(
-                        "the process that makes S3 requests has died. Try again."
+                        "the process that makes our requests has died. Try again."
                     ) from None
                 raise
         if failure is not None:

@@ -1,4 +1,4 @@
-"""A prefix in an S3 bucket as a store."""
+"""What lies under a URL, as a store: on S3, Google's storage, Azure or a web server."""
 
 import functools
 import itertools
@@ -12,19 +12,21 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from chunkwright.errors import FileError, MissingDependencyError, OptionError, UnsupportedError
+from chunkwright.errors import FileError, OptionError, UnsupportedError
 from chunkwright.model.bytes import Range
 from chunkwright.model.types import Buffer
 from chunkwright.storage.keys import Excerpt, KeyStore, Parts, ReplacedError, checked, is_key, under
-from chunkwright.storage.s3.relay import relayed
+from chunkwright.storage.locations import Url, child, url_of
+from chunkwright.storage.ranges import REQUESTS_IN_FLIGHT
+from chunkwright.storage.remote.downloads import Downloads, download, lacks_ranges
+from chunkwright.storage.remote.relay import relayed
 
 if TYPE_CHECKING:
-    from chunkwright.storage.s3.requests import Connection, Kind
+    from chunkwright.storage.remote.requests import Connection, Kind
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_REQUESTS_IN_FLIGHT = 16
 _PAGE = 1000
 _PART_NBYTES = 16 * 2**20
 _LARGEST_COPY_NBYTES = 5 * 2**30
@@ -40,28 +42,37 @@ _called_off: ContextVar[threading.Event] = ContextVar("called_off")
 """Set once the batch of a thread's request has failed or been interrupted."""
 
 
-def is_s3(location: str) -> bool:
-    return location[:5].lower() == "s3://"
-
-
 class Bucket(KeyStore):
-    """It pickles as its URL alone: each process connects with its own settings and keys."""
+    """The key "" is the object at the URL itself.
+
+    It pickles as its URL and storage options: each process makes its own connection.
+    """
 
     remote = True
+    location: Url
 
     def __init__(self, url: str) -> None:
-        self.location = url.rstrip("/")
-        self._bucket, _, self._prefix = url[5:].rstrip("/").partition("/")
-        escapes = self._prefix and not is_key(self._prefix)
-        if escapes or not re.fullmatch(r"[\w.-]+", self._bucket):
-            raise OptionError(f"{url!r} is no place on S3. Write s3://BUCKET/PATH, without '..'.")
+        self.location = url = url_of(url).rstrip("/")
+        self.can_list = not url.is_web
+        self._downloads = Downloads()
+        if url.is_web:
+            return
+        if (
+            "://" not in url
+            or not re.fullmatch(r"[\w.$-]+", url.host)
+            or (url.path and not is_key(url.path))
+        ):
+            raise OptionError(
+                f"{url!r} is no place in a bucket. Write {url.partition(':')[0]}://BUCKET/PATH, "
+                "without '..'."
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.location,)
 
     def within(self, folder: str) -> "Bucket":
         """The store whose top is `folder`."""
-        return type(self)(f"{self.location}/{checked(folder)}")
+        return type(self)(child(self.location, checked(folder)))
 
     @relayed
     def get(self, key: str, limit: int) -> Buffer | None:
@@ -73,7 +84,14 @@ class Bucket(KeyStore):
         """A value, and the tag that `swap` knows it by."""
 
         def fetch(client: Any) -> tuple[Buffer, str]:
-            reply = client.get(self._path(key))
+            try:
+                reply = client.get(self._path(key))
+            except Exception as error:
+                if not (self.location.is_web and lacks_ranges(error)):
+                    raise
+                copy, digest = download(child(self.location, key), limit)
+                self._check_size(key, copy.nbytes, limit)
+                return copy.read(0, copy.nbytes), digest
             meta = reply.meta
             self._check_size(key, meta["size"], limit)
             return memoryview(reply.bytes()), meta["e_tag"]
@@ -179,7 +197,7 @@ class Bucket(KeyStore):
         def copy(item: tuple[str, int]) -> None:
             key, nbytes = item
             origin = source._path(key)
-            if nbytes > _LARGEST_COPY_NBYTES:
+            if nbytes > _LARGEST_COPY_NBYTES and self.location.scheme == "s3":
                 self._copy_in_parts(origin, key, nbytes)
             else:
                 self._request("write", key, lambda c: c.copy(origin, self._path(key)), "long")
@@ -194,7 +212,7 @@ class Bucket(KeyStore):
     def _copy_in_parts(self, origin: str, key: str, nbytes: int) -> None:
         def ask(method: str, verb: str = "write", **arguments: Any) -> Any:
             send = operator.methodcaller(
-                method, Bucket=self._bucket, Key=self._path(key), **arguments
+                method, Bucket=self.location.host, Key=self._path(key), **arguments
             )
             return self._request(verb, key, send, "botocore")
 
@@ -209,7 +227,7 @@ class Bucket(KeyStore):
                     "upload_part_copy",
                     UploadId=upload,
                     PartNumber=number,
-                    CopySource={"Bucket": self._bucket, "Key": origin},
+                    CopySource={"Bucket": self.location.host, "Key": origin},
                     CopySourceRange=f"bytes={start}-{min(start + step, nbytes) - 1}",
                 )
                 parts.append({"PartNumber": number, "ETag": reply["CopyPartResult"]["ETag"]})
@@ -224,34 +242,44 @@ class Bucket(KeyStore):
         return self._request("list", folder, lambda client: client.list_with_delimiter(path))
 
     def _path(self, key: str) -> str:
-        return under(self._prefix, checked(key))
+        return under(self._prefix, checked(key)) if key else self._prefix
 
     def _folder_path(self, folder: str) -> str | None:
         return self._path(folder) if folder else self._prefix or None
 
     def _range(self, key: str, wanted: Range) -> Excerpt | None:
-        offset, nbytes = wanted
-        span = {"suffix": -offset} if offset < 0 else (offset, offset + nbytes)
-
         def fetch(client: Any) -> Excerpt:
             try:
-                reply = client.get(self._path(key), options={"range": span})
+                if not self._downloads.needed:
+                    return self._served_range(client, self._path(key), wanted)
             except Exception as error:
-                # Servers answer in several ways for a range beyond the end, or in an empty value.
-                if not re.search("InvalidRange|CONTENT_RANGE", str(error)):
+                if not (self.location.is_web and lacks_ranges(error)):
                     raise
-                meta, part = client.head(self._path(key)), memoryview(b"")
-                if meta["size"] > max(offset, 0):
-                    raise
-            else:
-                meta, part = reply.meta, memoryview(reply.bytes())[:nbytes]
-            return Excerpt([part], meta["size"], (meta["e_tag"], meta["size"]))
+            return self._downloads.excerpt(child(self.location, key), wanted)
 
         return self._read(key, fetch)
 
+    def _served_range(self, client: Any, path: str, wanted: Range) -> Excerpt:
+        offset, nbytes = wanted
+        if offset < 0 and not self._connection.reads_suffixes:
+            offset = max(client.head(path)["size"] + offset, 0)
+        span = {"suffix": -offset} if offset < 0 else (offset, offset + nbytes)
+        try:
+            reply = client.get(path, options={"range": span})
+        except Exception as error:
+            # Servers answer in several ways for a range beyond the end, or in an empty value.
+            if not re.search("InvalidRange|CONTENT_RANGE|status code: 416", str(error)):
+                raise
+            meta, part = client.head(path), memoryview(b"")
+            if meta["size"] > max(offset, 0):
+                raise
+        else:
+            meta, part = reply.meta, memoryview(reply.bytes())[:nbytes]
+        return Excerpt([part], meta["size"], _version(meta))
+
     def _joined(self, key: str, replies: list[Excerpt | None]) -> Excerpt | None:
         if len({reply and reply.identity for reply in replies}) > 1:
-            raise ReplacedError.of(under(self.location, key))
+            raise ReplacedError.of(child(self.location, key))
         parts = [reply.parts[0] for reply in replies if reply]
         return replies[0]._replace(parts=parts) if replies[0] else None
 
@@ -281,24 +309,28 @@ class Bucket(KeyStore):
 
     @functools.cached_property
     def _pool(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(_REQUESTS_IN_FLIGHT, "chunkwright-s3")
+        return ThreadPoolExecutor(REQUESTS_IN_FLIGHT, "chunkwright-requests")
 
     @functools.cached_property
+    def _route(self) -> "tuple[Connection, str]":
+        from chunkwright.storage.remote.services import connect
+
+        return connect(self.location)
+
+    @property
     def _connection(self) -> "Connection":
-        try:
-            from chunkwright.storage.s3.requests import connection_to
-        except ImportError:
-            raise MissingDependencyError(
-                "s3:// needs obstore and botocore. Install them with: pip install 'chunkwright[s3]'"
-            ) from None
-        return connection_to(self._bucket)
+        return self._route[0]
+
+    @property
+    def _prefix(self) -> str:
+        return self._route[1]
 
     def _read(self, key: str, fetch: Callable[[Any], _Result]) -> _Result | None:
         def send(client: Any) -> _Result | None:
             try:
                 return fetch(client)
             except FileNotFoundError as error:
-                if "NoSuchBucket" in str(error):
+                if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", str(error)):
                     raise
                 return None
 
@@ -307,7 +339,12 @@ class Bucket(KeyStore):
     def _request(
         self, verb: str, key: str, send: Callable[[Any], _Result], kind: "Kind" = "brief"
     ) -> _Result:
-        place = f"{self.location}/{key}".rstrip("/")
+        place = child(self.location, key)
+        if self.location.is_web and verb != "read":
+            raise UnsupportedError(
+                f"cannot {verb} {place!r}: a web server is only asked for files by name. For "
+                "object storage, use its s3://, gs:// or az:// URL."
+            )
         return self._connection.request(verb, place, send, kind, _pause)
 
 
@@ -326,6 +363,11 @@ def in_place(location: str) -> UnsupportedError:
         f"cannot update {location!r} in place: object storage cannot change several keys at once. "
         "Write a new store (mode 'w' or 'x'), or update a local copy."
     )
+
+
+def _version(meta: Any) -> tuple[str, int]:
+    """What differs once an object has been replaced."""
+    return str(meta["e_tag"] or meta["last_modified"]), meta["size"]
 
 
 def _pause(seconds: float) -> None:

@@ -1,1 +1,0 @@
-"""Amazon S3, and the servers that speak its protocol."""
