@@ -48,11 +48,9 @@ def test_the_kernel_stays_inside_its_buffers(tmp_path):
 
 
 LOOPS = """
-import ctypes, random, zlib, _loops
+import random, zlib, _loops
 from chunkwright.codecs import loops
 loops._loops, loops.BUILT, rng = _loops, True, random.Random(0)
-word = ctypes.c_uint64
-note = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint, word, word, ctypes.c_void_p)
 for _ in range(500):
     nbytes, count = rng.randrange(50), rng.randrange(5)
     chunks = [rng.randbytes(nbytes + (rng.random() < 0.1)) for _ in range(count)]
@@ -64,11 +62,6 @@ for _ in range(500):
         raise AssertionError
     except TypeError:
         pass
-    rank = rng.randrange(1, 33)
-    listing = (word * (3 + count * (rank + 3)))(rank, count)
-    for _ in range(6):
-        note(_loops.note_chunk_address())((word * rank)(), 1, 2, 3, listing)
-    assert listing[2] == 6
 """
 
 

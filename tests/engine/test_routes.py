@@ -14,7 +14,6 @@ from support.strategies import assert_same, chunkings, numbered, shapes, valid_k
 
 import chunkwright as cw
 from chunkwright.engine.routes import open_access
-from chunkwright.formats.hdf5 import chunks as hdf5_chunks
 from chunkwright.formats.hdf5.libhdf5 import capi
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.backing import RegionBacking
@@ -115,38 +114,6 @@ def test_strings_are_cut_and_padded_as_their_type_says(tmp_path):
         node.write(h5py.h5s.ALL, h5py.h5s.ALL, np.array([b"ab  "]), kind)
     with cw.open(tmp_path / "a.h5") as file:
         assert file["a"][0] == b"ab"
-
-
-@pytest.fixture
-def many_chunks(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w", userblock_size=512) as file:
-        file.create_dataset("a", data=numbered((6000,)), chunks=(2,))
-    return tmp_path / "a.h5"
-
-
-def test_the_index_is_listed_once_and_only_for_large_reads(many_chunks, monkeypatch):
-    listings, list_chunks = [], hdf5_chunks.list_chunks
-    monkeypatch.setattr(
-        hdf5_chunks, "list_chunks", lambda *a: listings.append(a) or list_chunks(*a)
-    )
-    with cw.open(many_chunks) as file:
-        assert_same(file["a"][100:150], numbered((6000,))[100:150])
-        assert not listings
-        for _ in range(2):
-            assert_same(file["a"][...], numbered((6000,)))
-    assert len(listings) == 1
-
-
-def test_addresses_that_leave_out_the_user_block_are_not_trusted(many_chunks, monkeypatch):
-    list_chunks = hdf5_chunks.list_chunks
-
-    def as_old_libhdf5_lists(*arguments):
-        coords, entries = list_chunks(*arguments)
-        return coords, entries - [0, 512, 0]
-
-    monkeypatch.setattr(hdf5_chunks, "list_chunks", as_old_libhdf5_lists)
-    with cw.open(many_chunks) as file:
-        assert_same(file["a"][...], numbered((6000,)))
 
 
 @pytest.mark.parametrize("options", [{"fletcher32": True}, {"compression": "gzip"}])

@@ -1,7 +1,7 @@
-/* Two loops over many small chunks, whose bodies belong to libraries that are loaded already.
+/* A loop over many small chunks, whose body belongs to a library that is loaded already.
  *
- * In Python, each turn would take the GIL, which costs more than the work itself. The libraries'
- * functions come as addresses, so this links to nothing. Both loops have a twin in Python.
+ * In Python, each turn would take the GIL, which costs more than the work itself. The library's
+ * function comes as an address, so this links to nothing. The loop has a twin in Python.
  */
 #include <Python.h>
 #include <stdbool.h>
@@ -47,35 +47,8 @@ static PyObject *inflate_all(PyObject *Py_UNUSED(module), PyObject *args)
     return PyErr_Occurred() ? NULL : PyLong_FromSsize_t(done);
 }
 
-typedef struct {
-    uint64_t rank, capacity, count;
-    uint64_t rows[]; /* A chunk's first cell on each axis, then its mask, offset and size. */
-} Listing;
-
-/* For H5Dchunk_iter. It counts every chunk, and keeps those that there is room for. */
-static int note_chunk(const uint64_t *corner, unsigned mask, uint64_t offset, uint64_t nbytes,
-                      Listing *listing)
-{
-    if (listing->count < listing->capacity) {
-        uint64_t *row = listing->rows + listing->count * (listing->rank + 3);
-        for (uint64_t axis = 0; axis < listing->rank; axis++)
-            *row++ = corner[axis];
-        row[0] = mask;
-        row[1] = offset;
-        row[2] = nbytes;
-    }
-    listing->count++;
-    return 0;
-}
-
-static PyObject *note_chunk_address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
-{
-    return PyLong_FromUnsignedLongLong((uintptr_t)note_chunk);
-}
-
 static PyMethodDef methods[] = {
     {"inflate_all", inflate_all, METH_VARARGS, NULL},
-    {"note_chunk_address", note_chunk_address, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -27,11 +27,6 @@ def inflate_all(payloads: Sequence[Buffer], staging: memoryview) -> bool:
         library.libdeflate_free_decompressor(ctypes.c_void_p(state))
 
 
-def chunk_noter() -> ctypes.c_void_p | None:
-    """A callback for H5Dchunk_iter. `_loops.c` gives the layout of the table that it fills."""
-    return ctypes.c_void_p(_loops.note_chunk_address()) if BUILT else None
-
-
 @cache
 def _libdeflate() -> ctypes.PyDLL | None:
     """The copy that imagecodecs has loaded: a look-up in an extension searches what it links."""

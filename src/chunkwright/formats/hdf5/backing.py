@@ -2,7 +2,7 @@
 
 import os
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
@@ -12,16 +12,21 @@ from chunkwright.errors import UnsupportedError
 from chunkwright.formats.hdf5.chunks import LEAST_NBYTES, Hdf5Chunks, Hdf5UnfilteredChunks
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import read_pipeline
-from chunkwright.formats.hdf5.libhdf5.capi import edge_chunks_unfiltered, raw_fill
+from chunkwright.formats.hdf5.libhdf5.capi import edge_chunks_unfiltered, object_header, raw_fill
 from chunkwright.formats.hdf5.libhdf5.cells import copy_fill
+from chunkwright.formats.hdf5.libhdf5.chunk_index import btree_k
+from chunkwright.formats.hdf5.libhdf5.native import descriptor_of
 from chunkwright.formats.hdf5.regions import Hdf5Regions, is_home
 from chunkwright.model.backing import Backing, FlatBacking, Layout, cell_dtype, is_wrapped
 from chunkwright.model.bytes import ByteSource
-from chunkwright.model.grid import slab
+from chunkwright.model.grid import Grid, slab
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Values
 from chunkwright.storage.file import LocalFile
+
+if TYPE_CHECKING:
+    from chunkwright.formats.hdf5.index.reader import IndexReader
 
 _SLAB_NBYTES = 64 * 2**10
 """What scattered reads take at a time from an array that has no chunks."""
@@ -47,14 +52,43 @@ def dataset_backing(
     layout, plain = _layout(node, dcpl, type_id, label, raw=raw)
     storage = dcpl.get_layout()
     route = _route(dcpl, type_id, layout) if plain and not library else ""
+    index = partial(open_index, node, file)
     if isinstance(route, Pipeline):
         if storage == h5d.CHUNKED:
             large = not route.stages and LEAST_NBYTES <= layout.chunk_nbytes <= MAX_CHUNK_NBYTES
             kind = Hdf5UnfilteredChunks if large else Hdf5Chunks
-            return kind(node, file, partial(_source, node, file), label, layout, route)
+            return kind(node, file, index, label, layout, route)
         if 0 < layout.nbytes == node.get_storage_size() and (source := _source(node, file)):
             return FlatBacking(label, layout, source, node.get_offset())
-    return Hdf5Regions(node, file, label, layout, raw=raw)
+    return Hdf5Regions(node, file, index, label, layout, raw=raw)
+
+
+def open_index(dataset: h5d.DatasetID, file: Hdf5File) -> "IndexReader | None":
+    """A parser of a chunked array's index. None if only libhdf5 has all the file's bytes."""
+    if (source := _source(dataset, file)) is None:
+        return None
+    from chunkwright.formats.hdf5.index.nodes import FileFormat
+    from chunkwright.formats.hdf5.index.reader import IndexReader
+
+    fcpl, dcpl = h5i.get_file_id(dataset).get_create_plist(), dataset.get_create_plist()
+    address_nbytes, length_nbytes = fcpl.get_sizes()
+    return IndexReader(
+        source,
+        FileFormat(fcpl.get_userblock(), address_nbytes, length_nbytes, btree_k(fcpl)),
+        object_header(dataset).address,
+        Grid(dataset.shape, dcpl.get_chunk()),
+        maxshape(dataset.get_space()),
+        filtered=dcpl.get_nfilters() > 0,
+    )
+
+
+def storage_nbytes(dataset: h5d.DatasetID, dcpl: h5p.PropDCID, file: Hdf5File) -> int:
+    """The bytes that an array's values take. To tell, libhdf5 reads its index node by node."""
+    if dcpl.get_layout() == h5d.CHUNKED and file.bytes is not None and file.bytes.remote:
+        reader = open_index(dataset, file)
+        if reader is not None and (index := reader.whole()) is not None:
+            return int(index.ranges[:, 1].sum())
+    return int(dataset.get_storage_size())
 
 
 def stored_layout(dataset: h5d.DatasetID, dcpl: h5p.PropDCID) -> tuple[Layout, bool]:
@@ -192,4 +226,8 @@ def _source(dataset: h5d.DatasetID, file: Hdf5File) -> ByteSource | None:
     if is_home(dataset, file):
         return file.bytes
     other = h5i.get_file_id(dataset)
-    return None if other.get_intent() else LocalFile.open(os.fsdecode(other.name))
+    if other.get_intent():
+        return None
+    source = LocalFile.open(os.fsdecode(other.name))
+    # Another file may have taken the name since libhdf5 followed the link.
+    return source if os.path.sameopenfile(source.fileno(), descriptor_of(other)) else None

@@ -1,22 +1,21 @@
 """An HDF5 array's chunks as stored bytes.
 
-A few chunks come from libhdf5, one call each. Many come by positional reads, outside its lock,
-once listing the index has become cheaper than asking. A file that is being written has one
-owner of the truth, so there every chunk comes from libhdf5.
+A few chunks of a local file come from libhdf5, one call each. Many come by positional reads,
+outside its lock, once parsing the index has become cheaper than asking. In a remote file we find
+every chunk ourselves, as libhdf5 would wait for one node of the index at a time. A file that is
+being written has one owner of the truth, so there every chunk comes from libhdf5.
 """
 
 import math
 import operator
-import threading
 from collections.abc import Callable
 from functools import cached_property
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from h5py import h5d, h5i, h5p, h5t
+from h5py import h5d, h5p, h5t
 
-from chunkwright.errors import CorruptError
 from chunkwright.formats.hdf5.file.base import Hdf5File
-from chunkwright.formats.hdf5.libhdf5.chunk_index import inside, is_listable, list_chunks
 from chunkwright.formats.hdf5.libhdf5.direct_chunks import DirectChunks
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import (
@@ -26,17 +25,25 @@ from chunkwright.formats.hdf5.libhdf5.hyperslabs import (
     write_box,
 )
 from chunkwright.model.backing import ChunkBacking, Encoded, Layout, Place, UnfilteredBacking
-from chunkwright.model.bytes import ByteSource
-from chunkwright.model.chunk_map import ChunkIndex, chunk_numbers
+from chunkwright.model.chunk_map import ChunkIndex
 from chunkwright.model.grid import Box
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Buffer, Coord, Coords, Values
 from chunkwright.storage.ranges import read_chunks
 
-_ASKED_PER_LISTED = 4
-"""Asking for one chunk takes about as long as listing this many."""
+if TYPE_CHECKING:
+    from chunkwright.formats.hdf5.index.reader import IndexReader
 
-_FEWEST_WORTH_LISTING = 16
+OpenIndex: TypeAlias = "Callable[[], IndexReader | None]"
+
+_ASKED_PER_LISTED = 16
+"""Asking libhdf5 for one chunk takes about as long as listing this many."""
+
+_FEWEST_WORTH_LISTING = 64
+"""To parse even the smallest index takes about as long as asking for this many chunks."""
+
+_LISTED_PER_FETCHED = 4
+"""Reads of a remote array that have come to one in so many of its chunks list all the rest."""
 
 LEAST_NBYTES = 256 * 2**10
 """Smaller chunks are as quickly read whole, in batches."""
@@ -57,7 +64,7 @@ def implies_fill(dcpl: h5p.PropDCID) -> bool:
 
 
 class Hdf5Chunks(ChunkBacking):
-    """Fetches and stores chunks. `open_source` gives the file's bytes, and is called once."""
+    """Fetches and stores chunks. `open_index` gives None where only libhdf5 has the index."""
 
     takes_masks = True
 
@@ -65,17 +72,17 @@ class Hdf5Chunks(ChunkBacking):
         self,
         dataset: h5d.DatasetID,
         file: Hdf5File,
-        open_source: Callable[[], ByteSource | None] | None,
+        open_index: OpenIndex,
         label: str,
         layout: Layout,
         pipeline: Pipeline,
     ) -> None:
         self.label, self.layout, self.pipeline = label, layout, pipeline
-        self._dataset, self._file, self._open_source = dataset, file, open_source
+        self._dataset, self._file, self._open_index = dataset, file, open_index
         self.remote = file.bytes is not None and file.bytes.remote
         self._index: ChunkIndex | None = None
+        """All the chunks, once they have been listed."""
         self._asked = 0
-        self._listing = threading.Lock()
         self._direct = DirectChunks(dataset, layout, label, filtered=bool(pipeline.stages))
 
     @property
@@ -84,20 +91,19 @@ class Hdf5Chunks(ChunkBacking):
 
     def expect(self, count: int) -> None:
         self._asked += count
-        if (
-            self._asked >= _FEWEST_WORTH_LISTING
-            and self._asked * _ASKED_PER_LISTED >= self.layout.grid.count
-        ):
-            self._load_index()
+        if self._index is None and self._listing_pays():
+            self._list()
 
     def fetch(self, coords: Coords) -> Encoded:
-        if self._index is not None:
-            return read_chunks(self._index.find(coords))
+        if (index := self._covering(coords)) is not None:
+            return read_chunks(index.find(coords))
         with self._file.guard():
             found = [self._direct.read(coord) for coord in coords.tolist()]
         return Encoded([payload for payload, _ in found], [mask for _, mask in found])
 
     def fetch_one(self, coord: Coord) -> tuple[Buffer | None, int]:
+        if self.remote:
+            return super().fetch_one(coord)
         with self._file.guard():
             return self._direct.read(coord)
 
@@ -106,68 +112,53 @@ class Hdf5Chunks(ChunkBacking):
             self._direct.write(coords, chunks)
 
     def stored(self) -> Coords:
-        self._load_index()
+        if self.remote or self.layout.grid.count >= _FEWEST_WORTH_LISTING:
+            self._list()
         if self._index is not None:
             return self._index.stored()
         with self._file.guard():
             return self._direct.stored()
 
     def stored_count(self) -> int:
-        """Count without listing. Another program's SWMR writer may have stored past the shape."""
+        if self.remote:
+            return len(self.stored())
+        # Another program's SWMR writer may have stored chunks past the shape.
         with self._file.guard(), translated("list the chunks of", self.label):
             return min(int(self._dataset.get_num_chunks()), self.layout.grid.count)
 
-    def _load_index(self) -> None:
-        """Load the chunk index, or note that it cannot be trusted. Later calls do nothing."""
-        with self._listing:
-            open_source, self._open_source = self._open_source, None
-            if open_source is None or (source := open_source()) is None:
-                return
-            grid = self.layout.grid
-            with self._file.guard(), translated("list the chunks of", self.label):
-                if grid.count >= 2**63 or not is_listable(self._dataset):
-                    return
-                coords, entries = list_chunks(self._dataset, grid)
-                trusted = inside(coords, grid).all() and self._agrees(source, coords, entries)
-            if trusted:
-                ranges, masks = entries[:, 1:], entries[:, 0]
-                self._index = ChunkIndex.of(source, grid.counts, coords, ranges, masks)
+    @cached_property
+    def _reader(self) -> "IndexReader | None":
+        with self._file.guard(), translated("list the chunks of", self.label):
+            return self._open_index()
 
-    def _agrees(self, source: ByteSource, coords: Coords, entries: Values) -> bool:
-        """Whether a listing is plausible, and three of its chunks are those that libhdf5 reads.
+    def _listing_pays(self) -> bool:
+        count = self.layout.grid.count
+        if self.remote:
+            return self._asked * _LISTED_PER_FETCHED >= count
+        return self._asked >= _FEWEST_WORTH_LISTING + count // _ASKED_PER_LISTED
 
-        Some versions of libhdf5 list addresses that leave out the user block.
-        """
-        sizes, largest = entries[:, 2], 4 * self.layout.chunk_nbytes + 2**16
-        if len(entries) and (entries.min() < 0 or not 0 < sizes.min() <= sizes.max() <= largest):
-            return False
-        for row in {0, len(coords) // 2, len(coords) - 1} if len(coords) else ():
-            mask, offset, nbytes = entries[row].tolist()
-            try:
-                payload = source.read(offset, nbytes)
-            except CorruptError:
-                return False
-            asked, asked_mask = self._direct.read(coords[row].tolist())
-            if (bytes(asked or b""), asked_mask) != (bytes(payload), mask):
-                return False
-        return True
+    def _list(self) -> None:
+        if self._reader is not None:
+            self._index = self._reader.whole()
+
+    def _covering(self, coords: Coords) -> ChunkIndex | None:
+        """An index that is right for `coords`, or None if libhdf5 is to be asked for them."""
+        if self._index is None and self.remote and self._reader is not None:
+            return self._reader.covering(coords)
+        return self._index
 
 
 class Hdf5UnfilteredChunks(Hdf5Chunks, UnfilteredBacking):
     """Large chunks with no filter, whose parts are read by offset or by hyperslab."""
 
-    def expect(self, count: int) -> None:
-        self._asked += count
-        if self._asked * self.layout.chunk_nbytes >= self.layout.grid.count * _LISTED_NBYTES:
-            self._load_index()
-
     def locate(self, coord: Coord) -> Place | None:
-        if self._index is None and self._open_source is not None:
+        if (index := self._index) is None:
             self.expect(1)
-        if self._index is None:
-            return None
-        offset, nbytes = self._index.range_of(coord)
-        return Place(self._index.source, offset) if nbytes == self.layout.chunk_nbytes else None
+            index = self._covering(np.array([coord], np.int64)) if self.remote else self._index
+            if index is None:
+                return None
+        offset, nbytes = index.range_of(coord)
+        return Place(index.source, offset) if nbytes == self.layout.chunk_nbytes else None
 
     def part_cost(self, box: Box) -> float:
         if self._is_cached:
@@ -211,10 +202,7 @@ class Hdf5UnfilteredChunks(Hdf5Chunks, UnfilteredBacking):
         steps = zip(box.start, self.layout.chunks, strict=True)
         return self._direct.has_full_size(tuple([at - at % step for at, step in steps]))
 
-    def _agrees(self, source: ByteSource, coords: Coords, entries: Values) -> bool:
-        """Check sizes alone, unless there is a user block: to compare such chunks is slow."""
-        if h5i.get_file_id(self._dataset).get_create_plist().get_userblock():
-            return super()._agrees(source, coords, entries)
-        numbers = chunk_numbers(coords, self.layout.grid.counts)
-        sized = (entries[:, 2] == self.layout.chunk_nbytes).all() and (entries >= 0).all()
-        return bool(sized) and len(np.unique(numbers)) == len(numbers)
+    def _listing_pays(self) -> bool:
+        if self.remote:
+            return super()._listing_pays()
+        return self._asked * self.layout.chunk_nbytes >= self.layout.grid.count * _LISTED_NBYTES

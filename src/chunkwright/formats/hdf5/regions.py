@@ -8,7 +8,7 @@ import numpy as np
 from h5py import h5d, h5f, h5p, h5t
 
 from chunkwright.errors import MissingFileError, UnsupportedError
-from chunkwright.formats.hdf5.chunks import Hdf5Chunks, implies_fill
+from chunkwright.formats.hdf5.chunks import Hdf5Chunks, OpenIndex, implies_fill
 from chunkwright.formats.hdf5.external import is_elsewhere, missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import missing_filters
@@ -32,11 +32,19 @@ class Hdf5Regions(RegionBacking):
     splits_chunks = True
 
     def __init__(
-        self, dataset: h5d.DatasetID, file: Hdf5File, label: str, layout: Layout, *, raw: bool
+        self,
+        dataset: h5d.DatasetID,
+        file: Hdf5File,
+        open_index: OpenIndex,
+        label: str,
+        layout: Layout,
+        *,
+        raw: bool,
     ) -> None:
         self.label, self.layout = label, layout
         self._dataset, self._file, self._raw = dataset, file, raw
         self._dcpl = dataset.get_create_plist()
+        self._open_index = open_index
         self._checked = False
 
     @property
@@ -107,7 +115,9 @@ class Hdf5Regions(RegionBacking):
 
     @property
     def _chunks(self) -> Hdf5Chunks:
-        return Hdf5Chunks(self._dataset, self._file, None, self.label, self.layout, Pipeline())
+        return Hdf5Chunks(
+            self._dataset, self._file, self._open_index, self.label, self.layout, Pipeline()
+        )
 
     @cached_property
     def _has_text_fill(self) -> bool:

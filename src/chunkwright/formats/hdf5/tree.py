@@ -19,7 +19,13 @@ from chunkwright.formats.hdf5.attributes import (
     axis_names,
     storable,
 )
-from chunkwright.formats.hdf5.backing import dataset_backing, maxshape, stored_layout, why_library
+from chunkwright.formats.hdf5.backing import (
+    dataset_backing,
+    maxshape,
+    storage_nbytes,
+    stored_layout,
+    why_library,
+)
 from chunkwright.formats.hdf5.create import create_dataset
 from chunkwright.formats.hdf5.external import SAME_FILE, is_elsewhere, mappings, other_files
 from chunkwright.formats.hdf5.file.base import Hdf5File
@@ -214,7 +220,7 @@ class Hdf5Tree(Hdf5Based):
             node = self._open_array(path)
             dcpl = node.get_create_plist()
             storage = "external" if dcpl.get_external_count() else _STORAGE[dcpl.get_layout()]
-            facts = (storage, filter_names(dcpl), node.get_storage_size())
+            facts = (storage, filter_names(dcpl), storage_nbytes(node, dcpl, self.file))
             if filters := missing_filters(dcpl):
                 return Description(*facts, "unreadable", f"it needs the filter {listing(filters)}")
             if sources := absent_sources(node, self.file):

@@ -9,10 +9,13 @@ import itertools
 import os
 import weakref
 from collections.abc import Hashable
+from ctypes import POINTER, byref, c_int
 from functools import cache
 
 import h5py
 from h5py import h5f, h5p
+
+from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call
 
 
 class _Filling:
@@ -62,6 +65,13 @@ def close_native(file: h5py.File) -> None:
             file.id._close()
         else:
             file.close()
+
+
+def descriptor_of(identifier: h5f.FileID) -> int:
+    """The descriptor through which HDF5 reads a file. h5py gives only the default driver's."""
+    handle = POINTER(c_int)()
+    call("H5Fget_vfd_handle", identifier, DEFAULT, byref(handle))
+    return handle.contents.value
 
 
 def _has_new_cache(identifier: h5f.FileID, tag: int) -> bool:
