@@ -77,7 +77,8 @@ def test_damage_under_a_right_checksum_gives_chunks_in_the_file_or_none(
         reader.covering(healthy.stored()[-1:])
         index, source = reader.whole(), reader.source
         outcomes.add(index is None)
-        assert sum(nbytes for ranges in source.rounds for _, nbytes in ranges) <= source.nbytes
+        # The header is read apart from the nodes, and may claim to be as long as the file.
+        assert sum(n for ranges in source.rounds for _, n in ranges) <= 2 * source.nbytes
         if index is not None:
             ranges = index.find(index.stored()).ranges
             assert (ranges >= 0).all() and (ranges.sum(axis=1) <= source.nbytes).all()

@@ -37,7 +37,9 @@ _EDGES_UNFILTERED, _SINGLE_IS_FILTERED = 0x01, 0x02
 _PREFIX_NBYTES = 34
 """The most that comes ahead of a header's first message. An array's messages are longer still."""
 
-_MAX_HEADER_BLOCKS = 1024
+_MAX_HEADER_BLOCKS, _MAX_HEADER_NBYTES = 256, 2**23
+"""Ahead of the layout message, which is nearly always in the first block."""
+
 _MAX_IMPLICIT_COUNT = 2**22
 """A table of more takes too much memory, and libhdf5 finds such chunks without a read."""
 
@@ -73,6 +75,7 @@ def layout_message(read: Callable[[int, int], Buffer], address: int, file: FileF
         block, widths = read(address + 16, prefix.integer(4)), (2, 3)
 
     continuations: deque[tuple[int, int]] = deque()
+    spare_nbytes = _MAX_HEADER_NBYTES
     for _ in range(_MAX_HEADER_BLOCKS):
         for kind, flags, message in _messages(Fields(block, file), file, *widths):
             if kind == _LAYOUT:
@@ -82,7 +85,10 @@ def layout_message(read: Callable[[int, int], Buffer], address: int, file: FileF
                 continuations.append((message.address(), message.length()))
         if not continuations:
             break
-        block = read(*continuations.popleft())
+        address, nbytes = continuations.popleft()
+        spare_nbytes -= nbytes
+        require(spare_nbytes >= 0, "a shorter header")
+        block = read(address, nbytes)
         if version == 2:
             block = checked(block, b"OCHK")
     raise Declined("expected a layout message")
