@@ -151,6 +151,16 @@ def test_copies_within_the_tree_are_not_copied_again(tree, here):
     assert files(tree / "small") == sorted(NAMES)
 
 
+def test_a_folder_of_sources_is_not_taken_for_one_of_copies(tree, here):
+    write(tree / "1990/top.nc", 50)
+    before = states(tree)
+    with pytest.raises(OptionError, match=r"'tree/1990/top\.nc' may be an original too"):
+        cw.rechunk(tree, into="tree/1990", overwrite=True)
+    assert states(tree) == before
+    with pytest.warns(ChunkwrightWarning, match="No file in that folder is copied"):
+        cw.rechunk(tree, into="tree/1991")
+
+
 def test_work_in_place_is_done_once_however_often_it_is_resumed(tree, interrupt):
     options = {"into": tree, "overwrite": True, "isel": {"time": slice(0, None, 2)}}
     (tree / "alias.nc").symlink_to("top.nc")
@@ -197,6 +207,32 @@ def test_a_copy_is_replaced_only_when_asked_and_resumed_only_while_current(tree,
     assert states(Path("out")) == before
     (written,) = cw.rechunk(tree, into="out", resume=True, overwrite=True).written
     np.testing.assert_array_equal(stored(written.target)[0], values(100))
+
+
+def test_without_a_record_other_options_and_unfinished_files_are_still_told(tree, here):
+    cw.rechunk(tree, into="out", compression="gzip:1")
+    again = {"into": "out", "compression": "gzip:5", "resume": True}
+    with pytest.warns(ChunkwrightWarning, match="4 of 4 files failed.* not the copy that these"):
+        cw.rechunk(tree, **again)
+    assert len(cw.rechunk(tree, overwrite=True, **again).written) == 4
+    time.sleep(0.02)
+    os.truncate("out/top.nc", 3000)
+    (written,) = cw.rechunk(tree, overwrite=True, **again).written
+    assert written.target == "out/top.nc"
+    assert_copied(Path("out"), 5)
+
+
+def test_a_selection_is_made_in_each_file_and_fails_only_where_it_is_empty(tree, here):
+    for number, name in enumerate(NAMES):
+        with netCDF4.Dataset(tree / name, "a") as file:
+            file.createVariable("x", "f8", ("x",))[:] = np.arange(5) + 100 * (number == 3)
+            file.createVariable("other", "i2", ("y",))
+    with pytest.warns(ChunkwrightWarning, match=r"1 of 4 files failed.*top\.nc.*100"):
+        cw.rechunk(tree, into="out", variables=["t2m"], sel={"x": slice(1, 2)})
+    assert files(Path("out")) == sorted(NAMES[:3])
+    with netCDF4.Dataset(Path("out", NAMES[2])) as file:
+        assert set(file.variables) == {"t2m", "x"}
+        np.testing.assert_array_equal(file["t2m"][:], values(2)[..., 1:3])
 
 
 def test_a_record_may_be_cut_short_but_not_newer(tree, interrupt):
@@ -323,7 +359,8 @@ def test_a_stopped_batch_leaves_no_worker_and_can_be_resumed(tmp_path, number):
             time.sleep(0.002)
         command.send_signal(number)
         # The workers hold this pipe too, so it ends only with the last of them.
-        assert "Traceback" not in command.communicate(timeout=20)[1]
+        told = command.communicate(timeout=20)[1]
+    assert "Traceback" not in told and ("of 60 files are done" in told or number == signal.SIGKILL)
     assert command.returncode == (-number if number == signal.SIGKILL else 130)
     done = states(out)
     assert files(out) == sorted([".chunkwright-batch", *done]) and len(done) < 60

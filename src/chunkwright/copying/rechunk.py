@@ -123,7 +123,7 @@ def copy_each(
             "all. Leave out one or the other."
         )
     folder = location_of(into)
-    pairs = mirrored(source, folder, suffix, options)
+    pairs = mirrored(source, folder, suffix, options, overwrite=arguments["overwrite"])
     # What is wrong with the options is refused once, and not for every file. Zarr takes them all.
     common = copy_request(pairs[0].source, "any.zarr", **arguments | {"dry_run": True})
     shapes = {name: value for name, value in common.shape_options.items() if name != "chunks"}

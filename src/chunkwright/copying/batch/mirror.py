@@ -11,7 +11,7 @@ from chunkwright.copying.target import place, within
 from chunkwright.errors import MissingFileError, OptionError
 from chunkwright.formats.suffixes import has_known_suffix, refuse_foreign_suffix, with_suffix
 from chunkwright.formats.writers import is_zarr_store
-from chunkwright.model.messages import file_error
+from chunkwright.model.messages import file_error, warn
 from chunkwright.storage.locations import absolute, is_remote, location_of
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.sources import source_locations
@@ -27,7 +27,9 @@ class Pair(NamedTuple):
     in_place: bool
 
 
-def mirrored(source: Any, into: str, suffix: str | None, options: SourceOptions) -> list[Pair]:
+def mirrored(
+    source: Any, into: str, suffix: str | None, options: SourceOptions, *, overwrite: bool
+) -> list[Pair]:
     """Pair each source with a target that lies in `into` as the source does in the sources' root.
 
     The root is the deepest folder that holds every file named, every folder named, and every
@@ -47,8 +49,10 @@ def mirrored(source: Any, into: str, suffix: str | None, options: SourceOptions)
     # Copies within the sources' tree are no sources, or each run would copy those of the last.
     inside = folder != top and within(folder, top)
     pairs: dict[str, Pair] = {}
+    left_out: dict[str, str] = {}
     for location in (location for _, locations in found for location in locations):
         if inside and within(place(os.path.dirname(absolute(location))), folder):
+            left_out[place(location)] = location
             continue
         name = "/".join(_steps(location)[len(root) :])
         if suffix is not None:
@@ -62,11 +66,12 @@ def mirrored(source: Any, into: str, suffix: str | None, options: SourceOptions)
         if place(first.source) != read:
             raise OptionError(
                 f"{first.source!r} and {location!r} would both be copied to {target!r}. "
-                "Leave one out, or rename it."
+                "Rename one, or leave it out by a narrower pattern, such as 'folder/**/*.nc'."
             )
     if not pairs:
         raise MissingFileError(f"every source lies within {into!r}, among the copies. Name others.")
     _require_unread(pairs)
+    _mind_left_out(left_out, pairs, into, overwrite=overwrite)
     return list(pairs.values())
 
 
@@ -130,3 +135,18 @@ def _require_unread(by_target: dict[str, Pair]) -> None:
                 f"the copy of {other.source!r} would replace {pair.source!r}, which is a source "
                 "too. Choose another folder for the copies."
             )
+
+
+def _mind_left_out(
+    left_out: dict[str, str], by_target: dict[str, Pair], into: str, *, overwrite: bool
+) -> None:
+    """Tell of matches in the folder of copies that are no copies: it may be a folder of sources."""
+    if not (others := [name for where, name in left_out.items() if where not in by_target]):
+        return
+    what = f"{into!r} lies among the sources, and {others[0]!r} in it is not the copy of one"
+    if overwrite and (pair := next((by_target[at] for at in left_out if at in by_target), None)):
+        raise OptionError(
+            f"{what}, so {pair.target!r} may be an original too. It was not replaced. Choose "
+            "another folder for the copies, or move out what is no copy."
+        )
+    warn(f"{what}. No file in that folder is copied; to include them, choose another for the copies.")

@@ -2,14 +2,15 @@
 
 A copy appears whole or not at all, so one that is there and no older than its source is done. That
 says nothing of a file that is replaced, nor of the options that made it, so a batch also keeps a
-record. It is only ever appended to, and its last line about a name counts.
+record. It is only ever appended to, and its last line about a name counts. A batch that ends well
+removes it, to leave a plain mirror.
 """
 
 import errno
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +36,24 @@ class BatchRecord:
         self._overwrite = overwrite
         self._entries = {entry["name"]: entry for entry in self._read()}
         self._begun: set[Pair] = set()
+        self._unlike: set[Pair] = set()
         self._earlier = any(entry["options"] == self._options for entry in self._entries.values())
+
+    def examine(self, pairs: Iterable[Pair], is_as_planned: Callable[[Pair], bool]) -> None:
+        """Look into the targets that the record does not know, newest first, until one is right.
+
+        Other options show in every copy, and another program's unfinished work in the newest. To
+        open them all would make a run that has one file to add take as long as the first.
+        """
+        unknown = [
+            pair
+            for pair in pairs
+            if pair.name not in self._entries and not pair.in_place and os.path.exists(pair.target)
+        ]
+        for pair in sorted(unknown, key=lambda pair: -os.stat(pair.target).st_mtime_ns):
+            if is_as_planned(pair):
+                break
+            self._unlike.add(pair)
 
     def is_done(self, pair: Pair) -> bool:
         """Whether a copy needs no work. It raises for a stale one that may not be replaced."""
@@ -43,11 +61,15 @@ class BatchRecord:
             return not pair.in_place and has_remote_store(pair.target)
         if (found := _state(pair.target)) is None:
             return False
+        why = None
         if (entry := self._entries.get(pair.name)) is None:
             # What a batch that replaces files has not reached is still as it was before that batch.
             if pair.in_place or (self._overwrite and self._earlier):
                 return False
-            why = "is older than its source" if _is_older(pair.target, pair.source) else None
+            if _is_older(pair.target, pair.source):
+                why = "is older than its source"
+            elif pair in self._unlike:
+                why = "is damaged, or is not the copy that these options make"
         elif entry["options"] != self._options:
             why = "was made with other options"
         elif not pair.in_place and entry["source"] != _state(pair.source):

@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,13 +12,14 @@ from chunkwright.commit.publish import NewFile, NewFolder
 from chunkwright.copying.batch.mirror import Pair
 from chunkwright.copying.batch.record import BatchRecord
 from chunkwright.copying.batch.report import BatchReport, FileReport, Status
-from chunkwright.copying.report import RechunkReport
+from chunkwright.copying.report import ArrayReport, RechunkReport
 from chunkwright.copying.request import CopyRequest
 from chunkwright.engine.progress import Progress
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import BudgetError, BusyError, ChunkwrightWarning, Error, OptionError
-from chunkwright.formats.opening import format_for
+from chunkwright.formats.opening import format_for, open_tree
 from chunkwright.model.messages import file_errors, warn
+from chunkwright.model.tree import Tree
 from chunkwright.model.units import MiB
 from chunkwright.storage.locations import is_remote
 from chunkwright.system import disk
@@ -88,10 +89,20 @@ class Batch:
         try:
             with self._progress:
                 self._make_folder(self._into)
+                if self._request.resume:
+                    self._record.examine(self._pairs, self._is_as_planned)
                 processes = self._copy_all([pair for pair in self._pairs if self._is_due(pair)])
             if not self._dry_run:
                 failed = (pair for pair, report in self._reports.items() if report.error)
                 self._record.remove_if_idle(self._pairs, failed)
+        except KeyboardInterrupt as interrupt:
+            if not self._dry_run:
+                done = sum(report.error is None for report in self._reports.values())
+                interrupt.add_note(
+                    f"At least {done:,} of {len(self._pairs):,} files are done, and none is left "
+                    "half written. To go on, run it again with resume=True (--resume)."
+                )
+            raise
         finally:
             for folder in reversed(self._made_folders):
                 with suppress(OSError):
@@ -103,6 +114,20 @@ class Batch:
             seconds=None if self._dry_run else time.perf_counter() - began,
             verified=self._request.verify and not self._dry_run,
         )
+
+    def _is_as_planned(self, pair: Pair) -> bool:
+        """False if a target does not open, or is not laid out as its source's copy would be."""
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                own = self._keywords_for(pair) | {"dry_run": True, "executor": None}
+                planned = self._copy(pair.source, pair.target, **own).arrays
+            except (Error, OSError):
+                planned = ()  # That is no fault of the copy.
+            try:
+                with closing(open_tree(pair.target)) as found:
+                    return _holds(found, planned, codecs=self._request.compression != "keep")
+            except (Error, OSError):
+                return False
 
     def _is_due(self, pair: Pair) -> bool:
         """Whether a file is still to be copied. If not, its report is made."""
@@ -182,22 +207,21 @@ class Batch:
     def _tasks(
         self, pairs: list[Pair], share: Mapping[str, Any]
     ) -> Iterator[tuple[Pair, Callable[[], _Outcome]]]:
-        request = self._request
         for pair in pairs:
             try:
-                to_zarr = format_for(pair.target).startswith("zarr")
+                own = self._keywords_for(pair)
                 self._make_folder(os.path.dirname(pair.target))
                 if not self._dry_run:
                     self._record.begin(pair)
             except (Error, OSError) as error:
                 self._settle(pair, _failure(pair, str(error)))
                 continue
-            own = {
-                "dry_run": self._dry_run,
-                "resume": request.resume and to_zarr,
-                "zarr_format": request.zarr_format if to_zarr else None,
-            }
             yield pair, partial(_copy_one, self._copy, pair, {**share, **own})
+
+    def _keywords_for(self, pair: Pair) -> dict[str, Any]:
+        """The options that only a Zarr target takes."""
+        to_zarr = format_for(pair.target).startswith("zarr")
+        return {} if to_zarr else {"resume": False, "zarr_format": None}
 
     def _make_folder(self, folder: str) -> None:
         if self._dry_run or is_remote(folder) or os.path.isdir(folder := os.path.abspath(folder)):
@@ -249,6 +273,20 @@ def _copy_one(copy: Copy, pair: Pair, keywords: Mapping[str, Any]) -> _Outcome:
             report = FileReport(pair.source, pair.target, status, None, *figures, done.seconds)
             outcome = _Outcome(report)
     return outcome._replace(warnings=tuple(str(each.message) for each in caught))
+
+
+def _holds(tree: Tree, planned: Sequence[ArrayReport], *, codecs: bool) -> bool:
+    """Compare the arrays that have kept their names. A conversion renames or drops a few."""
+    named = [array for array in planned if array.name != "/"]
+    kept = [array for array in named if tree.kind(array.name) == "array"]
+    for array in kept:
+        spec = tree.spec(array.name)
+        if (spec.shape, spec.chunks) != (array.shape, array.chunks):
+            return False
+        codec = spec.compression and str(spec.compression)
+        if codecs and not spec.dtype.hasobject and codec != array.compression:
+            return False
+    return bool(kept) or not named
 
 
 def _failure(pair: Pair, why: str, *, crowded: bool = False) -> _Outcome:
