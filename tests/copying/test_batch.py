@@ -19,7 +19,9 @@ from support.dying_copy import copy_or_die
 import chunkwright as cw
 from chunkwright.copying import rechunk
 from chunkwright.copying.batch import run as batch
+from chunkwright.copying.batch.mirror import mirrored
 from chunkwright.errors import ChunkwrightWarning, FormatError, MissingFileError, OptionError
+from chunkwright.views.options import SourceOptions
 
 NAMES = ["1990/jan é.nc", "1990/feb.nc", "1991/deep/jan.nc", "top.nc"]
 
@@ -125,6 +127,17 @@ def test_copies_lie_as_their_sources_do_below_the_root(tree, here, source, expec
     report = cw.rechunk(source, into="out", dry_run=True)
     assert sorted(each.target for each in report.files) == sorted(f"out/{n}" for n in expected)
     assert {each.status for each in report.files} == {"planned"} and not os.path.exists("out")
+
+
+def test_urls_are_mirrored_under_their_plain_names_and_never_outside():
+    def targets(*names):
+        urls = [f"http://127.0.0.1:1/data/{name}" for name in names]
+        return [pair.target for pair in mirrored(urls, "out", None, options, overwrite=False)]
+
+    options = SourceOptions()
+    assert targets("a/jan%201.nc", "b/feb.nc?token=1") == ["out/a/jan 1.nc", "out/b/feb.nc"]
+    with pytest.raises(OptionError, match="would not lie in the folder"):
+        targets("a.nc", "../b.nc")
 
 
 def test_a_folder_gives_its_stores_whole_and_leaves_out_other_files(tree, here):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from chunkwright.commit.sidecars import journal_owner
 from chunkwright.copying.target import place, within
@@ -12,7 +13,7 @@ from chunkwright.errors import MissingFileError, OptionError
 from chunkwright.formats.suffixes import has_known_suffix, refuse_foreign_suffix, with_suffix
 from chunkwright.formats.writers import is_zarr_store
 from chunkwright.model.messages import file_error, warn
-from chunkwright.storage.locations import absolute, is_remote, location_of
+from chunkwright.storage.locations import Url, absolute, child, is_remote, location_of
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.sources import source_locations
 
@@ -54,12 +55,12 @@ def mirrored(
         if inside and within(place(os.path.dirname(absolute(location))), folder):
             left_out[place(location)] = location
             continue
-        name = "/".join(_steps(location)[len(root) :])
+        name = _name_below(location, len(root))
         if suffix is not None:
             name = with_suffix(name, suffix)
         elif folder != top and (os.path.isdir(location) or name.casefold().endswith(".zip")):
             name = with_suffix(name, ".zarr")  # Only that makes the copy of a store a store.
-        target = os.path.join(into, name)
+        target = child(into.rstrip("/"), name) if is_remote(into) else os.path.join(into, name)
         written, read = place(target), place(location)
         # Several names of one file are one job in place, and a link's copy is a file of its own.
         first = pairs.setdefault(written, Pair(location, target, name, written == read))
@@ -123,6 +124,19 @@ def _whole(matches: list[str]) -> Iterator[str]:
         yield match
 
 
+def _name_below(location: str, depth: int) -> str:
+    """What is left of a location below so many folders, as the path of a copy."""
+    name = "/".join(_steps(location)[depth:])
+    if isinstance(location, Url) and location.is_web:
+        name = unquote(name)
+    if {"", os.pardir} & set(name.split("/")):  # The key of an object may be any text.
+        raise OptionError(
+            f"the copy of {location!r} would not lie in the folder of copies. Leave it out, and "
+            "copy it by itself."
+        )
+    return name
+
+
 def _steps(location: str) -> list[str]:
     return absolute(location).rstrip("/").split("/")
 
@@ -149,4 +163,4 @@ def _mind_left_out(
             f"{what}, so {pair.target!r} may be an original too. It was not replaced. Choose "
             "another folder for the copies, or move out what is no copy."
         )
-    warn(f"{what}. No file in that folder is copied; to include them, choose another for the copies.")
+    warn(f"{what}. No file in that folder is copied. To include them, choose another folder.")
