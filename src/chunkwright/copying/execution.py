@@ -8,13 +8,14 @@ from chunkwright.copying.request import CopyRequest
 from chunkwright.copying.target import require_as_found
 from chunkwright.engine.progress import Progress
 from chunkwright.engine.routes import open_access
-from chunkwright.engine.transfer import Transfer
+from chunkwright.engine.transfer import Transfer, fills_agree
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import FileError
 from chunkwright.formats.writers import has_remote_store
 from chunkwright.model.backing import Backing, FlatBacking
 from chunkwright.model.capabilities import CAPABILITIES
-from chunkwright.model.copying import CopyWriter
+from chunkwright.model.copying import Arrivals, CopyWriter
+from chunkwright.model.grid import overlapped
 from chunkwright.model.tree import Tree
 from chunkwright.storage.locations import is_remote
 from chunkwright.storage.stamps import Stamps
@@ -23,6 +24,8 @@ from chunkwright.views.sources import OpenSource
 if TYPE_CHECKING:
     from chunkwright.copying.cluster import Cluster
     from chunkwright.copying.resume import Resumption
+
+_FEW_CHUNKS = 1024
 
 
 class Execution:
@@ -59,6 +62,18 @@ class Execution:
             self._resumption = Resumption(target, self._source, self._plan, resume=request.resume)
         if is_remote(request.target) and not request.in_place and has_remote_store(request.target):
             self._replaced.add([request.target])
+
+    def arrivals(self, path: str) -> Arrivals:
+        array, (source, target) = self._plan.arrays[path], self._writer.blueprints[path]
+        old, new = source.layout, target.layout
+        count = new.grid.count
+        # The plan does not count the chunks of a small array, and remote ones are slow to count.
+        uncounted = old.grid.count <= _FEW_CHUNKS and not source.remote
+        if (uncounted and fills_agree(old.fill, new.fill)) or array.problem.stored < old.grid.count:
+            backing = self._writer.opener(path)(self._source.tree)
+            if not isinstance(backing, FlatBacking) and (stored := backing.stored()) is not None:
+                count = len(overlapped(stored, old.grid, new.chunks))
+        return Arrivals(count, array.in_order)
 
     def move(self, path: str, source: Backing, target: Backing) -> None:
         array, transfer = self._plan.arrays[path], self._transfer(source, target)

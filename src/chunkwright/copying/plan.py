@@ -38,6 +38,16 @@ class ArrayCopy:
     strategy: Strategy
     on_cluster: bool = False
 
+    @property
+    def in_order(self) -> bool:
+        """Whether the target's chunks are stored in row-major order, as they are within a block."""
+        shape, block = self.problem.shape, self.strategy.block
+        if Grid(shape, block).count <= 1:
+            return True
+        wide = [axis for axis, step in enumerate(self.problem.unit) if block[axis] > step]
+        later = range(wide[0] + 1, len(shape)) if wide else ()
+        return not self.on_cluster and all(block[axis] >= shape[axis] for axis in later)
+
     def facts(self) -> dict[str, Any]:
         """The fields of its report, but for the name."""
         source, target, strategy = self.source, self.target, self.strategy

@@ -55,8 +55,13 @@ def writer_for(
     relayouts: Mapping[str, Relayout],
     *,
     follow_links: bool,
+    consolidated: bool = False,
 ) -> CopyWriter:
-    """The writer of a copy. An array that `relayouts` does not name keeps its layout."""
+    """The writer of a copy. An array that `relayouts` does not name keeps its layout.
+
+    With `consolidated`, a clone gives up what would put a chunk ahead of an index, such as paging,
+    and keeps to the format of HDF5 1.8. A conversion always does.
+    """
     if not is_cloned(source, format):
         from chunkwright.formats.convert.writer import Conversion
 
@@ -64,7 +69,10 @@ def writer_for(
     from chunkwright.formats.hdf5.clone.writer import Clone
     from chunkwright.formats.netcdf.data_model import FilterCheck
 
-    writer = Clone(cast("Hdf5Based", source), target, relayouts, follow_links=follow_links)
+    original = cast("Hdf5Based", source)
+    writer = Clone(
+        original, target, relayouts, follow_links=follow_links, consolidated=consolidated
+    )
     if format == "netcdf4" or has_netcdf_suffix(target):
         check = FilterCheck(f"the copy of {source.location!r}")
         for path, (_, new) in writer.specs.items():

@@ -33,6 +33,15 @@ class Blueprint(NamedTuple):
         return cls(backing.layout, None, backing.remote, False, shared, backing.buffer_nbytes)
 
 
+class Arrivals(NamedTuple):
+    """The chunks that are going to be stored in the copy of an array."""
+
+    chunks: int
+    """At most this many. One that proves to hold only fill may be left out."""
+    in_order: bool
+    """They come in row-major order."""
+
+
 class CopyRun(Protocol):
     """The steps of a copy that are the same for every writer. Each can stop it by raising."""
 
@@ -40,6 +49,9 @@ class CopyRun(Protocol):
 
     def begin(self, target: Tree) -> None:
         """Hear that a target tree is open and still empty. A writer that builds none skips this."""
+
+    def arrivals(self, path: str) -> Arrivals:
+        """What `move` will store, for an array that has blueprints."""
 
     def move(self, path: str, source: Backing, target: Backing) -> None:
         """Move all values of the source's array at `path` into its new, empty copy."""

@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -43,6 +43,7 @@ from chunkwright.model.spec import ArraySpec, Dimension, Format, Relayout
 from chunkwright.model.tree import USER_DEFINED, Entry, Mode, Tree, split
 
 if TYPE_CHECKING:
+    from chunkwright.formats.hdf5.tree import Hdf5Based
     from chunkwright.formats.netcdf.tree import NetcdfTree
 
 _KEPT_ATTRS_NBYTES = 4096
@@ -124,7 +125,8 @@ class Conversion(CopyWriter):
         with closing(self._open_target("w" if overwrite else "x", resumable)) as target:
             run.begin(target)
             self._build(target)
-            self._fill(target, run)
+            with self._room_for_indexes(target, run):
+                self._fill(target, run)
             run.check(target)
             target.close(commit=True)
 
@@ -172,8 +174,28 @@ class Conversion(CopyWriter):
         for entry in self._links:
             create_link(target, entry, self._source.origin(entry.path))
 
-    def _fill(self, target: Tree, run: CopyRun) -> None:
+    def _room_for_indexes(self, target: Tree, run: CopyRun) -> AbstractContextManager[None]:
+        """In a file, finish the attributes and leave room behind them for the chunk indexes."""
+        if is_zarr_format(self.format):
+            return nullcontext()
+        from chunkwright.formats.hdf5.file.reserving import room_for_metadata
+        from chunkwright.formats.hdf5.placement import btree_nbytes
+
+        if self.format == "netcdf4":
+            cast("NetcdfTree", target).before_commit()
+        nbytes = 0
         for path in self.blueprints:
+            new = self.specs[path][1]
+            if new.shape and (new.chunks is not None or new.maxshape != new.shape):
+                nbytes += btree_nbytes(len(new.shape), run.arrivals(path))
+        return room_for_metadata(cast("Hdf5Based", target).file, nbytes)
+
+    def _fill(self, target: Tree, run: CopyRun) -> None:
+        paths = list(self.blueprints)
+        if not is_zarr_format(self.format):
+            # Readers load coordinates as they open a file, so small arrays go near the metadata.
+            paths.sort(key=lambda path: self.specs[path][1].nbytes)
+        for path in paths:
             run.move(path, self.opener(path)(self._source), target.backing(self._paths[path]))
             run.done(path)
         for path in self._carried:

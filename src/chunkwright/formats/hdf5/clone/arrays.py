@@ -2,11 +2,9 @@
 
 import enum
 import errno
-import math
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from h5py import h5a, h5d, h5f, h5g, h5i, h5o, h5p, h5s, h5t
@@ -21,9 +19,10 @@ from chunkwright.formats.hdf5.clone.properties import (
 from chunkwright.formats.hdf5.clone.refilter import keep_filters, lossy_filters, replace_filters
 from chunkwright.formats.hdf5.external import is_elsewhere, missing_sources
 from chunkwright.formats.hdf5.filters import missing_filters
-from chunkwright.formats.hdf5.libhdf5.capi import set_oldest_format
+from chunkwright.formats.hdf5.libhdf5.capi import oldest_format
 from chunkwright.formats.hdf5.libhdf5.cells import SMALL_NBYTES, is_fixed_size, is_text
 from chunkwright.formats.hdf5.libhdf5.objects import attribute_names
+from chunkwright.formats.hdf5.placement import NewIndex
 from chunkwright.formats.hdf5.regions import stores_nothing
 from chunkwright.model.messages import listing, warn
 from chunkwright.model.spec import Relayout
@@ -34,9 +33,6 @@ from chunkwright.planning.default import default_chunks
 _USUAL_ALLOCATION = {h5d.CONTIGUOUS: h5d.ALLOC_TIME_LATE, h5d.CHUNKED: h5d.ALLOC_TIME_INCR}
 
 _MERGE_COMMITTED_TYPES = 0x0040
-_FEW_SLOTS = 1024
-_MOST_SLOTS = 2**22
-"""Beyond this an array is most likely sparse, and a slot for each chunk takes over 32 MiB."""
 _FEW_NBYTES = 64
 """Room for a few pointers to strings, which may be of any length."""
 
@@ -73,14 +69,20 @@ class CopyMethod(enum.Enum):
 
 
 def choose_storage(
-    array: SourceDataset, relayout: Relayout | None, rebase: Rebase, *, follow_links: bool
+    array: SourceDataset,
+    relayout: Relayout | None,
+    rebase: Rebase,
+    *,
+    follow_links: bool,
+    consolidated: bool,
 ) -> tuple[h5p.PropDCID, CopyMethod]:
     relayout = relayout or Relayout(None)
     if array.lies_outside and not follow_links:
         return _left_outside(array, rebase), CopyMethod.NOTHING
     dcpl, layout = without_storage(array.dcpl, array.type), array.dcpl.get_layout()
     # Each layout has its own usual time to take space. Only a time that was chosen is kept.
-    if (time := array.dcpl.get_alloc_time()) != _USUAL_ALLOCATION.get(layout, time):
+    time = array.dcpl.get_alloc_time()
+    if time != _USUAL_ALLOCATION.get(layout, time) and not consolidated:
         dcpl.set_alloc_time(time)
     chunks = _chunks(array, relayout)
     if chunks is None:
@@ -161,8 +163,9 @@ def create_array(
 ) -> h5d.DatasetID:
     if dcpl.get_layout() != h5d.CHUNKED:
         return h5d.create(parent, name, type_id, space, dcpl, lcpl)
-    limits = space.get_simple_extent_dims(maxdims=True)
-    with _fitting_index(parent, space.shape, limits, dcpl.get_chunk()):
+    index = new_index(type_id, space, dcpl)
+    limits = index.limits
+    with _fitting_index(parent, index):
         if all(length <= limit for length, limit in zip(dcpl.get_chunk(), limits, strict=True)):
             return h5d.create(parent, name, type_id, space, dcpl, lcpl)
         # HDF5 lets a chunk be longer than its axis can grow only if the array starts empty.
@@ -172,31 +175,23 @@ def create_array(
         return array
 
 
-@contextmanager
-def _fitting_index(
-    parent: h5g.GroupID, shape: Shape, limits: Shape, chunks: Shape
-) -> Iterator[None]:
-    """Have an array's chunks indexed by a B-tree, if most of a newer index would stay empty.
+def new_index(type_id: h5t.TypeID, space: h5s.SpaceID, dcpl: h5p.PropDCID) -> NewIndex:
+    """The index of a chunked array that is made with these."""
+    limits, filtered = space.get_simple_extent_dims(maxdims=True), bool(dcpl.get_nfilters())
+    # In a file, a value of variable length is a handle of 16 bytes, twice its pointer.
+    itemsize = type_id.get_size() * (1 if is_fixed_size(type_id) else 2)
+    return NewIndex(space.shape, limits, dcpl.get_chunk(), itemsize, filtered)
 
-    From the format of HDF5 1.10 on, an index has a slot for every chunk that fixed limits allow.
-    """
-    reach = tuple(
-        n if most == h5s.UNLIMITED else most for n, most in zip(shape, limits, strict=True)
-    )
-    slots, used = (
-        math.prod(-(-n // chunk) for n, chunk in zip(each, chunks, strict=True))
-        for each in (reach, shape)
-    )
-    if slots <= min(_FEW_SLOTS + 4 * used, _MOST_SLOTS) or limits.count(h5s.UNLIMITED) > 1:
-        yield
-        return
-    file = h5i.get_file_id(parent)
-    oldest = file.get_access_plist().get_libver_bounds()[0]
-    set_oldest_format(file, min(oldest, h5f.LIBVER_V18))
-    try:
-        yield
-    finally:
-        set_oldest_format(file, oldest)
+
+def _fitting_index(parent: h5g.GroupID, index: NewIndex) -> AbstractContextManager[None]:
+    if not index.needs_btree or not has_newer_indexes(file := h5i.get_file_id(parent)):
+        return nullcontext()
+    return oldest_format(file, h5f.LIBVER_V18)
+
+
+def has_newer_indexes(file: h5f.FileID) -> bool:
+    """Whether new arrays get the chunk indexes of HDF5 1.10."""
+    return bool(file.get_access_plist().get_libver_bounds()[0] >= h5f.LIBVER_V110)
 
 
 def holds_no_values(array: SourceDataset) -> bool:

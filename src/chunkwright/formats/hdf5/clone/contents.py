@@ -8,7 +8,7 @@ from h5py import h5a, h5d, h5g, h5p, h5t
 
 from chunkwright.formats.hdf5.backing import dataset_backing
 from chunkwright.formats.hdf5.chunks import implies_fill
-from chunkwright.formats.hdf5.clone.arrays import SourceDataset, holds_no_values
+from chunkwright.formats.hdf5.clone.arrays import SourceDataset
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.libhdf5 import ObjectID, cells, references
 from chunkwright.formats.hdf5.libhdf5.capi import open_at
@@ -22,11 +22,11 @@ _SMALL_CHUNK_COUNT = 16
 
 
 class _Waiting(NamedTuple):
-    """An array or attribute with references, which can be written once all objects exist."""
+    """An attribute with references, which can be written once all objects exist."""
 
     path: str
     identity: ObjectId
-    attribute: bytes | None = None
+    attribute: bytes
 
 
 class Contents:
@@ -65,13 +65,14 @@ class Contents:
             )
 
     def array(self, old: SourceDataset, new: h5d.DatasetID, run: CopyRun | None) -> None:
-        """Copy an array's values: by the run, unless there is none or libhdf5 must or may."""
-        if holds_no_values(old):
-            return
-        if cells.has_references(old.type):
-            self._wait(old.path, old.id)
-        elif run is None or not cells.is_fixed_size(old.type):
+        """Copy an array's values: by the run, unless there is none or libhdf5 must or may.
+
+        All objects must exist by now, as the values may refer to them.
+        """
+        if run is None or not cells.is_fixed_size(old.type):
+            self._lost = 0
             self._by_runs(old.path, old.id, new)
+            self._report_lost(repr(old.path))
         elif not (_is_small_and_full(old, new) and self._at_once(old, new)):
             source = dataset_backing(old.id, self._source, raw=True, path=old.path)
             with self._target.guard():
@@ -87,36 +88,29 @@ class Contents:
             cells.write_array(new, old.type, box, values)
         return True
 
-    def finish(self) -> None:
-        """Write the references, now that all that they point at has its place."""
+    def finish_attributes(self) -> None:
+        """Write their references, now that all that they point at has its place."""
         for path, identity, name in self._waiting:
             self._lost = 0
             old = open_at(self._roots[identity.file], identity.address)
-            if name is None:
-                self._array_of_references(path, old, self.addresses[identity])
-            else:
-                with self._target.guard():
-                    self._attribute_of_references(old, self.addresses[identity], name)
+            with self._target.guard():
+                self._attribute_of_references(old, self.addresses[identity], name)
             # A dimension scale lists the arrays that use it, and is not told when one is deleted.
-            if self._lost and name != b"REFERENCE_LIST":
-                holder = repr(path) if name is None else f"attribute {text(name)!r} of {path!r}"
-                warn(
-                    f"{self._lost} of the references in {holder} became null: what they "
-                    "pointed at was deleted, or lies outside what is copied."
-                )
+            if name != b"REFERENCE_LIST":
+                self._report_lost(f"attribute {text(name)!r} of {path!r}")
 
-    def _wait(self, path: str, node: ObjectID, attribute: bytes | None = None) -> None:
+    def _report_lost(self, holder: str) -> None:
+        if self._lost:
+            warn(
+                f"{self._lost} of the references in {holder} became null: what they "
+                "pointed at was deleted, or lies outside what is copied."
+            )
+
+    def _wait(self, path: str, node: ObjectID, attribute: bytes) -> None:
         identity = self._identify(node)
         if identity.file not in self._roots:
             self._roots[identity.file] = h5g.open(node, b"/")
         self._waiting.append(_Waiting(path, identity, attribute))
-
-    def _array_of_references(self, path: str, old: h5d.DatasetID, address: int) -> None:
-        with self._target.guard():
-            new = open_at(self._target.h5.id, address)
-        self._by_runs(path, old, new)
-        with self._target.guard():
-            del new
 
     def _attribute_of_references(self, old: ObjectID, address: int, name: bytes) -> None:
         attribute, new = h5a.open(old, name), open_at(self._target.h5.id, address)

@@ -100,11 +100,15 @@ def carry_order(source: h5p.PropID, target: h5p.PropID) -> h5p.PropID:
     return target
 
 
-def file_properties(file: h5f.FileID, root: h5g.GroupID) -> tuple[h5p.PropFCID, int]:
+def file_properties(
+    file: h5f.FileID, root: h5g.GroupID, *, consolidated: bool
+) -> tuple[h5p.PropFCID, int]:
     """The creation list, and the oldest format that lets every reader of the source read on."""
     old = file.get_create_plist()
     new = carry_order(root.get_create_plist(), h5p.create(h5p.FILE_CREATE))
     new.set_userblock(old.get_userblock())
+    if consolidated:
+        return new, h5f.LIBVER_V18
     new.set_file_space_strategy(*old.get_file_space_strategy())
     new.set_file_space_page_size(old.get_file_space_page_size())
     superblock = old.get_version()[0]

@@ -1,11 +1,15 @@
-"""Make every object, link and attribute of a file again in a new one, in the same order."""
+"""Make every object, link and attribute of a file again in a new one, in the same order.
+
+All objects are made before the arrays are filled, so that metadata lies ahead of values.
+"""
 
 import errno
 import os
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from operator import attrgetter
 from typing import NamedTuple, cast
 
 from h5py import h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5t
@@ -18,8 +22,10 @@ from chunkwright.formats.hdf5.clone.arrays import (
     choose_storage,
     copy_as_stored,
     create_array,
+    has_newer_indexes,
     holds_no_values,
     is_self_contained,
+    new_index,
 )
 from chunkwright.formats.hdf5.clone.contents import Contents
 from chunkwright.formats.hdf5.clone.properties import (
@@ -33,11 +39,13 @@ from chunkwright.formats.hdf5.create import Trials
 from chunkwright.formats.hdf5.external import missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.file.opening import create_file
+from chunkwright.formats.hdf5.file.reserving import room_for_metadata
 from chunkwright.formats.hdf5.libhdf5 import ObjectID, capi
 from chunkwright.formats.hdf5.libhdf5.cells import is_fixed_size
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, ObjectIds, attribute_names
 from chunkwright.formats.hdf5.libhdf5.plain import copy_attribute
+from chunkwright.formats.hdf5.placement import NewIndex, metadata_nbytes
 from chunkwright.formats.hdf5.scanning import (
     hold_little_metadata,
     open_root,
@@ -52,10 +60,17 @@ from chunkwright.model.copying import Blueprint, CopyRun, CopyWriter, relaid
 from chunkwright.model.dtypes import encode_text
 from chunkwright.model.spec import Relayout
 from chunkwright.model.tree import Tree
+from chunkwright.model.units import KiB
 
 _NO_CHANGE = (None, Relayout(None), Relayout(None, None))
 _MOST_KEPT_STORAGES = 1024
 """Each takes kilobytes in libhdf5, so those of further arrays are chosen again when needed."""
+
+_HEADER_SIZED_NBYTES = KiB
+"""An array of this size is hardly larger than its own metadata, and may lie among it."""
+
+_MOST_INTERLEAVED_NBYTES = 256 * KiB
+"""So many bytes of larger arrays may lie among the metadata."""
 
 
 class _Planned(NamedTuple):
@@ -68,6 +83,16 @@ class _Planned(NamedTuple):
     storage: tuple[h5p.PropDCID, CopyMethod] | None = None
 
 
+class _Unfilled(NamedTuple):
+    """An array whose copy has been made, and waits for its values."""
+
+    nbytes: int
+    path: str
+    stored_path: str
+    identity: ObjectId
+    run: CopyRun | None
+
+
 class Clone(CopyWriter):
     """The writer of an HDF5 file's copy in which nothing changes but the layout of its arrays."""
 
@@ -78,8 +103,13 @@ class Clone(CopyWriter):
         relayouts: Mapping[str, Relayout],
         *,
         follow_links: bool,
+        consolidated: bool,
     ) -> None:
         self._source, self._location, self._follow_links = source, target, follow_links
+        self._consolidated, self._rebase = consolidated, Rebase(source.location, target)
+        self._indexes: dict[str, NewIndex] = {}
+        self._interleaved_nbytes = 0
+        """The values that take their space as their array is made, and not when it is filled."""
         self.format, self.specs, self.blueprints = source.format, {}, {}
         self._planned: dict[ObjectId, _Planned] = {}
         self._unopened: set[str] = set()
@@ -95,14 +125,10 @@ class Clone(CopyWriter):
 
     def write(self, run: CopyRun, *, overwrite: bool, resumable: bool) -> None:
         source, root = self._source, open_root(self._source.file)
-        fcpl, oldest = file_properties(source.file.h5.id, root)
+        fcpl, oldest = file_properties(source.file.h5.id, root, consolidated=self._consolidated)
         output = create_file(self._location, overwrite=overwrite, fcpl=fcpl, oldest=oldest)
         try:
-            copier = _Copier(source, root, output, self._planned, run, self._follow_links)
-            copier.copy(self._unopened)
-            if self._follow_links:
-                with output.guard():
-                    source.adopt_linked(output.h5)
+            self._copy(root, output, run)
             output.write_user_block(user_block(source.file))
             if run.verifies:
                 output.native_reader().close()  # This puts all its bytes on disk.
@@ -115,18 +141,42 @@ class Clone(CopyWriter):
             raise
         output.close(commit=True)
 
+    def _copy(self, root: h5g.GroupID, output: Hdf5File, run: CopyRun) -> None:
+        source, newer = self._source, has_newer_indexes(output.h5.id)
+        first_nbytes, index_nbytes = 0, 0
+        for path, index in self._indexes.items():
+            index_nbytes += index.nbytes(run.arrivals(path), newer=newer)
+        if self._interleaved_nbytes > (0 if self._consolidated else _MOST_INTERLEAVED_NBYTES):
+            # Values will come before the last object is made, so all metadata needs its room first.
+            rest_nbytes = metadata_nbytes(root, set(map(source.stored_path, self._indexes)))
+            first_nbytes, index_nbytes = rest_nbytes + index_nbytes, 0
+        with room_for_metadata(output, first_nbytes):
+            copier = _Copier(source, root, output, self._planned, run, self._choose_storage)
+            copier.make(_visits(root, source.location, self._follow_links, self._unopened))
+            if self._follow_links:
+                with output.guard():
+                    source.adopt_linked(output.h5)
+            with room_for_metadata(output, index_nbytes):
+                copier.fill()
+
+    def _choose_storage(
+        self, old: SourceDataset, relayout: Relayout | None
+    ) -> tuple[h5p.PropDCID, CopyMethod]:
+        options = {"follow_links": self._follow_links, "consolidated": self._consolidated}
+        return choose_storage(old, relayout, self._rebase, **options)
+
     def _rehearse(self, relayouts: Mapping[str, Relayout]) -> None:
         """Go through the file as the copy will, to settle each array and meet each refusal."""
         source, root = self._source, open_root(self._source.file)
         if self._follow_links:
             _require_sources(root, source.location)
-        rebase, trials = Rebase(source.location, self._location), Trials()
+        rebase, trials = self._rebase, Trials()
         path_of, follow_links = self._namer(root), self._follow_links
-        if not follow_links:
+        if not (follow_links or self._consolidated):
             self._unopened = self._alike_and_whole(relayouts)
         for visit in _visits(root, source.location, follow_links, self._unopened):
             if visit.unopened and visit.identity:
-                self._planned[visit.identity] = _Planned(visit.path, None, whole=True)
+                self._plan_whole(visit.identity, visit.path)
                 continue
             if visit.node is None:
                 _rebased(visit, rebase, source.location)
@@ -137,14 +187,23 @@ class Clone(CopyWriter):
             with translated("copy", source.label(path)):
                 old, relayout = _dataset(path, visit), relayouts.get(path)
                 relayout = None if relayout in _NO_CHANGE else relayout
-                if relayout is None and is_self_contained(old):
-                    self._planned[visit.identity] = _Planned(path, None, whole=True)
+                if relayout is None and not self._consolidated and is_self_contained(old):
+                    self._plan_whole(visit.identity, path)
                     continue
-                dcpl, method = choose_storage(old, relayout, rebase, follow_links=follow_links)
+                dcpl, method = self._choose_storage(old, relayout)
                 storage = (dcpl, method) if len(self._planned) < _MOST_KEPT_STORAGES else None
                 self._planned[visit.identity] = _Planned(path, relayout, False, storage)
                 if method is CopyMethod.VALUES and (ends := self._ends(old, dcpl, trials)):
                     self.blueprints[path] = ends
+                    if dcpl.get_layout() == h5d.CHUNKED:
+                        self._indexes[path] = new_index(old.type, old.space, dcpl)
+                if method is CopyMethod.BYTES or _is_allocated_early(dcpl):
+                    self._interleaved_nbytes += self.specs[path][0].nbytes
+
+    def _plan_whole(self, identity: ObjectId, path: str) -> None:
+        self._planned[identity] = _Planned(path, None, whole=True)
+        if (nbytes := self.specs[path][0].nbytes) > _HEADER_SIZED_NBYTES:
+            self._interleaved_nbytes += nbytes
 
     def _alike_and_whole(self, relayouts: Mapping[str, Relayout]) -> set[str]:
         """The small arrays that are to be copied whole. One of each kind answers for the rest."""
@@ -184,6 +243,11 @@ class Clone(CopyWriter):
             return source, Blueprint(source.layout, None)
         layout = replace(source.layout, chunks=dcpl.get_chunk())
         return source, Blueprint(layout, trials.pipeline(dcpl, old.type) if plain else None)
+
+
+def _is_allocated_early(dcpl: h5p.PropDCID) -> bool:
+    in_file = dcpl.get_layout() in (h5d.CHUNKED, h5d.CONTIGUOUS) and not dcpl.get_external_count()
+    return in_file and bool(dcpl.get_alloc_time() == h5d.ALLOC_TIME_EARLY)
 
 
 def _values(source: Tree, *, path: str, raw: bool) -> Backing:
@@ -250,10 +314,10 @@ class _Copier:
         target: Hdf5File,
         planned: Mapping[ObjectId, _Planned],
         run: CopyRun,
-        follow_links: bool,
+        choose_storage: Callable[[SourceDataset, Relayout | None], tuple[h5p.PropDCID, CopyMethod]],
     ) -> None:
         self._source, self._root, self._target = source, root, target
-        self._planned, self._run, self._follow_links = planned, run, follow_links
+        self._planned, self._run, self._choose_storage = planned, run, choose_storage
         self._identify = ObjectIds(root, source.location)
         self._contents = Contents(source.file, target, self._identify)
         self._rebase = Rebase(source.location, target.location)
@@ -262,27 +326,49 @@ class _Copier:
         """The copies of the groups that lead to the present visit."""
         self._types: dict[ObjectId, h5t.TypeID] = {}
         """They stay open, because one that is not yet linked or used would vanish."""
+        self._unfilled: list[_Unfilled] = []
         self._path = "/"
         self._oldest_format = target.h5.libver[0] == "earliest"
 
-    def copy(self, unopened: Container[str]) -> None:
+    def make(self, visits: Iterator[Visit]) -> None:
+        """Make all groups, arrays, types, links and attributes."""
         root = self._root
-        try:
+        with self._naming_damage():
             with self._target.guard():
                 hold_little_metadata(self._file)
                 self._groups.append(h5g.open(self._file, b"/"))
                 self._adopt("/", root, root.get_create_plist(), self._groups[0])
-            for visit in _visits(root, self._source.location, self._follow_links, unopened):
+            for visit in visits:
                 self._path = visit.path
                 self._take(visit)
-            self._contents.finish()
+            self._contents.finish_attributes()
+        with self._target.guard():
+            self._groups.clear()
+            self._types.clear()
+
+    def fill(self) -> None:
+        """Copy the values, small arrays first: readers load coordinates as they open a file."""
+        with self._naming_damage():
+            for array in sorted(self._unfilled, key=attrgetter("nbytes")):
+                self._path = array.stored_path
+                node = h5o.open(self._root, encode_text(array.stored_path))
+                with self._target.guard():
+                    new = capi.open_at(self._file, self._contents.addresses[array.identity])
+                old = _described(array.path, array.identity.file, node)
+                self._contents.array(old, new, array.run)
+                with self._target.guard():
+                    del new
+                if array.run is not None:
+                    array.run.done(array.path)
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
         except Error:
             raise
         except LIBRARY_ERRORS as error:
             raise damaged("copy", f"{self._path!r} in {self._source.location!r}", error) from error
-        with self._target.guard():
-            self._groups.clear()
-            self._types.clear()
 
     def _take(self, visit: Visit) -> None:
         if len(self._groups) > visit.depth + 1:
@@ -322,9 +408,9 @@ class _Copier:
             with self._target.guard():
                 h5o.copy(*old, parent, visit.name, lcpl=lcpl)
                 self._contents.addresses[visit.identity] = parent.links.get_info(visit.name).u
+            self._run.done(planned.path)
         else:
             self._remake(visit, planned, self._run, parent, lcpl)
-        self._run.done(planned.path)
 
     def _remake(
         self,
@@ -335,9 +421,7 @@ class _Copier:
         lcpl: h5p.PropLCID,
     ) -> None:
         old = _dataset(planned.path, visit)
-        new_dcpl, method = planned.storage or choose_storage(
-            old, planned.relayout, self._rebase, follow_links=self._follow_links
-        )
+        new_dcpl, method = planned.storage or self._choose_storage(old, planned.relayout)
         with self._target.guard():
             self._match_format(old.id)
             if method is CopyMethod.BYTES:
@@ -349,10 +433,13 @@ class _Copier:
                     parent, visit.name, type_id, unshared_space(old.space), new_dcpl, lcpl
                 )
             self._adopt(old.path, old.id, old.dcpl, new)
-        if method is CopyMethod.VALUES:
-            self._contents.array(old, new, run)
-        with self._target.guard():
             del new
+        if method is CopyMethod.VALUES and not holds_no_values(old):
+            assert visit.identity is not None
+            nbytes = old.space.get_simple_extent_npoints() * old.type.get_size()
+            self._unfilled.append(_Unfilled(nbytes, old.path, visit.path, visit.identity, run))
+        elif run is not None:
+            run.done(old.path)
 
     def _stored_type(self, path: str, type_id: h5t.TypeID) -> h5t.TypeID:
         """A type as the copy is to use it: its own, where the source's is a shared object."""

@@ -6,7 +6,8 @@ lacks is a MissingDependencyError, so a caller with another way asks `has` first
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ DEFAULT = c_int64(0)
 
 _DONT_FILTER_PARTIAL_CHUNKS = 0x0002
 _BASIC_AND_HEADER_INFO = 0x0001 | 0x0008
+_RAW = 3
 
 
 class _ErrorRecord(ctypes.Structure):
@@ -216,3 +218,23 @@ def commit_unnamed(file: ObjectID, type_id: h5t.TypeID, tcpl: h5p.PropTCID) -> N
 def set_oldest_format(file: h5f.FileID, version: int) -> None:
     """Write objects from now on in no older a format than that of an `h5f.LIBVER_` version."""
     call("H5Fset_libver_bounds", file, version, h5f.LIBVER_LATEST)
+
+
+@contextmanager
+def oldest_format(file: h5f.FileID, version: int) -> Iterator[None]:
+    """`set_oldest_format`, for the objects that are made within the block."""
+    before = file.get_access_plist().get_libver_bounds()[0]
+    set_oldest_format(file, version)
+    try:
+        yield
+    finally:
+        set_oldest_format(file, before)
+
+
+def free_raw_nbytes(file: h5f.FileID) -> list[int]:
+    """The length of each gap in a file that libhdf5 may fill with values."""
+    count = call("H5Fget_free_sections", file, _RAW, c_size_t(0), None, returns=ctypes.c_ssize_t)
+    sections = np.zeros((count, 2), np.uint64)
+    if count:
+        call("H5Fget_free_sections", file, _RAW, c_size_t(count), pointer(sections))
+    return [nbytes for _, nbytes in sections.tolist()]
