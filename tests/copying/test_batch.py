@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import h5py
@@ -323,12 +324,12 @@ def test_a_suffix_that_the_source_has_too_or_that_names_nothing_is_taken(tree):
         np.testing.assert_array_equal(stored(target)[0], values(3))
 
 
-def family(pid):
-    """A process and its children, as Linux lists them."""
-    try:
-        return [pid, *map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]
-    except OSError:
-        return []
+def workers_of(pid):
+    """As Linux lists them. A child that is yet to start its program counts its parent's memory."""
+    with suppress(OSError):
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+            if "serve()" in Path(f"/proc/{child}/cmdline").read_text():
+                yield int(child)
 
 
 def resident_nbytes(pid):
@@ -348,10 +349,9 @@ def test_all_processes_together_keep_within_the_memory(tmp_path, megabytes):
     peak, seen = 0, set()
     with subprocess.Popen([*COMMAND, "rechunk", *words], stdout=subprocess.DEVNULL) as command:
         while command.poll() is None:
-            # A child counts its parent's memory until it has started its own program.
-            own = [pid for pid in family(command.pid) if pid in seen]
-            peak = max(peak, sum(map(resident_nbytes, own)))
-            seen.update(family(command.pid))
+            family = [command.pid, *workers_of(command.pid)]
+            peak = max(peak, sum(map(resident_nbytes, family)))
+            seen.update(family)
             time.sleep(0.01)
     assert command.returncode == 0 and 0.5e6 * megabytes < peak <= 1e6 * megabytes
     assert len(seen) == {130: 1, 200: 2, 300: 3}[megabytes]

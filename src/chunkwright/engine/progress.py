@@ -35,8 +35,9 @@ class Progress(AbstractContextManager["Progress"]):
 
         # A log file gets few lines. Without smoothing, the rate is the average since the start.
         interval = 0.1 if self._terminal else 10
+        scaled = self._total is None or self._total >= 1000  # Or 3 files would show as 3.00.
         bar = tqdm(
-            total=self._total, unit=self._unit, unit_scale=True, smoothing=0, mininterval=interval
+            total=self._total, unit=self._unit, unit_scale=scaled, smoothing=0, mininterval=interval
         )
         bar.start_t -= time.monotonic() - self._began
         bar.last_print_t = bar.start_t - interval

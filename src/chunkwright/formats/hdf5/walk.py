@@ -8,10 +8,11 @@ from h5py import h5d, h5g, h5l, h5o, h5p
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged
 from chunkwright.formats.hdf5.libhdf5.objects import (
+    LinkInfo,
     ObjectId,
     ObjectIds,
     child_path,
-    link_names,
+    link_infos,
     text,
 )
 from chunkwright.model.tree import USER_DEFINED, Entry, Kind, Link
@@ -26,7 +27,7 @@ class Visit(NamedTuple):
     depth: int
     """How many groups lie between the top of the walk and the link."""
     name: bytes
-    info: h5l.LinkInfo
+    info: LinkInfo
     link: Link | None
     """Where it points, unless it is a hard link."""
     node: ObjectID | None = None
@@ -71,42 +72,43 @@ def walk(
     """
     identify = ObjectIds(top, location)
     first_paths = {identify(top): path}
-    groups = [(top, False, links(top, path))]
+    groups = [(top, path, identify.home, iter(link_infos(top).items()))]
     while groups:
-        group, foreign, waiting = groups[-1]
-        if (visit := next(waiting, None)) is None:
+        group, folder, file, waiting = groups[-1]
+        if (member := next(waiting, None)) is None:
             groups.pop()
             continue
-        link, node = visit.link, None
-        if visit.path in unopened:
-            place = ObjectId(identify.home, visit.info.u)
-            first_paths[place] = visit.path
-            yield Visit(*visit[:5], identity=place, unopened=True)
+        name, info = member
+        path, depth = child_path(folder, name), len(groups) - 1
+        if path in unopened:
+            place = ObjectId(file, info.u)
+            first_paths[place] = path
+            yield Visit(path, depth, name, info, None, None, place, None, True)
             continue
-        if link is None or (follow != "never" and (foreign or link.file is not None)):
+        link, node, identity = link_of(group, name, info), None, None
+        if link is None or (follow != "never" and (file != identify.home or link.file is not None)):
             try:
-                node = h5o.open(group, visit.name, lapl=lapl)
+                node = h5o.open(group, name, lapl=lapl)
             except LIBRARY_ERRORS as error:
                 if link is None and not skip_damaged:
-                    raise damaged("open", f"{visit.path!r} in {location!r}", error) from None
-        identity = None if node is None else identify(node)
+                    raise damaged("open", f"{path!r} in {location!r}", error) from None
+            else:
+                identity = identify(node) if link else ObjectId(file, info.u)
         if identity is None or (link and follow == "outward" and identity.file == identify.home):
-            yield visit
+            yield Visit(path, depth, name, info, link)
             continue
         earlier = first_paths.get(identity)
-        yield Visit(*visit[:5], node, identity, earlier)
+        yield Visit(path, depth, name, info, link, node, identity, earlier)
         if earlier is None:
-            first_paths[identity] = visit.path
+            first_paths[identity] = path
             if isinstance(node, h5g.GroupID):
-                below = links(node, visit.path, len(groups))
-                groups.append((node, identity.file != identify.home, below))
+                groups.append((node, path, identity.file, iter(link_infos(node).items())))
 
 
-def links(group: h5g.GroupID, path: str, depth: int = 0) -> Iterator[Visit]:
+def links(group: h5g.GroupID, path: str) -> Iterator[Visit]:
     """One step of a walk: the links in the group at `path`, none of them followed."""
-    for name in link_names(group):
-        info = group.links.get_info(name)
-        yield Visit(child_path(path, name), depth, name, info, link_of(group, name, info))
+    for name, info in link_infos(group).items():
+        yield Visit(child_path(path, name), 0, name, info, link_of(group, name, info))
 
 
 def kind_of(node: ObjectID) -> Kind:
@@ -115,7 +117,7 @@ def kind_of(node: ObjectID) -> Kind:
     return "group" if isinstance(node, h5g.GroupID) else "type"
 
 
-def link_of(group: h5g.GroupID, name: bytes, info: h5l.LinkInfo) -> Link | None:
+def link_of(group: h5g.GroupID, name: bytes, info: LinkInfo | h5l.LinkInfo) -> Link | None:
     """Where a link points, or None for a hard link."""
     if info.type == h5l.TYPE_HARD:
         return None

@@ -18,6 +18,15 @@ class ObjectId(NamedTuple):
     address: int
 
 
+class LinkInfo(NamedTuple):
+    """The fields of h5py's `LinkInfo`, of which an iteration has only one that it overwrites."""
+
+    type: int
+    cset: int
+    u: int
+    """The address to which a hard link leads."""
+
+
 class ObjectIds:
     """Tells objects apart across all the files that links lead to from one."""
 
@@ -53,10 +62,25 @@ def resolve(group: ObjectID, name: bytes) -> ObjectID | None:
 
 def link_names(group: h5g.GroupID) -> list[bytes]:
     """A group's members, in the order of creation if it remembers that, and otherwise by name."""
-    tracked = group.get_create_plist().get_link_creation_order()
     names: list[bytes] = []
-    group.links.iterate(names.append, idx_type=h5.INDEX_CRT_ORDER if tracked else h5.INDEX_NAME)
+    group.links.iterate(names.append, idx_type=_link_index(group))
     return names
+
+
+def link_infos(group: h5g.GroupID) -> dict[bytes, LinkInfo]:
+    """As `link_names`, with what each link is. That spares a search of the group for each."""
+    infos = {}
+
+    def note(name: bytes, info: h5l.LinkInfo) -> None:
+        infos[name] = LinkInfo(info.type, info.cset, info.u)
+
+    group.links.iterate(note, info=True, idx_type=_link_index(group))
+    return infos
+
+
+def _link_index(group: h5g.GroupID) -> int:
+    tracked = group.get_create_plist().get_link_creation_order()
+    return int(h5.INDEX_CRT_ORDER if tracked else h5.INDEX_NAME)
 
 
 def visit_links(root: h5g.GroupID, visit: Callable[[bytes, h5l.LinkInfo], bool | None]) -> bool:
