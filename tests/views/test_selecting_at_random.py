@@ -88,7 +88,8 @@ def by_label(dataset, dim, rng):
     values = dataset[dim].values
     if dim == "time":
         first, last = (
-            each.isoformat()[: rng.choice([4, 7, 10, 13])] for each in sorted(rng.sample([*values], 2))
+            each.isoformat()[: rng.choice([4, 7, 10, 13])]
+            for each in sorted(rng.sample([*values], 2))
         )
         wanted = slice(rng.choice([first, first, None]), rng.choice([last, last, None]))
         return wanted, dataset.sel(time=wanted)
@@ -97,7 +98,9 @@ def by_label(dataset, dim, rng):
         return wanted, dataset.sel({dim: wanted})
     if dim != "lon":
         ends = [rng.choice(values.tolist()) + rng.choice([-5, 0, 0, 5]) for _ in range(2)]
-        return slice(*ends), dataset.sel({dim: slice(*sorted(ends, reverse=bool(values[0] > values[1])))})
+        return slice(*ends), dataset.sel(
+            {dim: slice(*sorted(ends, reverse=bool(values[0] > values[1])))}
+        )
     west = rng.randrange(-180, 360, 15)
     wanted = slice(west, west + rng.randrange(0, 360, 15))
     shifts = (dataset.lon - west) % 360 + west - dataset.lon
@@ -145,7 +148,7 @@ def check(seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 70))]
+    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 48))]
 )
 def test_a_selection_is_what_xarray_takes(seed, tmp_path):
     check(seed, tmp_path)

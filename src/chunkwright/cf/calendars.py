@@ -37,7 +37,7 @@ _PATTERN = re.compile(
 )
 _DATE = re.compile(
     r"""(?P<year>[+-]?\d{4}(?=\d{4}(t|\s|$)|\d\d$|$)|[+-]?\d{1,6}(?=[-/]))
-        ([-/]?(?P<month>\d\d?)([-/]?(?P<day>\d\d?)
+        ((?P<dash>[-/]?)(?P<month>\d\d?)((?P=dash)(?P<day>\d\d?)
         ((t|\s+)(?P<hour>\d\d?)(:?(?P<minute>\d\d)(:?(?P<second>\d\d)(\.(?P<part>\d{1,9}))?)?)?
         \s*(z|utc|(?P<sign>[+-])(?P<zone_hour>\d\d)(:?(?P<zone_minute>\d\d))?)?)?)?)?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -114,7 +115,7 @@ class _Numbers(Coordinate):
     def _slack(self) -> float:
         """How far rounding may have moved a value from the decimal that a user knows it by."""
         values = np.unique(self.values[self.present & np.isfinite(self.values)]).astype("f8")
-        if not values.size or self.values.dtype.kind != "f":
+        if self.values.dtype.kind != "f" or np.array_equal(values, values.round()):
             return 0.0
         with np.errstate(over="ignore"):
             single = np.array_equal(values, values.astype("f4"))
@@ -125,6 +126,8 @@ class _Numbers(Coordinate):
     def _number(self, label: Any, default: float) -> float:
         if label is None:
             return default
+        if isinstance(label, np.timedelta64 | timedelta):
+            raise OptionError(f"give {label} as a number in the units of {self.label}.")
         try:
             if isinstance(label, Integral) or str(label).lstrip("+-").isdecimal():
                 return int(label)
@@ -140,7 +143,7 @@ class _Numbers(Coordinate):
         if not (values := self.values[self.present]).size:
             return ""
         nearest = values[np.abs(values.astype("f8") - self._number(label, 0)).argmin()]
-        return f", and comes nearest at {nearest}"
+        return f", and comes nearest at {nearest!s}"
 
 
 class _Uncounted(_Numbers):
@@ -156,14 +159,21 @@ class _Uncounted(_Numbers):
 
 
 class Longitudes(_Numbers):
-    """A range runs eastward from its first end, wherever the grid has its seam."""
+    """A range runs eastward from its first end, wherever the grid has its seam.
+
+    Those of an `axis` are put in order. Those of stations or a track keep their order and values.
+    """
+
+    def __init__(self, values: Values, present: Values, label: str, *, axis: bool) -> None:
+        super().__init__(values, present, label)
+        self._axis = axis
 
     def _range(self, first: Any, last: Any) -> Found:
         if first is None or last is None or not self.present.any():
             return super()._range(first, last)
         west, east = self._number(first, 0), self._number(last, 0)
         present = self.values[self.present]
-        falls = present[0] > present[-1]
+        falls = self._axis and np.mean([0.5, *(present[1:] < present[:-1])]) > 0.5
         if west > east and falls:
             west, east = east, west
         elif west > east:
@@ -174,6 +184,8 @@ class Longitudes(_Numbers):
         if plain.sum() == present.size:
             return Found(np.flatnonzero(plain))
         inside = np.flatnonzero(self.present & (values + shifts <= east + self._slack()))
+        if not self._axis:
+            return Found(inside)
         # A grid may give the seam at both ends, and then the one that needs no shift is taken.
         inside = inside[np.argsort(shifts[inside] != 0, kind="stable")]
         inside = inside[np.unique((values + shifts)[inside], return_index=True)[1]]
@@ -227,7 +239,7 @@ class _Dates(Coordinate):
         except ValueError as error:
             raise OptionError(
                 f"{text!r} is no date of the {self._units.calendar} calendar: {error}. "
-                f"{self.label} {self.extent}."
+                f"{self.label} {self.extent}. Write a range as 1991..1992-06."
             ) from None
         return (start, start + 1) if self._is_point(label) else (start, stop)
 
@@ -264,9 +276,12 @@ class _Text(Coordinate):
 
 
 def read_coordinate(
-    stored: Values, coding: Coding, attrs: Mapping[str, Any], name: str, label: str
+    stored: Values, coding: Coding, attrs: Mapping[str, Any], name: str, label: str, *, axis: bool
 ) -> Coordinate:
-    """Understand a coordinate's stored values. Characters along a second axis are text."""
+    """Understand a coordinate's stored values. Characters along a second axis are text.
+
+    An `axis` is named like its dimension. Any other is one of many things known of each position.
+    """
     kind = stored.dtype.kind
     if kind in "OSTU":
         rows = (row.tobytes().rstrip(b"\0 ") for row in stored) if stored.ndim > 1 else stored
@@ -287,7 +302,7 @@ def read_coordinate(
         "longitude" in (name.lower(), _text(attrs.get("standard_name"))) or name.lower() == "lon"
     )
     if unit in _EAST or (named and unit in ("", "degree", "degrees")):
-        return Longitudes(values, np.isfinite(values) & ~absent, label)
+        return Longitudes(values, np.isfinite(values) & ~absent, label, axis=axis)
     return (_Uncounted if " since " in unit else _Numbers)(values, ~absent, label)
 
 

@@ -1,6 +1,7 @@
 """The options by which `plan` and `rechunk` are told how to choose chunks."""
 
 import argparse
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,9 @@ _KEYWORDS = (
 )
 
 _SHAPES = ("--read", "--append", "--ratio", "--chunks", "--shards")
-_LISTS = ("--vars", "--drop", "--sel", "--isel")
+_NAMES, _RANGES = re.compile(r"\w[\w,-]*"), re.compile(r"\w+=(?!.*\.[A-Za-z]\w*$)[^/*]*")
+_LISTS = {"--vars": _NAMES, "--drop": _NAMES, "--sel": _RANGES, "--isel": _RANGES}
+"""For each, the further items that cannot be taken for a file."""
 _SIZES = ("--size", "--memory", "--shards")
 _MORE_DIMS = re.compile(r"(?!--)[\w-]+(?:[=/:][-\w]*)?(?:,\S*|@\S+)?")
 _UNIT = re.compile(r"[kmgt]i?b", re.IGNORECASE)
@@ -35,22 +38,26 @@ def rejoined(words: Sequence[str]) -> list[str]:
         option, _, value = joined[-1].partition("=") if joined else ("", "", "")
         if joined and joined[-1] in _SHAPES + _SIZES and not word.startswith("--"):
             joined[-1] += f"={word}"
-        elif (
-            (option in _SHAPES and value.endswith(",") and _MORE_DIMS.fullmatch(word))
-            or (option in _SIZES and value[-1:].isdigit() and _UNIT.fullmatch(word))
-            or _lists_more(joined, word)
+        elif (option in _SHAPES and value.endswith(",") and _MORE_DIMS.fullmatch(word)) or (
+            option in _SIZES and value[-1:].isdigit() and _UNIT.fullmatch(word)
         ):
             joined[-1] += word
+        elif _lists_more(joined, word):
+            joined[-1] += f",{word}"
         else:
             joined.append(word)
     return joined
 
 
 def _lists_more(before: Sequence[str], word: str) -> bool:
-    """Whether a word goes on with a list such as `--vars tas, pr`, which ended in a comma."""
-    if not before or not before[-1].endswith(",") or word.startswith("--"):
+    """Whether a word goes on with a list, as in `--vars tas, pr` and `--sel lat=0..9 lon=0..9`."""
+    if len(before) < 2 or word.startswith("--") or before[-1] in _LISTS:
         return False
-    return before[-1].partition("=")[0] in _LISTS or any(each in _LISTS for each in before[-2:-1])
+    option = before[-1].partition("=")[0] if before[-1].startswith("--") else before[-2]
+    if option not in _LISTS:
+        return False
+    is_item = _LISTS[option].fullmatch(word) is not None and not os.path.lexists(word)
+    return is_item or before[-1].endswith(",")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

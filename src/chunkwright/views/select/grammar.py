@@ -72,6 +72,8 @@ def _labels(value: Any) -> Any:
         if value is None or (isinstance(value, str) and not value):
             raise ValueError("is no label")
         return np.asarray(value)[()] if hasattr(value, "ndim") else value
+    if any(isinstance(item, bool | np.bool_) for item in items):
+        raise ValueError("is a mask, so give np.flatnonzero(mask) to isel")
     if any(isinstance(item, slice) or (isinstance(item, str) and ".." in item) for item in items):
         raise ValueError("is a list with a range in it (decimals take a point, not a comma)")
     return items

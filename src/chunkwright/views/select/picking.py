@@ -4,46 +4,23 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from chunkwright.errors import OptionError
-from chunkwright.formats import log_layout
 from chunkwright.formats.convert.links import destination
 from chunkwright.formats.pack_layout import COLUMNS_ATTR
 from chunkwright.model.backing import Backing
 from chunkwright.model.messages import suggestion
 from chunkwright.model.spec import ArraySpec, Description, Dimension
 from chunkwright.model.tree import Entry, Kind, Link, Tree, join, split
+from chunkwright.views.select.companions import (
+    ancestors,
+    companions,
+    is_within,
+    nearest_array,
+    words_of,
+)
 from chunkwright.views.view import View
-
-_BROUGHT = ("coordinates", "bounds", "climatology", "grid_mapping", "geometry")
-_BROUGHT += ("node_coordinates", "node_count", "part_node_count", "interior_ring")
-_BROUGHT_BY_ROLE = ("cell_measures", "formula_terms")
-"""These give each name after its role, as in "area: areacella"."""
 
 _TIDIED = ("coordinates", "bounds", "climatology", "grid_mapping", "ancillary_variables")
 """Readers stumble if these name an array that is not there."""
-
-
-def is_within(path: str, group: str) -> bool:
-    return f"{path}/".startswith(f"{group.rstrip('/')}/")
-
-
-def ancestors(path: str) -> Iterator[str]:
-    """The groups around a path, from the nearest to the root."""
-    while path != "/":
-        yield (path := split(path)[0])
-
-
-def nearest_array(tree: Tree, path: str, name: str) -> str | None:
-    """The array that `name` means to the object at `path`: in its group, or else in one above."""
-    while name.startswith("../"):
-        path, name = split(path)[0], name[3:]
-    found = (join(group, name) for group in ancestors(path))
-    return next((each for each in found if tree.kind(each) == "array"), None)
-
-
-def words_of(attrs: Mapping[str, Any], name: str) -> list[str]:
-    text = attrs.get(name)
-    text = text.decode(errors="replace") if isinstance(text, bytes) else text
-    return text.split() if isinstance(text, str) else []
 
 
 def unknown_name(name: str, paths: Iterable[str], where: str) -> OptionError:
@@ -89,12 +66,12 @@ class PickedView(View):
             self._add(met[path], met)
 
     def _check_pack(self, every: Iterable[str], chosen: Collection[str]) -> None:
-        if self._root == "/" and COLUMNS_ATTR in self.sources[0].attrs("/"):
-            if "/" not in chosen or any(path in self._dropped for path in every):
-                raise OptionError(
-                    f"cannot leave out arrays of the pack {self.location!r}, whose attributes "
-                    "list them. Pack the columns that you want anew, from chunkwright.Dataset."
-                )
+        is_pack = self._root == "/" and COLUMNS_ATTR in self.sources[0].attrs("/")
+        if is_pack and ("/" not in chosen or any(path in self._dropped for path in every)):
+            raise OptionError(
+                f"cannot leave out arrays of the pack {self.location!r}, whose attributes "
+                "list them. Pack the columns that you want anew, from chunkwright.Dataset."
+            )
 
     def _is_dropped(self, path: str) -> bool:
         return any(is_within(path, each) for each in self._dropped)
@@ -119,7 +96,7 @@ class PickedView(View):
             for path, kind, link in waiting:
                 done.add(path)
                 if kind == "array":
-                    for other in _companions(source, path):
+                    for other in companions(source, path):
                         if other not in met:
                             self._meet(other, every, met)
                 elif link is not None and not (link := destination(source, path, link)).file:
@@ -211,32 +188,14 @@ class PickedView(View):
         return self.sources[0].own_backing(self._own(path))
 
 
-def _companions(tree: Tree, path: str) -> Iterator[str]:
-    """The arrays without which one cannot be understood: coordinates, bounds, a log's mask."""
-    attrs, dims = tree.attrs(path), [dim for dim in tree.spec(path).dims if dim]
-    names = [word.rstrip(":") for name in _BROUGHT for word in words_of(attrs, name)]
-    names += [w for name in _BROUGHT_BY_ROLE for w in words_of(attrs, name) if w[-1] != ":"]
-    yield from filter(None, (nearest_array(tree, path, name) for name in names))
-    for dim in dims:
-        if (other := nearest_array(tree, path, dim)) and len(tree.spec(other).shape) in (1, 2):
-            yield other
-    # xarray lists on the group those coordinates that no variable names.
-    for name in words_of(tree.attrs(split(path)[0]), "coordinates"):
-        if (other := nearest_array(tree, path, name)) and {*tree.spec(other).dims} <= {*dims}:
-            yield other
-    for group in ancestors(path):
-        mask = log_layout.mask_path(group, path[len(group) :].lstrip("/"))
-        if tree.kind(mask) == "array" and log_layout.is_log(tree, group):
-            yield mask
-
-
-def pick_object(source: Tree, path: str) -> PickedView:
+def pick_object(source: Tree, path: str, *, follow_links: bool = False) -> PickedView:
     """A group as the top of a tree, or an array at the top with those that describe it."""
     try:
         if (kind := source.kind(path)) not in ("group", "array"):
             paths = (entry.path for entry in source.walk())
             raise unknown_name(path[1:], paths, repr(source.location))
-        return PickedView(source, [path], root=path if kind == "group" else split(path)[0])
+        root = path if kind == "group" else split(path)[0]
+        return PickedView(source, [path], root=root, follow_links=follow_links)
     except BaseException:
         source.close()
         raise

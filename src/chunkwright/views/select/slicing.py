@@ -1,14 +1,15 @@
 """Take some positions of a tree's dimensions, by label or by number."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from chunkwright.cf.coding import read_coding
-from chunkwright.cf.lookup import Coordinate, read_coordinate
+from chunkwright.cf.lookup import Coordinate, Found, read_coordinate
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import DataError, OptionError, ReadOnlyError
 from chunkwright.formats import log_layout
@@ -18,10 +19,16 @@ from chunkwright.model.backing import Backing, RegionBacking
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import listing, suggestion, warn
 from chunkwright.model.spec import ArraySpec, Description, Dimension
-from chunkwright.model.tree import Tree, join, split
+from chunkwright.model.tree import Entry, Tree, join, split
 from chunkwright.model.types import Values
 from chunkwright.views.select.backing import Cut, kept, sliced
-from chunkwright.views.select.picking import ancestors, is_within, nearest_array, words_of
+from chunkwright.views.select.companions import (
+    ancestors,
+    is_within,
+    nearest_array,
+    nexus_axes,
+    words_of,
+)
 from chunkwright.views.view import View
 
 _COUNTING = ("sample_dimension", "instance_dimension", "compress")
@@ -31,6 +38,26 @@ _POINTERS = ("indptr", "event_index")
 _LIMITS = ("valid_min", "valid_max", "valid_range")
 _MOST_HOPS = 16
 
+_Axis: TypeAlias = tuple[str, int]
+"""An array's path, and the number of one of its axes."""
+
+
+class _Links:
+    """The links of a tree: where those within it lead, and which lead to other files."""
+
+    def __init__(self, tree: Tree, entries: Iterable[Entry]) -> None:
+        links = {path: destination(tree, path, link) for path, _, link in entries if link}
+        self._targets = {path: link.target for path, link in links.items() if not link.file}
+        self.external = sorted(links.keys() - self._targets.keys())
+
+    def resolve(self, path: str, hops: int = _MOST_HOPS) -> str:
+        """The first name of the object that `path` reaches through links within the tree."""
+        if path == "/" or not self._targets or not hops:
+            return path
+        group, name = split(path)
+        path = join(self.resolve(group, hops), name)
+        return self.resolve(self._targets[path], hops - 1) if path in self._targets else path
+
 
 class Cuts:
     """Works out what is taken of each axis of each array."""
@@ -39,6 +66,7 @@ class Cuts:
         self.tree = tree
         self.entries = list(tree.walk(follow_links=follow_links))
         self.specs = {e.path: tree.spec(e.path) for e in self.entries if e.kind == "array"}
+        self.links = _Links(tree, self.entries)
         self.axes: dict[str, dict[int, Cut]] = {}
         self.shifts: dict[str, Values] = {}
         """What to add to longitudes and their bounds, along their first axis."""
@@ -60,40 +88,62 @@ class Cuts:
         stored = np.atleast_1d(open_access(tree.backing(path)).read_box(Box.whole(spec.shape)))
         attrs = tree.attrs(path)
         coding = read_coding(spec.dtype, attrs, spec.fill_value)
-        return read_coordinate(stored, coding, attrs, split(path)[1], label)
+        name = split(path)[1]
+        return read_coordinate(stored, coding, attrs, name, label, axis=spec.dims == (name,))
 
-    def select(self, name: str, wanted: Any) -> None:
-        """Cut by the labels of a coordinate."""
-        if not (paths := self.coordinates(name)):
-            raise self._no_coordinate(name)
-        for path in paths:
-            found = self.coordinate(path).find(wanted)
-            if self.specs[path].shape:
-                self.cut_along(path, Cut.of(found.positions, found.single))
+    def select(self, labels: Mapping[str, Any]) -> None:
+        """Cut by labels. Coordinates of one dimension, as of stations, must all match."""
+        chosen: dict[frozenset[_Axis], dict[str, Found]] = {}
+        for name, wanted in labels.items():
+            if not (paths := self.coordinates(name)):
+                raise self._no_coordinate(name)
+            for path in paths:
+                found = self.coordinate(path).find(wanted)
+                if self.specs[path].shape:
+                    chosen.setdefault(frozenset(self._labelled_by(path)), {})[path] = found
+        for together in chosen.values():
+            path, found = self._common(together)
+            self.cut_along(path, Cut.of(found.positions, found.single))
             if found.shifts is not None:
                 self._shift(path, found.shifts)
-        if lacking := [p for p, axis in self._users(name) if axis not in self.axes.get(p, ())]:
+        for name in labels:
+            if lacking := [p for p, axis in self._users(name) if axis not in self.axes.get(p, ())]:
+                raise OptionError(
+                    f"cannot select by {name!r} in {self.tree.location!r}: {lacking[0]!r} has that "
+                    "dimension, but no coordinate for it. Leave it out with drop (--drop)."
+                )
+
+    def _common(self, together: Mapping[str, Found]) -> tuple[str, Found]:
+        """The positions that all coordinates chose, and the coordinate whose order they keep."""
+        path = max(together, key=lambda each: together[each].shifts is not None)
+        positions, _, shifts = together[path]
+        inside = np.all([np.isin(positions, each.positions) for each in together.values()], axis=0)
+        if not inside.any():
+            extents = (f"{each[1:]!r} {self.coordinate(each).extent}" for each in together)
             raise OptionError(
-                f"cannot select by {name!r} in {self.tree.location!r}: {lacking[0]!r} has that "
-                "dimension, but no coordinate for it. Leave it out with drop (--drop)."
+                f"the selection is empty: no position in {self.tree.location!r} matches all of "
+                f"its coordinates at once. {', and '.join(extents)}."
             )
+        single = any(each.single for each in together.values())
+        return path, Found(positions[inside], single, None if shifts is None else shifts[inside])
 
     def cut_along(self, coordinate: str, cut: Cut) -> None:
         """Cut the arrays that a coordinate labels."""
-        spec, (group, name) = self.specs[coordinate], split(coordinate)
+        for path, axis in self._labelled_by(coordinate):
+            self._cut(path, axis, cut, split(coordinate)[1])
+
+    def _labelled_by(self, coordinate: str) -> list[_Axis]:
+        spec, name = self.specs[coordinate], split(coordinate)[1]
         if (dim := spec.dims[0]) is None and not self._users(name):
-            users = self._nameless_users(coordinate)
-        else:
-            named = self._users(dim or name)
-            users = [(coordinate, 0)] + [
-                (path, axis)
-                for path, axis in named
-                if path != coordinate
-                and self.specs[path].shape[axis] == spec.shape[0]
-                and nearest_array(self.tree, path, name) in (coordinate, None)
-            ]
-        for path, axis in users:
-            self._cut(path, axis, cut, name)
+            tied = self._with_ties([(coordinate, 0)])
+            return tied if len(tied) > 1 else self._frames(coordinate)
+        return [(coordinate, 0)] + [
+            (path, axis)
+            for path, axis in self._users(dim or name)
+            if path != coordinate
+            and self.specs[path].shape[axis] == spec.shape[0]
+            and nearest_array(self.tree, path, name) in (coordinate, None)
+        ]
 
     def index(self, dim: str | int, wanted: Any) -> None:
         """Cut by position."""
@@ -120,11 +170,11 @@ class Cuts:
                     f"{self.tree.location!r} {extent}."
                 )
 
-    def _users(self, dim: str) -> list[tuple[str, int]]:
+    def _users(self, dim: str) -> list[_Axis]:
         specs = self.specs.items()
         return [(path, axis) for path, s in specs for axis, d in enumerate(s.dims) if d == dim]
 
-    def _axis_users(self, number: int) -> list[tuple[str, int]]:
+    def _axis_users(self, number: int) -> list[_Axis]:
         """An axis of the largest array, and all that share its name, or else its length there."""
         specs = self.specs.values()
         main = max(specs, key=lambda s: (len(s.shape), math.prod(s.shape)), default=None)
@@ -133,12 +183,40 @@ class Cuts:
         axis = number % len(main.shape)
         if (name := main.dims[axis]) is not None:
             return self._users(name)
-        length = main.shape[axis : axis + 1]
-        return [
-            (p, axis) for p, spec in self.specs.items() if spec.shape[axis : axis + 1] == length
+        labelling = {tie[0][0] for tie in self._ties}
+        alike = [
+            (path, axis)
+            for path, spec in self.specs.items()
+            if spec.shape[axis : axis + 1] == main.shape[axis : axis + 1]
+            and (spec is main or path not in labelling)
         ]
+        names = filter(None, (self.specs[path].dims[axis] for path, _ in alike))
+        return self._with_ties([*alike, *(user for name in names for user in self._users(name))])
 
-    def _nameless_users(self, coordinate: str) -> list[tuple[str, int]]:
+    @cached_property
+    def _ties(self) -> list[list[_Axis]]:
+        """Each NeXus axis, followed by the axes that it labels."""
+        groups = [entry.path for entry in self.entries if entry.kind == "group"]
+        ties = [
+            [(self.links.resolve(path), axis) for path, axis in tie]
+            for group in groups
+            for tie in nexus_axes(self.tree, group)
+        ]
+        return [tie for tie in ties if all(path in self.specs for path, _ in tie)]
+
+    def _with_ties(self, axes: Iterable[_Axis]) -> list[_Axis]:
+        found = dict.fromkeys(axes)
+        while tie := next((t for t in self._ties if {*t} & {*found} and {*t} - {*found}), None):
+            if len({self.specs[path].shape[axis] for path, axis in tie}) > 1:
+                raise DataError(
+                    f"cannot select along {tie[0][0]!r} in {self.tree.location!r}: it holds the "
+                    "edges of bins, or has another length than its data. Leave it out with drop "
+                    "(--drop), and select by position."
+                )
+            found |= dict.fromkeys(tie)
+        return list(found)
+
+    def _frames(self, coordinate: str) -> list[_Axis]:
         """The frames of a log, which any of its columns can label."""
         for group in ancestors(coordinate):
             if log_layout.is_log(self.tree, group):
@@ -154,13 +232,9 @@ class Cuts:
         if self.axes.setdefault(path, {}).setdefault(axis, cut) is not cut:
             raise OptionError(f"the dimension of {name!r} is selected twice. Give one selection.")
         dim = self.specs[path].dims[axis]
-        if (
-            cut.dropped
-            and dim
-            and (index := nearest_array(self.tree, path, dim)) not in (path, None)
-        ):
-            if index is not None and self.specs.get(index, self.specs[path]).dims == (dim,):
-                self.scalars.setdefault(path, []).append(dim)
+        index = nearest_array(self.tree, path, dim) if cut.dropped and dim else None
+        if dim and index and index != path and self.tree.spec(index).dims == (dim,):
+            self.scalars.setdefault(path, []).append(dim)
 
     def _shift(self, path: str, shifts: Values) -> None:
         bounds = words_of(self.tree.attrs(path), "bounds")
@@ -200,15 +274,14 @@ class SlicedView(View):
             for path, each in self._cuts.items()
             if not all(map(Cut.is_whole, each, cuts.specs[path].shape))
         }
-        links = {path: destination(cuts.tree, path, link) for path, _, link in cuts.entries if link}
-        self._links = {path: link.target for path, link in links.items() if not link.file}
+        self._resolved = cuts.links.resolve
         self._amendments: dict[str, dict[str, Any]] = {}
         if self._changed:
             self._check_conventions(cuts)
-            if outside := links.keys() - self._links.keys():
+            if outside := cuts.links.external:
                 warn(
                     "nothing was selected from what these links lead to, in other files. To take "
-                    f"that in, use follow_links=True (--follow-links): {listing(sorted(outside))}"
+                    f"that in, use follow_links=True (--follow-links): {listing(outside)}"
                 )
 
     def _check_conventions(self, cuts: Cuts) -> None:
@@ -229,6 +302,16 @@ class SlicedView(View):
                 raise self._refusal(path, "holds positions in its neighbours")
             if "NROWS" in attrs and path in self._changed:
                 self._amendments[path] = {"NROWS": np.int64(len(self._cuts[path][0].positions))}
+            if kind == "group" and any(
+                cut.dropped
+                for tie in nexus_axes(tree, path)
+                for each, _ in tie
+                for cut in self._cuts.get(self._resolved(each), ())
+            ):
+                raise DataError(
+                    f"cannot take away an axis of {path!r} in {self.location!r}, whose "
+                    "attributes number them. Give a range of one, as in 3:4 or 1.5..1.5."
+                )
             if below and log_layout.is_log(tree, path):
                 self._amend_log(path)
 
@@ -256,14 +339,6 @@ class SlicedView(View):
             f"cannot select from {self.location!r}: {path!r} {cause}, and would be false "
             "afterwards. Leave it out with drop (--drop), or use a program that knows it."
         )
-
-    def _resolved(self, path: str, hops: int = _MOST_HOPS) -> str:
-        """The first name of the object that `path` reaches through links within the tree."""
-        if path == "/" or not self._links or not hops:
-            return path
-        group, name = split(path)
-        path = join(self._resolved(group, hops), name)
-        return self._resolved(self._links[path], hops - 1) if path in self._links else path
 
     def attrs(self, path: str) -> dict[str, Any]:
         attrs = super().attrs(path := self._resolved(path)) | self._amendments.get(path, {})

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from chunkwright.cf.lookup import Coordinate, Longitudes, extent_of
 from chunkwright.errors import DataError, OptionError
 from chunkwright.model.tree import Tree, join, split
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.select.backing import Cut
+from chunkwright.views.select.companions import data_arrays
 from chunkwright.views.select.picking import PickedView, unknown_name
 from chunkwright.views.select.slicing import Cuts, SlicedView
 from chunkwright.views.view import release
@@ -29,8 +30,7 @@ def select(
         narrowing.check_names(tree)
         if options.sel or options.isel:
             cuts = Cuts(tree, follow_links=options.follow_links)
-            for name, wanted in options.sel.items():
-                cuts.select(name, wanted)
+            cuts.select(options.sel)
             for dim, wanted in options.isel.items():
                 cuts.index(dim, wanted)
             tree = SlicedView(cuts)
@@ -51,6 +51,15 @@ def _picked(tree: Tree, options: SourceOptions, needed: Iterable[str]) -> Picked
     return PickedView(tree, [*chosen, *sorted(needed)], dropped, follow_links=options.follow_links)
 
 
+class _Share(NamedTuple):
+    """What `variables` and `drop` leave of one part."""
+
+    tree: Tree
+    variables: set[str]
+    bare: bool
+    """It has lost all its data, and only coordinates and the like remain."""
+
+
 @dataclass
 class _Narrowing:
     """Takes from each part its variables, and its steps along the joined dimension."""
@@ -63,6 +72,9 @@ class _Narrowing:
     """The arrays of the parts that have no selected step, and the ends of their coordinates."""
     _reached: set[str] = field(default_factory=set)
     _coordinate: Coordinate | None = None
+    _ends: list[tuple[Any, str]] = field(default_factory=list)
+    _met: set[int] = field(default_factory=set)
+    """The numbers of the labels in a list that some part has."""
 
     @property
     def matters(self) -> bool:
@@ -70,54 +82,75 @@ class _Narrowing:
         return options.variables is not None or bool(options.drop) or options.concat in options.sel
 
     def apply(self, parts: Sequence[Tree]) -> list[Tree]:
-        taken = []
-        for part in parts:
+        taken: dict[int, Tree | None] = {}
+        bare: dict[int, _Share] = {}
+        given = set[str]()
+        for number, part in enumerate(parts):
             list(part.inputs())  # A file is stamped as it is named, before it is read.
-            if (narrowed := self._narrowed(part)) is not None:
-                taken.append(narrowed)
+            share = self._share(part, several=len(parts) > 1)
+            if share is not None and share.bare:
+                bare[number] = share
+            elif share is not None:
+                taken[number] = self._trimmed(share.tree)
+                given |= share.variables
             if len(parts) > 1:
                 release(part)
+        # The coordinates of a variable that is left out must not count as a period of the others.
+        for number in [n for n, share in bare.items() if not taken or share.variables - given]:
+            taken[number] = self._trimmed(bare[number].tree)
+            release(parts[number])
+        trees = [tree for _, tree in sorted(taken.items()) if tree is not None]
         where = repr(parts[0].location) if len(parts) == 1 else f"the {len(parts):,} sources"
         for name in self.options.variables or ():
-            if name not in self._found and (name != self.options.stack or not taken):
+            if name not in self._found and (name != self.options.stack or not trees):
                 raise unknown_name(name, self._paths, where)
         self._check_steps(where)
-        if not taken:
+        if not trees:
             raise OptionError(f"the selection is empty: it leaves no array of {where}.")
-        return taken
+        return trees
 
     def check_names(self, combined: Tree) -> None:
         for name in self.options.drop:
             if name not in self._found and not combined.kind(join("/", name)):
                 raise unknown_name(name, self._paths, repr(combined.location))
 
-    def _narrowed(self, part: Tree) -> Tree | None:
+    def _share(self, part: Tree, *, several: bool) -> _Share | None:
         options = self.options
-        if options.variables is not None or options.drop:
-            paths = [entry.path for entry in part.walk(follow_links=options.follow_links)]
-            self._paths |= dict.fromkeys(paths)
-            names = [*(options.variables or ()), *options.drop]
-            found = {name for name in names if part.kind(join("/", name))}
-            found |= {name for name in options.drop if join("/", name) in paths}
-            self._found |= found
-            if options.variables is not None and found.isdisjoint(options.variables):
-                return None
-            keys = {*options.sel, options.concat}
-            needed = [path for path in paths if keys & {split(path)[1], path, path[1:]}]
-            part = _picked(part, options, needed)
-            if not part.array_paths() and options.variables is None:
-                return None
-        return self._trimmed(part) if options.concat in options.sel else part
+        if options.variables is None and not options.drop:
+            return _Share(part, set(), bare=False)
+        entries = list(part.walk(follow_links=options.follow_links))
+        paths = dict.fromkeys(entry.path for entry in entries)
+        self._paths |= paths
+        variables = {name for name in options.variables or () if part.kind(join("/", name))}
+        dropped = {n for n in options.drop if (path := join("/", n)) in paths or part.kind(path)}
+        self._found |= variables | dropped
+        if options.variables is not None and not variables:
+            return None
+        keys = {*options.sel, options.concat}
+        needed = [path for path in paths if keys & {split(path)[1], path, path[1:]}]
+        picked = _picked(part, options, needed)
+        if not (left := picked.array_paths()) and options.variables is None:
+            return None
+        arrays = [entry.path for entry in entries if entry.kind == "array"]
+        data = data_arrays(part, arrays) if several and len(left) < len(arrays) else set()
+        return _Share(picked, variables, bare=bool(data) and {*left} <= {*arrays} - data)
 
     def _trimmed(self, part: Tree) -> Tree | None:
+        if self.options.concat not in self.options.sel:
+            return part
         name = str(self.options.concat)
         cuts = Cuts(part, follow_links=self.options.follow_links)
         if len(paths := cuts.coordinates(name)) != 1:
             return part
-        coordinate = self._coordinate = cuts.coordinate(paths[0])
-        if isinstance(coordinate, Longitudes):
+        if isinstance(coordinate := cuts.coordinate(paths[0]), Longitudes):
             return part  # Where the seam lies shows only in the whole.
-        positions = coordinate.matching(self.options.sel[name])
+        self._coordinate = coordinate
+        wanted = self.options.sel[name]
+        self._ends += coordinate.ends
+        for number, label in enumerate(wanted) if isinstance(wanted, list) else ():
+            if coordinate.matching(label).size:
+                self._met.add(number)
+        positions = coordinate.matching(wanted)
         step = not cuts.specs[paths[0]].shape
         along = [path for path, spec in cuts.specs.items() if step or name in spec.dims]
         if not positions.size:
@@ -132,18 +165,22 @@ class _Narrowing:
         return SlicedView(cuts, fit=False)
 
     def _check_steps(self, where: str) -> None:
-        """Refuse a selection that leaves a variable without any step."""
-        lacking = {path: ends for path, ends in self._missed.items() if path not in self._reached}
-        if not lacking or (coordinate := self._coordinate) is None:
+        """Refuse a label that no part has, and a selection that leaves a variable no step."""
+        if (coordinate := self._coordinate) is None:
             return
         name = str(self.options.concat)
-        if not self._reached:
-            ends = [end for each in lacking.values() for end in each]
+        wanted = self.options.sel[name]
+        if isinstance(wanted, list):
+            unmet = [label for number, label in enumerate(wanted) if number not in self._met]
+        else:
+            unmet = [] if self._reached else [wanted]
+        if unmet:
             coordinate.label = f"{name!r} in {where}"
-            extent = extent_of(ends) if ends else coordinate.extent
-            raise coordinate.empty(self.options.sel[name], extent)
-        path, ends = next(iter(lacking.items()))
-        raise DataError(
-            f"cannot join: {path[1:]!r} has none of the selected steps, as its {name!r} "
-            f"{extent_of(ends)}. Add its files for that period, or leave it out with drop (--drop)."
-        )
+            raise coordinate.empty(unmet[0], extent_of(self._ends))
+        for path, ends in self._missed.items():
+            if path not in self._reached:
+                raise DataError(
+                    f"cannot join: {path[1:]!r} has none of the selected steps, as its {name!r} "
+                    f"{extent_of(ends)}. Add its files for that period, or leave it out with drop "
+                    "(--drop)."
+                )
