@@ -101,7 +101,7 @@ clean:
 .peers/bench/.ready: $(BUILD_FILES)
 	$(BENCH_PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[xarray,dask]' \
-		cubed dynamic-chunks hidefix netCDF4 tensorstore zarrs
+		aiohttp cubed dynamic-chunks hidefix netCDF4 requests tensorstore 'virtualizarr[hdf]' zarrs
 	touch $@
 
 .peers/newest/.ready: $(BUILD_FILES)
