@@ -26,7 +26,7 @@ from chunkwright.planning.request import HDF5_CACHE_NBYTES
 from chunkwright.planning.variable import Variable
 from chunkwright.storage.locations import is_remote
 from chunkwright.views.options import SourceOptions
-from chunkwright.views.sources import find_sources, is_plain, source_tree
+from chunkwright.views.sources import find_sources, given_locations, is_plain, source_tree
 
 _TINY_NBYTES, _TINY_COUNT = 8 * KiB, 16
 _SMALL_FILE_NBYTES, _SMALL_FILE_COUNT = 128 * KiB, 1000
@@ -207,7 +207,7 @@ def inspect(source: Any, source_flags: Sequence[str] = (), **source_options: Any
         if is_plain(sources, options):
             naming = _Naming([tree.location], source_flags, tree.location)
         else:
-            given = [os.fspath(each) for each in (source if isinstance(source, list) else [source])]
+            given = given_locations(source, options)
             # Beside the sources, a copy could be matched by their pattern.
             naming = _Naming(given, source_flags, "cube" if len(sources) > 1 else "selection")
         entries = list(tree.walk(follow_links=options.follow_links))

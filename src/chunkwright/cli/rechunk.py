@@ -54,9 +54,10 @@ def run(arguments: argparse.Namespace) -> int:
     from chunkwright.copying import rechunk
 
     options = shape_options.options(arguments)
+    written = arguments.into or arguments.locations[-1], arguments.scratch
     keywords = {name: getattr(arguments, name) for name in _AS_GIVEN} | {
         "arrays": options.pop("arrays", None),
-        "plan_options": options | source_options.options(arguments),
+        "plan_options": options | source_options.options(arguments, written),
         "whole_process": True,
     }
     if arguments.into is not None:

@@ -9,6 +9,7 @@ import argparse
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from chunkwright.cli import source_options
 from chunkwright.cli.output import show
 
 
@@ -34,11 +35,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="clear another program's status flag even where there is no telling whether that "
         "program has ended, as on a network file system",
     )
+    source_options.configure_storage(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from chunkwright.formats.opening import recover
+    from chunkwright.storage.locations import location_of
 
-    actions = recover(arguments.file, force=arguments.force)
-    show(_Report(arguments.file, actions), as_json=arguments.json)
+    location = location_of(arguments.file, source_options.storage_options(arguments))
+    actions = recover(location, force=arguments.force)
+    show(_Report(location, actions), as_json=arguments.json)
     return 0

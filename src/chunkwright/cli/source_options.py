@@ -1,10 +1,17 @@
 """The options by which a command is told what to take from its sources, and how to combine them."""
 
 import argparse
+import re
+from collections.abc import Iterable
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypeAlias
 
 SOURCES = "HDF5 or netCDF files, Zarr stores, URLs or quoted patterns"
+
+_Written: TypeAlias = Iterable[str | None]
+_SECRET_SETTING = re.compile(
+    r"(?is)^([^=]*(?:key|secret|token|headers\.)[^=]*|[^=]*(?==.*[@?]))=.*"
+)
 
 
 def configure(parser: argparse.ArgumentParser, *, combining: bool = True) -> None:
@@ -16,6 +23,7 @@ def configure(parser: argparse.ArgumentParser, *, combining: bool = True) -> Non
     add("--sel", action="append", metavar="RANGES", help="such as time=1991..1992,lat=40..60")
     add("--isel", action="append", metavar="SLICES", help="by position, such as level=0:10:2")
     add("--follow-links", action="store_true", help="take in linked files and virtual arrays")
+    configure_storage(parser)
     if not combining:
         return
     add = parser.add_argument_group("how to combine the sources").add_argument
@@ -35,11 +43,39 @@ def configure(parser: argparse.ArgumentParser, *, combining: bool = True) -> Non
     add("--coord-tolerance", type=float, metavar="X", help="how far coordinates may differ")
 
 
-def options(arguments: argparse.Namespace) -> dict[str, Any]:
+def configure_storage(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("how to reach URLs").add_argument
+    add("--no-sign-request", action="store_true", help="read public buckets, with no login")
+    add(
+        "--storage-option",
+        action="append",
+        type=_setting,
+        metavar="[URL:]NAME=VALUE",
+        help="such as endpoint=https://HOST; with URL, only for what lies under it",
+    )
+
+
+def storage_options(arguments: argparse.Namespace, written: _Written = ()) -> dict[str, Any] | None:
+    """The settings of those flags. What is `written` keeps its login."""
+    given: dict[str, Any] = {}
+    if arguments.no_sign_request:
+        given["anonymous"] = True
+        given |= {place: {"anonymous": None} for place in written if place and "://" in place}
+    for setting in arguments.storage_option or ():
+        prefix, _, name = setting.partition("=")[0].rpartition(":")
+        holder = given.setdefault(prefix, {}) if prefix else given
+        if name.startswith("headers."):
+            holder, name = holder.setdefault("headers", {}), name.removeprefix("headers.")
+        holder[name.strip()] = setting.partition("=")[2]
+    return given or None
+
+
+def options(arguments: argparse.Namespace, written: _Written = ()) -> dict[str, Any]:
     """The keywords for `SourceOptions.take` or a public function, of the flags that were given."""
     from chunkwright.views.options import SourceOptions
 
     given = {each.name: getattr(arguments, each.name, None) for each in fields(SourceOptions)}
+    given["storage_options"] = storage_options(arguments, written)
     return {keyword: value for keyword, value in given.items() if value is not None}
 
 
@@ -51,8 +87,16 @@ def flags(arguments: argparse.Namespace) -> list[str]:
         if (value := getattr(arguments, action.dest, None)) is not None and value is not False:
             flag = action.option_strings[0]
             values = value if isinstance(value, list) else [value]
+            if action.type is _setting:
+                values = [_SECRET_SETTING.sub(r"\1=***", each) for each in values]
             words += [flag] if value is True else [f"{flag}={each}" for each in values]
     return words
+
+
+def _setting(text: str) -> str:
+    if "=" not in text:
+        raise argparse.ArgumentTypeError("write NAME=VALUE, such as region=eu-west-1")
+    return text
 
 
 def _names(text: str) -> list[str]:

@@ -122,7 +122,7 @@ def copy_each(
             "into (--into) copies each source by itself, and concat and stack make one copy of "
             "all. Leave out one or the other."
         )
-    folder = location_of(into)
+    folder = location_of(into, options.storage_options)
     pairs = mirrored(source, folder, suffix, options, overwrite=arguments["overwrite"])
     # What is wrong with the options is refused once, and not for every file. Zarr takes them all.
     common = copy_request(pairs[0].source, "any.zarr", **arguments | {"dry_run": True})
@@ -181,11 +181,11 @@ def copy_request(
     return CopyRequest(
         source if isinstance(source, Schema) else find_sources(source, options),
         options,
-        location_of(target),
+        location_of(target, options.storage_options),
         {"chunks": chunks, "shards": shards, **plan_options},
         arrays=[arrays] if isinstance(arrays, str) else arrays,
         compression="keep" if compression == "keep" else parse_compression(compression),
         memory_nbytes=None if memory is None else parse_size(memory, option="memory"),
-        scratch=None if scratch is None else location_of(scratch),
+        scratch=None if scratch is None else location_of(scratch, options.storage_options),
         **as_given,
     )

@@ -20,7 +20,7 @@ from chunkwright.errors import ClosedError, MissingObjectError, OptionError
 from chunkwright.model.messages import file_errors, suggestion
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import MiB, parse_size
-from chunkwright.storage.locations import is_remote, location_of
+from chunkwright.storage.locations import Place, StorageOptions, is_remote, location_of
 
 _H5PY_TUNING = re.compile(
     r"rdcc_\w+|min_\w+_keep|page_buf_size|libver|locking|swmr|backing_store|block_size"
@@ -74,7 +74,7 @@ class Dataset:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: Place,
         *,
         transform: Callable[[Any], Any] | None = None,
         keep_padding: Iterable[str] = (),
@@ -84,10 +84,11 @@ class Dataset:
         file_kwds: Mapping[str, Any] | None = None,
         memory: int | str = "256MiB",
         threads: int | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> None:
         check_cast(cast)
         check_file_kwds(file_kwds or {})
-        location = location_of(path)
+        location = location_of(path, storage_options)
         location = location if is_remote(location) else os.path.realpath(location)
         self._options = OpenOptions(location, "r", threads, parse_size(memory, option="memory"))
         self._session: TableSession | None = None

@@ -8,7 +8,7 @@ as taking it whole would.
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,9 @@ _RUN_NBYTES = 2**20
 _MOST_RUNS = 4096
 _CALL_NBYTES = 16 * 2**10
 """Reading past this many unwanted bytes takes as long as one more call."""
+_REQUEST_NBYTES = 128 * 2**10
+"""The same for one more request, among many that are sent together."""
+_ROUND_NBYTES = 8 * 2**20
 
 _UNIT_NBYTES = 64 * 2**10
 """What scattered reads take at a time."""
@@ -57,6 +60,9 @@ class StridedReader:
 
     def read(self, source: ByteSource, offset: int, out: Values, cores: int) -> None:
         """Fill `out` with the box whose first cell lies at `offset`."""
+        if source.remote and self._span_nbytes(out.shape) > _CALL_NBYTES:
+            self._read_remotely(source, offset, out)
+            return
         if (span := self._span_nbytes(out.shape)) <= _CALL_NBYTES or out.size == 1:
             self._read_run(source, offset, span, out)
             return
@@ -74,6 +80,19 @@ class StridedReader:
         longest = self._span_nbytes((cuts[0].stop, *out.shape[axis + 1 :]))
         Workers(cores if longest >= LONG_RUN_NBYTES else 1).each(read, runs)
 
+    def _read_remotely(self, source: ByteSource, offset: int, out: Values) -> None:
+        """Ask for many runs at a time, and read through longer gaps than on a disk."""
+        axis = min(range(out.ndim), key=lambda axis: self._cost(out.shape, axis, _REQUEST_NBYTES))
+        cuts = list(even_slices(out.shape[axis], max(_RUN_NBYTES // self._strides[axis], 1)))
+        longest = self._span_nbytes((cuts[0].stop, *out.shape[axis + 1 :]))
+        runs: Iterator[Any] = itertools.product(*map(range, out.shape[:axis]), cuts)
+        while some := list(itertools.islice(runs, min(_ROUND_NBYTES // longest + 1, _MOST_RUNS))):
+            starts = [offset + self.offset_of((*run[:-1], run[-1].start)) for run in some]
+            parts = [out[run] for run in some]
+            ranges = list(zip(starts, [self._span_nbytes(p.shape) for p in parts], strict=True))
+            for part, run in zip(parts, source.read_batch([(source, ranges)]), strict=True):
+                part[...] = np.ndarray(part.shape, out.dtype, run, strides=self._strides[axis:])
+
     def _read_short_runs(
         self, source: ByteSource, offset: int, span: int, out: Values, axis: int
     ) -> None:
@@ -89,11 +108,11 @@ class StridedReader:
             strides = (*packed, *self._strides[axis:])
             part[...] = np.ndarray(part.shape, out.dtype, runs, strides=strides)
 
-    def _cost(self, shape: Shape, axis: int) -> float:
+    def _cost(self, shape: Shape, axis: int, call_nbytes: int = _CALL_NBYTES) -> float:
         """Of one read for each index of the axes before `axis`."""
         if self._span_nbytes(shape[axis + 1 :]) > max(_RUN_NBYTES, self._itemsize):
             return math.inf
-        return math.prod(shape[:axis]) * (_CALL_NBYTES + self._span_nbytes(shape[axis:]))
+        return math.prod(shape[:axis]) * (call_nbytes + self._span_nbytes(shape[axis:]))
 
     def _span_nbytes(self, shape: Shape) -> int:
         """From the first byte to the last of a box that covers the trailing axes."""

@@ -1,7 +1,7 @@
 """`xarray.open_dataset(path, engine="chunkwright")`: xarray finds this through an entry point."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,8 +37,9 @@ class ChunkwrightBackend(BackendEntrypoint):
         decode_timedelta: Any = None,
         group: str | None = None,
         threads: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> xr.Dataset:
-        store = _DataStore(filename_or_obj, group or "/", threads)
+        store = _DataStore(filename_or_obj, group or "/", threads, storage_options)
         try:
             return StoreBackendEntrypoint().open_dataset(
                 store,
@@ -57,7 +58,7 @@ class ChunkwrightBackend(BackendEntrypoint):
     def open_groups_as_dict(
         self, filename_or_obj: Any, *, group: str | None = None, **options: Any
     ) -> dict[str, xr.Dataset]:
-        with cw.open(filename_or_obj) as file:
+        with cw.open(filename_or_obj, storage_options=options.get("storage_options")) as file:
             top = file[group or "/"].name
             paths = [each.path for each in _tree(file).walk(top) if each.kind == "group"]
         datasets = {}
@@ -80,10 +81,12 @@ def _tree(file: cw.File) -> Any:
 
 
 class _DataStore(AbstractDataStore):
-    def __init__(self, path: Any, group: str, threads: int | None) -> None:
-        from chunkwright.storage.locations import absolute, location_of
+    def __init__(self, path: Any, group: str, threads: int | None, storage_options: Any) -> None:
+        from chunkwright.storage.locations import absolute, is_remote, location_of
 
-        location = absolute(location_of(path))
+        location = absolute(location_of(path, storage_options))
+        # Left to itself, xarray would note the URL as it was given, with any secret in it.
+        self._source = {"source": str(location)} if is_remote(location) else {}
         # It reopens its file after a close or a pickle, and bounds how many are open.
         self._manager = CachingFileManager(cw.open, location, mode="r", kwargs={"threads": threads})
         self._group = group
@@ -107,7 +110,7 @@ class _DataStore(AbstractDataStore):
             return variables, {} if bare else dict(tree.attrs(node.name))
 
     def get_encoding(self) -> dict[str, Any]:
-        return {"unlimited_dims": self._unlimited}
+        return {"unlimited_dims": self._unlimited, **self._source}
 
     def close(self) -> None:
         self._manager.close()
@@ -127,7 +130,7 @@ class _DataStore(AbstractDataStore):
         text = spec.dtype.kind == "T" or (spec.dtype.metadata or {}).get("vlen") in (str, bytes)
         encoding = {
             "dtype": str if text else spec.dtype,
-            "source": tree.location,
+            "source": str(tree.location),
             "original_shape": spec.shape,
             **_storage_encoding(spec, dims),
         }

@@ -1,7 +1,6 @@
 """Read a log, finished or not, as lazy columns."""
 
 import math
-import os
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -19,7 +18,7 @@ from chunkwright.model.grid import Box, slab
 from chunkwright.model.messages import suggestion
 from chunkwright.model.tree import join
 from chunkwright.model.types import Shape, Values
-from chunkwright.storage.locations import location_of
+from chunkwright.storage.locations import Place, StorageOptions, location_of
 
 _POLL_SECONDS = 0.05
 
@@ -147,13 +146,15 @@ def _decoded(text: str | bytes) -> str:
     return text if isinstance(text, str) else text.decode(errors="backslashreplace")
 
 
-def read_log(path: str | os.PathLike[str], *, group: str | None = None) -> "LogReader":
+def read_log(
+    path: Place, *, group: str | None = None, storage_options: StorageOptions | None = None
+) -> "LogReader":
     """The columns of a log of ours or of HOOMD-blue's, by names such as "atoms/position".
 
     `group` is needed only to choose among several logs in one file.
     """
     wanted = None if group is None else log_layout.group_path(group)
-    session = Session(OpenOptions(location_of(path)))
+    session = Session(OpenOptions(location_of(path, storage_options)))
     try:
         found = session.reading(lambda: log_layout.find_log(session.tree, wanted))
         return LogReader(LogState(session, found))

@@ -77,12 +77,17 @@ def file_identity(status: os.stat_result) -> Hashable:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
+_turns: "weakref.WeakValueDictionary[int, threading.RLock]" = weakref.WeakValueDictionary()
+"""By the `id` of a file object: the lock that all of its readers share."""
+process.after_fork(_turns.clear)
+
+
 class FileObject(ByteSource):
     """Threads take turns at the position of `stream`, which stays its caller's to close."""
 
     def __init__(self, stream: IO[bytes], location: str) -> None:
         self.location, self._stream = location, stream
-        self._owner, self._lock = process.Owner(), threading.Lock()
+        self._owner, self._lock = process.Owner(), _turns.setdefault(id(stream), threading.RLock())
         with self._turn():
             stream.seek(0, os.SEEK_END)
             self._nbytes = stream.tell()
@@ -110,7 +115,7 @@ class FileObject(ByteSource):
     @contextmanager
     def _turn(self) -> Iterator[None]:
         # A forked child shares the position of a real file, but not the lock.
-        if not self._owner.is_current or self._stream.closed:
+        if not self._owner.is_current or getattr(self._stream, "closed", False):
             raise ClosedError(
                 f"{self.location!r} was closed, or belongs to another process. Open it again."
             )

@@ -1,7 +1,7 @@
 """Read the chunks of a map, with neighbours coalesced into one range."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -20,12 +20,8 @@ _SPARE_NBYTES = MiB
 """Gaps take memory too, so together they may be only this much larger than the chunks."""
 
 REQUESTS_IN_FLIGHT = 16
-_PIECE_NBYTES = 2 * MiB
+_PIECE_NBYTES = MiB
 """A request this long is worth a connection of its own."""
-_WAVE_NBYTES = REQUESTS_IN_FLIGHT * _PIECE_NBYTES
-
-_Request: TypeAlias = tuple[int, int, Range]
-"""The first of the sorted ranges that a request covers, their end, and its own range."""
 
 _Run: TypeAlias = tuple[int, int, int, Range]
 """One read: the first of the sorted ranges that it covers and their end, its source, its range."""
@@ -76,59 +72,25 @@ def _coalesce(owners: Values, starts: Values, stops: Values, gap_nbytes: int) ->
 
 
 def read_together(source: ByteSource, ranges: Sequence[Range]) -> list[Buffer]:
-    """Read ranges of a remote source, none of them empty, in as few rounds of requests as pay.
+    """Read ranges of a remote source, none of them empty, in one round of requests.
 
-    Too many for one round are merged across their smallest gaps. A long one goes in pieces, as
-    several connections are quicker than one.
+    Neighbours are coalesced. A long range goes in pieces, as several connections outrun one.
     """
     if not ranges:
         return []
-    if len(ranges) == 1 and ranges[0][1] < 2 * _PIECE_NBYTES:
-        return [source.read(*ranges[0])]
-    order = sorted(range(len(ranges)), key=ranges.__getitem__)
+    spans = np.array(ranges, np.int64)
+    rows = np.argsort(spans[:, 0])
+    starts = spans[rows, 0]
+    runs = _coalesce(np.zeros_like(starts), starts, starts + spans[rows, 1], _LOCAL_GAP_NBYTES)
+    pieces = [_pieces(*span) for *_, span in runs]
+    replies = iter(source.read_batch([(source, list(itertools.chain(*pieces)))]))
     parts: list[Buffer] = [b""] * len(ranges)
-    for wave in _waves(_requests([ranges[place] for place in order])):
-        pieces = [_pieces(*span) for _, _, span in wave]
-        replies = iter(source.read_batch([(source, list(itertools.chain(*pieces)))]))
-        for (first, end, (base, nbytes)), some in zip(wave, pieces, strict=True):
-            cuts = list(itertools.islice(replies, len(some)))
-            whole = memoryview(cuts[0] if len(cuts) == 1 else b"".join(cuts))
-            places = order[first:end]
-            # A view would keep the gaps in memory too.
-            is_sparse = 2 * sum(ranges[place][1] for place in places) < nbytes
-            for place in places:
-                part = whole[ranges[place][0] - base :][: ranges[place][1]]
-                parts[place] = bytes(part) if is_sparse else part
+    for (first, end, _, (base, _)), some in zip(runs, pieces, strict=True):
+        cuts = list(itertools.islice(replies, len(some)))
+        whole = memoryview(cuts[0] if len(cuts) == 1 else b"".join(cuts))
+        for row in rows[first:end].tolist():
+            parts[row] = whole[ranges[row][0] - base :][: ranges[row][1]]
     return parts
-
-
-def _requests(ranges: Sequence[Range]) -> list[_Request]:
-    """Group sorted ranges."""
-    gaps = sorted(b - a - nbytes for (a, nbytes), (b, _) in itertools.pairwise(ranges))
-    needed = gaps[-REQUESTS_IN_FLIGHT] if len(gaps) >= REQUESTS_IN_FLIGHT else 0
-    gap_nbytes = min(max(needed, _LOCAL_GAP_NBYTES), _REMOTE_GAP_NBYTES)
-    requests: list[_Request] = []
-    for place, (offset, nbytes) in enumerate(ranges):
-        if requests:
-            first, _, (base, so_far) = requests[-1]
-            if offset - base - so_far <= gap_nbytes and offset + nbytes - base <= _PIECE_NBYTES:
-                requests[-1] = first, place + 1, (base, max(so_far, offset + nbytes - base))
-                continue
-        requests.append((place, place + 1, (offset, nbytes)))
-    return requests
-
-
-def _waves(requests: Sequence[_Request]) -> Iterator[list[_Request]]:
-    """Requests that are sent together. The gaps that they read through take memory meanwhile."""
-    wave: list[_Request] = []
-    nbytes = 0
-    for request in requests:
-        if wave and nbytes + request[2][1] > _WAVE_NBYTES:
-            yield wave
-            wave, nbytes = [], 0
-        wave.append(request)
-        nbytes += request[2][1]
-    yield wave
 
 
 def _pieces(offset: int, nbytes: int) -> list[Range]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.model.messages import suggestion
+from chunkwright.storage.locations import StorageOptions
 
 Overlap: TypeAlias = Literal["refuse", "first", "last", "keep"]
 Varying: TypeAlias = Literal["refuse", "first", "repeat"]
@@ -28,6 +29,7 @@ class SourceOptions:
     varying: Varying = "refuse"
     coord_tolerance: float = 0.0
     follow_links: bool = False
+    storage_options: StorageOptions | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name, choices in (("overlap", get_args(Overlap)), ("varying", get_args(Varying))):

@@ -15,7 +15,7 @@ from chunkwright.errors import BusyError, Error, MissingFileError, OptionError, 
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
-from chunkwright.storage.locations import absolute, is_remote, location_of
+from chunkwright.storage.locations import Url, absolute, is_file_object, is_remote, location_of
 from chunkwright.storage.stamps import Stamps
 from chunkwright.views.options import SourceOptions
 
@@ -73,10 +73,9 @@ def source_locations(source: Any, options: SourceOptions) -> list[str]:
             f"cannot copy from a {type(source).__name__}. Give the path of its file, or store "
             "its values with create_array(name, data=..., chunks=...)."
         )
-    single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
     locations = []
-    for location in map(location_of, [source] if single else source):
-        if is_remote(location) or os.path.lexists(location) or not glob.has_magic(location):
+    for location in given_locations(source, options):
+        if not _is_pattern(location):
             locations.append(location)
         elif matches := _matches(location):
             locations += matches
@@ -87,8 +86,25 @@ def source_locations(source: Any, options: SourceOptions) -> list[str]:
     return locations
 
 
+def given_locations(source: Any, options: SourceOptions) -> list[str]:
+    """One or several places as a user gave them, with their patterns not yet expanded."""
+    single = isinstance(source, str | bytes | os.PathLike) or is_file_object(source)
+    places = source if isinstance(source, Iterable) and not single else [source]
+    return [location_of(each, options.storage_options) for each in places]
+
+
+def _is_pattern(location: str) -> bool:
+    if isinstance(location, Url):
+        return not location.is_web and glob.has_magic(location.path)
+    return not (is_remote(location) or os.path.lexists(location)) and glob.has_magic(location)
+
+
 def _matches(pattern: str) -> list[str]:
     """Expand a pattern. Below "**", a file counts once, though links to folders lead to it too."""
+    if isinstance(pattern, Url):
+        from chunkwright.storage.remote import patterns
+
+        return patterns.matches(pattern)
     matches = sorted(glob.glob(pattern, recursive=True))
     if "**" not in pattern:
         return matches
@@ -214,9 +230,9 @@ def _combined(parts: Sequence[Tree], options: SourceOptions, target_format: Form
 
 def _stamped(locations: list[str]) -> Stamps:
     inputs = Stamps()
-    for location in locations:
+    for location in (each for each in locations if not is_remote(each)):
         if not os.path.isfile(location) or os.path.exists(journal_path(os.path.realpath(location))):
             # Opening finishes a dead writer's commit, which must not pass for a later change.
             open_tree(location).close()
-        inputs.add([absolute(location)])
+    inputs.add(map(absolute, locations))
     return inputs

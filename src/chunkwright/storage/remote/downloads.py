@@ -9,15 +9,14 @@ import os
 import re
 import tempfile
 import threading
-import warnings
 from collections import OrderedDict
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
-from chunkwright.errors import ChunkwrightWarning
 from chunkwright.model.bytes import Range
-from chunkwright.model.messages import file_errors
+from chunkwright.model.messages import file_errors, warn
 from chunkwright.model.units import MiB
 from chunkwright.storage.file import LocalFile
 from chunkwright.storage.keys import Excerpt, clipped
@@ -53,37 +52,56 @@ class Downloads:
                 self._copies[location] = download(location)
                 if len(self._copies) > _KEPT_COPIES:
                     self._copies.popitem(last=False)
-            copy, digest = self._copies[location]
-        return Excerpt([copy.read(*clipped(wanted, copy.nbytes))], copy.nbytes, digest)
+            copy, tag = self._copies[location]
+        return Excerpt([copy.read(*clipped(wanted, copy.nbytes))], copy.nbytes, (tag, copy.nbytes))
 
 
 def download(location: str, limit: float = math.inf) -> tuple[LocalFile, str]:
-    """A copy, which stops once it has passed `limit` bytes, and its digest.
+    """A copy, which stops once it has passed `limit` bytes, and its tag or else a digest."""
+    digest, nbytes = hashlib.sha256(), 0
+    with _reply(location) as reply, tempfile.TemporaryFile() as file:
+        while nbytes <= limit and (block := reply.read(MiB)):
+            with file_errors(f"keep a copy of {location!r} in {tempfile.gettempdir()!r}"):
+                file.write(block)
+                file.flush()
+            digest.update(block)
+            if nbytes <= _QUIET_NBYTES < nbytes + len(block):
+                warn(
+                    f"the server of {location!r} does not serve ranges, so all of the file is "
+                    "being downloaded. To read it more than once, keep a copy of your own."
+                )
+            nbytes += len(block)
+        if reply.length and nbytes <= limit:
+            raise OSError("the reply was cut short")
+        return LocalFile(os.dup(file.fileno()), location), _tag(reply) or digest.hexdigest()
 
-    Failures are worded as obstore's, which the retries understand.
-    """
+
+def served_version(location: str) -> tuple[str, int]:
+    """An object's tag and size as far as the server tells them, or else "" and -1."""
+    with _reply(location) as reply:
+        return _tag(reply), int(reply.headers["Content-Length"] or -1)
+
+
+def _tag(reply: Any) -> str:
+    """As a reply with a range would have it. Some caches ignore ranges only now and then."""
+    from email.utils import parsedate_to_datetime
+
+    # A file that is made for each request has no size, and a new time with each.
+    if not reply.headers["ETag"] and reply.headers["Content-Length"]:
+        with suppress(ValueError):
+            return str(parsedate_to_datetime(reply.headers["Last-Modified"]))
+    return reply.headers["ETag"] or ""
+
+
+@contextmanager
+def _reply(location: str) -> Iterator[Any]:
+    """Failures are worded as obstore's, which the retries understand."""
     from http.client import HTTPException
     from urllib.error import HTTPError, URLError
 
-    url, digest, nbytes = url_of(location), hashlib.sha256(), 0
     try:
-        with closing(_get(url)) as reply, tempfile.TemporaryFile() as file:
-            while nbytes <= limit and (block := reply.read(MiB)):
-                with file_errors(f"keep a copy of {url!r} in {tempfile.gettempdir()!r}"):
-                    file.write(block)
-                    file.flush()
-                digest.update(block)
-                if nbytes <= _QUIET_NBYTES < nbytes + len(block):
-                    warnings.warn(
-                        f"the server of {url!r} does not serve ranges, so all of the file is "
-                        "being downloaded. To read it more than once, keep a copy of your own.",
-                        ChunkwrightWarning,
-                        stacklevel=2,
-                    )
-                nbytes += len(block)
-            if reply.length and nbytes <= limit:
-                raise OSError("the reply was cut short")
-            return LocalFile(os.dup(file.fileno()), url), digest.hexdigest()
+        with _get(url_of(location)) as reply:
+            yield reply
     except HTTPError as error:
         with error:
             kind = FileNotFoundError if error.code == 404 else OSError
