@@ -155,7 +155,7 @@ def test_an_unknown_codec_takes_the_library_route_and_is_kept(tmp_path):
     filters = [numcodecs.Delta("i4")]
     zarr.create_array(tmp_path / "a", data=VALUES, zarr_format=2, filters=filters, order="F")
     with opened(tmp_path / "a") as tree, opened(tmp_path / "b", "x", zarr_format=2) as target:
-        assert tree.describe("/")[3:] == ("library", "the codec 'delta' is left to zarr-python")
+        assert tree.describe("/")[3:5] == ("library", "the codec 'delta' is left to zarr-python")
         target.create_array("/", replace(tree.spec("/"), chunks=(5, 5)))
         write(target, "/", read(tree, "/"))
     copy = stock_array(tmp_path / "b")

@@ -7,7 +7,6 @@ from typing import Any
 
 from chunkwright.errors import ExistsError
 from chunkwright.model.transaction import Snapshot, Transaction
-from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import KeyStore
 
 
@@ -41,7 +40,7 @@ class StoreFormat(ABC):
         """Whether that metadata can be parsed."""
 
     @abstractmethod
-    def check_deletable(self, store: Folder, folder: str) -> None:
+    def check_deletable(self, store: KeyStore, folder: str) -> None:
         """Raise if `folder` holds a file that is no part of the format, and would be lost."""
 
     def foreign(self, location: str) -> ExistsError:
@@ -74,6 +73,9 @@ class StoreTransaction(Transaction, OpenStore):
 
     metadata: Mapping[str, bytes] = {}
     """What the next commit writes last, by key. A participant sets it before each commit."""
+
+    def declare(self, documents: Mapping[str, bytes]) -> None:
+        """Tell a `nodes_only` store of an array and its groups, before any of its chunks."""
 
     def check_writable(self) -> None:
         """Raise if the store can take no more changes."""

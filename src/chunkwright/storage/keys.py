@@ -50,6 +50,8 @@ class KeyStore(ABC):
     remote: bool = False
     can_list: bool = True
     """A web server cannot: its keys must be known."""
+    nodes_only: bool = False
+    """Like Icechunk, it parses metadata, and takes a chunk only for an array that it knows of."""
 
     @property
     def ignores_case(self) -> bool:
@@ -62,6 +64,10 @@ class KeyStore(ABC):
 
     def get_many(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
         return [self.get(key, limit) for key in keys]
+
+    def get_documents(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
+        """As `get_many`, for values so small that far more of them may be in flight."""
+        return self.get_many(keys, limit)
 
     @abstractmethod
     def excerpt(self, key: str, ranges: Sequence[Range]) -> Excerpt | None:
@@ -86,6 +92,10 @@ class KeyStore(ABC):
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
         """Every key at any depth in `folder`, with the size of its value, in no set order."""
 
+    def keys(self, folder: str) -> Iterator[str]:
+        """As `sizes`, for stores in which a size costs a request of its own."""
+        return (key for key, _ in self.sizes(folder))
+
     def states(self, folder: str) -> Iterator[tuple[str, int, str]]:
         """As `sizes`, with text that differs once a value has been replaced."""
         for key, nbytes in self.sizes(folder):
@@ -102,7 +112,7 @@ class KeyStore(ABC):
 
     def is_nested(self, folder: str) -> bool:
         """Whether the numbered keys in `folder` lie in numbered folders. Any one of them tells."""
-        names = (key.removeprefix(under(folder)) for key, _ in self.sizes(folder))
+        names = (key.removeprefix(under(folder)) for key in self.keys(folder))
         numbered = (name for name in names if re.fullmatch(r"[0-9]+([./][0-9]+)+", name))
         return "/" in next(numbered, "")
 

@@ -59,6 +59,9 @@ class KeyedChunks(ChunkBacking):
     def stored(self) -> Coords:
         return self._keys.stored(self._store, self.layout.grid.counts)
 
+    def stored_count(self) -> int:
+        return len(self.stored()) if self._store.can_list else self.layout.grid.count
+
     def _named(self, coords: Coords) -> list[str]:
         return list(map(self._keys.key, coords.tolist()))
 
@@ -175,6 +178,8 @@ class ShardedChunks(KeyedChunks):
         return np.concatenate([np.empty((0, len(self.layout.shape)), np.int64), *found])
 
     def stored_count(self) -> int:
+        if not self._store.can_list:
+            return self.layout.grid.count  # Counting would ask for every shard that might exist.
         return sum(int(np.count_nonzero(present)) for _, present in self._presence())
 
     def _presence(self) -> Iterator[tuple[Coords, NDArray[np.bool_]]]:

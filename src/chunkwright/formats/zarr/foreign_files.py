@@ -9,7 +9,7 @@ from chunkwright.errors import Error, ExistsError, UnsupportedError
 from chunkwright.formats.zarr.catalog import format_at, read_nodes
 from chunkwright.formats.zarr.metadata import ArrayMeta
 from chunkwright.formats.zarr.names import METADATA_NAMES, is_metadata
-from chunkwright.formats.zarr.routes import array_meta
+from chunkwright.formats.zarr.routes import array_meta, with_true_keys
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.units import MiB
 from chunkwright.storage.folder import Folder
@@ -59,9 +59,9 @@ def require_no_foreign_files(
             )
 
 
-def require_deletable(store: Folder, folder: str) -> None:
+def require_deletable(store: KeyStore, folder: str) -> None:
     """Refuse to delete the node at `folder` if a file in it would be lost."""
-    if os.path.islink(store.path(folder)):
+    if isinstance(store, Folder) and os.path.islink(store.path(folder)):
         return  # Only the link goes.
     for key in _strays(store, folder):
         if not _LITTER.search(key):
@@ -79,8 +79,9 @@ def _strays(store: KeyStore, top: str) -> Iterator[str]:
         try:
             zarr_format = format_at(store, folder)
             node = read_nodes(store, [folder], zarr_format)[0] if zarr_format else None
-            is_array = node is not None and node.kind == "array"
-            meta = array_meta(store, folder, node, folder) if node and is_array else None
+            meta = None
+            if node is not None and node.kind == "array":
+                meta = with_true_keys(store, array_meta(folder, node, folder))
         except Error:
             # A damaged store may be replaced, so here names alone must tell.
             names = ((key, key.rpartition("/")[2]) for key in keys)

@@ -1,11 +1,13 @@
 """The library route: zarr-python decodes, while the bytes still pass through our key store."""
 
+import asyncio
 import contextlib
 import copy
 import functools
 import threading
 import warnings
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from chunkwright.model.types import Coords, Values
 from chunkwright.storage.keys import KeyStore, ReplacedError, under
 
 _ANY_NBYTES = 2**62
+_REQUESTS_AT_ONCE = 16
 _opening = threading.Lock()
 
 _HEAD_NBYTES = 18
@@ -140,6 +143,13 @@ class _Adapter(Store):
     def __init__(self, store: KeyStore, only_key: str | None) -> None:
         super().__init__()
         self._store, self._only_key = store, only_key
+        self._pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE) if store.remote else None
+
+    async def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Wait for a remote store off zarr-python's one loop, which that store may need too."""
+        if self._pool is None:
+            return method(*arguments)
+        return await asyncio.wrap_future(self._pool.submit(method, *arguments))
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -147,14 +157,14 @@ class _Adapter(Store):
     async def get(self, key: str, prototype: Any, byte_range: ByteRequest | None = None) -> Any:
         key = self._only_key or key
         if byte_range is None or isinstance(byte_range, OffsetByteRequest):
-            value = self._store.get(key, _ANY_NBYTES)
+            value = await self._call(self._store.get, key, _ANY_NBYTES)
             value = value and value[byte_range.offset if byte_range else 0 :]
         else:
             if isinstance(byte_range, RangeByteRequest):
                 wanted = byte_range.start, byte_range.end - byte_range.start
             else:
                 wanted = -byte_range.suffix, byte_range.suffix
-            excerpt = self._store.excerpt(key, [wanted])
+            excerpt = await self._call(self._store.excerpt, key, [wanted])
             value = None if excerpt is None else excerpt.parts[0]
         return None if value is None else prototype.buffer.from_bytes(value)
 
@@ -164,13 +174,13 @@ class _Adapter(Store):
         return [await self.get(key, prototype, wanted) for key, wanted in key_ranges]
 
     async def exists(self, key: str) -> bool:
-        return self._store.source(self._only_key or key) is not None
+        return await self._call(self._store.source, self._only_key or key) is not None
 
     async def set(self, key: str, value: Any) -> None:
-        self._store.put(self._only_key or key, [value.to_bytes()])
+        await self._call(self._store.put, self._only_key or key, [value.to_bytes()])
 
     async def delete(self, key: str) -> None:
-        self._store.put(self._only_key or key, None)
+        await self._call(self._store.put, self._only_key or key, None)
 
     def list_prefix(self, prefix: str = "") -> AsyncIterator[str]:
         raise NotImplementedError("an open array lists nothing")

@@ -86,7 +86,13 @@ class ChunkKeys:
                 yield coord, nbytes
 
     def stored(self, store: KeyStore, counts: Shape) -> Coords:
-        """The stored positions inside a grid of `counts`, in row-major order."""
-        found = sorted(coord for coord, _ in self.sizes(store, len(counts)))
+        """The stored positions inside a grid of `counts`, in row-major order.
+
+        In a store that cannot list, any of them may be.
+        """
+        if not store.can_list:
+            return np.argwhere(np.ones(counts, bool))
+        named = (self.coord(key, len(counts)) for key in store.keys(self.folder))
+        found = sorted(coord for coord in named if coord is not None)
         coords = np.array(found, np.int64).reshape(len(found), len(counts))
         return coords[(coords < np.array(counts, np.int64)).all(axis=1)]

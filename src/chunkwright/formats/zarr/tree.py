@@ -108,7 +108,8 @@ class ZarrTree(Tree, Participant):
         return copy.deepcopy({name: value for name, value in node.attrs.items() if name != hidden})
 
     def spec(self, path: str) -> ArraySpec:
-        node, meta = self._node(path), self._meta(path)
+        # Hundreds of remote arrays must not each cost a listing.
+        node, meta = self._node(path), self._meta(path, keyed=not self._open().store.remote)
         nothing = (None,) * len(meta.shape)
         listed = node.document.get("dimension_names"), node.attrs.get(_DIMS)
         dims = _listed_dims(node, listed[0]) or _listed_dims(node, listed[1])
@@ -134,6 +135,7 @@ class ZarrTree(Tree, Participant):
         return node.description
 
     def backing(self, path: str, *, library: bool = False) -> Backing:
+        self._declare(path)
         return routes.open_backing(self._open().store, self._meta(path), library=library)
 
     def set_attr(self, path: str, name: str, value: Any) -> None:
@@ -192,6 +194,7 @@ class ZarrTree(Tree, Participant):
         self._add(path, ZarrNode("array", node.document, copy.deepcopy(node.attrs)))
         # One array that it cannot parse makes zarr-python refuse a whole consolidated group.
         catalog.consolidate_new = False
+        self._declare(path)
         store, folder = source._open().store, source._folder(path)
         for key, _ in store.sizes(folder):
             name = key.removeprefix(under(folder))
@@ -232,7 +235,7 @@ class ZarrTree(Tree, Participant):
             document = meta.document | {"shape": [int(length) for length in shape]}
             parse_array(document, catalog.zarr_format, "", meta.label)  # It checks the limits.
             blank_margin(catalog.store, meta, shape)
-            node.document, node.meta = document, None
+            node.document, node.meta, node.keyed = document, None, None
             catalog.put(self._folder(path), node)
 
     def delete(self, path: str) -> None:
@@ -299,11 +302,16 @@ class ZarrTree(Tree, Participant):
             check_distinct(name, self.children(parent), self._label(path))
         catalog.put(folder, node)
 
+    def _declare(self, path: str) -> None:
+        if self._transaction and (catalog := self._open()).store.nodes_only:
+            self._transaction.declare(catalog.lineage(self._folder(path)))
+
     def _strays(self, path: str) -> Iterator[tuple[str, Iterable[tuple[str, int]]]]:
         catalog, folder = self._open(), self._folder(path)
         if self.kind(path) == "group":
             yield from catalog.strays(folder)
-        elif self.describe(path).route != "unreadable":  # `carry` takes all that those hold.
+        # `carry` takes all that an unreadable array holds.
+        elif catalog.store.can_list and self.describe(path).route != "unreadable":
             for key, nbytes in sorted(foreign_files(catalog.store, self._meta(path))):
                 yield key.removeprefix(under(folder)), [(key, nbytes)]
 
@@ -319,15 +327,15 @@ class ZarrTree(Tree, Participant):
             raise MissingObjectError(f"there is no {self._label(path)}.")
         return node
 
-    def _meta(self, path: str) -> ArrayMeta:
+    def _meta(self, path: str, *, keyed: bool = True) -> ArrayMeta:
         node = self._node(path)
         if node.kind != "array":
             raise MissingObjectError(f"{self._label(path)} is a group, not an array.")
         if node.meta is None:
-            node.meta = routes.array_meta(
-                self._open().store, self._folder(path), node, self._label(path)
-            )
-        return node.meta
+            node.meta = routes.array_meta(self._folder(path), node, self._label(path))
+        if keyed and node.keyed is None:
+            node.keyed = routes.with_true_keys(self._open().store, node.meta)
+        return node.keyed if keyed and node.keyed else node.meta
 
 
 def _listed_dims(node: ZarrNode, names: Any) -> tuple[str | None, ...] | None:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+_DOCUMENTS_IN_FLIGHT = 128
 _PAGE = 1000
 _PART_NBYTES = 16 * 2**20
 _LARGEST_COPY_NBYTES = 5 * 2**30
@@ -94,13 +95,18 @@ class Bucket(KeyStore):
                 return copy.read(0, copy.nbytes), digest
             meta = reply.meta
             self._check_size(key, meta["size"], limit)
-            return memoryview(reply.bytes()), meta["e_tag"]
+            return memoryview(reply.bytes()), meta[self._tag_name]
 
         return self._read(key, fetch)
 
     @relayed
     def get_many(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
         return self._together(lambda key: self.get(key, limit), keys)
+
+    @relayed
+    def get_documents(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
+        with ThreadPoolExecutor(_DOCUMENTS_IN_FLIGHT, "chunkwright-documents") as pool:
+            return self._together(lambda key: self.get(key, limit), keys, pool)
 
     def excerpt(self, key: str, ranges: Sequence[Range]) -> Excerpt | None:
         return self.excerpts([(key, ranges)])[0]
@@ -164,7 +170,7 @@ class Bucket(KeyStore):
             from obstore.exceptions import AlreadyExistsError, PreconditionError
 
             try:
-                client.put(self._path(key), value, mode={"e_tag": tag} if tag else "create")
+                client.put(self._path(key), value, mode={self._tag_name: tag} if tag else "create")
             except (AlreadyExistsError, PreconditionError):
                 return False
             except Exception as error:
@@ -184,8 +190,11 @@ class Bucket(KeyStore):
     def delete(self, keys: Iterable[str]) -> None:
         remaining = iter(keys)
         while page := list(itertools.islice(remaining, _PAGE)):
-            paths = [self._path(key) for key in page]
-            self._request("delete", page[0], operator.methodcaller("delete", paths), "long")
+            if self.location.scheme == "s3":
+                paths = [self._path(key) for key in page]
+                self._request("delete", page[0], operator.methodcaller("delete", paths), "long")
+            else:
+                self._together(self._delete_one, page)
 
     def clear(self, folder: str) -> None:
         self.delete(key for key, _ in self.sizes(folder))
@@ -208,6 +217,15 @@ class Bucket(KeyStore):
     def check_readable(self, keys: Iterable[str]) -> None:
         """Raise if a value is archived or forbidden, which a listing does not show."""
         self._in_pages(lambda key: self._range(key, (0, 1)), keys)
+
+    def _delete_one(self, key: str) -> None:
+        """Google and Azure call an absent key an error, at which a batch would stop."""
+
+        def send(client: Any) -> None:
+            with suppress(FileNotFoundError):
+                client.delete(self._path(key))
+
+        self._request("delete", key, send)
 
     def _copy_in_parts(self, origin: str, key: str, nbytes: int) -> None:
         def ask(method: str, verb: str = "write", **arguments: Any) -> Any:
@@ -283,7 +301,12 @@ class Bucket(KeyStore):
         parts = [reply.parts[0] for reply in replies if reply]
         return replies[0]._replace(parts=parts) if replies[0] else None
 
-    def _together(self, call: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    def _together(
+        self,
+        call: Callable[[_Item], _Result],
+        items: Sequence[_Item],
+        pool: ThreadPoolExecutor | None = None,
+    ) -> list[_Result]:
         if len(items) < 2:
             return [call(item) for item in items]
         called_off = threading.Event()
@@ -292,7 +315,7 @@ class Bucket(KeyStore):
             _called_off.set(called_off)
             return call(item)
 
-        futures = [self._pool.submit(work, item) for item in items]
+        futures = [(pool or self._pool).submit(work, item) for item in items]
         try:
             for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                 future.result()
@@ -320,6 +343,11 @@ class Bucket(KeyStore):
     @property
     def _connection(self) -> "Connection":
         return self._route[0]
+
+    @property
+    def _tag_name(self) -> str:
+        """Google's conditions are on an object's generation, and not on its ETag."""
+        return "version" if self.location.scheme == "gs" else "e_tag"
 
     @property
     def _prefix(self) -> str:
