@@ -29,6 +29,7 @@ from chunkwright.model.types import Cell, Coords, Values
 from chunkwright.model.units import KiB, MiB, format_size
 from chunkwright.planning.footprint import batch_count
 from chunkwright.planning.strategy import Strategy, choose_strategy
+from chunkwright.storage.locations import is_remote
 
 _PIECE_NBYTES = MiB
 _SMALL_NBYTES = 256 * KiB
@@ -88,7 +89,9 @@ def _strategy(
     """Plan the comparison as a copy, whose room for encoding serves to decode the second array."""
     job = replace(transfer.job(spillable=True), identical=False)
     job = job if stored is None else replace(job, stored=stored)
-    if not os.access(budget.scratch, os.W_OK) or disk_usage(budget.scratch).free < 2 * job.nbytes:
+    if is_remote(budget.scratch):
+        job = replace(job, remote_scratch=True)
+    elif not os.access(budget.scratch, os.W_OK) or disk_usage(budget.scratch).free < 2 * job.nbytes:
         job = replace(job, spillable=False)
     return choose_strategy(
         job, budget.nbytes, threads, held_nbytes=budget.held_nbytes, verb="compare"

@@ -25,14 +25,15 @@ from chunkwright.copying.tasks import (
     move_block,
     spill_block,
 )
-from chunkwright.engine.transfer import Advance, Transfer
+from chunkwright.engine.transfer import Advance, Transfer, batch_nbytes
 from chunkwright.errors import FileError, MissingDependencyError, WrongTypeError
 from chunkwright.model.backing import Backing, ChunkBacking, FlatBacking
 from chunkwright.model.grid import Grid
 from chunkwright.model.messages import warn
 from chunkwright.model.tree import Tree
 from chunkwright.planning.strategy import Strategy
-from chunkwright.storage.scratch import check_room
+from chunkwright.storage.locations import absolute, is_remote
+from chunkwright.storage.scratch import ScratchObjects, check_room, new_scratch
 from chunkwright.system.resources import default_budget
 
 _TASKS_PER_WORKER = 3
@@ -77,7 +78,7 @@ def _worker_resources(client: Any, request: CopyRequest) -> Resources:
     # Dask starts to pause a worker at 80% of its limit, and the worker itself needs room.
     limits = [worker["memory_limit"] // 2 or default_budget() // len(workers) for worker in workers]
     threads = request.threads or min(worker["nthreads"] for worker in workers)
-    scratch = request.scratch_folder and os.path.abspath(request.scratch_folder)
+    scratch = request.scratch_folder and absolute(request.scratch_folder)
     return Resources(request.memory_nbytes or min(limits), 0, threads, scratch, len(workers))
 
 
@@ -106,16 +107,21 @@ class Cluster:
         transfer: Transfer,
         strategy: Strategy,
         advance: Advance,
+        *,
+        returned: bool,
     ) -> None:
-        """Move one array, whose source each worker opens in `origin` with `opener`."""
+        """Move one array, whose source each worker opens in `origin` with `opener`.
+
+        With `returned`, workers send back their encoded chunks, and this process stores them.
+        """
         recipe = SourceRecipe(origin, opener, transfer.source.layout)
         target, writer = transfer.target.backing, None
         assert not isinstance(target, FlatBacking)
-        if not target.concurrent_stores:
+        if returned:
             assert isinstance(target, ChunkBacking)
             writer, target = target, Outbox(target.label, target.layout, target.pipeline)
         count, blocks = transfer.blocks(strategy.block)
-        with self._scratch_file(strategy) as scratch:
+        with self._scratch(strategy, transfer.source.layout.dtype.itemsize) as scratch:
             assignment = Assignment(recipe, target, strategy, scratch, transfer.target.omits_fill)
             share = 1.0
             if strategy.read_block is not None:
@@ -191,12 +197,18 @@ class Cluster:
             client.run(halt, assignment.name, on_error="ignore")
 
     @contextmanager
-    def _scratch_file(self, strategy: Strategy) -> Iterator[str | None]:
-        if strategy.read_block is None or self.resources.scratch is None:
+    def _scratch(self, strategy: Strategy, itemsize: int) -> Iterator[str | ScratchObjects | None]:
+        if strategy.read_block is None or (place := self.resources.scratch) is None:
             yield None
             return
-        check_room(self.resources.scratch, strategy.scratch_nbytes)
-        path = os.path.join(self.resources.scratch, f".chunkwright-{uuid.uuid4().hex}.scratch")
+        if is_remote(place):
+            batch = batch_nbytes(strategy, itemsize)
+            with new_scratch(place, strategy.scratch_nbytes, batch) as objects:
+                assert isinstance(objects, ScratchObjects)
+                yield objects
+            return
+        check_room(place, strategy.scratch_nbytes)
+        path = os.path.join(place, f".chunkwright-{uuid.uuid4().hex}.scratch")
         try:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
             yield path

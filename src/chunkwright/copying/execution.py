@@ -18,6 +18,7 @@ from chunkwright.model.copying import Arrivals, CopyWriter
 from chunkwright.model.grid import overlapped
 from chunkwright.model.tree import Tree
 from chunkwright.storage.locations import is_remote
+from chunkwright.storage.scratch import using_local_folder
 from chunkwright.storage.stamps import Stamps
 from chunkwright.views.sources import OpenSource
 
@@ -51,7 +52,12 @@ class Execution:
 
     def run(self) -> None:
         request = self._request
-        with self._progress, self._source.watched() as unchanged, publishing_only_if(unchanged):
+        with (
+            self._progress,
+            self._source.watched() as unchanged,
+            publishing_only_if(unchanged),
+            using_local_folder(request.scratch),
+        ):
             self._writer.write(self, overwrite=request.overwrite, resumable=request.resume)
 
     def begin(self, target: Tree) -> None:
@@ -88,7 +94,8 @@ class Execution:
         if array.on_cluster:
             assert self._cluster is not None
             opener = self._writer.opener(path)
-            self._cluster.run(self._source.origin, opener, transfer, array.strategy, advance)
+            origin, returned = self._source.origin, array.problem.returned
+            self._cluster.run(origin, opener, transfer, array.strategy, advance, returned=returned)
         else:
             transfer.run(array.strategy, self._plan.local.scratch, advance)
 

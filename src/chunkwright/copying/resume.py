@@ -16,7 +16,7 @@ import numpy as np
 from chunkwright.copying.plan import CopyPlan
 from chunkwright.copying.target import place
 from chunkwright.engine.access import Access
-from chunkwright.errors import CorruptError, FileError
+from chunkwright.errors import CorruptError, FileError, OptionError
 from chunkwright.formats.convert.specs import target_dtype
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.grid import Grid, distinct, overlapped
@@ -25,7 +25,7 @@ from chunkwright.model.tree import Tree
 from chunkwright.model.types import Coords
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import KeyStore
-from chunkwright.storage.locations import is_remote
+from chunkwright.storage.locations import OpenFile, StoreObject, is_remote
 from chunkwright.system.process import boot_id
 from chunkwright.views.sources import OpenSource
 
@@ -51,6 +51,11 @@ class Resumption:
         self._store, folder = cast("_Store", tree).notes
         self._key = f"{folder}/{_RECORD_NAME}"
         self._location, self._sources, self._inputs = tree.location, source.locations, source.inputs
+        if resume and any(isinstance(each, OpenFile | StoreObject) for each in source.inputs):
+            raise OptionError(
+                f"cannot resume {self._location!r}: nothing tells whether a store or file object "
+                "is the same as in an earlier run. Give its path or URL, or leave out resume."
+            )
         # By place, since another working directory gives the same files other names.
         found = {place(name): stamp.digest for name, stamp in source.inputs.items() if stamp}
         record = {

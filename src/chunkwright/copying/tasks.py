@@ -19,7 +19,7 @@ from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Coords
 from chunkwright.planning.strategy import Strategy
-from chunkwright.storage.scratch import ScratchFile
+from chunkwright.storage.scratch import Scratch, ScratchFile, ScratchObjects
 from chunkwright.system import disk
 
 Parcel = tuple[Coords, Encoded]
@@ -87,7 +87,8 @@ class Assignment:
     source: SourceRecipe
     target: Backing
     strategy: Strategy
-    scratch: str | None
+    scratch: str | ScratchObjects | None
+    """The path of a file that all workers share, or objects."""
     omits_fill: bool
     name: str = field(default_factory=lambda: os.urandom(8).hex())
 
@@ -104,8 +105,9 @@ def spill_block(assignment: bytes, box: Box) -> None:
     with _working(pickle.loads(assignment)) as (mover, file):
         assert file is not None
         mover.spill(box, file)
-        # Workers on other machines read it next, and this one may die before it writes back.
-        disk.sync(file.fileno())
+        if isinstance(file, ScratchFile):
+            # Workers on other machines read it next, and this one may die before it writes back.
+            disk.sync(file.fileno())
 
 
 def move_block(assignment: bytes, block: Block) -> list[Parcel]:
@@ -117,7 +119,7 @@ def move_block(assignment: bytes, block: Block) -> list[Parcel]:
 
 
 @contextmanager
-def _working(work: Assignment) -> Iterator[tuple[Mover, ScratchFile | None]]:
+def _working(work: Assignment) -> Iterator[tuple[Mover, Scratch | None]]:
     workers = Workers(work.strategy.threads)
     with _one_at_a_time, ExitStack() as stack:
         _at_work.add(work.name)
@@ -125,8 +127,10 @@ def _working(work: Assignment) -> Iterator[tuple[Mover, ScratchFile | None]]:
         if work.name in _halted:
             raise FileError(f"the copy to {work.target.label} has been stopped.")
         source = stack.enter_context(work.source.opened())
-        file = work.scratch and stack.enter_context(closing(ScratchFile.shared(work.scratch)))
+        file: str | Scratch | None = work.scratch
+        if isinstance(file, str):
+            file = stack.enter_context(closing(ScratchFile.shared(file)))
         target = open_access(work.target, workers)
         if work.omits_fill:
             target.omit_fill()
-        yield Mover(open_access(source, workers), target, work.strategy), file or None
+        yield Mover(open_access(source, workers), target, work.strategy), file

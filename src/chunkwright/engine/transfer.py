@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,8 +17,8 @@ from chunkwright.model.copying import Blueprint
 from chunkwright.model.grid import Box, Grid, group_rows, overlapped, slab, without
 from chunkwright.model.types import Coords, Shape, Values
 from chunkwright.planning.footprint import Endpoint
-from chunkwright.planning.strategy import Strategy, TransferProblem
-from chunkwright.storage.scratch import ScratchFile
+from chunkwright.planning.strategy import IN_FLIGHT_PARTS, Strategy, TransferProblem
+from chunkwright.storage.scratch import Scratch, ScratchFile, ScratchObjects, new_scratch
 
 _RUN_NBYTES = 2**20
 
@@ -65,15 +64,63 @@ class Spill:
 
     def _runs(self, other: Grid, block: Box, values: Values) -> Iterator[tuple[int, Values]]:
         """A block's values by offset, in runs that are contiguous and fit in a core's cache."""
-        # As bytes, or NumPy would copy records by field and leave out padding.
-        raw, whole = values.view(f"V{values.itemsize}"), Box.whole(self.outgoing.shape)
+        whole = Box.whole(self.outgoing.shape)
         for piece in other.pieces(block):
-            corner = zip(piece.start, self.outgoing.chunks, strict=True)
-            home = self.outgoing.box([cell // step for cell, step in corner])
-            cells = _cells_before(home, whole) + _cells_before(piece, home)
-            for run in Grid(piece.shape, slab(piece.shape, _RUN_NBYTES // raw.itemsize)).pieces():
-                yield cells * raw.itemsize, run.moved_by(piece.start).of(raw, block.start)
-                cells += run.size
+            home = _home(piece, self.outgoing)
+            offset = (_cells_before(home, whole) + _cells_before(piece, home)) * values.itemsize
+            yield from _runs_of(piece, values, block, offset, _RUN_NBYTES)
+
+
+@dataclass(frozen=True, slots=True)
+class ObjectSpill:
+    """A `Spill` to objects, which cannot be written in parts.
+
+    So here it is the pieces of one incoming block that lie together, in a stream of their own.
+    """
+
+    objects: ScratchObjects
+    incoming: Grid
+    outgoing: Grid
+
+    def put(self, block: Box, values: Values, workers: Workers) -> None:
+        runs = (
+            cells.tobytes()
+            for piece in self.outgoing.pieces(block)
+            for _, cells in _runs_of(piece, values, block, 0, self.objects.segment_nbytes)
+        )
+        self.objects.write(block.start, runs)
+
+    def get(self, block: Box, out: Values, workers: Workers) -> None:
+        for cells, part in self.objects.read(self._wanted(block, out)):
+            cells[...] = np.ndarray(cells.shape, cells.dtype, part)
+
+    def _wanted(self, block: Box, out: Values) -> Iterator[tuple[Shape, int, Values]]:
+        for piece in self.incoming.pieces(block):
+            home = _home(piece, self.incoming)
+            start = _cells_before(piece, home) * out.itemsize
+            for offset, cells in _runs_of(piece, out, block, start, self.objects.segment_nbytes):
+                yield home.start, offset, cells
+
+
+def batch_nbytes(strategy: Strategy, itemsize: int) -> int:
+    """How much of a block may be on its way to or from object storage."""
+    blocks = strategy.block, strategy.read_block or strategy.block
+    return max(map(math.prod, blocks)) * itemsize // IN_FLIGHT_PARTS
+
+
+def _home(piece: Box, grid: Grid) -> Box:
+    return grid.box([cell // step for cell, step in zip(piece.start, grid.chunks, strict=True)])
+
+
+def _runs_of(
+    piece: Box, values: Values, block: Box, offset: int, most_nbytes: int
+) -> Iterator[tuple[int, Values]]:
+    """A piece of a block's values in row-major runs, each with its offset from `offset` on."""
+    # As bytes, or NumPy would copy records by field and leave out padding.
+    raw = values.view(f"V{values.itemsize}")
+    for run in Grid(piece.shape, slab(piece.shape, most_nbytes // raw.itemsize)).pieces():
+        yield offset, run.moved_by(piece.start).of(raw, block.start)
+        offset += run.size * raw.itemsize
 
 
 def _cells_before(tile: Box, whole: Box) -> int:
@@ -104,11 +151,11 @@ class Mover:
         self._source, self._target, self._strategy = source, target, strategy
         self._room: Values = np.empty(0, source.layout.dtype)
 
-    def spill(self, box: Box, file: ScratchFile, advance: Advance = _unheard) -> None:
+    def spill(self, box: Box, file: Scratch, advance: Advance = _unheard) -> None:
         """The first of two passes, for one of the strategy's read blocks."""
         self._spill(file).put(box, self._read(box, advance), self._source.workers)
 
-    def move(self, block: Block, file: ScratchFile | None, advance: Advance = _unheard) -> None:
+    def move(self, block: Block, file: Scratch | None, advance: Advance = _unheard) -> None:
         """With a `file`, the values come from there."""
         source, target, (box, only) = self._source, self._target, block
         if self._strategy.kind == "copy":
@@ -150,10 +197,11 @@ class Mover:
             self._room = np.empty(box.size, self._room.dtype)
         return self._room[: box.size].reshape(box.shape)
 
-    def _spill(self, file: ScratchFile) -> Spill:
+    def _spill(self, file: Scratch) -> Spill | ObjectSpill:
         shape, strategy = self._source.layout.shape, self._strategy
         assert strategy.read_block is not None
-        return Spill(file, Grid(shape, strategy.read_block), Grid(shape, strategy.block))
+        grids = Grid(shape, strategy.read_block), Grid(shape, strategy.block)
+        return Spill(file, *grids) if isinstance(file, ScratchFile) else ObjectSpill(file, *grids)
 
 
 class Transfer:
@@ -207,7 +255,8 @@ class Transfer:
             else:
                 assert scratch is not None
                 incoming = Grid(self.shape, strategy.read_block)
-                with closing(ScratchFile.create(scratch, strategy.scratch_nbytes)) as file:
+                batch = batch_nbytes(strategy, self.source.layout.dtype.itemsize)
+                with new_scratch(scratch, strategy.scratch_nbytes, batch) as file:
                     for box in incoming.pieces():
                         mover.spill(box, file, lambda done: advance(0.4 * done / incoming.count))
                     for block in blocks:

@@ -7,7 +7,7 @@ import numpy as np
 
 from chunkwright.model.copying import Blueprint
 from chunkwright.model.spec import ArraySpec, Format
-from chunkwright.storage.locations import is_remote
+from chunkwright.storage.locations import StoreObject, is_remote
 
 if TYPE_CHECKING:
     from chunkwright.formats.hdf5.create import Trials
@@ -45,7 +45,9 @@ class Blueprints:
             # The copy will load it, so the memory budget must count it.
             import chunkwright.formats.zarr.library  # noqa: F401
         remote = meta.pipeline is not None and is_remote(self._location)
-        return Blueprint(meta.layout, meta.pipeline, remote, concurrent_stores=True)
+        # Workers would each write to a copy of a store object.
+        shared = not isinstance(self._location, StoreObject)
+        return Blueprint(meta.layout, meta.pipeline, remote, concurrent_stores=shared)
 
     def _hdf5(self, spec: ArraySpec, label: str) -> Blueprint:
         if self._format == "netcdf4":

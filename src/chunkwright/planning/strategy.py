@@ -27,6 +27,9 @@ _MEMORY_RATE = 5e9
 _SCRATCH_RATE = 0.5e9
 """Values written to scratch and read back, in bytes a second."""
 
+IN_FLIGHT_PARTS = 8
+"""A block goes to and from object storage in this many batches, and a batch is held twice."""
+
 _CHUNK_SECONDS = 5e-6
 _PIECE_SECONDS = 100e-6
 _REMOTE_SECONDS = 5e-3
@@ -53,6 +56,8 @@ class TransferProblem:
     """How many processes share the blocks."""
     returned: bool = False
     """A block's encoded chunks are held, and then copied, to be sent to the one writer."""
+    remote_scratch: bool = False
+    """The values would rest in object storage."""
 
     @property
     def nbytes(self) -> int:
@@ -150,7 +155,10 @@ def strategies(copy: TransferProblem, memory_nbytes: int, threads: int) -> list[
         found = [_one_pass(copy, tuple(max(length, 1) for length in copy.shape), cells, threads)]
     else:
         found = [_one_pass(copy, block, cells, threads) for block in _front(copy, cells)]
-        if copy.spillable and math.prod(map(min, copy.source.chunks, copy.shape)) <= cells:
+        if copy.remote_scratch:
+            cells = min(cells, room * IN_FLIGHT_PARTS // (IN_FLIGHT_PARTS + 2) // copy.cell_nbytes)
+        least = max(math.prod(map(min, copy.source.chunks, copy.shape)), math.prod(copy.unit))
+        if copy.spillable and least <= cells:
             found.append(_two_passes(copy, cells, threads))
     best = {each.kind: each for each in sorted(found, key=lambda each: -each.seconds)}
     return [
@@ -186,6 +194,9 @@ def _two_passes(copy: TransferProblem, cells: int, threads: int) -> Strategy:
         _coding_seconds(copy, 1) / threads + copy.nbytes / _SCRATCH_RATE + pieces * _PIECE_SECONDS
     )
     nbytes = max(copy.nbytes_of(block), copy.nbytes_of(read_block))
+    if copy.remote_scratch:
+        seconds += (pieces * _REMOTE_SECONDS + 2 * copy.nbytes / _REMOTE_RATE) / threads
+        nbytes += 2 * nbytes // IN_FLIGHT_PARTS
     return Strategy("two passes", block, threads, nbytes, seconds, 1.0, read_block, copy.nbytes)
 
 

@@ -111,6 +111,22 @@ class OpenFile(str):
         return OpenFile, (self.stream,)
 
 
+class StoreObject(str):
+    """A folder in one of zarr-python's stores. Its repr is not shown, as it may hold a secret."""
+
+    store: Any
+    folder: str
+
+    def __new__(cls, store: Any, folder: str = "", name: str = "") -> Self:
+        name = name or f"<{type(store).__name__} at {id(store):#x}>"
+        location = super().__new__(cls, f"{name}/{folder}" if folder else name)
+        location.store, location.folder = store, folder
+        return location
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoreObject, (self.store, self.folder, self.partition("/")[0])
+
+
 def location_of(path: object, storage_options: StorageOptions | None = None) -> str:
     """A user's name for a place as a location. `storage_options` matter only to a URL."""
     if storage_options is not None and not isinstance(storage_options, Mapping):
@@ -120,12 +136,16 @@ def location_of(path: object, storage_options: StorageOptions | None = None) -> 
     if isinstance(path, Url) and storage_options:
         options = {**path.options, **_options_for(path, storage_options)}
         return Url(path, options, path.login, path.query)
-    if isinstance(path, Url | OpenFile):
+    if isinstance(path, Url | OpenFile | StoreObject):
         return path
+    if is_store_object(path):
+        return _store_object(path)
     if is_file_object(path):
         return _open_file(path)
     if not isinstance(path, str | bytes | os.PathLike):
-        raise WrongTypeError(f"a path, a URL or a file object is needed, not {path!r:.60}")
+        raise WrongTypeError(
+            f"a path, a URL, a file object or a Zarr store is needed, not {path!r:.60}"
+        )
     location = os.fsdecode(path)
     if found := _URL.fullmatch(location.strip()):
         if found[1].lower() != "file":
@@ -147,9 +167,15 @@ def is_file_object(thing: object) -> bool:
     return hasattr(thing, "read") and hasattr(thing, "seek")
 
 
+def is_store_object(thing: object) -> bool:
+    """Whether it is a `Store` or a `StorePath`, told without importing zarr-python."""
+    holder = thing.store if type(thing).__name__ == "StorePath" else thing  # type: ignore[attr-defined]
+    return hasattr(type(holder), "get_partial_values")
+
+
 def is_remote(location: str) -> bool:
     """Whether it is anything but a path on this machine."""
-    return isinstance(location, OpenFile) or "://" in location
+    return isinstance(location, OpenFile | StoreObject) or "://" in location
 
 
 def absolute(location: str) -> str:
@@ -161,10 +187,23 @@ def child(location: str, key: str) -> str:
     """What lies at `key` in a folder or under a URL. With no key, that place itself."""
     if not key:
         return location
+    if isinstance(location, StoreObject):
+        folder = f"{location.folder}/{key}".lstrip("/")
+        return StoreObject(location.store, folder, location.partition("/")[0])
     if not isinstance(location, Url):
         return f"{location}/{key}"
     folder, key = location.rstrip("/").path, quote(key) if location.is_web else key
     return location.at(f"{folder}/{key}" if folder else key)
+
+
+def _store_object(given: Any) -> str:
+    """A writable `LocalStore` is taken as its folder, for which we can promise more."""
+    from zarr.storage import LocalStore, StorePath
+
+    store, folder = (given.store, given.path) if isinstance(given, StorePath) else (given, "")
+    if type(store) is LocalStore and not store.read_only:
+        return os.fspath(store.root / folder)
+    return StoreObject(store, folder)
 
 
 def _open_file(stream: Any) -> OpenFile:

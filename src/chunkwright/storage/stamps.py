@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from chunkwright.errors import PermissionDeniedError
 from chunkwright.storage.keys import WORK
-from chunkwright.storage.locations import OpenFile, is_remote
+from chunkwright.storage.locations import OpenFile, StoreObject, is_remote
 
 
 class Stamp(NamedTuple):
@@ -39,7 +39,8 @@ class Stamps(dict[str, Stamp | None]):
 def stamp(location: str, *, follow_links: bool = True) -> Stamp | None:
     """Stamp a file, a folder or a URL, leaving out our unfinished work in a store."""
     if is_remote(location):
-        return Stamp(_digest(() if isinstance(location, OpenFile) else _remote_states(location)))
+        opaque = isinstance(location, OpenFile | StoreObject)
+        return Stamp(_digest(() if opaque else _remote_states(location)))
     if not os.path.exists(location):
         return None
     links: list[str] = []
