@@ -301,12 +301,8 @@ def test_files_that_are_no_part_of_zarr_go_up_and_come_back(s3, tmp_path):
     assert (tmp_path / "b.zarr/README").read_text() == "hello"
 
 
-def test_a_netcdf_name_is_not_given_to_a_store(s3, tmp_path):
-    with opened(tmp_path / "a.zarr", "x") as tree:
-        add(tree, "/a", VALUES, (1, 8))
-    assert "only Zarr" in run("rechunk", tmp_path / "a.zarr", f"{s3.url}/a.nc", expect=1).stderr
+def test_an_absent_file_is_not_taken_for_a_store(s3):
     assert "no file at" in run("inspect", f"{s3.url}/a.nc", expect=1).stderr
-    assert not s3.listing()
 
 
 def test_names_are_keys_as_they_are_spelled(s3, tmp_path):

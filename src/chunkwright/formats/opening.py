@@ -13,7 +13,7 @@ from chunkwright.errors import (
     ReadOnlyError,
     UnsupportedError,
 )
-from chunkwright.formats.suffixes import has_netcdf_suffix
+from chunkwright.formats.suffixes import has_netcdf_suffix, names_remote_file
 from chunkwright.model.appending import AppendOperations
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
@@ -32,7 +32,8 @@ _CLASSIC_MAGIC = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 def format_for(location: str, *, zarr_format: int = 3) -> Format:
     """The format of a new output. A Zarr store that is replaced stays one, whatever its name."""
     name = location.rstrip("/").casefold()
-    if is_remote(location) or name.endswith(".zarr") or _is_zarr_folder(location):
+    remote_store = is_remote(location) and not names_remote_file(location)
+    if remote_store or name.endswith(".zarr") or _is_zarr_folder(location):
         if zarr_format not in (2, 3):
             raise OptionError(f"there is no Zarr format {zarr_format!r}. Choose 2 or 3.")
         return "zarr2" if zarr_format == 2 else "zarr3"
@@ -62,6 +63,8 @@ def open_tree(
     """Open or create a tree. `appending` is for logs, which others read while arrays grow."""
     if mode == "a" and not is_remote(location):
         mode = "r+" if os.path.exists(location) else "x"
+    if mode == "a" and names_remote_file(location) and not _has_object(location):
+        mode = "x"
     if isinstance(location, OpenFile) and mode != "r":
         raise ReadOnlyError(f"{location} can only be read. To write, give a path.")
     if mode == "r" and is_remote(location) and (tree := _open_remote_file(location)) is not None:
@@ -125,6 +128,12 @@ def open_bytes(source: ByteSource) -> Tree:
             tree = _hdf5_tree(cleanup.enter_context(SourceFile(source)), netcdf=None)
         cleanup.pop_all()
     return tree
+
+
+def _has_object(url: str) -> bool:
+    from chunkwright.storage.remote.bucket import Bucket
+
+    return Bucket(url).source("") is not None
 
 
 def _open_remote_file(location: str) -> Tree | None:

@@ -45,6 +45,11 @@ def has_known_suffix(location: str) -> bool:
     return location.casefold().endswith((*_NETCDF_SUFFIXES, *_HDF5_SUFFIXES, _CLASSIC_SUFFIX))
 
 
+def names_remote_file(location: str) -> bool:
+    """Whether a URL, as a target, is that of one file. Any other is a Zarr store's."""
+    return "://" in location and has_known_suffix(location)
+
+
 def with_suffix(name: str, suffix: str) -> str:
     """Replace the suffix that tells a name's format. Any other, as in "run.001", is part of it."""
     if not suffix.strip(".") or "/" in suffix:

@@ -9,7 +9,7 @@ import os
 
 from h5py import h5d, h5f, h5g, h5p, h5s, h5t
 
-from chunkwright.errors import OptionError
+from chunkwright.errors import OptionError, UnsupportedError
 from chunkwright.formats.hdf5.external import (
     LINK_PREFIX,
     SAME_FILE,
@@ -23,6 +23,7 @@ from chunkwright.formats.hdf5.external import (
 )
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.cells import copy_fill
+from chunkwright.storage.locations import is_remote
 
 
 class Rebase:
@@ -83,6 +84,12 @@ class Rebase:
         return "" if way == os.curdir else way
 
     def _spare(self, path: str) -> None:
+        if is_remote(self._target):
+            raise UnsupportedError(
+                f"cannot write {self._target!r}: {self._source!r} keeps data in {path!r}, which a "
+                "file in object storage cannot reach. Copy it in with follow_links "
+                "(--follow-links)."
+            )
         if os.path.realpath(path) == self._real_target:
             raise OptionError(
                 f"cannot write to {self._target!r}: {self._source!r} keeps data in that file, and "

@@ -7,6 +7,7 @@ from h5py import h5p
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.file.reading import ReadingFile
 from chunkwright.formats.hdf5.file.writing import WritingFile
+from chunkwright.storage.locations import is_remote
 
 
 def open_file(
@@ -28,7 +29,12 @@ def create_file(
     appending: bool = False,
 ) -> WritingFile:
     """Create a file, which appears at its first commit."""
-    return WritingFile(
+    kind = WritingFile
+    if is_remote(location):
+        from chunkwright.formats.hdf5.file.uploading import UploadedFile
+
+        kind = UploadedFile
+    return kind(
         location,
         durable=durable,
         oldest=oldest,
