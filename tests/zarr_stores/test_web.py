@@ -108,7 +108,7 @@ def test_without_consolidated_metadata_arrays_are_read_by_name(web, tmp_path, za
     write(web.folder, zarr_format, consolidated=False)
     with cw.open(web.url) as file:
         np.testing.assert_array_equal(file["full"][:], VALUES)
-        with pytest.raises(UnsupportedError, match="cannot list.*Name each array"):
+        with pytest.raises(UnsupportedError, match=r"cannot list.*Name each array"):
             list(file)
     with pytest.raises(UnsupportedError, match="cannot list"):
         cw.rechunk(web.url, tmp_path / "all.zarr")
@@ -172,7 +172,7 @@ def test_the_documents_of_hundreds_of_arrays_are_asked_for_together(web):
     (web.folder / "g/first").rename(template := web.folder.parent / "template")
     for name in names:
         shutil.copytree(template, web.folder / name)
-    listing["consolidated_metadata"] = {"metadata": dict.fromkeys(["g", *names], {})}
+    listing["consolidated_metadata"] = {"metadata": {name: {} for name in ["g", *names]}}
     (web.folder / "zarr.json").write_text(json.dumps(listing))
     # No array's document is served until half of them have been asked for: two rounds.
     together = threading.Barrier(len(names) // 2, timeout=20)
