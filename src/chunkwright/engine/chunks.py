@@ -13,7 +13,7 @@ import numpy as np
 
 from chunkwright.engine.access import Access
 from chunkwright.engine.coder import ChunkCoder, FillChunks
-from chunkwright.engine.workers import Workers, even_slices
+from chunkwright.engine.workers import Workers, even_slices, tapered_slices
 from chunkwright.engine.writer import BufferedChunks, ChunkWriter, WriteBuffer
 from chunkwright.model.backing import ChunkBacking
 from chunkwright.model.grid import Box, row_major_strides
@@ -26,6 +26,9 @@ _ENTRY_NBYTES = 300
 """What Python spends on an entry besides its bytes."""
 
 _WHOLE = (slice(None),)
+
+_UNSTAGED_NBYTES = 2**20
+"""To copy a smaller chunk takes less time than to find out whether it need be copied."""
 
 _TASK_NBYTES = 16 * 2**20
 """Threads that fill the same huge page of a new result both stop to clear it, so keep apart."""
@@ -132,6 +135,9 @@ class ChunkAccess(Access):
         if (held := self.held.chunks.get(coord)) is not None:
             out[...] = Box.at([-first for first in origin], out.shape).of(held)
             return
+        if out.nbytes == self.coder.nbytes >= _UNSTAGED_NBYTES and not self._in_memory(coord):
+            self.coder.load_into(np.array([coord], np.int64), np.array([origin], np.int64), out)
+            return
         chunk = self._load_one(coord, keep=out.nbytes * 2 <= self.coder.nbytes)
         if chunk is None:
             out[...] = self.layout.fill
@@ -155,10 +161,13 @@ class ChunkAccess(Access):
             for batch in even_slices(task.stop - task.start, most):
                 some = coords[task][batch]
                 origins = some * chunks - box.start
-                self.coder.scatter_or_fill(self._load(some, keep=keep), origins, out)
+                if keep or self.held.chunks:
+                    self.coder.scatter_or_fill(self._load(some, keep=keep), origins, out)
+                else:
+                    self.coder.load_into(some, origins, out)
 
-        task_count = min(_TASK_NBYTES // self.coder.nbytes, count // (4 * workers.threads))
-        workers.each(read, even_slices(count, max(task_count, most)))
+        longest = _TASK_NBYTES // self.coder.nbytes
+        workers.each(read, tapered_slices(count, most, longest, workers.threads))
 
     def _gather(self, selection: Selection, gathered: Values) -> None:
         queue, order = parts(selection, self.grid), axis_order(selection)
@@ -187,6 +196,9 @@ class ChunkAccess(Access):
         if not self.backing.remote and not worth_sharing(count, seconds, nbytes):
             workers = Workers(1)
         return workers, min(batch_count(nbytes), -(-count // workers.threads))
+
+    def _in_memory(self, coord: Coord) -> bool:
+        return coord in self.held.chunks or self._cache.get((self._edition, coord)) is not None
 
     def _load_one(self, coord: Coord, *, keep: bool) -> Buffer | None:
         if (chunk := self._cache.get((self._edition, coord))) is None:

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from chunkwright.codecs import kernel
+from chunkwright.codecs.buffers import pieces
 from chunkwright.engine.workers import staging
 from chunkwright.errors import CorruptError
 from chunkwright.model.backing import ChunkBacking, Encoded
+from chunkwright.model.grid import row_major_strides
 from chunkwright.model.limits import MAX_CHUNK_NBYTES, check_limit
 from chunkwright.model.pipeline import ChunkDamage
 from chunkwright.model.types import Buffer, Coord, Coords, Values
@@ -38,7 +40,38 @@ class ChunkCoder:
         """Chunks in this thread's staging area; None for those that are not stored."""
         return self.decode(coords, self.backing.fetch(coords))
 
-    def decode(self, coords: Coords, encoded: Encoded) -> list[Buffer | None]:
+    def load_into(self, coords: Coords, origins: Coords, out: Values) -> None:
+        """As `load` and `scatter_or_fill`, but with no copy if the chunks fill a run of `out`."""
+        encoded = self.backing.fetch(coords)
+        room = self._run_of(out, origins)
+        if room is None or any(payload is None for payload in encoded.payloads):
+            self.scatter_or_fill(self.decode(coords, encoded), origins, out)
+            return
+        chunks = self.decode(coords, encoded, room)
+        for slot, chunk in zip(pieces(room, self.nbytes), chunks, strict=True):
+            # With nothing to undo but a checksum, a chunk is still a part of its payload.
+            if chunk is not None and getattr(chunk, "obj", None) is not room.obj:
+                slot[:] = chunk
+
+    def _run_of(self, out: Values, origins: Coords) -> memoryview | None:
+        """The bytes of `out` in which chunks at `origins` lie whole and end to end, if they do."""
+        if self.fused or self.layout.order is not None or not (out.ndim and out.flags.c_contiguous):
+            return None
+        chunks = self.layout.chunks
+        axis = next((axis for axis, length in enumerate(chunks) if length > 1), len(chunks))
+        if chunks[axis + 1 :] != out.shape[axis + 1 :]:
+            return None
+        if origins.min() < 0 or (origins + chunks > out.shape).any():
+            return None
+        offsets = origins @ row_major_strides(out.shape, out.itemsize)
+        if (np.diff(offsets) != self.nbytes).any():
+            return None
+        return out.reshape(-1).view(np.uint8)[offsets[0] : offsets[-1] + self.nbytes].data
+
+    def decode(
+        self, coords: Coords, encoded: Encoded, room: memoryview | None = None
+    ) -> list[Buffer | None]:
+        """Decode the stored chunks end to end in `room`, or else in this thread's staging area."""
         payloads, masks = encoded
         chunks: list[Buffer | None] = [None] * len(payloads)
         places = [place for place, payload in enumerate(payloads) if payload is not None]
@@ -50,7 +83,7 @@ class ChunkCoder:
                 [payload for payload in payloads if payload is not None],
                 masks and [masks[place] for place in places],
                 self.nbytes,
-                staging(len(places) * self.nbytes),
+                staging(len(places) * self.nbytes) if room is None else room,
                 fused=self.fused,
             )
         except ChunkDamage as damage:

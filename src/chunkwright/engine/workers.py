@@ -129,6 +129,18 @@ def even_slices(count: int, most: int) -> Iterator[slice]:
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
 
 
+def tapered_slices(count: int, least: int, most: int, threads: int) -> Iterator[slice]:
+    """Cut `range(count)` into tasks that get shorter towards the end, so threads finish together.
+
+    All but the last are multiples of `least`, and no longer than `most` unless `least` is.
+    """
+    first = 0
+    while first < count:
+        length = max(min((count - first) // (2 * threads), most) // least, 1) * least
+        yield slice(first, min(first + length, count))
+        first += length
+
+
 def _as_task(task: Callable[..., R], *arguments: Any) -> R:
     _local.busy = True
     try:
