@@ -14,17 +14,16 @@ from chunkwright.model.grid import Box, Grid
 from chunkwright.planning.costs import (
     CostModel,
     Query,
-    SizeRange,
     Timing,
     Workload,
     chunks_appended,
     chunks_read,
     fitted_to_appends,
     fitted_to_reads,
-    storage_named,
 )
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.search import best_chunks
+from chunkwright.planning.storage import SizeRange, storage_named
 
 SERIES, MAPS = {"time": -1}, {"lat": -1, "lon": -1}
 MODEL = CostModel(storage_named("local"), codec_speed("gzip"))

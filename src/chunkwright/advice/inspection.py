@@ -20,9 +20,9 @@ from chunkwright.model.spec import ArraySpec, Description, Format
 from chunkwright.model.tree import Entry, Tree, split
 from chunkwright.model.types import Shape
 from chunkwright.model.units import KiB, MiB, format_count, format_size
-from chunkwright.planning.costs import SizeRange
 from chunkwright.planning.default import even
 from chunkwright.planning.request import HDF5_CACHE_NBYTES
+from chunkwright.planning.storage import SizeRange
 from chunkwright.planning.variable import Variable
 from chunkwright.storage.locations import is_remote
 from chunkwright.views.options import SourceOptions

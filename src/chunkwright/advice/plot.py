@@ -14,9 +14,10 @@ from chunkwright.errors import MissingDependencyError, OptionError
 from chunkwright.model.messages import file_error, printable
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import format_seconds, format_size
-from chunkwright.planning.costs import SizeRange, Workload
+from chunkwright.planning.costs import Workload
 from chunkwright.planning.planner import ArrayPlan
 from chunkwright.planning.search import candidates
+from chunkwright.planning.storage import SizeRange
 
 _KINDS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 _MOST_PANELS = 6

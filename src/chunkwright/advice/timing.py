@@ -36,18 +36,17 @@ from chunkwright.planning.costs import (
     Calibration,
     CostModel,
     Query,
-    Storage,
     Timing,
     Workload,
     fitted_to_appends,
     fitted_to_reads,
-    storage_named,
 )
 from chunkwright.planning.default import cube_chunks
 from chunkwright.planning.planner import ArrayPlan, Measurement, Trial
 from chunkwright.planning.request import PlanRequest
 from chunkwright.planning.search import candidates
 from chunkwright.planning.shards import ShardChoice, choose_shards
+from chunkwright.planning.storage import Storage, storage_named
 from chunkwright.planning.variable import Variable
 from chunkwright.storage.locations import is_remote
 

@@ -15,9 +15,9 @@ from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_size
 from chunkwright.planning import grammar
-from chunkwright.planning.costs import storage_named
 from chunkwright.planning.default import default_chunks
 from chunkwright.planning.shards import choose_shards, parse_shards
+from chunkwright.planning.storage import storage_named
 from chunkwright.planning.variable import Variable
 
 Dims = tuple[str | None, ...]

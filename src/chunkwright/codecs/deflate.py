@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import imagecodecs
 import numpy as np
@@ -49,8 +49,7 @@ _RATES.update(LEVEL_RATES["gzip"].items())
 _GZIP_FRAMING_NBYTES = 18
 
 
-@dataclass(frozen=True, slots=True)
-class Recipe:
+class Recipe(NamedTuple):
     """The first planes each go to ISA-L, and all the rest to `tail`."""
 
     tail: Encoder
@@ -112,8 +111,7 @@ def _stored(data: memoryview) -> list[Buffer]:
     return parts
 
 
-@dataclass(frozen=True, slots=True)
-class Tuning:
+class Tuning(NamedTuple):
     recipe: Recipe
     rate: float
     """Rough bytes a second."""

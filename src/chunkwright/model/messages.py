@@ -70,8 +70,10 @@ def listing(names: Iterable[str], most: int = 5) -> str:
 
 def printable(text: object) -> str:
     """Text from a file, with what a terminal would act on or hide spelled out as escapes."""
+    if (shown := str(text)).isprintable():
+        return shown
     return "".join(
-        char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text)
+        char if char.isprintable() else char.encode("unicode_escape").decode() for char in shown
     )
 
 

@@ -5,7 +5,6 @@ import numbers
 import operator
 import re
 import unicodedata
-from decimal import Decimal
 from typing import Any
 
 from chunkwright.errors import OptionError, WrongTypeError
@@ -40,7 +39,7 @@ def parse_size(value: int | float | str, *, option: str = "size") -> int:
     MB is 10**6 and MiB is 2**20, in any case. `option` names the argument in an error.
     """
     if isinstance(value, str):
-        nbytes: Decimal | float = _from_text(value, option)
+        nbytes: float = _from_text(value, option)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         nbytes = value
     else:
@@ -52,7 +51,9 @@ def parse_size(value: int | float | str, *, option: str = "size") -> int:
     return int(nbytes)
 
 
-def _from_text(value: str, option: str) -> Decimal:
+def _from_text(value: str, option: str) -> int:
+    from decimal import Decimal
+
     text = unicodedata.normalize("NFKC", value).strip().lower()
     if grouped := _GROUPED.match(text):
         text = re.sub(r"\D", "", grouped[0]) + text[grouped.end() :]
@@ -74,7 +75,7 @@ def _from_text(value: str, option: str) -> Decimal:
             f"{option}={value!r} has an unknown unit. Use B, kB, MB, GB or TB (powers of 1000), "
             "or KiB, MiB, GiB or TiB (powers of 1024)."
         )
-    return Decimal(match["number"]) * _FACTORS[match["prefix"]]
+    return int(min(Decimal(match["number"]) * _FACTORS[match["prefix"]], _LARGEST + 1))
 
 
 def whole_number(option: str, value: Any, least: int = 0) -> int:

@@ -12,9 +12,9 @@ from chunkwright.model.messages import suggestion
 from chunkwright.model.spec import Format
 from chunkwright.model.units import MiB
 from chunkwright.planning import grammar
-from chunkwright.planning.costs import SizeRange, Storage, storage_named
 from chunkwright.planning.grammar import Lengths, Pattern
 from chunkwright.planning.shards import ShardChoice, parse_shards
+from chunkwright.planning.storage import SizeRange, Storage, storage_named
 
 METHODS = ("auto", "divisors", "iterative")
 

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkwright.model.types import Shape
-from chunkwright.planning.costs import Query, SizeRange, Workload
+from chunkwright.planning.costs import Query, Workload
 from chunkwright.planning.default import even
+from chunkwright.planning.storage import SizeRange
 
 _Floats: TypeAlias = NDArray[np.float64]
 _Picks: TypeAlias = list[NDArray[np.intp]]

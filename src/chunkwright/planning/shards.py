@@ -11,9 +11,9 @@ from chunkwright.model.grid import Grid, slab
 from chunkwright.model.messages import warn
 from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB, parse_size
-from chunkwright.planning.costs import Storage
 from chunkwright.planning.default import even
 from chunkwright.planning.grammar import Lengths, parse_shape
+from chunkwright.planning.storage import Storage
 from chunkwright.planning.variable import Variable
 
 ShardChoice: TypeAlias = Lengths | int | Literal["auto", "none"] | None

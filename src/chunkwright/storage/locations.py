@@ -10,7 +10,6 @@ import os
 import re
 from collections.abc import Mapping
 from typing import IO, Any, Self, TypeAlias
-from urllib.parse import quote, unquote
 
 from chunkwright.errors import OptionError, UnsupportedError, WrongTypeError
 
@@ -75,6 +74,8 @@ class Url(str):
 
     @property
     def name(self) -> str:
+        from urllib.parse import unquote
+
         name = self.rstrip("/").path.rpartition("/")[2]
         return unquote(name) if self.is_web else name
 
@@ -150,6 +151,8 @@ def location_of(path: object, storage_options: StorageOptions | None = None) -> 
     if found := _URL.fullmatch(location.strip()):
         if found[1].lower() != "file":
             return location_of(_parse_url(found[1].lower(), found[2]), storage_options)
+        from urllib.parse import unquote
+
         location = unquote(found[2].removeprefix("localhost"))
     if not location or "\0" in location:
         raise OptionError(f"{location!r} is not a path. Name a file.")
@@ -192,6 +195,8 @@ def child(location: str, key: str) -> str:
         return StoreObject(location.store, folder, location.partition("/")[0])
     if not isinstance(location, Url):
         return f"{location}/{key}"
+    from urllib.parse import quote
+
     folder, key = location.rstrip("/").path, quote(key) if location.is_web else key
     return location.at(f"{folder}/{key}" if folder else key)
 

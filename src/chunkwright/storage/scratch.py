@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
@@ -39,6 +38,8 @@ def using_local_folder(place: str | None) -> Iterator[None]:
 
 def local_folder() -> str:
     """Where bytes wait that are bound for somewhere else than this machine."""
+    import tempfile
+
     return _local_folder.get() or tempfile.gettempdir()
 
 
@@ -48,6 +49,8 @@ class ScratchFile(LocalFile):
     @classmethod
     def create(cls, folder: str, nbytes: int) -> "ScratchFile":
         """Make one with no name, so that it vanishes with the process however that ends."""
+        import tempfile
+
         check_room(folder, nbytes)
         with (
             file_errors(f"make a scratch file in {folder!r}"),

@@ -4,9 +4,9 @@ A file is known by its inode, its size and both its times. The time of its last 
 counts because no program can set that back. Devices do not, as a restart may number them anew.
 """
 
-import hashlib
 import os
 import stat
+from _blake2 import blake2b  # It is hashlib's, without the loading of OpenSSL.
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -87,5 +87,5 @@ def _states(top: str, links: list[str], follow_links: bool) -> Iterator[object]:
 
 def _digest(states: Iterable[object]) -> int:
     """Hash states in any order: as a sum, so that a listing of any length need not be sorted."""
-    hashes = (hashlib.blake2b(ascii(state).encode(), digest_size=16) for state in states)
+    hashes = (blake2b(ascii(state).encode(), digest_size=16) for state in states)
     return sum(int.from_bytes(each.digest()) for each in hashes)

@@ -41,7 +41,7 @@ RESERVED_ATTRS = frozenset(
     }
 )
 """The netCDF library keeps these for itself, and shows none of them as an attribute."""
-_ILLEGAL_IN_NAME = re.compile(r"^[^\w\x80-\U0010ffff]|[\x00-\x1f\x7f/\ud800-\udfff]| \Z")
+_ILLEGAL_IN_NAME = r"^(?=[\x00-\x7f])\W|[\x00-\x1f\x7f/\ud800-\udfff]| \Z"
 
 MARKER = b"_nc3_strict"
 """The root attribute of a netCDF-4 file that keeps to the classic model."""
@@ -70,7 +70,7 @@ def type_fault(dtype: np.dtype[Any]) -> str | None:
 def legal_name(name: str) -> str:
     """The name itself if netCDF allows it, or else the nearest that it does."""
     # The library composes accents before it looks a name up, and so finds no other spelling.
-    legal = _ILLEGAL_IN_NAME.sub("_", unicodedata.normalize("NFC", name)) or "_"
+    legal = re.sub(_ILLEGAL_IN_NAME, "_", unicodedata.normalize("NFC", name)) or "_"
     return legal.encode()[:_MAX_NAME_NBYTES].decode(errors="ignore")
 
 
