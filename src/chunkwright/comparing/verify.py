@@ -5,8 +5,10 @@ import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, TypeAlias
 
+from chunkwright.comparing.dimensions import check_lengths
 from chunkwright.comparing.values import Budget, check_values, compare_values
 from chunkwright.engine.progress import Progress
 from chunkwright.engine.transfer import Advance
@@ -102,7 +104,8 @@ def verify(
     `a` may be any sources of `combine`, with its options, such as `concat=` and `sel=`. What
     they make together is compared with `b`.
 
-    Given one file, decode every stored chunk. The report is true if none is damaged.
+    Given one file, decode every stored chunk, and see that arrays agree on the lengths of their
+    dimensions. The report is true if nothing is damaged.
 
     `memory` bounds what the call adds to the process. If the two files' chunks cross and the
     values do not fit, they may pass through a file in the folder `scratch`, which is by default
@@ -151,8 +154,9 @@ def compare_trees(
     differences: list[Difference] = []
     notes, sizes = [], []
     weights = _weights(trees[0]) if progress else {}
+    checks = chain(check_structure(trees[0]), check_lengths(trees[0]))
     with Progress(sum(weights.values()), progress) as bar:
-        for item in compare_structure(*trees) if len(trees) > 1 else check_structure(*trees):
+        for item in compare_structure(*trees) if len(trees) > 1 else checks:
             if isinstance(item, Difference):
                 differences.append(item)
             elif isinstance(item, Note):
