@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 
-VERSION = 2
+VERSION = 3
 MARKER = f"{WORK}/upload.json"
 
 _RENEWAL_SECONDS = 5.0
@@ -168,14 +168,14 @@ def _read(bucket: Bucket) -> tuple[UploadRecord | None, str | None]:
     place = f"{bucket.location}/{MARKER}"
     try:
         fields = json.loads(bytes(stored[0]))
-        if (version := fields.pop("version")) in (1, VERSION):
+        if (version := fields.pop("version")) in (1, 2, VERSION):
             marker = UploadRecord(**fields)
             return marker._replace(renewed=marker.renewed and float(marker.renewed)), stored[1]
     except (ValueError, TypeError, LookupError, AttributeError):
         raise CorruptError(f"{place!r} is damaged. Delete it, and write the store again.") from None
     raise FormatError(
         f"{place!r} marks an unfinished upload in version {version!r:.20} of its layout, and this "
-        f"release knows versions 1 and {VERSION}. Upgrade Chunkwright."
+        f"release knows versions 1 to {VERSION}. Upgrade Chunkwright."
     )
 
 
@@ -232,5 +232,5 @@ def _busy(bucket: Bucket, marker: UploadRecord | None) -> BusyError:
     return BusyError(
         errno.EAGAIN,
         f"cannot write {bucket.location!r}: {who} began to write it, and may still be at work. "
-        "Once it has ended, use --overwrite or --resume.",
+        "Once it has ended, update again, or rechunk with --overwrite or --resume.",
     )

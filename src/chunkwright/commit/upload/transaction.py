@@ -1,7 +1,8 @@
-"""New stores on S3, which has no rename. docs/formats.md gives the layout of the marker.
+"""Stores in a bucket, which has no rename. docs/formats.md gives the layout of the marker.
 
 Into an empty place, chunks go straight to their keys and the metadata follows. Over an old
 store, the whole new one is first written aside, so that at all times one of the two is whole.
+An update is written aside too, and `staging` puts it in place.
 """
 
 import hashlib
@@ -15,6 +16,7 @@ from typing import Any
 from chunkwright.commit.publish import changed_meanwhile, exists_already
 from chunkwright.commit.store import StoreFormat, StoreTransaction
 from chunkwright.commit.upload.claim import MARKER, Claim, ClaimedBucket, read_upload_record
+from chunkwright.commit.upload.staging import StagedBucket, finish_update
 from chunkwright.errors import (
     BusyError,
     CorruptError,
@@ -22,7 +24,8 @@ from chunkwright.errors import (
     FormatError,
     PermissionDeniedError,
 )
-from chunkwright.storage.keys import WORK, Parts, ancestors
+from chunkwright.model.limits import MAX_METADATA_NBYTES
+from chunkwright.storage.keys import WORK, Parts, ancestors, under
 from chunkwright.storage.remote.bucket import Bucket, FinishedBucket, in_place
 from chunkwright.system import process
 
@@ -58,8 +61,7 @@ class UploadTransaction(StoreTransaction):
             upload.route("idle", overwrite=overwrite)
         claim = upload.take(insist=overwrite or resumable)
         try:
-            if claim.marker.state == "replacing":
-                upload.replace()
+            upload.finish()
             earlier = claim.marker.state
             state = upload.route(earlier, overwrite=overwrite)
             if not (resumable and earlier == state):
@@ -113,24 +115,75 @@ class UploadTransaction(StoreTransaction):
         self._finalizer()
 
 
+class UpdateTransaction(StoreTransaction):
+    """Changes to the arrays of a store in a bucket. Dropping it rolls back."""
+
+    store: StagedBucket
+
+    def __init__(self, bucket: Bucket, format: StoreFormat) -> None:
+        self.location = bucket.location
+        root, self.top = _hierarchy(bucket, format)
+        self._upload = upload = _Upload(root, format)
+        claim = upload.take(insist=False)
+        try:
+            upload.finish()
+            upload.clear_work()
+            claim.enter("idle")
+        except BaseException:
+            claim.give_up()
+            raise
+        self.store = StagedBucket(claim, format)
+        self._finalizer = process.finalize(self, partial(upload.abandon, keep=False))
+
+    @property
+    def closed(self) -> bool:
+        return not self._finalizer.alive
+
+    def _commit(self, *, last: bool) -> None:
+        try:
+            self.store.put_many([(key, [value]) for key, value in self.metadata.items()])
+            self.store.commit()
+        except BaseException:
+            if self._upload.claim.marker.state == "updating":
+                self._release()  # It is recorded, and left for the next writer to finish.
+            raise
+        self._upload.clear_work()
+
+    def _rollback(self) -> None:
+        self.store.forget()
+        self._upload.clear_work()
+
+    def _release(self) -> None:
+        self._finalizer()
+
+
+def _hierarchy(bucket: Bucket, format: StoreFormat) -> tuple[Bucket, str]:
+    """The outermost group around a node, whose consolidated metadata lists it, and its folder."""
+    top = ""
+    with suppress(PermissionDeniedError):  # Keys may be good for one prefix only.
+        while bucket.location.path:
+            parent = Bucket(bucket.location.parent)
+            if not any(parent.get_many(format.group_names, MAX_METADATA_NBYTES)):
+                break
+            bucket, top = parent, under(bucket.location.name, top).rstrip("/")
+    return bucket, top
+
+
 def recover_upload(bucket: Bucket, format: StoreFormat) -> list[str]:
     """Finish or drop what a dead writer left, and return a clause for each thing done."""
     if next(bucket.sizes(WORK), None) is None:
-        return []
+        root, top = _hierarchy(bucket, format)
+        return recover_upload(root, format) if top else []
     upload = _Upload(bucket, format)
     claim = upload.take(insist=False)
-    replacing = claim.marker.state == "replacing"
     try:
-        if replacing:
-            upload.replace()
+        done = upload.finish()
         upload.discard_unpublished()
         claim.release()
     except BaseException:
         claim.give_up()
         raise
-    if replacing:
-        return ["finished replacing the old store with the new one"]
-    return ["removed what an unfinished upload left"]
+    return [done or "removed what an unfinished upload left"]
 
 
 class _Upload:
@@ -156,6 +209,16 @@ class _Upload:
                 claim.give_up()
                 raise
         return claim
+
+    def finish(self) -> str:
+        """Carry out what a dead writer had recorded, if anything, and say what that was."""
+        if self.claim.marker.state == "replacing":
+            self.replace()
+            return "finished replacing the old store with the new one"
+        if self.claim.marker.state == "updating":
+            finish_update(self.claim, self._format)
+            return "finished a recorded update"
+        return ""
 
     def route(self, earlier: str, *, overwrite: bool) -> str:
         """Where a new store goes, "direct" or "aside". It raises if none may be put here."""
@@ -237,7 +300,7 @@ class _Upload:
         try:
             # If the server cannot be reached, the marker stays, and the next run clears up.
             with suppress(FileError):
-                if not keep:
+                if not keep and self.claim.marker.state != "updating":
                     self.discard()
                     self.claim.release()
         finally:

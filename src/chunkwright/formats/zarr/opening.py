@@ -91,6 +91,17 @@ def open_store(
     return FolderTransaction(location, _ZARR, durable=durable)
 
 
+def open_to_update(location: str) -> OpenStore:
+    """As mode "r+", and also in a bucket, where a commit promises its readers less."""
+    if not is_remote(location) or (bucket := Bucket(location)).location.is_web:
+        return open_store(location, "r+")
+    from chunkwright.commit.upload.transaction import UpdateTransaction, last_upload
+
+    if format_at(last_upload(location, _ZARR)) is None:
+        raise no_store(bucket)
+    return UpdateTransaction(bucket, _ZARR)
+
+
 def recover_zarr(location: str) -> list[str]:
     """Finish or drop what a dead writer left, and return a clause for each thing done."""
     if not is_remote(location):
