@@ -47,12 +47,19 @@ _Solution = tuple[TransferProblem, Strategy]
 
 
 def plan_copy(
-    request: CopyRequest, source: Tree, overhead: Overhead, cluster: Resources | None
+    request: CopyRequest,
+    source: Tree,
+    overhead: Overhead,
+    cluster: Resources | None,
+    relayouts: Mapping[str, Relayout] | None = None,
 ) -> tuple[CopyPlan, CopyWriter]:
-    """Plan to copy a tree, and make the writer that goes with the plan. Nothing is written."""
+    """Plan to copy a tree, and make the writer that goes with the plan. Nothing is written.
+
+    `relayouts` stand in for the layouts that the request would choose.
+    """
     overhead.admit_source(source)
     format = copy_format(source, request.format, chosen=request.zarr_format is not None)
-    relayouts = _relayouts(request, source, format)
+    relayouts = relayouts or _relayouts(request, source, format)
     building_nbytes = overhead.admit_target(source, format, cloned=is_cloned(source, format))
     writer = writer_for(
         source, request.target, format, relayouts, follow_links=request.source_options.follow_links

@@ -114,9 +114,8 @@ class CopyRequest:
             raise ExistsError(
                 errno.EEXIST,
                 f"{self.target!r} exists, and nothing was added to it: appends= (--append) only "
-                "plans the chunks of a new copy. Adding to a file is a job for `chunkwright "
-                "update`, which this release lacks. In Python, open it with cw.open(path, 'r+') "
-                "and call append on each array.",
+                "plans the chunks of a new copy. To add to it, use `chunkwright update ARCHIVE "
+                "SRC...` or cw.update.",
             )
         if os.path.exists(target):
             raise ExistsError(

@@ -101,3 +101,5 @@ class Relayout:
     """None keeps an array without chunks so, where the target's format allows."""
     compression: Compression | Literal["keep"] | None = "keep"
     shards: Shape | None = None
+    unlimited: tuple[int, ...] = ()
+    """Axes that a clone makes unlimited, besides those that are."""

@@ -1,0 +1,1 @@
+"""`update`: add steps to an archive in place, as one commit."""
