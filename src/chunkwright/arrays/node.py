@@ -32,11 +32,8 @@ class Node:
         return f"{self._name!r} in {self._session.options.location!r}"
 
     def _as_source(self) -> str | Tree:
-        """This object as a source of `rechunk` and the other jobs."""
-        from chunkwright.views.sources import object_of
-
-        source = self._session.as_source()
-        return source if self._name == "/" else object_of(source, self._name)
+        """The file of this object, as a source of `rechunk` and the other jobs."""
+        return self._session.as_source()
 
     def __bool__(self) -> bool:
         return not self._session.closed

@@ -62,6 +62,7 @@ class Resumption:
             "version": RECORD_VERSION,
             "source": _digest(found.items()),
             "options": _digest(_layouts(plan)),
+            "view": _digest([source.recipe]),
             "boot": boot_id(),
         }
         earlier = self._earlier(record) if resume else None
@@ -107,8 +108,11 @@ class Resumption:
             )
         if earlier["version"] == 1 and self._unchanged_since_version_1(earlier.get("source")):
             earlier["source"] = record["source"]
-        for key, change in (("source", "the source has"), ("options", "the options have")):
+        if earlier["version"] == 1:
+            earlier["view"] = record["view"]  # Nothing could be selected then.
+        for key in "source", "options", "view":
             if earlier.get(key) != record[key]:
+                change = "the source has" if key == "source" else "the options have"
                 raise FileError(
                     f"cannot resume {self._location!r}: {change} changed since it was begun. "
                     + _START_AGAIN

@@ -6,18 +6,23 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import PurePath
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from chunkwright.commit.sidecars import journal_path
 from chunkwright.errors import BusyError, Error, MissingFileError, OptionError, WrongTypeError
 from chunkwright.formats.opening import open_tree
+from chunkwright.formats.suffixes import has_known_suffix
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
 from chunkwright.storage.locations import Url, absolute, is_file_object, is_remote, location_of
 from chunkwright.storage.stamps import Stamps
+from chunkwright.views import patterns
 from chunkwright.views.options import SourceOptions
+
+if TYPE_CHECKING:
+    from chunkwright.views.view import View
 
 Source: TypeAlias = str | Tree
 """A location, or a view of something that its caller has open."""
@@ -29,9 +34,11 @@ def find_sources(source: Any, options: SourceOptions) -> list[Source]:
     several = isinstance(source, list | tuple) and any(map(_is_handle, source))
     for each in source if several else [source]:
         if _is_handle(each):
-            sources.append(each._as_source())
-        else:
-            sources += map(_object_or_location, source_locations(each, options))
+            sources.append(object_of(each._as_source(), each.name, options))
+            continue
+        for given in given_locations(each, options):
+            files, path = _split(given)
+            sources += (object_of(file, path, options) for file in _expanded(files, options))
     return sources
 
 
@@ -39,25 +46,33 @@ def _is_handle(source: Any) -> bool:
     return hasattr(type(source), "_as_source")
 
 
-def _object_or_location(location: str) -> Source:
+def _split(location: str) -> tuple[str, str]:
     """A path that goes on past a file, as "scan.h5/entry/data" does, names an object in it."""
     if is_remote(location) or os.path.lexists(location):
-        return location
-    file = next((each for each in PurePath(location).parents if os.path.isfile(each)), None)
-    if file is None:
-        return location
-    return object_of(str(file), f"/{PurePath(location).relative_to(file).as_posix()}")
+        return location, "/"
+    for file in PurePath(location).parents:
+        path = f"/{PurePath(location).relative_to(file).as_posix()}"
+        if os.path.isfile(file):
+            return str(file), path
+        if glob.has_magic(str(file)) and has_known_suffix(file.name) and not glob.has_magic(path):
+            found = patterns.matches(str(file))
+            if found and all(map(os.path.isfile, found)):
+                return str(file), path
+    return location, "/"
 
 
-def object_of(source: Source, path: str) -> Tree:
+def object_of(source: Source, path: str, options: SourceOptions) -> Source:
     """A group of a source, or an array with its coordinates, as a source of its own."""
+    if path == "/":
+        return source
     from chunkwright.views.select.picking import pick_object
     from chunkwright.views.view import FileView
 
-    if isinstance(source, str):
-        source = FileView(source, _stamped([source]))
-    list(source.inputs())  # A file is stamped as it is named, which must be before it is read.
-    (view := pick_object(source, path)).release()
+    tree = FileView(source, _stamped([source])) if isinstance(source, str) else source
+    list(tree.inputs())  # A file is stamped as it is named, which must be before it is read.
+    view = pick_object(tree, path, follow_links=options.follow_links)
+    view.recipe = [_recipe_of(tree), path]
+    view.release()
     return view
 
 
@@ -67,30 +82,38 @@ def locations_of(sources: Iterable[Source]) -> list[str]:
 
 def source_locations(source: Any, options: SourceOptions) -> list[str]:
     """Expand paths, URLs and patterns. A name that exists is never taken for a pattern."""
+    return [
+        each for given in given_locations(source, options) for each in _expanded(given, options)
+    ]
+
+
+def given_locations(source: Any, options: SourceOptions) -> list[str]:
+    """One or several places as a user gave them, with their patterns not yet expanded."""
     # Open files and arrays can be looped over too, but what they give are not paths.
     if isinstance(source, Mapping) or hasattr(source, "chunks"):
         raise WrongTypeError(
             f"cannot copy from a {type(source).__name__}. Give the path of its file, or store "
             "its values with create_array(name, data=..., chunks=...)."
         )
-    locations = []
-    for location in given_locations(source, options):
-        if not _is_pattern(location):
-            locations.append(location)
-        elif matches := _matches(location):
-            locations += matches
-        else:
-            raise MissingFileError(f"no file matches {location!r}. Check the path.")
-    if not locations:
+    single = isinstance(source, str | bytes | os.PathLike) or is_file_object(source)
+    places = source if isinstance(source, Iterable) and not single else [source]
+    if not (locations := [location_of(each, options.storage_options) for each in places]):
         raise OptionError("there is no source. Name at least one file.")
     return locations
 
 
-def given_locations(source: Any, options: SourceOptions) -> list[str]:
-    """One or several places as a user gave them, with their patterns not yet expanded."""
-    single = isinstance(source, str | bytes | os.PathLike) or is_file_object(source)
-    places = source if isinstance(source, Iterable) and not single else [source]
-    return [location_of(each, options.storage_options) for each in places]
+def _expanded(location: str, options: SourceOptions) -> list[str]:
+    """What a pattern matches. To be joined or stacked, a folder stands for the files below it."""
+    if _is_pattern(location):
+        found = _matches(location)
+    elif options.joins and patterns.is_plain_folder(location):
+        found = list(patterns.files_below(location))
+    else:
+        return [location]
+    if not found:
+        braces = " Only a shell expands braces: write them outside the quotes." * ("{" in location)
+        raise MissingFileError(f"no file matches {location!r}. Check the path.{braces}")
+    return found
 
 
 def _is_pattern(location: str) -> bool:
@@ -100,22 +123,11 @@ def _is_pattern(location: str) -> bool:
 
 
 def _matches(pattern: str) -> list[str]:
-    """Expand a pattern. Below "**", a file counts once, though links to folders lead to it too."""
-    if isinstance(pattern, Url):
-        from chunkwright.storage.remote import patterns
-
+    if not isinstance(pattern, Url):
         return patterns.matches(pattern)
-    matches = sorted(glob.glob(pattern, recursive=True))
-    if "**" not in pattern:
-        return matches
-    folder = cache(os.path.realpath)
-    first: dict[tuple[str, str], str] = {}
-    for match in matches:
-        head, name = os.path.split(match)
-        # The name without links is preferred, as it is the one that lasts.
-        if (key := (folder(head), name)) not in first or folder(head) == os.path.abspath(head):
-            first[key] = match
-    return sorted(first.values())
+    from chunkwright.storage.remote.patterns import matches
+
+    return matches(pattern)
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +140,11 @@ class OpenSource:
     """Every file and store that the tree reads, as it was before it was read."""
     origin: str | Tree
     """What a worker needs to open the same tree: a location, or a view, which pickles."""
+
+    @property
+    def recipe(self) -> object:
+        """What was taken from which files, and how it was combined. None for one as it is."""
+        return getattr(self.tree, "recipe", None)
 
     @contextmanager
     def watched(self) -> Iterator[Callable[[], None]]:
@@ -209,15 +226,23 @@ def view_of(
     """Select from views that open on demand, and combine them. A failure closes them all."""
     combine = partial(_combined, options=options, target_format=target_format)
     try:
-        if not options.selects:
-            return combine(parts)
-        from chunkwright.views.select.sources import select
+        if options.selects:
+            from chunkwright.views.select.sources import select
 
-        return select(parts, options, combine)
+            tree = select(parts, options, combine)
+        else:
+            tree = combine(parts)
     except BaseException:
         for part in parts:
             part.close()
         raise
+    cast("View", tree).recipe = [*map(_recipe_of, parts), repr(options)]
+    return tree
+
+
+def _recipe_of(part: Tree) -> object:
+    where = part.location if is_remote(part.location) else os.path.realpath(part.location)
+    return getattr(part, "recipe", None) or str(where)
 
 
 def _combined(parts: Sequence[Tree], options: SourceOptions, target_format: Format | None) -> Tree:

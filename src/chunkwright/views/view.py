@@ -22,6 +22,9 @@ class View(CfTree):
     It owns its sources: it closes them, and no other view may share them. It pickles if they do.
     """
 
+    recipe: object = None
+    """How the sources of a job made it, by which a later run can tell that it is the same."""
+
     def __init__(self, *sources: Tree) -> None:
         self.sources = [cf_view(source) for source in sources]
         self.location = sources[0].location

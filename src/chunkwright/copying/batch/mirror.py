@@ -2,19 +2,18 @@
 
 import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from chunkwright.commit.sidecars import journal_owner
 from chunkwright.copying.target import place, within
 from chunkwright.errors import MissingFileError, OptionError
-from chunkwright.formats.suffixes import has_known_suffix, refuse_foreign_suffix, with_suffix
-from chunkwright.formats.writers import is_zarr_store
-from chunkwright.model.messages import file_error, warn
+from chunkwright.formats.suffixes import refuse_foreign_suffix, with_suffix
+from chunkwright.model.messages import warn
 from chunkwright.storage.locations import Url, absolute, child, is_remote, location_of
 from chunkwright.views.options import SourceOptions
+from chunkwright.views.patterns import files_below, is_plain_folder
 from chunkwright.views.sources import source_locations
 
 
@@ -78,50 +77,20 @@ def mirrored(
 
 def _found(given: str, options: SourceOptions) -> tuple[str, list[str]]:
     """The folder in which a path or pattern starts, and the files and stores that it means."""
-    if _is_plain_folder(given):
-        folder, locations = given, list(_below(given))
+    if is_plain_folder(given):
+        folder, locations = given, list(files_below(given))
     elif (matches := source_locations(given, options)) == [given]:
         return os.path.dirname(absolute(given).rstrip("/")), matches
     else:
         fixed = takewhile(lambda step: not glob.has_magic(step), given.split("/"))
-        folder, locations = "/".join([*fixed, ""]) or os.curdir, list(_whole(matches))
+        folder = "/".join([*fixed, ""]) or os.curdir
+        locations = [match for match in matches if not is_plain_folder(match)]
     if not locations:
         raise MissingFileError(
             f"found no HDF5, netCDF or Zarr file in {given!r}. Check the path. If the files have "
             "unusual suffixes, give a quoted pattern, such as 'folder/**/*.dat'."
         )
     return folder, locations
-
-
-def _is_plain_folder(location: str) -> bool:
-    return os.path.isdir(location) and not is_zarr_store(location)
-
-
-def _below(folder: str) -> Iterator[str]:
-    """The stores, and the files with a suffix of ours, at any depth. None is hidden."""
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise file_error(error, f"list {folder!r}") from None
-    for entry in entries:
-        if entry.name.startswith("."):
-            continue
-        if not _is_plain_folder(entry.path):
-            if entry.is_dir() or has_known_suffix(entry.name):
-                yield entry.path
-        elif not entry.is_symlink():
-            yield from _below(entry.path)
-
-
-def _whole(matches: list[str]) -> Iterator[str]:
-    """Leave out what a wide pattern also finds: folders, journals and the insides of stores."""
-    stores: tuple[str, ...] = ()
-    for match in sorted(matches):
-        if match.startswith(stores) or journal_owner(match) != match or _is_plain_folder(match):
-            continue
-        if os.path.isdir(match):
-            stores += (os.path.join(match, ""),)
-        yield match
 
 
 def _name_below(location: str, depth: int) -> str:

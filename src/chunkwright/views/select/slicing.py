@@ -249,6 +249,11 @@ class Cuts:
 
     def _no_coordinate(self, name: str) -> OptionError:
         where = self.tree.location
+        if "/" in self.specs:
+            return OptionError(
+                f"{where!r} is one array, without coordinates. Give the store that holds it, and "
+                "name the array in variables (--vars)."
+            )
         if self._users(name):
             return OptionError(
                 f"the dimension {name!r} in {where!r} has no coordinate. Select by position, with "
