@@ -8,6 +8,7 @@ import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
+from support.joins import without_history
 
 import chunkwright as cw
 from chunkwright.advice.inspection import inspect
@@ -34,6 +35,7 @@ def unmarked(path, year=2000):
 
 
 @pytest.mark.parametrize("suffix", [".nc", ".dat"])
+@pytest.mark.filterwarnings("ignore:.*regular but for a gap")
 def test_a_file_with_no_marker_opens_converts_and_joins_as_netcdf(tmp_path, suffix):
     paths = [unmarked(tmp_path / f"{year}{suffix}", year) for year in (2000, 2001)]
     parts = [xr.load_dataset(path, engine="netcdf4") for path in paths]
@@ -42,7 +44,8 @@ def test_a_file_with_no_marker_opens_converts_and_joins_as_netcdf(tmp_path, suff
     cw.rechunk(paths[0], tmp_path / "a.zarr", verify=True)
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "a.zarr", engine="zarr"), parts[0])
     cw.rechunk(paths, tmp_path / "both.nc", concat="time")
-    xr.testing.assert_identical(xr.load_dataset(tmp_path / "both.nc"), xr.concat(parts, "time"))
+    both = without_history(xr.load_dataset(tmp_path / "both.nc"))
+    xr.testing.assert_identical(both, xr.concat(parts, "time"))
 
 
 def test_dimensions_with_no_numbers_keep_their_identity_in_an_update(tmp_path):
@@ -94,6 +97,7 @@ def test_updates_and_copies_keep_the_classic_model(tmp_path):
         assert (f.step, f["w"][:].sum()) == (1, 6)
 
 
+@pytest.mark.filterwarnings("ignore:.*regular but for a gap")
 def test_joins_and_the_way_back_from_zarr_keep_the_classic_model(tmp_path):
     parts = [series(tmp_path / f"{year}.nc", year, "NETCDF4_CLASSIC") for year in (2000, 2001)]
     with netCDF4.Dataset(parts[0], "a") as f:

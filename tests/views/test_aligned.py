@@ -9,12 +9,12 @@ import netCDF4
 import numpy as np
 import pytest
 import zarr
+from support.joins import open_joined
 
 import chunkwright as cw
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import CorruptError
 from chunkwright.views.concat import survey
-from chunkwright.views.concat.tree import open_joined
 
 
 @pytest.fixture(params=["kept", "reopened"])

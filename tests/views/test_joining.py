@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import xarray as xr
 from support.corpus import corpus_file
+from support.joins import open_joined, without_history
 from support.netcdf import open_undecoded
 
 import chunkwright as cw
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import ChunkwrightWarning, DataError
-from chunkwright.views.concat.tree import open_joined
 
 DAYS = "days since 2000-01-01"
 
@@ -85,7 +85,7 @@ def test_a_public_file_cut_in_parts_of_any_format_joins_to_itself(tmp_path, kind
             whole.isel(time=part).to_netcdf(path, format=kind)
     for target in ("all.zarr", "all.nc"):
         cw.rechunk(paths, tmp_path / target, concat="time", chunks={"time": -1}, verify=True)
-        xr.testing.assert_identical(xr.load_dataset(tmp_path / target), whole)
+        xr.testing.assert_identical(without_history(xr.load_dataset(tmp_path / target)), whole)
 
 
 def test_plain_hdf5_joins_along_an_axis_number_in_the_order_given(tmp_path):
@@ -222,8 +222,7 @@ def test_other_attributes_come_from_the_first_file_and_are_named(write, tmp_path
         ([5], {"X": (1, 3)}, "'/x' has one set of values"),
         ([5], {"X": (1, 2, 3)}, "'/x' has the shape"),
         ([5], {"EXTRA": {"height": 10.0}}, "'/height' has one set of values"),
-        ([5], {"EXTRA": {}}, "'/height', but"),
-        ([5], {"EXTRA": {"height": 2.0, "more": 1}}, "'/more', but"),
+        ([5], {"BOUNDS": [[4, 5]]}, "'bounds' lacks 2000-01-01 to 2000-01-02"),
         ([5], {"units": "degC"}, "'/v' without loss: it has units"),
         ([5], {"TIME": {"calendar": "360_day"}}, "'/time' without loss: it has calendar"),
         ([5], {"TIME": {"units": "months since 2000-01-01"}}, "'/time' without loss: it has units"),
@@ -236,7 +235,7 @@ def test_files_that_do_not_fit_are_refused_by_name(write, tmp_path, times, odd, 
     paths = [write("good.nc", [0, 1], **height), write("odd.nc", times, **(height | odd))]
     with pytest.raises(DataError, match=message) as raised:
         cw.rechunk(paths, tmp_path / "j.zarr", concat="time")
-    assert "odd.nc" in str(raised.value)
+    assert ("good.nc" if "lacks" in message else "odd.nc") in str(raised.value)
     assert sorted(tmp_path.iterdir()) == paths
 
 

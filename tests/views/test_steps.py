@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import xarray as xr
+from support.joins import without_history
 
 import chunkwright as cw
 from chunkwright.errors import DataError
@@ -57,7 +58,7 @@ def test_data_and_labels_that_vary_gain_the_dimension(whole, tmp_path, monkeypat
     paths = [save(whole.isel(time=t), tmp_path / f"part{t}", kind) for t in (2, 0, 1, 3)]
     target = tmp_path / ("all.nc" if kept else "all.zarr")
     cw.rechunk(paths, target, concat="time", chunks={"time": 3}, verify=True)
-    xr.testing.assert_identical(xr.load_dataset(target), whole)
+    xr.testing.assert_identical(without_history(xr.load_dataset(target)), whole)
 
 
 @pytest.mark.parametrize("parts", [[0, slice(1, 4)], [slice(3), 3]])
@@ -65,7 +66,7 @@ def test_data_and_labels_that_vary_gain_the_dimension(whole, tmp_path, monkeypat
 def test_single_steps_join_with_files_that_have_the_dimension(whole, tmp_path, parts):
     paths = [save(whole.isel(time=part), tmp_path / f"{i}.nc") for i, part in enumerate(parts)]
     cw.rechunk(paths, tmp_path / "all.nc", concat="time")
-    xr.testing.assert_identical(xr.load_dataset(tmp_path / "all.nc"), whole)
+    xr.testing.assert_identical(without_history(xr.load_dataset(tmp_path / "all.nc")), whole)
 
 
 def test_steps_labelled_with_text_stay_in_the_order_given(tmp_path):

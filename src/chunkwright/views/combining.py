@@ -1,18 +1,90 @@
-"""Put several sources together as one tree."""
+"""Put several sources together as one tree: merged, joined along a dimension, or stacked."""
 
+import shlex
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from chunkwright.errors import OptionError
+from chunkwright.model.backing import Backing
+from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
 from chunkwright.views.concat.tree import ConcatView
+from chunkwright.views.labels import LabelledView, find_labels
 from chunkwright.views.options import SourceOptions
+from chunkwright.views.view import View, release
+
+_FLAGS = ("concat", "stack", "labels", "overlap", "varying", "coord_tolerance")
 
 
-def combine_parts(parts: Sequence[Tree], options: SourceOptions) -> Tree:
-    """Combine views that open on demand. The result owns them, and pickles."""
-    if options.concat is None:
+def combine_parts(
+    parts: Sequence[Tree], options: SourceOptions, target_format: Format | None = None
+) -> Tree:
+    """Combine views that open on demand. The result owns them, and pickles.
+
+    Its history says so, unless it is to be plain HDF5, where that attribute has no meaning.
+    """
+    if options.stack is None:
+        tree = ConcatView(parts, options.concat, options)
+    else:
+        tree = ConcatView(_members(parts, options.stack, options), options.stack, options)
+    if len(parts) == 1 or (target_format or tree.format) == "hdf5":
+        return tree
+    return _WithHistory(tree, _history_line(len(parts), options))
+
+
+def _members(parts: Sequence[Tree], dim: str, options: SourceOptions) -> Sequence[Tree]:
+    """The steps of a stack. With `concat` too, each is the join of the parts of one label."""
+    if not isinstance(dim, str) or not dim.strip(". ") or "/" in dim or dim == options.concat:
+        raise OptionError(f"stack={dim!r} cannot name a new dimension. Give one such as 'member'.")
+    if options.labels is None:
+        if options.concat is None:
+            return parts
         raise OptionError(
-            f"there are {len(parts):,} sources, from {parts[0].location!r} to "
-            f"{parts[-1].location!r}. To join them, name the dimension with concat (--concat time)."
+            "with both concat and stack, labels (--labels) must say which files belong together."
         )
-    return ConcatView(parts, options.concat, follow_links=options.follow_links)
+    labels = find_labels([part.location for part in parts], options.labels)
+    if options.concat is None:
+        return [LabelledView(part, dim, label) for part, label in zip(parts, labels, strict=True)]
+    groups: dict[Any, list[Tree]] = defaultdict(list)
+    for part, label in zip(parts, labels, strict=True):
+        groups[label].append(part)
+    members = []
+    for label, group in groups.items():
+        members.append(LabelledView(ConcatView(group, options.concat, options), dim, label))
+        release(members[-1])
+    return members
+
+
+def _history_line(count: int, options: SourceOptions) -> str:
+    """It has no date and no path, so that a later `verify` or `resume` comes to the same line."""
+    defaults, words = SourceOptions(), []
+    for name in _FLAGS:
+        if (value := getattr(options, name)) != getattr(defaults, name):
+            words += [f"--{name.replace('_', '-')}", str(getattr(value, "pattern", value))]
+    return f"chunkwright: combined {count} sources{' with ' * bool(words)}{shlex.join(words)}"
+
+
+class _WithHistory(View):
+    """A tree with one more line in its `history`, where CF keeps the steps that made a file."""
+
+    def __init__(self, source: Tree, line: str) -> None:
+        super().__init__(source)
+        self._line = line
+
+    def attrs(self, path: str) -> dict[str, Any]:
+        attrs = super().attrs(path)
+        if path != "/":
+            return attrs
+        lines = np.ravel(np.array(attrs.get("history", ""), object)).tolist()
+        lines = [
+            each.decode(errors="replace") if isinstance(each, bytes) else each for each in lines
+        ]
+        if all(isinstance(each, str) for each in lines):
+            attrs["history"] = "\n".join([*filter(None, map(str.rstrip, lines)), self._line])
+        return attrs
+
+    def own_backing(self, path: str) -> Backing:
+        return self.sources[0].own_backing(path)

@@ -4,14 +4,14 @@ import bisect
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from chunkwright.cf.coding import Coding
+from chunkwright.cf.coding import Coding, spell
 from chunkwright.cf.recoding import Recoding, reconcile
 from chunkwright.engine.access import Access
 from chunkwright.engine.coder import ChunkCoder
@@ -57,7 +57,12 @@ class Piece(NamedTuple):
     """How far it reaches along the joined axis."""
     coding: Coding
     step: bool = False
-    """The part holds one step, and its array lacks the joined axis."""
+    """The part's array lacks the joined axis, and holds for each of the `length` steps."""
+    start: int = 0
+    """How many of the part's steps come before it."""
+    ranges: Mapping[str, Any] | None = None
+    """The attributes that give a least or a greatest value."""
+    chunk_nbytes: int = 0
     format: ChunkFormat | None = None
     fill: bytes = b""
     stored_count: int = 0
@@ -70,6 +75,15 @@ class Piece(NamedTuple):
     """What to add to offsets, for the values that earlier parts put before theirs."""
     absent: bool = False
     """The part lacks the array, which is as good as zeros."""
+
+    def cut(self, start: int, length: int) -> "Piece":
+        return self._replace(start=self.start + start, length=length)
+
+    def own(self, box: Box, axis: int) -> Box:
+        """Where a box that counts from the piece's first step lies in the part's array."""
+        if self.step:
+            return Box(removed(box.start, axis), removed(box.stop, axis))
+        return box.moved_by(replaced((0,) * len(box.start), axis, self.start))
 
 
 @dataclass(slots=True)
@@ -91,6 +105,9 @@ class PartPool:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PartPool, (self._pinned,)
+
+    def pin(self, parts: Collection[Tree]) -> None:
+        self._pinned = parts
 
     def clear(self) -> None:
         self._lock, self._owner = threading.Lock(), process.Owner()
@@ -119,6 +136,13 @@ class PartPool:
                     if part not in self._pinned:
                         release(part)
 
+    def read(self, path: str, piece: Piece, box: Box) -> Values:
+        """The stored values in a box of the part's array."""
+        if piece.values is not None:
+            return box.of(piece.values)
+        with self.borrow(path, piece) as access:
+            return access.read_box(box)
+
 
 def _as_surveyed(path: str, piece: Piece) -> Backing:
     """Open a piece's values, and refuse them if they are no longer as the survey found them."""
@@ -137,9 +161,20 @@ def _as_surveyed(path: str, piece: Piece) -> Backing:
 
 def slabs(access: Access) -> Iterator[Values]:
     """An array's values in row-major order, a bounded part at a time."""
-    shape = access.layout.shape
-    step = slab(shape, 4 * MiB // max(access.layout.dtype.itemsize, 8))
-    return (access.read_box(box) for box in Grid(shape, step).pieces())
+    return map(access.read_box, slab_boxes(access.layout.shape, access.layout.dtype))
+
+
+def comparable(stored: Values) -> bytes:
+    """Bytes that are equal for equal values of one type."""
+    if stored.dtype.hasobject:
+        return repr([spell(each) for each in stored.flat]).encode(errors="backslashreplace")
+    if stored.dtype.names:  # The padding between fields may hold anything.
+        return b"".join(comparable(stored[name]) for name in stored.dtype.names)
+    return stored.tobytes()
+
+
+def slab_boxes(shape: Shape, dtype: np.dtype[Any]) -> Iterator[Box]:
+    return Grid(shape, slab(shape, 4 * MiB // max(dtype.itemsize, 8))).pieces()
 
 
 @dataclass(slots=True)
@@ -158,7 +193,7 @@ class JoinedArray:
 
     def slabs(self) -> Iterator[tuple[str, Coding, Values]]:
         """All stored values, a few at a time, with the location and the coding of their part."""
-        for piece in self.pieces:
+        for piece in {piece.part: piece for piece in self.pieces}.values():
             if piece.values is not None:
                 yield piece.part.location, piece.coding, piece.values
             elif not piece.absent:
@@ -188,15 +223,18 @@ class JoinedArray:
         pieces = [piece for piece in self.pieces if piece.length]
         formats = set()
         for piece in pieces:
-            format, stored = piece.format, 1 if piece.step else piece.shape[self.axis]
-            if format is None or piece.shift or piece.length != stored:
+            if (format := piece.format) is None or piece.shift:
                 return None
             if piece.step:
-                if format.order is not None:
+                if format.order is not None or piece.length > 1:
                     return None
                 format = format._replace(chunks=inserted(format.chunks, self.axis, 1))
-            if piece is not pieces[-1] and piece.length % format.chunks[self.axis]:
-                return None
+            else:
+                # The rest of a last chunk must be padding, and not steps that were left out.
+                stop, chunk = piece.start + piece.length, format.chunks[self.axis]
+                at_end = piece is pieces[-1] and stop == piece.shape[self.axis]
+                if piece.start % chunk or (stop % chunk and not at_end):
+                    return None
             formats.add(format)
         return formats.pop() if len(formats) == 1 and self.recoding is None else None
 
@@ -211,24 +249,31 @@ class JoinedRegions(RegionBacking):
         self.layout, self._array = layout, array
         self.pieces = [piece for piece in array.pieces if piece.length]
         self.splits_chunks = all(piece.splits_chunks for piece in self.pieces)
+        self.remote = any(piece.remote for piece in self.pieces)
+        self.buffer_nbytes = max((piece.chunk_nbytes for piece in self.pieces), default=0)
         self.starts = [0, *itertools.accumulate(piece.length for piece in self.pieces)]
 
     def weigh(self, box: Box) -> int | None:
         total = 0
-        for piece, _, own in self._reached(box):
+        for piece, inside, own in self._reached(box):
             if piece.values is None and not piece.absent:
                 with self._array.pool.borrow(self._array.path, piece) as access:
                     backing = access.backing
                     weight = backing.weigh(own) if isinstance(backing, RegionBacking) else None
                 if weight is None:
                     return None
-                total += weight
+                total += weight * (inside.size // max(own.size, 1))
         return total
 
     def read(self, box: Box, out: Values) -> None:
         for piece, inside, own in self._reached(box):
             room = out[inside.relative_to(box.start).slices]
-            self._read_piece(piece, own, room.squeeze(self._array.axis) if piece.step else room)
+            if piece.step:
+                steps = np.moveaxis(room, self._array.axis, 0)
+                self._read_piece(piece, own, steps[0, ...])
+                steps[1:] = steps[:1]
+            else:
+                self._read_piece(piece, own, room)
             if piece.shift:
                 room += piece.shift
 
@@ -243,10 +288,7 @@ class JoinedRegions(RegionBacking):
             piece = self.pieces[index]
             corner = replaced((0,) * len(box.start), axis, self.starts[index])
             inside = box & Box.at(corner, replaced(self.layout.shape, axis, piece.length))
-            own = inside.relative_to(corner)
-            if piece.step:
-                own = Box(removed(own.start, axis), removed(own.stop, axis))
-            yield piece, inside, own
+            yield piece, inside, piece.own(inside.relative_to(corner), axis)
 
     def _read_piece(self, piece: Piece, box: Box, out: Values) -> None:
         array = self._array
@@ -275,7 +317,7 @@ class JoinedChunks(ChunkBacking):
     def __init__(self, array: JoinedArray, regions: JoinedRegions, format: ChunkFormat) -> None:
         self.label, self.pipeline = regions.label, format.pipeline
         self.layout = replace(regions.layout, chunks=format.chunks, order=format.order)
-        self.remote = any(piece.remote for piece in array.pieces)
+        self.remote = regions.remote
         self._array, self._regions, self._pieces = array, regions, regions.pieces
         self._firsts = np.array(regions.starts[:-1]) // format.chunks[array.axis]
         """For each piece, the coord of its first chunk along the joined axis."""
@@ -291,7 +333,7 @@ class JoinedChunks(ChunkBacking):
         masks = [0] * len(coords)
         for rows in group_rows(owners[:, None]):
             piece, own = self._pieces[owners[rows[0]]], coords[rows]
-            own[:, axis] -= self._firsts[owners[rows[0]]]
+            own[:, axis] += self._span(piece).start - self._firsts[owners[rows[0]]]
             found = self._fetch(piece, np.delete(own, axis, 1) if piece.step else own)
             other_fill = self._has_other_fill(piece)
             own_masks = found.masks or [0] * len(rows)
@@ -307,23 +349,41 @@ class JoinedChunks(ChunkBacking):
         raise ReadOnlyError(f"{self.label} cannot be written.")
 
     def stored(self) -> Coords:
-        axis, found = self._array.axis, [np.empty((0, len(self.layout.shape)), np.int64)]
+        found = [np.empty((0, len(self.layout.shape)), np.int64)]
         for piece, first in zip(self._pieces, self._firsts, strict=True):
-            if (count := self._count(piece)) == (grid := _grid(piece)).count:
-                own = grid.touched(Box.whole(piece.shape))
-            elif count:
-                with self._array.pool.borrow(self._array.path, piece) as access:
-                    own = cast("ChunkBacking", access.backing).stored()
-            else:
-                continue
-            found.append(np.insert(own, axis, 0, 1) if piece.step else own.copy())
-            found[-1][:, axis] += first
+            if self._count(piece):
+                found.append(self._stored(piece))
+                found[-1][:, self._array.axis] += first
         return np.concatenate(found)
 
     def stored_count(self) -> int:
-        return sum(map(self._count, self._pieces))
+        return sum(
+            self._count(piece)
+            if piece.step or piece.length == piece.shape[self._array.axis]
+            else len(self._stored(piece))
+            for piece in self._pieces
+        )
+
+    def _stored(self, piece: Piece) -> Coords:
+        """The piece's stored chunks, counted from its first."""
+        axis, span = self._array.axis, self._span(piece)
+        if self._count(piece) == (grid := _grid(piece)).count:
+            own = grid.touched(Box.whole(piece.shape))
+        else:
+            with self._array.pool.borrow(self._array.path, piece) as access:
+                own = cast("ChunkBacking", access.backing).stored()
+        own = np.insert(own, axis, span.start, 1) if piece.step else own
+        own = own[(span.start <= own[:, axis]) & (own[:, axis] < span.stop)]
+        own[:, axis] -= span.start
+        return own
+
+    def _span(self, piece: Piece) -> range:
+        """The coords of a piece's chunks along the joined axis, in its part."""
+        chunk = self.layout.chunks[self._array.axis]
+        return range(piece.start // chunk, -(-(piece.start + piece.length) // chunk))
 
     def _count(self, piece: Piece) -> int:
+        """How many chunks the part's whole array hands on."""
         return _grid(piece).count if self._has_other_fill(piece) else piece.stored_count
 
     def _has_other_fill(self, piece: Piece) -> bool:

@@ -1,17 +1,31 @@
-"""Put the parts of a join in the order of their coordinate, and refuse those that overlap."""
+"""The order of the steps of a join: of whole parts by their coordinate, or step by step."""
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkwright.cf.calendars import TimeUnits, date_text
 from chunkwright.cf.coding import Coding
 from chunkwright.errors import DataError
 from chunkwright.model.messages import warn
 from chunkwright.model.types import Values
+
+OVERLAP_WAYS = (
+    "Take each step from the first or the last source that has it with overlap (--overlap first, "
+    "--overlap last), or every step in the order given (--overlap keep)."
+)
+
+
+class Run(NamedTuple):
+    """Steps that follow one another, both in the part of this number and in the whole."""
+
+    part: int
+    start: int
+    length: int
 
 
 class CoordinateRange(NamedTuple):
@@ -22,7 +36,29 @@ class CoordinateRange(NamedTuple):
     high: Any
     direction: int
     """1 if it rises, -1 if it falls, 0 for a single value."""
-    text: str
+    units: TimeUnits | None
+
+    @property
+    def text(self) -> str:
+        ends = (self.high, self.low) if self.direction < 0 else (self.low, self.high)
+        return " to ".join(key_text(end, self.units) for end in ends)
+
+
+def keys_of(values: Values, units: TimeUnits | None) -> list[Any]:
+    """Decoded values of a coordinate, in terms that compare across files."""
+    if units is None:
+        return values.tolist() if values.dtype.kind in "iuf" else list(values)
+    exact = (units.epoch_ns + Fraction(each) * units.unit_ns for each in values.tolist())
+    return units.instants(values) or list(exact)
+
+
+def key_text(key: Any, units: TimeUnits | None) -> str:
+    """One of `keys_of` as a message gives it."""
+    if units is not None and units.reference:
+        return date_text(int(key), units.calendar)
+    if units is not None:
+        return f"{float(key / units.unit_ns):.10g} {units.text}"
+    return f"{key:.10g}" if isinstance(key, float) else str(key)
 
 
 def coordinate_range(
@@ -37,34 +73,31 @@ def coordinate_range(
             f"cannot put {location!r} in order: its coordinate {path!r} has missing values. "
             "Leave the file out, or mend it."
         )
-    ends = np.array([values.min(), values.max()])
-    low, high = ends.tolist() if ends.dtype.kind in "iuf" else ends
-    text = f"{values[0]} to {values[-1]}"
-    if units := coding.time_units:
-        unrounded = [units.epoch_ns + Fraction(end) * units.unit_ns for end in (low, high)]
-        low, high = units.instants(ends) or unrounded
-        text += f" {units.text}"
+    low, high = keys_of(np.array([values.min(), values.max()]), coding.time_units)
     direction = int(values[-1] > values[0]) - int(values[-1] < values[0])
-    return CoordinateRange(location, low, high, direction, text)
+    return CoordinateRange(location, low, high, direction, coding.time_units)
+
+
+def falls(ranges: Iterable[CoordinateRange | None]) -> bool:
+    return any(each is not None and each.direction < 0 for each in ranges)
 
 
 def ordering(ranges: Sequence[CoordinateRange | None]) -> list[int]:
     """Positions in the order to join them. Files with no range keep theirs, after the rest."""
     known = {index: each for index, each in enumerate(ranges) if each is not None}
-    falls = any(each.direction < 0 for each in known.values())
-    ranked = sorted(known, key=lambda index: known[index].low, reverse=falls)
+    ranked = sorted(known, key=lambda index: known[index].low, reverse=falls(ranges))
     return ranked + [index for index in range(len(ranges)) if index not in known]
 
 
-def _check_numbering(locations: Sequence[str]) -> None:
+def check_numbering(locations: Sequence[str], cause: str) -> None:
     """Warn if numbered files are in the order of text, as a pattern sorts them."""
     if list(locations) != sorted(locations):
         return
     for a, b in itertools.pairwise(locations):
         if _numbered(a) > _numbered(b):
             warn(
-                f"the files have no coordinate to order them, so they are joined as given, with "
-                f"{a!r} before {b!r}. If their numbers should decide, list them in that order."
+                f"{cause}, with {a!r} before {b!r}. If their numbers should decide, list them in "
+                "that order."
             )
             return
 
@@ -73,21 +106,32 @@ def _numbered(name: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def check_order(
-    ranges: Sequence[CoordinateRange | None], locations: Sequence[str], path: str | None
-) -> None:
-    """Refuse sorted files whose coordinate at `path` overlaps, or both rises and falls."""
-    if not (known := [each for each in ranges if each is not None]):
-        _check_numbering(locations)
-    directed = {each.direction: each for each in known}
+def check_directions(ranges: Iterable[CoordinateRange | None], path: str) -> None:
+    """Refuse a coordinate that both rises and falls."""
+    directed = {each.direction: each for each in ranges if each is not None}
     if 1 in directed and -1 in directed:
         raise DataError(
             f"cannot join: {path!r} rises in {directed[1].location!r}, but falls in "
-            f"{directed[-1].location!r}. Make the files agree."
+            f"{directed[-1].location!r}. Sort the steps with overlap (--overlap first), or take "
+            "them in the order given (--overlap keep)."
         )
-    for a, b in itertools.pairwise(known):
+
+
+def check_apart(ranges: Iterable[CoordinateRange | None], path: str) -> None:
+    """Refuse sorted files whose coordinates overlap."""
+    for a, b in itertools.pairwise(filter(None, ranges)):
         if a.low <= b.high and b.low <= a.high:
+            shared = a._replace(low=max(a.low, b.low), high=min(a.high, b.high))
+            where = f"from {shared.text}"
+            if shared.low == shared.high:
+                where = f"at {key_text(shared.low, a.units)}"
             raise DataError(
-                f"cannot join: {path!r} overlaps. It runs from {a.text} in {a.location!r}, and "
-                f"from {b.text} in {b.location!r}. Leave one out, or trim it."
+                f"cannot join: {path!r} overlaps {where}. It runs from {a.text} in {a.location!r}, "
+                f"and from {b.text} in {b.location!r}. {OVERLAP_WAYS}"
             )
+
+
+def runs_of(steps: Iterable[tuple[int, int]]) -> list[Run]:
+    """Gather steps, each a part's number and a position in that part."""
+    together = itertools.groupby(enumerate(steps), lambda each: (each[1][0], each[1][1] - each[0]))
+    return [Run(*next(group)[1], 1 + sum(1 for _ in group)) for _, group in together]

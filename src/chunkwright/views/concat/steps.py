@@ -3,7 +3,7 @@
 Their arrays lack the joined dimension, and gain it with a length of one.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -31,16 +31,16 @@ def is_index(path: str, spec: ArraySpec) -> bool:
     return spec.dims == (split(path)[1],)
 
 
-def stacked_paths(
-    specs: Mapping[str, ArraySpec], attrs: Attrs, dim: str, varying: Set[str]
-) -> list[str]:
-    """The data, the coordinate, the `varying` auxiliary coordinates, and all their bounds."""
-    auxiliary = named_by(attrs, _AUXILIARY_ATTRS).keys() - varying
-    stacked = {
-        path
-        for path, spec in specs.items()
-        if split(path)[1] == dim or not (path in auxiliary or is_index(path, spec))
-    }
+def coordinate_paths(specs: Mapping[str, ArraySpec], attrs: Attrs) -> set[str]:
+    """The arrays that only describe others: coordinates, bounds and grid mappings."""
+    named = named_by(attrs, _AUXILIARY_ATTRS)
+    return {path for path, spec in specs.items() if path in named or is_index(path, spec)}
+
+
+def stacked_paths(specs: Mapping[str, ArraySpec], attrs: Attrs, dim: str) -> list[str]:
+    """The data, the coordinate of `dim`, and their bounds."""
+    coordinates = coordinate_paths(specs, attrs)
+    stacked = {path for path in specs if split(path)[1] == dim or path not in coordinates}
     stacked |= {path for path, owner in named_by(attrs, BOUNDS_ATTRS).items() if owner in stacked}
     return [path for path, spec in specs.items() if path in stacked and not is_valueless(spec)]
 
@@ -56,7 +56,7 @@ def named_by(attrs: Attrs, names: tuple[str, ...]) -> dict[str, str]:
     }
 
 
-def with_axis(spec: ArraySpec, axis: int, dim: str) -> ArraySpec:
+def with_axis(spec: ArraySpec, axis: int, dim: str | None) -> ArraySpec:
     """The spec of a step's array once it has gained the dimension."""
     return replace(
         spec,

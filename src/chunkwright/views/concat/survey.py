@@ -1,15 +1,12 @@
-"""One look at every part: what it holds must match the first, but for its length and coding."""
+"""One look at every part: what it holds, how that is stored, and whether it fits the others."""
 
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, NoReturn
 
-import numpy as np
-
-from chunkwright.cf.coding import TIME_ATTRS, Coding, read_coding, spell
-from chunkwright.cf.recoding import Ranges, check_meanings
+from chunkwright.cf.coding import TIME_ATTRS, read_coding, spell
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import DataError, OptionError, UnsupportedError
 from chunkwright.formats.convert.links import destination
@@ -17,14 +14,16 @@ from chunkwright.model.backing import ChunkBacking, Encoded, RegionBacking
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import suggestion
 from chunkwright.model.spec import ArraySpec
-from chunkwright.model.structure import Mismatch, mismatches
+from chunkwright.model.structure import axis_mismatches
 from chunkwright.model.tree import Entry, Link, Tree, split
 from chunkwright.model.units import KiB, MiB
-from chunkwright.views.concat.backing import ChunkFormat, Piece, slabs
+from chunkwright.views.concat.backing import ChunkFormat, Piece, comparable, slabs
+from chunkwright.views.concat.provenance import Provenance
 from chunkwright.views.concat.sorting import CoordinateRange, coordinate_range
 from chunkwright.views.concat.steps import (
     BOUNDS_ATTRS,
     Attrs,
+    coordinate_paths,
     is_index,
     is_step,
     named_by,
@@ -32,6 +31,7 @@ from chunkwright.views.concat.steps import (
     with_axis,
 )
 from chunkwright.views.concat.tables import RowTable, check_pointers, find_tables
+from chunkwright.views.options import SourceOptions
 from chunkwright.views.view import release
 
 _KEPT_NBYTES = 64 * KiB
@@ -42,125 +42,74 @@ _PAYLOAD_NBYTES = 48
 """What Python spends on a kept chunk besides its bytes."""
 
 
+_RANGE_ATTRS = ("valid_min", "valid_max", "valid_range", "actual_range")
+
+
 class PartSummary(NamedTuple):
     """All that is remembered of one part."""
 
     part: Tree
-    pieces: Mapping[str, Piece]
+    entries: Sequence[Entry]
+    pieces: dict[str, Piece]
+    """An array that is not joined may have the piece of an earlier part, with the same bytes."""
+    length: int | None
+    """How many steps it has. None if it lacks the dimension."""
+    coordinate: str | None
     covers: CoordinateRange | None
     tables: Mapping[str, RowTable]
-    optional: Sequence[str]
+    optional: Collection[str]
     """The arrays that it has but a log or a pack may lack, and the groups that hold only such."""
 
 
-class _Misjudged(Exception):
-    """Starts the survey again, once a later file shows what lies along the dimension of steps."""
+class _Form(NamedTuple):
+    """One shape that an array has, and the first part in which it does."""
 
-    def __init__(self, first: Tree, varying: Set[str]) -> None:
-        self.first, self.varying = first, varying
-
-
-def survey_parts(parts: Sequence[Tree], dim: str | int, *, follow_links: bool) -> "Survey":
-    """Compare all parts with the first, releasing each before the next is opened."""
-    first = parts[0]
-    varying: Set[str] = set()
-    while True:
-        try:
-            survey = Survey(first, dim, len(parts), varying, follow_links=follow_links)
-            for part in parts:
-                survey.add(part)
-                release(part)
-        except _Misjudged as correction:
-            first, varying = correction.first, correction.varying
-        else:
-            return survey
+    spec: ArraySpec
+    step: bool
+    location: str
 
 
 class Survey:
-    """What the parts have in common, and what each adds. It refuses a part that does not fit.
+    """What the parts hold between them. Each is released before the next is opened.
 
-    `varying` has the auxiliary coordinates that are known to differ between files of one step.
+    `dim` is the name or the number of the joined axis, or None if the parts are only merged.
     """
 
     def __init__(
-        self, first: Tree, dim: str | int, file_count: int, varying: Set[str], *, follow_links: bool
+        self, parts: Sequence[Tree], dim: str | int | None, options: SourceOptions
     ) -> None:
-        self._first, self._varying, self._follow_links = first, varying, follow_links
-        nodes, self._specs, attrs, self.links = self._contents(first)
-        self._unequal_links: set[str] = set()
-        self.dim: str | int
-        self.axes: dict[str, int]
-        """The joined arrays, each with the axis along which it is joined."""
-        self._stacks = is_step(self._specs, dim)
-        if self._stacks:
-            paths = stacked_paths(self._specs, attrs, str(dim), varying)
-            self.dim, self.axes = dim, dict.fromkeys(paths, 0)
-            self._specs = self._with_axes(self._specs)
-        else:
-            self.dim, self.axes = _find_axes(self._specs, dim, first.location)
-        tables = find_tables(first, self._specs, attrs)
-        self._tables = self._join_tables(tables)
-        self._structure = nodes | self._specs
-        for path in _optional_nodes(nodes, [tables[group] for group in self._tables]):
-            del self._structure[path]
-            self.axes.pop(path, None)
-        if file_count > 1:
-            check_pointers(self._specs, attrs, self.axes, self.dim, first.location)
-        named = [path for path in self.axes if is_index(path, self._specs[path])]
-        self.coordinate = min(named, key=lambda path: path.count("/"), default=None)
+        self.dim = dim if dim is None or isinstance(dim, str) else int(dim)
+        self._options, self._parts = options, parts
+        self._stacks = dim is not None and dim == options.stack
         self.summaries: list[PartSummary] = []
-        self.ranges = Ranges()
+        self.axes: dict[str, int] = {}
+        """The joined arrays, each with the axis along which it is joined."""
+        self.specs: dict[str, ArraySpec] = {}
+        """Each array as the first part that has it stores it."""
+        self.coordinates: set[str] = set()
         self.bounds: dict[str, str] = {}
         """The path of each array of cell bounds, with that of its coordinate."""
+        self.links: dict[str, Link] = {}
         self.differing_attrs: dict[str, set[str]] = defaultdict(set)
+        self.fixed: set[str] = set()
+        """The arrays that lack the dimension in a part that has it."""
+        self.provenance = Provenance()
+        self._stacked: dict[str, None] = {}
+        self._kinds: dict[str, tuple[str, str]] = {}
+        self._forms: dict[str, dict[Hashable, _Form]] = defaultdict(dict)
+        self._listings: dict[tuple[Entry, ...], tuple[Entry, ...]] = {}
+        self._families: dict[frozenset[str], tuple[str, dict[str, Link]]] = {}
+        """By the paths of their groups and arrays, the first such part and its links."""
+        self._unequal_links: set[str] = set()
+        self._tables: dict[str, RowTable] = {}
         self._attrs: dict[str, dict[str, str]] = {}
-        self._static: dict[str, tuple[str, Coding, bytes]] = {}
+        self._variants: dict[Hashable, Piece] = {}
         self._formats: dict[ChunkFormat | None, ChunkFormat | None] = {}
-        self._room_nbytes = min(_KEPT_NBYTES, _ALL_KEPT_NBYTES // file_count)
-
-    def add(self, tree: Tree) -> None:
-        """Check a part against the first, and append its summary."""
-        nodes, specs, attrs, links = self._contents(tree)
-        self._unequal_links |= {path for path, _ in self.links.items() ^ links.items()}
-        tables = self._tables_of(tree, specs, attrs)
-        optional, extra = _optional_nodes(nodes, tables.values()), {}
-        for path in optional:
-            del nodes[path]
-            own = attrs.pop(path)
-            if spec := specs.pop(path, None):
-                coding = read_coding(spec.dtype, own, spec.fill_value)
-                extra[path] = Piece(tree, spec.shape, spec.shape[0], coding)
-        stored_specs = specs
-        if step := is_step(specs, self.dim):
-            specs = self._with_axes(specs)
-        found = list(mismatches(self._structure, nodes | specs, self.axes))
-        lacking = [each for each in found if each.aspect == "kind"]
-        if self._stacks and not step and not lacking:
-            raise _Misjudged(tree, set())
-        if found:
-            self._refuse((lacking or found)[0], self._first.location, tree.location)
-        self.bounds |= named_by(attrs, BOUNDS_ATTRS)
-        for path, each in attrs.items():
-            spelled = {name: spell(value) for name, value in each.items()}
-            first = self._attrs.setdefault(path, spelled)
-            self.differing_attrs[path] |= {name for name, _ in first.items() ^ spelled.items()}
-        pieces = {}
-        for path, spec in specs.items():
-            # Cell bounds are in the units of their coordinate, and need not say so.
-            bounded = attrs[self.bounds.get(path, path)]
-            inherited = {name: bounded[name] for name in TIME_ATTRS if name in bounded}
-            coding = read_coding(spec.dtype, {**inherited, **attrs[path]}, spec.fill_value)
-            if path in self.axes:
-                length = spec.shape[self.axes[path]]
-                pieces[path] = Piece(tree, stored_specs[path].shape, length, coding, step)
-                self.ranges.add(path, coding, attrs[path])
-            else:
-                self._check_static(tree, path, coding)
-        if isinstance(self.dim, int):
-            self._check_lengths(pieces, tables.values(), tree.location)
-        self._note_storage(tree, pieces)
-        covers = self._coordinate_range(tree, pieces)
-        self.summaries.append(PartSummary(tree, pieces | extra, covers, tables, optional))
+        self._room_nbytes = min(_KEPT_NBYTES, _ALL_KEPT_NBYTES // len(parts))
+        for part in parts:
+            self._add(part)
+            release(part)
+        self._settle_axes()
 
     @property
     def differing_links(self) -> set[str]:
@@ -171,94 +120,222 @@ class Survey:
             found |= more
         return found
 
-    def _contents(
-        self, tree: Tree
-    ) -> tuple[dict[str, Entry], dict[str, ArraySpec], dict[str, dict[str, Any]], dict[str, Link]]:
-        """A part's groups and arrays, with their specs and attributes, and its links."""
+    def _add(self, tree: Tree) -> None:
         list(tree.inputs())  # A file is stamped as it is named, which must be before it is read.
-        entries = list(tree.walk(follow_links=self._follow_links))
-        nodes = {e.path: e for e in entries if e.kind in ("group", "array")}
-        specs = {path: tree.spec(path) for path, entry in nodes.items() if entry.kind == "array"}
+        entries = tuple(tree.walk(follow_links=self._options.follow_links))
+        nodes = [entry.path for entry in entries if entry.kind in ("group", "array")]
+        specs = {entry.path: tree.spec(entry.path) for entry in entries if entry.kind == "array"}
         attrs = {path: dict(tree.attrs(path)) for path in nodes}
-        links = {path: destination(tree, path, link) for path, _, link in entries if link}
-        return nodes, specs, attrs, links
-
-    def _join_tables(self, tables: Mapping[str, RowTable]) -> list[str]:
-        """Settle the axes of logs and packs, and give the groups of those that gain rows."""
-        if self.dim == 0 and any(table.arrays for table in tables.values()):
-            rows = {(table.rows,) for table in tables.values()}
-            own = {path for table in tables.values() for path in table.arrays}
-            specs = self._specs.items()
-            self.axes = {path: 0 for path, spec in specs if path in own or spec.shape[:1] in rows}
-        joined = []
-        for group, table in tables.items():
-            axes = {self.axes.get(path) for path in table.arrays}
-            if axes == {0} and not self._stacks:
-                joined.append(group)
-            elif 0 in axes or (table.noun == "pack" and axes - {None}):
-                table.refuse(
-                    f"{self.dim!r} is not the first axis of all its arrays. Join along axis 0, "
-                    "in files that give that axis one name or none."
-                )
-        return joined
-
-    def _tables_of(
-        self, tree: Tree, specs: Mapping[str, ArraySpec], attrs: Attrs
-    ) -> dict[str, RowTable]:
-        tables = find_tables(tree, specs, attrs)
-        for group, table in tables.items():
-            if group not in self._tables and any(self.axes.get(p) == 0 for p in table.arrays):
-                table.refuse(
-                    f"{self._first.location!r} has no such {table.noun}. Join files of one kind."
-                )
-        if lacking := [group for group in self._tables if group not in tables]:
-            raise DataError(
-                f"cannot join: {lacking[0]!r} is a log or a pack in {self._first.location!r}, "
-                f"but not in {tree.location!r}. Join files of one kind."
+        self._note_names(tree, entries, nodes)
+        step = self.dim is not None and (self._stacks or is_step(specs, self.dim))
+        found = find_tables(tree, specs, attrs)
+        axes = self._axes_of(specs, attrs, found, step, tree.location)
+        tables = self._joined_tables(found, axes, step, tree.location)
+        optional, extra = _optional_nodes(nodes, tables.values()), {}
+        for path in optional:
+            own = attrs.pop(path)
+            axes.pop(path, None)
+            if spec := specs.pop(path, None):
+                coding = read_coding(spec.dtype, own, spec.fill_value)
+                extra[path] = Piece(tree, spec.shape, spec.shape[0], coding)
+        if self.dim is not None and (len(self._parts) > 1 or self._options.overlap != "refuse"):
+            check_pointers(specs, attrs, axes, self.dim, tree.location)
+        self._note_structure(specs, attrs, axes, step, tree.location)
+        pieces = self._pieces(tree, specs, attrs, axes, step)
+        if isinstance(self.dim, int):
+            self._check_lengths({p: pieces[p] for p in axes}, tables.values(), tree.location)
+        named = [p for p in axes if split(p)[1] == self.dim and len(specs[p].shape) == (not step)]
+        coordinate = min(named, key=lambda path: path.count("/"), default=None)
+        covers = _coordinate_range(coordinate, pieces[coordinate]) if coordinate else None
+        lengths = [table.rows for table in tables.values()]
+        lengths += [pieces[path].length for path in ([coordinate] if coordinate else axes)]
+        self.summaries.append(
+            PartSummary(
+                tree,
+                self._listings.setdefault(entries, entries),
+                pieces | extra,
+                lengths[0] if lengths else None,
+                coordinate,
+                covers,
+                tables,
+                optional,
             )
+        )
+
+    def _note_names(self, tree: Tree, entries: Sequence[Entry], nodes: Sequence[str]) -> None:
+        """Refuse a name that stands for two kinds of thing, and compare links."""
+        for path, kind, link in entries:
+            own = "link" if link else kind
+            first, location = self._kinds.setdefault(path, (own, tree.location))
+            if own != first:
+                self._refuse(
+                    f"{location!r} has the {first} {path!r}, but {tree.location!r} has the {own} "
+                    "of that name. Leave it out with drop (--drop)."
+                )
+        family = frozenset(nodes)
+        if self.dim is None and family in self._families:
+            raise OptionError(
+                f"there are {len(self._parts):,} sources, and {self._families[family][0]!r} and "
+                f"{tree.location!r} hold the same variables. To join them, name the dimension with "
+                "concat (--concat time), or a new one with stack (--stack member)."
+            )
+        links = {path: destination(tree, path, link) for path, _, link in entries if link}
+        _, usual = self._families.setdefault(family, (tree.location, links))
+        self._unequal_links |= {path for path, _ in usual.items() ^ links.items()}
+        self._unequal_links |= {p for p, to in links.items() if self.links.setdefault(p, to) != to}
+
+    def _axes_of(
+        self,
+        specs: Mapping[str, ArraySpec],
+        attrs: Attrs,
+        tables: Mapping[str, RowTable],
+        step: bool,
+        location: str,
+    ) -> dict[str, int]:
+        """The arrays that one part has along the dimension, or that gain it."""
+        if isinstance(self.dim, int) and not self.summaries:
+            self.dim = _named_axis(specs, self.dim, location)
+        if (dim := self.dim) is None:
+            return {}
+        if isinstance(dim, int):
+            own = _nameless_axes(specs, dim, tables)
+            along = (p for p in specs if p in (self.axes if p in self.specs else own))
+            return {path: dim for path in along if dim < len(specs[path].shape)}
+        axes = {path: spec.dims.index(dim) for path, spec in specs.items() if dim in spec.dims}
+        if step and axes:
+            raise OptionError(
+                f"cannot stack along {dim!r}: {location!r} has that dimension already. Choose "
+                f"another name, or join the files along it with concat (--concat {dim})."
+            )
+        for path in axes:
+            if specs[path].dims.count(dim) > 1:
+                raise DataError(
+                    f"cannot join {path!r} in {location!r}: it has {dim!r} on two axes."
+                )
+        return dict.fromkeys(stacked_paths(specs, attrs, dim), 0) if step else axes
+
+    def _joined_tables(
+        self, tables: Mapping[str, RowTable], axes: Mapping[str, int], step: bool, location: str
+    ) -> dict[str, RowTable]:
+        """The logs and packs that gain rows. All parts must have them, with the same columns."""
+        joined = {}
+        for group, table in tables.items():
+            own = {axes.get(path) for path in table.arrays}
+            if own == {0} and not step:
+                joined[group] = table
+            elif self.dim is not None and (0 in own or (table.noun == "pack" and own - {None})):
+                table.refuse(
+                    f"{self.dim!r} is not the first axis of all its arrays. Join along axis 0 "
+                    "(--concat 0), in files that give that axis one name or none."
+                )
+            elif self.dim is None and (table.noun == "pack" or group in self._attrs):
+                table.refuse("it cannot be merged with other arrays. Join it with --concat 0.")
+        first = self._parts[0].location
+        if not self.summaries:
+            self._tables = joined
+        for group in joined.keys() - self._tables.keys():
+            joined[group].refuse(
+                f"{first!r} has no such {joined[group].noun}. Join files of one kind."
+            )
+        for group, table in self._tables.items():
+            if group not in tables:
+                raise DataError(
+                    f"cannot join: {group!r} is a log or a pack in {first!r}, but not in "
+                    f"{location!r}. Join files of one kind."
+                )
+            for path in sorted({*table.arrays} ^ {*tables[group].arrays}):
+                has, lacks = (first, location) if path in table.arrays else (location, first)
+                raise DataError(
+                    f"cannot join: {has!r} has the array {path!r}, but {lacks!r} does not. Join "
+                    "files that hold the same columns, or leave it out with drop (--drop)."
+                )
         return {group: tables[group] for group in self._tables}
 
-    def _with_axes(self, specs: dict[str, ArraySpec]) -> dict[str, ArraySpec]:
-        return {
-            path: with_axis(spec, self.axes[path], str(self.dim)) if path in self.axes else spec
-            for path, spec in specs.items()
-        }
+    def _note_structure(
+        self,
+        specs: Mapping[str, ArraySpec],
+        attrs: Attrs,
+        axes: Mapping[str, int],
+        step: bool,
+        location: str,
+    ) -> None:
+        for path, spec in specs.items():
+            self.specs.setdefault(path, spec)
+            form = _Form(spec, step, location)
+            self._forms[path].setdefault((spec.dims, spec.shape, spec.null, step), form)
+        if step:
+            self._stacked |= dict.fromkeys(axes)
+        elif axes:
+            self.axes = {**axes, **self.axes}
+            self.fixed |= specs.keys() - axes.keys()
+        self.provenance.add(attrs["/"])
+        self.coordinates |= coordinate_paths(specs, attrs)
+        self.bounds |= named_by(attrs, BOUNDS_ATTRS)
+        for path, each in attrs.items():
+            spelled = {name: spell(value) for name, value in each.items()}
+            first = self._attrs.setdefault(path, spelled)
+            self.differing_attrs[path] |= {name for name, _ in first.items() ^ spelled.items()}
 
-    def _note_storage(self, tree: Tree, pieces: dict[str, Piece]) -> None:
-        """Note how each piece is stored, and keep the smallest, as many as there is room for."""
-        room = self._room_nbytes
-        for path, piece in sorted(pieces.items(), key=lambda item: _nbytes(item[1])):
-            try:
-                backing = tree.backing(path)
-            except UnsupportedError:
-                continue  # Whoever reads the array is told why that cannot be done.
-            whole = Box.whole(piece.shape)
-            if not backing.layout.dtype.hasobject and (room := room - _nbytes(piece)) >= 0:
-                piece = piece._replace(values=open_access(backing).read_box(whole))
-            if isinstance(backing, RegionBacking):
-                piece = piece._replace(splits_chunks=backing.splits_chunks)
-            if isinstance(backing, ChunkBacking):
-                format, layout = ChunkFormat.of(backing), backing.layout
-                piece = piece._replace(
-                    format=self._formats.setdefault(format, format),
-                    fill=layout.fill.tobytes(),
-                    stored_count=backing.stored_count(),
-                    remote=backing.remote,
-                )
-                nbytes = layout.grid.count * (layout.chunk_nbytes + _PAYLOAD_NBYTES)
-                aligned = piece.step or not piece.length % layout.chunks[self.axes[path]]
-                if aligned and nbytes <= room:
-                    payloads, masks = backing.fetch(layout.grid.touched(whole))
-                    own = [None if each is None else bytes(each) for each in payloads]
-                    piece, room = piece._replace(chunks=Encoded(own, masks)), room - nbytes
-            pieces[path] = piece
+    def _pieces(
+        self,
+        tree: Tree,
+        specs: Mapping[str, ArraySpec],
+        attrs: Attrs,
+        axes: Mapping[str, int],
+        step: bool,
+    ) -> dict[str, Piece]:
+        pieces, room = {}, self._room_nbytes
+        for path, spec in sorted(specs.items(), key=lambda item: item[1].nbytes):
+            # Cell bounds are in the units of their coordinate, and need not say so.
+            own, bounded = attrs[path], attrs.get(self.bounds.get(path, path), {})
+            inherited = {name: bounded[name] for name in TIME_ATTRS if name in bounded}
+            coding = read_coding(spec.dtype, {**inherited, **own}, spec.fill_value)
+            ranges = {name: own[name] for name in _RANGE_ATTRS if name in own} or None
+            along = path in axes and not step
+            length = spec.shape[axes[path]] if along else 1
+            piece = Piece(tree, spec.shape, length, coding, not along, ranges=ranges)
+            if path in axes:
+                pieces[path], room = self._with_storage(path, piece, axes[path], room)
+                continue
+            masks = coding.unwritten, coding.valid
+            key = path, spec.shape, coding, masks, _digest(tree, path)
+            if key not in self._variants:
+                self._variants[key], room = self._with_storage(path, piece, 0, room)
+            pieces[path] = self._variants[key]
+        return {path: pieces[path] for path in specs}
 
-    def _coordinate_range(self, tree: Tree, pieces: Mapping[str, Piece]) -> CoordinateRange | None:
-        if (path := self.coordinate) is None:
-            return None
-        if (values := pieces[path].values) is None:
-            values = open_access(tree.backing(path)).read_box(Box.whole(pieces[path].shape))
-        return coordinate_range(values.ravel(), pieces[path].coding, path, tree.location)
+    def _with_storage(self, path: str, piece: Piece, axis: int, room: int) -> tuple[Piece, int]:
+        """Note how a piece is stored, and keep it if there is room. Give the room that is left."""
+        try:
+            backing = piece.part.backing(path)
+        except UnsupportedError:
+            return piece, room  # Whoever reads the array is told why that cannot be done.
+        whole, layout = Box.whole(piece.shape), backing.layout
+        piece = piece._replace(chunk_nbytes=layout.chunk_nbytes)
+        if not layout.dtype.hasobject and (room := room - _nbytes(piece)) >= 0:
+            piece = piece._replace(values=open_access(backing).read_box(whole))
+        if isinstance(backing, RegionBacking):
+            nbytes = max(layout.chunk_nbytes, backing.buffer_nbytes)
+            piece = piece._replace(
+                splits_chunks=backing.splits_chunks, remote=backing.remote, chunk_nbytes=nbytes
+            )
+        elif isinstance(backing, ChunkBacking):
+            format = ChunkFormat.of(backing)
+            piece = piece._replace(
+                format=self._formats.setdefault(format, format),
+                fill=layout.fill.tobytes(),
+                stored_count=backing.stored_count(),
+                remote=backing.remote,
+            )
+            nbytes = layout.grid.count * (layout.chunk_nbytes + _PAYLOAD_NBYTES)
+            aligned = piece.step or not piece.length % layout.chunks[axis]
+            if aligned and nbytes <= room and path not in self.coordinates:
+                payloads, masks = backing.fetch(layout.grid.touched(whole))
+                own = [None if each is None else bytes(each) for each in payloads]
+                piece, room = piece._replace(chunks=Encoded(own, masks)), room - nbytes
+        else:
+            piece = piece._replace(chunk_nbytes=0)  # Any part of it can be read alone.
+        return piece, room
 
     def _check_lengths(
         self, pieces: Mapping[str, Piece], tables: Collection[RowTable], location: str
@@ -270,8 +347,8 @@ class Survey:
                 if pieces[path].length not in rows:
                     raise DataError(
                         f"cannot join along axis 0: {path!r} has one value for each row in "
-                        f"{self._first.location!r}, but not in {location!r}. Move it to a file "
-                        "of its own."
+                        f"{self._parts[0].location!r}, but not in {location!r}. Leave it out with "
+                        "drop (--drop)."
                     )
             return
         paths = list({piece.length: path for path, piece in pieces.items()}.values())
@@ -281,36 +358,61 @@ class Survey:
                 f"{paths[1]!r} differ in length there. Name the dimensions."
             )
 
-    def _check_static(self, tree: Tree, path: str, coding: Coding) -> None:
-        """Refuse an array that is not joined, unless it means the same in every part."""
-        digest = _digest(tree, path, coding)
-        known = self._static.setdefault(path, (tree.location, coding, digest))
-        first, first_coding, first_digest = known
-        if coding != first_coding:
-            check_meanings(path, {first_coding: first, coding: tree.location})
-        if digest == first_digest:
-            return
-        if self._stacks and path not in self._varying and not is_index(path, self._specs[path]):
-            raise _Misjudged(self._first, {*self._varying, path})
-        self._differs(path, "one set of values", "another", first, tree.location)
+    def _settle_axes(self) -> None:
+        """A part that has the dimension says which arrays lie along it. Then compare shapes."""
+        self.axes = {p: 0 for p in self._stacked if p not in self.fixed} | self.axes
+        if self.dim is not None and not self.axes:
+            known = dict.fromkeys(name for s in self.specs.values() for name in s.dims if name)
+            hint = suggestion(self.dim, known, "dimensions")
+            raise OptionError(
+                f"cannot join along {self.dim!r}: no array in {self._parts[0].location!r} has that "
+                f"dimension, and no scalar has that name. {hint}"
+            )
+        for path in sorted(self._forms, key=lambda each: not is_index(each, self.specs[each])):
+            self._compare_forms(path, list(self._forms[path].values()))
+        lengths: dict[tuple[str, str], tuple[int, str, str]] = {}
+        for path, forms in self._forms.items() if len(self._families) > 1 else ():
+            spec, _, location = next(iter(forms.values()))
+            for dim, length in zip(spec.dims, spec.shape, strict=True):
+                if dim is None or dim == self.dim:
+                    continue
+                first = lengths.setdefault((split(path)[0], dim), (length, path, location))
+                if first[0] != length and first[2] != location:
+                    self._refuse(
+                        f"{dim!r} has the length {first[0]:,} for {first[1]!r} in {first[2]!r}, "
+                        f"but {length:,} for {path!r} in {location!r}. Leave one of them out with "
+                        "drop (--drop)."
+                    )
 
-    def _refuse(self, mismatch: Mismatch, first: str, location: str) -> NoReturn:
-        path, aspect, ours, theirs = mismatch
-        if aspect != "kind":
-            noun = "dimensions" if aspect == "dims" else "the shape"
-            self._differs(path, f"{noun} {ours}", f"{theirs}", first, location)
-        has, lacks = (location, first) if theirs else (first, location)
-        raise DataError(
-            f"cannot join: {has!r} has the {theirs or ours} {path!r}, but {lacks!r} does not. "
-            "Join files that hold the same variables."
+    def _compare_forms(self, path: str, forms: Sequence[_Form]) -> None:
+        axis = self.axes.get(path)
+        first, *others = (
+            with_axis(spec, axis, str(self.dim)) if step and axis is not None else spec
+            for spec, step, _ in forms
         )
+        for other, form in zip(others, forms[1:], strict=True):
+            for _, aspect, ours, theirs in axis_mismatches(path, first, other, free_axis=axis):
+                way = "The files must share one grid. Choose files that do, or leave it out with "
+                way += "drop (--drop)."
+                if self.dim is None and is_index(path, first):
+                    way = f"To join them along it, use concat (--concat {split(path)[1]})."
+                self._refuse(
+                    f"{path!r} has {'dimensions' if aspect == 'dims' else 'the shape'} {ours} in "
+                    f"{forms[0].location!r}, but {theirs} in {form.location!r}. {way}"
+                )
 
-    def _differs(self, path: str, one: str, other: str, first: str, location: str) -> NoReturn:
-        raise DataError(
-            f"cannot join along {self.dim!r}: {path!r} has {one} in {first!r}, but {other} "
-            f"in {location!r}. The files must share one grid, and all that does not lie along "
-            f"{self.dim!r}."
-        )
+    def _refuse(self, cause: str) -> NoReturn:
+        raise refusal(self.dim, cause)
+
+
+def refusal(dim: str | int | None, cause: str) -> DataError:
+    return DataError(f"cannot {'merge' if dim is None else f'join along {dim!r}'}: {cause}")
+
+
+def _coordinate_range(path: str, piece: Piece) -> CoordinateRange | None:
+    if (values := piece.values) is None:
+        values = open_access(piece.part.backing(path)).read_box(Box.whole(piece.shape))
+    return coordinate_range(values.ravel(), piece.coding, path, piece.part.location)
 
 
 def _nbytes(piece: Piece) -> int:
@@ -332,50 +434,37 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
     return found
 
 
-def _find_axes(
-    specs: Mapping[str, ArraySpec], dim: str | int, location: str
-) -> tuple[str | int, dict[str, int]]:
-    """Find the arrays along `dim`. A number counts on the largest, and stands for a name there."""
-    if not isinstance(dim, str):
-        main = max(specs.values(), key=lambda s: (len(s.shape), math.prod(s.shape)), default=None)
-        if main is None or not -len(main.shape) <= dim < len(main.shape):
-            raise OptionError(f"cannot join along axis {dim}: no array in {location!r} has it.")
-        axis = int(dim) % len(main.shape)
-        if (name := main.dims[axis]) is None:
-            length = main.shape[axis : axis + 1]
-            return axis, {p: axis for p, s in specs.items() if s.shape[axis : axis + 1] == length}
-        dim = name
-    axes = {path: spec.dims.index(dim) for path, spec in specs.items() if dim in spec.dims}
-    if not axes:
-        known = dict.fromkeys(name for spec in specs.values() for name in spec.dims if name)
-        raise OptionError(
-            f"cannot join along {dim!r}: no array in {location!r} has that dimension, and no "
-            "scalar has that name. " + suggestion(dim, known, "dimensions")
-        )
-    for path in axes:
-        if specs[path].dims.count(dim) > 1:
-            raise DataError(f"cannot join {path!r} in {location!r}: it has {dim!r} on two axes.")
-    return dim, axes
+def _largest(specs: Mapping[str, ArraySpec]) -> ArraySpec | None:
+    return max(specs.values(), key=lambda s: (len(s.shape), math.prod(s.shape)), default=None)
 
 
-def _digest(tree: Tree, path: str, coding: Coding) -> bytes:
-    """Hash an array's values, so that type, packing, mask and time units make no difference."""
-    digest = hashlib.sha256()
-    for stored in slabs(open_access(tree.backing(path))):
-        if stored.dtype.kind in "OSTU":
-            digest.update(repr([spell(each) for each in stored.flat]).encode(errors="replace"))
-        elif stored.dtype.kind not in "iuf":
-            digest.update(stored.astype(coding.stored).tobytes())
-        else:
-            values, absent = coding.decode(stored)
-            values = values[~absent]
-            digest.update(absent.tobytes())
-            if coding.time_units is not None:
-                moments = coding.time_units.instants(values) or (coding.time_units, values.tolist())
-                digest.update(repr((coding.time_units.calendar, moments)).encode())
-            else:
-                rounded = values.astype("f8") + 0.0  # Adding zero makes -0.0 into 0.0.
-                digest.update(rounded.tobytes())
-                if values.dtype.kind != "f":
-                    digest.update(values[np.abs(rounded) >= 2**53].tobytes())
+def _named_axis(specs: Mapping[str, ArraySpec], number: int, location: str) -> str | int:
+    """A number counts on the largest array, and stands for the name that the axis has there."""
+    main = _largest(specs)
+    if main is None or not -len(main.shape) <= number < len(main.shape):
+        raise OptionError(f"cannot join along axis {number}: no array in {location!r} has it.")
+    axis = number % len(main.shape)
+    return main.dims[axis] or axis
+
+
+def _nameless_axes(
+    specs: Mapping[str, ArraySpec], axis: int, tables: Mapping[str, RowTable]
+) -> set[str]:
+    """The arrays with a row for each of a log or a pack, or else as long as the largest."""
+    if axis == 0 and (own := {path for table in tables.values() for path in table.arrays}):
+        rows = {(table.rows,) for table in tables.values()}
+        return {path for path, spec in specs.items() if path in own or spec.shape[:1] in rows}
+    main = _largest(specs)
+    length = main.shape[axis : axis + 1] if main else ()
+    return {
+        path for path, spec in specs.items() if length and spec.shape[axis : axis + 1] == length
+    }
+
+
+def _digest(tree: Tree, path: str) -> bytes:
+    """Hash an array's stored values."""
+    digest, access = hashlib.sha256(), open_access(tree.backing(path))
+    digest.update(repr(access.layout.dtype).encode())
+    for stored in slabs(access):
+        digest.update(comparable(stored))
     return digest.digest()

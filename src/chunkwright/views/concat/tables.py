@@ -89,9 +89,8 @@ class _Log(RowTable):
                 )
 
     def amend(self, parts: Sequence[Self], pieces: Pieces) -> Amendments:
-        amended: Amendments = {
-            self.group: {log_layout.FRAMES_KEY: sum(part.rows for part in parts)}
-        }
+        frames = sum(piece.length for piece in pieces[self.arrays[0]])
+        amended: Amendments = {self.group: {log_layout.FRAMES_KEY: frames}}
         for path, mask in self._masks.items():
             # A column of floats has no mask, so there the blank of another type would be a value.
             kinds = {piece.coding.stored.kind for piece in pieces[path]}
