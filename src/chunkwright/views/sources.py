@@ -250,7 +250,7 @@ def _combined(parts: Sequence[Tree], options: SourceOptions, target_format: Form
         return parts[0]
     from chunkwright.views.combining import combine_parts
 
-    return combine_parts(parts, options)
+    return combine_parts(parts, options, target_format)
 
 
 def _stamped(locations: list[str]) -> Stamps:
