@@ -65,6 +65,12 @@ class _Deferral:
             number, frame = self._arrived.popitem()
             self._handlers[number](number, frame)
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C, or a request to terminate, waits for this thread's block to end."""
+        waiting = _signal.SIGINT in self._arrived or _signal.SIGTERM in self._arrived
+        return waiting and self._thread == threading.get_ident()
+
     def _note(self, number: int, frame: FrameType | None) -> None:
         # Another signal's handler may raise while we swap, and leave this one in place.
         if self._depth:

@@ -14,6 +14,7 @@ from obstore.exceptions import BaseError
 
 from chunkwright.errors import Error, FileError, OptionError
 from chunkwright.storage.remote.settings import Settings
+from chunkwright.system import signals
 
 _Result = TypeVar("_Result")
 
@@ -77,6 +78,9 @@ class Connection(ABC):
                 return result
             if self._adapts(text, state, tried):
                 continue
+            # Within libhdf5, Ctrl-C waits for us, and must not wait for a busy server too.
+            if verb == "read" and signals.deferred.interrupted:
+                break
             if not self._worth_repeating(text, attempt, time.monotonic() - began):
                 break
             pause(min(0.1 * 2 ** min(attempt, 10), _LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1))

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from h5py import h5a, h5d, h5o, h5p, h5s, h5t
 
+from chunkwright.errors import UnsupportedError
 from chunkwright.formats.comparison.comparand import Comparand
 from chunkwright.formats.comparison.hdf5.cells import Digests, Namer, show, show_region
 from chunkwright.formats.hdf5.backing import dataset_backing
@@ -92,9 +94,15 @@ class Hdf5Comparand(Comparand):
         return self._latest[1]
 
     def kind(self, path: str) -> Kind | None:
-        if self.link(path) and resolve(self._root, encode_text(path)) is None:
+        if self.link(path) and self._dangles(path):
             return None
         return kind_of(self.open(path))
+
+    def _dangles(self, path: str) -> bool:
+        """A link to another file leads nowhere from a URL or a file object."""
+        with suppress(*([] if self.file.has_neighbours else [UnsupportedError])), self.file.guard():
+            return resolve(self._root, encode_text(path)) is None
+        return True
 
     def link(self, path: str) -> Link | None:
         return link if isinstance(link := self._met.get(path), Link) else None
@@ -162,7 +170,7 @@ class OpenDataset:
         """Why the values cannot be read, or nothing if they can."""
         if filters := missing_filters(self.dcpl):
             return f"it cannot be decoded without {listing(filters)}"
-        if sources := missing_sources(self.id, self.file):
+        if sources := missing_sources(self.id, self.file, alone=not self.side.file.has_neighbours):
             return f"it takes values from {listing(sources)}, which cannot be found"
         return ""
 

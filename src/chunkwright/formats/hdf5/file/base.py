@@ -77,6 +77,8 @@ class Guard:
     verb: str
     remedy: str = "Commit, and open the file with mode 'r'."
     """For one who tries to reach another file."""
+    has_raised: bool = False
+    """Whether the view's failure has been told."""
 
     def __enter__(self) -> None:
         if self.view.failure is not None:
@@ -84,6 +86,7 @@ class Guard:
         signals.deferred.__enter__()
 
     def __exit__(self, *_: object) -> None:
+        self.has_raised = self.view.failure is not None  # Ctrl-C may be raised in its place.
         signals.deferred.__exit__()
         if self.view.failure is not None or self.view.reopened:
             self.check()
@@ -91,6 +94,7 @@ class Guard:
     def check(self) -> None:
         view = self.view
         reopened, view.reopened = view.reopened, False
+        self.has_raised = view.failure is not None
         if isinstance(view.failure, OSError):
             raise file_error(view.failure, f"{self.verb} {self.location!r}") from None
         if view.failure is not None:

@@ -28,25 +28,48 @@ class SourceFile(Hdf5File):
     """HDF5 in a byte source, which it owns once it is open. It reaches no other file."""
 
     has_neighbours = False
+    _guard: Guard
 
     def __init__(self, source: ByteSource) -> None:
         self.location, self.bytes, self._source = source.location, source, source
-        view = _SourceView(source, _readable_superblock(source))
-        self._guard = Guard(view, self.location, "read", _OPEN_BY_PATH)
-        try:
-            with self._guard:
-                self.h5, self._closer = _open_view(self, view, self.location)
-        except LIBRARY_ERRORS as error:
-            if isinstance(error, Error):
-                raise
-            raise superblock.damaged(self.location, error) from None
+        self._attach()
+
+    def stale(self) -> bool:
+        """A failed request leaves libhdf5 with zeros, so the read after it must start afresh."""
+        if not self._guard.has_raised:
+            return False
+        # The read that failed asks first, and is not to be repeated: its requests have been.
+        was_spoilt, self._spoilt = self._spoilt, True
+        return was_spoilt
+
+    def refresh(self) -> None:
+        close_old = self._closer
+        self._attach()
+        close_old()
 
     def native_reader(self) -> h5py.File:
         raise out_of_reach(self.location, _OPEN_BY_PATH)
 
     def close(self, *, commit: bool = False) -> None:
-        self._closer()
-        self._source.close()
+        """Raise a failure that no guard has. Whatever seemed to be damage came from that."""
+        try:
+            if self._closer.alive and self._guard.view.failure and not self._guard.has_raised:
+                self._guard.check()
+        finally:
+            self._closer()
+            self._source.close()
+
+    def _attach(self) -> None:
+        view = _SourceView(self._source, _readable_superblock(self._source))
+        guard = Guard(view, self.location, "read", _OPEN_BY_PATH)
+        try:
+            with guard:
+                opened = _open_view(self, view, self.location)
+        except LIBRARY_ERRORS as error:
+            if isinstance(error, Error):
+                raise
+            raise superblock.damaged(self.location, error) from None
+        (self.h5, self._closer), self._guard, self._spoilt = opened, guard, False
 
 
 class ReadingFile(Hdf5File):
