@@ -11,7 +11,6 @@ from chunkwright.errors import (
     OptionError,
     PermissionDeniedError,
     ReadOnlyError,
-    UnsupportedError,
 )
 from chunkwright.formats.suffixes import has_netcdf_suffix, names_remote_file
 from chunkwright.model.appending import AppendOperations
@@ -109,19 +108,21 @@ def append_operations(tree: Tree) -> AppendOperations:
 
 
 def open_bytes(source: ByteSource) -> Tree:
-    """Read HDF5 or netCDF from any bytes. `source` is closed with the tree, or if this fails."""
+    """Read a file of any format. `source` is closed with the tree, or if this fails."""
     with ExitStack() as cleanup:
         cleanup.callback(source.close)
         family = _family(bytes(source.read(0, min(source.nbytes, 4))))
+        tree: Tree
         if family == "zarr3":
-            raise UnsupportedError(
-                f"cannot open {source.location!r}: a zip archive is read only by its path. Put it "
-                "on a disk."
-            )
-        if family == "netcdf3":
+            from chunkwright.commit.store import OpenStore
+            from chunkwright.formats.zarr.tree import ZarrTree
+            from chunkwright.formats.zarr.zipped import zipped_store
+
+            tree = ZarrTree(source.location, OpenStore(zipped_store(source.location, source)), 3)
+        elif family == "netcdf3":
             from chunkwright.formats.netcdf.classic import ClassicTree
 
-            tree: Tree = ClassicTree(source)
+            tree = ClassicTree(source)
         else:
             from chunkwright.formats.hdf5.file.reading import SourceFile
 
@@ -133,7 +134,7 @@ def open_bytes(source: ByteSource) -> Tree:
 def _has_object(url: str) -> bool:
     from chunkwright.storage.remote.bucket import Bucket
 
-    return Bucket(url).source("") is not None
+    return Bucket(url).version("") is not None
 
 
 def _open_remote_file(location: str) -> Tree | None:

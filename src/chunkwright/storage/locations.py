@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import IO, Any, Self, TypeAlias
 
 from chunkwright.errors import OptionError, UnsupportedError, WrongTypeError
+from chunkwright.system import process
 
 Place: TypeAlias = str | os.PathLike[str] | IO[bytes]
 """A path, a URL or a file object."""
@@ -96,6 +97,7 @@ class OpenFile(str):
     """A seekable binary file object, which stays its caller's to close."""
 
     stream: IO[bytes]
+    owner: process.Owner
 
     def __new__(cls, stream: IO[bytes]) -> Self:
         # fsspec's files have a path, which for the web is a URL with its query.
@@ -103,7 +105,7 @@ class OpenFile(str):
         name = os.path.basename(name.partition("?")[0]) if isinstance(name, str) else ""
         label = " ".join(filter(None, [type(stream).__name__, name, f"at {id(stream):#x}"]))
         location = super().__new__(cls, f"<{label}>")
-        location.stream = stream
+        location.stream, location.owner = stream, process.Owner()
         return location
 
     def __reduce__(self) -> tuple[Any, ...]:

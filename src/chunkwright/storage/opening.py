@@ -1,8 +1,9 @@
 """The bytes of the file at a location of any kind."""
 
 import errno
+import io
 
-from chunkwright.errors import MissingFileError
+from chunkwright.errors import ClosedError, MissingFileError
 from chunkwright.model.bytes import ByteSource
 from chunkwright.storage.block_cache import HEAD_NBYTES, BlockCache
 from chunkwright.storage.file import FileObject, LocalFile
@@ -19,12 +20,20 @@ def open_file(location: str) -> ByteSource:
 
 
 def missing_file(location: str) -> MissingFileError:
-    return MissingFileError(errno.ENOENT, f"there is no file at {location!r}. Check the URL.")
+    remedy = "Check the URL"
+    if isinstance(location, Url) and location.is_web and "*" in location:
+        remedy = "A web server cannot list its files, so name each one in place of a pattern"
+    elif "/dodsC/" in location or "/opendap/" in location.lower():
+        remedy = "OPeNDAP serves no files, so give the server's download address"
+    return MissingFileError(errno.ENOENT, f"there is no file at {location!r}. {remedy}.")
 
 
 def open_remote(location: str) -> ByteSource | None:
     """A file object, or the object at a URL as it is now. None if there is no single object."""
     if isinstance(location, OpenFile):
+        # Only a BytesIO is sure to keep its position where a fork makes a copy of it.
+        if not (location.owner.is_current or isinstance(location.stream, io.BytesIO)):
+            raise ClosedError(f"{location} belongs to another process. Give a path or a URL.")
         return FileObject(location.stream, location)
     if not isinstance(location, Url) or location.names_folder:
         return None

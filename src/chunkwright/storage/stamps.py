@@ -7,13 +7,18 @@ counts because no program can set that back. Devices do not, as a restart may nu
 import os
 import stat
 from _blake2 import blake2b  # It is hashlib's, without the loading of OpenSSL.
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from itertools import compress
+from typing import NamedTuple, TypeVar
 
 from chunkwright.errors import PermissionDeniedError
 from chunkwright.storage.keys import WORK
 from chunkwright.storage.locations import OpenFile, StoreObject, is_remote
+
+_Result = TypeVar("_Result")
+
+_AT_ONCE = 32
 
 
 class Stamp(NamedTuple):
@@ -23,24 +28,42 @@ class Stamp(NamedTuple):
     """The symbolic links within a folder."""
 
 
+class _ObjectStamp(Stamp):
+    """That of one remote object, as against all that lie under a URL."""
+
+
 class Stamps(dict[str, Stamp | None]):
     """Places as they were when first seen. None stands where there was nothing."""
 
     def add(self, locations: Iterable[str]) -> None:
-        for location in locations:
-            if location not in self:
-                self[location] = stamp(location)
+        new = [each for each in dict.fromkeys(locations) if each not in self]
+        self.update(zip(new, _each(stamp, new), strict=True))
 
     def changed(self) -> str | None:
         """A place that is no longer as it was."""
-        return next((location for location, was in self.items() if stamp(location) != was), None)
+        return next(compress(self, _each(self._differs, list(self))), None)
+
+    def _differs(self, location: str) -> bool:
+        # Where there was an object, a refusal is no sign of a folder: a login has expired.
+        was = self[location]
+        return was != (_object_stamp if isinstance(was, _ObjectStamp) else stamp)(location)
+
+
+def _each(call: Callable[[str], _Result], locations: list[str]) -> Iterable[_Result]:
+    """Ask about many URLs at once."""
+    if len(locations) < 2 or not any(map(is_remote, locations)):
+        return map(call, locations)
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(call, locations))
 
 
 def stamp(location: str, *, follow_links: bool = True) -> Stamp | None:
     """Stamp a file, a folder or a URL, leaving out our unfinished work in a store."""
     if is_remote(location):
         opaque = isinstance(location, OpenFile | StoreObject)
-        return Stamp(_digest(() if opaque else _remote_states(location)))
+        return Stamp(0) if opaque else _url_stamp(location)
     if not os.path.exists(location):
         return None
     links: list[str] = []
@@ -48,20 +71,26 @@ def stamp(location: str, *, follow_links: bool = True) -> Stamp | None:
     return Stamp(digest, tuple(sorted(links)))
 
 
-def _remote_states(url: str) -> Iterator[object]:
-    """The state of the object at a URL, or else of those under it, as far as they can be seen."""
+def _url_stamp(url: str) -> Stamp:
+    """Stamp the object at a URL, or else those under it, as far as they can be seen."""
     from chunkwright.storage.remote.bucket import Bucket
 
     bucket = Bucket(url)
     if bucket.location.path and not bucket.location.name.casefold().endswith(".zarr"):
         # Asked for a folder, a server may refuse. If it is a file, reading it will say so.
         with suppress(PermissionDeniedError):
-            # Some tools mark a folder with an empty object.
-            if (found := bucket.source("")) and found.nbytes:
-                yield found.identity
-                return
-    if bucket.can_list:
-        yield from (each for each in bucket.states("") if not each[0].startswith(f"{WORK}/"))
+            if found := _object_stamp(url):
+                return found
+    objects = bucket.states("") if bucket.can_list else ()
+    return Stamp(_digest(each for each in objects if not each[0].startswith(f"{WORK}/")))
+
+
+def _object_stamp(url: str) -> Stamp | None:
+    from chunkwright.storage.remote.bucket import Bucket
+
+    version = Bucket(url).version("")
+    # Some tools mark a folder with an empty object.
+    return _ObjectStamp(_digest([version])) if version and version[1] else None
 
 
 def _states(top: str, links: list[str], follow_links: bool) -> Iterator[object]:

@@ -18,7 +18,7 @@ from chunkwright.model.types import Buffer
 from chunkwright.storage.keys import Excerpt, KeyStore, Parts, ReplacedError, checked, is_key, under
 from chunkwright.storage.locations import Url, child, url_of
 from chunkwright.storage.ranges import REQUESTS_IN_FLIGHT
-from chunkwright.storage.remote.downloads import Downloads, download, lacks_ranges
+from chunkwright.storage.remote.downloads import Downloads, download, lacks_ranges, served_version
 from chunkwright.storage.remote.relay import relayed
 
 if TYPE_CHECKING:
@@ -139,15 +139,37 @@ class Bucket(KeyStore):
                 if (key := entry["path"][top:]) not in ("", folder):
                     yield key, entry["size"], str(entry["e_tag"] or entry["last_modified"])
 
-    @relayed
     def folders(self, folder: str) -> list[str]:
-        return [path.rpartition("/")[2] for path in self._level(folder)["common_prefixes"]]
+        return self.entries(folder)[0]
+
+    def files(self, folder: str) -> dict[str, int]:
+        return self.entries(folder)[1]
 
     @relayed
-    def files(self, folder: str) -> dict[str, int]:
-        found = self._level(folder)["objects"]
-        start = len(under(self._prefix)) + len(under(folder))
-        return {name: entry["size"] for entry in found if (name := entry["path"][start:])}
+    def entries(self, folder: str) -> tuple[list[str], dict[str, int]]:
+        """`folders` and `files`, from one listing."""
+        path, start = self._folder_path(folder), len(under(self._prefix)) + len(under(folder))
+        level = self._request("list", folder, lambda client: client.list_with_delimiter(path))
+        folders = [each.rpartition("/")[2] for each in level["common_prefixes"]]
+        sizes = ((each["path"][start:], each["size"]) for each in level["objects"])
+        return folders, {name: nbytes for name, nbytes in sizes if name}
+
+    @relayed
+    def version(self, key: str) -> tuple[str, int] | None:
+        """What differs once a value has been replaced, and its size. None if there is no value.
+
+        It asks for a byte, not for headers alone: a signed URL allows only that kind of request.
+        """
+
+        def fetch(client: Any) -> Any:
+            try:
+                return self._served_range(client, self._path(key), (0, 1)).identity
+            except Exception as error:
+                if not (self.location.is_web and lacks_ranges(error)):
+                    raise
+                return served_version(child(self.location, key))
+
+        return self._read(key, fetch)
 
     @relayed
     def put(self, key: str, parts: Parts | None) -> None:
@@ -254,10 +276,6 @@ class Bucket(KeyStore):
             with suppress(FileError):  # Its parts would be paid for, though no listing shows them.
                 ask("abort_multipart_upload", "abort", UploadId=upload)
             raise
-
-    def _level(self, folder: str) -> Any:
-        path = self._folder_path(folder)
-        return self._request("list", folder, lambda client: client.list_with_delimiter(path))
 
     def _path(self, key: str) -> str:
         return under(self._prefix, checked(key)) if key else self._prefix

@@ -27,7 +27,7 @@ def matches(pattern: Url) -> list[str]:
         keys = _expand(steps, _listed_at_once(bucket), map)
     else:
         with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
-            keys = _expand(steps, lambda f: (bucket.folders(f), bucket.files(f)), pool.map)
+            keys = _expand(steps, bucket.entries, pool.map)
     literal = "/".join(steps).rstrip("/")
     return [child(top, key) for key in ([literal] if literal in keys else sorted(keys - {""}))]
 
