@@ -136,7 +136,7 @@ def verify_sources(
         if copy is not None:
             if len(copies := find_sources(copy, options.as_is)) > 1:
                 raise OptionError(
-                    f"{copy!r:.200} names {len(copies):,} files. Give the sources first, and "
+                    f"the copy is given as {len(copies):,} files. Give the sources first, and "
                     "then the one copy to compare them with."
                 )
             trees.append(stack.enter_context(closing(source_tree(copies, options.as_is))))
