@@ -1,5 +1,6 @@
 """A copy has its metadata and chunk indexes first, by the bytes that other libraries read."""
 
+import shlex
 import shutil
 import subprocess
 
@@ -9,12 +10,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.command import run
 from support.corpus import corpus_file
 from support.hdf5_oracle import assert_same_hdf5
 from support.netcdf import assert_same_netcdf
 from support.placement import assert_metadata_first, placement
 
 import chunkwright as cw
+from chunkwright.advice.inspection import inspect
 
 VALUES = np.random.default_rng(0).random((300, 16, 24), "f4")
 DIMS = ("time", "lat", "lon")
@@ -156,7 +159,7 @@ def test_a_copy_can_be_updated_by_each_library(maps, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["cmip6_ozone_tiny_chunks.nc", "ostia_monthly.nc", "goes16_cloud_top_height.nc"]
+    "name", ["cmip6_ozone_tiny_chunks.nc", "era5_cities_strings.nc", "goes16_cloud_top_height.nc"]
 )
 def test_a_copy_is_within_two_percent_of_that_of_nccopy(tmp_path, name):
     if not shutil.which("nccopy"):
@@ -166,3 +169,30 @@ def test_a_copy_is_within_two_percent_of_that_of_nccopy(tmp_path, name):
     subprocess.run(["nccopy", source, theirs], check=True)
     assert ours.stat().st_size <= 1.02 * theirs.stat().st_size
     assert_metadata_first(ours)
+
+
+def _write_scattered(path, **options):
+    with h5py.File(path, "w", **options) as file:
+        file.create_dataset("a", data=np.ones((500, 2048)), chunks=(1, 2048))
+    return path
+
+
+def test_inspect_flags_scattered_metadata_and_its_command_mends_it(tmp_path):
+    found = inspect(source := _write_scattered(tmp_path / "a b.h5"))
+    (flag,) = found.to_dict()["flags"]
+    assert placement(source).reach > 6 * 2**20
+    assert flag["kind"] == "scattered" and flag["message"] in str(found)
+    run(*(words := shlex.split(flag["command"]))[1:])
+    assert inspect(words[-1]).to_dict()["flags"] == []
+
+
+def test_inspect_offers_no_copy_of_a_file_in_small_pages(tmp_path):
+    found = inspect(_write_scattered(tmp_path / "a.h5", fs_strategy="page"))
+    assert [flag["command"] for flag in found.to_dict()["flags"]] == [None]
+
+
+@pytest.mark.parametrize(
+    "options", [{"meta_block_size": 2**16}, {"fs_strategy": "page", "fs_page_size": 2**20}]
+)
+def test_inspect_accepts_the_other_ways_to_gather_metadata(tmp_path, options):
+    assert inspect(_write_scattered(tmp_path / "a.h5", **options)).to_dict()["flags"] == []

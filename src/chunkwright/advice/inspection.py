@@ -12,6 +12,7 @@ from chunkwright.advice.snippets import shell_path, shell_word
 from chunkwright.advice.survey import variable_of, with_role
 from chunkwright.advice.tables import dtype_text, number_text, shape_text, table_lines
 from chunkwright.errors import Error
+from chunkwright.formats.metadata import scatter
 from chunkwright.formats.opening import format_for
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.grid import Grid
@@ -54,7 +55,7 @@ class Flag(NamedTuple):
     """One way in which a layout hurts."""
 
     kind: str
-    """One of "tiny", "huge", "overhang" and "cache"."""
+    """One of "tiny", "huge", "overhang" and "cache", or for a whole file "scattered"."""
     message: str
 
 
@@ -119,6 +120,13 @@ class _Examined(NamedTuple):
     """It mends all the flags."""
 
 
+class _Scattered(NamedTuple):
+    """The flag of a file that is slow to open remotely."""
+
+    flag: Flag
+    command: str | None
+
+
 @dataclass(frozen=True, slots=True)
 class Inspection:
     """What `inspect` found. Print it, or call `to_dict`."""
@@ -131,9 +139,11 @@ class Inspection:
     """Why an array could not even be described, by its path."""
     command: str | None
     """It mends all the flagged arrays at once, if there are several."""
+    scattered: _Scattered | None = None
 
     def to_dict(self) -> dict[str, Any]:
         links = [(each.path, each.kind, each.link) for each in self.entries if each.link]
+        whole_file = [self.scattered] if self.scattered else []
         return {
             "path": self.location,
             "format": self.format,
@@ -146,6 +156,7 @@ class Inspection:
             "arrays": [_array_dict(path, array) for path, array in self.arrays.items()],
             "damaged": [{"path": path, "error": why} for path, why in self.damaged.items()],
             "command": self.command,
+            "flags": [{**flag._asdict(), "command": command} for flag, command in whole_file],
         }
 
     def __str__(self) -> str:
@@ -175,8 +186,12 @@ class Inspection:
 
     def _flag_lines(self) -> Iterator[str]:
         flagged = {path: array for path, array in self.arrays.items() if array.flags}
-        if flagged:
+        if flagged or self.scattered:
             yield "Layouts that hurt"
+        if self.scattered:
+            yield f"  The file is {self.scattered.flag.message}"
+            if self.scattered.command:
+                yield f"    {self.scattered.command}"
         for path, array in flagged.items():
             yield from (f"  {printable(path)}: {flag.message}" for flag in array.flags)
             yield f"    {array.command}"
@@ -224,7 +239,26 @@ def inspect(source: Any, source_flags: Sequence[str] = (), **source_options: Any
         flagged = [path for path, array in arrays.items() if array.flags]
         many = 1 < len(flagged) <= _MOST_NAMED
         command = _command(tree, flagged, "auto", mended, naming) if many else None
-        return Inspection(tree.location, tree.format, entries, arrays, damaged, command)
+        stored = {each.path: 0 for each in entries if each.kind == "group"}
+        stored |= {path: array.description.stored_nbytes for path, array in arrays.items()}
+        scattered = _scattered(tree, stored, mended + many, naming)
+        return Inspection(tree.location, tree.format, entries, arrays, damaged, command, scattered)
+
+
+def _scattered(
+    tree: Tree, stored_nbytes: dict[str, int], number: int, naming: _Naming
+) -> _Scattered | None:
+    if (found := scatter(tree, stored_nbytes)) is None:
+        return None
+    message = (
+        "slow to open remotely: its headers and chunk indexes lie among its values, in "
+        f"{found.blocks:,} blocks of 1 MiB, and most readers fetch those one after another. "
+    )
+    if not found.mendable:
+        message += "A copy keeps the file space strategy that causes this."
+        return _Scattered(Flag("scattered", message), None)
+    message += "Any copy puts them first."
+    return _Scattered(Flag("scattered", message), _command(tree, [], None, number, naming))
 
 
 def _examined(tree: Tree, path: str, number: int, naming: _Naming, fixed: bool) -> _Examined:
@@ -240,14 +274,14 @@ def _examined(tree: Tree, path: str, number: int, naming: _Naming, fixed: bool) 
     return _Examined(spec, description, found, _command(tree, [path], chunks, number, naming))
 
 
-def _command(tree: Tree, paths: list[str], chunks: str, number: int, naming: _Naming) -> str:
+def _command(tree: Tree, paths: list[str], chunks: str | None, number: int, naming: _Naming) -> str:
     """The command that rechunks `paths`. Each `number` has its own target, so all can run."""
     words = [
         "chunkwright rechunk",
         *map(shell_path, naming.sources),
         shell_path(_target(naming.model, tree.format, number)),
         *(f"--array {shell_word(path)}" for path in paths),
-        f"--chunks {chunks}",
+        *[f"--chunks {chunks}"] * (chunks is not None),
         *["--zarr-format 2"] * (tree.format == "zarr2"),
         *map(shell_word, naming.flags),
     ]

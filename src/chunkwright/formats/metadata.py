@@ -1,13 +1,18 @@
-"""Weigh a file's metadata before it is read, and keep its library from hoarding it."""
+"""Weigh a file's metadata, tell how it lies, and keep its library from hoarding it."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from chunkwright.model.tree import Tree
+from chunkwright.model.units import MiB
 from chunkwright.storage.keys import under
 
 if TYPE_CHECKING:
     from chunkwright.formats.hdf5.file.base import Hdf5File
+    from chunkwright.formats.hdf5.tree import Hdf5Based
+
+_SPARE_BLOCKS = 2
 
 
 class Census(NamedTuple):
@@ -17,6 +22,37 @@ class Census(NamedTuple):
     json_nbytes: int = 0
     attribute_nbytes: int = 0
     """The most that one HDF5 object's attributes take."""
+
+
+class Scatter(NamedTuple):
+    """Metadata that lies so far apart that a remote reader needs many requests for it."""
+
+    blocks: int
+    """How many of the file's blocks of 1 MiB hold some."""
+    mendable: bool
+    """Whether a copy gathers it. That of a paged file is paged too."""
+
+
+def scatter(tree: Tree, stored_nbytes: Mapping[str, int]) -> Scatter | None:
+    """Tell whether an HDF5 file's metadata lies in far more blocks than it needs.
+
+    `stored_nbytes` has all its groups and arrays, with the bytes that their values take.
+    """
+    if (file := _hdf5_file(tree)) is None:
+        return None
+    from chunkwright.formats.hdf5.file.reserving import can_reserve
+    from chunkwright.formats.hdf5.placement import HEADER_SIZED_NBYTES
+    from chunkwright.formats.hdf5.spread import metadata_offsets
+
+    with file.guard():
+        nbytes, mendable = file.h5.id.get_filesize(), can_reserve(file)
+    values_nbytes = sum(each for each in stored_nbytes.values() if each > HEADER_SIZED_NBYTES)
+    most = _SPARE_BLOCKS + 2 * math.ceil(max(nbytes - values_nbytes, 1) / MiB)
+    if nbytes <= most * MiB:
+        return None
+    offsets = metadata_offsets(cast("Hdf5Based", tree), stored_nbytes)
+    blocks = len({offset // MiB for offset in offsets})
+    return Scatter(blocks, mendable) if blocks > most else None
 
 
 def limit_metadata_cache(tree: Tree) -> None:

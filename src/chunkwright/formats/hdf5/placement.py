@@ -12,6 +12,10 @@ from chunkwright.formats.hdf5.libhdf5.objects import text
 from chunkwright.model.copying import Arrivals
 from chunkwright.model.grid import Grid
 from chunkwright.model.types import Shape
+from chunkwright.model.units import KiB
+
+HEADER_SIZED_NBYTES = KiB
+"""An array of this size is hardly larger than its own metadata, and may lie among it."""
 
 _FANOUT = 64
 _KEPT_AT_THE_END = 57

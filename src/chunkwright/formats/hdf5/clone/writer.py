@@ -45,7 +45,7 @@ from chunkwright.formats.hdf5.libhdf5.cells import is_fixed_size
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, ObjectIds, attribute_names
 from chunkwright.formats.hdf5.libhdf5.plain import copy_attribute
-from chunkwright.formats.hdf5.placement import NewIndex, metadata_nbytes
+from chunkwright.formats.hdf5.placement import HEADER_SIZED_NBYTES, NewIndex, metadata_nbytes
 from chunkwright.formats.hdf5.scanning import (
     hold_little_metadata,
     open_root,
@@ -65,9 +65,6 @@ from chunkwright.model.units import KiB
 _NO_CHANGE = (None, Relayout(None), Relayout(None, None))
 _MOST_KEPT_STORAGES = 1024
 """Each takes kilobytes in libhdf5, so those of further arrays are chosen again when needed."""
-
-_HEADER_SIZED_NBYTES = KiB
-"""An array of this size is hardly larger than its own metadata, and may lie among it."""
 
 _MOST_INTERLEAVED_NBYTES = 256 * KiB
 """So many bytes of larger arrays may lie among the metadata."""
@@ -202,7 +199,7 @@ class Clone(CopyWriter):
 
     def _plan_whole(self, identity: ObjectId, path: str) -> None:
         self._planned[identity] = _Planned(path, None, whole=True)
-        if (nbytes := self.specs[path][0].nbytes) > _HEADER_SIZED_NBYTES:
+        if (nbytes := self.specs[path][0].nbytes) > HEADER_SIZED_NBYTES:
             self._interleaved_nbytes += nbytes
 
     def _alike_and_whole(self, relayouts: Mapping[str, Relayout]) -> set[str]:

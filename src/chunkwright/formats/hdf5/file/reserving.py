@@ -26,6 +26,8 @@ def room_for_metadata(file: Hdf5File, nbytes: int) -> Iterator[None]:
     cannot do this: it is chosen before the file exists, and wastes a block if it falls short.
     """
     with file.guard():
+        # Only a flush gives heaps of attributes and links their place, and lists all gaps.
+        file.h5.flush()
         pin = _leave_gap(file.h5.id, nbytes) if nbytes and can_reserve(file) else None
     yield  # After a failure the file is abandoned, and the pin with it.
     if pin is not None:
@@ -38,8 +40,7 @@ def _leave_gap(file: h5f.FileID, nbytes: int) -> h5d.DatasetID:
 
     libhdf5 cuts off a gap at the very end, so this returns a nameless array that lies behind it.
     """
-    h5f.flush(file)  # Only then are all earlier gaps listed. The pin must fit in none of them.
-    pin_nbytes = max(free_raw_nbytes(file), default=0) + 1
+    pin_nbytes = max(free_raw_nbytes(file), default=0) + 1  # It must fit in no earlier gap.
     pin = h5d.create(file, None, h5t.STD_U8LE, h5s.create_simple((pin_nbytes,)))
     dcpl = h5p.create(h5p.DATASET_CREATE)
     dcpl.set_chunk((1,))
