@@ -10,7 +10,7 @@ from chunkwright.cli.output import show, tell
 from chunkwright.errors import OptionError
 
 _AS_GIVEN = (
-    *("chunks", "shards", "compression", "zarr_format", "overwrite", "verify"),
+    *("chunks", "shards", "compression", "preset", "zarr_format", "overwrite", "verify"),
     *("dry_run", "resume", "memory", "threads", "scratch", "executor", "progress"),
 )
 
@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the copy").add_argument
     add("--compression", default="keep", metavar="CODEC", help="such as gzip:4, zstd or none")
+    add("--preset", metavar="NAME", help="cmip7: pack a netCDF-4 copy by the rules of CMIP7")
     add("--shards", metavar="SHAPE", help="for Zarr 3: as --chunks, or a size, auto or none")
     add("--zarr-format", type=int, choices=(2, 3), help="default: 3, or 2 if the source needs it")
     add("--overwrite", action="store_true", help="replace DST, which may be the source")

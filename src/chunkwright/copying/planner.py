@@ -15,6 +15,7 @@ from chunkwright.copying.plan import ArrayCopy, CopyPlan, Resources
 from chunkwright.copying.request import CopyRequest, Wanted
 from chunkwright.engine.transfer import fills_agree, item_nbytes, problem_of
 from chunkwright.engine.workers import Workers
+from chunkwright.errors import OptionError
 from chunkwright.formats.blueprints import Blueprints
 from chunkwright.formats.writers import copy_format, is_cloned, writer_for
 from chunkwright.model.backing import FlatBacking
@@ -62,7 +63,12 @@ def plan_copy(
     relayouts = relayouts or _relayouts(request, source, format)
     building_nbytes = overhead.admit_target(source, format, cloned=is_cloned(source, format))
     writer = writer_for(
-        source, request.target, format, relayouts, follow_links=request.source_options.follow_links
+        source,
+        request.target,
+        format,
+        relayouts,
+        follow_links=request.source_options.follow_links,
+        consolidated=request.preset is not None,
     )
 
     def count_stored(path: str) -> int:
@@ -125,12 +131,22 @@ def _relayouts(request: CopyRequest, source: Tree, format: Format) -> Mapping[st
     relayouts = choose_layouts(
         source, target_format=format, follow_links=follow_links, **_layout_options(request)
     )
+    dictated = set() if request.shape_options.get("chunks") is None else set(relayouts)
     if compression != "keep":
         paths = select_paths(list(source.walk(follow_links=follow_links)), request.arrays)[0]
         for path in recompressible(source, paths, compression) if format == "hdf5" else paths:
             spec = source.spec(path)
             relayout = relayouts.get(path) or kept_layout(spec, format)
             relayouts[path] = _recompressed(spec, relayout, compression, format)
+    if request.preset == "cmip7":
+        from chunkwright.advice.cmip7 import packed_layouts
+
+        if request.format != "netcdf4":
+            raise OptionError(
+                f"the preset cmip7 is for netCDF-4, and {request.target!r} is not that. End the "
+                "target's name in .nc."
+            )
+        return packed_layouts(source, relayouts, dictated)
     return relayouts
 
 

@@ -16,7 +16,7 @@ from chunkwright.copying.request import CopyRequest
 from chunkwright.copying.target import require_as_found, require_unread
 from chunkwright.errors import OptionError
 from chunkwright.model.compression import parse_compression
-from chunkwright.model.messages import warn, warning_once
+from chunkwright.model.messages import suggestion, warn, warning_once
 from chunkwright.model.schema import Schema
 from chunkwright.model.units import parse_size
 from chunkwright.planning.request import read_request
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from chunkwright.copying.batch.report import BatchReport
 
 _Path = str | os.PathLike[str]
+_PRESETS = ("cmip7",)
 
 
 @overload
@@ -45,6 +46,7 @@ def rechunk(
     shards: Any = None,
     arrays: str | Sequence[str] | None = None,
     compression: str | int | None = "keep",
+    preset: str | None = None,
     concat: str | int | None = None,
     zarr_format: int | None = None,
     follow_links: bool = False,
@@ -73,6 +75,7 @@ def rechunk(
         shards: For Zarr format 3: the same forms as `chunks`, a size, "auto" or "none".
         arrays: Change only these arrays, or those in these groups. The rest are copied as they are.
         compression: Such as "gzip:4", "zstd" or None.
+        preset: "cmip7" packs a netCDF-4 copy by the rules of CMIP7.
         concat: The dimension along which to join the sources.
         follow_links: Copy in the data behind external links and virtual arrays.
         overwrite: Replace the target if it exists. It may be the source.
@@ -173,6 +176,7 @@ def copy_request(
     chunks: Any,
     shards: Any,
     plan_options: Mapping[str, Any],
+    preset: str | None = None,
     **as_given: Any,
 ) -> CopyRequest:
     """Parse the arguments of `rechunk`."""
@@ -187,5 +191,12 @@ def copy_request(
         compression="keep" if compression == "keep" else parse_compression(compression),
         memory_nbytes=None if memory is None else parse_size(memory, option="memory"),
         scratch=None if scratch is None else location_of(scratch, options.storage_options),
+        preset=None if preset is None else _parse_preset(preset),
         **as_given,
     )
+
+
+def _parse_preset(given: object) -> str:
+    if (name := str(given).strip().casefold()) not in _PRESETS:
+        raise OptionError(f"there is no preset {given!r}. {suggestion(name, _PRESETS, 'presets')}")
+    return name

@@ -46,10 +46,13 @@ class CopyRequest:
     """The memory bound also counts what the process holds already."""
     jobs: int = 1
     """How many copies run at once, and so share the default budget."""
+    preset: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.sources, Schema) and not self.dry_run:
             raise OptionError("a Schema has no values to copy. Pass dry_run=True to see its plan.")
+        if isinstance(self.sources, Schema) and self.preset is not None:
+            raise OptionError("a preset goes by attributes, and a Schema has none. Give the file.")
         for name in ("resume", "zarr_format"):
             if getattr(self, name) and not self.format.startswith("zarr"):
                 raise OptionError(
