@@ -55,7 +55,7 @@ def threads_for(cores: int, chunk_nbytes: int, *, remote: bool) -> int:
     """
     if not remote:
         return cores
-    return min(cores * max(min(_IN_FLIGHT_NBYTES // max(chunk_nbytes, 1), 6), min(cores, 2)), 48)
+    return min(cores * max(min(_IN_FLIGHT_NBYTES // max(chunk_nbytes, 1), 8), min(cores, 2)), 48)
 
 
 @dataclass(frozen=True, slots=True)

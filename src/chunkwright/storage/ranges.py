@@ -19,7 +19,7 @@ _REMOTE_GAP_NBYTES = 256 * KiB
 _SPARE_NBYTES = MiB
 """Gaps take memory too, so together they may be only this much larger than the chunks."""
 
-REQUESTS_IN_FLIGHT = 16
+REQUESTS_IN_FLIGHT = 32
 _PIECE_NBYTES = MiB
 """A request this long is worth a connection of its own."""
 

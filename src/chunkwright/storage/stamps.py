@@ -7,7 +7,7 @@ counts because no program can set that back. Devices do not, as a restart may nu
 import os
 import stat
 from _blake2 import blake2b  # It is hashlib's, without the loading of OpenSSL.
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import compress
 from typing import NamedTuple, TypeVar
@@ -16,6 +16,7 @@ from chunkwright.errors import PermissionDeniedError
 from chunkwright.storage.keys import WORK
 from chunkwright.storage.locations import OpenFile, StoreObject, is_remote
 
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _AT_ONCE = 32
@@ -37,11 +38,13 @@ class Stamps(dict[str, Stamp | None]):
 
     def add(self, locations: Iterable[str]) -> None:
         new = [each for each in dict.fromkeys(locations) if each not in self]
-        self.update(zip(new, _each(stamp, new), strict=True))
+        stamps = ask_each(stamp, new, remote=any(map(is_remote, new)))
+        self.update(zip(new, stamps, strict=True))
 
     def changed(self) -> str | None:
         """A place that is no longer as it was."""
-        return next(compress(self, _each(self._differs, list(self))), None)
+        differing = ask_each(self._differs, list(self), remote=any(map(is_remote, self)))
+        return next(compress(self, differing), None)
 
     def _differs(self, location: str) -> bool:
         # Where there was an object, a refusal is no sign of a folder: a login has expired.
@@ -49,14 +52,16 @@ class Stamps(dict[str, Stamp | None]):
         return was != (_object_stamp if isinstance(was, _ObjectStamp) else stamp)(location)
 
 
-def _each(call: Callable[[str], _Result], locations: list[str]) -> Iterable[_Result]:
-    """Ask about many URLs at once."""
-    if len(locations) < 2 or not any(map(is_remote, locations)):
-        return map(call, locations)
+def ask_each(
+    call: Callable[[_Item], _Result], items: Sequence[_Item], *, remote: bool
+) -> Iterable[_Result]:
+    """Map a question over places: many at once if they are `remote`, and otherwise lazily."""
+    if len(items) < 2 or not remote:
+        return map(call, items)
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return list(pool.map(call, locations))
+        return list(pool.map(call, items))
 
 
 def stamp(location: str, *, follow_links: bool = True) -> Stamp | None:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 
 from chunkwright.model.tree import Tree
-from chunkwright.storage.stamps import stamp
+from chunkwright.storage.stamps import Stamps, stamp
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.sources import Source, view_of
 from chunkwright.views.view import FileView, View
@@ -23,6 +23,7 @@ class LiveView(View):
 
     def _combine(self) -> None:
         watch = _Watch()
+        watch.stamps.add(each for each in self._given if isinstance(each, str))
         parts = [
             _WatchedFile(each, watch) if isinstance(each, str) else copy.deepcopy(each)
             for each in self._given
@@ -45,12 +46,13 @@ class LiveView(View):
 class _Watch:
     def __init__(self) -> None:
         self.open: dict[FileView, Tree] = {}
+        self.stamps = Stamps()
         self.changed = False
 
 
 class _WatchedFile(FileView):
     def __init__(self, location: str, watch: _Watch) -> None:
-        super().__init__(location)
+        super().__init__(location, watch.stamps)
         self._watch, self._opened = watch, False
         self._stamps.add([self.location])
 

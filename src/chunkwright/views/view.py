@@ -1,7 +1,7 @@
 """The base of all views, and the view that opens a file only while it is needed."""
 
 import threading
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -11,9 +11,11 @@ from chunkwright.formats.opening import open_tree
 from chunkwright.model.backing import Backing
 from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
 from chunkwright.model.tree import Entry, Kind, Tree, join
-from chunkwright.storage.locations import absolute
-from chunkwright.storage.stamps import Stamps
+from chunkwright.storage.locations import absolute, is_remote
+from chunkwright.storage.stamps import Stamps, ask_each
 from chunkwright.system import process
+
+_OPENED_AHEAD = 16
 
 
 class View(CfTree):
@@ -83,7 +85,9 @@ class View(CfTree):
         return (name for source in self.sources for name in source.inputs())
 
     def stale(self) -> bool:
-        return any(source.stale() for source in self.sources)
+        return any(
+            ask_each(lambda source: source.stale(), self.sources, remote=is_remote(self.location))
+        )
 
     def release(self) -> None:
         """Close the files that can be opened again on demand. All backings die."""
@@ -103,6 +107,22 @@ def release(tree: Tree) -> None:
     """Release a view. Any other tree stays open, as it could not be opened again."""
     if isinstance(tree, View):
         tree.release()
+
+
+def in_turn(parts: Sequence[Tree]) -> Iterator[Tree]:
+    """The parts in order. Remote files are opened a few ahead, so that their waits overlap."""
+    if len(parts) < 2 or not any(is_remote(part.location) for part in parts):
+        yield from parts
+        return
+    from concurrent.futures import ThreadPoolExecutor, wait
+
+    with ThreadPoolExecutor(_OPENED_AHEAD) as pool:
+        openings = [pool.submit(part.kind, "/") for part in parts[:_OPENED_AHEAD]]
+        for place, part in enumerate(parts):
+            wait([openings[place]])  # A failure is met again, by whoever uses the part.
+            if len(openings) < len(parts):
+                openings.append(pool.submit(parts[len(openings)].kind, "/"))
+            yield part
 
 
 class FileView(View):

@@ -32,7 +32,7 @@ from chunkwright.views.concat.steps import (
 )
 from chunkwright.views.concat.tables import RowTable, check_pointers, find_tables
 from chunkwright.views.options import SourceOptions
-from chunkwright.views.view import release
+from chunkwright.views.view import in_turn, release
 
 _KEPT_NBYTES = 64 * KiB
 _ALL_KEPT_NBYTES = 24 * MiB
@@ -106,7 +106,7 @@ class Survey:
         self._variants: dict[Hashable, Piece] = {}
         self._formats: dict[ChunkFormat | None, ChunkFormat | None] = {}
         self._room_nbytes = min(_KEPT_NBYTES, _ALL_KEPT_NBYTES // len(parts))
-        for part in parts:
+        for part in in_turn(parts):
             self._add(part)
             release(part)
         self._settle_axes()

@@ -12,7 +12,7 @@ from chunkwright.views.select.backing import Cut
 from chunkwright.views.select.companions import data_arrays
 from chunkwright.views.select.picking import PickedView, unknown_name
 from chunkwright.views.select.slicing import Cuts, SlicedView
-from chunkwright.views.view import release
+from chunkwright.views.view import in_turn, release
 
 
 def select(
@@ -85,7 +85,7 @@ class _Narrowing:
         taken: dict[int, Tree | None] = {}
         bare: dict[int, _Share] = {}
         given = set[str]()
-        for number, part in enumerate(parts):
+        for number, part in enumerate(in_turn(parts)):
             list(part.inputs())  # A file is stamped as it is named, before it is read.
             share = self._share(part, several=len(parts) > 1)
             if share is not None and share.bare:
