@@ -55,7 +55,7 @@ bench-all: .peers/hoomd/.ready
 	$(MAKE) bench ARGS='--slow $(ARGS)'
 
 clean:
-	rm -rf .venv .peers build dist src/*.egg-info src/chunkwright/codecs/*.so
+	rm -rf .venv .peers build dist src/*.egg-info src/chunkwright/*/*.so
 
 .venv/.base: $(BUILD_FILES)
 	$(PYTHON) -m venv .venv

@@ -3,11 +3,11 @@
 from setuptools import Extension, setup
 
 
-def extension(name, *headers):
+def extension(package, name, *headers):
     return Extension(
-        f"chunkwright.codecs.{name}",
-        sources=[f"src/chunkwright/codecs/{name}.c"],
-        depends=[f"src/chunkwright/codecs/{header}" for header in headers],
+        f"chunkwright.{package}.{name}",
+        sources=[f"src/chunkwright/{package}/{name}.c"],
+        depends=[f"src/chunkwright/{package}/{header}" for header in headers],
         extra_compile_args=["-O3"],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         py_limited_api=True,
@@ -16,6 +16,10 @@ def extension(name, *headers):
 
 
 setup(
-    ext_modules=[extension("_kernel", "_copy.h", "_transpose.h"), extension("_loops")],
+    ext_modules=[
+        extension("codecs", "_kernel", "_copy.h", "_transpose.h"),
+        extension("codecs", "_loops"),
+        extension("system", "_reads"),
+    ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -88,7 +88,7 @@ def test_damage_under_a_right_checksum_gives_chunks_in_the_file_or_none(
 @pytest.fixture
 def tree(tmp_path):
     with new_file(tmp_path / "a.h5", "btree1", k=2) as file:
-        new_array(file, "btree1", (200,), (1,))[...] = counted(200)
+        new_array(file, "btree1", (600,), (1,))[...] = counted(600)
     return tmp_path / "a.h5"
 
 
@@ -105,8 +105,8 @@ def test_libhdf5_reads_what_is_declined(tree, monkeypatch, source):
     monkeypatch.setattr(index_reader, "layout_message", lambda *_: nodes.require(False, "more"))
     with SourceFile(source(tree.read_bytes())) as file:
         access = open_access(dataset_backing(file.h5["a"].id, file, path="a"))
-        assert access.read(7) == 8 and len(access.stored()) == 200
-        np.testing.assert_array_equal(access.read(...), counted(200))
+        assert access.read(7) == 8 and len(access.stored()) == 600
+        np.testing.assert_array_equal(access.read(...), counted(600))
         assert access.backing._reader.declined == "expected more"
 
 

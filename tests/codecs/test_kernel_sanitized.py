@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import kernel_cases
 
-SOURCES = Path(__file__).parents[2] / "src" / "chunkwright" / "codecs"
+SOURCES = Path(__file__).parents[2] / "src" / "chunkwright"
 
 
 def sanitizer_runtime():
@@ -31,7 +31,7 @@ def run_sanitized(folder, name, *arguments):
     }
     flags = "-O1 -shared -fPIC -Wall -Wextra -Werror -DPy_LIMITED_API=0x030B0000"
     flags += " -fsanitize=address,undefined -fno-sanitize-recover=all"
-    files = [SOURCES / f"{name}.c", "-o", folder / f"{name}.so"]
+    files = [*SOURCES.glob(f"*/{name}.c"), "-o", folder / f"{name}.so"]
     subprocess.run(
         ["gcc", *flags.split(), "-isystem", sysconfig.get_path("include"), *files], check=True
     )
@@ -67,3 +67,24 @@ for _ in range(500):
 
 def test_the_loops_stay_inside_their_buffers(tmp_path):
     run_sanitized(tmp_path, "_loops", "-c", LOOPS)
+
+
+READS = """
+import os, random, _reads
+from array import array
+rng = random.Random(0)
+data, descriptor = rng.randbytes(100), os.open("data", os.O_RDWR | os.O_CREAT)
+os.write(descriptor, data)
+for _ in range(500):
+    count = rng.randrange(4)
+    starts = array("q", [rng.choice([0, 7, 60, 99, -9, 2**63 - 1]) for _ in range(count)])
+    out = bytearray(rng.randrange(1, 40) * len(starts) + rng.randrange(2))
+    done, n = _reads.read_runs(descriptor, 3, starts, out), len(out) // max(len(starts), 1)
+    assert done == [*(0 <= 3 + start <= 100 - n for start in starts), False].index(False)
+    assert out[: done * n] == b"".join(data[3 + start :][:n] for start in starts[:done])
+"""
+
+
+@pytest.mark.slow
+def test_runs_are_read_inside_their_buffer(tmp_path):
+    run_sanitized(tmp_path, "_reads", "-c", READS)

@@ -187,7 +187,7 @@ def check_values(
         )
     coords = _stored_coords(access)  # Only now, as a listing is checked by reading chunks.
     if isinstance(access, ChunkAccess):
-        access.backing.expect(len(coords))
+        access.backing.expect(coords)
 
     def check(batch: slice) -> tuple[list[Difference], float]:
         return list(_damaged(array.path, access, coords[batch])), len(coords[batch]) / len(coords)

@@ -5,7 +5,7 @@ import math
 import operator
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -109,7 +109,7 @@ class ChunkAccess(Access):
         self._read_within(tuple(coord), origin, out)
         return out.reshape(shape)[()]
 
-    def _read_cell(self, coord: Coord, origin: list[int]) -> Any:
+    def _read_cell(self, coord: Coord, origin: Sequence[int]) -> Any:
         if coord in self.held.chunks:
             return self._read_cell_as_box(coord, origin)
         chunk, dtype = self._load_one(coord, keep=True), self.layout.dtype
@@ -122,7 +122,7 @@ class ChunkAccess(Access):
             item = chunk[place * dtype.itemsize : (place + 1) * dtype.itemsize]
         return np.frombuffer(bytearray(item), dtype)[0]
 
-    def _read_cell_as_box(self, coord: Coord, origin: list[int]) -> Any:
+    def _read_cell_as_box(self, coord: Coord, origin: Sequence[int]) -> Any:
         out = np.empty((1,) * len(coord), self.layout.dtype)
         self._read_within(coord, origin, out)
         return out.reshape(())[()]
@@ -131,7 +131,7 @@ class ChunkAccess(Access):
     def _strides(self) -> list[int]:
         return row_major_strides(self.layout.chunks)
 
-    def _read_within(self, coord: Coord, origin: list[int], out: Values) -> None:
+    def _read_within(self, coord: Coord, origin: Sequence[int], out: Values) -> None:
         if (held := self.held.chunks.get(coord)) is not None:
             out[...] = Box.at([-first for first in origin], out.shape).of(held)
             return
@@ -154,7 +154,7 @@ class ChunkAccess(Access):
         keep = out.nbytes * 2 <= count * self.coder.nbytes
         keep = keep and self._cache.holds(count, self.coder.nbytes)
         coords = self.grid.touched(box)
-        self.backing.expect(count)
+        self.backing.expect(coords)
         workers, most = self._share(count)
 
         def read(task: slice) -> None:
@@ -178,7 +178,7 @@ class ChunkAccess(Access):
         coords = np.array([part.coord for part in wanted], np.int64)
         keep = self._cache.holds(len(wanted), self.coder.nbytes)
         blank = np.broadcast_to(self.layout.fill, self.layout.chunks)
-        self.backing.expect(len(wanted))
+        self.backing.expect(coords)
 
         def read(batch: slice) -> None:
             chunks = self._load(coords[batch], keep=keep)
@@ -280,5 +280,5 @@ class ChunkAccess(Access):
         self._begin_write()
         self.held.discard(coords)
         source.flush()
-        source.backing.expect(len(coords))
+        source.backing.expect(coords)
         self.writer.copy(coords, source.coder)

@@ -265,7 +265,7 @@ class CachedRows(Rows):
         def decode(batch: slice) -> None:
             coder.scatter_or_fill(coder.load(coords[batch]), origins[batch], pool)
 
-        access.backing.expect(len(coords))
+        access.backing.expect(coords)
         access.workers.each(decode, even_slices(len(coords), max(_TASK_NBYTES // coder.nbytes, 1)))
 
 

@@ -8,8 +8,9 @@ as taking it whole would.
 import itertools
 import math
 import operator
+from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +18,10 @@ from chunkwright.engine.access import Access
 from chunkwright.engine.chunks import ChunkAccess, ChunkCache
 from chunkwright.engine.workers import Workers, even_slices, staging
 from chunkwright.engine.writer import WriteBuffer
-from chunkwright.model.backing import FlatBacking, UnfilteredBacking
+from chunkwright.model.backing import FlatBacking, Place, UnfilteredBacking
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.grid import Box, Grid, row_major_strides, slab
-from chunkwright.model.selection import Cut, Selection, cut
+from chunkwright.model.selection import Selection
 from chunkwright.model.types import Cell, Coord, Coords, Shape, Values
 
 LONG_RUN_NBYTES = 128 * 2**10
@@ -37,7 +38,24 @@ _ROUND_NBYTES = 8 * 2**20
 _UNIT_NBYTES = 64 * 2**10
 """What scattered reads take at a time."""
 
+_UNSHARED_NBYTES = 4 * 2**20
+"""One call reads this much before a second thread has made up for waking it."""
+
 _MOST_COUNTED = 4096
+_MOST_PLANS = 32
+
+
+class _Plan(NamedTuple):
+    """How to read a box of some shape from a disk: one run for each index of its first axes."""
+
+    cost: float
+    axis: int
+    """The first axis that lies within a run."""
+    run_nbytes: int
+    starts: "array[int] | None" = None
+    """From the box's first byte to each run's, if they are short and few enough to read at once."""
+    packed_strides: Shape = ()
+    """Of the box within those runs, when they lie end to end."""
 
 
 class StridedReader:
@@ -48,28 +66,59 @@ class StridedReader:
         if record_nbytes is not None:
             strides[0] = record_nbytes
         self._itemsize, self._strides = itemsize, tuple(strides)
+        self._plans: dict[Shape, _Plan] = {}
 
     def offset_of(self, cell: Sequence[int]) -> int:
         return sum(map(operator.mul, cell, self._strides))
 
     def cost(self, shape: Shape) -> float:
         """The time that reading a box takes, as a number of bytes read in one go."""
-        if (span := self._span_nbytes(shape)) <= _CALL_NBYTES:
-            return _CALL_NBYTES + span
-        return min(self._cost(shape, axis) for axis in range(len(shape)))
+        return (self._plans.get(shape) or self._plan(shape)).cost
 
     def read(self, source: ByteSource, offset: int, out: Values, cores: int) -> None:
         """Fill `out` with the box whose first cell lies at `offset`."""
+        _, axis, nbytes, starts, strides = self._plans.get(out.shape) or self._plan(out.shape)
         if source.remote and self._span_nbytes(out.shape) > _CALL_NBYTES:
             self._read_remotely(source, offset, out)
-            return
-        if (span := self._span_nbytes(out.shape)) <= _CALL_NBYTES or out.size == 1:
-            self._read_run(source, offset, span, out)
-            return
-        axis = min(range(out.ndim), key=lambda axis: self._cost(out.shape, axis))
-        if axis and (span := self._span_nbytes(out.shape[axis:])) <= _CALL_NBYTES:
-            self._read_short_runs(source, offset, span, out, axis)
-            return
+        elif starts:
+            if out.nbytes == len(starts) * nbytes and out.flags.c_contiguous:
+                source.read_runs(offset, starts, _bytes_of(out))
+            else:
+                source.read_runs(offset, starts, runs := staging(len(starts) * nbytes))
+                out[...] = np.ndarray(out.shape, out.dtype, runs, 0, strides)
+        elif axis and nbytes <= _CALL_NBYTES:
+            self._read_short_runs(source, offset, nbytes, out, axis)
+        elif not axis and (nbytes <= _RUN_NBYTES or out.size == 1):
+            self._read_run(source, offset, nbytes, out)
+        elif (
+            self._span_nbytes(out.shape) == out.nbytes <= _UNSHARED_NBYTES
+            and out.flags.c_contiguous
+        ):
+            self._read_run(source, offset, out.nbytes, out)
+        else:
+            self._read_long_runs(source, offset, out, axis, cores)
+
+    def _plan(self, shape: Shape) -> _Plan:
+        """Plan a read, and keep the plan: small reads mostly repeat a shape."""
+        if (nbytes := self._span_nbytes(shape)) <= _CALL_NBYTES or math.prod(shape) == 1:
+            plan = _Plan(_CALL_NBYTES + nbytes, 0, nbytes)
+        else:
+            cost, axis = min((self._cost(shape, axis), axis) for axis in range(len(shape)))
+            counts, nbytes = shape[:axis], self._span_nbytes(shape[axis:])
+            plan = _Plan(cost, axis, nbytes)
+            if axis and nbytes <= _CALL_NBYTES and math.prod(counts) <= _most_runs(nbytes):
+                steps = [range(0, n * s, s) for n, s in zip(counts, self._strides, strict=False)]
+                starts = array("q", map(sum, itertools.product(*steps)))
+                packed = (*row_major_strides(counts, nbytes), *self._strides[axis:])
+                plan = _Plan(cost, axis, nbytes, starts, packed)
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans = {}
+        self._plans[shape] = plan
+        return plan
+
+    def _read_long_runs(
+        self, source: ByteSource, offset: int, out: Values, axis: int, cores: int
+    ) -> None:
         cuts = list(even_slices(out.shape[axis], max(_RUN_NBYTES // self._strides[axis], 1)))
 
         def read(run: Any) -> None:
@@ -96,17 +145,10 @@ class StridedReader:
     def _read_short_runs(
         self, source: ByteSource, offset: int, span: int, out: Values, axis: int
     ) -> None:
-        """One run for each index of the axes before `axis`, copied to `out` many at a time."""
-        counts, most = out.shape[:axis], min(_RUN_NBYTES // span, _MOST_RUNS)
-        few = math.prod(counts) <= most
-        for box in [Box.whole(counts)] if few else Grid(counts, slab(counts, most)).pieces():
-            steps = zip(box.start, box.stop, self._strides, strict=False)
-            places = itertools.product([offset], *[range(a * s, b * s, s) for a, b, s in steps])
-            runs = b"".join(source.read_batch([(source, [(at, span) for at in map(sum, places)])]))
-            part = out[box.slices]
-            packed = row_major_strides(part.shape[:axis], span)
-            strides = (*packed, *self._strides[axis:])
-            part[...] = np.ndarray(part.shape, out.dtype, runs, strides=strides)
+        """Read a box of too many short runs for one batch, a slab of them at a time."""
+        counts = out.shape[:axis]
+        for box in Grid(counts, slab(counts, _most_runs(span))).pieces():
+            self.read(source, offset + self.offset_of(box.start), out[box.slices], 1)
 
     def _cost(self, shape: Shape, axis: int, call_nbytes: int = _CALL_NBYTES) -> float:
         """Of one read for each index of the axes before `axis`."""
@@ -121,12 +163,33 @@ class StridedReader:
 
     def _read_run(self, source: ByteSource, offset: int, nbytes: int, out: Values) -> None:
         if nbytes == out.nbytes and out.flags.c_contiguous:
-            source.read_into(offset, out.reshape(-1).view(np.uint8).data)
+            source.read_into(offset, _bytes_of(out))
             return
         run = staging(nbytes)
         source.read_into(offset, run)
         strides = self._strides[len(self._strides) - out.ndim :]
         out[...] = np.ndarray(out.shape, out.dtype, run, strides=strides)
+
+
+def _bytes_of(contiguous: Values) -> memoryview:
+    return np.ndarray(contiguous.nbytes, np.uint8, contiguous).data
+
+
+def _most_runs(run_nbytes: int) -> int:
+    return min(_RUN_NBYTES // run_nbytes, _MOST_RUNS)
+
+
+def _cut(start: int, stop: int, step: int) -> list[tuple[int, int, slice]]:
+    """For each chunk along one axis of a box: its coord, its origin in its part, and that part.
+
+    `selection.cut` also takes strides, and would double the time of a small read.
+    """
+    coord, skipped = divmod(start, step)
+    cuts = [(coord, -skipped, slice(0, step - skipped))]
+    for first in range(step - skipped, stop - start, step):
+        coord += 1
+        cuts.append((coord, 0, slice(first, first + step)))
+    return cuts
 
 
 class FlatAccess(Access):
@@ -156,31 +219,37 @@ class UnfilteredAccess(ChunkAccess):
         self._reader = StridedReader(self.layout.chunks, self.layout.dtype.itemsize)
         self._wasted: dict[Coord, float] = {}
         """By chunk, what its parts have cost beyond their own bytes."""
+        self._places: dict[Coord, Place] = {}
+        self._caches = cache.holds(1, self.coder.nbytes)
 
-    def _read_cell(self, coord: Coord, origin: list[int]) -> object:
+    def _read_cell(self, coord: Coord, origin: Sequence[int]) -> object:
         if self._in_memory(coord):
             return super()._read_cell(coord, origin)
         return self._read_cell_as_box(coord, origin)
 
-    def _read_within(self, coord: Coord, origin: list[int], out: Values) -> None:
+    def _read_within(self, coord: Coord, origin: Sequence[int], out: Values) -> None:
         if self._in_memory(coord) or not self._read_part(coord, origin, out):
             super()._read_within(coord, origin, out)
 
     def _read_box(self, box: Box, out: Values) -> None:
-        def read(cuts: Sequence[Cut]) -> None:
-            coord, inner, outer = zip(*cuts, strict=True)
-            self._read_within(coord, [-cells.start for cells in inner], out[outer])
+        def read(cuts: Sequence[tuple[int, int, slice]]) -> None:
+            coord, origin, outer = zip(*cuts, strict=True)
+            self._read_within(coord, origin, out[outer])
 
-        spans = map(range, box.start, box.stop)
-        cuts = [list(cut(*axis)) for axis in zip(spans, self.layout.chunks, strict=True)]
+        cuts = list(map(_cut, box.start, box.stop, self.layout.chunks))
         count = math.prod(map(len, cuts))
-        self.backing.expect(count)
-        shared = count >= 2 * self.cores and out.nbytes >= count * LONG_RUN_NBYTES
-        (self.workers if shared else Workers(1)).each(read, itertools.product(*cuts))
+        # Chunks that have been located once are in an index that has been paid for.
+        if self._remote or not self._places:
+            self.backing.expect(self.grid.touched(box))
+        if count >= 2 * self.cores and out.nbytes >= count * LONG_RUN_NBYTES:
+            self.workers.each(read, itertools.product(*cuts))
+        else:
+            for each in itertools.product(*cuts):
+                read(each)
 
-    def _read_part(self, coord: Coord, origin: list[int], out: Values) -> bool:
+    def _read_part(self, coord: Coord, origin: Sequence[int], out: Values) -> bool:
         """Read from the chunk that starts at `origin` in `out`. False if it is best read whole."""
-        if (place := self.backing.locate(coord)) is None:
+        if (place := self._places.get(coord) or self._locate(coord)) is None:
             corner = map(operator.mul, coord, self.layout.chunks)
             box = Box.at([*map(operator.sub, corner, origin)], out.shape)
             pays = self._pays(coord, self.backing.part_cost(box), out.nbytes)
@@ -189,6 +258,13 @@ class UnfilteredAccess(ChunkAccess):
             offset = place.offset - self._reader.offset_of(origin)
             self._reader.read(place.source, offset, out, self.cores)
         return pays
+
+    def _locate(self, coord: Coord) -> Place | None:
+        if (place := self.backing.locate(coord)) is not None:
+            if len(self._places) >= _MOST_COUNTED:
+                self._places = {}
+            self._places[coord] = place
+        return place
 
     def _gather(self, selection: Selection, gathered: Values) -> None:
         unit = slab(self.layout.chunks, _UNIT_NBYTES // self.layout.dtype.itemsize)
@@ -213,13 +289,10 @@ class UnfilteredAccess(ChunkAccess):
     def _scatter(self, selection: Selection, gathered: Values) -> None:
         self._scatter_boxes(selection, gathered, self.grid)
 
-    def _in_memory(self, coord: Coord) -> bool:
-        return coord in self.held.chunks or self._cache.get((self._edition, coord)) is not None
-
     def _pays(self, coord: Coord, cost: float, nbytes: int) -> bool:
         """Whether to go on by parts. A whole chunk is copied twice: into memory, and out."""
         whole = 2 * self.coder.nbytes
-        if not self._cache.holds(1, self.coder.nbytes):
+        if not self._caches:
             return cost <= whole
         if len(self._wasted) >= _MOST_COUNTED:
             self._wasted = {}

@@ -99,8 +99,8 @@ class ChunkBacking(ABC):
         """The label for a message about one chunk, which may lie in one file of many."""
         return self.label
 
-    def expect(self, count: int) -> None:  # noqa: B027
-        """Learn that about `count` chunks will be fetched, in time to load an index if it pays."""
+    def expect(self, coords: Coords) -> None:  # noqa: B027
+        """Learn which chunks are about to be fetched, in time to look them all up at once."""
 
     @abstractmethod
     def fetch(self, coords: Coords) -> Encoded:
@@ -143,7 +143,7 @@ class UnfilteredBacking(ChunkBacking):
 
     @abstractmethod
     def locate(self, coord: Coord) -> Place | None:
-        """Where a stored chunk starts, if that is known. Any thread may call this."""
+        """Where a stored chunk starts and will stay, if that is known. Any thread may call this."""
 
     @abstractmethod
     def part_cost(self, box: Box) -> float:

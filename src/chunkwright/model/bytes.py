@@ -1,6 +1,7 @@
 """Bytes at rest, wherever they lie: a file, a zip member, an object or a file object."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Hashable, Sequence
 from typing import Self, TypeAlias
 
@@ -42,6 +43,12 @@ class ByteSource(ABC):
     def read_batch(cls, requests: Sequence[tuple[Self, Sequence[Range]]]) -> list[Buffer]:
         """Read ranges of sources of this kind, all at once where that is quicker, and in order."""
         return [source.read(at, nbytes) for source, ranges in requests for at, nbytes in ranges]
+
+    def read_runs(self, offset: int, starts: "array[int]", buffer: memoryview) -> None:
+        """Fill `buffer` with runs of equal length, which begin `starts` bytes past `offset`."""
+        nbytes = buffer.nbytes // len(starts)
+        ranges = [(offset + start, nbytes) for start in starts]
+        buffer[:] = b"".join(self.read_batch([(self, ranges)]))
 
     def close(self) -> None:  # noqa: B027
         """Let go of any handle of its own."""

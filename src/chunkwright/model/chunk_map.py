@@ -84,6 +84,11 @@ class ChunkIndex:
         return np.stack(np.unravel_index(self.numbers[present], self.counts), axis=1)
 
 
+def are_likely_sizes(sizes: Values, chunk_nbytes: int) -> bool:
+    """Whether codecs could make chunks so large. A size that is wrong would be allocated."""
+    return bool(((sizes > 0) & (sizes <= 4 * chunk_nbytes + 2**16)).all())
+
+
 def chunk_numbers(coords: Coords, counts: Shape) -> Values:
     """The place of each coord in the row-major order of a grid."""
     if not counts:

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from array import array
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -50,6 +51,10 @@ class LocalFile(ByteSource):
         rest = bytearray(nbytes - len(data))
         self.read_into(offset + len(data), memoryview(rest))
         return data + rest
+
+    def read_runs(self, offset: int, starts: "array[int]", buffer: memoryview) -> None:
+        if disk.read_runs(self._descriptor, offset, starts, buffer) < len(starts):
+            super().read_runs(offset, starts, buffer)  # If it fails too, it says why.
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer.nbytes:

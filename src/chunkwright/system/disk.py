@@ -11,6 +11,7 @@ import os
 import shutil
 import stat
 import time
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -37,6 +38,14 @@ def _read_and_copy(descriptor: int, buffers: Sequence[memoryview], offset: int) 
 pread = os.pread
 preadv: Callable[[int, Sequence[memoryview], int], int] = getattr(os, "preadv", _read_and_copy)
 """Read into a buffer. macOS has had it only since version 11."""
+
+try:
+    from chunkwright.system._reads import read_runs as read_runs
+except ImportError:
+
+    def read_runs(descriptor: int, offset: int, starts: "array[int]", out: memoryview, /) -> int:
+        """Read runs of one length into `out`, and count the whole ones. Without C, read none."""
+        return 0
 
 
 @contextmanager

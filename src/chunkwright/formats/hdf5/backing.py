@@ -9,17 +9,21 @@ import numpy as np
 from h5py import h5d, h5i, h5p, h5s, h5t
 
 from chunkwright.errors import UnsupportedError
-from chunkwright.formats.hdf5.chunks import LEAST_NBYTES, Hdf5Chunks, Hdf5UnfilteredChunks
+from chunkwright.formats.hdf5.chunks import (
+    LEAST_NBYTES,
+    Hdf5Chunks,
+    Hdf5UnfilteredChunks,
+    index_reader,
+)
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import read_pipeline
-from chunkwright.formats.hdf5.libhdf5.capi import edge_chunks_unfiltered, object_header, raw_fill
+from chunkwright.formats.hdf5.libhdf5.capi import edge_chunks_unfiltered, raw_fill
 from chunkwright.formats.hdf5.libhdf5.cells import copy_fill
-from chunkwright.formats.hdf5.libhdf5.chunk_index import btree_k
 from chunkwright.formats.hdf5.libhdf5.native import descriptor_of
 from chunkwright.formats.hdf5.regions import Hdf5Regions, is_home
 from chunkwright.model.backing import Backing, FlatBacking, Layout, cell_dtype, is_wrapped
 from chunkwright.model.bytes import ByteSource
-from chunkwright.model.grid import Grid, slab
+from chunkwright.model.grid import slab
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Values
@@ -52,34 +56,22 @@ def dataset_backing(
     layout, plain = _layout(node, dcpl, type_id, label, raw=raw)
     storage = dcpl.get_layout()
     route = _route(dcpl, type_id, layout) if plain and not library else ""
-    index = partial(open_index, node, file)
+    open_source = partial(_source, node, file)
     if isinstance(route, Pipeline):
         if storage == h5d.CHUNKED:
             large = not route.stages and LEAST_NBYTES <= layout.chunk_nbytes <= MAX_CHUNK_NBYTES
             kind = Hdf5UnfilteredChunks if large else Hdf5Chunks
-            return kind(node, file, index, label, layout, route)
+            return kind(node, file, open_source, label, layout, route)
         if 0 < layout.nbytes == node.get_storage_size() and (source := _source(node, file)):
             return FlatBacking(label, layout, source, node.get_offset())
-    return Hdf5Regions(node, file, index, label, layout, raw=raw)
+    return Hdf5Regions(node, file, open_source, label, layout, raw=raw)
 
 
 def open_index(dataset: h5d.DatasetID, file: Hdf5File) -> "IndexReader | None":
     """A parser of a chunked array's index. None if only libhdf5 has all the file's bytes."""
     if (source := _source(dataset, file)) is None:
         return None
-    from chunkwright.formats.hdf5.index.nodes import FileFormat
-    from chunkwright.formats.hdf5.index.reader import IndexReader
-
-    fcpl, dcpl = h5i.get_file_id(dataset).get_create_plist(), dataset.get_create_plist()
-    address_nbytes, length_nbytes = fcpl.get_sizes()
-    return IndexReader(
-        source,
-        FileFormat(fcpl.get_userblock(), address_nbytes, length_nbytes, btree_k(fcpl)),
-        object_header(dataset).address,
-        Grid(dataset.shape, dcpl.get_chunk()),
-        maxshape(dataset.get_space()),
-        filtered=dcpl.get_nfilters() > 0,
-    )
+    return index_reader(dataset, source)
 
 
 def storage_nbytes(dataset: h5d.DatasetID, dcpl: h5p.PropDCID, file: Hdf5File) -> int:

@@ -1,7 +1,7 @@
 """An HDF5 array's chunks as stored bytes.
 
 A few chunks of a local file come from libhdf5, one call each. Many come by positional reads,
-outside its lock, once parsing the index has become cheaper than asking. In a remote file we find
+outside its lock, once listing the index has become cheaper than asking. In a remote file we find
 every chunk ourselves, as libhdf5 would wait for one node of the index at a time. A file that is
 being written has one owner of the truth, so there every chunk comes from libhdf5.
 """
@@ -13,9 +13,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from h5py import h5d, h5p, h5t
+from h5py import Dataset, h5d, h5i, h5p, h5t
 
 from chunkwright.formats.hdf5.file.base import Hdf5File
+from chunkwright.formats.hdf5.libhdf5.capi import object_header
+from chunkwright.formats.hdf5.libhdf5.chunk_index import btree_k, list_places
 from chunkwright.formats.hdf5.libhdf5.direct_chunks import DirectChunks
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import (
@@ -25,8 +27,9 @@ from chunkwright.formats.hdf5.libhdf5.hyperslabs import (
     write_box,
 )
 from chunkwright.model.backing import ChunkBacking, Encoded, Layout, Place, UnfilteredBacking
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.chunk_map import ChunkIndex
-from chunkwright.model.grid import Box
+from chunkwright.model.grid import Box, Grid
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Buffer, Coord, Coords, Values
 from chunkwright.storage.ranges import read_chunks
@@ -34,13 +37,14 @@ from chunkwright.storage.ranges import read_chunks
 if TYPE_CHECKING:
     from chunkwright.formats.hdf5.index.reader import IndexReader
 
-OpenIndex: TypeAlias = "Callable[[], IndexReader | None]"
+OpenSource: TypeAlias = Callable[[], ByteSource | None]
 
 _ASKED_PER_LISTED = 16
-"""Asking libhdf5 for one chunk takes about as long as listing this many."""
+"""Asking libhdf5 for one chunk takes about as long as parsing the places of this many."""
 
-_FEWEST_WORTH_LISTING = 64
-"""To parse even the smallest index takes about as long as asking for this many chunks."""
+_FEWEST_WORTH_LISTING = 32
+_FEWEST_WORTH_PARSING = 512
+"""libhdf5 lists fewer chunks of a local file sooner than our parser starts."""
 
 _LISTED_PER_FETCHED = 4
 """Reads of a remote array that have come to one in so many of its chunks list all the rest."""
@@ -63,8 +67,25 @@ def implies_fill(dcpl: h5p.PropDCID) -> bool:
     )
 
 
+def index_reader(dataset: h5d.DatasetID, source: ByteSource) -> "IndexReader":
+    """A parser of a chunked array's index. `source` has the bytes of the array's file."""
+    from chunkwright.formats.hdf5.index.nodes import FileFormat
+    from chunkwright.formats.hdf5.index.reader import IndexReader
+
+    fcpl, dcpl = h5i.get_file_id(dataset).get_create_plist(), dataset.get_create_plist()
+    address_nbytes, length_nbytes = fcpl.get_sizes()
+    return IndexReader(
+        source,
+        FileFormat(fcpl.get_userblock(), address_nbytes, length_nbytes, btree_k(fcpl)),
+        object_header(dataset).address,
+        Grid(dataset.shape, dcpl.get_chunk()),
+        Dataset(dataset).maxshape,
+        filtered=dcpl.get_nfilters() > 0,
+    )
+
+
 class Hdf5Chunks(ChunkBacking):
-    """Fetches and stores chunks. `open_index` gives None where only libhdf5 has the index."""
+    """Fetches and stores chunks. `open_source` gives the file's bytes, if we may read them."""
 
     takes_masks = True
 
@@ -72,27 +93,28 @@ class Hdf5Chunks(ChunkBacking):
         self,
         dataset: h5d.DatasetID,
         file: Hdf5File,
-        open_index: OpenIndex,
+        open_source: OpenSource,
         label: str,
         layout: Layout,
         pipeline: Pipeline,
     ) -> None:
         self.label, self.layout, self.pipeline = label, layout, pipeline
-        self._dataset, self._file, self._open_index = dataset, file, open_index
+        self._dataset, self._file, self._open_source = dataset, file, open_source
         self.remote = file.bytes is not None and file.bytes.remote
         self._index: ChunkIndex | None = None
         """All the chunks, once they have been listed."""
-        self._asked = 0
+        self._listed, self._asked = False, 0
         self._direct = DirectChunks(dataset, layout, label, filtered=bool(pipeline.stages))
 
     @property
     def implies_fill(self) -> bool:
         return implies_fill(self._dataset.get_create_plist())
 
-    def expect(self, count: int) -> None:
-        self._asked += count
-        if self._index is None and self._listing_pays():
+    def expect(self, coords: Coords) -> None:
+        self._asked += len(coords)
+        if self._listing_pays():
             self._list()
+        self._covering(coords)
 
     def fetch(self, coords: Coords) -> Encoded:
         if (index := self._covering(coords)) is not None:
@@ -112,7 +134,7 @@ class Hdf5Chunks(ChunkBacking):
             self._direct.write(coords, chunks)
 
     def stored(self) -> Coords:
-        if self.remote or self.layout.grid.count >= _FEWEST_WORTH_LISTING:
+        if self._parsing_pays:
             self._list()
         if self._index is not None:
             return self._index.stored()
@@ -127,9 +149,19 @@ class Hdf5Chunks(ChunkBacking):
             return min(int(self._dataset.get_num_chunks()), self.layout.grid.count)
 
     @cached_property
+    def _source(self) -> ByteSource | None:
+        return self._open_source()
+
+    @cached_property
     def _reader(self) -> "IndexReader | None":
+        if self._source is None:
+            return None
         with self._file.guard(), translated("list the chunks of", self.label):
-            return self._open_index()
+            return index_reader(self._dataset, self._source)
+
+    @property
+    def _parsing_pays(self) -> bool:
+        return self.remote or self.layout.grid.count >= _FEWEST_WORTH_PARSING
 
     def _listing_pays(self) -> bool:
         count = self.layout.grid.count
@@ -138,8 +170,18 @@ class Hdf5Chunks(ChunkBacking):
         return self._asked >= _FEWEST_WORTH_LISTING + count // _ASKED_PER_LISTED
 
     def _list(self) -> None:
-        if self._reader is not None:
+        """List all chunks, if they can be. Later calls do nothing."""
+        if self._listed or self._source is None:
+            return
+        places = None
+        if not self._parsing_pays:
+            with self._file.guard(), translated("list the chunks of", self.label):
+                places = list_places(self._dataset, self.layout)
+        if places is not None:
+            self._index = ChunkIndex.of(self._source, self.layout.grid.counts, *places)
+        elif self._reader is not None:
             self._index = self._reader.whole()
+        self._listed = True
 
     def _covering(self, coords: Coords) -> ChunkIndex | None:
         """An index that is right for `coords`, or None if libhdf5 is to be asked for them."""
@@ -153,8 +195,8 @@ class Hdf5UnfilteredChunks(Hdf5Chunks, UnfilteredBacking):
 
     def locate(self, coord: Coord) -> Place | None:
         if (index := self._index) is None:
-            self.expect(1)
-            index = self._covering(np.array([coord], np.int64)) if self.remote else self._index
+            self.expect(coords := np.array([coord], np.int64))
+            index = self._covering(coords)
             if index is None:
                 return None
         offset, nbytes = index.range_of(coord)

@@ -8,7 +8,7 @@ import numpy as np
 from h5py import h5d, h5f, h5p, h5t
 
 from chunkwright.errors import MissingFileError, UnsupportedError
-from chunkwright.formats.hdf5.chunks import Hdf5Chunks, OpenIndex, implies_fill
+from chunkwright.formats.hdf5.chunks import Hdf5Chunks, OpenSource, implies_fill
 from chunkwright.formats.hdf5.external import is_elsewhere, missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import missing_filters
@@ -35,7 +35,7 @@ class Hdf5Regions(RegionBacking):
         self,
         dataset: h5d.DatasetID,
         file: Hdf5File,
-        open_index: OpenIndex,
+        open_source: OpenSource,
         label: str,
         layout: Layout,
         *,
@@ -44,7 +44,7 @@ class Hdf5Regions(RegionBacking):
         self.label, self.layout = label, layout
         self._dataset, self._file, self._raw = dataset, file, raw
         self._dcpl = dataset.get_create_plist()
-        self._open_index = open_index
+        self._open_source = open_source
         self._checked = False
 
     @property
@@ -116,7 +116,7 @@ class Hdf5Regions(RegionBacking):
     @property
     def _chunks(self) -> Hdf5Chunks:
         return Hdf5Chunks(
-            self._dataset, self._file, self._open_index, self.label, self.layout, Pipeline()
+            self._dataset, self._file, self._open_source, self.label, self.layout, Pipeline()
         )
 
     @cached_property

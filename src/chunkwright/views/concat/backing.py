@@ -396,7 +396,7 @@ class JoinedChunks(ChunkBacking):
             return Encoded([kept.payloads[row] for row in rows], masks)
         with self._array.pool.borrow(self._array.path, piece) as access:
             backing = cast("ChunkBacking", access.backing)
-            backing.expect(len(coords))
+            backing.expect(coords)
             return backing.fetch(coords)
 
     def _encode(self, box: Box) -> tuple[Buffer, int]:

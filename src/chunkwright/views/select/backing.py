@@ -193,8 +193,8 @@ class SlicedChunks(ChunkBacking):
     def label_of(self, coord: Coord) -> str:
         return self._source.label_of(tuple(self._in_source(np.array([coord]))[0].tolist()))
 
-    def expect(self, count: int) -> None:
-        self._source.expect(count)
+    def expect(self, coords: Coords) -> None:
+        self._source.expect(self._in_source(coords))
 
     def fetch(self, coords: Coords) -> Encoded:
         found = self._source.fetch(self._in_source(coords))

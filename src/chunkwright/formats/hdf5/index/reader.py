@@ -22,10 +22,10 @@ from chunkwright.formats.hdf5.index.nodes import (
     require,
 )
 from chunkwright.model.bytes import ByteSource
-from chunkwright.model.chunk_map import ChunkIndex
+from chunkwright.model.chunk_map import ChunkIndex, are_likely_sizes
 from chunkwright.model.grid import Grid
 from chunkwright.model.types import Buffer, Coords, Values
-from chunkwright.model.units import KiB, MiB
+from chunkwright.model.units import MiB
 
 _BATCH_NBYTES = 8 * MiB
 """The most of a level that is in memory at a time, and so the largest node that we read."""
@@ -160,9 +160,7 @@ class IndexReader:
         coords, addresses, sizes, masks = map(np.concatenate, zip(*new, strict=True))
         if not len(coords):
             return old
-        # No filter swells a chunk by this much, and a size that is wrong would be allocated.
-        largest = 4 * array.chunk_nbytes + 64 * KiB
-        require(0 < sizes.min() <= sizes.max() <= largest, "chunks of a likely size")
+        require(are_likely_sizes(sizes, array.chunk_nbytes), "chunks of a likely size")
         require(addresses.min() >= 0 and (addresses <= self._end - sizes).all(), "chunks inside")
         ranges = np.stack([addresses + self._file.base, sizes], axis=1)
         if count := len(old.ranges):

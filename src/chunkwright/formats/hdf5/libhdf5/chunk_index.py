@@ -1,4 +1,4 @@
-"""Which chunks libhdf5 says are stored, for an index that we cannot or need not parse."""
+"""libhdf5's listing of chunks, for an index that we cannot parse or that is too small to pay."""
 
 import math
 from array import array
@@ -6,9 +6,11 @@ from collections.abc import Callable
 from ctypes import byref, c_int, c_uint
 
 import numpy as np
-from h5py import h5d, h5p, h5s
+from h5py import h5d, h5i, h5p, h5s
 
 from chunkwright.formats.hdf5.libhdf5.capi import call, has
+from chunkwright.model.backing import Layout
+from chunkwright.model.chunk_map import are_likely_sizes
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.types import Coord, Coords, Values
 
@@ -22,14 +24,33 @@ def btree_k(fcpl: h5p.PropFCID) -> int:
     return k.value
 
 
-def _listed(dataset: h5d.DatasetID, grid: Grid) -> Coords:
-    corners = array("Q")
+def list_places(dataset: h5d.DatasetID, layout: Layout) -> tuple[Coords, Values, Values] | None:
+    """The coords, ranges and masks of the stored chunks. None if the listing may be wrong.
+
+    Some versions of libhdf5 list addresses that leave out the user block.
+    """
+    if _is_misnumbered(dataset) or h5i.get_file_id(dataset).get_create_plist().get_userblock():
+        return None
+    coords, places = _listed(dataset, layout.grid)
+    likely = (places >= 0).all() and are_likely_sizes(places[:, 1], layout.chunk_nbytes)
+    inside = _inside(coords, layout.grid).all()
+    return (coords, places[:, :2], places[:, 2]) if likely and inside else None
+
+
+def _listed(dataset: h5d.DatasetID, grid: Grid) -> tuple[Coords, Values]:
+    """The coords that libhdf5 reports, and for each an offset, a size and a mask."""
+    rank, numbers = len(grid.shape), array("Q")
+
+    def note(chunk: h5d.StoreInfo) -> None:
+        numbers.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
+
     if has("H5Dchunk_iter"):
-        dataset.chunk_iter(lambda chunk: corners.extend(chunk.chunk_offset))
+        dataset.chunk_iter(note)
     else:  # Each of these calls walks the index from its start.
         for number in range(dataset.get_num_chunks()):
-            corners.extend(dataset.get_chunk_info(number).chunk_offset)
-    return np.frombuffer(corners, np.int64).reshape(-1, len(grid.shape)) // grid.chunks
+            note(dataset.get_chunk_info(number))
+    table = np.frombuffer(numbers, np.int64).reshape(-1, rank + 3)
+    return table[:, :rank] // grid.chunks, table[:, rank:]
 
 
 def _inside(coords: Coords, grid: Grid) -> Values:
@@ -58,7 +79,7 @@ def stored_coords(dataset: h5d.DatasetID, grid: Grid, exists: Callable[[Coord], 
     For a misnumbered array it guesses them by undoing libhdf5's mistake. The listing has the right
     length, so the guess is right if each chunk in it exists. Failing that, it asks for every chunk.
     """
-    listed = _listed(dataset, grid)
+    listed, _ = _listed(dataset, grid)
     if not _is_misnumbered(dataset):
         return listed[_inside(listed, grid)]
     limits = dataset.get_space().get_simple_extent_dims(True)

@@ -1,0 +1,3 @@
+from array import array
+
+def read_runs(descriptor: int, offset: int, starts: array[int], out: memoryview, /) -> int: ...
