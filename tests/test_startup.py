@@ -19,6 +19,8 @@ HEAVY = {
     "numcodecs",
     "obstore",
 }
+SPARED = {"chunkwright.planning.costs", "decimal", "hashlib", "json", "pathlib", "tempfile"}
+"""A plain rechunk does without these. Each takes a millisecond or more."""
 REPORT = """
 import sys
 from chunkwright.cli.main import main
@@ -37,6 +39,7 @@ print(*sys.modules, file=sys.stderr)
         ("rechunk --help", {"numpy"}),
         ("inspect a.h5", set()),
         ("rechunk a.h5 b.h5 --read 0", set()),
+        ("rechunk a.h5 b.h5 --chunks 2x1", SPARED),
         ("rechunk a.h5 b.zarr --read 0", set()),
     ],
 )

@@ -362,20 +362,22 @@ def test_all_processes_together_keep_within_the_memory(tmp_path, megabytes):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_batch_leaves_no_worker_and_can_be_resumed(tmp_path, number):
     write(tmp_path / "tree/0.nc", 0, steps=300)
-    for copy in range(1, 60):
+    for copy in range(1, 24):
         shutil.copy(tmp_path / "tree/0.nc", tmp_path / f"tree/{copy}.nc")
     out = tmp_path / "out"
     words = ["rechunk", tmp_path / "tree", "--into", out, "--compression", "gzip", "--threads", "2"]
-    with subprocess.Popen([*COMMAND, *words], stderr=subprocess.PIPE, text=True) as command:
+    options = {"stderr": subprocess.PIPE, "text": True, "process_group": 0}
+    with subprocess.Popen([*COMMAND, *words], **options) as command:
         while len(list(out.glob("[0-9]*.nc"))) < 3:
             assert command.poll() is None
             time.sleep(0.002)
-        command.send_signal(number)
+        # A terminal sends Ctrl-C to the workers too.
+        (os.killpg if number == signal.SIGINT else os.kill)(command.pid, number)
         # The workers hold this pipe too, so it ends only with the last of them.
         told = command.communicate(timeout=20)[1]
-    assert "Traceback" not in told and ("of 60 files are done" in told or number == signal.SIGKILL)
+    assert "Traceback" not in told and ("of 24 files are done" in told or number == signal.SIGKILL)
     assert command.returncode == (-number if number == signal.SIGKILL else 130)
     done = states(out)
-    assert files(out) == sorted([".chunkwright-batch", *done]) and len(done) < 60
+    assert files(out) == sorted([".chunkwright-batch", *done]) and len(done) < 24
     assert f"Skipped {len(done)}," in run(*words, "--resume").stdout
     assert files(out) == files(tmp_path / "tree") and done.items() <= states(out).items()

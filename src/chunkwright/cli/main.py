@@ -68,8 +68,9 @@ def _run(arguments: argparse.Namespace) -> int:
     except MemoryError:
         tell("error: out of memory. Close other programs, or set a lower --memory.")
         return 1
-    except KeyboardInterrupt:
-        tell("interrupted. The source is untouched, and no unfinished output was published.")
+    except KeyboardInterrupt as interrupt:
+        usual = ["The source is untouched, and no unfinished output was published."]
+        tell(" ".join(["interrupted.", *getattr(interrupt, "__notes__", usual)]))
         return 130
 
 

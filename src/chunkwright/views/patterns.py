@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
-from pathlib import PurePath
 
 from chunkwright.commit.sidecars import journal_owner
 from chunkwright.formats.suffixes import has_known_suffix
@@ -57,6 +56,8 @@ def _without_aliases(found: list[str]) -> list[str]:
 
 def _whole(found: Iterable[str]) -> Iterator[str]:
     """Leave out what a wide pattern also finds: journals and the insides of stores."""
+    from pathlib import PurePath
+
     folders = set[PurePath]()
     for match in found:
         if journal_owner(match) == match and folders.isdisjoint(PurePath(match).parents):

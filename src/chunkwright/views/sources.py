@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from chunkwright.commit.sidecars import journal_path
@@ -50,6 +49,8 @@ def _split(location: str) -> tuple[str, str]:
     """A path that goes on past a file, as "scan.h5/entry/data" does, names an object in it."""
     if is_remote(location) or os.path.lexists(location):
         return location, "/"
+    from pathlib import PurePath
+
     for file in PurePath(location).parents:
         path = f"/{PurePath(location).relative_to(file).as_posix()}"
         if os.path.isfile(file):

@@ -2,7 +2,6 @@
 
 import glob
 import os
-from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -11,10 +10,10 @@ from chunkwright.copying.target import place, within
 from chunkwright.errors import MissingFileError, OptionError
 from chunkwright.formats.suffixes import refuse_foreign_suffix, with_suffix
 from chunkwright.model.messages import warn
-from chunkwright.storage.locations import Url, absolute, child, is_remote, location_of
+from chunkwright.storage.locations import Url, absolute, child, is_remote
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.patterns import files_below, is_plain_folder
-from chunkwright.views.sources import source_locations
+from chunkwright.views.sources import given_locations, source_locations
 
 
 class Pair(NamedTuple):
@@ -37,8 +36,7 @@ def mirrored(
     """
     if suffix is not None:
         refuse_foreign_suffix(with_suffix("NAME", suffix))
-    single = isinstance(source, str | bytes | os.PathLike) or not isinstance(source, Iterable)
-    found = [_found(location_of(each), options) for each in ([source] if single else source)]
+    found = [_found(given, options) for given in given_locations(source, options)]
     if not found:
         raise OptionError("there is no source. Name at least one file.")
     if len({is_remote(folder) for folder, _ in found}) > 1:
