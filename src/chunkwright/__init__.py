@@ -30,6 +30,7 @@ __all__ = [
     "read_log",
     "rechunk",
     "sources",
+    "update",
     "verify",
 ]
 
@@ -47,6 +48,7 @@ if _TYPE_CHECKING:
     from chunkwright.logs.log import Log
     from chunkwright.logs.reading import read_log
     from chunkwright.model.schema import Schema
+    from chunkwright.updating.update import update
 else:
     # Names load on first use, so that `chunkwright --help` does not wait for NumPy.
     _HOMES = {
@@ -63,6 +65,7 @@ else:
         "plan": "advice.plan",
         "read_log": "logs.reading",
         "rechunk": "copying.rechunk",
+        "update": "updating.update",
         "verify": "comparing.verify",
     }
 

@@ -9,7 +9,7 @@ import numpy as np
 from chunkwright.cf.calendars import parse_time_units
 from chunkwright.cf.coding import MISSING_ATTRS, Coding
 from chunkwright.errors import DataError
-from chunkwright.model.dtypes import decode_text, encode_text
+from chunkwright.model.dtypes import decode_text, dtype_metadata, encode_text
 from chunkwright.model.types import Values
 
 _NOT_A_TIME = np.iinfo("i8").min
@@ -105,7 +105,7 @@ class Encoder:
         """The nearest counts in the target's units, and which of them are other moments."""
         theirs, ours = source.time_units, target.time_units
         assert theirs is not None and ours is not None
-        dtype = np.dtype("f8") if target.packed else target.held
+        dtype: np.dtype[Any] = np.dtype("f8") if target.packed else target.held
         distinct, where = np.unique(counts, return_inverse=True)
         nearest, unfit = np.zeros(len(distinct), dtype), np.ones(len(distinct), bool)
         for at in np.flatnonzero(np.isfinite(distinct)):
@@ -187,7 +187,7 @@ def differing(first: Values, second: Values, coding: Coding) -> Values:
         return np.asarray((a_absent != b_absent) | ((a != b) & ~a_absent))
     if coding.stored.names:
         fields = [_unequal(first[name], second[name]) for name in coding.stored.names]
-        return np.any([each.reshape(*first.shape, -1).any(-1) for each in fields], axis=0)
+        return np.asarray(np.any([each.reshape(*first.shape, -1).any(-1) for each in fields], 0))
     return _unequal(first, second)
 
 
@@ -224,7 +224,7 @@ def _kind(coding: Coding) -> str:
     dtype = coding.stored
     if dtype.kind in "biuf":
         return "numbers"
-    if dtype.kind in "SUT" or (dtype.metadata or {}).get("vlen") in (str, bytes):
+    if dtype.kind in "SUT" or dtype_metadata(dtype).get("vlen") in (str, bytes):
         return "text"
     return (
         f"records of {dtype.names}" if dtype.names else {"c": "complex"}.get(dtype.kind, dtype.str)

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     request = update.update_request(
         arguments.archive,
         arguments.locations,
-        source_options.options(arguments),
+        source_options.options(arguments, [arguments.archive]),
         whole_process=True,
         **{name: getattr(arguments, name) for name in _AS_GIVEN},
     )

@@ -66,7 +66,7 @@ def _move(
 ) -> None:
     window, strategy = write.window, write.strategy
     opener = partial(Window.values, window, old, strategy.threads)
-    ends = opener(source.tree), window.target(backing, on_cluster=write.on_cluster)
+    ends = opener(source.tree), window.target(backing)
     transfer = Transfer(*(open_access(end, Workers(strategy.threads)) for end in ends), blank=False)
 
     def advance(fraction: float) -> None:
@@ -74,7 +74,7 @@ def _move(
 
     if write.on_cluster:
         assert cluster is not None
-        cluster.run(source.origin, opener, transfer, strategy, advance)
+        cluster.run(source.origin, opener, transfer, strategy, advance, returned=True)
     else:
         transfer.run(strategy, plan.local.scratch, advance)
 
@@ -88,11 +88,11 @@ def _verify(write: Write, old: Tree, source: Tree, backing: Backing) -> None:
     block = write.strategy.block
     half = slab(block, Grid(block, (1,) * len(block)).count // 2, written.layout.chunks)
     for box in Grid(window.layout.shape, half).pieces():
-        pair = wanted.read_box(box), written.read_box(window.in_array(box))
+        ours, stored = wanted.read_box(box), written.read_box(window.in_array(box))
         for part in slabs_of(box.shape):
-            if differing(*map(part.of, pair), window.match.encoder.target).any():
+            if differing(part.of(ours), part.of(stored), window.match.encoder.target).any():
                 raise FileError(
                     f"{written.label} does not read back as it was written, so the update was not "
                     "committed. Check the disk, and whether the array has a lossy filter."
                 )
-        del pair
+        del ours, stored

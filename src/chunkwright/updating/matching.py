@@ -71,7 +71,7 @@ def find_axes(archive: Contents, dim: str | int) -> list[GrowingAxis]:
 
     Groups that each have a coordinate of that name give one axis each.
     """
-    specs, name = archive.specs, dim
+    specs = archive.specs
     named = [path for path in specs if dim in (path, path[1:], split(path)[1])]
     coordinates = [path for path in named if len(specs[path].shape) == 1]
     if isinstance(dim, int):

@@ -14,15 +14,13 @@ from chunkwright.model.dtypes import decode_text
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import warn
 from chunkwright.model.types import Values
+from chunkwright.views.concat.gaps import find_gaps
 from chunkwright.views.options import Overlap
 
 Positions = NDArray[np.int64]
 
 _TAIL = 8
 """This many of the archive's last steps are enough to tell its direction and its spacing."""
-
-_UNEVEN = 1.2
-"""Months differ in length by less than this factor, and still count as regular."""
 
 
 class Placer:
@@ -109,18 +107,10 @@ class Placer:
 
     def _report_gap(self, old: Values, fresh: Values) -> None:
         """Warn of missing steps, since an update cannot put them in later."""
-        if len(old) < 3 or not len(fresh):
-            return
         keys = np.concatenate([old, fresh])
-        steps = np.abs(np.diff(keys.astype("f8")))
-        usual = steps[: len(old) - 1]
-        wide = np.flatnonzero(steps > 1.5 * usual.max())
-        if len(wide) and usual.max() <= _UNEVEN * usual.min():
-            warn(
-                f"{self._access.label} gets a gap between {self._text(keys[wide[0]])} and "
-                f"{self._text(keys[wide[0] + 1])}, which is {steps[wide[0]] / usual.mean():.3g} "
-                "of its usual steps"
-            )
+        if gaps := [at for at in find_gaps(keys) if at + 1 >= len(old)]:
+            before, after = map(self._text, keys[gaps[0] : gaps[0] + 2])
+            warn(f"{self._access.label} gets a gap between {before} and {after}.")
 
     def _refuse_insertion(self, key: Any, last: Any) -> NoReturn:
         raise DataError(

@@ -209,7 +209,8 @@ class Planner:
             f"cannot update {self.archive.location!r}: it has {path!r} at {step} already, and "
             f"{self.new.location!r} differs in {format_count(int(differs.sum()), 'step')} from "
             f"there{amount}. To replace them, use --overlap last; to keep the archive's, "
-            "--overlap first."
+            "--overlap first. If they are other steps with the same label, give as --dim a "
+            "coordinate that tells them apart, or add them all with --overlap keep."
         )
 
     def _plan_array(self, match: Match, axis: int, length: int, runs: list[Run]) -> ArrayUpdate:

@@ -66,12 +66,10 @@ class Window:
         """The window's values. `archive` reads the last commit."""
         return _Merged(self, archive, source, Workers(threads))
 
-    def target(self, backing: Backing, *, on_cluster: bool) -> Backing:
-        """The window's place in the grown array. Only this process can stage chunks there."""
+    def target(self, backing: Backing) -> Backing:
+        """The window's place in the grown array."""
         if isinstance(backing, ChunkBacking):
-            window = _ChunkWindow(self, backing)
-            window.concurrent_stores = backing.concurrent_stores and not on_cluster
-            return window
+            return _ChunkWindow(self, backing)
         assert isinstance(backing, RegionBacking)
         return _RegionWindow(self, backing)
 
@@ -118,6 +116,7 @@ class _ChunkWindow(ChunkBacking):
         self._inner, self.label, self.pipeline = inner, inner.label, inner.pipeline
         self.layout = replace(inner.layout, shape=window.layout.shape)
         self.remote, self.takes_masks = inner.remote, inner.takes_masks
+        self.concurrent_stores = inner.concurrent_stores
         corner = window.in_array(Box.whole(self.layout.shape)).start
         self._first = np.array(corner, np.int64) // self.layout.chunks
 

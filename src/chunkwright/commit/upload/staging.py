@@ -6,7 +6,7 @@ takes the claim finishes the job. docs/formats.md gives the layout.
 """
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from chunkwright.commit.store import StoreFormat
@@ -33,7 +33,7 @@ class StagedBucket(KeyStore):
         self.staged: dict[str, int] = {}
         """The size of each new value."""
         self._seen: dict[str, bytes] = {}
-        """The metadata in place, as it was first read."""
+        """The metadata in place, as it was first read or last committed."""
 
     def get(self, key: str, limit: int) -> Buffer | None:
         return self.get_many([key], limit)[0]
@@ -79,8 +79,9 @@ class StagedBucket(KeyStore):
         self._aside.put_many([(key, parts or []) for key, parts in items])
         self.staged.update({key: sum(map(len, parts or ())) for key, parts in items})
 
-    def commit(self) -> None:
-        """Note what the changes replace, and put them in place."""
+    def commit(self, metadata: Mapping[str, bytes]) -> None:
+        """Stage the metadata, note what it replaces, and put all changes in place."""
+        self.put_many([(key, [value]) for key, value in metadata.items()])
         keys = list(filter(self._format.is_metadata, self.staged))
         unread = [key for key in keys if key not in self._seen]
         found = self._placed.get_many(unread, MAX_METADATA_NBYTES)
@@ -96,7 +97,8 @@ class StagedBucket(KeyStore):
         self._claim.store(_BEFORE).put_many([(key, [self._seen[key]]) for key in keys])
         self._claim.enter("updating")
         _put_in_place(self._claim, self._format, self.staged)
-        self.forget()
+        self._seen |= {key: metadata.get(key, b"") for key in keys}
+        self.staged = {}
 
     def forget(self) -> None:
         self.staged, self._seen = {}, {}

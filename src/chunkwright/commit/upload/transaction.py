@@ -141,8 +141,7 @@ class UpdateTransaction(StoreTransaction):
 
     def _commit(self, *, last: bool) -> None:
         try:
-            self.store.put_many([(key, [value]) for key, value in self.metadata.items()])
-            self.store.commit()
+            self.store.commit(self.metadata)
         except BaseException:
             if self._upload.claim.marker.state == "updating":
                 self._release()  # It is recorded, and left for the next writer to finish.

@@ -26,7 +26,7 @@ def report_gaps(array: JoinedArray, backing: Backing) -> None:
     for box in slab_boxes(backing.layout.shape, backing.layout.dtype):
         values = access.read_box(Box((max(box.start[0] - 1, 0),), box.stop))
         values = values if recoding else coding.decode(values)[0]
-        gaps = _gaps(values)
+        gaps = find_gaps(values)
         count += len(gaps)
         for at in gaps[: _SHOWN - len(shown)]:
             before, after = (key_text(key, units) for key in keys_of(values[at : at + 2], units))
@@ -37,7 +37,7 @@ def report_gaps(array: JoinedArray, backing: Backing) -> None:
         warn(f"{array.path!r} is regular but for {gaps_text} {listing(shown)}{more}.")
 
 
-def _gaps(values: Values) -> Values:
+def find_gaps(values: Values) -> Values:
     """The positions that a gap follows. There are none unless most steps are alike."""
     steps = np.diff(values.astype("f8") if values.dtype.kind in "iuf" else values).astype("f8")
     steps = -steps if steps.sum() < 0 else steps
