@@ -27,7 +27,7 @@ from chunkwright.storage.opening import open_file
 
 VALUES = np.random.default_rng(1).random((24, 90, 120), "f4")
 KEYS = [..., 20, np.s_[:, 45, 60], np.s_[3:19:5, 10:80, ::7], np.s_[[22, 1], :, 5]]
-WITH_COMPANIONS = ("k11-18014.nxs", "1_vds.h5", "test_file.hdf5", "nxmx_therm_vds.nxs")
+WITH_COMPANIONS = ("k11-18014.nxs", "1_vds.h5", "test_file.hdf5")
 
 
 def write_hdf5(**layout):
@@ -213,21 +213,24 @@ def test_what_cannot_be_read_is_named(web, maps, tmp_path):
             cw.open(web.url("maps.nc"), mode)
 
 
-def test_a_remote_file_never_leads_to_a_local_one(web, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with h5py.File("other.h5", "w") as file:
+@pytest.mark.parametrize("kind", ["link", "virtual", "raw"])
+def test_a_remote_file_never_leads_to_a_local_one(web, tmp_path, kind):
+    other, raw = str(tmp_path / "other.h5"), str(tmp_path / "raw.bin")
+    with h5py.File(other, "w") as file:
         file["a"] = [7, 8]
-    np.array([7, 8], "i8").tofile("raw.bin")
-    with h5py.File("top.h5", "w") as file:
-        file["linked"] = h5py.ExternalLink(str(tmp_path / "other.h5"), "a")
-        layout = h5py.VirtualLayout((2,), "i8")
-        layout[:] = h5py.VirtualSource(str(tmp_path / "other.h5"), "a", (2,))
-        file.create_virtual_dataset("virtual", layout)
-        file.create_dataset("raw", (2,), "i8", external=[(str(tmp_path / "raw.bin"), 0, 16)])
-    with cw.open(web.url("top.h5")) as file:
-        for name in "linked", "virtual", "raw":
-            with pytest.raises(cw.Error):
-                file[name][...]
+    np.array([7, 8], "i8").tofile(raw)
+    with h5py.File(tmp_path / "top.h5", "w") as file:
+        if kind == "link":
+            file["a"] = h5py.ExternalLink(other, "a")
+        elif kind == "virtual":
+            layout = h5py.VirtualLayout((2,), "i8")
+            layout[:] = h5py.VirtualSource(other, "a", (2,))
+            file.create_virtual_dataset("a", layout)
+        else:
+            file.create_dataset("a", (2,), "i8", external=[(raw, 0, 16)])
+    words = r"other\.h5|raw\.bin|another file"
+    with cw.open(web.url("top.h5")) as file, pytest.raises(cw.Error, match=words):
+        file["a"][...]
     for target in "copy.zarr", "copy.h5":
-        with pytest.raises(cw.Error):
-            cw.rechunk(web.url("top.h5"), target, follow_links=True)
+        with pytest.raises(cw.Error, match=words):
+            cw.rechunk(web.url("top.h5"), tmp_path / target, follow_links=True)

@@ -61,6 +61,7 @@ from chunkwright.model.dtypes import encode_text
 from chunkwright.model.spec import Relayout
 from chunkwright.model.tree import Tree
 from chunkwright.model.units import KiB
+from chunkwright.storage.locations import is_remote
 
 _NO_CHANGE = (None, Relayout(None), Relayout(None, None))
 _MOST_KEPT_STORAGES = 1024
@@ -290,7 +291,7 @@ def _require_sources(root: h5g.GroupID, location: str) -> None:
         if (link := visit.link) and link.file is not None and visit.node is None:
             lines.append(f"{visit.path!r} links to {link.target!r} in {link.file!r}")
         elif visit.identity and visit.is_new_array:
-            missing = missing_sources(visit.node, visit.identity.file)
+            missing = missing_sources(visit.node, visit.identity.file, alone=is_remote(location))
             lines += [f"{visit.path!r} takes values from {each}" for each in missing]
     if lines:
         raise MissingFileError(
