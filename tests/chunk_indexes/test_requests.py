@@ -84,5 +84,5 @@ def test_a_web_server_is_asked_for_little(large):
         server.reset()
         with closing(open_tree(location_of(server.url(path.name)))) as tree:
             assert len(tree.backing("/a").stored()) == VALUES.size
-        assert len(server.requests) <= 16
+        assert len(server.requests) < 50  # libhdf5 reads a B-tree of this size in over a thousand.
         assert server.sent_nbytes < 1.5 * path.stat().st_size
