@@ -196,6 +196,7 @@ class _Planner:
         sparse, count = fills_agree(source.fill, target.fill), source.grid.count
         spillable = resources.scratch is not None
         problem = problem_of("", *ends, count, sparse=sparse, spillable=spillable)
+        problem = replace(problem, remote_scratch=is_remote(resources.scratch or ""))
         if self.count_stored is None:
             # A schema is planned as for a cluster's workers, which hold no list of chunks.
             return replace(problem, indexed=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from chunkwright.copying.target import nested, place
-from chunkwright.errors import ExistsError, MissingFileError, OptionError
+from chunkwright.errors import ExistsError, OptionError
 from chunkwright.formats.opening import format_for
 from chunkwright.formats.suffixes import refuse_foreign_suffix
 from chunkwright.formats.writers import has_remote_store
@@ -15,7 +15,9 @@ from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression
 from chunkwright.model.schema import Schema
 from chunkwright.model.spec import Format
-from chunkwright.storage.locations import is_remote
+from chunkwright.storage.keys import WORK
+from chunkwright.storage.locations import StoreObject, Url, child, is_remote
+from chunkwright.storage.scratch import check_place, local_folder
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.sources import Source, locations_of
 
@@ -62,11 +64,8 @@ class CopyRequest:
         if not self.format.startswith("zarr"):
             sources = [] if isinstance(self.sources, Schema) else locations_of(self.sources)
             refuse_foreign_suffix(self.target, sources)
-        if self.scratch is not None and not os.path.isdir(self.scratch):
-            raise MissingFileError(
-                errno.ENOENT,
-                f"the scratch folder {self.scratch!r} is not there. Name a local or mounted one.",
-            )
+        if self.scratch is not None:
+            check_place(self.scratch)
         if not self.dry_run:
             self._check_target()
 
@@ -85,14 +84,16 @@ class CopyRequest:
 
     @property
     def scratch_folder(self) -> str | None:
-        """Where two passes keep their file. The system's own is often in memory, and unshared."""
+        """Where two passes keep values. The system's own folder is often in memory, and unshared."""
         if self.scratch is not None:
             return self.scratch
         if not is_remote(self.target):
             return os.path.dirname(os.path.abspath(self.target))
-        import tempfile
-
-        return tempfile.gettempdir() if self.executor is None else None
+        if self.executor is None:
+            return local_folder()
+        if not isinstance(self.target, Url):
+            return None
+        return child(self.target, WORK) if self.format.startswith("zarr") else self.target.parent
 
     def _check_target(self) -> None:
         assert not isinstance(self.sources, Schema)
@@ -104,6 +105,11 @@ class CopyRequest:
                 raise OptionError(
                     f"cannot write {self.target!r}: it and {source!r} lie one within the other. "
                     "Choose a place outside."
+                )
+            if source == target and isinstance(self.target, StoreObject):
+                raise OptionError(
+                    f"cannot write {self.target!r}: it is the source, and a failure could lose "
+                    "both. Write to another store. With Icechunk, read from a readonly_session."
                 )
             if source == target and (self.source_options.joins or len(self.sources) > 1):
                 raise OptionError(
