@@ -119,15 +119,17 @@ class StoreObject(str):
 
     store: Any
     folder: str
+    name: str
+    """What the store itself is called, in any process."""
 
     def __new__(cls, store: Any, folder: str = "", name: str = "") -> Self:
         name = name or f"<{type(store).__name__} at {id(store):#x}>"
         location = super().__new__(cls, f"{name}/{folder}" if folder else name)
-        location.store, location.folder = store, folder
+        location.store, location.folder, location.name = store, folder, name
         return location
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoreObject, (self.store, self.folder, self.partition("/")[0])
+        return StoreObject, (self.store, self.folder, self.name)
 
 
 def location_of(path: object, storage_options: StorageOptions | None = None) -> str:
@@ -194,7 +196,7 @@ def child(location: str, key: str) -> str:
         return location
     if isinstance(location, StoreObject):
         folder = f"{location.folder}/{key}".lstrip("/")
-        return StoreObject(location.store, folder, location.partition("/")[0])
+        return StoreObject(location.store, folder, location.name)
     if not isinstance(location, Url):
         return f"{location}/{key}"
     from urllib.parse import quote
@@ -204,12 +206,14 @@ def child(location: str, key: str) -> str:
 
 
 def _store_object(given: Any) -> str:
-    """A writable `LocalStore` is taken as its folder, for which we can promise more."""
+    """A `LocalStore` that has something to lose is taken as its folder, whose commits are safer."""
     from zarr.storage import LocalStore, StorePath
 
     store, folder = (given.store, given.path) if isinstance(given, StorePath) else (given, "")
     if type(store) is LocalStore and not store.read_only:
-        return os.fspath(store.root / folder)
+        path = store.root / folder
+        if any((path / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
+            return os.fspath(path)
     return StoreObject(store, folder)
 
 

@@ -15,18 +15,18 @@ from chunkwright.commit.folder.transaction import (
 from chunkwright.commit.store import OpenStore, StoreFormat
 from chunkwright.errors import FormatError, MissingFileError, UnsupportedError
 from chunkwright.formats.foreign import foreign_zip
+from chunkwright.formats.suffixes import names_remote_file
 from chunkwright.formats.zarr import names
 from chunkwright.formats.zarr.catalog import format_at, read_nodes
 from chunkwright.formats.zarr.foreign_files import require_deletable
 from chunkwright.model.tree import Mode
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import KeyStore
-from chunkwright.storage.locations import is_remote
+from chunkwright.storage.locations import StoreObject, is_remote
 from chunkwright.storage.opening import missing_file
 from chunkwright.storage.remote.bucket import Bucket, in_place
 from chunkwright.storage.zip import ZipArchive
 
-_FILE_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf", ".h5", ".hdf5", ".he5", ".nxs", ".zip")
 _CHUNK_NAME = re.compile(r"(?:^|/)(?:c|(?:c\.)?[0-9]+(?:\.[0-9]+)*)$")
 
 
@@ -57,6 +57,10 @@ _ZARR = _ZarrFormat()
 
 def is_zarr(location: str) -> bool:
     """Whether a Zarr group or array is there."""
+    if isinstance(location, StoreObject):
+        from chunkwright.formats.zarr.store_objects import ObjectKeys
+
+        return format_at(ObjectKeys(location)) is not None
     if is_remote(location):
         return format_at(Bucket(location)) is not None
     if os.path.isdir(location):
@@ -71,6 +75,10 @@ def open_store(
     location: str, mode: Mode, *, durable: bool = True, resumable: bool = False
 ) -> OpenStore:
     """The store's last commit, or in any mode but "r" a transaction on it."""
+    if isinstance(location, StoreObject):
+        from chunkwright.formats.zarr.store_objects import open_store_object
+
+        return open_store_object(location, mode, _ZARR, resumable=resumable)
     if is_remote(location):
         return _open_bucket(Bucket(location), mode, resumable=resumable)
     present = os.path.exists(location)
@@ -93,7 +101,7 @@ def open_store(
 
 def open_to_update(location: str) -> OpenStore:
     """As mode "r+", and also in a bucket, where a commit promises its readers less."""
-    if not is_remote(location) or (bucket := Bucket(location)).location.is_web:
+    if "://" not in location or (bucket := Bucket(location)).location.is_web:
         return open_store(location, "r+")
     from chunkwright.commit.upload.transaction import UpdateTransaction, last_upload
 
@@ -104,6 +112,8 @@ def open_to_update(location: str) -> OpenStore:
 
 def recover_zarr(location: str) -> list[str]:
     """Finish or drop what a dead writer left, and return a clause for each thing done."""
+    if isinstance(location, StoreObject):
+        return []
     if not is_remote(location):
         return recover_store(location, _ZARR)
     from chunkwright.commit.upload.transaction import recover_upload
@@ -123,13 +133,12 @@ def no_store(store: KeyStore) -> OSError:
 def _open_bucket(bucket: Bucket, mode: Mode, *, resumable: bool) -> OpenStore:
     from chunkwright.commit.upload.transaction import UploadTransaction, last_upload
 
-    if bucket.location.lower().endswith(_FILE_SUFFIXES) and format_at(bucket) is None:
+    if bucket.location.casefold().endswith(".zip") and mode != "r":
+        raise _read_only_zip(bucket.location)
+    if names_remote_file(bucket.location) and format_at(bucket) is None:
         if mode == "r":
             raise missing_file(bucket.location)
-        raise UnsupportedError(
-            f"cannot write {bucket.location!r}: only Zarr stores are written to object storage. "
-            "Work on a local copy of the file, or end the name in .zarr."
-        )
+        raise in_place(bucket.location)
     if mode == "r":
         return OpenStore(last_upload(bucket.location, _ZARR))
     if mode == "r+" or (mode == "a" and format_at(bucket) is not None):

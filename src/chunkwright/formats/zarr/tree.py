@@ -30,6 +30,7 @@ from chunkwright.formats.zarr.opening import is_zarr, no_store, open_store
 from chunkwright.formats.zarr.resizing import blank_margin
 from chunkwright.model.backing import Backing
 from chunkwright.model.limits import MAX_CHUNK_NBYTES
+from chunkwright.model.messages import warn
 from chunkwright.model.spec import ArraySpec, Description
 from chunkwright.model.transaction import Participant
 from chunkwright.model.tree import Kind, Mode, Tree, join, split
@@ -65,6 +66,10 @@ def open_zarr(
             require_no_foreign_files(old.store, old.top, spare)
     opened = open_store(location, mode, durable=durable, resumable=resumable)
     try:
+        if opened.new and opened.store.nodes_only and zarr_format == 2:
+            raise UnsupportedError(
+                f"cannot write {location!r}: this store holds only Zarr format 3. Pass zarr_format=3."
+            )
         return ZarrTree(location, opened, zarr_format)
     except BaseException:
         opened.close()
@@ -227,7 +232,10 @@ class ZarrTree(Tree, Participant):
 
     def attach(self, path: str, content: bytes) -> None:
         """Add a file that is no part of Zarr."""
-        self._changing().attached[self._folder(path)] = content
+        if (catalog := self._changing()).store.nodes_only:
+            warn(f"{path!r} is left out of {self.location!r}, which holds only groups and arrays.")
+        else:
+            catalog.attached[self._folder(path)] = content
 
     def resize(self, path: str, shape: Shape) -> None:
         catalog, node, meta = self._changing(), self._node(path), self._meta(path)
