@@ -84,7 +84,7 @@ class CopyRequest:
 
     @property
     def scratch_folder(self) -> str | None:
-        """Where two passes keep values. The system's own folder is often in memory, and unshared."""
+        """Where two passes keep values. The system's folder is often in memory, and unshared."""
         if self.scratch is not None:
             return self.scratch
         if not is_remote(self.target):

@@ -68,7 +68,7 @@ def open_zarr(
     try:
         if opened.new and opened.store.nodes_only and zarr_format == 2:
             raise UnsupportedError(
-                f"cannot write {location!r}: this store holds only Zarr format 3. Pass zarr_format=3."
+                f"cannot write {location!r}: it holds only Zarr format 3. Pass zarr_format=3."
             )
         return ZarrTree(location, opened, zarr_format)
     except BaseException:
