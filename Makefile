@@ -105,7 +105,8 @@ clean:
 .peers/bench/.ready: $(BUILD_FILES)
 	$(BENCH_PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[xarray,dask]' \
-		aiohttp cubed dynamic-chunks hidefix netCDF4 requests tensorstore 'virtualizarr[hdf]' zarrs
+		aiohttp cmip7-repack cubed dynamic-chunks hidefix netCDF4 requests tensorstore \
+		'virtualizarr[hdf]' zarrs
 	touch $@
 
 .peers/newest/.ready: $(BUILD_FILES)
