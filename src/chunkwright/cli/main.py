@@ -20,6 +20,7 @@ _COMMANDS = {
     "inspect": "show a file's arrays and how they are stored",
     "plan": "choose chunks for the way a file will be read",
     "rechunk": "copy a file into new chunks, compression or format",
+    "update": "add new steps to an archive in place",
     "verify": "compare two files, or check one for damage",
     "recover": "finish or undo what a killed writer left",
     "demo": "plan, rechunk, verify and time a file",
