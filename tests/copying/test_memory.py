@@ -59,3 +59,19 @@ def test_long_strings_are_copied_and_compared_within_the_memory(tmp_path):
         file.createVariable("text", str, "x")[:] = texts
     for words in ["rechunk", source, copy, "--chunks", "x=4000"], ["verify", source, copy]:
         assert peak_nbytes(*COMMAND, *words, "--memory", "100MB") <= 100 * 10**6
+
+
+@pytest.mark.slow
+def test_a_selection_stays_within_its_memory(large, tmp_path):
+    (source, noise), target = large, tmp_path / "a.h5"
+    options = ["--isel", "time=::-1,x=1::2", "--chunks", "1200x10x10", "--memory", "120MB"]
+    assert peak_nbytes(*COMMAND, "rechunk", source, target, *options, "--verify") <= 120 * 10**6
+    with cw.open(target) as file:
+        np.testing.assert_array_equal(file["a"][::-1, 7, 2], noise[7, 5] + np.arange(1200))
+
+
+def test_the_budget_counts_the_large_chunks_behind_a_small_selection(tmp_path):
+    with cw.open(source := tmp_path / "a.h5", "w") as file:
+        file.create_array("a", shape=(1000, 100, 100), dtype="f8", chunks=-1, compression="gzip")
+    with pytest.raises(cw.errors.BudgetError, match="a source chunk of 80 MB"):
+        cw.rechunk(source, tmp_path / "b.h5", isel="0=5", memory="60MB", dry_run=True)

@@ -196,3 +196,13 @@ def test_a_task_that_kills_its_worker_leaves_nothing_running(source, tmp_path):
         assert (tmp_path / "ended").exists()
         assert not any(client.processing().values())
     assert sorted(each.name for each in tmp_path.iterdir()) == ["began", "ended"]
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.h5"])
+def test_workers_select_from_a_join(client, source, values, tmp_path, name):
+    options = {"concat": 0, "isel": "0=750:900:2,2=35:", "chunks": (75, 20, 20), "memory": "45MB"}
+    os.link(source, twin := tmp_path / "twin.h5")
+    cw.rechunk([source / "a", twin / "a"], tmp_path / name, executor=client, verify=True, **options)
+    assert sum(client.run(tasks_run).values())
+    expected = np.concatenate([values[750::2], values[:100:2]])[..., 35:]
+    np.testing.assert_array_equal(stock(tmp_path / name), expected)

@@ -1,5 +1,6 @@
 """Random selections, from one file or several and in each format, are what xarray takes."""
 
+import itertools
 import random
 
 import numpy as np
@@ -47,14 +48,20 @@ def made_up(rng):
     return whole
 
 
+def parts_of(whole, rng):
+    """Cut it by time, and perhaps by variable, each at its own places."""
+    for names in rng.choice([[list(whole)], [["ta", "height"], ["ps"]]]):
+        cuts = sorted(rng.sample(range(1, whole.time.size), rng.choice([0, 1, 2])))
+        for ends in itertools.pairwise([0, *cuts, None]):
+            yield whole.drop_vars({*whole} - {*names}).isel(time=slice(*ends))
+
+
 def saved(whole, rng, folder):
     """Write it as one source or as several, and give the options that make it whole again."""
     kind = rng.choice(["NETCDF4", "NETCDF4", "NETCDF3_64BIT", 2, 3])
     chunks = {dim: rng.choice([1, 2, 3, 4]) for dim in DIMS}
-    borders = [0, *sorted(rng.sample(range(1, whole.time.size), rng.choice([0, 1, 2]))), None]
     sharded, packed = rng.random() < 0.5, rng.random() < 0.7
-    for number in range(len(borders) - 1):
-        part = whole.isel(time=slice(*borders[number : number + 2]))
+    for number, part in enumerate(parts_of(whole, rng)):
         shapes = {name: [chunks[dim] for dim in each.dims] for name, each in part.items()}
         if kind == "NETCDF4":
             encoding = {name: {"chunksizes": s, "zlib": packed} for name, s in shapes.items()}
@@ -67,7 +74,7 @@ def saved(whole, rng, folder):
             for name in shapes if sharded and kind == 3 else ():
                 encoding[name]["shards"] = tuple(2 * n for n in shapes[name])
             part.to_zarr(folder / f"in{number}", encoding=encoding, zarr_format=kind)
-    return {"concat": "time"} if len(borders) > 2 else {}
+    return {"concat": "time"} if number else {}
 
 
 def positions(length, rng):
