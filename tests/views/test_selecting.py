@@ -311,3 +311,14 @@ def test_the_files_of_a_variable_that_is_left_out_do_not_count(options):
     xr.testing.assert_equal(xr.load_dataset("out.nc"), field("tas"))
     with pytest.raises(DataError, match=r"'pr' has none of the selected steps.* from 1992-06-01"):
         cw.combine(["pr.nc", "tas.nc"], concat="time", sel="time=1991")
+
+
+def test_what_the_files_of_a_dropped_variable_share_with_the_others_is_no_overlap():
+    flags = field("flags")
+    for name in "tas", "pr":
+        xr.merge([field(name), flags]).to_netcdf(f"{name}.nc")
+    cw.rechunk(["pr.nc", "tas.nc"], "out.nc", concat="time", drop="pr")
+    xr.testing.assert_equal(xr.load_dataset("out.nc"), xr.merge([field("tas"), flags]))
+    xr.merge([field("pr"), flags + 1]).to_netcdf("pr.nc")
+    with pytest.raises(DataError, match="flags"):
+        cw.combine(["pr.nc", "tas.nc"], concat="time", drop="pr")

@@ -192,3 +192,14 @@ def test_only_the_same_selection_resumes(first, second, monkeypatch):
         cw.rechunk(second[0], "out.zarr", **second[1], **options)
     cw.rechunk(first[0], "out.zarr", **first[1], **options)
     assert cw.verify(first[0], "out.zarr", **first[1])
+
+
+def test_xarray_decodes_a_combined_file_and_leaves_it_open():
+    whole = WHOLE.where(WHOLE.v != 7).assign_coords(time=xr.date_range("2000", periods=6))
+    for number in range(2):
+        packing = {"v": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}}
+        whole.isel(time=slice(3 * number, 3 * number + 3)).to_zarr(f"{number}", encoding=packing)
+    with cw.combine(["0", "1"], concat="time") as cube:
+        with xr.open_dataset(cube, engine="chunkwright", chunks={}) as lazy:
+            xr.testing.assert_equal(pickle.loads(pickle.dumps(lazy)), whole)
+        xr.testing.assert_equal(xr.open_datatree(cube, engine="chunkwright").to_dataset(), whole)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from xarray.backends import (
     BackendArray,
     BackendEntrypoint,
     CachingFileManager,
+    DummyFileManager,
+    FileManager,
     StoreBackendEntrypoint,
 )
 from xarray.core import indexing
@@ -58,7 +61,10 @@ class ChunkwrightBackend(BackendEntrypoint):
     def open_groups_as_dict(
         self, filename_or_obj: Any, *, group: str | None = None, **options: Any
     ) -> dict[str, xr.Dataset]:
-        with cw.open(filename_or_obj, storage_options=options.get("storage_options")) as file:
+        with ExitStack() as stack:
+            if not isinstance(file := filename_or_obj, cw.File):
+                storage_options = options.get("storage_options")
+                file = stack.enter_context(cw.open(file, storage_options=storage_options))
             top = file[group or "/"].name
             paths = [each.path for each in _tree(file).walk(top) if each.kind == "group"]
         datasets = {}
@@ -80,17 +86,28 @@ def _tree(file: cw.File) -> Any:
     return file._session.tree  # noqa: SLF001
 
 
+class _Borrowed(DummyFileManager[cw.File]):
+    """An open file, such as `combine` gives, which stays its caller's to close."""
+
+    def close(self, needs_lock: bool = True) -> None:
+        pass
+
+
 class _DataStore(AbstractDataStore):
     def __init__(self, path: Any, group: str, threads: int | None, storage_options: Any) -> None:
         from chunkwright.storage.locations import absolute, is_remote, location_of
 
+        self._group, self._unlimited = group, set[str]()
+        self._manager: FileManager[Any]
+        self._source: dict[str, str]
+        if isinstance(path, cw.File):
+            self._source, self._manager = {}, _Borrowed(path)
+            return
         location = absolute(location_of(path, storage_options))
         # Left to itself, xarray would note the URL as it was given, with any secret in it.
         self._source = {"source": str(location)} if is_remote(location) else {}
         # It reopens its file after a close or a pickle, and bounds how many are open.
         self._manager = CachingFileManager(cw.open, location, mode="r", kwargs={"threads": threads})
-        self._group = group
-        self._unlimited: set[str] = set()
 
     def load(self) -> tuple[dict[str, xr.Variable], dict[str, Any]]:
         from chunkwright.formats.convert.cf_tree import cf_view
@@ -161,7 +178,7 @@ def _storage_encoding(spec: Any, dims: list[str]) -> dict[str, Any]:
 class _LazyArray(BackendArray):
     def __init__(
         self,
-        manager: CachingFileManager[Any],
+        manager: FileManager[Any],
         path: str,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],

@@ -127,8 +127,9 @@ def choose_strategy(
             f"{refusal} list {listed:,} chunks{process}. Raise memory to {enough}"
             f"{', or choose fewer chunks to a shard' * (listed == copy.target.shard_chunks)}."
         )
+    chunk = format_size(max(copy.source.chunk_nbytes, copy.source.buffer_nbytes))
     raise BudgetError(
-        f"{refusal} decode a source chunk of {format_size(copy.source.chunk_nbytes)} and "
+        f"{refusal} decode a source chunk of {chunk} and "
         f"{'to encode ' * (verb == 'copy')}a target "
         f"{'shard' if copy.target.shards else 'chunk'} of {unit}"
         f"{process}. Raise memory to {enough}, or choose smaller chunks."

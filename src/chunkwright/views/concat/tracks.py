@@ -66,8 +66,9 @@ class Tracks:
         self._tracks: list[_Track] = []
         for numbers in sorted(names, key=len):
             within = [track.parts for track in self._tracks if {*track.parts} <= {*numbers}]
-            if {*numbers}.difference(*within):
-                self._tracks.append(_Track(names[numbers], [*numbers], self._runs(numbers)))
+            if rest := sorted({*numbers}.difference(*within)):
+                parts = rest if within and self._runs_alongside(rest) else [*numbers]
+                self._tracks.append(_Track(names[numbers], parts, self._runs(parts)))
         self._tracks.sort(key=lambda track: track.parts[0])
         self._check_steps()
 
@@ -132,6 +133,17 @@ class Tracks:
                     f"in {here!r}, but {b.time_units.calendar} in {there!r}. Make the files "
                     "agree, or join them apart."
                 )
+
+    def _runs_alongside(self, numbers: list[int]) -> bool:
+        """Whether parts with no variable of their own, as `drop` leaves some, have all steps.
+
+        They are then a track too, so what they share is compared and is no overlap.
+        """
+        both = numbers, self._tracks[0].parts
+        if self._overlap != "refuse" or not all(self._parts[n].covers for t in both for n in t):
+            return False
+        own, other = (sorted(key for n in t for key in self._keys(self._parts[n])) for t in both)
+        return own == other
 
     def _runs(self, numbers: Sequence[int]) -> list[Run]:
         parts = [self._parts[number] for number in numbers]

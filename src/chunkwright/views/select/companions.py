@@ -1,6 +1,7 @@
 """Which arrays describe which, by the conventions of CF, xarray, NeXus and our logs."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -38,36 +39,47 @@ def words_of(attrs: Mapping[str, Any], name: str) -> list[str]:
     return text.split() if isinstance(text, str) else []
 
 
-def companions(tree: Tree, path: str) -> Iterator[str]:
-    """The arrays without which one cannot be understood: coordinates, bounds, a log's mask."""
-    attrs, dims = tree.attrs(path), [dim for dim in tree.spec(path).dims if dim]
-    names = [word.rstrip(":") for name in _BROUGHT for word in words_of(attrs, name)]
-    names += [w for name in _BROUGHT_BY_ROLE for w in words_of(attrs, name) if w[-1] != ":"]
-    yield from filter(None, (nearest_array(tree, path, name) for name in names))
-    for dim in dims:
-        if (other := nearest_array(tree, path, dim)) and len(tree.spec(other).shape) in (1, 2):
-            yield other
-    # xarray lists on the group those coordinates that no variable names.
-    for name in words_of(tree.attrs(split(path)[0]), "coordinates"):
-        if (other := nearest_array(tree, path, name)) and {*tree.spec(other).dims} <= {*dims}:
-            yield other
-    for (axis, _), *users in nexus_axes(tree, split(path)[0]):
-        if path in dict(users):
-            yield axis
-    for group in ancestors(path):
-        mask = log_layout.mask_path(group, path[len(group) :].lstrip("/"))
-        if tree.kind(mask) == "array" and log_layout.is_log(tree, group):
-            yield mask
+class Companions:
+    """Tells which arrays describe each array of a tree. It reads each object only once."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree, self._found = tree, dict[str, list[str]]()
+        self._attrs, self._spec = cache(tree.attrs), cache(tree.spec)
+
+    def of(self, path: str) -> list[str]:
+        """The arrays without which one cannot be understood: coordinates, bounds, a log's mask."""
+        if path not in self._found:
+            self._found[path] = list(self._find(path))
+        return self._found[path]
+
+    def data_among(self, paths: list[str]) -> set[str]:
+        """Those of the arrays at `paths` that describe none of them."""
+        return set(paths).difference(*map(self.of, paths))
+
+    def _find(self, path: str) -> Iterator[str]:
+        tree, attrs, group = self._tree, self._attrs(path), split(path)[0]
+        dims = [dim for dim in self._spec(path).dims if dim]
+        names = [word.rstrip(":") for name in _BROUGHT for word in words_of(attrs, name)]
+        names += [w for name in _BROUGHT_BY_ROLE for w in words_of(attrs, name) if w[-1] != ":"]
+        yield from filter(None, (nearest_array(tree, path, name) for name in names))
+        for dim in dims:
+            if (other := nearest_array(tree, path, dim)) and len(self._spec(other).shape) in (1, 2):
+                yield other
+        # xarray lists on the group those coordinates that no variable names.
+        for name in words_of(self._attrs(group), "coordinates"):
+            if (other := nearest_array(tree, path, name)) and {*self._spec(other).dims} <= {*dims}:
+                yield other
+        for (axis, _), *users in nexus_axes(tree, group, self._attrs(group)):
+            if path in dict(users):
+                yield axis
+        for group in ancestors(path):
+            mask = log_layout.mask_path(group, path[len(group) :].lstrip("/"))
+            if tree.kind(mask) == "array" and log_layout.is_log(tree, group):
+                yield mask
 
 
-def data_arrays(tree: Tree, paths: list[str]) -> set[str]:
-    """Those of the arrays at `paths` that describe none of them."""
-    return set(paths).difference(*(companions(tree, path) for path in paths))
-
-
-def nexus_axes(tree: Tree, group: str) -> list[list[tuple[str, int]]]:
+def nexus_axes(tree: Tree, group: str, attrs: Mapping[str, Any]) -> list[list[tuple[str, int]]]:
     """For each axis of an NXdata group: its array, and then the arrays and axes that it labels."""
-    attrs = tree.attrs(group)
     if _texts(attrs.get("NX_class")) != ["NXdata"]:
         return []
     names = _texts(attrs.get("signal")) + _texts(attrs.get("auxiliary_signals"))

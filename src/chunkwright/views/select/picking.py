@@ -11,8 +11,8 @@ from chunkwright.model.messages import suggestion
 from chunkwright.model.spec import ArraySpec, Description, Dimension
 from chunkwright.model.tree import Entry, Kind, Link, Tree, join, split
 from chunkwright.views.select.companions import (
+    Companions,
     ancestors,
-    companions,
     is_within,
     nearest_array,
     words_of,
@@ -92,11 +92,12 @@ class PickedView(View):
         """Add what the links and the arrays that were met need, and what that needs in turn."""
         source, done = self.sources[0], set[str]()
         moved: dict[str, str] = {}
+        companions = Companions(source)
         while waiting := [entry for path, entry in met.items() if path not in done]:
             for path, kind, link in waiting:
                 done.add(path)
                 if kind == "array":
-                    for other in companions(source, path):
+                    for other in companions.of(path):
                         if other not in met:
                             self._meet(other, every, met)
                 elif link is not None and not (link := destination(source, path, link)).file:

@@ -200,7 +200,7 @@ class Cuts:
         ties = [
             [(self.links.resolve(path), axis) for path, axis in tie]
             for group in groups
-            for tie in nexus_axes(self.tree, group)
+            for tie in nexus_axes(self.tree, group, self.tree.attrs(group))
         ]
         return [tie for tie in ties if all(path in self.specs for path, _ in tie)]
 
@@ -309,7 +309,7 @@ class SlicedView(View):
                 self._amendments[path] = {"NROWS": np.int64(len(self._cuts[path][0].positions))}
             if kind == "group" and any(
                 cut.dropped
-                for tie in nexus_axes(tree, path)
+                for tie in nexus_axes(tree, path, attrs)
                 for each, _ in tie
                 for cut in self._cuts.get(self._resolved(each), ())
             ):

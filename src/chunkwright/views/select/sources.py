@@ -9,7 +9,7 @@ from chunkwright.errors import DataError, OptionError
 from chunkwright.model.tree import Tree, join, split
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.select.backing import Cut
-from chunkwright.views.select.companions import data_arrays
+from chunkwright.views.select.companions import Companions
 from chunkwright.views.select.picking import PickedView, unknown_name
 from chunkwright.views.select.slicing import Cuts, SlicedView
 from chunkwright.views.view import in_turn, release
@@ -132,7 +132,9 @@ class _Narrowing:
         if not (left := picked.array_paths()) and options.variables is None:
             return None
         arrays = [entry.path for entry in entries if entry.kind == "array"]
-        data = data_arrays(part, arrays) if several and len(left) < len(arrays) else set()
+        # With one name to take, either all parts that have it are bare, or none is.
+        may_differ = several and len(left) < len(arrays) and len(options.variables or ()) != 1
+        data = Companions(part).data_among(arrays) if may_differ else set()
         return _Share(picked, variables, bare=bool(data) and {*left} <= {*arrays} - data)
 
     def _trimmed(self, part: Tree) -> Tree | None:
