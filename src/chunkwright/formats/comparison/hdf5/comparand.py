@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -94,15 +94,18 @@ class Hdf5Comparand(Comparand):
         return self._latest[1]
 
     def kind(self, path: str) -> Kind | None:
-        if self.link(path) and self._dangles(path):
-            return None
+        if self.link(path):
+            with self.looking_outside():
+                found = resolve(self._root, encode_text(path))
+            if found is None:
+                return None
         return kind_of(self.open(path))
 
-    def _dangles(self, path: str) -> bool:
-        """A link to another file leads nowhere from a URL or a file object."""
+    @contextmanager
+    def looking_outside(self) -> Iterator[None]:
+        """From a URL or a file object, another file counts as missing, and not as an error."""
         with suppress(*([] if self.file.has_neighbours else [UnsupportedError])), self.file.guard():
-            return resolve(self._root, encode_text(path)) is None
-        return True
+            yield
 
     def link(self, path: str) -> Link | None:
         return link if isinstance(link := self._met.get(path), Link) else None
@@ -170,7 +173,9 @@ class OpenDataset:
         """Why the values cannot be read, or nothing if they can."""
         if filters := missing_filters(self.dcpl):
             return f"it cannot be decoded without {listing(filters)}"
-        if sources := missing_sources(self.id, self.file, alone=not self.side.file.has_neighbours):
+        with self.side.looking_outside():
+            sources = missing_sources(self.id, self.file, alone=not self.side.file.has_neighbours)
+        if sources:
             return f"it takes values from {listing(sources)}, which cannot be found"
         return ""
 
