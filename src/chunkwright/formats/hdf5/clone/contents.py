@@ -35,10 +35,19 @@ class Contents:
         self._identify = identify
         self.addresses: dict[ObjectId, int] = {}
         """Where the copy of each object lies."""
+        self.copied_to: dict[ObjectId, bytes] = {}
+        """The paths of the copies whose addresses are looked up only when something needs them."""
         self._waiting: list[_Waiting] = []
         self._roots: dict[str, ObjectID] = {}
         """They hold open the files in which references wait."""
         self._lost = 0
+
+    def address(self, identity: ObjectId) -> int | None:
+        """Where the copy of an object lies, if it has one."""
+        if path := self.copied_to.pop(identity, None):
+            root = h5g.open(self._target.h5.id, b"/")  # Its `links` do not keep it open.
+            self.addresses[identity] = root.links.get_info(path).u
+        return self.addresses.get(identity)
 
     def attribute(
         self, path: str, node: ObjectID, old: h5a.AttrID, new: h5a.AttrID, type_id: h5t.TypeID
@@ -138,7 +147,7 @@ class Contents:
     def _repoint(self, holder: ObjectID, type_id: h5t.TypeID, values: cells.Cells) -> None:
         for reference in references.each_reference(type_id, values):
             referent = references.follow(reference, holder, self._identify)
-            if referent and (address := self.addresses.get(referent.identity)):
+            if referent and (address := self.address(referent.identity)):
                 references.point(reference, self._target.h5.id, address, referent)
             elif referent is None or referent.identity.file == self._identify(holder).file:
                 references.clear(reference)

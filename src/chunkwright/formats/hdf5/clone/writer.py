@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from itertools import groupby, islice
 from operator import attrgetter
 from typing import NamedTuple, cast
 
@@ -64,6 +65,9 @@ from chunkwright.model.units import KiB
 from chunkwright.storage.locations import is_remote
 
 _NO_CHANGE = (None, Relayout(None), Relayout(None, None))
+_SMALL_AT_ONCE = 64
+"""Ctrl-C waits for the copies of so many small arrays."""
+
 _MOST_KEPT_STORAGES = 1024
 """Each takes kilobytes in libhdf5, so those of further arrays are chosen again when needed."""
 
@@ -336,9 +340,12 @@ class _Copier:
                 hold_little_metadata(self._file)
                 self._groups.append(h5g.open(self._file, b"/"))
                 self._adopt("/", root, root.get_create_plist(), self._groups[0])
-            for visit in visits:
-                self._path = visit.path
-                self._take(visit)
+            for unopened, alike in groupby(visits, attrgetter("unopened")):
+                if unopened:
+                    self._copy_small(alike)
+                else:
+                    for visit in alike:
+                        self._take(visit)
             self._contents.finish_attributes()
         with self._target.guard():
             self._groups.clear()
@@ -368,11 +375,28 @@ class _Copier:
         except LIBRARY_ERRORS as error:
             raise damaged("copy", f"{self._path!r} in {self._source.location!r}", error) from error
 
-    def _take(self, visit: Visit) -> None:
+    def _enter(self, visit: Visit) -> tuple[h5g.GroupID, h5p.PropLCID]:
+        """Move on to a visit. Give the group in which its link is to be made, and how."""
+        self._path = visit.path
         if len(self._groups) > visit.depth + 1:
             with self._target.guard():
                 del self._groups[visit.depth + 1 :]
-        parent, lcpl = self._groups[-1], _link_properties(visit.info.cset)
+        return self._groups[-1], _link_properties(visit.info.cset)
+
+    def _copy_small(self, visits: Iterator[Visit]) -> None:
+        """Copy unopened arrays whole, many under one guard: it costs a good part of one copy."""
+        while some := list(islice(visits, _SMALL_AT_ONCE)):
+            with self._target.guard():
+                for visit in some:
+                    assert visit.identity is not None
+                    parent, lcpl = self._enter(visit)
+                    path = self._contents.copied_to[visit.identity] = encode_text(visit.path)
+                    h5o.copy(self._root, path, parent, visit.name, lcpl=lcpl)
+            for visit in some:
+                self._run.done(visit.path)
+
+    def _take(self, visit: Visit) -> None:
+        parent, lcpl = self._enter(visit)
         if visit.is_new_array:
             self._array(visit, parent, lcpl)
             return
@@ -386,7 +410,8 @@ class _Copier:
             elif isinstance(visit.node, h5t.TypeID):
                 h5o.link(self._stored_type(visit.path, visit.node), parent, visit.name, lcpl)
             elif visit.earlier is not None:
-                address = self._contents.addresses[self._identify(visit.node)]
+                address = self._contents.address(self._identify(visit.node))
+                assert address is not None
                 h5o.link(capi.open_at(self._file, address), parent, visit.name, lcpl)
             elif isinstance(visit.node, h5g.GroupID):
                 self._match_format(visit.node)
@@ -402,9 +427,8 @@ class _Copier:
             self._remake(visit, _Planned(visit.path, None, whole=False), None, parent, lcpl)
             return
         if planned.whole:
-            old = (self._root, encode_text(visit.path)) if visit.unopened else (visit.node, b".")
             with self._target.guard():
-                h5o.copy(*old, parent, visit.name, lcpl=lcpl)
+                h5o.copy(visit.node, b".", parent, visit.name, lcpl=lcpl)
                 self._contents.addresses[visit.identity] = parent.links.get_info(visit.name).u
             self._run.done(planned.path)
         else:
