@@ -66,6 +66,8 @@ def test_commands_keep_the_secret(guarded, capsys):
     for words in ["inspect"], ["inspect", "--vars=a", "--json"], ["plan", "--read=time"]:
         assert main([words[0], url, *words[1:], *flags]) == 0
     assert main(["verify", url.replace("maps", "absent"), *flags]) == 1
+    with pytest.raises(SystemExit):
+        main(["recover", "a.nc", url, "--storage-options", f"key={SECRET}"])
     assert_secret_is_absent(*capsys.readouterr())
 
 

@@ -143,7 +143,7 @@ def test_other_files_are_not_looked_for_in_the_working_folder(tmp_path, monkeypa
         (lambda data: data[:-100], "is truncated"),
         (lambda data: data[:96] + bytes(len(data) - 96), "is damaged"),
         (lambda data: b"<html>Log in</html>", "an HTML page"),
-        (lambda data: b"PK\x03\x04" + data, "zip archive"),
+        (lambda data: b"PK\x03\x04" + data, "is damaged: File is not a zip"),
     ],
 )
 def test_bytes_that_are_no_whole_file_are_named(spoil, message):

@@ -5,6 +5,7 @@ library inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -50,7 +51,9 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     arguments, rest = parser.parse_known_args(words)
     if rest:
         if not hasattr(arguments, "locations") or any(word.startswith("-") for word in rest):
-            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+            # A URL, or the value of a misspelt flag, may hold a secret.
+            shown = (re.sub(r"(?s)(=|://).*", r"\1...", word) for word in rest)
+            parser.error(f"unrecognized arguments: {' '.join(shown)}")
         arguments.locations += rest
     return arguments
 

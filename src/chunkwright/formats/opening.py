@@ -114,11 +114,10 @@ def open_bytes(source: ByteSource) -> Tree:
         family = _family(bytes(source.read(0, min(source.nbytes, 4))))
         tree: Tree
         if family == "zarr3":
-            from chunkwright.commit.store import OpenStore
+            from chunkwright.formats.zarr.opening import open_zipped
             from chunkwright.formats.zarr.tree import ZarrTree
-            from chunkwright.formats.zarr.zipped import zipped_store
 
-            tree = ZarrTree(source.location, OpenStore(zipped_store(source.location, source)), 3)
+            tree = ZarrTree(source.location, open_zipped(source.location, "r", source), 3)
         elif family == "netcdf3":
             from chunkwright.formats.netcdf.classic import ClassicTree
 

@@ -19,6 +19,7 @@ from chunkwright.formats.suffixes import names_remote_file
 from chunkwright.formats.zarr import names
 from chunkwright.formats.zarr.catalog import format_at, read_nodes
 from chunkwright.formats.zarr.foreign_files import require_deletable
+from chunkwright.model.bytes import ByteSource
 from chunkwright.model.tree import Mode
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import KeyStore
@@ -91,7 +92,7 @@ def open_store(
     if not present:
         raise _missing(location)
     if not os.path.isdir(location):
-        return OpenStore(_zipped_store(location, mode))
+        return open_zipped(location, mode)
     if mode == "r":
         return FolderSnapshot(location, _ZARR)
     if not is_zarr(location):
@@ -146,20 +147,21 @@ def _open_bucket(bucket: Bucket, mode: Mode, *, resumable: bool) -> OpenStore:
     return UploadTransaction(bucket, _ZARR, overwrite=mode == "w", resumable=resumable)
 
 
-def _zipped_store(location: str, mode: Mode) -> ZipArchive:
+def open_zipped(location: str, mode: Mode, source: ByteSource | None = None) -> OpenStore:
+    """The store in a zip archive. `source` is that file, if it is open already."""
     with ExitStack() as cleanup:
-        store = cleanup.enter_context(closing(_unzipped(location)))
+        store = cleanup.enter_context(closing(_unzipped(location, source)))
         if format_at(store) is None:
             raise foreign_zip(location, [key for key, _ in store.sizes("")])
         if mode != "r":
             raise _read_only_zip(location)
         cleanup.pop_all()
-    return store
+    return OpenStore(store)
 
 
-def _unzipped(location: str) -> ZipArchive:
+def _unzipped(location: str, source: ByteSource | None = None) -> ZipArchive:
     """Zipping a store's folder, rather than its contents, puts the store one level down."""
-    store = ZipArchive(location)
+    store = ZipArchive(location, source=source)
     if format_at(store) is None:
         inner = [name for name in store.folders("") if format_at(store, name) is not None]
         if len(inner) == 1:
