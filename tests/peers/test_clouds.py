@@ -108,3 +108,46 @@ def test_an_upload_that_stops_halfway_leaves_what_was_there(s3, proxy, trouble):
         file.create_array("a", np.arange(1_200_000), compression=None)
     kept = b"older" if trouble == "refusal" else b"newer"
     assert bytes(s3.client().get("a.h5").bytes()) == kept
+
+
+@pytest.mark.parametrize("name", ["a.nc", "a.h5", "a.zarr"])
+def test_a_copy_is_uploaded_and_then_rechunked_where_it_lies(cloud, tmp_path, name):
+    with netCDF4.Dataset(source := tmp_path / "source.nc", "w") as file:
+        file.createDimension("y", 6)
+        file.createDimension("x", 8)
+        file.createVariable("a", "i8", ("y", "x"))[:] = VALUES
+    (scratch := tmp_path / "scratch").mkdir()
+    url, options = f"{cloud.url}/{name}", {"storage_options": cloud.options, "verify": True}
+    cw.rechunk(source, url, scratch=scratch, **options)
+    cw.rechunk(url, url, chunks=(6, 2), overwrite=True, scratch=scratch, **options)
+    np.testing.assert_array_equal(stock(cloud, name), VALUES)
+    with cw.open(url, storage_options=cloud.options) as file:
+        assert file["a"].chunks == (6, 2)
+    assert not list(scratch.iterdir())
+
+
+def test_a_store_is_converted_to_a_file_in_a_bucket(s3, tmp_path):
+    zarr.open_group(tmp_path / "a.zarr").create_array("a", data=VALUES, dimension_names=["y", "x"])
+    cw.rechunk(tmp_path / "a.zarr", f"{s3.url}/a.nc", verify=True)
+    np.testing.assert_array_equal(stock(s3, "a.nc"), VALUES)
+
+
+@pytest.mark.parametrize("kind", ["link", "virtual", "raw"])
+def test_data_in_other_files_is_copied_in_or_refused(s3, tmp_path, kind):
+    with h5py.File(tmp_path / "data.h5", "w") as data, h5py.File(tmp_path / "a.h5", "w") as file:
+        data["a"] = VALUES
+        if kind == "link":
+            file["a"] = h5py.ExternalLink("data.h5", "a")
+        elif kind == "raw":
+            file.create_dataset("a", data=VALUES, external=str(tmp_path / "raw"))
+        else:
+            layout = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
+            layout[...] = h5py.VirtualSource(data["a"])
+            file.create_virtual_dataset("a", layout)
+    with pytest.raises(UnsupportedError, match="follow_links"):
+        cw.rechunk(tmp_path / "a.h5", f"{s3.url}/a.h5")
+    assert not s3.listing()
+    cw.rechunk(tmp_path / "a.h5", f"{s3.url}/a.h5", follow_links=True)
+    (tmp_path / "data.h5").unlink()
+    (tmp_path / "raw").unlink(missing_ok=True)
+    np.testing.assert_array_equal(stock(s3, "a.h5"), VALUES)
