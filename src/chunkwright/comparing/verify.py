@@ -130,7 +130,9 @@ def verify_sources(
 ) -> Verification:
     """Open and verify. With `whole_process`, `memory` also counts what the process holds."""
     sources = find_sources(source, options)
-    folder = tempfile.gettempdir() if scratch is None else location_of(scratch)
+    folder = (
+        tempfile.gettempdir() if scratch is None else location_of(scratch, options.storage_options)
+    )
     with ExitStack() as stack:
         trees: list[Tree] = []
         if copy is not None:

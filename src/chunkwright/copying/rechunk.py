@@ -66,7 +66,8 @@ def rechunk(
     Args:
         source: A path, a URL, a pattern or a handle, or several; for a dry run, also a Schema.
             The options of `combine`, such as `variables=` and `sel=`, say what to take from it.
-        target: Its suffix chooses the format: .zarr and s3:// are Zarr, .nc is netCDF-4.
+        target: A path, a bucket's URL or a zarr-python store. The suffix chooses the format: .zarr
+            is Zarr, and .nc is netCDF-4.
         into: In place of a target: a folder in which each source gets a copy of its own. A file
             that fails stops no other, and makes the report false.
         suffix: With `into`, the copies' suffix and so their format. The default is each source's.
@@ -84,7 +85,7 @@ def rechunk(
         resume: Go on with a killed rechunk to Zarr, and keep the work if this one fails too.
             With `into`, skip the files that are done.
         memory: The most that the call may add to the process; on a cluster, to each worker.
-        scratch: A folder for the scratch file of two passes. The default is the target's.
+        scratch: A folder or a bucket's URL for two passes. The default is the target's folder.
         executor: A Dask distributed client, or its scheduler's address.
         progress: Show a progress bar on standard error if the work is long.
     """
