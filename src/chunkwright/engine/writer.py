@@ -19,7 +19,10 @@ from chunkwright.model.types import Buffer, Cell, Coord, Coords, Shape, Values
 from chunkwright.planning.footprint import batch_count, worth_sharing
 
 _TUNE_NBYTES = 32 * 2**20
-"""A smaller write would spend more on choosing an encoder than it could save."""
+"""Less than this would spend more on choosing an encoder than it could save.
+
+A write of half as much counts if its array is this large, as the blocks of a copy fall just short.
+"""
 
 _FILE_SECONDS = 50e-6
 _RETUNE_NBYTES = 2**30
@@ -64,7 +67,8 @@ class ChunkWriter:
             cut(batch, room)
             return [room[at : at + nbytes] for at in range(0, len(room), nbytes)]
 
-        if self._tuned_for_nbytes <= 0 and len(coords) * nbytes >= _TUNE_NBYTES:
+        likely_nbytes = min(2 * len(coords), self.coder.layout.grid.count) * nbytes
+        if self._tuned_for_nbytes <= 0 and likely_nbytes >= _TUNE_NBYTES:
             count = min(max(_SAMPLE_NBYTES // nbytes, 1), len(coords), 64)
             spread = ((np.arange(count) + 0.5) * len(coords) / count).astype(int)
             sample = stage(coords[spread])
