@@ -11,7 +11,10 @@ import xarray as xr
 
 import chunkwright as cw
 from chunkwright.cli.main import main
+from chunkwright.engine import workers
 from chunkwright.errors import CorruptError, DataError, OptionError
+from chunkwright.formats.hdf5.chunks import Hdf5Chunks
+from chunkwright.planning import strategy
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 
@@ -322,3 +325,18 @@ def test_what_the_files_of_a_dropped_variable_share_with_the_others_is_no_overla
     xr.merge([field("pr"), flags + 1]).to_netcdf("pr.nc")
     with pytest.raises(DataError, match="flags"):
         cw.combine(["pr.nc", "tas.nc"], concat="time", drop="pr")
+
+
+def test_a_selection_that_starts_within_chunks_decodes_each_once_on_the_threads_given(monkeypatch):
+    with cw.open("in.h5", "w") as file:
+        file.create_array(
+            "a", np.ones((120, 200, 200), "u1"), chunks=(20, 50, 50), compression="lz4"
+        )
+    fetched, fetch = [], Hdf5Chunks.fetch
+    monkeypatch.setattr(strategy, "_EASY_BLOCK_NBYTES", 200_000)
+    monkeypatch.setattr(
+        Hdf5Chunks, "fetch", lambda self, at: fetched.extend(at.tolist()) or fetch(self, at)
+    )
+    monkeypatch.setattr(workers, "_pool", None)
+    cw.rechunk("in.h5", "out.h5", isel="0=1:,1=1:,2=1:", threads=1)
+    assert len(fetched) == 6 * 4 * 4

@@ -53,7 +53,8 @@ class RegionAccess(Access):
             self.backing.read(piece, piece.of(out, box.start))
 
         workers = self.workers if self.backing.concurrent_reads else Workers(1)
-        workers.each(read, self._pieces(box, self.layout.chunks))
+        with Workers(self.cores).as_default():
+            workers.each(read, self._pieces(box, self.layout.chunks))
 
     def write_box(self, start: Cell, values: Values, only: Coords | None = None) -> None:
         box = Box.at(start, values.shape)

@@ -316,8 +316,8 @@ def _endpoint(end: Blueprint, *, writing: bool) -> Endpoint:
     layout = end.layout
     if end.pipeline is None:
         rate = FLAT_RATE if end.flat else LIBRARY_RATE
-        itemsize, nbytes = item_nbytes(layout.dtype), end.buffer_nbytes
-        return Endpoint(layout.chunks, itemsize, rate, layout.shards, end.remote, True, nbytes)
+        itemsize, behind = item_nbytes(layout.dtype), (end.buffer_nbytes, end.offsets)
+        return Endpoint(layout.chunks, itemsize, rate, layout.shards, end.remote, True, *behind)
     rate = end.pipeline.encode_rate if writing else end.pipeline.decode_rate
     return Endpoint(layout.chunks, layout.dtype.itemsize, rate, layout.shards, end.remote)
 

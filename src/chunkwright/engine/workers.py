@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -30,8 +31,18 @@ class Workers:
     threads: int
 
     def __init__(self, threads: int | None = None) -> None:
-        count = usable_cores() if threads is None else whole_number("threads", threads, 1)
-        object.__setattr__(self, "threads", count)
+        if threads is None:
+            threads = getattr(_local, "default_threads", None) or usable_cores()
+        object.__setattr__(self, "threads", whole_number("threads", threads, 1))
+
+    @contextmanager
+    def as_default(self) -> Iterator[None]:
+        """Hold to this share whatever this thread starts meanwhile, as the reads of a view."""
+        before, _local.default_threads = getattr(_local, "default_threads", None), self.threads
+        try:
+            yield
+        finally:
+            _local.default_threads = before
 
     def each(self, task: Callable[[T], object], items: Iterable[T]) -> None:
         """Run `task` on all items, in any order. The caller works too; none outlives the call."""

@@ -189,6 +189,8 @@ class RegionBacking(ABC):
     """Reads wait on a network."""
     buffer_nbytes: int = 0
     """The size of the chunks that a read decodes, if those are larger than the layout's."""
+    offsets: Shape = ()
+    """For each axis, how far into a stored chunk the array starts. Empty if it starts at one."""
 
     @property
     def implies_fill(self) -> bool:

@@ -10,6 +10,7 @@ from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.spec import ArraySpec, Format, Relayout
 from chunkwright.model.tree import Tree
+from chunkwright.model.types import Shape
 
 
 class Blueprint(NamedTuple):
@@ -22,6 +23,7 @@ class Blueprint(NamedTuple):
     flat: bool = False
     concurrent_stores: bool = False
     buffer_nbytes: int = 0
+    offsets: Shape = ()
 
     @classmethod
     def of(cls, backing: Backing) -> Self:
@@ -30,7 +32,8 @@ class Blueprint(NamedTuple):
         shared = backing.concurrent_stores
         if isinstance(backing, ChunkBacking):
             return cls(backing.layout, backing.pipeline, backing.remote, concurrent_stores=shared)
-        return cls(backing.layout, None, backing.remote, False, shared, backing.buffer_nbytes)
+        behind = backing.buffer_nbytes, backing.offsets
+        return cls(backing.layout, None, backing.remote, False, shared, *behind)
 
 
 class Arrivals(NamedTuple):

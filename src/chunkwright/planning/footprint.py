@@ -72,6 +72,8 @@ class Endpoint:
     """The format's own library decodes and encodes."""
     buffer_nbytes: int = 0
     """The size of the chunks that are decoded behind a view, if those are larger."""
+    offsets: Shape = ()
+    """For each axis, how far into a stored chunk a view starts."""
 
     @property
     def shard_chunks(self) -> int:

@@ -172,9 +172,7 @@ def _one_pass(copy: TransferProblem, block: Shape, cells: int, threads: int) -> 
     count = Grid(copy.shape, copy.source.chunks).count
     if copy.stored == count:
         block = slab(copy.shape, min(cells, _EASY_BLOCK_NBYTES // copy.cell_nbytes), block)
-    decodes = (
-        math.prod(map(_overlaps, copy.shape, copy.source.chunks, block)) / count if count else 1
-    )
+    decodes = math.prod(_decodes(copy, *each) for each in enumerate(block)) if count else 1
     nbytes = copy.nbytes_of(block)
     visits = min(Grid(copy.shape, block).count, copy.stored * decodes)
     seconds = (
@@ -222,10 +220,8 @@ def _front(copy: TransferProblem, cells: int) -> list[Shape]:
     front: list[tuple[int, float, Shape]] = [(1, 1.0, ())]
     for axis, (length, chunk) in enumerate(zip(copy.shape, copy.source.chunks, strict=True)):
         room = cells // math.prod(unit[axis + 1 :])
-        count = -(-length // chunk)
         options = [
-            (step, _overlaps(length, chunk, step) / count)
-            for step in _lengths(length, chunk, unit[axis], room)
+            (step, _decodes(copy, axis, step)) for step in _lengths(length, chunk, unit[axis], room)
         ]
         grown = sorted(
             (size * step, decodes * factor, (*block, step))
@@ -246,6 +242,15 @@ def _lengths(length: int, chunk: int, unit: int, most: int) -> set[int]:
     units = {-(-span // (unit * count)) for span in (length, chunk) for count in parts}
     steps = {unit, math.lcm(chunk, unit), most // unit * unit, *(n * unit for n in units)}
     return {min(step, length) for step in steps if step}
+
+
+def _decodes(copy: TransferProblem, axis: int, step: int) -> float:
+    """How many blocks of that length share the average source chunk, along one axis."""
+    length, chunk = copy.shape[axis], copy.source.chunks[axis]
+    offset = copy.source.offsets[axis] if copy.source.offsets else 0
+    if offset % math.gcd(chunk, step):  # No block ends where a chunk does.
+        return 1 + (length - 1) // step / -(-(length + offset) // chunk)
+    return _overlaps(length, chunk, step) / -(-length // chunk)
 
 
 def _overlaps(length: int, first: int, second: int) -> int:

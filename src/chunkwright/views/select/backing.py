@@ -9,7 +9,6 @@ import numpy as np
 
 from chunkwright.engine.coder import ChunkCoder
 from chunkwright.engine.routes import open_access
-from chunkwright.engine.workers import Workers
 from chunkwright.errors import ReadOnlyError
 from chunkwright.model.backing import Backing, ChunkBacking, Encoded, FlatBacking, RegionBacking
 from chunkwright.model.grid import Box, Grid, distinct
@@ -95,13 +94,12 @@ class SlicedRegions(RegionBacking):
         if isinstance(source, RegionBacking):
             self.splits_chunks = source.splits_chunks
             self.buffer_nbytes = max(self.buffer_nbytes, source.buffer_nbytes)
-        self.remote = not isinstance(source, FlatBacking) and source.remote
+        if not isinstance(source, FlatBacking):
+            self.remote = source.remote
+            self.offsets = kept([*map(_offset, cuts, old.chunks)], cuts)
 
     def read(self, box: Box, out: Values) -> None:
-        self.read_on(None, box, out)
-
-    def read_on(self, threads: int | None, box: Box, out: Values) -> None:
-        access = open_access(self._source, Workers(threads))
+        access = open_access(self._source)
         box = self._undropped(box)
         out = np.expand_dims(out, [axis for axis, cut in enumerate(self._cuts) if cut.dropped])
         most_cells = _PIECE_NBYTES // max(out.itemsize, 1)
@@ -226,7 +224,7 @@ class SlicedChunks(ChunkBacking):
     def _encode(self, box: Box) -> tuple[Buffer, int]:
         coder = ChunkCoder(self)
         values = coder.to_array(None)
-        self._regions.read_on(1, box, box.of(values, box.start))
+        self._regions.read(box, box.of(values, box.start))
         chunk = coder.from_array(values, allocate(coder.nbytes))
         (payload,), masks = self.pipeline.encode([chunk], fused=coder.fused)
         return payload, masks[0] if masks else 0
@@ -236,6 +234,13 @@ def _chunk_length(cut: Cut, chunk: int) -> int:
     """How many of the selected positions one chunk of the source holds."""
     step = abs(cut.positions.step) if isinstance(cut.positions, range) else 1
     return 1 if cut.dropped else -(-chunk // step)
+
+
+def _offset(cut: Cut, chunk: int) -> int:
+    """How many more positions the first chunk would hold, if the selection began at its edge."""
+    step = cut.positions.step if isinstance(cut.positions, range) else 1
+    inside = int(cut.positions[0]) % chunk if len(cut.positions) else 0
+    return (inside if step > 0 else chunk - 1 - inside) // abs(step)
 
 
 def _runs(positions: Positions) -> Iterator[range]:

@@ -395,7 +395,9 @@ class SlicedView(View):
         description = super().describe(path := self._resolved(path))
         if path not in self._changed:
             return description
-        nbytes = description.stored_nbytes * self.spec(path).nbytes
+        if not (spec := self.spec(path)).shape:
+            return description._replace(storage="contiguous", filters=(), stored_nbytes=spec.nbytes)
+        nbytes = description.stored_nbytes * spec.nbytes
         return description._replace(stored_nbytes=nbytes // max(super().spec(path).nbytes, 1))
 
     def backing(self, path: str, *, library: bool = False) -> Backing:
