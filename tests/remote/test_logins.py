@@ -11,6 +11,8 @@ import xarray as xr
 import chunkwright as cw
 from chunkwright.cli.main import main
 from chunkwright.errors import OptionError
+from chunkwright.storage.locations import location_of
+from chunkwright.storage.remote.bucket import Bucket
 
 SECRET = "dummysecret0"
 KEY = base64.b64encode(SECRET.encode()).decode()
@@ -142,3 +144,19 @@ def test_a_misspelt_option_is_refused(web):
         cw.open(web.url("maps.nc"), storage_options={"header": {}})
     with pytest.raises(OptionError, match="part of a login"):
         cw.open("s3://bucket/a.nc", storage_options={"key": "dummy", "endpoint": web.url()})
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+def test_an_anonymous_write_uses_no_login(web, scheme):
+    """Google's client would look for one all the same, beginning with the token given here."""
+    logins = []
+
+    def refuse(request):
+        logins.append(request.headers.get("Authorization", "").removeprefix("Bearer").strip())
+        return request.reply(403, b"", {"Content-Length": None})
+
+    web.fault = refuse
+    place = location_of(f"{scheme}://bucket/a", service(scheme, web) | {"anonymous": True})
+    with pytest.raises(cw.errors.PermissionDeniedError):
+        Bucket(place).put("key", [b""])
+    assert logins == [""]

@@ -23,6 +23,7 @@ import chunkwright as cw
 from chunkwright.cli.main import main
 from chunkwright.errors import ClosedError, MissingFileError, ReadOnlyError, UnsupportedError
 from chunkwright.storage import block_cache
+from chunkwright.storage.locations import location_of
 from chunkwright.storage.opening import open_file
 
 VALUES = np.random.default_rng(1).random((24, 90, 120), "f4")
@@ -108,7 +109,7 @@ def test_the_block_cache_gives_the_files_bytes(web, tmp_path, monkeypatch):
     monkeypatch.setattr(block_cache, "_CAPACITY_NBYTES", 2**19)
     random = np.random.default_rng(2)
     (tmp_path / "a").write_bytes(data := random.bytes(3_000_001))
-    source = open_file(cw.storage.locations.location_of(web.url("a")))
+    source = open_file(location_of(web.url("a")))
     for _ in range(25):
         starts = random.integers(len(data) + 1, size=5).tolist()
         ranges = [(at, min(int(2 ** random.uniform(-1, 22)), len(data) - at)) for at in starts]
@@ -234,3 +235,10 @@ def test_a_remote_file_never_leads_to_a_local_one(web, tmp_path, kind):
     for target in "copy.zarr", "copy.h5":
         with pytest.raises(cw.Error, match=words):
             cw.rechunk(web.url("top.h5"), tmp_path / target, follow_links=True)
+
+
+@pytest.mark.parametrize("typed", ["día 1.nc", "d%C3%ADa%201.nc?v=1%2B", "día 1.nc#mode=bytes\n"])
+def test_a_url_is_taken_as_people_type_it(web, maps, tmp_path, typed):
+    (tmp_path / "maps.nc").rename(tmp_path / "día 1.nc")
+    with cw.open(f" {web.url().upper()}{typed}") as file:
+        assert np.array_equal(file["a"][30], maps[30])

@@ -30,7 +30,7 @@ class Request(BaseHTTPRequestHandler):
         if not self.server.fault(self):
             self.reply(*self.usual())
 
-    do_GET = do_HEAD = answer
+    do_GET = do_HEAD = do_PUT = answer
 
     def usual(self, *, ranges=True):
         """The status, body and headers that a good server would send."""

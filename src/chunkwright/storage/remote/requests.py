@@ -124,7 +124,7 @@ class Connection(ABC):
         """An obstore store, with the user's settings over ours."""
         client: dict[str, Any] = {"connect_timeout": "10s", "timeout": "10m"}
         if endpoint:
-            if not re.fullmatch(r"(?i)https?://[^\s/]+\S*", endpoint):
+            if not re.fullmatch(r"(?i)https?://[^\s/]+(?:/.*)?", endpoint):
                 raise OptionError(
                     f"the endpoint {self._summary(endpoint)!r} is no URL. Write https://HOST."
                 )

@@ -72,7 +72,7 @@ class Settings:
 
 def settings_of(url: Url) -> Settings:
     """Sort a URL's options. Those that belong to another service are for a job's other URLs."""
-    settings, headers = Settings(), {}
+    settings, headers = Settings(), dict[str, Any]()
     own = _STORE_NAMES.get(url.scheme, [])
     known = {*_CLIENT_NAMES, *_SYNONYMS, "headers"}.union(*_STORE_NAMES.values())
     for given, value in _flattened(url.options):

@@ -29,6 +29,7 @@ class SourceFile(Hdf5File):
 
     has_neighbours = False
     _guard: Guard
+    _spoilt: bool
 
     def __init__(self, source: ByteSource) -> None:
         self.location, self.bytes, self._source = source.location, source, source
