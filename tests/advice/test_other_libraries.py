@@ -87,3 +87,22 @@ def test_a_refusal_for_data_that_lies_elsewhere_names_the_flag(tmp_path, virtual
         cw.rechunk(tmp_path / "a.h5", tmp_path / "b.h5", **options)
     with pytest.raises(OptionError, match="--follow-links"):
         cw.plan(tmp_path / "a.h5", reads="0,2")
+
+
+@pytest.mark.filterwarnings("ignore:gave these records one field for each value")
+@pytest.mark.parametrize("target", ["b.h5", "b.zarr"])
+def test_booleans_of_pytables_are_read_and_copied(target, tmp_path):
+    flags = np.random.default_rng(0).random((50, 3)) < 0.5
+    rows = np.rec.fromarrays([flags[:, 0], flags, np.arange(50)], "?, 3?, i8")
+    with tables.open_file(tmp_path / "a.h5", "w") as file:
+        file.create_carray("/", "flags", obj=flags).attrs.first = flags[0]
+        file.create_array("/", "flat", obj=flags)
+        file.create_table("/", "rows", obj=rows).attrs.checked = True
+    cw.rechunk(tmp_path / "a.h5", tmp_path / target, verify=True)
+    for name in "a.h5", target:
+        with cw.open(tmp_path / name) as file:
+            assert file["rows"].attrs["checked"] == 1
+            np.testing.assert_array_equal(file["flags"].attrs["first"], flags[0])
+            np.testing.assert_array_equal(file["flags"][...], flags)
+            np.testing.assert_array_equal(file["flat"][...], flags)
+            assert file["rows"][...].tobytes() == rows.tobytes()

@@ -13,6 +13,7 @@ from chunkwright.errors import MissingObjectError, WrongTypeError
 from chunkwright.formats.hdf5.backing import numpy_dtype
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
+from chunkwright.formats.hdf5.libhdf5.bitfields import has_bitfield, memory_type
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, translated
 from chunkwright.formats.hdf5.libhdf5.objects import text
 from chunkwright.model.dtypes import FixedUtf8
@@ -74,6 +75,13 @@ class Hdf5Attributes(StoredAttributes):
             type_id = self._attrs.get_id(self._names[name]).get_type()
             numpy_dtype(type_id, f"the attribute {name!r} of {self._label}")
             raise
+        except OSError:
+            attribute = self._attrs.get_id(self._names[name])
+            if not has_bitfield(attribute.get_type()) or attribute.dtype.hasobject:
+                raise
+            values = np.zeros(attribute.shape, attribute.dtype)
+            attribute.read(values, memory_type(attribute.get_type()))
+            return values[()]
 
     def for_copy(self) -> dict[str, Any]:
         """All the values, with what h5py leaves unsaid about their types."""

@@ -12,6 +12,7 @@ from chunkwright.formats.hdf5.chunks import Hdf5Chunks, OpenSource, implies_fill
 from chunkwright.formats.hdf5.external import is_elsewhere, missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import missing_filters
+from chunkwright.formats.hdf5.libhdf5.bitfields import memory_type
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.cells import cell_nbytes
 from chunkwright.formats.hdf5.libhdf5.failures import translated
@@ -140,9 +141,8 @@ class Hdf5Regions(RegionBacking):
 
     @cached_property
     def _memory_type(self) -> h5t.TypeID:
-        if self._raw:
-            return self._dataset.get_type()
-        return h5t.py_create(self._dataset.dtype)
+        stored = self._dataset.get_type()
+        return stored if self._raw else memory_type(stored)
 
     def _check(self) -> None:
         if self._checked:
