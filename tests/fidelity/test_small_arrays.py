@@ -6,6 +6,7 @@ import pytest
 from support.hdf5_oracle import assert_same_hdf5
 
 import chunkwright as cw
+from chunkwright.formats.hdf5 import tree
 
 
 def write_mixture(path, seed):
@@ -37,6 +38,33 @@ def write_mixture(path, seed):
                 array.dims[0].label = f"d{number}"
             file.attrs["last"] = array.ref
     return path
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_arrays_are_left_unopened_only_if_their_headers_agree(tmp_path, monkeypatch, libver):
+    """Each odd array differs in one thing from the many before it."""
+    source, opened = tmp_path / "source.h5", []
+    odd = {"dtype": ">f4", "fillvalue": 7, "track_order": True, "shape": (2, 2), "chunks": (2,)}
+    with h5py.File(source, "w", libver=libver, userblock_size=512) as file:
+        for number, options in enumerate([{}] * 40 + [{name: odd[name]} for name in odd] * 2):
+            values = np.arange(4, dtype="f4") + number
+            file.create_dataset(f"a{number:02}", data=values, **options).attrs["n"] = number
+        file["a30"].attrs["n"] = file["a35"].ref
+        file["a31"].dims[0].label, file["a32"].dims[0].label = "x", "y"
+        file["b"] = file["a36"]
+    real = tree.small_array
+    monkeypatch.setattr(
+        tree, "small_array", lambda *a, **k: opened.append(a[0].id) or real(*a, **k)
+    )
+    with h5py.File(source) as stock, cw.open(source) as ours:
+        cw.plan(ours)
+        assert 16 < len(opened) <= 17 + 3 + 2 * len(odd)
+        for name, array in stock.items():
+            own = ours[name]
+            assert (own.shape, own.dtype, own.chunks) == (array.shape, array.dtype, array.chunks)
+            assert (own.fill_value, own.dims[0] or "") == (array.fillvalue, array.dims[0].label)
+    cw.rechunk(source, tmp_path / "copy.h5")
+    assert_same_hdf5(tmp_path / "copy.h5", source)
 
 
 @pytest.mark.parametrize("seed", range(6))

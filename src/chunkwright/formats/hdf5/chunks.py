@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from h5py import Dataset, h5d, h5i, h5p, h5t
+from h5py import Dataset, h5d, h5f, h5i, h5p, h5t
 
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
@@ -35,6 +35,7 @@ from chunkwright.model.types import Buffer, Coord, Coords, Values
 from chunkwright.storage.ranges import read_chunks
 
 if TYPE_CHECKING:
+    from chunkwright.formats.hdf5.index.nodes import FileFormat
     from chunkwright.formats.hdf5.index.reader import IndexReader
 
 OpenSource: TypeAlias = Callable[[], ByteSource | None]
@@ -67,16 +68,22 @@ def implies_fill(dcpl: h5p.PropDCID) -> bool:
     )
 
 
+def file_format(file: h5f.FileID) -> "FileFormat":
+    from chunkwright.formats.hdf5.index.nodes import FileFormat
+
+    fcpl = file.get_create_plist()
+    address_nbytes, length_nbytes = fcpl.get_sizes()
+    return FileFormat(fcpl.get_userblock(), address_nbytes, length_nbytes, btree_k(fcpl))
+
+
 def index_reader(dataset: h5d.DatasetID, source: ByteSource) -> "IndexReader":
     """A parser of a chunked array's index. `source` has the bytes of the array's file."""
-    from chunkwright.formats.hdf5.index.nodes import FileFormat
     from chunkwright.formats.hdf5.index.reader import IndexReader
 
-    fcpl, dcpl = h5i.get_file_id(dataset).get_create_plist(), dataset.get_create_plist()
-    address_nbytes, length_nbytes = fcpl.get_sizes()
+    dcpl = dataset.get_create_plist()
     return IndexReader(
         source,
-        FileFormat(fcpl.get_userblock(), address_nbytes, length_nbytes, btree_k(fcpl)),
+        file_format(h5i.get_file_id(dataset)),
         object_header(dataset).address,
         Grid(dataset.shape, dcpl.get_chunk()),
         Dataset(dataset).maxshape,

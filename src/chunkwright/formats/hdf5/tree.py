@@ -2,10 +2,10 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import h5py
@@ -26,6 +26,7 @@ from chunkwright.formats.hdf5.backing import (
     stored_layout,
     why_library,
 )
+from chunkwright.formats.hdf5.chunks import file_format
 from chunkwright.formats.hdf5.create import create_dataset
 from chunkwright.formats.hdf5.external import SAME_FILE, is_elsewhere, mappings, other_files
 from chunkwright.formats.hdf5.file.base import Hdf5File
@@ -57,6 +58,11 @@ _STORAGE = {
     h5d.COMPACT: "compact",
     h5d.VIRTUAL: "virtual",
 }
+
+_FEW_SMALL_ARRAYS = 16
+"""Until a walk has met so many, to compare headers is not worth the import."""
+
+_MOST_LIKENESSES = 1024
 
 
 class Hdf5Based(Tree):
@@ -165,9 +171,13 @@ class Hdf5Tree(Hdf5Based):
             entries = [Entry(path, kind_of(top))]
             if isinstance(top, h5g.GroupID):
                 follow: Follow = "outward" if follow_links else "never"
-                for visit in walk(top, self.location, path, follow=follow, lapl=self._lapl):
+                noting = read_specs and not self.writable
+                known = _Lookalikes(self).recognize if noting else None
+                for visit in walk(
+                    top, self.location, path, follow=follow, lapl=self._lapl, is_known_array=known
+                ):
                     entries.append(visit.entry)
-                    if read_specs and visit.is_new_array and not self.writable:
+                    if noting and visit.is_new_array and not visit.unopened:
                         with suppress(Error):
                             self._note_spec(visit.path, visit.node)
         if not self.writable:
@@ -349,6 +359,35 @@ class Hdf5Tree(Hdf5Based):
         links.set_elink_acc_flags(h5f.ACC_RDONLY)
         links.set_elink_prefix(os.fsencode(os.path.dirname(os.path.abspath(self.location))))
         return links
+
+
+class _Lookalikes:
+    """Spares one walk of a tree the opening of small arrays that are like an earlier one."""
+
+    def __init__(self, tree: Hdf5Tree) -> None:
+        self._tree = tree
+        self._first_paths: dict[Hashable, str] = {}
+
+    def recognize(self, path: str, address: int) -> bool:
+        """Whether an object is such an array. If so, the tree now has its spec."""
+        small, specs = self._tree._small, self._tree._specs
+        if len(small) < _FEW_SMALL_ARRAYS or (likeness := self._likeness(address)) is None:
+            return False
+        if len(self._first_paths) == _MOST_LIKENESSES:
+            self._first_paths.clear()
+        if (first := self._first_paths.setdefault(likeness, path)) == path or first not in small:
+            return False
+        small[path], specs[path] = small[first], specs[first]
+        return True
+
+    @cached_property
+    def _likeness(self) -> Callable[[int], Hashable | None]:
+        from chunkwright.formats.hdf5.index.likeness import likeness
+
+        file = self._tree.file
+        if file.bytes is None:
+            return lambda _: None
+        return partial(likeness, file.bytes, file_format(file.h5.id))
 
 
 def _link_type(group: ObjectID, name: bytes) -> int | None:

@@ -1,6 +1,6 @@
 """The one walk of an HDF5 file: every link, through any depth, cycle or dangling link."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 from h5py import h5d, h5g, h5l, h5o, h5p
@@ -62,13 +62,15 @@ def walk(
     lapl: h5p.PropLAID | None = None,
     skip_damaged: bool = False,
     unopened: Container[str] = (),
+    is_known_array: Callable[[str, int], bool] | None = None,
 ) -> Iterator[Visit]:
     """Yield each link below the group `top`, depth first, entering no group twice.
 
     `follow` is about external links, and the soft links of other files, which count from their
     own roots. With "outward", one that leads back into the file at `location` stays a link.
     `unopened` are the paths at which an earlier walk of the same kind has met new arrays of this
-    file, if to know where they lie is enough.
+    file, if to know where they lie is enough. `is_known_array` can tell of further ones, given the
+    path and the address of a new object.
     """
     identify = ObjectIds(top, location)
     first_paths = {identify(top): path}
@@ -80,8 +82,13 @@ def walk(
             continue
         name, info = member
         path, depth = child_path(folder, name), len(groups) - 1
-        if path in unopened:
-            place = ObjectId(file, info.u)
+        place = ObjectId(file, info.u)
+        if path in unopened or (
+            is_known_array
+            and (info.type, file) == (h5l.TYPE_HARD, identify.home)
+            and place not in first_paths
+            and is_known_array(path, info.u)
+        ):
             first_paths[place] = path
             yield Visit(path, depth, name, info, None, None, place, None, True)
             continue
@@ -93,7 +100,7 @@ def walk(
                 if link is None and not skip_damaged:
                     raise damaged("open", f"{path!r} in {location!r}", error) from None
             else:
-                identity = identify(node) if link else ObjectId(file, info.u)
+                identity = identify(node) if link else place
         if identity is None or (link and follow == "outward" and identity.file == identify.home):
             yield Visit(path, depth, name, info, link)
             continue

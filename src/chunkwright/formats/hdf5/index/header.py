@@ -1,6 +1,7 @@
 """From an array's object header to the root of its chunk index."""
 
 import math
+import struct
 from collections import deque
 from collections.abc import Callable, Iterator
 from enum import IntEnum
@@ -27,12 +28,15 @@ from chunkwright.formats.hdf5.index.nodes import (
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.types import Buffer
 
-_LAYOUT, _CONTINUATION = 0x08, 0x10
-_SHARED_MESSAGE = 0x02
+LAYOUT, _CONTINUATION = 0x08, 0x10
+SHARED_MESSAGE = 0x02
 _CHUNKED = 2
 
 _HAS_CREATION_ORDER, _HAS_PHASE_CHANGE, _HAS_TIMES = 0x04, 0x10, 0x20
 _EDGES_UNFILTERED, _SINGLE_IS_FILTERED = 0x01, 0x02
+
+_FRAME_V1, _FRAME_V2, _FRAME_V2_ORDERED = map(struct.Struct, ("<HHB3x", "<BHB", "<BHB2x"))
+"""The kind, size and flags that come ahead of each message."""
 
 _PREFIX_NBYTES = 34
 """The most that comes ahead of a header's first message. An array's messages are longer still."""
@@ -59,49 +63,56 @@ _PARAMETERS_NBYTES = {_Kind.FIXED_ARRAY: 1, _Kind.EXTENSIBLE_ARRAY: 5, _Kind.BTR
 
 def layout_message(read: Callable[[int, int], Buffer], address: int, file: FileFormat) -> Fields:
     """Find the layout message of the header at `address`. `read` takes an address and a length."""
-    prefix = Fields(read(address, _PREFIX_NBYTES), file)
-    signature = bytes(prefix.take(4))
-    if signature == b"OHDR":
-        version, flags = prefix.integer(), prefix.integer()
-        require(version == 2, "an object header of version 2")
-        prefix.take(16 * bool(flags & _HAS_TIMES) + 4 * bool(flags & _HAS_PHASE_CHANGE))
-        nbytes = prefix.integer(1 << (flags & 3))
-        first = checked(read(address, prefix.position + nbytes + CHECKSUM_NBYTES))
-        block, widths = first[prefix.position :], (1, 2 * bool(flags & _HAS_CREATION_ORDER))
-    else:
-        version = signature[0]
-        require(version == 1, "an object header of version 1")
-        prefix.take(4)
-        block, widths = read(address + 16, prefix.integer(4)), (2, 3)
-
-    continuations: deque[tuple[int, int]] = deque()
-    spare_nbytes = _MAX_HEADER_NBYTES
-    for _ in range(_MAX_HEADER_BLOCKS):
-        for kind, flags, message in _messages(Fields(block, file), file, *widths):
-            if kind == _LAYOUT:
-                require(not flags & _SHARED_MESSAGE, "a layout of the array's own")
-                return message
-            if kind == _CONTINUATION:
-                continuations.append((message.address(), message.length()))
-        if not continuations:
-            break
-        address, nbytes = continuations.popleft()
-        spare_nbytes -= nbytes
-        require(spare_nbytes >= 0, "a shorter header")
-        block = read(address, nbytes)
-        if version == 2:
-            block = checked(block, b"OCHK")
+    for kind, flags, body in read_header(read, address, file)[1]:
+        if kind == LAYOUT:
+            require(not flags & SHARED_MESSAGE, "a layout of the array's own")
+            return Fields(body, file)
     raise Declined("expected a layout message")
 
 
+def read_header(
+    read: Callable[[int, int], Buffer], address: int, file: FileFormat
+) -> tuple[int, Iterator[tuple[int, int, bytes]]]:
+    """A header's flags, and the kind, flags and body of each message, read as they are taken."""
+    start = bytes(read(address, _PREFIX_NBYTES))
+    if not start.startswith(b"OHDR"):
+        require(start.startswith(b"\1"), "an object header of version 1")
+        block = read(address + 16, int.from_bytes(start[8:12], "little"))
+        return 0, _messages(read, block, _FRAME_V1, file)
+    prefix = Fields(start[4:], file)
+    version, flags = prefix.integer(), prefix.integer()
+    require(version == 2, "an object header of version 2")
+    prefix.take(16 * bool(flags & _HAS_TIMES) + 4 * bool(flags & _HAS_PHASE_CHANGE))
+    nbytes = prefix.integer(1 << (flags & 3))
+    offset = 4 + prefix.position
+    block = checked(read(address, offset + nbytes + CHECKSUM_NBYTES))[offset:]
+    frame = _FRAME_V2_ORDERED if flags & _HAS_CREATION_ORDER else _FRAME_V2
+    return flags, _messages(read, block, frame, file)
+
+
 def _messages(
-    block: Fields, file: FileFormat, kind_nbytes: int, spare_nbytes: int
-) -> Iterator[tuple[int, int, Fields]]:
-    """The kind, flags and body of each message. A gap too short for one may end the block."""
-    while block.remaining >= kind_nbytes + 3 + spare_nbytes:
-        kind, nbytes, flags = block.integer(kind_nbytes), block.integer(2), block.integer()
-        block.take(spare_nbytes)
-        yield kind, flags, Fields(block.take(nbytes), file)
+    read: Callable[[int, int], Buffer], first: Buffer, frame: struct.Struct, file: FileFormat
+) -> Iterator[tuple[int, int, bytes]]:
+    continuations: deque[tuple[int, int]] = deque()
+    block, spare_nbytes = bytes(first), _MAX_HEADER_NBYTES
+    for _ in range(_MAX_HEADER_BLOCKS):
+        end = 0
+        while (start := end + frame.size) <= len(block):  # A shorter gap may end the block.
+            kind, nbytes, flags = frame.unpack_from(block, end)
+            require((end := start + nbytes) <= len(block), "a message within its block")
+            if kind == _CONTINUATION:
+                message = Fields(block[start:end], file)
+                continuations.append((message.address(), message.length()))
+            else:
+                yield kind, flags, block[start:end]
+        if not continuations:
+            return
+        address, nbytes = continuations.popleft()
+        spare_nbytes -= nbytes
+        require(spare_nbytes >= 0, "a shorter header")
+        stored = read(address, nbytes)
+        block = bytes(stored if frame is _FRAME_V1 else checked(stored, b"OCHK"))
+    raise Declined("expected a header of fewer blocks")
 
 
 def index_root(

@@ -1,0 +1,61 @@
+"""Tell from their headers' bytes that objects are alike, which is far quicker than to open them.
+
+Nothing is interpreted. libhdf5 describes the first array of a kind, and that holds for every object
+whose header differs only in its times, its values and where those lie.
+"""
+
+import struct
+from collections.abc import Hashable
+
+from chunkwright.errors import Error
+from chunkwright.formats.hdf5.index.header import LAYOUT, SHARED_MESSAGE, read_header
+from chunkwright.formats.hdf5.index.nodes import Declined, FileFormat
+from chunkwright.model.bytes import ByteSource
+
+_ATTRIBUTE = 0x0C
+_PADDING, _OLD_TIME, _TIME, _LINK_COUNT = 0x00, 0x0E, 0x12, 0x16
+_IMMATERIAL = frozenset({_PADDING, _OLD_TIME, _TIME, _LINK_COUNT})
+
+_COMPACT, _CONTIGUOUS = (b"\3\0", b"\4\0"), (b"\3\1", b"\4\1")
+"""The version and the class with which a layout message begins."""
+
+_ATTRIBUTE_SIZES = struct.Struct("<BxHHH")
+"""The version, and the sizes of the name, the type and the space."""
+
+_MOST_NBYTES = 4096
+
+
+def likeness(source: ByteSource, file: FileFormat, address: int) -> Hashable | None:
+    """A value that is equal only for objects that are alike. None if the header is long or odd."""
+
+    def read(at: int, nbytes: int) -> bytes:
+        nonlocal spare_nbytes
+        if (spare_nbytes := spare_nbytes - nbytes) < 0 or not 0 <= at < 2**62:
+            raise Declined("expected a short header")
+        return bytes(source.read(file.base + at, nbytes))
+
+    spare_nbytes = _MOST_NBYTES
+    try:
+        options, messages = read_header(read, address, file)
+        return options, *[
+            (kind, flags, body if flags & SHARED_MESSAGE else _description(kind, body, file))
+            for kind, flags, body in messages
+            if kind not in _IMMATERIAL
+        ]
+    except (Declined, Error, struct.error):
+        return None
+
+
+def _description(kind: int, body: bytes, file: FileFormat) -> bytes:
+    """A message without the values that it holds or points at. An unknown one is kept whole."""
+    if kind == LAYOUT and body.startswith(_CONTIGUOUS):
+        return body[:2] + body[2 + file.address_nbytes :]
+    if kind == LAYOUT and body.startswith(_COMPACT):
+        return body[:4]
+    if kind == _ATTRIBUTE:
+        version, *sizes = _ATTRIBUTE_SIZES.unpack_from(body)
+        if version == 1:
+            return body[: 8 + sum([size + -size % 8 for size in sizes])]
+        if version in (2, 3):  # The third has one more byte, for the character set of the name.
+            return body[: 8 + (version == 3) + sum(sizes)]
+    return body
