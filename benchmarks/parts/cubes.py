@@ -11,8 +11,15 @@ from benchmarks.tables import duration, megabytes
 
 _NAMES = ("u", "v", "w")
 
-# These options spare xarray the comparison of coordinates between files, as its guide advises.
 _XARRAY = """
+import sys, xarray
+with xarray.open_mfdataset(sys.argv[1]) as data:
+    series = data.drop_encoding().chunk(dict(zip({dims}, {chunks})))
+    series.to_zarr(sys.argv[2], zarr_format=3, consolidated=False)
+"""
+
+# It compares no coordinates, as its guide advises, and writes strips of chunks with zarrs.
+_TUNED_XARRAY = """
 import sys, xarray, zarr
 zarr.config.set({{"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}})
 quick = dict(data_vars="minimal", coords="minimal", compat="override", join="override")
@@ -58,7 +65,8 @@ def cube():
     options = ["--concat", "time", "--chunks", shape, "--compression", "zstd:3"]
     commands = {
         OURS: chunkwright("rechunk", *options, "--memory", "256MB", pattern),
-        "xarray with Dask": script(_XARRAY.format(chunks=chunks), pattern),
+        "xarray": script(_XARRAY.format(dims=DIMS, chunks=chunks), pattern),
+        "xarray, tuned": script(_TUNED_XARRAY.format(chunks=chunks), pattern),
     }
     return Race(commands, check, "cube.zarr")
 
