@@ -1,5 +1,6 @@
 """Rechunking on a real cluster of several processes, on loopback."""
 
+import itertools
 import os
 import signal
 import threading
@@ -135,6 +136,27 @@ def test_the_command_joins_files_through_a_scheduler(client, values, tmp_path, n
     run("rechunk", "part_*.nc", name, *options, cwd=tmp_path)
     assert sum(client.run(tasks_run).values()) > 0
     np.testing.assert_array_equal(stock(tmp_path / name), values[:60])
+
+
+def test_workers_merge_trim_and_stack(client, values, tmp_path):
+    for member, name, first in itertools.product((0, 1), "ab", (0, 15)):
+        with netCDF4.Dataset(tmp_path / f"{name}_m{member}_{first}.nc", "w") as file:
+            for dim, length in zip(("time", "y", "x"), (20, *SHAPE[1:]), strict=True):
+                file.createDimension(dim, length)
+            file.createVariable("time", "i4", "time")[:] = np.arange(first, first + 20)
+            file.createVariable("start", "i4")[...] = first
+            part = values[first : first + 20] + member + ord(name)
+            part[: 5 * bool(first)] = 0
+            file.createVariable(name, "u4", ("time", "y", "x"))[:] = part
+    options = {"concat": "time", "stack": "member", "labels": "_(m.)_", "varying": "repeat"}
+    target = tmp_path / "cube.zarr"
+    cw.rechunk(tmp_path / "*.nc", target, overlap="first", executor=client, **options)
+    assert sum(client.run(tasks_run).values()) > 0
+    cube = zarr.open_group(target)
+    assert cube["member"][:].tolist() == ["m0", "m1"]
+    assert cube["start"][1].tolist() == [0] * 20 + [15] * 15
+    for member, name in itertools.product((0, 1), "ab"):
+        np.testing.assert_array_equal(cube[name][member], values[:35] + member + ord(name))
 
 
 def test_a_workers_error_is_ours_and_leaves_nothing(client, source, tmp_path):

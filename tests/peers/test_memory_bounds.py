@@ -41,6 +41,21 @@ def test_a_join_of_long_text(tmp_path):
         assert file["s"].asstr()[1999::1000].tolist() == [long] * 3
 
 
+def test_a_merge_that_cuts_large_chunks_at_an_overlap(tmp_path):
+    for name in "ab":
+        for first in (0, 30, 60):
+            with netCDF4.Dataset(tmp_path / f"{name}_{first}.nc", "w") as file:
+                for dim, length in {"time": 40, "x": 100_000}.items():
+                    file.createDimension(dim, length)
+                times = file.createVariable("time", "i4", "time")
+                times[:] = np.arange(first, first + 40)
+                layout = {"zlib": True, "complevel": 1, "chunksizes": (40, 100_000)}
+                file.createVariable(name, "f4", ("time", "x"), **layout)[:] = times[:][:, None]
+    options = ["--concat", "time", "--overlap", "last", "--chunks", "time=-1,x=1000"]
+    rechunk_within(180, tmp_path / "*.nc", tmp_path / "cube.zarr", *options)
+    assert zarr.open_array(tmp_path / "cube.zarr/b")[:, -1].tolist() == [*range(100)]
+
+
 def test_large_attributes(tmp_path):
     source = tmp_path / "a.h5"
     with h5py.File(source, "w", libver="latest") as file:

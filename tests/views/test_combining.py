@@ -16,6 +16,7 @@ import zarr
 
 import chunkwright as cw
 from chunkwright.engine.routes import open_access
+from chunkwright.engine.writer import ChunkWriter
 from chunkwright.errors import ChunkwrightWarning, DataError, OptionError
 from chunkwright.views.concat import survey
 from chunkwright.views.options import SourceOptions
@@ -319,3 +320,35 @@ def test_the_whole_has_its_own_identity_and_coordinates_in_one_chunk(save, combi
         "time_coverage_end": "2002-12",
     }
     assert (found.time.encoding["chunks"], found.edges.encoding["chunks"]) == ((3,), (3, 2))
+
+
+def test_a_failed_combination_resumes_only_with_the_same_choices(save, tmp_path, monkeypatch):
+    parts = [days(name, times, times[0]) for name in "ab" for times in ([0, 1, 2], [2, 3])]
+    paths, target, stored = save(*parts), tmp_path / "cube.zarr", []
+    options = {"concat": "time", "chunks": {"time": 1}, "shards": "none", "resume": True}
+
+    def put_or_fail(writer, *given):
+        if len(stored) == limit:
+            raise OSError("the disk is full")
+        stored.append(given)
+        return put(writer, *given)
+
+    put, limit = ChunkWriter._put, None
+    monkeypatch.setattr(ChunkWriter, "_put", put_or_fail)
+    cw.rechunk(paths, tmp_path / "whole.zarr", overlap="last", **options)
+    whole, limit, stored = len(stored), len(stored) - 1, []
+    with pytest.raises(OSError, match="full"):
+        cw.rechunk(paths, target, overlap="last", **options)
+    limit, stored = None, []
+    with pytest.raises(cw.Error, match="the options have changed"):
+        cw.rechunk(paths, target, overlap="first", **options)
+    cw.rechunk(paths, target, overlap="last", **options)
+    assert 0 < len(stored) < whole
+    joins = [concat(pair).drop_duplicates("time", keep="last") for pair in (parts[:2], parts[2:])]
+    xr.testing.assert_equal(xr.load_dataset(target), xr.merge(joins, compat="equals"))
+
+
+def test_a_correction_of_one_variable_leaves_the_other(save, combined):
+    both, correction = days("ab", range(4)), days("a", [1, 2], seed=1)
+    found = combined(save(both, correction), concat="time", overlap="last")
+    xr.testing.assert_equal(found, correction.combine_first(both))

@@ -156,19 +156,23 @@ class Agreement:
         path, size, first, other = difference
         dim, ways = self._survey.dim, []
         amount = f"by up to {size:.3g}" if size < math.inf else _kind(first.coding, other.coding)
-        if size < math.inf and self._takes_tolerance(path):
-            sizes = (each.size for each in self._refused if self._is_grid(each.path))
-            most = max([size, *filter(math.isfinite, sizes)])
-            enough = Context(2, ROUND_CEILING).create_decimal(repr(most))
-            ways.append(f"allow that with coord_tolerance (--coord-tolerance {float(enough):g})")
         if not self._is_grid(path):
             ways.append("take the first file's with varying (--varying first)")
             if dim is not None and path not in self._survey.axes:
                 ways.append(f"give it the dimension {dim!r} (--varying repeat)")
-        elif dim is None and path not in self._survey.bounds:
-            ways.append(f"join the files along it with concat (--concat {split(path)[1]})")
+        elif self._options.concat is None:
+            name = split(self._survey.bounds.get(path, path))[1]
+            ways.append(f"join the files along it with concat (--concat {name})")
         ways.append("leave it out with drop (--drop)")
         way = ", ".join(ways[:-1]) + ", or " * (len(ways) > 1) + ways[-1]
+        if size < math.inf and self._takes_tolerance(path):
+            sizes = (each.size for each in self._refused if self._is_grid(each.path))
+            most = max([size, *filter(math.isfinite, sizes)])
+            enough = Context(2, ROUND_CEILING).create_decimal(repr(most))
+            way = (
+                "if that is only rounding, allow it with coord_tolerance (--coord-tolerance "
+                f"{float(enough):g}). Otherwise {way}"
+            )
         cause = (
             f"{path!r} has one set of values in {first.part.location!r}, but another in "
             f"{other.part.location!r}. They differ {amount}. {way[0].upper()}{way[1:]}."
