@@ -193,3 +193,40 @@ def test_a_stores_failure_is_not_fill_and_its_words_are_not_repeated(source):
     with cw.open(Failing(store)) as file, pytest.raises(FileError, match="RuntimeError") as failure:
         file["t"][:]
     assert "secret" not in str(failure.value)
+
+
+def test_an_archive_in_a_store_is_updated(store, tmp_path):
+    data = DATA[["t"]]
+    data.isel(time=slice(4)).to_netcdf(tmp_path / "old.nc")
+    data.isel(time=slice(4, None)).to_netcdf(tmp_path / "new.nc")
+    cw.rechunk(tmp_path / "old.nc", store, chunks={"time": 3})
+    cw.update(store, tmp_path / "new.nc", dim="time")
+    xr.testing.assert_equal(stock(store), data)
+
+
+@pytest.mark.parametrize("store", ["memory", "icechunk"], indirect=True)
+@pytest.mark.parametrize("shards", [None, (4, 8)])
+def test_any_run_of_changes_and_commits_agrees_with_numpy(store, shards):
+    random, stored, values = np.random.default_rng(0), VALUES, VALUES.copy()
+    with cw.open(store, "x") as file:
+        file.create_array("a", VALUES, chunks=(2, 4), shards=shards, fill_value=0)
+        file.commit()
+        for step in random.choice(["write", "fill", "resize", "anew", "commit", "rollback"], 80):
+            start, stop = sorted(random.integers(0, 12, 2).tolist())
+            if step in ("write", "fill"):
+                file["a"][start:stop] = values[start:stop] = random.random() * (step == "write")
+            elif step == "resize":
+                file["a"].resize((stop, 8))
+                values = np.concatenate([values, np.zeros((stop, 8))])[:stop]
+            elif step == "anew":
+                del file["a"]
+                values = random.random((stop, 8))
+                file.create_array("a", values, chunks=(2, 4), shards=shards, fill_value=0)
+            elif step == "commit":
+                file.commit()
+                stored = values.copy()
+            else:
+                file.rollback()
+                values = stored.copy()
+            np.testing.assert_array_equal(file["a"][:], values)
+            np.testing.assert_array_equal(zarr.open(store, mode="r")["a"][:], stored)

@@ -45,6 +45,7 @@ class StoreObjectTransaction(StoreTransaction):
             raise exists_already(self.location)
         if new and not self._replaces and base.can_list and next(base.keys(""), None):
             raise format.foreign(self.location)
+        self.store = _Overlay(base, format)
         self._begin()
 
     def declare(self, documents: Mapping[str, bytes]) -> None:
@@ -53,7 +54,8 @@ class StoreObjectTransaction(StoreTransaction):
                 self.store.put(key, [value])
 
     def _begin(self) -> None:
-        self.store = _Overlay(self._base, self._format, direct=self.new and not self._replaces)
+        # The overlay stays the same object, as open arrays and the catalog hold on to it.
+        self.store.begin(direct=self.new and not self._replaces)
         if self.new:
             self.store.clear("")
 
@@ -113,16 +115,20 @@ class _Overlay(KeyStore):
 
     remote = True
 
-    def __init__(self, base: KeyStore, format: StoreFormat, *, direct: bool) -> None:
-        self.location, self.can_list = base.location, base.can_list or direct
-        self._base, self._format, self.direct = base, format, direct
-        self.nodes_only = base.nodes_only
+    def __init__(self, base: KeyStore, format: StoreFormat) -> None:
+        self.location, self.nodes_only = base.location, base.nodes_only
+        self._base, self._format = base, format
+        self._lock, self._folder = threading.Lock(), local_folder()
+
+    def begin(self, *, direct: bool) -> None:
+        """Start a transaction, with no changes."""
+        self.direct, self.can_list = direct, self._base.can_list or direct
         self.written: set[str] = set()
         """The keys that the transaction has put into the store itself."""
         self._held: dict[str, Range | None] = {}
         """Where each waiting value lies in the file. None is a deletion."""
         self._cleared: set[str] = set()
-        self._end, self._lock, self._folder = 0, threading.Lock(), local_folder()
+        self._end = 0
 
     def get(self, key: str, limit: int) -> Buffer | None:
         return self.get_many([key], limit)[0]

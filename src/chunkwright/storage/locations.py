@@ -207,10 +207,9 @@ def child(location: str, key: str) -> str:
 
 def _store_object(given: Any) -> str:
     """A `LocalStore` that has something to lose is taken as its folder, whose commits are safer."""
-    from zarr.storage import LocalStore, StorePath
-
-    store, folder = (given.store, given.path) if isinstance(given, StorePath) else (given, "")
-    if type(store) is LocalStore and not store.read_only:
+    is_path = type(given).__name__ == "StorePath"
+    store, folder = (given.store, given.path) if is_path else (given, "")
+    if type(store).__name__ == "LocalStore" and not store.read_only:
         path = store.root / folder
         if any((path / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
             return os.fspath(path)

@@ -21,6 +21,7 @@ from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import MiB, format_count
 from chunkwright.planning.strategy import Strategy
+from chunkwright.storage.locations import is_remote
 from chunkwright.updating.matching import (
     PIECE_NBYTES,
     Contents,
@@ -300,7 +301,12 @@ class Planner:
         # Only the new steps are decoded again when blocks cut across the new data's chunks.
         source = replace(problem.source, rate=problem.source.rate * steps / window.new_steps)
         problem = replace(
-            problem, source=source, indexed=False, workers=resources.workers, returned=bool(cluster)
+            problem,
+            source=source,
+            indexed=False,
+            workers=resources.workers,
+            returned=bool(cluster),
+            remote_scratch=is_remote(resources.scratch or ""),
         )
         piece_nbytes = max(PIECE_NBYTES, new.layout.chunk_nbytes)
         held = resources.held_nbytes + min(2 * piece_nbytes, 2 * new.layout.nbytes)

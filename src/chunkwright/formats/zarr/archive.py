@@ -49,8 +49,9 @@ class ZarrArchive(ZarrTree):
         Arrays have a document each, which cannot all change at once. Stock readers prefer the
         consolidated one, which can. Another writer would let it go stale, so it does not stay.
         """
-        top = self._node("/")
-        if top.kind == "array" or self._open()._is_consolidated(self._folder("/"), top):
+        top, catalog = self._node("/"), self._open()
+        needless = top.kind == "array" or catalog.store.nodes_only
+        if needless or catalog._is_consolidated(self._folder("/"), top):
             yield
             return
         # A commit fills in whatever listing it finds.
