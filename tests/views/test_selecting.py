@@ -340,3 +340,7 @@ def test_a_selection_that_starts_within_chunks_decodes_each_once_on_the_threads_
     monkeypatch.setattr(workers, "_pool", None)
     cw.rechunk("in.h5", "out.h5", isel="0=1:,1=1:,2=1:", threads=1)
     assert len(fetched) == 6 * 4 * 4
+
+
+def test_a_count_of_columns_named_lon_has_no_seam():
+    assert taken(labelled([100, 150, 500, 700], "lon"), "n", sel="lon=450..600") == [2]

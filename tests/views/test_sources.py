@@ -203,3 +203,13 @@ def test_xarray_decodes_a_combined_file_and_leaves_it_open():
         with xr.open_dataset(cube, engine="chunkwright", chunks={}) as lazy:
             xr.testing.assert_equal(pickle.loads(pickle.dumps(lazy)), whole)
         xr.testing.assert_equal(xr.open_datatree(cube, engine="chunkwright").to_dataset(), whole)
+
+
+def test_the_command_that_inspect_suggests_takes_the_same_selection(capsys):
+    whole = xr.Dataset({"v": (("time", "x"), np.ones((80, 4)))}, {"time": np.arange(80)})
+    for number in range(2):
+        save(whole.isel(time=slice(40 * number, 40 * number + 40)), f"my data/{number}.nc")
+    assert main(["inspect", "my data/*.nc", "--concat", "time", "--sel", "time=5..70"]) == 0
+    command = capsys.readouterr().out.partition("chunkwright rechunk")[2].splitlines()[0]
+    assert main(["rechunk", *shlex.split(command)]) == 0
+    xr.testing.assert_equal(xr.load_dataset("cube-rechunked.nc"), whole.sel(time=slice(5, 70)))

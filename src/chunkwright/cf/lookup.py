@@ -301,7 +301,9 @@ def read_coordinate(
     named = (
         "longitude" in (name.lower(), _text(attrs.get("standard_name"))) or name.lower() == "lon"
     )
-    if unit in _EAST or (named and unit in ("", "degree", "degrees")):
+    # Model grids also call a count of columns, or a distance, "lon".
+    angles = unit in ("degree", "degrees") or (not unit and (abs(values[~absent]) <= _TURN).all())
+    if unit in _EAST or (named and angles):
         return Longitudes(values, np.isfinite(values) & ~absent, label, axis=axis)
     return (_Uncounted if " since " in unit else _Numbers)(values, ~absent, label)
 
