@@ -1,7 +1,4 @@
-"""Folders as they were downloaded become the cubes that other programs make of them."""
-
-import shutil
-import subprocess
+"""Folders as they were downloaded become the cubes that xarray makes of them."""
 
 import numpy as np
 import pytest
@@ -16,6 +13,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:these attributes differ"),
 ]
 CFTIME = xr.coders.CFDatetimeCoder(use_cftime=True)
+MINIMAL = {"data_vars": "minimal", "coords": "minimal", "compat": "equals"}
 
 
 def archive(name):
@@ -26,7 +24,8 @@ def load(path):
     return xr.load_dataset(path, decode_times=CFTIME)
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"concat": "time"}, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"concat": "time"}])
 def test_one_variable_to_a_file(tmp_path, options):
     paths = archive("one_variable_each")
     cw.rechunk(paths, tmp_path / "cube.zarr", **options)
@@ -34,14 +33,13 @@ def test_one_variable_to_a_file(tmp_path, options):
     xr.testing.assert_equal(load(tmp_path / "cube.zarr"), expected)
 
 
-@pytest.mark.parametrize("overlap", ["first", "last"])
+@pytest.mark.parametrize("overlap", [pytest.param("first", marks=pytest.mark.slow), "last"])
 def test_a_repeated_month(tmp_path, overlap):
     paths = archive("repeated_month")
     with pytest.raises(DataError, match="overlaps at 2099-12-16"):
         cw.rechunk(paths, tmp_path / "cube.nc", concat="time")
     cw.rechunk(paths, tmp_path / "cube.nc", concat="time", overlap=overlap, verify=True)
-    minimal = {"data_vars": "minimal", "coords": "minimal", "compat": "equals"}
-    expected = xr.concat(map(load, paths), "time", **minimal).drop_duplicates("time", keep=overlap)
+    expected = xr.concat(map(load, paths), "time", **MINIMAL).drop_duplicates("time", keep=overlap)
     xr.testing.assert_equal(found := load(tmp_path / "cube.nc"), expected)
     assert "tracking_id" not in found.attrs
     assert found.time_bnds.encoding["chunksizes"] == found.time_bnds.shape
@@ -56,9 +54,9 @@ def test_an_ensemble_in_two_calendars(tmp_path):
     xr.testing.assert_equal(load(tmp_path / "cube.zarr"), expected.assign_coords(member=labels))
 
 
-@pytest.mark.skipif(not shutil.which("ncrcat"), reason="NCO is not installed")
+@pytest.mark.slow
 def test_a_counter_that_is_always_zero(tmp_path):
     paths = archive("constant_counter")
     cw.rechunk(paths, tmp_path / "cube.nc", concat="time_counter", overlap="keep")
-    subprocess.run(["ncrcat", "-L", "0", *paths, tmp_path / "nco.nc"], check=True)
-    xr.testing.assert_equal(load(tmp_path / "cube.nc"), load(tmp_path / "nco.nc"))
+    expected = xr.concat(map(load, paths), "time_counter", **MINIMAL)
+    xr.testing.assert_equal(load(tmp_path / "cube.nc"), expected)

@@ -78,14 +78,10 @@ def coordinate_range(
     return CoordinateRange(location, low, high, direction, coding.time_units)
 
 
-def falls(ranges: Iterable[CoordinateRange | None]) -> bool:
-    return any(each is not None and each.direction < 0 for each in ranges)
-
-
-def ordering(ranges: Sequence[CoordinateRange | None]) -> list[int]:
+def ordering(ranges: Sequence[CoordinateRange | None], *, reverse: bool) -> list[int]:
     """Positions in the order to join them. Files with no range keep theirs, after the rest."""
     known = {index: each for index, each in enumerate(ranges) if each is not None}
-    ranked = sorted(known, key=lambda index: known[index].low, reverse=falls(ranges))
+    ranked = sorted(known, key=lambda index: known[index].low, reverse=reverse)
     return ranked + [index for index in range(len(ranges)) if index not in known]
 
 

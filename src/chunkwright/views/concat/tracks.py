@@ -23,7 +23,6 @@ from chunkwright.views.concat.sorting import (
     check_apart,
     check_directions,
     check_numbering,
-    falls,
     key_text,
     keys_of,
     ordering,
@@ -52,6 +51,8 @@ class Tracks:
         self._survey, self._parts, self._pool = survey, survey.summaries, pool
         self._overlap = options.overlap
         self._labelled = options.labels is not None and survey.dim == options.stack
+        self._falls = any(part.covers and part.covers.direction < 0 for part in self._parts)
+        """Files of one step show no direction, so those of other variables count too."""
         self._ranks: dict[Any, int] = {}
         """Text has no order of its own, so it is numbered as it is met."""
         self._check_coordinates()
@@ -166,7 +167,7 @@ class Tracks:
             self._check_labels(parts)
             return sorted(whole, key=lambda run: self._keys(self._parts[run.part]))
         check_directions(ranges, path)
-        order = ordering(ranges)
+        order = ordering(ranges, reverse=self._falls)
         check_apart((ranges[index] for index in order), path)
         return [whole[index] for index in order]
 
@@ -181,8 +182,7 @@ class Tracks:
         if len(owners) < len(steps) and self._parts[numbers[0]].covers:
             locations = [self._parts[number].part.location for number in numbers]
             check_numbering(locations, "the order of the files settles their overlaps")
-        reverse = falls(self._parts[number].covers for number in numbers)
-        return runs_of(owners[key] for key in sorted(owners, reverse=reverse))
+        return runs_of(owners[key] for key in sorted(owners, reverse=self._falls))
 
     def _check_labels(self, parts: Sequence[PartSummary]) -> None:
         seen: dict[int, PartSummary] = {}
