@@ -15,6 +15,7 @@ from chunkwright.formats.writers import has_remote_store
 from chunkwright.model.backing import Backing, FlatBacking
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.copying import Arrivals, CopyWriter
+from chunkwright.model.findings import Aspect
 from chunkwright.model.grid import overlapped
 from chunkwright.model.tree import Tree
 from chunkwright.storage.locations import is_remote
@@ -39,8 +40,11 @@ class Execution:
         writer: CopyWriter,
         source: OpenSource,
         cluster: "Cluster | None",
+        *,
+        changing: Aspect | None = None,
     ) -> None:
-        self.verifies = request.verify
+        """`changing` is the way in which the copy is meant to differ from its source."""
+        self.verifies, self._changing = request.verify, changing
         self._request, self._plan, self._writer = request, plan, writer
         self._source, self._cluster = source, cluster
         self._workers = Workers(plan.local.threads)
@@ -132,7 +136,7 @@ class Execution:
         local, trees = self._plan.local, [self._source.tree, copy]
         budget = Budget(local.memory_nbytes, local.held_nbytes, local.scratch or gettempdir())
         verification = compare_trees(trees, Workers(local.threads), budget, self._request.progress)
-        if not verification:
+        if any(each.kind != self._changing for each in verification.differences):
             raise FileError(
                 f"the copy differs from its source, so it was not published.\n{verification}"
             )

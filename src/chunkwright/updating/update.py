@@ -184,7 +184,7 @@ def _rewrite(request: CopyRequest, relayouts: Mapping[str, Relayout], overhead: 
     request = replace(request, sources=[request.target], source_options=plain, executor=None)
     with open_source([request.target], plain) as source:
         plan, writer = plan_copy(request, source.tree, overhead, None, relayouts)
-        Execution(request, plan, writer, source, None).run()
+        Execution(request, plan, writer, source, None, changing="shape").run()
 
 
 def _report(plan: UpdatePlan, source: str, archive: str, dim: str | int) -> UpdateReport:

@@ -59,6 +59,14 @@ class SourceDataset(NamedTuple):
     def lies_outside(self) -> bool:
         return is_elsewhere(self.dcpl)
 
+    def unlimited_by(self, relayout: Relayout | None) -> "SourceDataset":
+        """The same array, as if it had the relayout's unlimited axes already."""
+        if relayout is None or not relayout.unlimited or _is_only_a_text_fill(self):
+            return self
+        limits = enumerate(self.space.get_simple_extent_dims(maxdims=True))
+        wider = tuple(h5s.UNLIMITED if axis in relayout.unlimited else n for axis, n in limits)
+        return self._replace(space=h5s.create_simple(self.space.shape, wider))
+
 
 class CopyMethod(enum.Enum):
     VALUES = enum.auto()

@@ -83,6 +83,7 @@ class _Planned(NamedTuple):
     whole: bool
     """libhdf5 copies it in one call, with its attributes."""
     storage: tuple[h5p.PropDCID, CopyMethod] | None = None
+    hidden: bool = False
 
 
 class _Unfilled(NamedTuple):
@@ -185,9 +186,13 @@ class Clone(CopyWriter):
             if visit.identity is None or not visit.is_new_array:
                 continue
             if (path := path_of(visit)) is None:
+                # The tree hides it, as netCDF does a bare dimension, so no plan has a word on it.
+                relayout = relayouts.get(visit.path)
+                self._planned[visit.identity] = _Planned(visit.path, relayout, False, hidden=True)
                 continue
             with translated("copy", source.label(path)):
-                old, relayout = _dataset(path, visit), relayouts.get(path)
+                relayout = relayouts.get(path)
+                old = _dataset(path, visit).unlimited_by(relayout)
                 relayout = None if relayout in _NO_CHANGE else relayout
                 if relayout is None and not self._consolidated and is_self_contained(old):
                     self._plan_whole(visit.identity, path)
@@ -422,17 +427,14 @@ class _Copier:
 
     def _array(self, visit: Visit, parent: h5g.GroupID, lcpl: h5p.PropLCID) -> None:
         assert visit.identity is not None
-        if (planned := self._planned.get(visit.identity)) is None:
-            # The tree hides it, as netCDF does a bare dimension, so the plan has no word on it.
-            self._remake(visit, _Planned(visit.path, None, whole=False), None, parent, lcpl)
-            return
+        planned = self._planned[visit.identity]
         if planned.whole:
             with self._target.guard():
                 h5o.copy(visit.node, b".", parent, visit.name, lcpl=lcpl)
                 self._contents.addresses[visit.identity] = parent.links.get_info(visit.name).u
             self._run.done(planned.path)
         else:
-            self._remake(visit, planned, self._run, parent, lcpl)
+            self._remake(visit, planned, None if planned.hidden else self._run, parent, lcpl)
 
     def _remake(
         self,
@@ -442,7 +444,7 @@ class _Copier:
         parent: h5g.GroupID,
         lcpl: h5p.PropLCID,
     ) -> None:
-        old = _dataset(planned.path, visit)
+        old = _dataset(planned.path, visit).unlimited_by(planned.relayout)
         new_dcpl, method = planned.storage or self._choose_storage(old, planned.relayout)
         with self._target.guard():
             self._match_format(old.id)
