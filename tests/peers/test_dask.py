@@ -15,6 +15,7 @@ import pytest
 import zarr
 from distributed import Client, LocalCluster
 from support.command import run
+from support.placement import assert_metadata_first
 
 import chunkwright as cw
 
@@ -95,6 +96,8 @@ def test_workers_share_the_job_within_their_memory(
     for worker, nbytes in client.run(high_water_nbytes).items():
         assert nbytes - before[worker] <= report.memory_limit_nbytes
     assert sum(client.run(tasks_run).values()) > report.arrays[0].tasks > 2
+    if name.endswith(".h5"):
+        assert_metadata_first(tmp_path / name)
     np.testing.assert_array_equal(stock(tmp_path / name), values)
     assert [each.name for each in tmp_path.iterdir()] == [name]
 
