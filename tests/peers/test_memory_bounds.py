@@ -7,6 +7,7 @@ import pytest
 import zarr
 from support.command import COMMAND
 from support.memory import peak_nbytes
+from support.web import WebServer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -87,3 +88,11 @@ def test_a_shard_of_many_chunks(tmp_path):
     rechunk_within(90, store, tmp_path / "d.h5", "--chunks", "100x100", status=1)
     with h5py.File(copy) as file:
         np.testing.assert_array_equal(file["a"], values)
+
+
+@pytest.mark.parametrize("chunks", [None, (1, 100, 100)])
+def test_a_file_on_a_web_server(tmp_path, chunks):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", data=np.ones((2500, 100, 100), "f4"), chunks=chunks)
+    with WebServer(tmp_path) as server:
+        rechunk_within(160, server.url("a.h5"), tmp_path / "b.h5", "--chunks", "2500x10x10")

@@ -1,11 +1,13 @@
 """Every job reads by URL, and from a file object, what it reads from a disk."""
 
 import io
+import itertools
 import json
 import os
 import pickle
 import shutil
 import tarfile
+import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -202,6 +204,7 @@ def test_what_cannot_be_read_is_named(web, maps, tmp_path):
         (web.url("page.nc"), cw.errors.FormatError, "web page|HTML"),
         (web.url("empty.nc"), cw.errors.FormatError, "empty"),
         (web.url("cut.nc"), cw.errors.CorruptError, "truncated"),
+        ((tmp_path / "maps.nc").read_bytes(), cw.errors.OptionError, "io.BytesIO"),
         (io.StringIO("text"), cw.errors.WrongTypeError, "'rb'"),
         (io.BytesIO(b"some other bytes"), cw.errors.FormatError, "BytesIO"),
     ]:
@@ -242,3 +245,36 @@ def test_a_url_is_taken_as_people_type_it(web, maps, tmp_path, typed):
     (tmp_path / "maps.nc").rename(tmp_path / "día 1.nc")
     with cw.open(f" {web.url().upper()}{typed}") as file:
         assert np.array_equal(file["a"][30], maps[30])
+
+
+def test_no_job_has_libhdf5_walk_a_chunk_index(web, tmp_path):
+    """The cache would fetch the surroundings of each node, which here is all of the file."""
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", data=np.ones((700, 2000), "f4"), chunks=(1, 2000))
+    url = web.url("a.h5")
+    assert main(["inspect", url]) == 0
+    cw.rechunk(url, tmp_path / "b.h5", reads=[{0: -1}], memory="1GB", dry_run=True)
+    cw.combine([url], concat=0).close()
+    assert web.sent_nbytes < path.stat().st_size / 2
+
+
+def test_the_parts_of_a_join_are_opened_together(web, tmp_path):
+    def serve_only_together(count):
+        barrier, numbers = threading.Barrier(count, timeout=30), itertools.count()
+
+        def fault(request):
+            is_head = request.headers["Range"] == f"bytes=0-{block_cache.HEAD_NBYTES - 1}"
+            if is_head and next(numbers) < count:
+                met.append(barrier.wait())
+
+        web.fault = fault
+
+    met = []
+    for number in range(4):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file.create_dataset("a", data=np.full((1, 300_000), number, "f4"), chunks=(1, 300_000))
+    serve_only_together(4)
+    with cw.combine([web.url(f"{number}.h5") for number in range(4)], concat=0) as cube:
+        serve_only_together(2)
+        assert cube["a"][:, 5].tolist() == [0, 1, 2, 3]
+    assert len(met) == 4 + 2

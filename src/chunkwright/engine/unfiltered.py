@@ -33,7 +33,8 @@ _CALL_NBYTES = 16 * 2**10
 """Reading past this many unwanted bytes takes as long as one more call."""
 _REQUEST_NBYTES = 128 * 2**10
 """The same for one more request, among many that are sent together."""
-_ROUND_NBYTES = 8 * 2**20
+_ROUND_NBYTES = 6 * 2**20
+"""What is asked of a server at a time, for each core."""
 
 _UNIT_NBYTES = 64 * 2**10
 """What scattered reads take at a time."""
@@ -79,7 +80,7 @@ class StridedReader:
         """Fill `out` with the box whose first cell lies at `offset`."""
         _, axis, nbytes, starts, strides = self._plans.get(out.shape) or self._plan(out.shape)
         if source.remote and self._span_nbytes(out.shape) > _CALL_NBYTES:
-            self._read_remotely(source, offset, out)
+            self._read_remotely(source, offset, out, min(cores, 4) * _ROUND_NBYTES)
         elif starts:
             if out.nbytes == len(starts) * nbytes and out.flags.c_contiguous:
                 source.read_runs(offset, starts, _bytes_of(out))
@@ -129,13 +130,13 @@ class StridedReader:
         longest = self._span_nbytes((cuts[0].stop, *out.shape[axis + 1 :]))
         Workers(cores if longest >= LONG_RUN_NBYTES else 1).each(read, runs)
 
-    def _read_remotely(self, source: ByteSource, offset: int, out: Values) -> None:
-        """Ask for many runs at a time, and read through longer gaps than on a disk."""
+    def _read_remotely(self, source: ByteSource, offset: int, out: Values, nbytes: int) -> None:
+        """Ask for `nbytes` of runs at a time, and read through longer gaps than on a disk."""
         axis = min(range(out.ndim), key=lambda axis: self._cost(out.shape, axis, _REQUEST_NBYTES))
         cuts = list(even_slices(out.shape[axis], max(_RUN_NBYTES // self._strides[axis], 1)))
         longest = self._span_nbytes((cuts[0].stop, *out.shape[axis + 1 :]))
         runs: Iterator[Any] = itertools.product(*map(range, out.shape[:axis]), cuts)
-        while some := list(itertools.islice(runs, min(_ROUND_NBYTES // longest + 1, _MOST_RUNS))):
+        while some := list(itertools.islice(runs, min(nbytes // longest + 1, _MOST_RUNS))):
             starts = [offset + self.offset_of((*run[:-1], run[-1].start)) for run in some]
             parts = [out[run] for run in some]
             ranges = list(zip(starts, [self._span_nbytes(p.shape) for p in parts], strict=True))

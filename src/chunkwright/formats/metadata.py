@@ -70,7 +70,8 @@ def censuses(tree: Tree) -> Iterator[Census]:
         from chunkwright.formats.hdf5.scanning import census
 
         with file.guard():
-            objects, attribute_nbytes = census(file.h5.id)
+            remote = file.bytes is not None and file.bytes.remote
+            objects, attribute_nbytes = census(file.h5.id, remote=remote)
         yield Census(objects, attribute_nbytes=attribute_nbytes)
     elif tree.format.startswith("zarr"):
         yield from _zarr_groups(tree)

@@ -28,7 +28,7 @@ class Blueprint(NamedTuple):
     @classmethod
     def of(cls, backing: Backing) -> Self:
         if isinstance(backing, FlatBacking):
-            return cls(backing.layout, None, flat=True)
+            return cls(backing.layout, None, backing.source.remote, flat=True)
         shared = backing.concurrent_stores
         if isinstance(backing, ChunkBacking):
             return cls(backing.layout, backing.pipeline, backing.remote, concurrent_stores=shared)

@@ -22,6 +22,8 @@ _BOOKKEEPING_NBYTES = 12 * 2**20
 INDEX_ENTRY_NBYTES = 120
 """A chunk's place in the index, and in the lists of coords that name it."""
 
+_CONNECTED_NBYTES = 16 * 2**20
+"""A remote source's cache of blocks, and the buffers of its connections."""
 
 _SHARD_ENTRY_NBYTES = 56
 """A chunk's entry in the index of a shard, with its copies and its codec's header."""
@@ -103,7 +105,7 @@ def working_nbytes(
         shard_nbytes += target.shard_chunks * (entry_nbytes + 8 * len(shape))
         total += shard_nbytes * min(writers, Grid(shape, target.shards).count)
     total += source.shard_chunks * _SHARD_ENTRY_NBYTES * readers
-    return total + _BOOKKEEPING_NBYTES
+    return total + _BOOKKEEPING_NBYTES + _CONNECTED_NBYTES * source.remote
 
 
 def _batch_nbytes(shape: Shape, side: Endpoint) -> int:

@@ -148,9 +148,10 @@ def location_of(path: object, storage_options: StorageOptions | None = None) -> 
     if is_file_object(path):
         return _open_file(path)
     if not isinstance(path, str | bytes | os.PathLike):
-        raise WrongTypeError(
-            f"a path, a URL, a file object or a Zarr store is needed, not {path!r:.60}"
-        )
+        shown = f"a {type(path).__name__}" if "://" in repr(path) else f"{path!r:.60}"
+        raise WrongTypeError(f"a path, a URL, a file object or a Zarr store is needed, not {shown}")
+    if isinstance(path, bytes) and b"\0" in path:
+        raise OptionError("these bytes are not a path. Wrap a file's contents in an io.BytesIO.")
     location = os.fsdecode(path)
     if found := _URL.fullmatch(location.strip()):
         if found[1].lower() != "file":

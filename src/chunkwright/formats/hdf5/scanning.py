@@ -31,8 +31,12 @@ def hold_little_metadata(file: h5f.FileID) -> None:
     file.set_mdc_config(config)
 
 
-def census(file: h5f.FileID) -> tuple[int, int]:
-    """How many objects a file has, and the most bytes of attributes on one. None is opened."""
+def census(file: h5f.FileID, *, remote: bool) -> tuple[int, int]:
+    """How many objects a file has, and the most bytes of attributes on one. None is opened.
+
+    To size an array's attributes, libhdf5 walks its chunk index, at a request for each node. So of
+    a `remote` file only the names are counted.
+    """
     sizes = []
 
     def note(_: bytes, info: h5o.ObjInfo) -> None:
@@ -41,7 +45,10 @@ def census(file: h5f.FileID) -> tuple[int, int]:
     # Damage is for whoever opens the object to name.
     with suppress(*LIBRARY_ERRORS):
         note(b"/", h5o.get_info(file, b"/"))
-        h5o.visit(file, note, info=True)
+        if remote:
+            h5g.open(file, b"/").links.visit(lambda _: sizes.append(0))
+        else:
+            h5o.visit(file, note, info=True)
     return len(sizes), max(sizes, default=0)
 
 

@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -91,6 +91,7 @@ class _Loan:
     users: int = 0
     latest: tuple[str, Access] | None = None
     """Arrays are copied one after another, so only the last is worth its chunk index."""
+    opening: threading.Lock = field(default_factory=threading.Lock)
 
 
 class PartPool:
@@ -121,11 +122,13 @@ class PartPool:
         with self._lock:
             loan = self._loans.setdefault(piece.part, _Loan())
             self._loans.move_to_end(piece.part)
-            if loan.latest is None or loan.latest[0] != path:
-                loan.latest = path, open_access(_as_surveyed(path, piece))
-            access = loan.latest[1]
             loan.users += 1
         try:
+            # Opening a remote part is all waiting, which other parts need not share.
+            with loan.opening if piece.remote else self._lock:
+                if loan.latest is None or loan.latest[0] != path:
+                    loan.latest = path, open_access(_as_surveyed(path, piece))
+                access = loan.latest[1]
             yield access
         finally:
             with self._lock:
