@@ -155,7 +155,7 @@ def check(seed, folder):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 48))]
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 48))]
 )
 def test_a_selection_is_what_xarray_takes(seed, tmp_path):
     check(seed, tmp_path)
