@@ -129,7 +129,8 @@ def copy_each(
     folder = location_of(into, options.storage_options)
     pairs = mirrored(source, folder, suffix, options, overwrite=arguments["overwrite"])
     # What is wrong with the options is refused once, and not for every file. Zarr takes them all.
-    common = copy_request(pairs[0].source, "any.zarr", **arguments | {"dry_run": True})
+    rehearsal: dict[str, Any] = arguments | {"dry_run": True}
+    common = copy_request(pairs[0].source, "any.zarr", **rehearsal)
     shapes = {name: value for name, value in common.shape_options.items() if name != "chunks"}
     read_request({**shapes, "format": common.format})
     copy, dry_run = partial(copy_one, **arguments), arguments["dry_run"]

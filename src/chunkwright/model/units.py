@@ -75,7 +75,8 @@ def _from_text(value: str, option: str) -> int:
             f"{option}={value!r} has an unknown unit. Use B, kB, MB, GB or TB (powers of 1000), "
             "or KiB, MiB, GiB or TiB (powers of 1024)."
         )
-    return int(min(Decimal(match["number"]) * _FACTORS[match["prefix"]], _LARGEST + 1))
+    nbytes: Decimal = Decimal(match["number"]) * _FACTORS[match["prefix"]]
+    return int(min(nbytes, Decimal(_LARGEST + 1)))
 
 
 def whole_number(option: str, value: Any, least: int = 0) -> int:

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 
@@ -47,7 +47,7 @@ class Died(NamedTuple):
 
 def in_processes(
     tasks: Iterable[tuple[K, Callable[[], R]]], processes: int
-) -> Iterator[tuple[K, R | Died]]:
+) -> Generator[tuple[K, R | Died], None, None]:
     """Call each task in one of `processes` workers, and yield its key and result as it ends.
 
     A task is taken only when a worker is free for it. Tasks and results must pickle, and a task

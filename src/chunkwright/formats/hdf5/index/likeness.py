@@ -27,6 +27,7 @@ _MOST_NBYTES = 4096
 
 def likeness(source: ByteSource, file: FileFormat, address: int) -> Hashable | None:
     """A value that is equal only for objects that are alike. None if the header is long or odd."""
+    spare_nbytes = _MOST_NBYTES
 
     def read(at: int, nbytes: int) -> bytes:
         nonlocal spare_nbytes
@@ -34,7 +35,6 @@ def likeness(source: ByteSource, file: FileFormat, address: int) -> Hashable | N
             raise Declined("expected a short header")
         return bytes(source.read(file.base + at, nbytes))
 
-    spare_nbytes = _MOST_NBYTES
     try:
         options, messages = read_header(read, address, file)
         return options, *[
