@@ -48,6 +48,15 @@ def test_whole_chunks_are_not_copied(tmp_path, monkeypatch, key):
         assert_same(file["a"][key], values[key])
 
 
+@pytest.mark.parametrize("dtype", ["M8[s]", "c16", "S3"])
+def test_types_that_have_no_buffer_format_or_odd_sizes(tmp_path, dtype):
+    values = np.arange(60).reshape(6, 10).astype(dtype)
+    group = zarr.create_group(tmp_path / "a.zarr", zarr_format=2)
+    group.create_array("a", data=values, chunks=(2, 10))
+    with cw.open(tmp_path / "a.zarr") as file:
+        assert_same(file["a"][...], values)
+
+
 @given(*[st.integers(low, high) for low, high in [(0, 500), (1, 9), (0, 60), (1, 8)]])
 def test_tapered_tasks_cover_all_once_and_never_grow(count, least, most, threads):
     tasks = [range(count)[task] for task in tapered_slices(count, least, most, threads)]

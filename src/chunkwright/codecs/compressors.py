@@ -9,13 +9,16 @@ from typing import Self
 import imagecodecs
 import numpy as np
 
-from chunkwright.codecs.buffers import SHARED_CALL_NBYTES, claimed, require_filled, require_header
+from chunkwright.codecs.buffers import claimed, require_filled, require_header
 from chunkwright.codecs.speeds import SPEEDS, blosc_encode_rate, encode_rate
 from chunkwright.model.compression import ShuffleKind
 from chunkwright.model.pipeline import BadStream, Codec
 from chunkwright.model.types import Buffer
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_JOINED_NBYTES = 64 * 2**10
+"""To join larger frames takes longer than to make a context for each."""
+
 _TOLERANCE = 1.01
 _HIGHEST_TUNED = 9
 """Whoever asks for more wants the smallest file, and the trial itself would be slow."""
@@ -77,7 +80,7 @@ class Zstd(Codec):
     ) -> Sequence[Buffer]:
         """Frames end to end are one stream, so small chunks can share a call and its context."""
         header, nbytes = zstd_header(payloads[0])
-        small = len(slots) > 1 and nbytes == len(slots[0]) and 0 < nbytes <= SHARED_CALL_NBYTES
+        small = len(slots) > 1 and nbytes == len(slots[0]) and 0 < nbytes <= _JOINED_NBYTES
         # zstd holds each frame to the size in its header, so no chunk can shift its neighbours.
         if small and all(payload[: len(header)] == header for payload in payloads):
             require_filled(self.decode(b"".join(payloads), staging), staging)

@@ -55,14 +55,14 @@ class Access(ABC):
         if (simple := simple_box(key, self.layout.shape)) is not None:
             box, lengths, shape = simple
             out = np.empty(lengths, self.layout.dtype)
-            self._read_box(box, out)
+            self._read_result(box, out)
             return out.reshape(shape) if shape else out.reshape(())[()]
         selection = select(key, self.layout.shape, self.label)
         result, gathered = selection.allocate(self.layout.dtype)
         if not result.size:
             return result
         if (whole := selection.box) is not None:
-            self._read_box(whole, gathered)
+            self._read_result(whole, gathered)
             return result[()] if selection.scalar else result
         self._gather(selection, gathered)
         return result
@@ -108,6 +108,10 @@ class Access(ABC):
 
     @abstractmethod
     def _read_box(self, box: Box, out: Values) -> None: ...
+
+    def _read_result(self, box: Box, out: Values) -> None:
+        """As `_read_box`, for a caller that has no budget of memory."""
+        self._read_box(box, out)
 
     def _gather(self, selection: Selection, gathered: Values) -> None:
         """Read a selection that is not a box."""

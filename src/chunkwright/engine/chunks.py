@@ -20,7 +20,7 @@ from chunkwright.model.grid import Box, row_major_strides
 from chunkwright.model.pipeline import allocate
 from chunkwright.model.selection import Part, Selection, axis_order, parts
 from chunkwright.model.types import Buffer, Cell, Coord, Coords, Shape, Values
-from chunkwright.planning.footprint import batch_count, worth_sharing
+from chunkwright.planning.footprint import batch_count, roomy_batch_count, worth_sharing
 
 _ENTRY_NBYTES = 300
 """What Python spends on an entry besides its bytes."""
@@ -144,7 +144,10 @@ class ChunkAccess(Access):
         else:
             self.coder.scatter((chunk,), np.array([origin], np.int64), out)
 
-    def _read_box(self, box: Box, out: Values) -> None:
+    def _read_result(self, box: Box, out: Values) -> None:
+        self._read_box(box, out, roomy=True)
+
+    def _read_box(self, box: Box, out: Values, *, roomy: bool = False) -> None:
         chunks, spans = self.layout.chunks, self.grid.spans(box)
         count = math.prod(map(len, spans))
         if count == 1:
@@ -156,6 +159,8 @@ class ChunkAccess(Access):
         coords = self.grid.touched(box)
         self.backing.expect(coords)
         workers, most = self._share(count)
+        if roomy and count > most * workers.threads:
+            most = roomy_batch_count(self.coder.nbytes, count, workers.threads)
 
         def read(task: slice) -> None:
             for batch in even_slices(task.stop - task.start, most):

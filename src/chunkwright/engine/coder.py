@@ -6,6 +6,7 @@ byte shuffle, still shuffled. The kernel undoes both while it copies, and only f
 
 from collections.abc import Sequence
 from functools import cached_property
+from operator import add, gt, mul
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from chunkwright.codecs.buffers import pieces
 from chunkwright.engine.workers import staging
 from chunkwright.errors import CorruptError
 from chunkwright.model.backing import ChunkBacking, Encoded
-from chunkwright.model.grid import row_major_strides
 from chunkwright.model.limits import MAX_CHUNK_NBYTES, check_limit
 from chunkwright.model.pipeline import ChunkDamage
 from chunkwright.model.types import Buffer, Coord, Coords, Values
@@ -41,7 +41,10 @@ class ChunkCoder:
         return self.decode(coords, self.backing.fetch(coords))
 
     def load_into(self, coords: Coords, origins: Coords, out: Values) -> None:
-        """As `load` and `scatter_or_fill`, but with no copy if the chunks fill a run of `out`."""
+        """As `load` and `scatter_or_fill`, but with no copy if the chunks fill a run of `out`.
+
+        They must follow one another in the row-major order of those that `out` touches.
+        """
         encoded = self.backing.fetch(coords)
         room = self._run_of(out, origins)
         if room is None or any(payload is None for payload in encoded.payloads):
@@ -61,12 +64,14 @@ class ChunkCoder:
         axis = next((axis for axis, length in enumerate(chunks) if length > 1), len(chunks))
         if chunks[axis + 1 :] != out.shape[axis + 1 :]:
             return None
-        if origins.min() < 0 or (origins + chunks > out.shape).any():
+        # Were any chunk between them cut short, the first and the last would lie closer together.
+        corners, strides = (origins[0].tolist(), origins[-1].tolist()), out.strides
+        if any(min(c) < 0 or any(map(gt, map(add, c, chunks), out.shape)) for c in corners):
             return None
-        offsets = origins @ row_major_strides(out.shape, out.itemsize)
-        if (np.diff(offsets) != self.nbytes).any():
+        first, last = (sum(map(mul, corner, strides)) for corner in corners)
+        if last - first != (len(origins) - 1) * self.nbytes:
             return None
-        return out.reshape(-1).view(np.uint8)[offsets[0] : offsets[-1] + self.nbytes].data
+        return np.ndarray(last - first + self.nbytes, np.uint8, out, first).data
 
     def decode(
         self, coords: Coords, encoded: Encoded, room: memoryview | None = None

@@ -232,7 +232,7 @@ class UnfilteredAccess(ChunkAccess):
         if self._in_memory(coord) or not self._read_part(coord, origin, out):
             super()._read_within(coord, origin, out)
 
-    def _read_box(self, box: Box, out: Values) -> None:
+    def _read_box(self, box: Box, out: Values, *, roomy: bool = False) -> None:
         def read(cuts: Sequence[tuple[int, int, slice]]) -> None:
             coord, origin, outer = zip(*cuts, strict=True)
             self._read_within(coord, origin, out[outer])

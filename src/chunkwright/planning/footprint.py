@@ -7,6 +7,7 @@ from chunkwright.model.grid import Grid
 from chunkwright.model.types import Shape
 
 _BATCH_NBYTES = 2**20
+_ROOMY_BATCH_NBYTES = 4 * 2**20
 _BATCH_CHUNKS = 512
 _IN_FLIGHT_NBYTES = 8 * 2**20
 _COPY_RATE = 20e9
@@ -42,6 +43,16 @@ ENCODING_COPIES = 4
 def batch_count(chunk_nbytes: int) -> int:
     """Chunks to a task: enough to hide Python's overhead, few enough to stay in a core's cache."""
     return max(min(_BATCH_NBYTES // max(chunk_nbytes, 1), _BATCH_CHUNKS), 1)
+
+
+def roomy_batch_count(chunk_nbytes: int, count: int, threads: int) -> int:
+    """Chunks to a batch in a read of `count` that has no budget.
+
+    After each batch Python starts with cold caches, so longer ones pay. The batches of all threads
+    together stay within a sixteenth of the result.
+    """
+    most = min(_ROOMY_BATCH_NBYTES // max(chunk_nbytes, 1), _BATCH_CHUNKS, count // (16 * threads))
+    return max(most, batch_count(chunk_nbytes))
 
 
 def worth_sharing(count: int, codec_seconds: float, chunk_nbytes: int) -> bool:
