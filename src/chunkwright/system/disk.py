@@ -40,7 +40,9 @@ preadv: Callable[[int, Sequence[memoryview], int], int] = getattr(os, "preadv", 
 """Read into a buffer. macOS has had it only since version 11."""
 
 try:
-    from chunkwright.system._reads import read_runs as read_runs
+    from chunkwright.system import _reads
+
+    read_runs = _reads.read_runs
 except ImportError:
 
     def read_runs(descriptor: int, offset: int, starts: "array[int]", out: memoryview, /) -> int:
