@@ -6,6 +6,7 @@ import h5py
 import netCDF4
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 import chunkwright as cw
@@ -151,3 +152,14 @@ def test_data_in_other_files_is_copied_in_or_refused(s3, tmp_path, kind):
     (tmp_path / "data.h5").unlink()
     (tmp_path / "raw").unlink(missing_ok=True)
     np.testing.assert_array_equal(stock(s3, "a.h5"), VALUES)
+
+
+@pytest.mark.parametrize("cloud", ["gs", "az"], indirect=True)
+def test_a_store_is_updated(cloud, tmp_path):
+    for name, rows in ("old.nc", slice(3)), ("new.nc", slice(3, None)):
+        data = xr.Dataset({"a": (("y", "x"), VALUES[rows])}, {"y": np.arange(6)[rows]})
+        data.to_netcdf(tmp_path / name)
+    url, options = f"{cloud.url}/a.zarr", {"storage_options": cloud.options}
+    cw.rechunk(tmp_path / "old.nc", url, chunks={"y": 2}, **options)
+    cw.update(url, tmp_path / "new.nc", dim="y", **options)
+    np.testing.assert_array_equal(stock(cloud, "a.zarr"), VALUES)
