@@ -65,7 +65,7 @@ class CopyRequest:
             sources = [] if isinstance(self.sources, Schema) else locations_of(self.sources)
             refuse_foreign_suffix(self.target, sources)
         if self.scratch is not None:
-            check_place(self.scratch)
+            check_place(self.scratch, try_it=not self.dry_run)
         if not self.dry_run:
             self._check_target()
 

@@ -27,8 +27,11 @@ _MEMORY_RATE = 5e9
 _SCRATCH_RATE = 0.5e9
 """Values written to scratch and read back, in bytes a second."""
 
-IN_FLIGHT_PARTS = 8
-"""A block goes to and from object storage in this many batches, and a batch is held twice."""
+IN_FLIGHT_PARTS = 32
+"""A block goes to and from object storage in this many batches."""
+
+_IN_FLIGHT_COPIES = 8
+"""What a batch costs: replies come in pieces, are joined, and linger in their threads' heaps."""
 
 _CHUNK_SECONDS = 5e-6
 _PIECE_SECONDS = 100e-6
@@ -157,7 +160,10 @@ def strategies(copy: TransferProblem, memory_nbytes: int, threads: int) -> list[
     else:
         found = [_one_pass(copy, block, cells, threads) for block in _front(copy, cells)]
         if copy.remote_scratch:
-            cells = min(cells, room * IN_FLIGHT_PARTS // (IN_FLIGHT_PARTS + 2) // copy.cell_nbytes)
+            cells = min(
+                cells,
+                room * IN_FLIGHT_PARTS // (IN_FLIGHT_PARTS + _IN_FLIGHT_COPIES) // copy.cell_nbytes,
+            )
         least = max(math.prod(map(min, copy.source.chunks, copy.shape)), math.prod(copy.unit))
         if copy.spillable and least <= cells:
             found.append(_two_passes(copy, cells, threads))
@@ -195,7 +201,7 @@ def _two_passes(copy: TransferProblem, cells: int, threads: int) -> Strategy:
     nbytes = max(copy.nbytes_of(block), copy.nbytes_of(read_block))
     if copy.remote_scratch:
         seconds += (pieces * _REMOTE_SECONDS + 2 * copy.nbytes / _REMOTE_RATE) / threads
-        nbytes += 2 * nbytes // IN_FLIGHT_PARTS
+        nbytes += _IN_FLIGHT_COPIES * nbytes // IN_FLIGHT_PARTS
     return Strategy("two passes", block, threads, nbytes, seconds, 1.0, read_block, copy.nbytes)
 
 

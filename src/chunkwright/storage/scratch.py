@@ -158,8 +158,11 @@ def new_scratch(place: str, nbytes: int, batch_nbytes: int) -> Iterator[Scratch]
             warn(f"any scratch objects in {store.location!r} are left for you to delete: {error}")
 
 
-def check_place(place: str) -> None:
-    """Refuse, before any work, a place that cannot take scratch."""
+def check_place(place: str, *, try_it: bool) -> None:
+    """Refuse, before any work, a place that cannot take scratch.
+
+    Trying a bucket also loads its client, which is then in memory when the budget is shared out.
+    """
     if is_remote(place) and not (isinstance(place, Url) and not place.is_web):
         raise OptionError(
             f"{place!r} cannot be scratch. Name a folder, or an s3://, gs:// or az:// URL."
@@ -169,6 +172,10 @@ def check_place(place: str) -> None:
             errno.ENOENT,
             f"the scratch folder {place!r} is not there. Name a local or mounted one, or a URL.",
         )
+    if try_it and is_remote(place):
+        with new_scratch(place, 0, 0) as objects:
+            assert isinstance(objects, ScratchObjects)
+            objects.write((), [b"?"])
 
 
 def _key(stream: Shape, number: int) -> str:
