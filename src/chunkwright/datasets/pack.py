@@ -17,7 +17,8 @@ from chunkwright.formats.pack_layout import VERSION, VERSION_ATTR, ColumnSpec
 from chunkwright.model.compression import parse_compression
 from chunkwright.model.json_values import json_text
 from chunkwright.model.units import MiB, parse_size, whole_number
-from chunkwright.storage.locations import location_of
+from chunkwright.storage.locations import is_remote, location_of
+from chunkwright.storage.scratch import local_folder
 
 _RUN_COPIES = 8
 """A run of rows is in memory several times over while it is joined, sorted and written."""
@@ -76,7 +77,8 @@ def pack(
     }
     source, count = items_of(items)
     source = source if pre_transform is None else _transformed(source, pre_transform)
-    folder = os.path.dirname(os.path.abspath(location)) if scratch is None else location_of(scratch)
+    beside = local_folder() if is_remote(location) else os.path.dirname(os.path.abspath(location))
+    folder = beside if scratch is None else location_of(scratch)
     run_nbytes = memory_nbytes // _RUN_COPIES
     run_nbytes = run_nbytes if shuffle else min(run_nbytes, _UNSHUFFLED_RUN_NBYTES)
 

@@ -213,7 +213,7 @@ def _store_object(given: Any) -> str:
     if type(store).__name__ == "LocalStore" and not store.read_only:
         path = store.root / folder
         if any((path / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
-            return os.fspath(path)
+            return str(path)
     return StoreObject(store, folder)
 
 

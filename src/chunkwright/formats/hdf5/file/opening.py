@@ -29,7 +29,7 @@ def create_file(
     appending: bool = False,
 ) -> WritingFile:
     """Create a file, which appears at its first commit."""
-    kind = WritingFile
+    kind: type[WritingFile] = WritingFile
     if is_remote(location):
         from chunkwright.formats.hdf5.file.uploading import UploadedFile
 
