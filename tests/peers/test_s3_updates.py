@@ -166,3 +166,10 @@ def test_what_is_no_store_is_not_written_to(s3, source):
     with pytest.raises(ReadOnlyError, match="remote file"):
         cw.update(f"{s3.url}/a.nc", source)
     assert s3.listing() == ["a.nc"]
+
+
+def test_each_cloud_is_reached_through_storage_options(cloud, source):
+    upload(cloud)
+    cw.update(cloud.url, source, storage_options=cloud.options, verify=True)
+    xr.testing.assert_identical(load(store(cloud)), NEW)
+    assert not cloud.listing(".chunkwright")

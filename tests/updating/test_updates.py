@@ -1,6 +1,8 @@
 """What an update adds, converts and refuses, as the formats' own libraries then read it."""
 
 import json
+import subprocess
+import sys
 
 import h5py
 import netCDF4
@@ -230,11 +232,15 @@ def test_plain_hdf5_grows_by_an_array_that_labels_its_rows(tmp_path):
 
 
 def test_netcdf_c_reads_its_own_zarr_after_an_update(tmp_path, new):
-    url = f"file://{tmp_path}/a.zarr#mode=nczarr,file"
-    days(range(3)).to_netcdf(url, engine="netcdf4")
-    cw.update(tmp_path / "a.zarr", new(days([3])))
-    with netCDF4.Dataset(url) as file:
-        assert np.array_equal(file["tas"][...], days(range(4)).tas)
+    def by_netcdf_c(mode, code):
+        """In a process of its own: the plugins that it loads for Zarr would disturb h5py's."""
+        url = f"file://{tmp_path}/a.zarr#mode=nczarr,file"
+        program = f"import netCDF4\nwith netCDF4.Dataset({url!r}, {mode!r}) as f: {code}"
+        return subprocess.check_output([sys.executable, "-c", program], text=True)
+
+    by_netcdf_c("w", "f.createDimension('x', 2); f.createVariable('x', 'i4', 'x')[:] = [1, 2]")
+    cw.update(tmp_path / "a.zarr", new(xr.Dataset(coords={"x": [3]})), dim="x")
+    assert by_netcdf_c("r", "print(f['x'][:].tolist())") == "[1, 2, 3]\n"
 
 
 def test_an_append_that_left_a_variable_out_is_found_and_not_built_on(tmp_path, new):
