@@ -144,7 +144,7 @@ def _open_remote_file(location: str) -> Tree | None:
         return None
     try:
         source = open_remote(location)
-        return source and open_bytes(source)
+        return None if source is None else open_bytes(source)
     except (FormatError, PermissionDeniedError):
         from chunkwright.formats.zarr.opening import is_zarr
 
