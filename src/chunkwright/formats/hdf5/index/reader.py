@@ -30,6 +30,9 @@ from chunkwright.model.units import MiB
 _BATCH_NBYTES = 8 * MiB
 """The most of a level that is in memory at a time, and so the largest node that we read."""
 
+_LOCAL_BATCH_NBYTES = MiB
+"""Only requests gain from longer batches."""
+
 
 class _Progress(NamedTuple):
     """What has been read. It is replaced whole, so look-ups need no lock and failures no undo."""
@@ -127,7 +130,8 @@ class IndexReader:
         return progress._replace(found=self._merged(progress.found, entries, progress.array))
 
     def _parse(self, level: Sequence[Node], ranges: Values) -> Iterator[Contents]:
-        batch_numbers = ((ranges[:, 1].cumsum() - 1) // _BATCH_NBYTES).tolist()
+        batch_nbytes = _BATCH_NBYTES if self.source.remote else _LOCAL_BATCH_NBYTES
+        batch_numbers = ((ranges[:, 1].cumsum() - 1) // batch_nbytes).tolist()
         for _, batch in itertools.groupby(zip(batch_numbers, level, strict=True), itemgetter(0)):
             nodes = [node for _, node in batch]
             places = [(self._file.base + node.address, node.nbytes) for node in nodes]
@@ -154,10 +158,12 @@ class IndexReader:
         """The address of the end of the file, which another program's SWMR writer may move."""
         return self.source.nbytes - self._file.base
 
-    def _merged(self, old: ChunkIndex, new: Sequence[Entries], array: IndexedArray) -> ChunkIndex:
+    def _merged(self, old: ChunkIndex, new: list[Entries], array: IndexedArray) -> ChunkIndex:
+        """Add `new` to an index. The list is emptied, so that its memory serves the sort."""
         if not new:
             return old
         coords, addresses, sizes, masks = map(np.concatenate, zip(*new, strict=True))
+        new.clear()
         if not len(coords):
             return old
         require(are_likely_sizes(sizes, array.chunk_nbytes), "chunks of a likely size")
