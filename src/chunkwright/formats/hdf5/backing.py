@@ -17,7 +17,7 @@ from chunkwright.formats.hdf5.chunks import (
 )
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import read_pipeline
-from chunkwright.formats.hdf5.libhdf5.capi import edge_chunks_unfiltered, raw_fill
+from chunkwright.formats.hdf5.libhdf5.capi import edge_chunks_unfiltered, object_header, raw_fill
 from chunkwright.formats.hdf5.libhdf5.cells import copy_fill
 from chunkwright.formats.hdf5.libhdf5.native import descriptor_of
 from chunkwright.formats.hdf5.regions import Hdf5Regions, is_home
@@ -79,6 +79,7 @@ def storage_nbytes(dataset: h5d.DatasetID, dcpl: h5p.PropDCID, file: Hdf5File) -
     if dcpl.get_layout() == h5d.CHUNKED and file.bytes is not None and file.bytes.remote:
         reader = open_index(dataset, file)
         if reader is not None and (index := reader.whole()) is not None:
+            file.index_nodes[object_header(dataset).address] = reader.nodes()
             return int(index.ranges[:, 1].sum())
     return int(dataset.get_storage_size())
 

@@ -21,7 +21,9 @@ def metadata_offsets(tree: Hdf5Based, paths: Iterable[str]) -> Iterator[int]:
                 continue
             offsets = [base + header.address]
             if isinstance(node, h5d.DatasetID) and tree.spec(path).chunks is not None:
-                reader = open_index(node, file)
-                if reader is not None and (nodes := reader.nodes()) is not None:
+                nodes = file.index_nodes.get(header.address)
+                if nodes is None and (reader := open_index(node, file)) is not None:
+                    nodes = reader.nodes()
+                if nodes is not None:
                     offsets += nodes[:, 0].tolist()
         yield from offsets

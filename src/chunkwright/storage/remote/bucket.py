@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_DOCUMENTS_IN_FLIGHT = 128
+_SHORT_IN_FLIGHT = 128
+"""Requests for documents or index nodes are all waiting, so more of them go at once."""
+_SHORT_NBYTES = 2**16
 _PAGE = 1000
 _PART_NBYTES = 16 * 2**20
 _LARGEST_COPY_NBYTES = 5 * 2**30
@@ -105,8 +107,7 @@ class Bucket(KeyStore):
 
     @relayed
     def get_documents(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
-        with ThreadPoolExecutor(_DOCUMENTS_IN_FLIGHT, "chunkwright-documents") as pool:
-            return self._together(lambda key: self.get(key, limit), keys, pool)
+        return self._together(lambda key: self.get(key, limit), keys, _wide_pool())
 
     def excerpt(self, key: str, ranges: Sequence[Range]) -> Excerpt | None:
         return self.excerpts([(key, ranges)])[0]
@@ -114,7 +115,9 @@ class Bucket(KeyStore):
     @relayed
     def excerpts(self, requests: Sequence[tuple[str, Sequence[Range]]]) -> list[Excerpt | None]:
         singles = [(key, wanted) for key, ranges in requests for wanted in ranges]
-        replies = iter(self._together(lambda single: self._range(*single), singles))
+        short = all(nbytes <= _SHORT_NBYTES for _, (_, nbytes) in singles)
+        pool = _wide_pool() if short and len(singles) > REQUESTS_IN_FLIGHT else None
+        replies = iter(self._together(lambda single: self._range(*single), singles, pool))
         return [self._joined(key, [next(replies) for _ in ranges]) for key, ranges in requests]
 
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
@@ -409,6 +412,12 @@ def in_place(location: str) -> UnsupportedError:
         f"cannot update {location!r} in place: object storage cannot change several keys at once. "
         "Write a new store (mode 'w' or 'x'), or update a local copy."
     )
+
+
+@functools.cache
+def _wide_pool() -> ThreadPoolExecutor:
+    """All buckets share it, as a process may have only a few hundred sockets."""
+    return ThreadPoolExecutor(_SHORT_IN_FLIGHT, "chunkwright-short-requests")
 
 
 def _version(meta: Any) -> tuple[str, int]:

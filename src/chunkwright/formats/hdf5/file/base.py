@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import h5py
@@ -14,6 +15,7 @@ from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
 from chunkwright.model.transaction import Snapshot
+from chunkwright.model.types import Values
 from chunkwright.system import signals
 
 
@@ -40,6 +42,11 @@ class Hdf5File(Snapshot, ABC):
         if self._numbered is None or self._numbered[0] != self.h5.id.id:
             self._numbered = self.h5.id.id, object_header(self.h5.id).file_number
         return self._numbered[1]
+
+    @cached_property
+    def index_nodes(self) -> dict[int, Values | None]:
+        """Where a remote file's chunk indexes lie, by each array's address, once listed."""
+        return {}
 
     def guard(self) -> AbstractContextManager[None]:
         """For each batch of HDF5 calls: it raises the failures that HDF5 was not told of.
