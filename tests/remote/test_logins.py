@@ -40,6 +40,7 @@ def assert_secret_is_absent(*things):
     assert not [each for each in (SECRET, KEY, BASIC) if each in text], text
 
 
+@pytest.mark.slow
 def test_jobs_keep_the_secret(guarded, maps, tmp_path):
     url, options = guarded
     given = {"storage_options": options}

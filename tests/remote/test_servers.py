@@ -50,6 +50,7 @@ def test_a_file_that_is_replaced_is_never_mixed(web, maps, tmp_path, hidden):
     assert not read(web.url("maps.nc"), 39).any()
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_file_that_is_replaced_at_any_moment_is_whole_or_absent(web, maps, tmp_path):
     shutil.copy(tmp_path / "maps.nc", tmp_path / "first.nc")
     cw.rechunk(web.url("maps.nc"), tmp_path / "trial.nc")
@@ -116,6 +117,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", ["short", "429", "503"])
+@pytest.mark.slow
 def test_a_passing_fault_is_outlasted(web, maps, clock, name):
     numbers = itertools.count()
     web.fault = lambda request: next(numbers) in (0, 2, 3) and FAULTS[name](request)
@@ -140,6 +142,7 @@ def write_groups(path):
 
 
 @pytest.mark.parametrize("job", ["copy.h5", "copy.zarr", "verify"])
+@pytest.mark.slow
 def test_a_refusal_at_any_moment_is_not_taken_for_damage(web, tmp_path, job):
     def run():
         if job == "verify":
@@ -162,6 +165,7 @@ def test_a_login_that_expires_during_a_copy_is_named(web, maps, tmp_path):
         cw.rechunk(web.url("maps.nc"), tmp_path / "copy.nc")
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_a_busy_server(web, tmp_path, clock):
     write_groups(tmp_path / "a.h5")
     with cw.open(web.url("a.h5")) as file:
@@ -202,6 +206,7 @@ def test_a_store_opens_whatever_is_said_of_its_folder(web, tmp_path, answer):
         assert file["/"][...].tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_https_checks_the_certificate(maps, tmp_path, clock):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     words = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
