@@ -122,7 +122,7 @@ class Blosc(Codec):
 
     @property
     def encode_rate(self) -> float:
-        return blosc_encode_rate(self.inner)
+        return blosc_encode_rate(self.inner, self.level)
 
     def encode(self, data: Buffer) -> Buffer:
         # imagecodecs takes the item size from the buffer, whatever `typesize` says.

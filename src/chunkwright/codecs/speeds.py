@@ -49,6 +49,8 @@ def codec_speed(name: str) -> CodecSpeed:
     return SPEEDS.get(name, _UNKNOWN)
 
 
-def blosc_encode_rate(inner: str) -> float:
+def blosc_encode_rate(inner: str, level: int) -> float:
     """Bytes a second that Blosc encodes with the compressor `inner`."""
+    if inner == "zstd" and level <= 2:
+        return encode_rate("zstd", level)
     return SPEEDS["blosc"].encode_rate if inner in ("lz4", "blosclz", "snappy") else 80e6

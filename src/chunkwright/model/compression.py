@@ -9,6 +9,7 @@ from chunkwright.errors import OptionError
 from chunkwright.model.messages import suggestion
 
 ShuffleKind: TypeAlias = Literal["byte", "bit", "none"]
+Aim: TypeAlias = Literal["balanced", "small", "fast"]
 
 BLOSC_COMPRESSORS = ("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")
 """In the order of the numbers that Blosc gives them."""
@@ -30,6 +31,7 @@ _LEVELS = {"gzip": (0, 4, 9), "zstd": (-131072, 3, 22), "blosc": (0, 5, 9)}
 _SHUFFLES: dict[str, ShuffleKind] = {"shuffle": "byte", "bitshuffle": "bit", "noshuffle": "none"}
 _SHUFFLE_WORDS = {kind: word for word, kind in _SHUFFLES.items()}
 _CHECKSUMS = ("checksum", "fletcher32", "crc32c")
+_AIMS: dict[str, Aim] = {"auto": "balanced", "auto:small": "small", "auto:fast": "fast"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,14 @@ class Compression:
         return self.name not in _NAMES
 
 
+@dataclass(frozen=True, slots=True)
+class Auto:
+    """A request to choose each array's compression from its values."""
+
+    aim: Aim = "balanced"
+    checksum: bool = False
+
+
 class CodecSpeed(NamedTuple):
     """What a codec costs on one core. `codecs/speeds.py` has the figures."""
 
@@ -77,6 +87,21 @@ class CodecSpeed(NamedTuple):
     """Bytes a second before encoding, at the default level."""
     stored_share: float
     """Stored bytes for each decoded byte."""
+
+
+def parse_wanted(value: object) -> Compression | Auto | Literal["keep"] | None:
+    """Read the compression of a copy: also "keep", or `auto[:small|:fast][+checksum]`."""
+    words = _words(re.sub(r"(?i)(?<=auto)[-_]", ":", value)) if isinstance(value, str) else []
+    if words == ["keep"]:
+        return "keep"
+    if words[:1] != ["auto"]:
+        return parse_compression(value)
+    name = ":".join(word for word in words if word not in _CHECKSUMS)
+    if name not in _AIMS:
+        raise OptionError(
+            f"cannot use compression {value!r}. Give 'auto', 'auto:small' or 'auto:fast'."
+        )
+    return Auto(_AIMS[name], any(word in _CHECKSUMS for word in words))
 
 
 def parse_compression(value: object) -> Compression | None:
@@ -126,6 +151,11 @@ def _take_name(words: list[str], default: str) -> str:
         if word in ("shuffle", "noshuffle"):
             continue
         name = _ALIASES.get(word, word)
+        if name == "auto":
+            raise OptionError(
+                "only rechunk and plan choose a codec from the data, and there 'auto' comes "
+                "first. Name one, such as 'gzip:4'; plan with codecs=True compares them."
+            )
         if name not in _NAMES:
             hint = suggestion(word, _NAMES, "compressors")
             raise OptionError(f"{word!r} is not a compressor that can be written. {hint}")
