@@ -198,6 +198,6 @@ def test_acls_and_extended_attributes_are_kept():
 
 def test_the_hint_about_appends_never_advises_overwriting():
     hdf5("day.h5"), store("archive.zarr")
-    with pytest.raises(ExistsError, match=r"only plans.*'r\+'") as refusal:
+    with pytest.raises(ExistsError, match=r"only plans.*chunkwright update") as refusal:
         cw.rechunk("day.h5", "archive.zarr", appends=[(1,)])
     assert "overwrite" not in str(refusal.value)

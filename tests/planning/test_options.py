@@ -160,6 +160,8 @@ def test_an_unknown_keyword_or_source_is_refused():
     with pytest.raises(WrongTypeError, match="Did you mean 'reads'"):
         dry_run("a.h5", read="time")
     with pytest.raises(WrongTypeError, match="Schema"):
+        cw.plan(3.0, reads=[0])
+    with pytest.raises(WrongTypeError, match=r"a path.*not \[0.0"):
         cw.plan([[0.0] * 3] * 3, reads=[0])
 
 
