@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.errors import OptionError, WrongTypeError
-from chunkwright.model.compression import Compression, parse_compression
+from chunkwright.model.compression import Auto, Compression, parse_wanted
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import suggestion
 from chunkwright.model.schema import Schema
@@ -130,11 +130,19 @@ def variable_of(path: str, spec: ArraySpec, format: Format) -> Variable:
 
 
 def recompressed(variables: list[Variable], compression: Any) -> list[Variable]:
-    """The same arrays with the compression that they are to have."""
-    if isinstance(compression, str) and compression == "keep":
+    """The same arrays with the compression that they are to have.
+
+    "auto" is settled only once the chunks are, so until then the present codec stands in for it.
+    """
+    wanted = compression if isinstance(compression, Auto) else parse_wanted(compression)
+    if wanted == "keep":
         return variables
-    parsed = parse_compression(compression)
-    return [replace(each, spec=replace(each.spec, compression=parsed)) for each in variables]
+
+    def changed(spec: ArraySpec) -> ArraySpec:
+        codec = (spec.compression or _ASSUMED) if isinstance(wanted, Auto) else wanted
+        return replace(spec, compression=codec)
+
+    return [replace(each, spec=changed(each.spec)) for each in variables]
 
 
 def _labels(tree: Tree, variables: Iterable[Variable]) -> set[str]:

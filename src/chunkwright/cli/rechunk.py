@@ -30,7 +30,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source_options.configure(parser)
 
     add = parser.add_argument_group("the copy").add_argument
-    add("--compression", default="keep", metavar="CODEC", help="such as gzip:4, zstd or none")
+    add(
+        "--compression",
+        default="keep",
+        metavar="CODEC",
+        help="such as gzip:4, zstd or none; auto, auto:small and auto:fast choose from the data "
+        "(default: kept, or auto from another format to Zarr)",
+    )
     add("--preset", metavar="NAME", help="cmip7: pack a netCDF-4 copy by the rules of CMIP7")
     add("--shards", metavar="SHAPE", help="for Zarr 3: as --chunks, or a size, auto or none")
     add("--zarr-format", type=int, choices=(2, 3), help="default: 3, or 2 if the source needs it")

@@ -12,14 +12,14 @@ from chunkwright.advice.pytables import recompressible
 from chunkwright.advice.survey import select_paths, survey_schema
 from chunkwright.copying.overhead import Overhead
 from chunkwright.copying.plan import ArrayCopy, CopyPlan, Resources
-from chunkwright.copying.request import CopyRequest, Wanted
+from chunkwright.copying.request import CopyRequest
 from chunkwright.engine.transfer import fills_agree, item_nbytes, problem_of
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import OptionError
 from chunkwright.formats.blueprints import Blueprints
 from chunkwright.formats.writers import copy_format, is_cloned, writer_for
 from chunkwright.model.backing import FlatBacking
-from chunkwright.model.compression import Compression
+from chunkwright.model.compression import Auto, Compression
 from chunkwright.model.copying import Blueprint, CopyWriter, kept_layout, relaid
 from chunkwright.model.grid import slab
 from chunkwright.model.schema import Schema
@@ -60,7 +60,9 @@ def plan_copy(
     """
     overhead.admit_source(source)
     format = copy_format(source, request.format, chosen=request.zarr_format is not None)
-    relayouts = relayouts or _relayouts(request, source, format)
+    relayouts = relayouts or _with_codecs(
+        request, source, format, _relayouts(request, source, format), overhead
+    )
     building_nbytes = overhead.admit_target(source, format, cloned=is_cloned(source, format))
     writer = writer_for(
         source,
@@ -99,11 +101,12 @@ def plan_schema(
     local = _local_resources(request, overhead.held_nbytes)
     planner, arrays = _Planner(_SCHEMA, local, cluster, None), {}
     codec = Compression("zstd" if format.startswith("zarr") else "gzip")
+    wanted = codec if isinstance(request.compression, Auto) else request.compression
     for each in survey_schema(schema):
         path, spec = each.path, each.spec
         old = ArraySpec.of(spec.shape, spec.dtype, spec.chunks, compression=codec)
         relayout = relayouts.get(path, Relayout(old.chunks))
-        new = relaid(old, replace(relayout, compression=request.compression))
+        new = relaid(old, replace(relayout, compression=wanted))
         # Only values can tell what a record's fields become, so its bytes stand in for it.
         dtype = np.dtype(f"S{spec.dtype.itemsize}") if spec.dtype.names else spec.dtype
         dtype = target_dtype(dtype, format)
@@ -132,7 +135,7 @@ def _relayouts(request: CopyRequest, source: Tree, format: Format) -> Mapping[st
         source, target_format=format, follow_links=follow_links, **_layout_options(request)
     )
     dictated = set() if request.shape_options.get("chunks") is None else set(relayouts)
-    if compression != "keep":
+    if compression != "keep" and not isinstance(compression, Auto):
         paths = select_paths(list(source.walk(follow_links=follow_links)), request.arrays)[0]
         for path in recompressible(source, paths, compression) if format == "hdf5" else paths:
             spec = source.spec(path)
@@ -150,8 +153,26 @@ def _relayouts(request: CopyRequest, source: Tree, format: Format) -> Mapping[st
     return relayouts
 
 
+def _with_codecs(
+    request: CopyRequest,
+    source: Tree,
+    format: Format,
+    relayouts: Mapping[str, Relayout],
+    overhead: Overhead,
+) -> Mapping[str, Relayout]:
+    """Add the codecs that are chosen from the values."""
+    if not (isinstance(request.compression, Auto) or format.startswith("zarr")):
+        return relayouts
+    from chunkwright.copying.codecs import with_chosen_codecs
+
+    # On a cluster, the bound is that of each worker.
+    bounded = request.memory_nbytes if request.executor is None else None
+    room_nbytes = bounded - overhead.held_nbytes if bounded else math.inf
+    return with_chosen_codecs(request, source, format, relayouts, room_nbytes)
+
+
 def _recompressed(
-    spec: ArraySpec, relayout: Relayout, compression: Wanted, format: Format
+    spec: ArraySpec, relayout: Relayout, compression: Compression | None, format: Format
 ) -> Relayout:
     """Add a compression to a relayout, and the chunks that it needs if there are none."""
     if relayout.chunks is None and compression is not None and spec.shape and all(spec.shape):

@@ -15,7 +15,7 @@ from chunkwright.copying.report import RechunkReport
 from chunkwright.copying.request import CopyRequest
 from chunkwright.copying.target import require_as_found, require_unread
 from chunkwright.errors import OptionError
-from chunkwright.model.compression import parse_compression
+from chunkwright.model.compression import parse_wanted
 from chunkwright.model.messages import suggestion, warn, warning_once
 from chunkwright.model.schema import Schema
 from chunkwright.model.units import parse_size
@@ -75,7 +75,8 @@ def rechunk(
             `plan`'s arguments, such as `reads=`. With neither, chunks are kept.
         shards: For Zarr format 3: the same forms as `chunks`, a size, "auto" or "none".
         arrays: Change only these arrays, or those in these groups. The rest are copied as they are.
-        compression: Such as "gzip:4", "zstd" or None.
+        compression: Such as "gzip:4", "zstd" or None. "auto", "auto:small" and "auto:fast" choose
+            from the values. By default it is kept, or is "auto" from another format to Zarr.
         preset: "cmip7" packs a netCDF-4 copy by the rules of CMIP7.
         concat: The dimension along which to join the sources.
         follow_links: Copy in the data behind external links and virtual arrays.
@@ -190,7 +191,7 @@ def copy_request(
         location_of(target, options.storage_options),
         {"chunks": chunks, "shards": shards, **plan_options},
         arrays=[arrays] if isinstance(arrays, str) else arrays,
-        compression="keep" if compression == "keep" else parse_compression(compression),
+        compression=parse_wanted(compression),
         memory_nbytes=None if memory is None else parse_size(memory, option="memory"),
         scratch=None if scratch is None else location_of(scratch, options.storage_options),
         preset=None if preset is None else _parse_preset(preset),

@@ -12,7 +12,7 @@ from chunkwright.formats.opening import format_for
 from chunkwright.formats.suffixes import refuse_foreign_suffix
 from chunkwright.formats.writers import has_remote_store
 from chunkwright.model.capabilities import CAPABILITIES
-from chunkwright.model.compression import Compression
+from chunkwright.model.compression import Auto, Compression
 from chunkwright.model.schema import Schema
 from chunkwright.model.spec import Format
 from chunkwright.storage.keys import WORK
@@ -20,8 +20,6 @@ from chunkwright.storage.locations import StoreObject, Url, child, is_remote
 from chunkwright.storage.scratch import check_place, local_folder
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.sources import Source, locations_of
-
-Wanted = Compression | Literal["keep"] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +31,7 @@ class CopyRequest:
     target: str
     shape_options: Mapping[str, Any]
     arrays: Sequence[str] | None
-    compression: Wanted
+    compression: Compression | Auto | Literal["keep"] | None
     zarr_format: int | None
     overwrite: bool
     verify: bool

@@ -7,12 +7,13 @@ finished work. All that is recorded is which job it belongs to.
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from typing import Any, Protocol, cast
 
 import numpy as np
 
+from chunkwright.commit.sidecars import staging_path
 from chunkwright.copying.plan import CopyPlan
 from chunkwright.copying.target import place
 from chunkwright.engine.access import Access
@@ -24,7 +25,7 @@ from chunkwright.model.messages import warn
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Coords
 from chunkwright.storage.folder import Folder
-from chunkwright.storage.keys import KeyStore
+from chunkwright.storage.keys import WORK, KeyStore
 from chunkwright.storage.locations import OpenFile, StoreObject, is_remote
 from chunkwright.system.process import boot_id
 from chunkwright.views.sources import OpenSource
@@ -129,6 +130,24 @@ class Resumption:
         own = set(map(place, self._sources))
         linked = (name for name, stamp in self._inputs.items() if stamp and place(name) not in own)
         return all(os.stat(name).st_ctime_ns <= begun_ns for name in linked)
+
+
+def was_begun_in_zstd(target: str) -> bool:
+    """Whether an unfinished store has a record of version 1. Conversions then took zstd."""
+    if isinstance(target, StoreObject):
+        return False
+    if is_remote(target):
+        from chunkwright.commit.upload.transaction import unfinished_uploads
+
+        stores: Sequence[KeyStore] = unfinished_uploads(target)
+    else:
+        stores = [Folder(staging_path(os.path.realpath(target)), target)]
+    for store in stores:
+        with suppress(ValueError):  # The run warns of a damaged record.
+            record = json.loads(bytes(store.get(f"{WORK}/notes/{_RECORD_NAME}", 2**16) or b"0"))
+            if isinstance(record, dict):
+                return record.get("version") == 1
+    return False
 
 
 def _reads(target: Access, units: Grid, coord: Coords) -> bool:

@@ -45,6 +45,12 @@ def last_upload(url: str, format: StoreFormat) -> Bucket:
     return bucket.within(_ASIDE)
 
 
+def unfinished_uploads(location: str) -> list[Bucket]:
+    """The places in which a new store grows: its own, or one aside if it replaces another."""
+    bucket = Bucket(location)
+    return [bucket, bucket.within(_ASIDE)]
+
+
 class UploadTransaction(StoreTransaction):
     """A new store in a bucket. It takes one commit, and is only read from then on."""
 
