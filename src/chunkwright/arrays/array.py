@@ -5,15 +5,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from chunkwright.arrays.arguments import axis_of, lengths
+from chunkwright.arrays.fields import names_fields
 from chunkwright.arrays.stored import StoredArray, computed
 from chunkwright.engine.workers import read_ahead
 from chunkwright.errors import MissingObjectError, OptionError, SelectionError, WrongTypeError
+from chunkwright.formats.editing import require_editor
 from chunkwright.model.grid import Box, Grid, slab
 from chunkwright.model.selection import select
 from chunkwright.model.types import Shape, Values
 
 _AHEAD_NBYTES = 16 * 2**20
 _SLAB_NBYTES = 4 * 2**20
+_SCALES = "dimension scales", "Name the axes with dims=, and name an array after its dimension."
 
 
 class Array(StoredArray):
@@ -30,13 +33,10 @@ class Array(StoredArray):
         return Blocks(self)
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        from chunkwright.arrays.assignment import assign
+        from chunkwright.arrays.assignment import assign, assign_fields
 
-        if isinstance(key, str | list) and self._names_fields(key):
-            from chunkwright.arrays.values import with_fields
-
-            with self._session.pending.steps():
-                assign(self, ..., with_fields(self[...], key, values, self._label))
+        if names_fields(key):
+            assign_fields(self, computed(key), values)
         else:
             assign(self, computed(key), values)
 
@@ -96,6 +96,56 @@ class Array(StoredArray):
         from chunkwright.arrays.assignment import append
 
         append(self, values, axis_of(axis, self.dims, self._label))
+
+    def read_chunk(self, place: int | Sequence[int]) -> tuple[bytes, int] | None:
+        """The stored bytes and the filter mask of `blocks[place]`. None if it was never written."""
+        from chunkwright.arrays.stored_chunks import read_chunk
+
+        return self._session.reading(read_chunk, self, place)
+
+    def write_chunk(
+        self, place: int | Sequence[int], payload: Any, filter_mask: int = 0, *, verify: bool = True
+    ) -> None:
+        """Store as `blocks[place]` a whole chunk that is already encoded as this array's are.
+
+        Args:
+            filter_mask: In HDF5, bit i says that filter i was skipped for this chunk.
+            verify: Refuse bytes that do not decode to a chunk. Those of a filter that only
+                libhdf5 can run are not checked.
+        """
+        from chunkwright.arrays.stored_chunks import write_chunk
+
+        write_chunk(self, place, payload, filter_mask, verify=verify)
+
+    @property
+    def scales(self) -> tuple[tuple["Array", ...], ...]:
+        """For each axis of an HDF5 array, the dimension scales that are attached to it."""
+        session = self._session
+        paths = session.reading(lambda: require_editor(session.tree, *_SCALES).scales(self._name))
+        return tuple(tuple(Array(session, path) for path in axis) for axis in paths)
+
+    def make_scale(self, name: str | None = None) -> None:
+        """Make this HDF5 array a dimension scale. By default the scale has the array's name."""
+        with self._session.writing() as tree:
+            self._session.forget()
+            name = self._name.rpartition("/")[2] if name is None else name
+            require_editor(tree, *_SCALES).make_scale(self._name, name)
+
+    def attach_scale(self, axis: int | str, scale: "Array | str") -> None:
+        """Attach an array of this file, or the one at a path, to `axis`. It is made a scale."""
+        with self._session.writing() as tree:
+            require_editor(tree, *_SCALES).attach_scale(*self._attachment(axis, scale))
+
+    def detach_scale(self, axis: int | str, scale: "Array | str") -> None:
+        with self._session.writing() as tree:
+            require_editor(tree, *_SCALES).detach_scale(*self._attachment(axis, scale))
+
+    def _attachment(self, axis: int | str, scale: "Array | str") -> tuple[str, int, str]:
+        path = self._path_of(scale, self._name.rpartition("/")[0])
+        self._session.spec(path)  # It raises unless an array is there.
+        number = axis_of(axis, self.dims, self._label)
+        self._session.forget()  # Scales name axes.
+        return self._name, number, path
 
 
 class Blocks:

@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from chunkwright.arrays.fields import split_fields
 from chunkwright.arrays.generated import Generated
 from chunkwright.arrays.meaning import warn_of_other_meaning
 from chunkwright.arrays.session import Session
 from chunkwright.arrays.stored import StoredArray
 from chunkwright.arrays.streams import Stream
-from chunkwright.arrays.values import cast, check_is_values, described
+from chunkwright.arrays.values import cast, check_is_values, described, with_fields
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Transfer, item_nbytes
 from chunkwright.errors import BudgetError, DataError, ReadOnlyError
 from chunkwright.model.backing import Backing, Layout, RegionBacking
 from chunkwright.model.capabilities import CAPABILITIES
-from chunkwright.model.grid import Box, slab
+from chunkwright.model.grid import Box, Grid, slab
 from chunkwright.model.selection import Selection, select
 from chunkwright.model.types import Coords, Shape, Values, is_sliceable
 from chunkwright.model.units import format_size
@@ -55,6 +56,32 @@ def assign(array: StoredArray, key: Any, values: Any, *, blank: bool = False) ->
             _write(array, key, _loaded(values, array))
         else:
             _copy_into(_SelectionTarget(array, layout, selection), values, session, blank=blank)
+
+
+def assign_fields(array: StoredArray, key: Any, values: Any) -> None:
+    """Write the fields that `key` names, and keep the others. A large box goes slab by slab."""
+    label, dtype = array._label, array.dtype
+    names, rest = split_fields(key, dtype, label)
+    values = np.asarray(values) if is_sliceable(values) else values
+    # Under the lock, or another thread's write to another field of these records could be lost.
+    with array._session.writing():
+        selection = select(rest, array.shape, label)
+        box, most = selection.box, _SMALL_NBYTES // dtype.itemsize
+        forwards = all(span.step == 1 for span in selection.ranges.values())
+        if box is None or box.size <= most or not forwards or dtype.hasobject:
+            _write(array, rest, with_fields(np.array(array[rest], dtype), names, values, label))
+            return
+        field = dtype[names]
+        try:
+            cells = np.broadcast_to(np.asarray(values, field.base), selection.shape + field.shape)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise DataError(f"cannot write those values to {names!r} of {label}: {error}") from None
+        cells = cells.reshape(box.shape + field.shape)
+        for piece in Grid(array.shape, array._session.access(array.name).layout.chunks).within(
+            box, most
+        ):
+            part = cells[piece.relative_to(box.start).slices]
+            _write(array, piece.slices, with_fields(array[piece.slices], names, part, label))
 
 
 def append(array: StoredArray, values: Any, axis: int) -> None:

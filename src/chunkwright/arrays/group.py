@@ -1,5 +1,6 @@
 """Groups: mappings from names to arrays and other groups."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -8,10 +9,19 @@ from numpy.typing import DTypeLike
 
 from chunkwright.arrays.array import Array
 from chunkwright.arrays.node import Node, check_name
-from chunkwright.errors import ExistsError, MissingObjectError, OptionError, WrongTypeError
+from chunkwright.errors import (
+    ExistsError,
+    MissingObjectError,
+    OptionError,
+    UnsupportedError,
+    WrongTypeError,
+)
+from chunkwright.formats.editing import copy_keys, editor_of, require_editor
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.messages import suggestion, warn
-from chunkwright.model.tree import Tree, join, split
+from chunkwright.model.tree import Link, Tree, join, split
+
+_LINKS = "links", "Use `copy`, or write a .h5 file."
 
 
 class Group(Node, Mapping[str, Any]):
@@ -44,7 +54,10 @@ class Group(Node, Mapping[str, Any]):
         return sum(1 for _ in self)
 
     def __setitem__(self, name: str, data: Any) -> None:
-        """Create an array from a copy of `data`. The name must be free."""
+        """Create an array from a copy of `data`. The name must be free.
+
+        An array is copied too, where h5py would link to it: that is `link`.
+        """
         self.create_array(name, data=[*data] if isinstance(data, tuple) else data)
 
     def __delitem__(self, name: str) -> None:
@@ -55,6 +68,8 @@ class Group(Node, Mapping[str, Any]):
             if not _is_taken(tree, path):
                 raise self._missing(path)
             self._session.forget()
+            if editor := editor_of(tree):
+                editor.release(path)
             tree.delete(path)
 
     def __repr__(self) -> str:
@@ -145,6 +160,132 @@ class Group(Node, Mapping[str, Any]):
                 assign(array, ..., data, blank=True)
         return array
 
+    def link(
+        self,
+        name: str,
+        target: Node | str,
+        *,
+        soft: bool = False,
+        file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """In HDF5, make `name` another name of `target`: a hard link, unless one of these is given.
+
+        Args:
+            soft: Store the path, which need not exist. A relative one counts from the link's group.
+            file: Link to the path in that file, whose name counts from this file's folder.
+        """
+        path = self._path(name)
+        with self._session.writing() as tree:
+            editor = require_editor(tree, *_LINKS)
+            if not soft and file is None:
+                source = self._path_of(target, self.name)
+                if tree.kind(source) is None:
+                    raise self._missing(source)
+                with self._creating(tree, path):
+                    editor.create_alias(path, source)
+                return
+            if isinstance(target, Node):
+                target = self._path_of(target, "/") if file is None else target.name
+            check_name(target, "the target of a link")
+            if file is not None:
+                check_name(file := os.fsdecode(file), "a file")
+            with self._creating(tree, path):
+                editor.create_link(path, Link(target, file))
+
+    def links(self) -> dict[str, Link]:
+        """This group's soft and external links, even dangling ones: each a `target` and a `file`."""
+
+        def read() -> dict[str, Link]:
+            tree = self._session.tree
+            if (editor := editor_of(tree)) is None:
+                entries = (e for e in tree.walk(self.name) if split(e.path)[0] == self.name)
+                return {split(e.path)[1]: e.link for e in entries if e.kind == "link" and e.link}
+            names = tree.children(self.name)
+            return {name: link for name in names if (link := editor.link_at(join(self.name, name)))}
+
+        return self._session.reading(read)
+
+    def move(self, source: Node | str, name: str) -> None:
+        """Rename an array, a group or a link. Handles are paths, so get new ones afterwards."""
+        session, old, path = self._session, self._path_of(source, self.name), self._path(name)
+        with session.pending.steps():
+            with session.writing() as tree:
+                if not _is_taken(tree, old):
+                    raise self._missing(old)
+                if old == path:
+                    return
+                if path.startswith(f"{old.rstrip('/')}/"):
+                    raise OptionError(f"cannot move {old!r} into itself in {tree.location!r}")
+                if editor := editor_of(tree):
+                    session.forget()
+                    with self._creating(tree, path):
+                        editor.move(old, path)
+                    return
+            self.copy(old, path)
+            del self[old]
+
+    def copy(self, source: Node | str, name: str) -> Any:
+        """Copy an array or a whole group, with its attributes and its layout, and give the copy.
+
+        The source may be a handle on another open file of the same format.
+        """
+        node = source if isinstance(source, Node) else self[source]
+        session, origin, path = self._session, node._session, self._path(name)
+        with session.pending.steps(), ExitStack() as stack:
+            with session.writing() as tree:
+                if origin.tree.format != tree.format:
+                    raise UnsupportedError(
+                        f"cannot copy {node._label}, which is {origin.tree.format}, into "
+                        f"{tree.format}. Convert with `rechunk`, or assign the values."
+                    )
+                entries = origin.reading(lambda: list(origin.tree.walk(node.name)))
+                if not entries:
+                    raise MissingObjectError(f"there is no {node._label}")
+                stack.enter_context(self._creating(tree, path, whole=True))
+                origin.reading(origin.arrays.flush)
+                editor, other = editor_of(tree), editor_of(origin.tree)
+                if editor and other:
+                    # A second attempt would find the name taken, so ask that none be needed.
+                    with origin.tree.block_commits():
+                        origin.reading(editor.copy, other, node.name, path)
+                    return self[path]
+            for entry in entries:
+                place = join(path, entry.path[len(node.name) :].lstrip("/"))
+                if entry.kind == "array":
+                    self._copy_array(Array(origin, entry.path), place)
+                elif entry.kind == "group":
+                    self._copy_group(Group(origin, entry.path), place)
+                elif entry.kind != "type":  # A variable's copy declares the type that it needs.
+                    raise UnsupportedError(
+                        f"cannot copy the link {entry.path!r} into {session.options.location!r}. "
+                        "Copy its whole file with `rechunk`."
+                    )
+        return self[path]
+
+    def _copy_group(self, source: "Group", path: str) -> None:
+        origin = source._session
+        dimensions = origin.reading(lambda: dict(origin.tree.dimensions(source.name)))
+        self.create_group(path).attrs.update(source.attrs)
+        with self._session.writing() as tree:
+            for name, dimension in dimensions.items():
+                tree.create_dimension(path, name, dimension)
+
+    def _copy_array(self, source: Array, path: str) -> None:
+        spec, origin = source._spec, source._session
+        with self._session.writing() as tree, origin.tree.block_commits():
+            if origin.reading(copy_keys, origin.tree, source.name, tree, path):
+                return
+        self.create_array(
+            path,
+            source,
+            chunks=spec.chunks or False,
+            compression=spec.compression,  # type: ignore[arg-type]
+            fill_value=spec.fill_value,
+            maxshape=spec.maxshape,
+            shards=spec.shards,
+            attrs=source.attrs,
+        )
+
     def _path(self, name: str) -> str:
         if not isinstance(name, str):
             raise WrongTypeError(f"{self._label} is a group: index it by name, not by {name!r:.60}")
@@ -155,8 +296,11 @@ class Group(Node, Mapping[str, Any]):
         return self._session.tree.kind(path) in ("array", "group")
 
     @contextmanager
-    def _creating(self, tree: Tree, path: str) -> Iterator[None]:
-        """Create the groups above `path`. If the block fails, remove them and whatever it made."""
+    def _creating(self, tree: Tree, path: str, *, whole: bool = False) -> Iterator[None]:
+        """Create the groups above `path`. If the block fails, remove them and whatever it made.
+
+        With `whole`, all that lies below `path` is the block's own.
+        """
         session, new = self._session, self._absent(tree, path)
         home = split(new[0])[0]
         declared = len(tree.dimensions(home))
@@ -167,7 +311,8 @@ class Group(Node, Mapping[str, Any]):
                 for each in reversed(new):
                     # Another thread may have put something into a new group by now.
                     kind = tree.kind(each)
-                    if kind == "array" or (kind and each != "/" and not tree.children(each)):
+                    own = kind == "array" or (whole and kind and each == path)
+                    if own or (kind and each != "/" and not tree.children(each)):
                         tree.delete(each)
                 _drop_unused(tree, home, set(list(tree.dimensions(home))[declared:]))
 

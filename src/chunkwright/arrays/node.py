@@ -5,9 +5,9 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from chunkwright.arrays.session import Session
-from chunkwright.errors import MissingObjectError, OptionError
+from chunkwright.errors import MissingObjectError, OptionError, WrongTypeError
 from chunkwright.model.messages import suggestion
-from chunkwright.model.tree import Tree
+from chunkwright.model.tree import Tree, join
 
 _DESCRIBING = ("_FillValue", "_ARRAY_DIMENSIONS", "DIMENSION_LABELS")
 """These attributes can change an array's fill value, or the names of its axes."""
@@ -24,8 +24,26 @@ class Node:
         return self._name
 
     @property
-    def attrs(self) -> MutableMapping[str, Any]:
+    def attrs(self) -> "Attributes":
         return Attributes(self)
+
+    def refresh(self) -> None:
+        """Catch up, in the whole file, with a program that is writing it in HDF5's SWMR mode."""
+        self._session.refresh()
+
+    def _path_of(self, other: "Node | str", group: str) -> str:
+        """The path of an object of this file, which is a handle or is named from `group`."""
+        if isinstance(other, str):
+            check_name(other, "an array or a group")
+            return join(group, other)
+        if not isinstance(other, Node):
+            raise WrongTypeError(f"a name, a group or an array is needed, not {other!r:.60}")
+        if other._session is not self._session:
+            raise OptionError(
+                f"{other._label} is not from the handle on {self._session.options.location!r}. "
+                "Copy it into this file first."
+            )
+        return other.name
 
     @property
     def _label(self) -> str:
@@ -73,6 +91,13 @@ class Attributes(MutableMapping[str, Any]):
             if name in _DESCRIBING:
                 self._session.forget()
             tree.set_attr(self._path, name, value)
+
+    def create(self, name: str, value: Any, *, dtype: Any = None) -> None:
+        """Set an attribute in the type given, such as "f4", "S8" or one of h5py's enums."""
+        from chunkwright.arrays.values import typed
+
+        label = f"the attribute {name!r} of {self._node._label}"
+        self[name] = value if dtype is None else typed(value, dtype, label)
 
     def __delitem__(self, name: str) -> None:
         with self._session.writing() as tree:

@@ -153,6 +153,14 @@ class Session:
         self._latest_attrs = None
         self.arrays.forget(self._tree)
 
+    def refresh(self) -> None:
+        """Read the file afresh. A writer has the only changes that there can be."""
+        if not self.tree.writable:
+            with self._readers.excluded():
+                self.changes += 1
+                self._forget_all()
+                self.tree.refresh()
+
     def commit(self) -> None:
         if not self.tree.writable:
             return

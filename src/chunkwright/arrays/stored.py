@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkwright.arrays.fields import names_fields, split_fields
 from chunkwright.arrays.indexable import Indexable
 from chunkwright.arrays.node import Node
 from chunkwright.model.spec import ArraySpec
@@ -53,8 +54,9 @@ class StoredArray(Indexable, Node):
         return None if compression is None else str(compression)
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str | list) and self._names_fields(key):
-            return self[...][key]
+        if names_fields(key):
+            names, rest = split_fields(key, self.dtype, self._label)
+            return self[rest][names]
         session = self._session
         return session.reading(self._read, computed(key) if session.writable else key)
 
@@ -65,12 +67,6 @@ class StoredArray(Indexable, Node):
         if session.tree.native_order and not values.dtype.isnative:
             return values.byteswap(inplace=values.ndim > 0).view(values.dtype.newbyteorder())
         return values
-
-    def _names_fields(self, key: str | list[Any]) -> bool:
-        names = [key] if isinstance(key, str) else key
-        return bool(names) and all(
-            isinstance(name, str) and name in (self.dtype.names or ()) for name in names
-        )
 
     @property
     def _spec(self) -> ArraySpec:

@@ -126,10 +126,36 @@ def _storable(cells: Values, dtype: np.dtype[Any], label: str) -> Values:
 
 def with_fields(records: Values, names: Any, values: Any, label: str) -> Values:
     try:
-        records[names] = values
+        ragged = isinstance(names, str) and _member_dtype(records.dtype[names]) is not None
+        records[names] = _as_cells(values, records.dtype[names]) if ragged else values
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"cannot write those values to {names!r} of {label}: {error}") from None
     return records
+
+
+def typed(value: Any, dtype: Any, label: str) -> Any:
+    """`value` in the type asked for. It raises rather than change a whole number, or cut text."""
+    wanted = checked_dtype(dtype, label)
+    try:
+        if wanted.subdtype is not None:
+            raise TypeError(f"give an array of {wanted.base} instead")
+        if wanted.kind in "SU":
+            given = np.asarray(value)
+            if wanted.kind == "S" and given.dtype.kind == "U":
+                given = np.char.encode(given, "utf-8")
+            values = np.asarray(given, wanted if wanted.itemsize else wanted.kind)
+            if given.dtype.kind == wanted.kind and np.any(values != given):
+                raise ValueError("the text is too long")
+            return values.view(wanted) if wanted.itemsize else values
+        with np.errstate(over="raise", invalid="raise"):
+            values = _as_cells(value, wanted)
+        if wanted.kind in "biu" and np.any(values != np.asarray(value)):
+            raise ValueError("that would change its value")
+        return _storable(values, wanted, label) if wanted.hasobject else values.view(wanted)
+    except DataError:
+        raise
+    except (*_UNFIT, FloatingPointError) as error:
+        raise DataError(f"cannot store {value!r:.60} as {wanted} in {label}: {error}") from None
 
 
 def _check_text(values: Values, label: str) -> None:

@@ -15,7 +15,7 @@ from chunkwright.engine.access import Access
 from chunkwright.engine.coder import ChunkCoder, FillChunks
 from chunkwright.engine.workers import Workers, even_slices, tapered_slices
 from chunkwright.engine.writer import BufferedChunks, ChunkWriter, WriteBuffer
-from chunkwright.model.backing import ChunkBacking
+from chunkwright.model.backing import ChunkBacking, Encoded
 from chunkwright.model.grid import Box, row_major_strides
 from chunkwright.model.pipeline import allocate
 from chunkwright.model.selection import Part, Selection, axis_order, parts
@@ -279,6 +279,12 @@ class ChunkAccess(Access):
                 grown.write_box(box.start, values[Box.whole(box.shape).slices])
         self.held.forget(list(chunks))
         self.held.flush()
+
+    def store_encoded(self, coords: Coords, chunks: Encoded) -> None:
+        """Store chunks that the caller has encoded."""
+        self._begin_write()
+        self.held.discard(coords)
+        self.backing.store(coords, chunks)
 
     def copy_stored(self, source: "ChunkAccess", coords: Coords) -> None:
         """Take over chunks from an array whose stored bytes mean the same as ours."""

@@ -187,21 +187,25 @@ class ZarrTree(Tree, Participant):
             node.attrs = {k: v for k, v in node.attrs.items() if k.lower() not in STRUCTURE}
         self._changing().put(self._folder(path), node)
 
-    def carry(self, path: str, source: Tree) -> None:
-        """Copy the array at `path` key for key, which needs none of its codecs."""
+    def carry(self, path: str, source: Tree, readable: str | None = None) -> None:
+        """Copy the array at `path` key for key, which needs none of its codecs.
+
+        `readable` is the path of the array to copy instead, which is known to parse.
+        """
         catalog = self._changing()
         if not isinstance(source, ZarrTree) or source.format != self.format:
             raise UnsupportedError(
                 f"cannot copy {path!r} from {source.location!r}: its values cannot be read, so "
                 "only a store of the same Zarr format can take it."
             )
-        node = source._node(path)
-        self._add(path, ZarrNode("array", node.document, copy.deepcopy(node.attrs)))
-        # One array that it cannot parse makes zarr-python refuse a whole consolidated group.
-        catalog.consolidate_new = False
+        node = source._node(readable or path)
+        self._add(path, ZarrNode("array", copy.deepcopy(node.document), copy.deepcopy(node.attrs)))
+        if readable is None:
+            # One array that it cannot parse makes zarr-python refuse a whole consolidated group.
+            catalog.consolidate_new = False
         self._declare(path)
-        store, folder = source._open().store, source._folder(path)
-        for key, _ in store.sizes(folder):
+        store, folder = source._open().store, source._folder(readable or path)
+        for key, _ in list(store.sizes(folder)):
             name = key.removeprefix(under(folder))
             value = None if name in METADATA_NAMES else store.get(key, MAX_CHUNK_NBYTES)
             if value is not None:

@@ -22,7 +22,7 @@ from chunkwright.model.types import Shape
 _FEW_LOOKUPS = 2**18
 _LOOKUPS_PER_COPY = 256
 """Copying a chunk takes about as long as looking up this many that are not there."""
-_SCALE_LISTS = (b"DIMENSION_LIST", b"REFERENCE_LIST")
+SCALE_LISTS = (b"DIMENSION_LIST", b"REFERENCE_LIST")
 
 
 def shrink_sparse(h5: h5py.File, old: h5py.Dataset, shape: Shape) -> bool:
@@ -33,12 +33,12 @@ def shrink_sparse(h5: h5py.File, old: h5py.Dataset, shape: Shape) -> bool:
         return False
     _copy_chunks(old, h5py.Dataset(new))
     _copy_attributes(old.id, new)
-    attachments = _attachments(old)
-    for user, scale, axis in attachments:
+    attached = attachments(old)
+    for user, scale, axis in attached:
         h5ds.detach_scale(user, scale, axis)
     for name in names:
         _relink(h5, name, new)
-    for user, scale, axis in attachments:
+    for user, scale, axis in attached:
         h5ds.attach_scale(new if user == old.id else user, new if scale == old.id else scale, axis)
     return True
 
@@ -63,16 +63,16 @@ def _names_if_unreferenced(h5: h5py.File, node: h5d.DatasetID) -> list[bytes] | 
             return None
         if link.u == address:
             names.append(name)
-        return _has_references(h5o.open(root, name)) or None
+        return has_references(h5o.open(root, name)) or None
 
     root = h5g.open(h5.id, b"/")
-    return None if _has_references(root) or visit_links(root, visit) else names
+    return None if has_references(root) or visit_links(root, visit) else names
 
 
-def _has_references(node: ObjectID) -> bool:
+def has_references(node: ObjectID) -> bool:
     """Those of dimension scales do not count, as they are made again."""
     names = [name for name, _ in attribute_names(node, node.get_create_plist())]
-    types = [h5a.open(node, name).get_type() for name in names if name not in _SCALE_LISTS]
+    types = [h5a.open(node, name).get_type() for name in names if name not in SCALE_LISTS]
     if isinstance(node, h5d.DatasetID):
         types.append(node.get_type())
     return any(each.detect_class(h5t.REFERENCE) for each in types)
@@ -118,7 +118,7 @@ def _copy_attributes(old: h5d.DatasetID, new: h5d.DatasetID) -> None:
     if comment := capi.comment(old):
         h5o.set_comment(new, comment)
     for name, charset in attribute_names(old, old.get_create_plist()):
-        if name not in _SCALE_LISTS:
+        if name not in SCALE_LISTS:
             attribute = h5a.open(old, name)
             type_id, space = attribute.get_type(), attribute.get_space()
             copy = capi.create_attribute(new, name, type_id, space, charset)
@@ -126,7 +126,7 @@ def _copy_attributes(old: h5d.DatasetID, new: h5d.DatasetID) -> None:
                 write_attribute(copy, type_id, cells)
 
 
-def _attachments(dataset: h5py.Dataset) -> list[tuple[h5d.DatasetID, h5d.DatasetID, int]]:
+def attachments(dataset: h5py.Dataset) -> list[tuple[h5d.DatasetID, h5d.DatasetID, int]]:
     """A user, a scale and an axis, for each attachment in which it is either."""
     found = []
     for axis, scales in enumerate(dataset.attrs.get("DIMENSION_LIST", ())):
