@@ -103,7 +103,7 @@ def test_links_and_scales_are_refused_outside_hdf5(tmp_path):
     for name in ("a.nc", "a.zarr"):
         with cw.open(tmp_path / name, "w") as f:
             a = f.create_array("a", [1])
-            for edit in (lambda: f.link("b", "a"), a.make_scale):  # noqa: B023
+            for edit in (lambda: f.link("b", "a"), a.make_scale):
                 with pytest.raises(errors.UnsupportedError, match="plain HDF5"):
                     edit()
             assert f.links() == {}
@@ -142,12 +142,14 @@ def test_scales_follow_copies_and_deletions(path):
 def test_references_are_not_copied_to_another_file(path):
     with h5py.File(path, "r+") as f:
         f["g"].attrs["best"] = f["g/a"].ref
+        f["g"].create_dataset("refs", data=[f.ref, f["g/a"].ref], dtype=h5py.ref_dtype)
     with cw.open(path, "r+") as old, cw.open(path.parent / "b.h5", "w") as f:
         with pytest.raises(errors.UnsupportedError, match="references"):
             f.copy(old["g"], "g")
         old.copy("g", "h")
     with h5py.File(path) as f:
         assert f[f["h"].attrs["best"]].name == "/g/a"
+        assert [f[each].name for each in f["h/refs"]] == ["/", "/g/a"]
 
 
 @pytest.mark.parametrize("length", [6, 300_000])

@@ -193,7 +193,7 @@ class Group(Node, Mapping[str, Any]):
                 editor.create_link(path, Link(target, file))
 
     def links(self) -> dict[str, Link]:
-        """This group's soft and external links, even dangling ones: each a `target` and a `file`."""
+        """This group's soft and external links, even dangling ones: a `target` and a `file`."""
 
         def read() -> dict[str, Link]:
             tree = self._session.tree

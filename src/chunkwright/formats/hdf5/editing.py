@@ -17,7 +17,7 @@ from chunkwright.formats.hdf5.filters import load_plugins
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.direct_chunks import DirectChunks
 from chunkwright.formats.hdf5.libhdf5.failures import translated
-from chunkwright.formats.hdf5.libhdf5.objects import text
+from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, text
 from chunkwright.formats.hdf5.libhdf5.shrinking import SCALE_LISTS, attachments, has_references
 from chunkwright.formats.hdf5.regions import is_home
 from chunkwright.formats.hdf5.tree import Hdf5Tree
@@ -40,13 +40,13 @@ class Hdf5Editor:
             return None
         parent, name = split(path)
         with self._calling("read", path):
-            links, stored = self._tree.open(parent).links, encode_text(name)
-            kind = links.get_info(stored).type
+            group, stored = self._tree.open(parent), encode_text(name)
+            kind = group.links.get_info(stored).type
             if kind == h5l.TYPE_SOFT:
-                return Link(text(links.get_val(stored)))
+                return Link(text(group.links.get_val(stored)))
             if kind != h5l.TYPE_EXTERNAL:
                 return USER_DEFINED
-            file, target = links.get_val(stored)
+            file, target = group.links.get_val(stored)
         return Link(text(target), os.fsdecode(file))
 
     def create_link(self, path: str, link: Link) -> None:
@@ -94,6 +94,9 @@ class Hdf5Editor:
             h5o.copy(olds[0], b".", group, name, lcpl=lcpl)
             copies = {old: tree.open(path + each) for old, each in zip(olds, below, strict=True)}
             _attach_copies(copies, home=home)
+            for old, new in copies.items():
+                if has_references(old):
+                    _restore_references(old, new)
 
     def make_scale(self, path: str, name: str) -> None:
         with self._calling("set the scale", path):
@@ -214,3 +217,20 @@ def _attach_copies(copies: dict[ObjectID, ObjectID], *, home: bool) -> None:
         for user, scale, axis in attachments(h5py.Dataset(old)):
             if user == old and (home or scale in arrays):
                 h5ds.attach_scale(new, arrays.get(scale, scale), axis)
+
+
+def _restore_references(old: ObjectID, new: ObjectID) -> None:
+    """Let a copy refer to what its original does. libhdf5 clears references, even in one file."""
+    for name, _ in attribute_names(old, old.get_create_plist()):
+        attribute = h5a.open(old, name)
+        refers = attribute.get_type().detect_class(h5t.REFERENCE)
+        if refers and name not in SCALE_LISTS and attribute.shape is not None:
+            values = np.zeros(attribute.shape, attribute.dtype)
+            memory_type = h5t.py_create(attribute.dtype)
+            attribute.read(values, memory_type)
+            h5a.open(new, name).write(values, memory_type)
+    if isinstance(old, h5d.DatasetID) and old.get_type().detect_class(h5t.REFERENCE):
+        source, target = h5py.Dataset(old), h5py.Dataset(new)
+        if old.get_storage_size():
+            for region in source.iter_chunks() if source.chunks else [...]:
+                target[region] = source[region]

@@ -392,6 +392,7 @@ class _Lookalikes:
 
 def _link_type(group: ObjectID, name: bytes) -> int | None:
     try:
-        return int(h5g.open(group, b".").links.get_info(name).type)
+        opened = h5g.open(group, b".")  # Its `links` do not keep it open.
+        return int(opened.links.get_info(name).type)
     except LIBRARY_ERRORS:
         return None
