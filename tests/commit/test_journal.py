@@ -3,6 +3,7 @@
 import os
 import random
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -41,6 +42,24 @@ def test_a_view_reads_its_own_writes_and_keeps_them_off_committed_bytes(
         assert view.read_at(0, 400) == model
         assert data.read(80) == OLD[:80]
         assert view.failure is None
+
+
+@given(st.lists(st.tuples(st.integers(-60, 4), st.binary(min_size=1, max_size=40), st.booleans())))
+def test_gathered_writes_leave_what_single_ones_do(scratch, steps):
+    model, at = bytearray(OLD[:80]), 80
+    (scratch / "data").write_bytes(model)
+    with open(scratch / "data", "r+b") as data, open(scratch / "journal", "w+b") as journal:
+        view = OverlaidFile(data.fileno(), 80, writable=True)
+        view.begin(journal.fileno())
+        with mock.patch("chunkwright.commit.journal.overlay._RUN_NBYTES", 64), view.gathering():
+            for jump, content, look in steps:
+                at = max(at + jump * (jump % 2), 0)
+                view.write_at(at, content)
+                model = model.ljust(at, b"\0")
+                model[at : (at := at + len(content))] = content
+                assert not look or view.read_at(0, len(model)) == model
+        assert data.read() == OLD[:80] + model[80:]
+        assert view.read_at(0, len(model)) == model
 
 
 def commit(path, changes, nbytes):

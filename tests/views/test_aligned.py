@@ -138,3 +138,32 @@ def test_a_damaged_chunk_is_blamed_on_its_own_file(tmp_path):
                 v.id.write_direct_chunk((1, 0), b"no deflate stream")
     with pytest.raises(CorruptError, match=r"torn\.h5"):
         cw.rechunk(tmp_path / "*.h5", tmp_path / "all.zarr", concat=0, chunks=(4, 5))
+
+
+def large_parts(folder):
+    """Three files whose values are too many to be kept, with one chunk unwritten in each."""
+    values = np.random.default_rng(0).random((3, 8, 4096), "f4")
+    values[:, 5] = 0
+    paths = [str(folder / f"{number}.h5") for number in range(3)]
+    for path, own in zip(paths, values, strict=True):
+        with h5py.File(path, "w") as file:
+            v = file.create_dataset("v", own.shape, "f4", chunks=(1, 4096), compression=1)
+            v[6:], v[:5] = own[6:], own[:5]
+    return paths, values
+
+
+def test_chunks_are_read_without_a_second_opening(tmp_path, monkeypatch):
+    paths, values = large_parts(tmp_path)
+    with contextlib.closing(open_joined(paths, 0)) as joined:
+        access = open_access(joined.backing("/v"))
+        monkeypatch.setattr("chunkwright.views.view.open_tree", None)
+        assert np.array_equal(access.read(...), np.concatenate(values))
+
+
+def test_chunks_are_not_sought_where_they_lay_before_a_change(tmp_path):
+    paths, values = large_parts(tmp_path)
+    with contextlib.closing(open_joined(paths, 0)) as joined:
+        values[1] = values[1, ::-1]
+        with h5py.File(paths[1], "w") as file:
+            file.create_dataset("v", data=values[1], chunks=(1, 4096), compression=1)
+        assert np.array_equal(open_access(joined.backing("/v")).read(...), np.concatenate(values))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 
@@ -82,6 +82,14 @@ class ChunkIndex:
         if self.numbers is None:
             return np.argwhere(present.reshape(self.counts))
         return np.stack(np.unravel_index(self.numbers[present], self.counts), axis=1)
+
+
+@runtime_checkable
+class Indexed(Protocol):
+    """A backing that may have all its chunks in one source."""
+
+    def whole_index(self) -> ChunkIndex | None:
+        """Where all chunks lie, if that is in the file that describes the array."""
 
 
 def are_likely_sizes(sizes: Values, chunk_nbytes: int) -> bool:

@@ -7,6 +7,7 @@ never raise: the first failure is kept, and later writes go to memory.
 import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from chunkwright.commit.journal.journal import Custody
 from chunkwright.commit.journal.record import PAYLOADS_OFFSET, Extent
@@ -15,6 +16,7 @@ from chunkwright.model.types import Buffer
 from chunkwright.system import disk, process
 
 _WRITEBACK_NBYTES = 4 << 20
+_RUN_NBYTES = 512 << 10
 
 
 class Overlay:
@@ -101,6 +103,9 @@ class OverlaidFile:
         self._in_memory = Overlay()
         self._durable = durable
         self._unsent_nbytes = 0
+        self._run: memoryview | None = None
+        """While writes are gathered, room for those that wait."""
+        self._run_start = self._run_stop = -1
         if writable:
             _WRITABLE.add(self)
 
@@ -136,10 +141,39 @@ class OverlaidFile:
     def flush(self) -> None:
         """Only a commit makes anything last."""
 
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Join writes that follow one another in the file. All are made when the block ends."""
+        self._run = memoryview(bytearray(_RUN_NBYTES))
+        try:
+            yield
+        finally:
+            self._end_run()
+            self._run = None
+
     def write(self, data: Buffer) -> None:
-        offset, nbytes = self._position, len(data)
-        if offset + nbytes > self.nbytes:
-            self.nbytes = offset + nbytes
+        offset, stop = self._position, self._position + len(data)
+        if stop > self.nbytes:
+            self.nbytes = stop
+        if (run := self._run) is None:
+            self._write(offset, data)
+            return
+        if offset != self._run_stop or stop - self._run_start > _RUN_NBYTES:
+            self._end_run()
+            if offset < self.committed_nbytes or 2 * len(data) > _RUN_NBYTES:
+                self._write(offset, data)
+                return
+            self._run_start = offset
+        run[offset - self._run_start : stop - self._run_start] = data
+        self._run_stop = stop
+
+    def _end_run(self) -> None:
+        start, stop, self._run_stop = self._run_start, self._run_stop, -1
+        if self._run is not None and stop > start:
+            self._write(start, self._run[: stop - start])
+
+    def _write(self, offset: int, data: Buffer) -> None:
+        nbytes = len(data)
         if not self._diverted:
             try:
                 if offset >= self.committed_nbytes:
@@ -179,6 +213,7 @@ class OverlaidFile:
         self.write(data)
 
     def _fill(self, offset: int, out: memoryview) -> None:
+        self._end_run()
         self._read_data(offset, out)
         if self.overlay:
             for start, nbytes, source in self.overlay.within(offset, offset + len(out)):

@@ -9,6 +9,7 @@ being written has one owner of the truth, so there every chunk comes from libhdf
 import math
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -137,7 +138,7 @@ class Hdf5Chunks(ChunkBacking):
             return self._direct.read(coord)
 
     def store(self, coords: Coords, chunks: Encoded) -> None:
-        with self._file.guard():
+        with self._file.guard(), self._file.gathering() if len(coords) > 1 else nullcontext():
             self._direct.write(coords, chunks)
 
     def stored(self) -> Coords:
@@ -149,11 +150,17 @@ class Hdf5Chunks(ChunkBacking):
             return self._direct.stored()
 
     def stored_count(self) -> int:
-        if self.remote:
+        if self.remote or self._index is not None:
             return len(self.stored())
         # Another program's SWMR writer may have stored chunks past the shape.
         with self._file.guard(), translated("list the chunks of", self.label):
             return min(int(self._dataset.get_num_chunks()), self.layout.grid.count)
+
+    def whole_index(self) -> ChunkIndex | None:
+        if self._source is not self._file.bytes:
+            return None  # A link leads to it, and may come to lead elsewhere.
+        self._list()
+        return self._index
 
     @cached_property
     def _source(self) -> ByteSource | None:

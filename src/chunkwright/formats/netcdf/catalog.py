@@ -32,6 +32,9 @@ SCALES = b"DIMENSION_LIST"
 NON_COORDINATE = "_nc4_non_coord_"
 """The prefix of a variable that has the name of a dimension without being its coordinate."""
 
+_MOST_HELD = 16
+"""An open dataset takes some 80 kB, so any more than these are opened a second time."""
+
 
 @dataclass(eq=False, slots=True)
 class DimensionScale:
@@ -102,11 +105,12 @@ class NetcdfCatalog:
         self._by_group: dict[str, dict[str, DimensionScale]] = defaultdict(dict)
         self._alike: dict[tuple[str, Dimension, bool], list[DimensionScale]] = defaultdict(list)
         self.next_number = 0
-        # An open dataset takes some 80 kB, so each is opened twice rather than all being held.
-        paths, scales = [], {}
+        paths, scales, held = list[str](), {}, {}
         for visit in walk(root, location, skip_damaged=True):
             if isinstance(visit.node, h5d.DatasetID):
                 paths.append(visit.path)
+                if len(held) < _MOST_HELD:
+                    held[visit.path] = visit.node
                 if is_scale(visit.node):
                     scales[visit.path] = _read_scale(visit.node)
         by_address = {}
@@ -117,8 +121,12 @@ class NetcdfCatalog:
                 self.unnumbered.append(by_address[address])
         by_number = {dim.number: dim for dim in self.dims.values()}
         for path in _in_group_order(paths, subgroups_first=True):
-            node = h5d.open(root, encode_text(path))
-            if not (path in scales and is_dimension_only(node)):
+            node = held.pop(path) if path in held else h5d.open(root, encode_text(path))
+            if path in scales and is_dimension_only(node):
+                continue
+            if path in scales and len(shape := node.shape) == 1:
+                self.add_variable(path, shape, [self.dims[path]])
+            else:
                 dims = _numbered_dims(node, by_number) or _attached_dims(node, by_address)
                 self.add_variable(path, node.shape or (), self._completed(path, node, dims))
 

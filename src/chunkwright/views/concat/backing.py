@@ -24,6 +24,7 @@ from chunkwright.model.tree import Tree
 from chunkwright.model.types import Buffer, Coord, Coords, Shape, Values
 from chunkwright.model.units import MiB
 from chunkwright.system import process
+from chunkwright.views.concat.places import Places
 from chunkwright.views.concat.steps import inserted, removed, replaced
 from chunkwright.views.view import release
 
@@ -71,6 +72,7 @@ class Piece(NamedTuple):
     values: Values | None = None
     chunks: Encoded | None = None
     """All values, and all chunks in row-major order, where they are small enough to be kept."""
+    places: Places | None = None
     shift: int = 0
     """What to add to offsets, for the values that earlier parts put before theirs."""
     absent: bool = False
@@ -397,6 +399,8 @@ class JoinedChunks(ChunkBacking):
             rows = (coords @ np.array(row_major_strides(_grid(piece).counts), np.int64)).tolist()
             masks = kept.masks and [kept.masks[row] for row in rows]
             return Encoded([kept.payloads[row] for row in rows], masks)
+        if piece.places is not None and (found := piece.places.fetch(coords)) is not None:
+            return found
         with self._array.pool.borrow(self._array.path, piece) as access:
             backing = cast("ChunkBacking", access.backing)
             backing.expect(coords)

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Self
 
 from chunkwright.cf.coding import TIME_ATTRS, read_coding, spell
 from chunkwright.engine.routes import open_access
@@ -18,6 +18,7 @@ from chunkwright.model.structure import axis_mismatches
 from chunkwright.model.tree import Entry, Link, Tree, split
 from chunkwright.model.units import KiB, MiB
 from chunkwright.views.concat.backing import ChunkFormat, Piece, comparable, slabs
+from chunkwright.views.concat.places import PLACE_NBYTES, Places
 from chunkwright.views.concat.provenance import Provenance
 from chunkwright.views.concat.sorting import CoordinateRange, coordinate_range
 from chunkwright.views.concat.steps import (
@@ -36,7 +37,7 @@ from chunkwright.views.view import in_turn, release
 
 _KEPT_NBYTES = 64 * KiB
 _ALL_KEPT_NBYTES = 24 * MiB
-"""Keeping small arrays saves opening a file again for each. These bound one file, and all."""
+"""Keeping small arrays and chunk indexes saves opening a file again. These bound one, and all."""
 
 _PAYLOAD_NBYTES = 48
 """What Python spends on a kept chunk besides its bytes."""
@@ -70,16 +71,14 @@ class _Form(NamedTuple):
 
 
 class Survey:
-    """What the parts hold between them. Each is released before the next is opened.
+    """What the parts hold between them. There are at most `count` of them.
 
     `dim` is the name or the number of the joined axis, or None if the parts are only merged.
     """
 
-    def __init__(
-        self, parts: Sequence[Tree], dim: str | int | None, options: SourceOptions
-    ) -> None:
+    def __init__(self, count: int, dim: str | int | None, options: SourceOptions) -> None:
         self.dim = dim if dim is None or isinstance(dim, str) else int(dim)
-        self._options, self._parts = options, parts
+        self._options, self._count, self._first_location = options, count, ""
         self._stacks = dim is not None and dim == options.stack
         self.summaries: list[PartSummary] = []
         self.axes: dict[str, int] = {}
@@ -105,11 +104,16 @@ class Survey:
         self._attrs: dict[str, dict[str, str]] = {}
         self._variants: dict[Hashable, Piece] = {}
         self._formats: dict[ChunkFormat | None, ChunkFormat | None] = {}
-        self._room_nbytes = min(_KEPT_NBYTES, _ALL_KEPT_NBYTES // len(parts))
+        self._room_nbytes = min(_KEPT_NBYTES, _ALL_KEPT_NBYTES // count)
+
+    @classmethod
+    def of(cls, parts: Sequence[Tree], dim: str | int | None, options: SourceOptions) -> Self:
+        """Add all parts. Each is released before the next is opened."""
+        survey = cls(len(parts), dim, options)
         for part in in_turn(parts):
-            self._add(part)
+            survey.add(part)
             release(part)
-        self._settle_axes()
+        return survey
 
     @property
     def differing_links(self) -> set[str]:
@@ -120,7 +124,8 @@ class Survey:
             found |= more
         return found
 
-    def _add(self, tree: Tree) -> None:
+    def add(self, tree: Tree) -> None:
+        self._first_location = self._first_location or tree.location
         list(tree.inputs())  # A file is stamped as it is named, which must be before it is read.
         entries = tuple(tree.walk(follow_links=self._options.follow_links))
         nodes = [entry.path for entry in entries if entry.kind in ("group", "array")]
@@ -138,7 +143,7 @@ class Survey:
             if spec := specs.pop(path, None):
                 coding = read_coding(spec.dtype, own, spec.fill_value)
                 extra[path] = Piece(tree, spec.shape, spec.shape[0], coding)
-        if self.dim is not None and (len(self._parts) > 1 or self._options.overlap != "refuse"):
+        if self.dim is not None and (self._count > 1 or self._options.overlap != "refuse"):
             check_pointers(specs, attrs, axes, self.dim, tree.location)
         self._note_structure(specs, attrs, axes, step, tree.location)
         pieces = self._pieces(tree, specs, attrs, axes, step)
@@ -175,7 +180,7 @@ class Survey:
         family = frozenset(nodes)
         if self.dim is None and family in self._families:
             raise OptionError(
-                f"there are {len(self._parts):,} sources, and {self._families[family][0]!r} and "
+                f"there are {self._count:,} sources, and {self._families[family][0]!r} and "
                 f"{tree.location!r} hold the same variables. To join them, name the dimension with "
                 "concat (--concat time), or a new one with stack (--stack member)."
             )
@@ -230,7 +235,7 @@ class Survey:
                 )
             elif self.dim is None and (table.noun == "pack" or group in self._attrs):
                 table.refuse("it cannot be merged with other arrays. Join it with --concat 0.")
-        first = self._parts[0].location
+        first = self._first_location
         if not self.summaries:
             self._tables = joined
         for group in joined.keys() - self._tables.keys():
@@ -312,7 +317,8 @@ class Survey:
             return piece, room  # Whoever reads the array is told why that cannot be done.
         whole, layout = Box.whole(piece.shape), backing.layout
         piece = piece._replace(chunk_nbytes=layout.chunk_nbytes)
-        if not layout.dtype.hasobject and (room := room - _nbytes(piece)) >= 0:
+        if not layout.dtype.hasobject and _nbytes(piece) <= room:
+            room -= _nbytes(piece)
             piece = piece._replace(values=open_access(backing).read_box(whole))
         if isinstance(backing, RegionBacking):
             nbytes = max(layout.chunk_nbytes, backing.buffer_nbytes)
@@ -320,19 +326,21 @@ class Survey:
                 splits_chunks=backing.splits_chunks, remote=backing.remote, chunk_nbytes=nbytes
             )
         elif isinstance(backing, ChunkBacking):
-            format = ChunkFormat.of(backing)
+            format, count = ChunkFormat.of(backing), layout.grid.count
+            nbytes = count * (layout.chunk_nbytes + _PAYLOAD_NBYTES)
+            aligned = piece.step or not piece.length % layout.chunks[axis]
+            if aligned and nbytes <= room and path not in self.coordinates:
+                payloads, masks = backing.fetch(layout.grid.touched(whole))
+                own = [None if each is None else bytes(each) for each in payloads]
+                piece, room = piece._replace(chunks=Encoded(own, masks)), room - nbytes
+            elif (nbytes := count * PLACE_NBYTES) <= room and path not in self.coordinates:
+                piece, room = piece._replace(places=Places.of(backing)), room - nbytes
             piece = piece._replace(
                 format=self._formats.setdefault(format, format),
                 fill=layout.fill.tobytes(),
                 stored_count=backing.stored_count(),
                 remote=backing.remote,
             )
-            nbytes = layout.grid.count * (layout.chunk_nbytes + _PAYLOAD_NBYTES)
-            aligned = piece.step or not piece.length % layout.chunks[axis]
-            if aligned and nbytes <= room and path not in self.coordinates:
-                payloads, masks = backing.fetch(layout.grid.touched(whole))
-                own = [None if each is None else bytes(each) for each in payloads]
-                piece, room = piece._replace(chunks=Encoded(own, masks)), room - nbytes
         else:
             piece = piece._replace(chunk_nbytes=0)  # Any part of it can be read alone.
         return piece, room
@@ -347,7 +355,7 @@ class Survey:
                 if pieces[path].length not in rows:
                     raise DataError(
                         f"cannot join along axis 0: {path!r} has one value for each row in "
-                        f"{self._parts[0].location!r}, but not in {location!r}. Leave it out with "
+                        f"{self._first_location!r}, but not in {location!r}. Leave it out with "
                         "drop (--drop)."
                     )
             return
@@ -358,14 +366,14 @@ class Survey:
                 f"{paths[1]!r} differ in length there. Name the dimensions."
             )
 
-    def _settle_axes(self) -> None:
+    def conclude(self) -> None:
         """A part that has the dimension says which arrays lie along it. Then compare shapes."""
         self.axes = {p: 0 for p in self._stacked if p not in self.fixed} | self.axes
         if self.dim is not None and not self.axes:
             known = dict.fromkeys(name for s in self.specs.values() for name in s.dims if name)
             hint = suggestion(self.dim, known, "dimensions")
             raise OptionError(
-                f"cannot join along {self.dim!r}: no array in {self._parts[0].location!r} has that "
+                f"cannot join along {self.dim!r}: no array in {self._first_location!r} has that "
                 f"dimension, and no scalar has that name. {hint}"
             )
         for path in sorted(self._forms, key=lambda each: not is_index(each, self.specs[each])):

@@ -49,18 +49,25 @@ class ConcatView(View):
     """Trees merged, and joined along a dimension or an axis number unless `dim` is None.
 
     It looks at every part at once, and refuses if they cannot be combined without loss. If `dim`
-    is the `stack` of `options`, each part is one step of that new dimension.
+    is the `stack` of `options`, each part is one step of that new dimension. A `survey` that has
+    seen just these parts spares opening them again.
     """
 
     def __init__(
-        self, parts: Sequence[Tree], dim: str | int | None, options: SourceOptions = _NO_OPTIONS
+        self,
+        parts: Sequence[Tree],
+        dim: str | int | None,
+        options: SourceOptions = _NO_OPTIONS,
+        survey: Survey | None = None,
     ) -> None:
         if not parts:
             raise OptionError("there are no files to join.")
         super().__init__(*parts)
         self._follow_links, self._pool = options.follow_links, PartPool(())
         try:
-            self._join(Survey(self.sources, dim, options), options)
+            survey = survey or Survey.of(self.sources, dim, options)
+            survey.conclude()
+            self._join(survey, options)
             self.release()
         except BaseException:
             self.close()
@@ -68,8 +75,9 @@ class ConcatView(View):
 
     def __getstate__(self) -> dict[str, Any]:
         # What is kept would swell every message to a cluster, and a worker can read it itself.
+        dropped: dict[str, Any] = dict.fromkeys(("values", "chunks", "places"))
         arrays = {
-            path: replace(each, pieces=[p._replace(values=None, chunks=None) for p in each.pieces])
+            path: replace(each, pieces=[piece._replace(**dropped) for piece in each.pieces])
             for path, each in self._arrays.items()
         }
         return vars(self) | {"_arrays": arrays}

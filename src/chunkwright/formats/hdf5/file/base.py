@@ -55,6 +55,10 @@ class Hdf5File(Snapshot, ABC):
         """
         return self._guard
 
+    def gathering(self) -> AbstractContextManager[None]:
+        """Within a guard: let chunks that are stored in a row reach the disk together."""
+        return nullcontext()
+
     @abstractmethod
     def native_reader(self) -> h5py.File:
         """The last commit, read-only and `native`. It lasts as long as the transaction."""

@@ -5,7 +5,7 @@ A commit's writes reach the file in an order that suits readers who know of no j
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import h5py
 from h5py import h5f, h5p
@@ -17,7 +17,7 @@ from chunkwright.errors import DataError, Error, UnsupportedError
 from chunkwright.formats.hdf5.file import superblock
 from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view
 from chunkwright.formats.hdf5.file.superblock import Superblock
-from chunkwright.formats.hdf5.libhdf5.native import open_native
+from chunkwright.formats.hdf5.libhdf5.native import LIBRARY_LOCK, open_native
 from chunkwright.model.messages import file_error
 from chunkwright.model.types import Buffer
 from chunkwright.system import disk
@@ -79,6 +79,11 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
                     "while this process has other handles on it. Close them."
                 )
         return self._native_reader
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        with LIBRARY_LOCK, self._view.gathering():
+            yield
 
     def write_user_block(self, data: Buffer) -> None:
         if len(data) > self._view.signature_offset:
