@@ -1,0 +1,1 @@
+"""Rounding within a stated error, as a view."""
