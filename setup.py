@@ -19,6 +19,7 @@ setup(
     ext_modules=[
         extension("codecs", "_kernel", "_copy.h", "_transpose.h"),
         extension("codecs", "_loops"),
+        extension("codecs", "_round"),
         extension("system", "_reads"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -43,6 +43,18 @@ def configure(parser: argparse.ArgumentParser, *, combining: bool = True) -> Non
     add("--coord-tolerance", type=float, metavar="X", help="how far coordinates may differ")
 
 
+def configure_limits(parser: argparse.ArgumentParser, title: str) -> None:
+    """Add the flags that state an error."""
+    add = parser.add_argument_group(title).add_argument
+    add(
+        "--max-error",
+        action="append",
+        metavar="LIMIT",
+        help="in the variable's units or as a share, such as 0.01, 1%% or t2m=0.01,tp=1%%",
+    )
+    add("--keepbits", action="append", metavar="N", help="of the mantissa, such as 12 or t2m=12")
+
+
 def configure_storage(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how to reach URLs").add_argument
     add("--no-sign-request", action="store_true", help="read public buckets, with no login")
@@ -72,9 +84,10 @@ def storage_options(arguments: argparse.Namespace, written: _Written = ()) -> di
 
 def options(arguments: argparse.Namespace, written: _Written = ()) -> dict[str, Any]:
     """The keywords for `SourceOptions.take` or a public function, of the flags that were given."""
-    from chunkwright.views.options import SourceOptions
+    from chunkwright.views.options import LIMITS, SourceOptions
 
     given = {each.name: getattr(arguments, each.name, None) for each in fields(SourceOptions)}
+    given |= {name: getattr(arguments, name, None) for name in LIMITS}
     given["storage_options"] = storage_options(arguments, written)
     return {keyword: value for keyword, value in given.items() if value is not None}
 

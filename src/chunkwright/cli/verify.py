@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"{source_options.SOURCES}, and last the file or store to compare them with",
     )
     source_options.configure(parser)
+    source_options.configure_limits(parser, "how far values may differ")
     parser.add_argument(
         "--memory",
         metavar="SIZE",

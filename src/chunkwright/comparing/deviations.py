@@ -1,19 +1,26 @@
 """By how much two arrays of numbers differ, and whether that is within a limit."""
 
 import math
+import sys
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from chunkwright.cf.coding import read_coding
-from chunkwright.cf.quantization import Validity
+from chunkwright.cf.quantization import RECORD_ATTRS, Validity, is_container
+from chunkwright.errors import Error
+from chunkwright.formats.convert.cf_tree import cf_view
+from chunkwright.model.findings import Difference, ValuesToCompare
 from chunkwright.model.spec import ArraySpec
+from chunkwright.model.tree import Tree
 from chunkwright.model.types import Values
 from chunkwright.model.units import format_count
-from chunkwright.views.rounding.accuracy import Limit
+from chunkwright.views.rounding.accuracy import Accuracy, Limit
+from chunkwright.views.rounding.choice import Candidates, readable_attrs
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +36,11 @@ class Deviation:
     limit: str | None
     within: bool
     """Whether every cell keeps to the limit."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON has no infinity, so a difference that no double holds is given as the largest."""
+        sizes = {name: min(getattr(self, name), sys.float_info.max) for name in ("largest", "rms")}
+        return asdict(self) | sizes
 
     def __str__(self) -> str:
         verdict = f", {'within' if self.within else 'beyond'} {self.limit}" if self.limit else ""
@@ -49,13 +61,24 @@ class Gauge:
         self._turn = threading.Lock()
         self._largest, self._norm, self._count = 0.0, 0.0, 0
 
-    def excess(self, ours: Values, theirs: Values, differs: Values, times: int = 1) -> Values:
+    @classmethod
+    def of(cls, tree: Tree, pair: ValuesToCompare, limit: Limit | None) -> Self | None:
+        """A gauge for an array of the first tree, or None unless both hold plain numbers."""
+        view = cf_view(tree)
+        with suppress(Error):
+            sides = pair.first, pair.second
+            dtypes = [(s.typed() if s.typed else s.backing).layout.dtype for s in sides]
+            if all(dtype.kind in "iuf" and dtype.itemsize <= 8 for dtype in dtypes):
+                return cls(view.spec(pair.path), readable_attrs(view, pair.path), limit)
+        return None
+
+    def excess(self, ours: Values, theirs: Values, differs: Values, *, times: int) -> Values:
         """Measure cells that stand `times` over. Return which that differ are beyond the limit.
 
         What is no data, such as a fill or NaN, has no limit: it must be the same in both.
         """
         with np.errstate(all="ignore"):
-            ours, theirs = ours.ravel(), theirs.ravel().astype(ours.dtype, copy=False)
+            ours, theirs = ours.ravel(), theirs.ravel()
             data = self._is_data(ours) & self._is_data(theirs)
             sizes = np.where(data, self._distances(ours, theirs), 0)
             largest = float(sizes.max(initial=0))
@@ -90,3 +113,26 @@ class Gauge:
         x, y = (each.astype(coding.stored).view(coding.held) for each in (ours, theirs))
         # No double holds every integer, but an unsigned one holds every distance.
         return (np.maximum(x, y) - np.minimum(x, y)).view(f"u{x.itemsize}") * self._scale
+
+
+class Tolerance:
+    """What may differ between a tree and its rounded copy."""
+
+    def __init__(self, tree: Tree, copy: Tree, accuracy: Accuracy, *, follow_links: bool) -> None:
+        self._tree, self._copy = tree, copy
+        chosen = Candidates(tree, follow_links=follow_links).limits(accuracy)
+        self._limits = {tree.identity(path): limit for path, (limit, _) in chosen.items()}
+
+    def limit(self, path: str) -> Limit | None:
+        is_array = self._tree.kind(path) == "array"
+        return self._limits.get(self._tree.identity(path)) if is_array else None
+
+    def ignored(self, path: str) -> Collection[str]:
+        """The attributes of an object that may differ: those that record its rounding."""
+        return RECORD_ATTRS if self.limit(path) else ()
+
+    def excuses(self, difference: Difference) -> bool:
+        """Whether it is only that the copy has CF's description of its rounding."""
+        path = difference.path
+        added = self._tree.kind(path) is None and self._copy.kind(path) == "array"
+        return difference.kind == "structure" and added and is_container(self._copy.attrs(path))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from shutil import disk_usage
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -24,14 +24,20 @@ from chunkwright.errors import BudgetError, CorruptError
 from chunkwright.formats.comparison.bits import show_value, unequal
 from chunkwright.model.backing import RegionBacking
 from chunkwright.model.findings import Difference, Readable, ValuesToCheck, ValuesToCompare, both
-from chunkwright.model.grid import Box, without
+from chunkwright.model.grid import Box, Grid, slab, without
 from chunkwright.model.types import Cell, Coords, Values
 from chunkwright.model.units import KiB, MiB, format_size
 from chunkwright.planning.footprint import batch_count
 from chunkwright.planning.strategy import Strategy, choose_strategy
 from chunkwright.storage.locations import is_remote
 
+if TYPE_CHECKING:
+    from chunkwright.comparing.deviations import Gauge
+
 _PIECE_NBYTES = MiB
+_GAUGED_CELLS = 2**15
+"""Measuring makes several copies in doubles, so it takes this many values at a time."""
+
 _SMALL_NBYTES = 256 * KiB
 _COPIES_OF_A_CHUNK = 3
 """As it is stored, between two filters, and decoded."""
@@ -46,12 +52,37 @@ class Budget(NamedTuple):
     scratch: str
 
 
-def compare_values(
+class _UnequalError(Exception):
+    """Ends a comparison at the first difference that it meets."""
+
+
+def equal_nbytes(
     pair: ValuesToCompare, workers: Workers, budget: Budget, advance: Advance
+) -> int | None:
+    """The bytes that were compared if two arrays are equal, or None as soon as they prove not."""
+    with suppress(_UnequalError):
+        return compare_values(pair, workers, budget, advance, halts=True)[1]
+    return None
+
+
+def compare_values(
+    pair: ValuesToCompare,
+    workers: Workers,
+    budget: Budget,
+    advance: Advance,
+    gauge: "Gauge | None" = None,
+    *,
+    halts: bool = False,
 ) -> tuple[list[Difference], int]:
-    """Find the first cell that differs, if any does. Also count the bytes that were compared."""
+    """Find the first cell that differs, if any does. Also count the bytes that were compared.
+
+    A `gauge` measures the differences of numbers, and lets those pass that are within its limit.
+    """
+    if gauge is not None:
+        sides = (s._replace(backing=s.typed()) if s.typed else s for s in (pair.first, pair.second))
+        pair = ValuesToCompare(pair.path, next(sides), next(sides))
     first, second = (open_access(side.backing, workers) for side in (pair.first, pair.second))
-    judge = _Judge(first, second, workers, pair.significant)
+    judge = _Judge(first, second, workers, pair.significant, gauge, halts=halts)
     if first.layout.nbytes and max(first.layout.chunk_nbytes, second.layout.chunk_nbytes) > MiB:
         # Refuse before a chunk is read: for a small array too, and to check a listing of chunks.
         _strategy(Transfer(first, judge, blank=False), budget, 1, stored=1)
@@ -108,9 +139,17 @@ class _Judge(Access):
     """Stands in for the second array as the target of a copy, and compares what it is given."""
 
     def __init__(
-        self, first: Access, second: Access, workers: Workers, significant: Values | None
+        self,
+        first: Access,
+        second: Access,
+        workers: Workers,
+        significant: Values | None,
+        gauge: "Gauge | None",
+        *,
+        halts: bool,
     ) -> None:
         super().__init__(second.backing, workers)
+        self._gauge, self._halts = gauge, halts
         self.layout = replace(second.layout, dtype=first.layout.dtype, fill=first.layout.fill)
         self._second, self._significant = second, significant
         self._piece_cells = _PIECE_NBYTES // item_nbytes(second.layout.dtype)
@@ -144,7 +183,7 @@ class _Judge(Access):
         boxes = map(self.grid.box, without(stored, done))
         self._compare((box, np.broadcast_to(self.layout.fill, box.shape)) for box in boxes)
         blank_count = size - self.compared
-        if blank_count and unequal(self.layout.fill, self._second.layout.fill, self._significant):
+        if blank_count and self._differs(self.layout.fill, self._second.layout.fill, blank_count):
             seen = set(map(tuple, done.tolist() + stored.tolist()))
             coords = (np.unravel_index(at, self.grid.counts) for at in itertools.count())
             blank = next(coord for coord in coords if coord not in seen)
@@ -156,7 +195,7 @@ class _Judge(Access):
 
     def _compare_one(self, piece: tuple[Box, Values]) -> None:
         box, values = piece
-        differs = unequal(values, self._second.read_box(box), self._significant)
+        differs = self._differs(values, self._second.read_box(box))
         with self._turn:
             self.compared += box.size
         if differs.any():
@@ -164,7 +203,17 @@ class _Judge(Access):
             index = tuple(a + int(i) for a, i in zip(box.start, at, strict=True))
             self._record(index, int(np.count_nonzero(differs)))
 
+    def _differs(self, ours: Values, theirs: Values, times: int = 1) -> Values:
+        differs = unequal(ours, theirs, self._significant)
+        if self._gauge is not None:
+            for part in Grid(differs.shape, slab(differs.shape, _GAUGED_CELLS)).pieces():
+                cells = (part.of(np.asarray(each)) for each in (ours, theirs, differs))
+                part.of(differs)[...] = self._gauge.excess(*cells, times=times)
+        return differs
+
     def _record(self, index: Cell, count: int) -> None:
+        if self._halts:
+            raise _UnequalError
         with self._turn:
             self.count += count
             self.first = index if self.first is None else min(self.first, index)

@@ -3,13 +3,13 @@
 import os
 import tempfile
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chunkwright.comparing.dimensions import check_lengths
-from chunkwright.comparing.values import Budget, check_values, compare_values
+from chunkwright.comparing.values import Budget, check_values, compare_values, equal_nbytes
 from chunkwright.engine.progress import Progress
 from chunkwright.engine.transfer import Advance
 from chunkwright.engine.workers import Workers
@@ -31,6 +31,9 @@ from chunkwright.system.resources import default_budget, resident_nbytes
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.sources import find_sources, source_tree
 
+if TYPE_CHECKING:
+    from chunkwright.comparing.deviations import Deviation, Tolerance
+
 _SHOWN_FINDINGS = 50
 
 _Path: TypeAlias = str | os.PathLike[str]
@@ -48,6 +51,8 @@ class Verification:
     """How many arrays had their values read."""
     nbytes: int
     """The size of those values, once decoded."""
+    deviations: tuple["Deviation", ...] = ()
+    """The largest and the RMS difference of each array whose numbers differ, however little."""
 
     def __bool__(self) -> bool:
         return not self.differences
@@ -58,6 +63,9 @@ class Verification:
         lines = [self._verdict(), *(f"  {each}" for each in shown)]
         if hidden := len(self.differences) - len(shown):
             lines.append(f"  and {hidden} more, which --json or to_dict() lists")
+        lines += [f"  {each}" for each in self.deviations[:_SHOWN_FINDINGS]]
+        if (hidden := len(self.deviations) - _SHOWN_FINDINGS) > 0:
+            lines.append(f"  and {hidden} more arrays, which --json or to_dict() lists")
         lines += [f"note: {path} {message}" for path, message in self.notes]
         return "\n".join(map(printable, lines))
 
@@ -68,6 +76,7 @@ class Verification:
             "arrays": self.array_count,
             "nbytes": self.nbytes,
             "differences": [_as_json(each) for each in self.differences],
+            "deviations": [each.to_dict() for each in self.deviations],
             "notes": [note._asdict() for note in self.notes],
         }
 
@@ -75,7 +84,8 @@ class Verification:
         names, count = " and ".join(map(repr, self.files)), len(self.differences)
         read = f"{format_count(self.array_count, 'array')}, {format_size(self.nbytes)} of values"
         if len(self.files) > 1:
-            return f"{names} differ:" if count else f"{names} are equal: {read}."
+            agree = "agree within the limits" if self.deviations else "are equal"
+            return f"{names} differ:" if count else f"{names} {agree}: {read}."
         if count:
             return f"{names} is damaged in {format_count(count, 'place')}:"
         return f"{names} is intact: {read}."
@@ -99,7 +109,9 @@ def verify(
     """Compare the contents of two files or stores, however each is chunked and compressed.
 
     The report is true if they are equal. Otherwise it names each difference, and for an array
-    the first index at which the values differ. Values are compared by their bits.
+    the first index at which the values differ, and the largest and the RMS difference. Values are
+    compared by their bits, but for the arrays to which `max_error=` or `keepbits=` gives a limit, as
+    it would in `rechunk`.
 
     `a` may be any sources of `combine`, with its options, such as `concat=` and `sel=`. What
     they make together is compared with `b`.
@@ -129,6 +141,8 @@ def verify_sources(
     whole_process: bool = False,
 ) -> Verification:
     """Open and verify. With `whole_process`, `memory` also counts what the process holds."""
+    if options.accuracy is not None and copy is None:
+        raise OptionError("max_error and keepbits are for two files. Name the copy as well.")
     sources = find_sources(source, options)
     folder = (
         tempfile.gettempdir() if scratch is None else location_of(scratch, options.storage_options)
@@ -142,51 +156,88 @@ def verify_sources(
                     "then the one copy to compare them with."
                 )
             trees.append(stack.enter_context(closing(source_tree(copies, options.as_is))))
-        tree = source_tree(sources, options, trees[0].format if trees else None)
+        tree = source_tree(sources, options.exact, trees[0].format if trees else None)
         trees.insert(0, stack.enter_context(closing(tree)))
         held = resident_nbytes() if whole_process else 0
         nbytes = held + default_budget() if memory is None else parse_size(memory, option="memory")
-        return compare_trees(trees, Workers(threads), Budget(nbytes, held, folder), progress)
+        return compare_trees(
+            trees, Workers(threads), Budget(nbytes, held, folder), progress, options
+        )
 
 
 def compare_trees(
-    trees: list[Tree], workers: Workers, budget: Budget, progress: bool
+    trees: list[Tree], workers: Workers, budget: Budget, progress: bool, options: SourceOptions
 ) -> Verification:
-    """Do `verify` for one open tree or two."""
+    """Do `verify` for one open tree or two, within the limits of the options if they have any."""
+    tolerance, findings = None, chain(check_structure(trees[0]), check_lengths(trees[0]))
+    if options.accuracy is not None:
+        from chunkwright.comparing.deviations import Tolerance
+
+        tolerance = Tolerance(
+            trees[0], trees[1], options.accuracy, follow_links=options.follow_links
+        )
+        findings = chain(compare_structure(trees[0], trees[1], tolerance.ignored))
+    elif len(trees) > 1:
+        findings = chain(compare_structure(trees[0], trees[1]))
+    reader = _Reader(trees[0], tolerance, workers, budget)
     differences: list[Difference] = []
     notes, sizes = [], []
     weights = _weights(trees[0]) if progress else {}
-    checks = chain(check_structure(trees[0]), check_lengths(trees[0]))
     with Progress(sum(weights.values()), progress) as bar:
-        for item in compare_structure(*trees) if len(trees) > 1 else checks:
+        for item in findings:
             if isinstance(item, Difference):
-                differences.append(item)
+                differences += [] if tolerance and tolerance.excuses(item) else [item]
             elif isinstance(item, Note):
                 notes.append(item)
             elif isinstance(item, EqualValues):
                 sizes.append(item.nbytes)
             else:
                 advance = partial(_advance, bar, weights.get(item.path, 0))
-                found, read_nbytes = _read(item, workers, budget, advance)
+                found, read_nbytes = reader.read(item, advance)
                 differences += found
                 sizes.append(read_nbytes)
     locations = tuple(tree.location for tree in trees)
-    return Verification(locations, tuple(differences), tuple(notes), len(sizes), sum(sizes))
+    figures = len(sizes), sum(sizes), tuple(reader.deviations)
+    return Verification(locations, tuple(differences), tuple(notes), *figures)
 
 
 def _advance(bar: Progress, weight: int, fraction: float) -> None:
     bar.advance(round(fraction * weight))
 
 
-def _read(
-    item: ValuesToCompare | ValuesToCheck, workers: Workers, budget: Budget, advance: Advance
-) -> tuple[list[Difference], int]:
-    try:
-        if isinstance(item, ValuesToCompare):
-            return compare_values(item, workers, budget, advance)
-        return check_values(item, workers, budget, advance)
-    except CorruptError as error:
-        return [damage(item.path, error)], 0
+@dataclass
+class _Reader:
+    """Reads the values of arrays, and measures those that differ."""
+
+    tree: Tree
+    tolerance: "Tolerance | None"
+    workers: Workers
+    budget: Budget
+    deviations: list["Deviation"] = field(default_factory=list)
+
+    def read(
+        self, item: ValuesToCompare | ValuesToCheck, advance: Advance
+    ) -> tuple[list[Difference], int]:
+        try:
+            if isinstance(item, ValuesToCompare):
+                return self._compare(item, advance)
+            return check_values(item, self.workers, self.budget, advance)
+        except CorruptError as error:
+            return [damage(item.path, error)], 0
+
+    def _compare(self, pair: ValuesToCompare, advance: Advance) -> tuple[list[Difference], int]:
+        path, means = pair.path, (self.workers, self.budget, advance)
+        limit = self.tolerance.limit(path) if self.tolerance else None
+        # Measuring slows the reading of equal arrays, so it waits until one proves not to be.
+        if limit is None and (nbytes := equal_nbytes(pair, *means)) is not None:
+            return [], nbytes
+        from chunkwright.comparing.deviations import Gauge
+
+        gauge = Gauge.of(self.tree, pair, limit)
+        found, nbytes = compare_values(pair, *means, gauge)
+        if gauge and (deviation := gauge.deviation(path, within=not found)):
+            self.deviations.append(deviation)
+        return found, nbytes
 
 
 def _weights(tree: Tree) -> dict[str, int]:

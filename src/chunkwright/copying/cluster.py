@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from chunkwright.copying.plan import Resources
@@ -20,6 +21,7 @@ from chunkwright.copying.request import CopyRequest
 from chunkwright.copying.tasks import (
     Assignment,
     Outbox,
+    Receipt,
     SourceRecipe,
     halt,
     move_block,
@@ -109,10 +111,11 @@ class Cluster:
         advance: Advance,
         *,
         returned: bool,
-    ) -> None:
+    ) -> float:
         """Move one array, whose source each worker opens in `origin` with `opener`.
 
         With `returned`, workers send back their encoded chunks, and this process stores them.
+        Return the most by which a value was rounded as it was read.
         """
         recipe = SourceRecipe(origin, opener, transfer.source.layout)
         target, writer = transfer.target.backing, None
@@ -123,19 +126,22 @@ class Cluster:
         count, blocks = transfer.blocks(strategy.block)
         with self._scratch(strategy, transfer.source.layout.dtype.itemsize) as scratch:
             assignment = Assignment(recipe, target, strategy, scratch, transfer.target.omits_fill)
-            share = 1.0
+            share, error = 1.0, 0.0
+
+            def receive(done: float, receipt: Receipt) -> None:
+                nonlocal error
+                error = max(error, receipt.max_error)
+                for coords, encoded in receipt.parcels:
+                    assert writer is not None
+                    writer.store(coords, encoded)
+                advance(done)
+
             if strategy.read_block is not None:
                 incoming, share = Grid(transfer.shape, strategy.read_block), 0.6
                 step = (1 - share) / incoming.count
-                self._each(spill_block, assignment, incoming.pieces(), lambda _: advance(step))
-
-            def receive(parcels: Any) -> None:
-                for coords, encoded in parcels:
-                    assert writer is not None
-                    writer.store(coords, encoded)
-                advance(share / count)
-
-            self._each(move_block, assignment, blocks, receive)
+                self._each(spill_block, assignment, incoming.pieces(), partial(receive, step))
+            self._each(move_block, assignment, blocks, partial(receive, share / max(count, 1)))
+        return error
 
     def _each(
         self,

@@ -12,7 +12,8 @@ from chunkwright.engine.transfer import Transfer, fills_agree
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import FileError
 from chunkwright.formats.writers import has_remote_store
-from chunkwright.model.backing import Backing, FlatBacking
+from chunkwright.model.amending import original_of
+from chunkwright.model.backing import Backing, FlatBacking, rounding_error
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.copying import Arrivals, CopyWriter
 from chunkwright.model.findings import Aspect
@@ -50,6 +51,8 @@ class Execution:
         self._workers = Workers(plan.local.threads)
         self._progress = Progress(plan.nbytes, request.progress)
         self._unmoved = set(plan.arrays)
+        self.errors: dict[str, float | None] = {}
+        """The most by which each array was rounded. None if an earlier run wrote some of it."""
         self._resumption: Resumption | None = None
         self._replaced = Stamps()
         """The remote store that the copy is to replace, if there is one."""
@@ -86,7 +89,7 @@ class Execution:
         return Arrivals(count, array.in_order)
 
     def move(self, path: str, source: Backing, target: Backing) -> None:
-        array, transfer = self._plan.arrays[path], self._transfer(source, target)
+        array, transfer = self._plan.arrays[path], self._transfer(path, source, target)
         if transfer.idle:
             return
         _require_as_planned(array, transfer)
@@ -99,9 +102,13 @@ class Execution:
             assert self._cluster is not None
             opener = self._writer.opener(path)
             origin, returned = self._source.origin, array.problem.returned
-            self._cluster.run(origin, opener, transfer, array.strategy, advance, returned=returned)
+            error = self._cluster.run(
+                origin, opener, transfer, array.strategy, advance, returned=returned
+            )
         else:
             transfer.run(array.strategy, self._plan.local.scratch, advance)
+            error = rounding_error(source)
+        self.errors.setdefault(path, error)
 
     def done(self, path: str) -> None:
         if path in self._unmoved:
@@ -114,10 +121,12 @@ class Execution:
             require_as_found(self._replaced)
             check_precondition()
 
-    def _transfer(self, source: Backing, target: Backing) -> Transfer:
+    def _transfer(self, path: str, source: Backing, target: Backing) -> Transfer:
         assert not isinstance(target, FlatBacking)
         reading, writing = (open_access(end, self._workers) for end in (source, target))
         finished = self._resumption.finished(writing) if self._resumption else None
+        if finished is not None and len(finished):
+            self.errors[path] = None
         # A chunk that a power cut has torn must be replaced, even by fill.
         if finished is None or len(finished) == target.stored_count():
             writing.omit_fill()
@@ -133,9 +142,13 @@ class Execution:
         from chunkwright.comparing.verify import compare_trees
 
         self._progress.close()  # The comparison has a bar of its own.
-        local, trees = self._plan.local, [self._source.tree, copy]
+        local, options, tree = self._plan.local, self._request.source_options, self._source.tree
+        # A rounded copy is held to its limits, against the values as they were.
+        trees = [original_of(tree) if options.accuracy else tree, copy]
         budget = Budget(local.memory_nbytes, local.held_nbytes, local.scratch or gettempdir())
-        verification = compare_trees(trees, Workers(local.threads), budget, self._request.progress)
+        verification = compare_trees(
+            trees, Workers(local.threads), budget, self._request.progress, options
+        )
         if any(each.kind != self._changing for each in verification.differences):
             raise FileError(
                 f"the copy differs from its source, so it was not published.\n{verification}"

@@ -30,6 +30,10 @@ class ArrayReport:
     tasks: int
     memory_nbytes: int
     scratch_nbytes: int
+    rounding: str | None = None
+    """What it is rounded to, such as "12 bits" or "steps of 0.015625"."""
+    max_error: float | None = None
+    """The most by which rounding changed a value. None in a dry run, or if it was resumed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +81,17 @@ class RechunkReport:
         lines = table_lines(rows) if self.arrays else []
         if more := len(self.arrays) - len(largest):
             lines.append(f"and {more:,} smaller arrays")
+        if rounded := [array for array in by_size if array.rounding]:
+            lines += ["", *self._rounding_lines(rounded)]
         return "\n".join([*lines, "", *self._summary()] if lines else self._summary())
+
+    def _rounding_lines(self, arrays: list[ArrayReport]) -> list[str]:
+        rows = [["array", "rounded to", "largest error"]]
+        for array in arrays[:_MOST_ROWS]:
+            error = "not measured: resumed" if array.max_error is None else f"{array.max_error:.4g}"
+            rows.append([array.name, str(array.rounding), error])
+        more = [f"and {len(arrays) - _MOST_ROWS:,} smaller arrays"] * (len(arrays) > _MOST_ROWS)
+        return table_lines([row[: 2 if self.seconds is None else 3] for row in rows]) + more
 
     def _summary(self) -> list[str]:
         what = f"{self.target} ({self.format}, {format_size(self.nbytes)} of values)"

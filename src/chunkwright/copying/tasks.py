@@ -7,13 +7,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Block, Mover
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import FileError
 from chunkwright.formats.opening import open_tree
-from chunkwright.model.backing import Backing, ChunkBacking, Encoded, Layout
+from chunkwright.model.backing import Backing, ChunkBacking, Encoded, Layout, rounding_error
 from chunkwright.model.grid import Box
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.tree import Tree
@@ -93,6 +94,13 @@ class Assignment:
     name: str = field(default_factory=lambda: os.urandom(8).hex())
 
 
+class Receipt(NamedTuple):
+    """What a task sends back."""
+
+    parcels: list[Parcel]
+    max_error: float
+
+
 async def halt(name: str) -> None:
     """Return once no task of this assignment writes on this worker, or ever will again."""
     _halted.add(name)
@@ -100,26 +108,28 @@ async def halt(name: str) -> None:
         await asyncio.sleep(0.02)
 
 
-def spill_block(assignment: bytes, box: Box) -> None:
+def spill_block(assignment: bytes, box: Box) -> Receipt:
     """Read one block of the source into the scratch file: a task of the first of two passes."""
-    with _working(pickle.loads(assignment)) as (mover, file):
+    with _working(pickle.loads(assignment)) as (mover, file, source):
         assert file is not None
         mover.spill(box, file)
         if isinstance(file, ScratchFile):
             # Workers on other machines read it next, and this one may die before it writes back.
             disk.sync(file.fileno())
+    return Receipt([], rounding_error(source))
 
 
-def move_block(assignment: bytes, block: Block) -> list[Parcel]:
+def move_block(assignment: bytes, block: Block) -> Receipt:
     """Write one block of the target, or return its chunks if only the caller may store them."""
     work: Assignment = pickle.loads(assignment)
-    with _working(work) as (mover, file):
+    with _working(work) as (mover, file, source):
         mover.move(block, file)
-    return work.target.parcels if isinstance(work.target, Outbox) else []
+    parcels = work.target.parcels if isinstance(work.target, Outbox) else []
+    return Receipt(parcels, rounding_error(source))
 
 
 @contextmanager
-def _working(work: Assignment) -> Iterator[tuple[Mover, Scratch | None]]:
+def _working(work: Assignment) -> Iterator[tuple[Mover, Scratch | None, Backing]]:
     workers = Workers(work.strategy.threads)
     with _one_at_a_time, ExitStack() as stack:
         _at_work.add(work.name)
@@ -133,4 +143,4 @@ def _working(work: Assignment) -> Iterator[tuple[Mover, Scratch | None]]:
         target = open_access(work.target, workers)
         if work.omits_fill:
             target.omit_fill()
-        yield Mover(open_access(source, workers), target, work.strategy), file
+        yield Mover(open_access(source, workers), target, work.strategy), file, source

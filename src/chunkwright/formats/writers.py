@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, cast
 
 from chunkwright.formats.suffixes import has_netcdf_suffix
+from chunkwright.model.amending import amendment_of, original_of
 from chunkwright.model.copying import CopyWriter
 from chunkwright.model.messages import warn
 from chunkwright.model.spec import Format, Relayout
@@ -23,7 +24,7 @@ def copy_format(source: Tree, named: Format, *, chosen: bool) -> Format:
         return named
     from chunkwright.formats.convert.extras import needs_its_format
 
-    if needs_its_format(source):
+    if needs_its_format(original_of(source)):
         return "zarr2"
     for path in source.array_paths():
         if source.describe(path).route == "unreadable":
@@ -43,7 +44,7 @@ def is_cloned(source: Tree, format: Format) -> bool:
     from chunkwright.formats.hdf5.tree import Hdf5Based
 
     plain_to_netcdf = (source.format, format) == ("hdf5", "netcdf4")
-    return isinstance(source, Hdf5Based) and (
+    return isinstance(original_of(source), Hdf5Based) and (
         not plain_to_netcdf or has_netcdf_suffix(source.location)
     )
 
@@ -69,10 +70,9 @@ def writer_for(
     from chunkwright.formats.hdf5.clone.writer import Clone
     from chunkwright.formats.netcdf.data_model import FilterCheck
 
-    original = cast("Hdf5Based", source)
-    writer = Clone(
-        original, target, relayouts, follow_links=follow_links, consolidated=consolidated
-    )
+    original = cast("Hdf5Based", original_of(source))
+    options = {"follow_links": follow_links, "consolidated": consolidated}
+    writer = Clone(original, target, relayouts, amendment_of(source), **options)
     if format == "netcdf4" or has_netcdf_suffix(target):
         check = FilterCheck(f"the copy of {source.location!r}")
         for path, (_, new) in writer.specs.items():

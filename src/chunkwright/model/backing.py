@@ -191,6 +191,8 @@ class RegionBacking(ABC):
     """The size of the chunks that a read decodes, if those are larger than the layout's."""
     offsets: Shape = ()
     """For each axis, how far into a stored chunk the array starts. Empty if it starts at one."""
+    max_error: float = 0.0
+    """The most by which the reads so far have rounded a value."""
 
     @property
     def implies_fill(self) -> bool:
@@ -221,3 +223,8 @@ class RegionBacking(ABC):
 
 
 Backing: TypeAlias = ChunkBacking | FlatBacking | RegionBacking
+
+
+def rounding_error(backing: Backing) -> float:
+    """The most by which the reads so far have changed a value."""
+    return backing.max_error if isinstance(backing, RegionBacking) else 0.0

@@ -44,6 +44,8 @@ class Readable(NamedTuple):
     backing: Backing
     show: Callable[[Cell], str] | None = None
     """One value in words, where the backing gives only its bytes or a digest."""
+    typed: Callable[[], Backing] | None = None
+    """The values in their own type, in that same case."""
 
 
 class ValuesToCompare(NamedTuple):

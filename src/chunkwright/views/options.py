@@ -4,11 +4,17 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
-from typing import Any, Literal, Self, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, get_args
 
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.model.messages import suggestion
 from chunkwright.storage.locations import StorageOptions
+
+if TYPE_CHECKING:
+    from chunkwright.views.rounding.accuracy import Accuracy
+
+LIMITS = ("max_error", "keepbits")
+"""The keywords that make an `accuracy`."""
 
 Overlap: TypeAlias = Literal["refuse", "first", "last", "keep"]
 Varying: TypeAlias = Literal["refuse", "first", "repeat"]
@@ -16,7 +22,7 @@ Varying: TypeAlias = Literal["refuse", "first", "repeat"]
 
 @dataclass(frozen=True, slots=True)
 class SourceOptions:
-    """The options that every job takes with its sources. Each field is a keyword of those jobs."""
+    """The options that every job takes with its sources. All but the last are its keywords."""
 
     variables: tuple[str, ...] | None = None
     drop: tuple[str, ...] = ()
@@ -30,6 +36,7 @@ class SourceOptions:
     coord_tolerance: float = 0.0
     follow_links: bool = False
     storage_options: StorageOptions | None = field(default=None, repr=False)
+    accuracy: "Accuracy | None" = None
 
     def __post_init__(self) -> None:
         for name, choices in (("overlap", get_args(Overlap)), ("varying", get_args(Varying))):
@@ -48,7 +55,7 @@ class SourceOptions:
     @classmethod
     def take(cls, *keywords: dict[str, Any]) -> Self:
         """Remove the source options from a job's keywords, and parse them. None is the default."""
-        names = [each.name for each in fields(cls)]
+        names = [*(each.name for each in fields(cls)), *LIMITS]
         given = {name: each.pop(name) for each in keywords for name in names if name in each}
         given = {name: value for name, value in given.items() if value is not None}
         for name in given.keys() & {"variables", "drop"}:
@@ -58,6 +65,10 @@ class SourceOptions:
 
             given["sel"] = parse_sel(given.get("sel", {}))
             given["isel"] = parse_isel(given.get("isel", {}))
+        if given.keys() & {*LIMITS}:
+            from chunkwright.views.rounding.accuracy import Accuracy
+
+            given["accuracy"] = Accuracy.parse(*(given.pop(name, None) for name in LIMITS))
         return cls(**given)
 
     @classmethod
@@ -65,16 +76,21 @@ class SourceOptions:
         """Parse the keywords that a job does not know itself, which must all be source options."""
         options = cls.take(others := dict(keywords))
         for name in others:
-            hint = suggestion(name, (each.name for each in fields(cls)), "options of sources")
+            known = [*(each.name for each in fields(cls)[:-1]), *LIMITS]
+            hint = suggestion(name, known, "options of sources")
             raise WrongTypeError(f"{job} has no option {name!r}. {hint}")
         return options
 
     @property
     def as_is(self) -> Self:
-        """The same, for a file that is to be opened with nothing selected or combined."""
-        return replace(
-            self, variables=None, drop=(), sel={}, isel={}, concat=None, stack=None, labels=None
-        )
+        """The same, for a file that is to be opened with nothing selected, combined or rounded."""
+        whole = replace(self.exact, variables=None, drop=(), sel={}, isel={})
+        return replace(whole, concat=None, stack=None, labels=None)
+
+    @property
+    def exact(self) -> Self:
+        """The same, with nothing rounded."""
+        return replace(self, accuracy=None)
 
     @property
     def selects(self) -> bool:

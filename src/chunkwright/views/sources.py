@@ -185,7 +185,7 @@ def open_source(
     """
     inputs = _stamped([each for each in sources if isinstance(each, str)])
     origin: str | Tree
-    if is_plain(sources, options):
+    if is_plain(sources, options.exact):
         (location,) = locations_of(sources)
         tree, origin = open_tree(location), absolute(location)
         if options.follow_links and target_format:
@@ -193,6 +193,8 @@ def open_source(
 
             if (view := conversion_source(tree, target_format)) is not tree:
                 tree = origin = view
+        if options.accuracy is not None:
+            tree = origin = _rounded(tree, origin, options, target_format)
     else:
         from chunkwright.views.view import FileView
 
@@ -218,13 +220,13 @@ def source_tree(
 def is_plain(sources: Sequence[Source], options: SourceOptions) -> bool:
     """Whether the sources are one file or store, to be taken as it is."""
     single = len(sources) == 1 and isinstance(sources[0], str)
-    return single and not (options.joins or options.selects)
+    return single and not (options.joins or options.selects or options.accuracy)
 
 
 def view_of(
     parts: Sequence[Tree], options: SourceOptions, target_format: Format | None = None
 ) -> Tree:
-    """Select from views that open on demand, and combine them. A failure closes them all."""
+    """Select from views that open on demand, combine them, and round. A failure closes all."""
     combine = partial(_combined, options=options, target_format=target_format)
     try:
         if options.selects:
@@ -238,7 +240,24 @@ def view_of(
             part.close()
         raise
     cast("View", tree).recipe = [*map(_recipe_of, parts), repr(options)]
-    return tree
+    return tree if options.accuracy is None else _rounded(tree, tree, options, target_format)
+
+
+def _rounded(
+    tree: Tree, origin: str | Tree, options: SourceOptions, target_format: Format | None
+) -> Tree:
+    from chunkwright.formats.writers import is_cloned
+    from chunkwright.views.rounding.view import rounded
+
+    assert options.accuracy is not None
+    cloned = target_format is not None and is_cloned(tree, target_format)
+    try:
+        return rounded(
+            tree, origin, options.accuracy, follow_links=options.follow_links, cloned=cloned
+        )
+    except BaseException:
+        tree.close()
+        raise
 
 
 def _recipe_of(part: Tree) -> object:

@@ -1,6 +1,6 @@
 """What a batch did, or would do."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from chunkwright.advice.tables import table_lines
@@ -26,6 +26,8 @@ class FileReport:
     memory_nbytes: int = 0
     scratch_nbytes: int = 0
     seconds: float | None = None
+    max_errors: dict[str, float | None] = field(default_factory=dict)
+    """For each array that is rounded, the largest error, if that was measured."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +81,11 @@ class BatchReport:
         else:
             checked = ", and verified them" if self.verified and count else ""
             lines.append(f"Wrote {what} in {format_seconds(self.seconds)}{checked}.")
+        largest: dict[str, float] = {}
+        for name, error in (item for file in self.files for item in file.max_errors.items()):
+            if error is not None:
+                largest[name] = max(error, largest.get(name, 0))
+        lines += _cut([f"Rounded {name} by up to {error:.4g}." for name, error in largest.items()])
         if self.skipped:
             lines.append(f"Skipped {len(self.skipped):,}, done already.")
         if self.failed:

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from chunkwright.cf.quantization import Rounding
 from chunkwright.commit.publish import NewFile, NewFolder
 from chunkwright.copying.batch.mirror import Pair
 from chunkwright.copying.batch.record import BatchRecord
@@ -125,7 +126,9 @@ class Batch:
                 planned = ()  # That is no fault of the copy.
             try:
                 with closing(open_tree(pair.target)) as found:
-                    return _holds(found, planned, codecs=self._request.compression != "keep")
+                    return _rounded_alike(found, planned) and _holds(
+                        found, planned, codecs=self._request.compression != "keep"
+                    )
             except (Error, OSError):
                 return False
 
@@ -270,7 +273,10 @@ def _copy_one(copy: Copy, pair: Pair, keywords: Mapping[str, Any]) -> _Outcome:
         else:
             status: Status = "planned" if done.seconds is None else "written"
             figures = done.nbytes, done.passes, done.memory_nbytes, done.scratch_nbytes
-            report = FileReport(pair.source, pair.target, status, None, *figures, done.seconds)
+            errors = {array.name: array.max_error for array in done.arrays if array.rounding}
+            report = FileReport(
+                pair.source, pair.target, status, None, *figures, done.seconds, errors
+            )
             outcome = _Outcome(report)
     return outcome._replace(warnings=tuple(str(each.message) for each in caught))
 
@@ -287,6 +293,16 @@ def _holds(tree: Tree, planned: Sequence[ArrayReport], *, codecs: bool) -> bool:
         if codecs and not spec.dtype.hasobject and codec != array.compression:
             return False
     return bool(kept) or not named
+
+
+def _rounded_alike(tree: Tree, planned: Sequence[ArrayReport]) -> bool:
+    """Whether each array that is to be rounded says that it is so."""
+    for array in planned:
+        if array.rounding and tree.kind(array.name) == "array":
+            recorded = Rounding.recorded(tree.attrs(array.name))
+            if array.rounding not in str(recorded).split(" and "):
+                return False
+    return True
 
 
 def _failure(pair: Pair, why: str, *, crowded: bool = False) -> _Outcome:

@@ -1,7 +1,7 @@
 """When two objects of any formats are equal: by what they mean, as netCDF would show them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,8 @@ class Rules:
         joined = any(isinstance(tree, CfTree) for tree in (a.tree, b.tree))
         self.converted = joined or a.tree.format != b.tree.format
         """A copy between the two goes by what objects mean, and leaves out what only HDF5 has."""
+        self.ignored: Callable[[str], Collection[str]] = lambda path: ()
+        """The attributes of an object that may differ."""
 
     def as_stored(self, path: str) -> bool:
         """Whether what a format hides of an object counts too."""
@@ -71,6 +73,7 @@ class Rules:
         ours, theirs = a.attrs(path), b.attrs(b_path)
         first, second = _meanings(a, path, b, b_path), _meanings(b, b_path, a, path)
         same = {name for name in first.keys() & second if _same_value(first[name], second[name])}
+        same.update(ignored := self.ignored(path))
         differing = [name for name in first | second if name not in same]
         for name in differing:
             values = [attrs[name] for attrs in (ours, theirs) if name in attrs]
@@ -83,7 +86,7 @@ class Rules:
                 yield name, only_in(path, "attribute", subject, first=name in ours)
         for name in ours if self.both_netcdf else ():
             # A fill counts as a cell of its array, whatever type an old writer gave it.
-            if name in theirs and name not in differing and name != FILL_VALUE:
+            if name in theirs and name not in (*differing, *ignored, FILL_VALUE):
                 x, y = (np.asarray(attrs[name]).dtype for attrs in (ours, theirs))
                 if (x.kind in "iuf" or y.kind in "iuf") and _form(x) != _form(y):
                     yield name, contrast(path, "attribute", f"the type of attribute {name!r}", x, y)

@@ -1,6 +1,6 @@
 """Go through two trees side by side, or through one, by names, links and second names."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
 
 from chunkwright.errors import CorruptError
@@ -15,10 +15,13 @@ from chunkwright.model.tree import Link, Tree, split
 _NOUNS = {"group": "a group", "array": "an array", "type": "a type", None: "nothing"}
 
 
-def compare_structure(first: Tree, second: Tree) -> Iterator[Finding]:
+def compare_structure(
+    first: Tree, second: Tree, ignored: Callable[[str], Collection[str]] = lambda path: ()
+) -> Iterator[Finding]:
     """Yield how two trees differ, and the arrays whose values are yet to be compared.
 
-    Those can be read until the next item is asked for.
+    Those can be read until the next item is asked for. `ignored` gives the attributes of an object
+    that may differ.
     """
     a = _comparand(conversion_source(first, second.format))
     b = _comparand(conversion_source(second, first.format))
@@ -28,6 +31,7 @@ def compare_structure(first: Tree, second: Tree) -> Iterator[Finding]:
 
         rules_type = Hdf5Rules
     rules = rules_type(a, b)
+    rules.ignored = ignored
     # References are compared by the paths of what they point at, so all is matched up first.
     matching = _Matching(rules)
     yield from matching.run()

@@ -22,6 +22,7 @@ from chunkwright.formats.convert.records import DType, can_restore, dtype_from_j
 from chunkwright.formats.zarr.metadata import MALFORMED
 from chunkwright.formats.zarr.nczarr import Nczarr
 from chunkwright.formats.zarr.tree import ZarrTree
+from chunkwright.model.amending import original_of
 from chunkwright.model.backing import Backing, cell_dtype
 from chunkwright.model.dtypes import TEXT, FixedUtf8, decode_text, enum_dtype
 from chunkwright.model.json_values import to_json, with_bytes, with_type
@@ -65,7 +66,7 @@ def attrs_for_copy(tree: Tree, path: str) -> dict[str, Any]:
 
 def original_dtype(view: Tree, path: str) -> DType:
     """The type that an array had before it went to Zarr, if that still holds its values."""
-    dtype = view.spec(path).dtype
+    dtype, view = view.spec(path).dtype, original_of(view)
     if isinstance(view, _ZarrView) and (noted := view._node_notes(path).dtype):
         with suppress(*MALFORMED):
             if can_restore(dtype, cell_dtype(original := dtype_from_json(noted))):

@@ -21,6 +21,7 @@ from chunkwright.formats.convert.text import TextSurvey
 from chunkwright.formats.netcdf.data_model import legal_name, type_fault
 from chunkwright.formats.zarr.dtypes import dtype_fault, storable
 from chunkwright.formats.zarr.names import name_fault
+from chunkwright.model.amending import original_of
 from chunkwright.model.backing import cell_dtype
 from chunkwright.model.compression import Compression
 from chunkwright.model.dtypes import TEXT, dtype_metadata, is_text
@@ -44,7 +45,7 @@ _TIME_UNITS = {
 def is_verbatim(source: Tree, target_format: Format) -> bool:
     """Whether a copy stays within one Zarr format, so that there is nothing to translate."""
     same_zarr = source.format == target_format and is_zarr_format(target_format)
-    return same_zarr and not isinstance(source, CfTree)
+    return same_zarr and not isinstance(original_of(source), CfTree)
 
 
 def is_valueless(spec: ArraySpec) -> bool:

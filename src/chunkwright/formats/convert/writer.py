@@ -34,7 +34,9 @@ from chunkwright.formats.netcdf.data_model import FilterCheck, check_variable, c
 from chunkwright.formats.netcdf.regions import Decoded
 from chunkwright.formats.opening import open_tree
 from chunkwright.formats.zarr.dtypes import BYTES
+from chunkwright.formats.zarr.encoding import has_rounding_codec
 from chunkwright.formats.zarr.tree import ZarrTree, open_zarr
+from chunkwright.model.amending import Amended, amendment_of, original_of
 from chunkwright.model.backing import Backing, RegionBacking, cell_dtype
 from chunkwright.model.copying import Blueprint, CopyRun, CopyWriter, kept_layout
 from chunkwright.model.dtypes import dtype_metadata, is_text
@@ -88,7 +90,10 @@ class Conversion(CopyWriter):
     ) -> None:
         self._source, self._location, self.format = source, target, format
         self._verbatim = is_verbatim(source, format)
-        self._view = source if self._verbatim else cf_view(source)
+        self._original = original = original_of(source)
+        self._view = original if self._verbatim else cf_view(original)
+        if isinstance(source, Amended):
+            self._view = source.over(self._view)
         self._losses = Losses()
         self._nodes: dict[str, ArraySpec | None] = {}
         self._carried: list[str] = []
@@ -109,11 +114,11 @@ class Conversion(CopyWriter):
         self._attrs = self._translate_attrs()
         self._classic = format == "netcdf4" and self._view.classic_model and self._fits_classic()
         self._files: dict[str, bytes] = {}
-        if isinstance(source, ZarrTree):
+        if isinstance(original, ZarrTree):
             groups = [entry.path for entry in entries if entry.kind == "group"]
-            note_conventions(source, groups, format, self._losses)
-            note_extensions(source, self._nodes, self._losses)
-            self._files = other_files(source, groups, target, format, self._losses)
+            note_conventions(original, groups, format, self._losses)
+            note_extensions(original, filter(original.kind, self._nodes), self._losses)
+            self._files = other_files(original, groups, target, format, self._losses)
         self._losses.report()
         self._describe_arrays(follow_links)
 
@@ -147,9 +152,9 @@ class Conversion(CopyWriter):
 
     def _open_target(self, mode: Mode, resumable: bool) -> Tree:
         if is_zarr_format(self.format):
-            version = int(self.format[-1])
+            version, source = int(self.format[-1]), self._original
             return open_zarr(
-                self._location, mode, zarr_format=version, resumable=resumable, source=self._source
+                self._location, mode, zarr_format=version, resumable=resumable, source=source
             )
         limit_metadata_cache(target := open_tree(self._location, mode))
         return target
@@ -169,8 +174,8 @@ class Conversion(CopyWriter):
             attrs = self._attrs[path] if path in self._attrs else self._hdf5_attrs(path, Losses())
             for name, value in attrs.items():
                 target.set_attr(new_path, name, value)
-            if self._verbatim:
-                cast("ZarrTree", target).carry_nczarr(path, cast("ZarrTree", self._source))
+            if self._verbatim and self._original.kind(path):
+                cast("ZarrTree", target).carry_nczarr(path, cast("ZarrTree", self._original))
         for entry in self._links:
             create_link(target, entry, self._source.origin(entry.path))
 
@@ -199,7 +204,7 @@ class Conversion(CopyWriter):
             run.move(path, self.opener(path)(self._source), target.backing(self._paths[path]))
             run.done(path)
         for path in self._carried:
-            cast("ZarrTree", target).carry(path, self._source)
+            cast("ZarrTree", target).carry(path, self._original)
             run.done(path)
         for path, content in self._files.items():
             cast("ZarrTree", target).attach(path, content)
@@ -225,6 +230,8 @@ class Conversion(CopyWriter):
         else:
             relayout = relayout or kept_layout(spec, self.format)
             new = target_spec(self._view, path, self.format, relayout)
+            if path in amendment_of(self._source).values and has_rounding_codec(new):
+                new = replace(new, encoding=None)
             if (new.dtype.names or new.dtype.shape) and not self._verbatim:
                 self._note_record(path, spec.dtype, new.dtype)
             elif is_text(new.dtype) and not self._verbatim:
@@ -319,7 +326,7 @@ class Conversion(CopyWriter):
         view, format, losses = self._view, self.format, self._losses
         if self._verbatim:
             return {path: view.attrs(path) for path in self._nodes}
-        if self._source.format == "zarr2" and not isinstance(self._source, CfTree):
+        if self._source.format == "zarr2" and not isinstance(self._original, CfTree):
             self._note_zero_fills()
         if is_zarr_format(format):
             return zarr_attrs(view, self._nodes, format, losses)
@@ -343,9 +350,11 @@ class Conversion(CopyWriter):
 
     def _note_zero_fills(self) -> None:
         for path in [path for path, spec in self._nodes.items() if spec]:
+            if not self._original.kind(path):
+                continue
             spec = self._source.spec(path)
             is_zero = spec.dtype.kind in "iuf" and spec.fill_value == 0
-            is_zero = is_zero and not cast("ZarrTree", self._source).nczarr(path)
+            is_zero = is_zero and not cast("ZarrTree", self._original).nczarr(path)
             if is_zero and xarray_opens(spec) and FILL_VALUE not in self._view.attrs(path):
                 self._losses.add(_ZERO_FILL, path)
 

@@ -178,6 +178,12 @@ def kept_codecs(spec: ArraySpec, zarr_format: int, label: str) -> Json | None:
     }
 
 
+def has_rounding_codec(spec: ArraySpec) -> bool:
+    """Whether its codecs would change other values than those that they have stored."""
+    source = spec.encoding
+    return isinstance(source, ArrayMeta) and any(step.name in _ROUNDING for step in source.steps)
+
+
 def _preserves(step: CodecConfig, source: ArrayMeta) -> bool:
     """Whether the source's values survive the codec, however they are cut into chunks."""
     if step.name == "delta":

@@ -15,7 +15,7 @@ Attrs = Mapping[str, Mapping[str, Any]]
 """The attributes of a file's objects, by path."""
 
 BOUNDS_ATTRS = ("bounds", "climatology")
-_AUXILIARY_ATTRS = (*BOUNDS_ATTRS, "coordinates", "grid_mapping")
+_AUXILIARY_ATTRS = (*BOUNDS_ATTRS, "coordinates", "grid_mapping", "quantization")
 _T = TypeVar("_T")
 
 

@@ -154,6 +154,4 @@ def _limit(value: Any, option: str) -> Limit:
 
 def _refusal(option: str, given: Any, cause: str) -> OptionError:
     flag = option.replace("_", "-")
-    return OptionError(
-        f"{option} (--{flag}) cannot be {given!r:.60}: {cause}. {_EXAMPLES[option]}"
-    )
+    return OptionError(f"{option} (--{flag}) cannot be {given!r:.60}: {cause}. {_EXAMPLES[option]}")

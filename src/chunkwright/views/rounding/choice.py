@@ -36,6 +36,16 @@ _DEGREES = {
 _CONTAINER_NAME = "quantization_info"
 
 
+def readable_attrs(tree: Tree, path: str) -> dict[str, Any]:
+    """The attributes that can be read, with text as `str`."""
+    stored, attrs = tree.attrs(path), {}
+    for name in stored:
+        with suppress(Error):
+            value = stored[name]
+            attrs[name] = decode_text(value) if isinstance(value, bytes) else value
+    return attrs
+
+
 class Chosen(NamedTuple):
     """An array's limit."""
 
@@ -53,13 +63,7 @@ class Candidates:
         self.paths = [entry.path for entry in self._entries if entry.kind == "array"]
 
     def attrs(self, path: str) -> dict[str, Any]:
-        """The attributes that can be read, with text as `str`."""
-        stored, attrs = self.tree.attrs(path), {}
-        for name in stored:
-            with suppress(Error):
-                value = stored[name]
-                attrs[name] = decode_text(value) if isinstance(value, bytes) else value
-        return attrs
+        return readable_attrs(self.tree, path)
 
     def limits(self, accuracy: Accuracy) -> dict[str, Chosen]:
         """The limit of each array that has one. That of a group passes over what is spared."""

@@ -10,7 +10,7 @@ from chunkwright.formats import log_layout
 from chunkwright.model.tree import Tree, join, split
 
 _GEOMETRY = ("geometry", "node_coordinates", "node_count", "part_node_count", "interior_ring")
-_BROUGHT = ("coordinates", "bounds", "climatology", "grid_mapping", *_GEOMETRY)
+_BROUGHT = ("coordinates", "bounds", "climatology", "grid_mapping", "quantization", *_GEOMETRY)
 _BROUGHT_BY_ROLE = ("cell_measures", "formula_terms")
 """These give each name after its role, as in "area: areacella"."""
 

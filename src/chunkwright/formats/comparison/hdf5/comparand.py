@@ -212,4 +212,5 @@ class OpenDataset:
             ):
                 return show(type_id, cell.reshape(-1), name)
 
-        return Readable(backing, show_cell)
+        typed = partial(dataset_backing, array, side.file, path=self.path)
+        return Readable(backing, show_cell, typed)

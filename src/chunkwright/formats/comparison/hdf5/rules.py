@@ -81,14 +81,16 @@ class Hdf5Rules(Rules):
                 yield from _compare_arrays(OpenDataset(a, path), OpenDataset(b, path))
             elif kind == "type" and (types := _type_contrast(a.open(path), b.open(path))):
                 yield Difference(path, "type", f"it is {types}")
-            yield from _compare_attributes(path, a, b, _ADAPTED if self.both_netcdf else ())
+            hidden = [*self.ignored(path), *(_ADAPTED if self.both_netcdf else ())]
+            yield from _compare_attributes(path, a, b, hidden)
 
     def attributes(self, path: str, b_path: str) -> Iterator[Finding]:
         if self.converted:
             return super().attributes(path, b_path)
         differing = cache(lambda: {name for name, _ in self.differing_attributes(path, b_path)})
+        hidden = {*RESERVED_ATTRS, *self.ignored(path)}
         return _compare_attributes(
-            path, self.a, self.b, RESERVED_ATTRS, lambda name: name not in differing()
+            path, self.a, self.b, hidden, lambda name: name not in differing()
         )
 
     def values(self, path: str, b_path: str) -> Iterator[Finding]:

@@ -83,6 +83,7 @@ def choose_storage(
     *,
     follow_links: bool,
     consolidated: bool,
+    amended: bool,
 ) -> tuple[h5p.PropDCID, CopyMethod]:
     relayout = relayout or Relayout(None)
     if array.lies_outside and not follow_links:
@@ -97,7 +98,7 @@ def choose_storage(
         if layout == h5d.COMPACT:
             dcpl.set_layout(layout)
         return dcpl, CopyMethod.VALUES
-    if array.dcpl.get_nfilters() and _must_stay(array, chunks, relayout):
+    if array.dcpl.get_nfilters() and not amended and _must_stay(array, chunks, relayout):
         return array.dcpl, CopyMethod.BYTES
     dcpl.set_chunk(chunks)
     if relayout.compression != "keep":

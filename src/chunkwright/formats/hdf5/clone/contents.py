@@ -1,5 +1,6 @@
 """The values of attributes and arrays, on their way into the copy."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from chunkwright.formats.hdf5.libhdf5 import ObjectID, cells, references
 from chunkwright.formats.hdf5.libhdf5.capi import open_at
 from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, ObjectIds, text
 from chunkwright.formats.hdf5.scanning import bytes_backing, stored_boxes
+from chunkwright.model.backing import Backing
 from chunkwright.model.copying import CopyRun
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.messages import warn
@@ -73,7 +75,13 @@ class Contents:
                 "deleted, or comes later in the file."
             )
 
-    def array(self, old: SourceDataset, new: h5d.DatasetID, run: CopyRun | None) -> None:
+    def array(
+        self,
+        old: SourceDataset,
+        new: h5d.DatasetID,
+        run: CopyRun | None,
+        amend: Callable[[Backing], Backing] | None,
+    ) -> None:
         """Copy an array's values: by the run, unless there is none or libhdf5 must or may.
 
         All objects must exist by now, as the values may refer to them.
@@ -82,11 +90,11 @@ class Contents:
             self._lost = 0
             self._by_runs(old.path, old.id, new)
             self._report_lost(repr(old.path))
-        elif not (_is_small_and_full(old, new) and self._at_once(old, new)):
-            source = dataset_backing(old.id, self._source, raw=True, path=old.path)
+        elif amend or not (_is_small_and_full(old, new) and self._at_once(old, new)):
+            source = dataset_backing(old.id, self._source, raw=not amend, path=old.path)
             with self._target.guard():
-                target = dataset_backing(new, self._target, raw=True, path=old.path)
-            run.move(old.path, source, target)
+                target = dataset_backing(new, self._target, raw=not amend, path=old.path)
+            run.move(old.path, amend(source) if amend else source, target)
 
     def _at_once(self, old: SourceDataset, new: h5d.DatasetID) -> bool:
         """Copy a small array in one call, unless some chunk of the copy would hold only fill."""

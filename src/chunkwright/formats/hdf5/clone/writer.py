@@ -10,13 +10,14 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby, islice
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import NamedTuple, cast
 
 from h5py import h5a, h5d, h5f, h5g, h5l, h5o, h5p, h5t
 
 from chunkwright.errors import Error, MissingFileError, UnsupportedError
 from chunkwright.formats.hdf5.backing import dataset_backing
+from chunkwright.formats.hdf5.clone.amending import amend, amendment_nbytes
 from chunkwright.formats.hdf5.clone.arrays import (
     CopyMethod,
     SourceDataset,
@@ -56,6 +57,7 @@ from chunkwright.formats.hdf5.scanning import (
 from chunkwright.formats.hdf5.tree import Hdf5Based
 from chunkwright.formats.hdf5.walk import Visit, walk
 from chunkwright.formats.opening import open_tree
+from chunkwright.model.amending import Amendment, original_of
 from chunkwright.model.backing import Backing
 from chunkwright.model.copying import Blueprint, CopyRun, CopyWriter, relaid
 from chunkwright.model.dtypes import encode_text
@@ -97,17 +99,19 @@ class _Unfilled(NamedTuple):
 
 
 class Clone(CopyWriter):
-    """The writer of an HDF5 file's copy in which nothing changes but the layout of its arrays."""
+    """The writer of an HDF5 file's copy in which only layouts change, and what is amended."""
 
     def __init__(
         self,
         source: Hdf5Based,
         target: str,
         relayouts: Mapping[str, Relayout],
+        amendment: Amendment,
         *,
         follow_links: bool,
         consolidated: bool,
     ) -> None:
+        self._amendment = amendment
         self._source, self._location, self._follow_links = source, target, follow_links
         self._consolidated, self._rebase = consolidated, Rebase(source.location, target)
         self._indexes: dict[str, NewIndex] = {}
@@ -124,6 +128,8 @@ class Clone(CopyWriter):
         self._rehearse(relayouts)
 
     def opener(self, path: str) -> Callable[[Tree], Backing]:
+        if path in self._amendment.values:
+            return methodcaller("own_backing", path)
         return partial(_values, path=path, raw=not self.specs[path][0].dtype.hasobject)
 
     def write(self, run: CopyRun, *, overwrite: bool, resumable: bool) -> None:
@@ -152,6 +158,7 @@ class Clone(CopyWriter):
         if self._interleaved_nbytes > (0 if self._consolidated else _MOST_INTERLEAVED_NBYTES):
             # Values will come before the last object is made, so all metadata needs its room first.
             rest_nbytes = metadata_nbytes(root, set(map(source.stored_path, self._indexes)))
+            rest_nbytes += amendment_nbytes(self._amendment)
             first_nbytes, index_nbytes = rest_nbytes + index_nbytes, 0
         with room_for_metadata(output, first_nbytes):
             copier = _Copier(source, root, output, self._planned, run, self._choose_storage)
@@ -159,13 +166,16 @@ class Clone(CopyWriter):
             if self._follow_links:
                 with output.guard():
                     source.adopt_linked(output.h5)
+            with output.guard():
+                amend(output.h5, source, self._amendment)
             with room_for_metadata(output, index_nbytes):
-                copier.fill()
+                copier.fill(self._amendment)
 
     def _choose_storage(
         self, old: SourceDataset, relayout: Relayout | None
     ) -> tuple[h5p.PropDCID, CopyMethod]:
         options = {"follow_links": self._follow_links, "consolidated": self._consolidated}
+        options["amended"] = old.path in self._amendment.values
         return choose_storage(old, relayout, self._rebase, **options)
 
     def _rehearse(self, relayouts: Mapping[str, Relayout]) -> None:
@@ -194,7 +204,8 @@ class Clone(CopyWriter):
                 relayout = relayouts.get(path)
                 old = _dataset(path, visit).unlimited_by(relayout)
                 relayout = None if relayout in _NO_CHANGE else relayout
-                if relayout is None and not self._consolidated and is_self_contained(old):
+                remade = self._consolidated or path in self._amendment.values
+                if relayout is None and not remade and is_self_contained(old):
                     self._plan_whole(visit.identity, path)
                     continue
                 dcpl, method = self._choose_storage(old, relayout)
@@ -217,6 +228,8 @@ class Clone(CopyWriter):
         source, whole, paths = self._source, dict[Hashable, bool](), set()
         for path, kind in source.small_arrays().items():
             if relayouts.get(path) not in _NO_CHANGE or path not in self.specs:
+                continue
+            if path in self._amendment.values:
                 continue
             if kind not in whole:
                 with source.file.guard(), translated("copy", source.label(path)):
@@ -245,7 +258,11 @@ class Clone(CopyWriter):
         plain = is_fixed_size(old.type)
         if not (plain or self.specs[old.path][0].dtype.hasobject):
             return None  # NumPy has nothing like its type, and libhdf5 moves it.
-        source = Blueprint.of(dataset_backing(old.id, self._source.file, raw=plain, path=old.path))
+        amended = self._amendment.values.get(old.path)
+        values = dataset_backing(
+            old.id, self._source.file, raw=plain and not amended, path=old.path
+        )
+        source = Blueprint.of(amended(values) if amended else values)
         if dcpl.get_layout() != h5d.CHUNKED:
             return source, Blueprint(source.layout, None)
         layout = replace(source.layout, chunks=dcpl.get_chunk())
@@ -258,7 +275,8 @@ def _is_allocated_early(dcpl: h5p.PropDCID) -> bool:
 
 
 def _values(source: Tree, *, path: str, raw: bool) -> Backing:
-    return cast("Hdf5Based", source).raw_backing(path) if raw else source.backing(path)
+    original = cast("Hdf5Based", original_of(source))
+    return original.raw_backing(path) if raw else original.backing(path)
 
 
 def _visits(
@@ -356,7 +374,7 @@ class _Copier:
             self._groups.clear()
             self._types.clear()
 
-    def fill(self) -> None:
+    def fill(self, amendment: Amendment) -> None:
         """Copy the values, small arrays first: readers load coordinates as they open a file."""
         with self._naming_damage():
             for array in sorted(self._unfilled, key=attrgetter("nbytes")):
@@ -365,7 +383,7 @@ class _Copier:
                 with self._target.guard():
                     new = capi.open_at(self._file, self._contents.addresses[array.identity])
                 old = _described(array.path, array.identity.file, node)
-                self._contents.array(old, new, array.run)
+                self._contents.array(old, new, array.run, amendment.values.get(array.path))
                 with self._target.guard():
                     del new
                 if array.run is not None:
