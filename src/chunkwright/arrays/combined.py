@@ -27,6 +27,8 @@ def combine(
     overlap: Overlap = "refuse",
     varying: Varying = "refuse",
     coord_tolerance: float = 0.0,
+    max_error: Any = None,
+    keepbits: Any = None,
     follow_links: bool = False,
     memory: int | str | None = None,
     threads: int | None = None,
@@ -48,6 +50,7 @@ def combine(
         overlap: Which of the steps that several sources have to take.
         varying: What to do with an array that is not joined, yet differs between sources.
         coord_tolerance: How far the coordinates of the sources may differ.
+        max_error, keepbits: Show floats as `rechunk` would round them.
         follow_links: Take in the data behind external links and virtual arrays.
         memory: The bound on caches and buffers, apart from the arrays that you get.
         threads: How many cores decode. The default is all that are allowed.

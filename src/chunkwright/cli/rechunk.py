@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--chunks", metavar="SHAPE", help="such as time=-1,lat=10 or 100x10x10; -1 is a whole axis")
     shape_options.configure(parser)
     source_options.configure(parser)
+    source_options.configure_limits(parser, "round floats, so that they compress better")
 
     add = parser.add_argument_group("the copy").add_argument
     add(

@@ -110,8 +110,8 @@ def verify(
 
     The report is true if they are equal. Otherwise it names each difference, and for an array
     the first index at which the values differ, and the largest and the RMS difference. Values are
-    compared by their bits, but for the arrays to which `max_error=` or `keepbits=` gives a limit, as
-    it would in `rechunk`.
+    compared by their bits, but for the arrays to which `max_error=` or `keepbits=` gives a limit,
+    as it would in `rechunk`.
 
     `a` may be any sources of `combine`, with its options, such as `concat=` and `sel=`. What
     they make together is compared with `b`.

@@ -18,6 +18,7 @@ from chunkwright.engine.workers import Workers
 from chunkwright.errors import OptionError
 from chunkwright.formats.blueprints import Blueprints
 from chunkwright.formats.writers import copy_format, is_cloned, writer_for
+from chunkwright.model.amending import original_of
 from chunkwright.model.backing import FlatBacking
 from chunkwright.model.compression import Auto, Compression
 from chunkwright.model.copying import Blueprint, CopyWriter, kept_layout, relaid
@@ -58,12 +59,14 @@ def plan_copy(
 
     `relayouts` stand in for the layouts that the request would choose.
     """
-    overhead.admit_source(source)
+    overhead.admit_source(original_of(source))
     format = copy_format(source, request.format, chosen=request.zarr_format is not None)
     relayouts = relayouts or _with_codecs(
         request, source, format, _relayouts(request, source, format), overhead
     )
-    building_nbytes = overhead.admit_target(source, format, cloned=is_cloned(source, format))
+    building_nbytes = overhead.admit_target(
+        original_of(source), format, cloned=is_cloned(source, format)
+    )
     writer = writer_for(
         source,
         request.target,

@@ -15,14 +15,16 @@ from chunkwright.copying.report import RechunkReport
 from chunkwright.copying.request import CopyRequest
 from chunkwright.copying.target import require_as_found, require_unread
 from chunkwright.errors import OptionError
+from chunkwright.model.amending import Amended
 from chunkwright.model.compression import parse_wanted
 from chunkwright.model.messages import suggestion, warn, warning_once
 from chunkwright.model.schema import Schema
+from chunkwright.model.tree import join
 from chunkwright.model.units import parse_size
 from chunkwright.planning.request import read_request
 from chunkwright.storage.locations import is_remote, location_of
 from chunkwright.storage.stamps import Stamps
-from chunkwright.views.options import SourceOptions
+from chunkwright.views.options import LIMITS, SourceOptions
 from chunkwright.views.sources import find_sources, open_source
 
 if TYPE_CHECKING:
@@ -46,6 +48,8 @@ def rechunk(
     shards: Any = None,
     arrays: str | Sequence[str] | None = None,
     compression: str | int | None = "keep",
+    max_error: Any = None,
+    keepbits: Any = None,
     preset: str | None = None,
     concat: str | int | None = None,
     zarr_format: int | None = None,
@@ -77,6 +81,9 @@ def rechunk(
         arrays: Change only these arrays, or those in these groups. The rest are copied as they are.
         compression: Such as "gzip:4", "zstd" or None. "auto", "auto:small" and "auto:fast" choose
             from the values. By default it is kept, or is "auto" from another format to Zarr.
+        max_error: Round floats by at most this: a number in their own units, a share such as "1%",
+            or a dict of those by variable. Coordinates and missing values are never rounded.
+        keepbits: Round floats to so many bits of their mantissa, or a dict of that by variable.
         preset: "cmip7" packs a netCDF-4 copy by the rules of CMIP7.
         concat: The dimension along which to join the sources.
         follow_links: Copy in the data behind external links and virtual arrays.
@@ -129,13 +136,23 @@ def copy_each(
         )
     folder = location_of(into, options.storage_options)
     pairs = mirrored(source, folder, suffix, options, overwrite=arguments["overwrite"])
+    if options.accuracy is not None:
+        given = arguments["plan_options"] | {"accuracy": replace(options.accuracy, lenient=True)}
+        arguments["plan_options"] = given
+        for keywords in arguments, given:
+            keywords.update(dict.fromkeys(LIMITS))
     # What is wrong with the options is refused once, and not for every file. Zarr takes them all.
     rehearsal: dict[str, Any] = arguments | {"dry_run": True}
     common = copy_request(pairs[0].source, "any.zarr", **rehearsal)
     shapes = {name: value for name, value in common.shape_options.items() if name != "chunks"}
     read_request({**shapes, "format": common.format})
     copy, dry_run = partial(copy_one, **arguments), arguments["dry_run"]
-    return Batch(pairs, folder, common, copy, dry_run=dry_run, on_failure=on_failure).run()
+    report = Batch(pairs, folder, common, copy, dry_run=dry_run, on_failure=on_failure).run()
+    if options.accuracy is not None:
+        from chunkwright.copying.rounding import warn_of_idle_limits
+
+        warn_of_idle_limits(options.accuracy, report.files)
+    return report
 
 
 def run(request: CopyRequest) -> RechunkReport:
@@ -161,11 +178,20 @@ def run(request: CopyRequest) -> RechunkReport:
         if not request.dry_run:
             require_unread(request.target, source.inputs, in_place=request.in_place)
         plan, writer = plan_copy(request, source.tree, overhead, workers)
-        if request.dry_run:
-            return plan.report()
-        require_as_found(found)
-        Execution(request, plan, writer, source, cluster).run()
-    return replace(plan.report(), seconds=time.perf_counter() - began, verified=request.verify)
+        if rounds := isinstance(source.tree, Amended):
+            from chunkwright.copying import rounding
+
+            rounding.warn_of_rounding(request, source.tree, plan)
+        errors = None
+        if not request.dry_run:
+            require_as_found(found)
+            execution = Execution(request, plan, writer, source, cluster)
+            execution.run()
+            errors = execution.errors
+    report = rounding.with_errors(plan.report(), source.tree, errors) if rounds else plan.report()
+    if request.dry_run:
+        return report
+    return replace(report, seconds=time.perf_counter() - began, verified=request.verify)
 
 
 def copy_request(
@@ -185,12 +211,18 @@ def copy_request(
     """Parse the arguments of `rechunk`."""
     plan_options = dict(plan_options)
     options = SourceOptions.take(plan_options, as_given)
+    arrays = [arrays] if isinstance(arrays, str) else arrays
+    if options.accuracy is not None and isinstance(source, Schema):
+        raise OptionError("a Schema has no values to round. Give the file.")
+    if options.accuracy is not None and arrays is not None:
+        within = tuple(join("/", str(name)) for name in arrays)
+        options = replace(options, accuracy=replace(options.accuracy, within=within))
     return CopyRequest(
         source if isinstance(source, Schema) else find_sources(source, options),
         options,
         location_of(target, options.storage_options),
         {"chunks": chunks, "shards": shards, **plan_options},
-        arrays=[arrays] if isinstance(arrays, str) else arrays,
+        arrays=arrays,
         compression=parse_wanted(compression),
         memory_nbytes=None if memory is None else parse_size(memory, option="memory"),
         scratch=None if scratch is None else location_of(scratch, options.storage_options),

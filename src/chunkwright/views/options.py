@@ -56,8 +56,8 @@ class SourceOptions:
     def take(cls, *keywords: dict[str, Any]) -> Self:
         """Remove the source options from a job's keywords, and parse them. None is the default."""
         names = [*(each.name for each in fields(cls)), *LIMITS]
-        given = {name: each.pop(name) for each in keywords for name in names if name in each}
-        given = {name: value for name, value in given.items() if value is not None}
+        taken = [(name, each.pop(name)) for each in keywords for name in names if name in each]
+        given = {name: value for name, value in taken if value is not None}
         for name in given.keys() & {"variables", "drop"}:
             given[name] = _names(given[name], name)
         if given.keys() & {"sel", "isel"}:

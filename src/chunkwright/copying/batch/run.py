@@ -126,7 +126,7 @@ class Batch:
                 planned = ()  # That is no fault of the copy.
             try:
                 with closing(open_tree(pair.target)) as found:
-                    return _rounded_alike(found, planned) and _holds(
+                    return _rounded_alike(found, pair.source, planned) and _holds(
                         found, planned, codecs=self._request.compression != "keep"
                     )
             except (Error, OSError):
@@ -295,12 +295,18 @@ def _holds(tree: Tree, planned: Sequence[ArrayReport], *, codecs: bool) -> bool:
     return bool(kept) or not named
 
 
-def _rounded_alike(tree: Tree, planned: Sequence[ArrayReport]) -> bool:
-    """Whether each array that is to be rounded says that it is so."""
-    for array in planned:
-        if array.rounding and tree.kind(array.name) == "array":
-            recorded = Rounding.recorded(tree.attrs(array.name))
-            if array.rounding not in str(recorded).split(" and "):
+def _rounded_alike(tree: Tree, source: str, planned: Sequence[ArrayReport]) -> bool:
+    """Whether each array is rounded as planned, and otherwise as it is in the source."""
+    kept = [array for array in planned if tree.kind(array.name) == "array"]
+    found = {array.name: Rounding.recorded(tree.attrs(array.name)) for array in kept}
+    if not any(found.values()):
+        return not any(array.rounding for array in kept)
+    with closing(open_tree(source)) as original:
+        for array in kept:
+            attrs = original.attrs(array.name) if original.kind(array.name) else {}
+            before, now = Rounding.recorded(attrs), found[array.name]
+            as_planned = array.rounding in str(now).split(" and ")
+            if not (as_planned or (now == before and (before or not array.rounding))):
                 return False
     return True
 

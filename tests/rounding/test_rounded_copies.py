@@ -1,0 +1,245 @@
+"""Rounded copies, as netCDF4, h5py, xarray and zarr-python find them."""
+
+import json
+import shutil
+
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+import xarray
+import zarr
+
+import chunkwright as cw
+from chunkwright.cli.main import main
+from chunkwright.engine.transfer import Mover
+
+FILL = np.float32(1e20)
+ROUNDED = ("t2m", "tp")
+
+
+def weather(path, first=0, steps=6, format="NETCDF4"):
+    """Two fields, among all that must stay exact. A step's values depend only on its time."""
+    fixed = np.random.default_rng(0)
+    with netCDF4.Dataset(path, "w", format=format) as file:
+        for dim, length in {"time": None, "y": 20, "x": 30, "nv": 2}.items():
+            file.createDimension(dim, length)
+
+        def add(name, dims, values, dtype="f4", fill=None, **attrs):
+            variable = file.createVariable(name, dtype, dims, zlib=True, fill_value=fill)
+            variable.set_auto_maskandscale(False)
+            variable.setncatts(attrs)
+            variable[:] = values
+
+        times = np.arange(first, first + steps)
+        noise = np.array([np.random.default_rng(t).random((20, 30)) for t in times])
+        add("time", ("time",), times + 0.123, "f8", units="days since 2000-1-1", bounds="ends")
+        add("ends", ("time", "nv"), times[:, None] + [0.001, 0.999], "f8")
+        add("x", ("x",), fixed.random(30).cumsum())
+        for name in "height", "area", "orography":
+            add(name, ("y", "x"), fixed.random((20, 30)) * 1000)
+        cube, t2m = ("time", "y", "x"), 250 + 50 * noise
+        t2m[:, 0, :3] = FILL, np.nan, -np.inf
+        add("t2m", cube, t2m, fill=FILL, coordinates="height", cell_measures="area: area")
+        add("tp", cube, noise**8, "f8", valid_range=[0, 0.999])
+        add("packed", cube, noise * 1000, "i2", scale_factor=0.01)
+    return path
+
+
+def stored(path):
+    engine = {"engine": "zarr", "consolidated": False} if path.suffix == ".zarr" else {}
+    with xarray.open_dataset(path, decode_cf=False, **engine) as data:
+        return data.load()
+
+
+def largest_error(old, new):
+    finite = np.isfinite(old)
+    assert old[~finite].tobytes() == new[~finite].astype(old.dtype).tobytes()
+    return np.abs(old[finite].astype("f8") - new[finite]).max()
+
+
+def errors_of(report):
+    return {array.name[1:]: array.max_error for array in report.arrays if array.rounding}
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "options"),
+    [
+        ("NETCDF4", "b.nc", {}),
+        ("NETCDF4_CLASSIC", "b.nc", {"chunks": {"time": -1, "x": 7}}),
+        ("NETCDF3_CLASSIC", "b.nc", {"compression": "gzip"}),
+        ("NETCDF4", "b.zarr", {}),
+        ("NETCDF4", "b.zarr", {"zarr_format": 2}),
+    ],
+)
+def test_a_copy_keeps_to_its_limits_and_records_them(tmp_path, format, name, options):
+    source, target = weather(tmp_path / "a.nc", format=format), tmp_path / name
+    limits = {"max_error": {"t2m": 0.01, "tp": "1%"}}
+    report = cw.rechunk(source, target, verify=True, **limits, **options)
+    old, new = stored(source), stored(target)
+    assert errors_of(report) == {n: largest_error(old[n].values, new[n].values) for n in ROUNDED}
+    assert 0.005 < errors_of(report)["t2m"] <= 0.01
+    assert (abs(new.tp - old.tp) <= old.tp / 100).all()
+    assert ((new.tp <= 0.999) == (old.tp <= 0.999)).all()
+    for other in set(old.variables) - set(ROUNDED):
+        assert np.array_equal(old[other], new[other])
+    assert new.t2m.rounding_step == 2**-6 and "quantization" not in new.t2m.attrs
+    assert new.tp.quantization_nsb == 6
+    assert new[new.tp.quantization].attrs == {
+        "algorithm": "bitround",
+        "implementation": f"Chunkwright version {cw.__version__}",
+    }
+    assert cw.verify(source, target, **limits)
+    assert not cw.verify(source, target)
+    assert not cw.verify(source, target, max_error={"t2m": 0.005, "tp": "1%"})
+    if name == "b.nc":
+        with netCDF4.Dataset(target, "a") as file:
+            assert file["tp"].quantization_nsb.dtype == "i4"
+            file["quantization_info"].comment = "netCDF can still write here"
+
+
+def test_one_limit_for_all_spares_what_cf_excludes(tmp_path):
+    source = weather(tmp_path / "a.nc")
+    report = cw.rechunk(source, tmp_path / "b.nc", keepbits=5)
+    assert set(errors_of(report)) == {*ROUNDED, "orography"}
+    report = cw.rechunk(source, tmp_path / "c.nc", keepbits=5, max_error="tp=0", arrays=ROUNDED)
+    assert set(errors_of(report)) == {"t2m"}
+    for name, cause in {"area": "describes", "packed": "packed", "t2": "Did you mean"}.items():
+        with pytest.raises(cw.errors.OptionError, match=cause):
+            cw.rechunk(source, tmp_path / "d.nc", max_error={name: 1})
+
+
+def test_hdf5_keeps_all_that_a_clone_keeps(tmp_path):
+    values, source, target = (
+        np.random.default_rng(0).random(50),
+        tmp_path / "a.h5",
+        tmp_path / "b.h5",
+    )
+    with h5py.File(source, "w", userblock_size=512) as file:
+        file["kind"] = np.dtype(">f4")
+        data = file.create_dataset("g/data", data=values, dtype=file["kind"], compression="lzf")
+        file["alias"], file["soft"] = data, h5py.SoftLink("/g/data")
+        file["pointers"] = np.array([data.ref], h5py.ref_dtype)
+        data.attrs["region"], data.attrs["actual_range"] = data.regionref[2:4], [0.01, 0.99]
+        file.create_dataset("lossy", data=values, scaleoffset=3)
+        file.create_dataset("half", data=values, dtype="f2", compression="gzip")
+        sparse = file.create_dataset(
+            "sparse", (500,), "f4", chunks=(50,), fillvalue=0.3, compression=1
+        )
+        sparse[:50] = values
+        file["position"], file["time"] = values, values
+        file["position"].make_scale()
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="gzip in place of"):
+        report = cw.rechunk(source, target, max_error=0.1, verify=True)
+    assert set(errors_of(report)) == {"alias", "lossy", "half", "sparse"}
+    with h5py.File(source) as old, h5py.File(target) as new:
+        assert list(new) == list(old) and new.userblock_size == 512
+        data = new["soft"]
+        assert data == new["alias"] == new[new["pointers"][0]] and data.id.get_type().committed()
+        assert data.compression == "lzf" and list(data.attrs["actual_range"]) == [0, 1]
+        assert np.array_equal(data[data.attrs["region"]], np.round(values[2:4] * 8) / 8)
+        for name in "lossy", "half":
+            assert np.array_equal(new[name], np.round(old[name][:] * 8) / 8)
+        assert new["sparse"].id.get_num_chunks() == 1 and new["sparse"][-1] == np.float32(0.3)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_zarr_keeps_its_attributes_and_files_in_place(tmp_path, zarr_format):
+    import numcodecs
+
+    values, store = np.random.default_rng(0).random(50) * 10, tmp_path / "a.zarr"
+    root = zarr.create_group(store, zarr_format=zarr_format, attributes={"a": {"b": [None]}})
+    lossy = {"filters": [numcodecs.FixedScaleOffset(0, 7, "f8")]} if zarr_format == 2 else {}
+    old = root.create_array("data", data=values, attributes={"c": None}, **lossy)[:]
+    (store / "README").write_text("mine")
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="cannot be undone"):
+        cw.rechunk(
+            store, store, max_error=0.25, overwrite=True, verify=True, zarr_format=zarr_format
+        )
+    root = zarr.open_group(store)
+    assert root.attrs.asdict() == {"a": {"b": [None]}} and (store / "README").read_text() == "mine"
+    assert root["data"].attrs.asdict() == {"c": None, "rounding_step": 0.5}
+    assert np.array_equal(root["data"][:], np.round(old * 2) / 2)
+
+
+def test_rounding_again_records_the_coarser(tmp_path):
+    paths = [weather(tmp_path / "a.nc"), *(tmp_path / f"{name}.nc" for name in "bcd")]
+    for source, target, bits in zip(paths, paths[1:], (9, 12, 4), strict=False):
+        cw.rechunk(source, target, keepbits=bits, verify=True)
+    assert [stored(path).tp.quantization_nsb for path in paths[1:]] == [9, 9, 4]
+    assert set(stored(paths[3])) == set(stored(paths[1]))
+
+
+def test_rounding_that_gains_nothing_warns(tmp_path):
+    source = weather(tmp_path / "a.nc", format="NETCDF3_CLASSIC")
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="only with compression"):
+        cw.rechunk(source, tmp_path / "b.nc", keepbits=5, dry_run=True)
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="nothing in .* is rounded"):
+        cw.rechunk(source, tmp_path / "b.nc", keepbits=5, variables="packed")
+
+
+def test_joins_round_as_one_file_does(tmp_path):
+    parts = [weather(tmp_path / f"{first}.nc", first, 3) for first in (0, 3)]
+    cw.rechunk(weather(tmp_path / "all.nc"), tmp_path / "one.nc", keepbits=7)
+    cw.rechunk(parts, tmp_path / "two.nc", concat="time", keepbits=7, verify=True)
+    expected = stored(tmp_path / "one.nc")
+    assert stored(tmp_path / "two.nc").equals(expected)
+    with cw.combine(parts, concat="time", keepbits=7) as cube:
+        assert np.array_equal(cube["tp"][1:5, ::2, 3], expected.tp[1:5, ::2, 3])
+    copies = [tmp_path / "one.nc", shutil.copy(tmp_path / "one.nc", tmp_path / "twin.nc")]
+    cw.rechunk(copies, tmp_path / "stack.nc", stack="run", variables="tp")
+    assert stored(tmp_path / "stack.nc").quantization_info.shape == ()
+
+
+def test_a_batch_takes_limits_for_variables_that_some_files_lack(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ROUNDED:
+        cw.rechunk(weather(tmp_path / "a.nc"), tmp_path / "in" / f"{name}.nc", variables=name)
+    job = {"source": tmp_path / "in" / "*.nc", "into": tmp_path / "out", "threads": 1}
+    job["memory"] = "50MB"
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="'typo' rounded nothing"):
+        report = cw.rechunk(**job, max_error="t2m=0.5,tp=1%,typo=1")
+    assert [list(file.max_errors) for file in report.files] == [["/t2m"], ["/tp"]]
+    assert len(cw.rechunk(**job, max_error="t2m=0.5,tp=1%", resume=True).skipped) == 2
+    for other in "t2m=0.1,tp=0.1%", None:
+        with pytest.warns(cw.errors.ChunkwrightWarning, match="not the copy that these options"):
+            assert not cw.rechunk(**job, max_error=other, resume=True)
+
+
+def test_resuming_needs_the_same_limits(tmp_path, monkeypatch):
+    source, target, move = weather(tmp_path / "a.nc"), tmp_path / "b.zarr", Mover.move
+
+    def interrupt(mover, *arguments):
+        if "'/tp'" in mover._source.label:
+            raise KeyboardInterrupt
+        move(mover, *arguments)
+
+    job = {"resume": True, "compression": "zstd", "verify": True}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Mover, "move", interrupt)
+        cw.rechunk(source, target, keepbits=7, **job)
+    for other in 8, None:
+        with pytest.raises(cw.Error, match="options have changed"):
+            cw.rechunk(source, target, keepbits=other, **job)
+    errors = errors_of(cw.rechunk(source, target, keepbits=7, **job))
+    assert errors["t2m"] is None and errors["tp"] > 0
+
+
+def test_verify_measures_over_the_data_in_its_own_units(tmp_path, capsys):
+    first, second = weather(tmp_path / "a.nc"), weather(tmp_path / "b.nc")
+    with netCDF4.Dataset(second, "a") as file:
+        file.set_auto_maskandscale(False)
+        file["t2m"][5, 3] += 0.5
+        file["packed"][0, 0, 0] += 3
+    assert main(["verify", str(first), str(second), "--json"]) == 1
+    found = {each["path"]: each for each in json.loads(capsys.readouterr().out)["deviations"]}
+    assert found["/t2m"]["largest"] == pytest.approx(0.5, abs=1e-4)
+    assert found["/t2m"]["rms"] == pytest.approx(0.5 * (30 / (3600 - 18)) ** 0.5, rel=1e-4)
+    assert found["/packed"]["largest"] == pytest.approx(0.03)
+    limits = ["--max-error", "0.6", "--max-error", "packed=0.04"]
+    assert main(["verify", str(first), str(second), *limits]) == 0
+    assert "agree within" in capsys.readouterr().out
+    for name, index, value in ("t2m", (0, 0, 0), 280), ("x", 0, 0.5):
+        with netCDF4.Dataset(weather(second), "a") as file:
+            file[name][index] = value
+        assert not cw.verify(first, second, max_error=1e30)
