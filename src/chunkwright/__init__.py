@@ -8,9 +8,8 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from chunkwright import errors
+from chunkwright._version import __version__ as __version__
 from chunkwright.errors import Error, NoMatchingChunks
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Array",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from chunkwright import __version__
+from chunkwright._version import __version__
 from chunkwright.cf.coding import MISSING_ATTRS
 from chunkwright.cf.fills import default_fill
 from chunkwright.codecs.rounding import Rule, round_in_place
@@ -108,7 +108,7 @@ class Rounder:
 
     def __call__(self, values: Values) -> float:
         """Round in place, in any order of bytes or of cells. Return the largest change."""
-        own = np.require(values, self._dtype, "CA")
+        own = np.require(values, self._dtype, ["C", "A"])
         largest = round_in_place(own.reshape(-1), self._rule)
         if own is not values:
             values[...] = own

@@ -109,10 +109,11 @@ class Gauge:
     def _distances(self, ours: Values, theirs: Values) -> Values:
         coding = self._coding
         if self._validity is not None:
-            return np.abs(ours.astype("f8") - theirs) * self._scale
+            return np.asarray(np.abs(ours.astype("f8") - theirs) * self._scale)
         x, y = (each.astype(coding.stored).view(coding.held) for each in (ours, theirs))
         # No double holds every integer, but an unsigned one holds every distance.
-        return (np.maximum(x, y) - np.minimum(x, y)).view(f"u{x.itemsize}") * self._scale
+        apart = (np.maximum(x, y) - np.minimum(x, y)).view(f"u{x.itemsize}")
+        return np.asarray(apart * self._scale)
 
 
 class Tolerance:
