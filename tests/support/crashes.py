@@ -16,7 +16,7 @@ from chunkwright.system import disk
 
 SECTOR = 512
 CHANGES = [
-    *("create", "write", "truncate", "make_folder", "remove"),
+    *("create", "write", "truncate", "make_folder", "remove", "link", "symlink"),
     *("rename", "rename_new", "exchange"),
 ]
 SYNCS = ["sync", "sync_folder", "sync_tree"]
@@ -33,7 +33,7 @@ class Moment(NamedTuple):
     note: object
     root: int
     versions: dict
-    """For each file, what it has held since its last sync."""
+    """For each file, what it has held since its last sync. A symbolic link holds a str."""
     names: dict
     """(folder, name) -> inode, as far as that is safe."""
     renames: tuple
@@ -59,7 +59,8 @@ class Moment(NamedTuple):
         pending = [(folder, self.root)]
         for path, inode in pending:
             if inode in self.versions:
-                path.write_bytes(content(self.versions[inode]))
+                held = content(self.versions[inode])
+                (path.symlink_to if isinstance(held, str) else path.write_bytes)(held)
                 continue
             path.mkdir()
             pending += [(path / name, to) for (at, name), to in names.items() if at == inode and to]
@@ -177,7 +178,11 @@ class Disk:
             for entry in os.scandir(folder):
                 now[parent, entry.name] = inode = entry.inode()
                 if inode not in self._pinned:  # So that its number is not used again.
-                    self._pinned[inode] = os.open(entry.path, os.O_RDONLY)
+                    flags = os.O_PATH | os.O_NOFOLLOW if entry.is_symlink() else os.O_RDONLY
+                    self._pinned[inode] = os.open(entry.path, flags)
+                if entry.is_symlink():
+                    self._versions[inode] = (os.readlink(entry.path),)
+                    continue
                 status = os.fstat(self._pinned[inode])
                 if stat.S_ISDIR(status.st_mode):
                     pending.append(entry.path)

@@ -201,7 +201,7 @@ def test_recovery_does_not_overwrite_what_another_program_wrote_since(store):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 2', '"version": 3', "Upgrade Chunkwright"),
+        ('"version": 2', '"version": 4', "Upgrade Chunkwright"),
         ('"gone"', '"../bystander"', "record is damaged"),
         ('"put"', "", "record is damaged"),
     ],

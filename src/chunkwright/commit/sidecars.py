@@ -22,7 +22,7 @@ def staging_path(path: str) -> str:
 
 
 def retired_path(path: str) -> str:
-    """Where a folder waits while it is replaced, on systems that cannot swap two names."""
+    """Where a file or folder waits while another takes its name."""
     return _beside(path, ".", ".cw-old")
 
 

@@ -49,10 +49,7 @@ def grow(archive: Tree, path: str, shape: Shape) -> None:
 
 
 def showing_shapes_at_once(archive: Tree) -> AbstractContextManager[None]:
-    """Keep stock readers from seeing some of the new shapes of a commit without the others.
-
-    An HDF5 file needs nothing: it is marked as in use while a commit is applied.
-    """
-    if archive.format.startswith("zarr"):
+    """Keep stock readers from seeing some of the new shapes of a commit without the others."""
+    if is_remote(archive.location):
         return cast("ZarrArchive", archive).consolidated()
     return nullcontext()

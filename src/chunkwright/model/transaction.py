@@ -53,6 +53,9 @@ class Transaction(ABC):
         """Tell `participant` of each commit and rollback from now on."""
         self._participants += (participant,)
 
+    def hide_partial_commits(self) -> None:  # noqa: B027
+        """From now on, spend a little more to keep a half-applied commit from stock readers."""
+
     def commit(self) -> None:
         """Make all changes visible at once. A new file appears now."""
         self._check_open()

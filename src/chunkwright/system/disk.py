@@ -10,10 +10,11 @@ import fcntl
 import os
 import shutil
 import stat
+import sys
 import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 from chunkwright.model.types import Buffer
@@ -21,6 +22,7 @@ from chunkwright.model.types import Buffer
 _AT_FDCWD = -100
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 _SYNC_FILE_RANGE_WRITE = 2
+_FICLONE = 0x40049409
 _FEW_FILES = 64
 _LARGE_NBYTES = 64 << 10
 _TICK_SECONDS = 3.0
@@ -68,6 +70,23 @@ def create(path: str, *, exclusive: bool = True, mode: int = 0o666) -> int:
 
 def make_folder(path: str) -> None:
     os.mkdir(path)
+
+
+def link(source: str, target: str) -> None:
+    os.link(source, target)
+
+
+def symlink(text: str, path: str) -> None:
+    os.symlink(text, path)
+
+
+def reflink(source: int, target: int) -> bool:
+    """Make an empty file share all the blocks of another. False if the system cannot."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            fcntl.ioctl(target, _FICLONE, source)
+            return True
+    return False
 
 
 def write(descriptor: int, offset: int, data: Buffer) -> None:

@@ -37,6 +37,7 @@ def execute(
     """Write all that the plan says. `require_unchanged` is the last check of the sources."""
     nbytes = sum(array.nbytes for array in plan.arrays.values())
     grows = any(array.shape != array.old_shape for array in plan.arrays.values())
+    archive.transaction.hide_partial_commits()
     with showing_shapes_at_once(archive) if grows else nullcontext():
         # Old values come from a reader of the last commit, which no write of ours can disturb.
         with Progress(nbytes, request.progress) as bar, closing(FileView(request.target)) as old:

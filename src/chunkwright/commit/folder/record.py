@@ -10,16 +10,19 @@ import re
 import stat
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 from zlib import crc32
 
+from chunkwright.commit.folder.switch import SHARED_LINK, Switch
 from chunkwright.errors import CorruptError, FormatError, UnsupportedError
 from chunkwright.storage.folder import make_parents
 from chunkwright.storage.keys import WORK, ancestors, is_key
 from chunkwright.system import disk
 
-VERSION = 2
+VERSION = 3
 RECORD = f"{WORK}/commit.json"
 
 _SAMPLE_NBYTES = 4096
@@ -46,7 +49,7 @@ class Put(NamedTuple):
     """Of the file that it replaces, if any."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class CommitRecord:
     root: str
     transaction: str
@@ -57,6 +60,8 @@ class CommitRecord:
     """What the commit removes, replaces or relies on, as it was. None in version 1."""
     dated: bool = True
     """False if the store was copied without its times, or there is no telling."""
+    switched: tuple[int, ...] = ()
+    """The numbers of the puts that stock readers are to see change at once. Since version 3."""
 
     @classmethod
     def load(cls, root: str) -> Self | None:
@@ -66,7 +71,7 @@ class CommitRecord:
         try:
             with open(path, "rb") as file:
                 fields, mtime_ns = json.load(file), os.fstat(file.fileno()).st_mtime_ns
-            if fields["version"] not in (1, VERSION):
+            if fields["version"] not in (1, 2, VERSION):
                 raise FormatError(
                     f"{path!r} records an unfinished commit in version {fields['version']!r:.20} "
                     f"of its layout, and this release knows up to {VERSION}. Upgrade Chunkwright."
@@ -77,7 +82,8 @@ class CommitRecord:
                 listed = dict(fields["found"]).items()
                 found = {key: None if each is None else Fingerprint(*each) for key, each in listed}
             dated = fields.get("mtime_ns") == mtime_ns
-            record = cls(root, fields["transaction"], list(fields["remove"]), puts, found, dated)
+            removals, switched = list(fields["remove"]), tuple(fields.get("switch", ()))
+            record = cls(root, fields["transaction"], removals, puts, found, dated, switched)
             record._validate()
         except FileNotFoundError:
             return None
@@ -92,7 +98,8 @@ class CommitRecord:
         # No copy is given a time in the past, unless all files keep theirs.
         mtime_ns = os.fstat(descriptor).st_mtime_ns - 2 * 10**9
         fields = {"transaction": self.transaction, "remove": self.removals, "put": self.puts}
-        text = json.dumps({"version": VERSION, **fields, "found": self.found, "mtime_ns": mtime_ns})
+        version = {"version": VERSION, "switch": self.switched} if self.switched else {"version": 2}
+        text = json.dumps({**version, **fields, "found": self.found, "mtime_ns": mtime_ns})
         disk.write(descriptor, 0, text.encode())
         os.utime(descriptor, ns=(mtime_ns, mtime_ns))
         if durable:
@@ -134,12 +141,21 @@ class CommitRecord:
         made = [key for key in one_for_each_folder if make_parents(self.root, key)]
         if durable and (made or self.removals):
             self._sync_folders(made + self.removals)
+        first_switched = next(iter(self._switch.paths), None)
         for put in waiting:
+            if put.number == first_switched:
+                with suppress(OSError):  # Not every file system has links.
+                    self._switch.throw(durable=durable)
             disk.rename(self._work_path(put.number), f"{self.root}/{put.key}")
         if durable:
             self._sync_folders([put.key for put in self.puts])
         check_root()
         disk.remove(f"{self.root}/{RECORD}")
+
+    @cached_property
+    def _switch(self) -> Switch:
+        puts = (put for put in self.puts if put.number in self.switched)
+        return Switch(self._work_path(""), {put.number: f"{self.root}/{put.key}" for put in puts})
 
     def _check_removal(self, key: str) -> None:
         if not os.path.lexists(path := f"{self.root}/{key}"):
@@ -169,12 +185,12 @@ class CommitRecord:
             if self._is_dated_by(put) and (present and present.st_mtime_ns) != put.old_mtime_ns:
                 raise self._changed(put.key)
         elif put.old_mtime_ns is not None:
-            self._check_found(put.key)
+            self._check_found(put.key, self._switch.replaced(put.number))
         elif present is not None:
             raise self._changed(put.key)
 
-    def _check_found(self, key: str) -> None:
-        then, now = (self.found or {}).get(key), fingerprint(f"{self.root}/{key}")
+    def _check_found(self, key: str, moved_to: str | None = None) -> None:
+        then, now = (self.found or {}).get(key), fingerprint(moved_to or f"{self.root}/{key}")
         if now != then and (self.dated or not (now and then) or now.content != then.content):
             raise self._changed(key)
 
@@ -203,9 +219,15 @@ class CommitRecord:
 
     @staticmethod
     def _stuck(root: str, cause: str) -> CorruptError:
+        linked = has_work(root) and any(
+            name.endswith(SHARED_LINK) for name in os.listdir(f"{root}/{WORK}")
+        )
+        caution = " Links lead into that folder, so do that in a copy made with `cp -rL`."
         return CorruptError(
             f"cannot finish the interrupted commit in {root!r}: {cause}. Restore the store from a "
             f"copy, or delete its folder {WORK!r} to keep it as it is, with part of that commit."
+            + caution
+            * linked
         )
 
 

@@ -92,17 +92,17 @@ class CommittedFolder(OverlaidFolder):
 
 def _checked_record(root: str) -> CommitRecord | None:
     """The record, if it fits the folder. A live writer's may seem not to, as its files move."""
-    last = None
+    misfits: list[tuple[str, str]] = []
     while (record := CommitRecord.load(root)) is not None:
         try:
             record.check()
             break
         except (CorruptError, FileNotFoundError) as error:
-            # Each file moves once, so only a real misfit shows twice while the record stands.
+            # No name changes more than twice, so only a real misfit shows a third time.
             seen = record.transaction, str(error)
-            if seen == last and CommitRecord.load(root) == record:
+            if misfits[-2:] == [seen, seen] and CommitRecord.load(root) == record:
                 raise
-            last = seen
+            misfits.append(seen)
     return record
 
 
@@ -158,6 +158,8 @@ class StagedFolder(OverlaidFolder):
         super().__init__(root, location)
         self._durable, self._owner = durable, process.Owner()
         self._format, self._committed = format, Folder(root, location)
+        self.switches = False
+        """Show stock readers the new metadata of all nodes below the root at once."""
         self._guard = threading.Lock()
         self._numbers = itertools.count()
         self._checked: set[str] = set()
@@ -420,7 +422,20 @@ class StagedFolder(OverlaidFolder):
                 self._format.check_deletable(self._committed, key)  # A file may have come since.
         replaced = (put.key for put in puts if put.old_mtime_ns is not None)
         found = {key: fingerprint(self.path(key)) for key in sorted({*removals, *replaced, *kept})}
-        return CommitRecord(self.root, self._transaction, removals, puts, found)
+        switched = self._switched(puts) if self.switches else ()
+        return CommitRecord(self.root, self._transaction, removals, puts, found, switched=switched)
+
+    def _switched(self, puts: list[Put]) -> tuple[int, ...]:
+        """The root's metadata, with any consolidated copy, never depends on the work folder."""
+        numbers = tuple(
+            put.number
+            for put in puts
+            if put.old_mtime_ns is not None
+            and "/" in put.key
+            and self._format.is_metadata(put.key)
+            and not os.path.islink(self.path(put.key))
+        )
+        return numbers if len(numbers) > 1 else ()
 
     def _reset(self) -> None:
         draft, self._draft = self._draft, -1

@@ -82,6 +82,9 @@ class FolderTransaction(StoreTransaction):
     def closed(self) -> bool:
         return not self._finalizer.alive
 
+    def hide_partial_commits(self) -> None:
+        self._staged.switches = True
+
     def _begin_draft(self, resumable: bool) -> None:
         location = self.location
         self._check_replaceable(os.path.realpath(location))

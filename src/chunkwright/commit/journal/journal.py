@@ -9,11 +9,12 @@ import os
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from chunkwright.commit.journal import record
 from chunkwright.commit.journal.record import Extent, JournalHeader
+from chunkwright.commit.journal.stand_in import drop_leftover, standing_in
 from chunkwright.commit.sidecars import journal_path
 from chunkwright.errors import FileError
 from chunkwright.model.units import format_size
@@ -35,6 +36,9 @@ class Journal:
         """`briefly` is for a reader that only tidies up: writers wait for it, it waits for none."""
         self.path = journal_path(path)
         self.durable = durable
+        self.stands_in = False
+        """Keep the file whole for stock readers while a commit is applied, where that is cheap."""
+        self._file_path = path
         self._header = JournalHeader()
         self._listed = False
         self.descriptor, self._lock = _claim(self.path, location, briefly)
@@ -97,7 +101,7 @@ class Journal:
             self._put(header)
             self._sync(self.descriptor)
             self._check_undisturbed(data, header)
-            self._apply(data, extents)
+            self._apply(data, extents, hidden=self.stands_in)
         self._trim()
 
     def recover(self, data: int, marks: Lock) -> str:
@@ -105,6 +109,7 @@ class Journal:
         self._header = header = record.parse_header(self._read_header(), self.path)
         extents = record.read_commit(self.descriptor, data, header, self.path)
         self._unexamined = False
+        stood_in = drop_leftover(self._file_path)
         if extents is None:
             self._header = header._replace(table_nbytes=0)
             nbytes = self._drop_tail(data)
@@ -114,10 +119,11 @@ class Journal:
         durable, self.durable = self.durable, True
         with self._applying(data, marks):
             self._sync(data)
-            self._put(header._replace(generation=(header.generation + 1) % 2**63))
+            generation, inode = (header.generation + 1) % 2**63, os.fstat(data).st_ino
+            self._put(header._replace(generation=generation, file_inode=inode))
             self._sync(self.descriptor)
             disk.sync_folder(os.path.dirname(self.path))
-            self._apply(data, extents)
+            self._apply(data, extents, hidden=stood_in)
         self.durable = durable
         return f"finished a recorded commit of {format_size(sum(each.nbytes for each in extents))}"
 
@@ -156,13 +162,15 @@ class Journal:
         if not (record.is_sealed(data, header) and self.is_ours()):
             raise OSError(errno.ESTALE, "another program changed the file during the commit")
 
-    def _apply(self, data: int, extents: Sequence[Extent]) -> None:
+    def _apply(self, data: int, extents: Sequence[Extent], *, hidden: bool) -> None:
         header = self._header
-        for offset, nbytes, source in extents:
-            disk.write(data, offset, disk.pread(self.descriptor, nbytes, source))
-            if self.durable and nbytes == record.PIECE_NBYTES:
-                disk.start_writeback(data)
-        self._sync(data)
+        written = header.seal_offset - header.old_nbytes + sum(each.nbytes for each in extents)
+        with standing_in(self._file_path, data, written) if hidden else nullcontext():
+            for offset, nbytes, source in extents:
+                disk.write(data, offset, disk.pread(self.descriptor, nbytes, source))
+                if self.durable and nbytes == record.PIECE_NBYTES:
+                    disk.start_writeback(data)
+            self._sync(data)
         longer = os.fstat(data).st_size > header.new_nbytes
         self.begin(data, header.new_nbytes, header.anchor_offset)
         if longer:

@@ -71,6 +71,9 @@ class JournalTransaction(Transaction, Generic[A]):
     def closed(self) -> bool:
         return not self._owner.is_current or not self._finalizer.alive
 
+    def hide_partial_commits(self) -> None:
+        self._claim.journal.stands_in = True
+
     @abstractmethod
     def _open_library(self, view: OverlaidFile) -> None:
         """Open the library on `view`, and give `_handles` the way to close it."""

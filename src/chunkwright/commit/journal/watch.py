@@ -36,8 +36,8 @@ class Watch:
             return
         self._close = weakref.finalize(self, os.close, journal)
         header = disk.pread(journal, HEADER_NBYTES, 0)
-        # If a new file has taken the name, the journal is that file's.
-        if locks.names(path, data):
+        # If a new file has taken the name, the journal is that file's, unless it only stands in.
+        if locks.names(path, data) or self._is_recorded_for_us(header):
             self.journal, self._header = journal, header
 
     @property
@@ -65,6 +65,10 @@ class Watch:
         return (
             disk.pread(journal, HEADER_NBYTES, 0) != self._header or not os.fstat(journal).st_nlink
         )
+
+    def _is_recorded_for_us(self, raw: bytes) -> bool:
+        header = record.parse_header(raw, self._path)
+        return bool(header.table_nbytes) and header.file_inode == self.status.st_ino
 
     def unapplied(self) -> tuple[list[Extent], int] | None:
         """The commit that the file may hold only part of, and the length that it gives."""

@@ -46,7 +46,7 @@ class ZarrArchive(ZarrTree):
     def consolidated(self) -> Iterator[None]:
         """See that the store has consolidated metadata, at least until the block has committed.
 
-        Arrays have a document each, which cannot all change at once. Stock readers prefer the
+        In a bucket the arrays' documents cannot all change at once. Stock readers prefer the
         consolidated one, which can. Another writer would let it go stale, so it does not stay.
         """
         top, catalog = self._node("/"), self._open()

@@ -81,10 +81,16 @@ class ReadingFile(Hdf5File):
         self._attached = False
         self._closer: weakref.finalize[..., Hdf5File] | None = None
         self._swmr = False
-        self._name, self._path, descriptor = _open(location)
-        self._file = LocalFile(descriptor, location)
+        self._open_by_name()
+        if not self._has_its_name():  # It may have been a copy that stood in during a commit.
+            self.close()
+            self._open_by_name()
+
+    def _open_by_name(self) -> None:
+        self._name, self._path, descriptor = _open(self.location)
+        self._file = LocalFile(descriptor, self.location)
         try:
-            locks.share(descriptor, location)
+            locks.share(descriptor, self.location)
             self.refresh()
         except BaseException:
             self.close()

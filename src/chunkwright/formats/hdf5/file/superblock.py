@@ -15,6 +15,8 @@ from chunkwright.system import disk
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _WRITING, _SWMR_WRITING = 1, 4
 _MASK = 0xFFFFFFFF
+_BEYOND = 1 << 62
+"""HDF5 heeds no flag before version 2, so there we add this to the end, which it then refuses."""
 
 
 class Superblock(NamedTuple):
@@ -29,6 +31,8 @@ class Superblock(NamedTuple):
     @property
     def flagged(self) -> bool:
         """Whether a writer has said that it has the file. HDF5 heeds this from version 3."""
+        if self.version < 2:
+            return self._address(2) // _BEYOND == 1
         return self.version >= 3 and bool(self.raw[11] & (_WRITING | _SWMR_WRITING))
 
     @property
@@ -38,27 +42,33 @@ class Superblock(NamedTuple):
     @property
     def end(self) -> int:
         """The length of the file, as of its writer's last flush."""
-        return self._address(2) - self._address(0) + self.offset
+        return self._end_address - self._address(0) + self.offset
 
     def guarded(self) -> bytes | None:
         """A superblock that HDF5 refuses to open, to stand in while a commit is applied."""
         if self.version < 2:
-            return None
+            wide = _addresses(self.raw)[0] >= 8
+            return self._ending_at(self._end_address + _BEYOND) if wide else None
         # Versions 2 and 3 differ only in that the flag is heeded.
         return _sealed(self.raw[:8] + b"\x03" + self.raw[9:11] + bytes([_WRITING]) + self.raw[12:])
 
     def unflagged(self, nbytes: int) -> bytes:
         """With no flag, and an end of at least `nbytes`: an SWMR writer's data lie past its end."""
-        width, first = _addresses(self.raw)
-        end = self._address(2) + max(0, nbytes - self.end)
-        raw = bytearray(self.raw)
-        raw[11] = 0
-        raw[first + 2 * width : first + 3 * width] = end.to_bytes(width, "little")
-        return _sealed(bytes(raw))
+        raw = self._ending_at(self._end_address + max(0, nbytes - self.end))
+        return raw if self.version < 2 else _sealed(raw[:11] + b"\0" + raw[12:])
 
     @property
     def intact(self) -> bool:
         return self.version < 2 or _sealed(self.raw) == self.raw
+
+    @property
+    def _end_address(self) -> int:
+        return self._address(2) - _BEYOND * (self.version < 2 and self.flagged)
+
+    def _ending_at(self, address: int) -> bytes:
+        width, first = _addresses(self.raw)
+        at = first + 2 * width
+        return self.raw[:at] + address.to_bytes(width, "little") + self.raw[at + width :]
 
     def _address(self, number: int) -> int:
         width, first = _addresses(self.raw)
