@@ -283,6 +283,110 @@ def test_an_archive_that_cannot_be_updated_is_told_why(archive, new, tmp_path):
         cw.update(archive, source)
 
 
+@pytest.mark.parametrize("hours", [2, 3, 6])
+def test_a_step_given_in_float32_is_the_same_step(tmp_path, new, hours):
+    def hourly(numbers, dtype):
+        time = ("time", (np.array(numbers) / 24).astype(dtype), {"units": "days since 2020-01-01"})
+        return days(numbers).assign_coords(time=time)
+
+    archive = archive_of(hourly(range(hours), "f8"), tmp_path, "netcdf")
+    for _ in range(2):
+        cw.update(archive, new(hourly(range(hours - 1, 8), "f4")))
+    assert load(archive)["count"].values.tolist() == [*range(8)]
+
+
+def test_an_archive_that_repeats_a_date_still_grows_only_forward(tmp_path, new):
+    archive = archive_of(days([0, 1, 3, 4, 3]), tmp_path, "netcdf")
+    with pytest.raises(DataError, match="has gone on to 2020-01-05"):
+        cw.update(archive, new(days([2])))
+    cw.update(archive, new(days([6, 5])))
+    assert load(archive)["count"].values.tolist() == [0, 1, 3, 4, 3, 5, 6]
+
+
+def curvilinear(numbers, *, north=1.0, meridian=9.0):
+    dataset = days(numbers).drop_vars(["lat", "lon"])
+    dataset.tas.attrs["grid_mapping"] = "crs"
+    crs = (), 0, {"longitude_of_central_meridian": meridian, "crs_wkt": f"as of {numbers}"}
+    return dataset.assign(crs=crs).assign_coords(north=(("lat", "lon"), np.full((2, 3), north)))
+
+
+def test_a_curvilinear_or_projected_grid_is_checked_too(tmp_path, new):
+    archive = archive_of(curvilinear([0]), tmp_path, "netcdf")
+    for dataset, cause in (
+        (curvilinear([1], north=50.0), "differs from the archive's by up to 49"),
+        (curvilinear([1]).drop_vars("north"), "lacks the coordinate '/north'"),
+        (curvilinear([1], meridian=15.0), "longitude_of_central_meridian 15.0 there, but 9.0"),
+    ):
+        with pytest.raises(DataError, match=cause):
+            cw.update(archive, new(dataset), varying="first")
+    assert cw.update(archive, new(curvilinear([1]))).added == 1
+    assert cw.update(archive, new(curvilinear([2], meridian=15.0)), drop="crs").added == 1
+
+
+def test_latitude_may_be_spelled_in_any_of_cfs_ways(tmp_path, new):
+    old, later = days([0]), days([1])
+    old.lat.attrs["units"], later.lat.attrs["units"] = "degrees_north", "degree_N"
+    assert cw.update(archive_of(old, tmp_path, "netcdf"), new(later)).added == 1
+
+
+def test_the_way_out_of_a_coding_that_is_too_narrow_works(archive, new, tmp_path):
+    later = at_noon(days([5], shift=1e4))
+    with pytest.raises(DataError, match="rechunk --concat"):
+        cw.update(archive, source := new(later))
+    with pytest.warns(ChunkwrightWarning):
+        cw.rechunk([archive, source], tmp_path / "joined.nc", concat="time")
+    xr.testing.assert_equal(load(tmp_path / "joined.nc").isel(time=[-1]), later)
+
+
+def test_several_files_are_told_apart_by_another_coordinate(tmp_path, new):
+    def month(number):
+        dataset = days([number]).rename(time="counter")
+        return dataset.assign_coords(centre=("counter", dataset.counter.values), counter=[0.0])
+
+    archive = save(month(0), tmp_path / "archive.zarr")
+    report = cw.update(archive, [new(month(n), f"{n}.nc") for n in (2, 0, 1)], dim="centre")
+    assert (report.added, report.skipped) == (2, 1)
+    assert load(archive)["count"].values.tolist() == [0, 1, 2]
+
+
+def test_a_packed_range_and_the_end_of_a_selection_stay_true(tmp_path, new):
+    old = days(range(3)).assign_attrs(time_coverage_end="2020-01-03")
+    old.tas.attrs["actual_range"] = np.array([0, 21], "i2")
+    archive = archive_of(old, tmp_path, "netcdf", tas=PACKED)
+    source = new(days(range(3, 9)).assign_attrs(time_coverage_end="2020-01-09"))
+    cw.update(archive, source, sel={"time": slice(None, "2020-01-05")})
+    found = load(archive, mask_and_scale=False)
+    assert found.time_coverage_end == "2020-01-05"
+    assert found.tas.actual_range.tolist() == [0, found.tas.max()]
+    assert found.tas.actual_range.dtype == "i2"
+
+
+@pytest.mark.filterwarnings("ignore:.*is copied once")
+def test_in_plain_hdf5_a_length_may_be_equal_by_chance(tmp_path):
+    def rows(name, numbers, **others):
+        with h5py.File(tmp_path / name, "w") as file:
+            file.update({"time": numbers, "x": np.multiply(numbers, 2), "lat": [7, 8, 9]} | others)
+        return tmp_path / name
+
+    archive = rows("archive.h5", [0, 1, 2])
+    with pytest.warns(ChunkwrightWarning, match="'/lat' in .* repeats the archive's values"):
+        cw.update(archive, rows("new.h5", [3, 4, 5]), dry_run=True)
+    with pytest.raises(DataError, match="it lacks '/y'"):
+        cw.update(archive, rows("new.h5", [3, 4], y=[1, 1]))
+    cw.update(archive, rows("new.h5", [3, 4]))
+    with h5py.File(archive) as file:
+        assert (file["x"][:].tolist(), file["lat"][:].tolist()) == ([0, 2, 4, 6, 8], [7, 8, 9])
+
+
+def test_verify_finds_a_short_variable_in_a_group_below_its_dimension(tmp_path, capsys):
+    with netCDF4.Dataset(path := tmp_path / "short.nc", "w") as file:
+        file.createDimension("time", None)
+        file.createVariable("time", "i4", ("time",))[:] = range(4)
+        file.createGroup("g").createVariable("w", "f4", ("time",))[:2] = 1
+    main(["verify", str(path)])
+    assert "'time': 4 in 'time'; 2 in 'g/w'" in capsys.readouterr().out
+
+
 def test_the_command(archive, new, capsys):
     words = ["update", str(archive), str(new(days([4, 5], shift=1))), "--dim", "time"]
     assert main(words) == 1

@@ -13,7 +13,10 @@ from chunkwright.model.dtypes import decode_text, dtype_metadata, encode_text
 from chunkwright.model.types import Values
 
 _NOT_A_TIME = np.iinfo("i8").min
-_WIDEN = "Give the archive a coding that holds it, or leave that step out."
+_WIDEN = (
+    "Leave that step out, or join the archive and the file with `chunkwright rechunk --concat`, "
+    "which chooses a coding that holds both."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +71,17 @@ class Encoder:
         else:
             cells, error = self._others(flat), 0.0
         return cells.reshape(stored.shape), error
+
+    def uncertainty(self, stored: Values) -> Values:
+        """How far each value may lie from the one that was meant, in the target's units."""
+        source, target = counted(self.source), counted(self.target)
+        if source.held.kind != "f" or source.packed:
+            return np.zeros(stored.shape)
+        theirs, ours = source.time_units, target.time_units
+        scale = theirs.unit_ns / ours.unit_ns if theirs and ours else 1
+        with np.errstate(invalid="ignore"):
+            gaps: Values = np.where(stored % 1, np.spacing(abs(stored)), 0).astype("f8")
+        return gaps * (scale / 2)
 
     def _numbers(self, stored: Values, source: Coding, target: Coding) -> tuple[Values, float]:
         values, absent = source.decode(stored)

@@ -7,14 +7,14 @@ from contextlib import suppress
 from chunkwright.errors import Error
 from chunkwright.model.findings import Difference, Note
 from chunkwright.model.messages import listing
-from chunkwright.model.tree import Tree, split
+from chunkwright.model.tree import Tree, join, split
 
 _PYRAMID_ATTRS = {"multiscales", "ome"}
 """The levels of an image pyramid lie in one group, and give their axes the same names."""
 
 
 def check_lengths(tree: Tree) -> Iterator[Difference | Note]:
-    """Report each dimension that has several lengths in one group.
+    """Report each dimension that has several lengths in the group that it belongs to.
 
     In Zarr that is a fault, for which xarray refuses the group. netCDF and HDF5 allow it.
     """
@@ -36,9 +36,23 @@ def _arrays_by_length(tree: Tree) -> dict[tuple[str, str], dict[int, list[str]]]
     # What cannot be read is reported by the check of that object.
     with suppress(Error):
         for path in tree.array_paths():
-            group, name = split(path)
             with suppress(Error):
                 for dim, length in zip(tree.spec(path).dims, tree.own_shape(path), strict=False):
                     if dim is not None:
-                        found[group, dim][length].append(name)
+                        group = _group_of(tree, path, dim)
+                        found[group, dim][length].append(path.removeprefix(group).lstrip("/"))
     return found
+
+
+def _group_of(tree: Tree, path: str, dim: str) -> str:
+    """In netCDF and HDF5 a dimension may come from a group above. In Zarr each has its own."""
+    own = group = split(path)[0]
+    if tree.format.startswith("zarr"):
+        return own
+    while dim not in tree.dimensions(group) and (
+        tree.format != "hdf5" or tree.kind(join(group, dim)) != "array"
+    ):
+        if group == "/":
+            return own
+        group = split(group)[0]
+    return group

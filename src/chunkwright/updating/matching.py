@@ -1,12 +1,13 @@
 """Pair each array of an archive with that of the new data, and refuse data that does not fit."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkwright.cf.coding import TIME_ATTRS, Coding, held_cell, read_coding
+from chunkwright.cf.coding import MISSING_ATTRS, TIME_ATTRS, Coding, held_cell, read_coding, spell
 from chunkwright.cf.encoding import Encoder, differing
 from chunkwright.cf.fills import FILL_VALUE
 from chunkwright.engine.access import Access
@@ -121,6 +122,31 @@ def _unnamed(
     if growable and coordinate in (None, *growable):
         along = growable
     return GrowingAxis(axis, coordinate, length, dict.fromkeys(along, axis))
+
+
+def without_chance_lengths(archive: Contents, new: Contents, axis: GrowingAxis) -> GrowingAxis:
+    """Leave out the arrays that only their length ties to the axis, if the new data belie that."""
+    if axis.coordinate not in new.specs or not isinstance(axis.dim, int):
+        return axis
+    count = math.prod(new.specs[axis.coordinate].shape)
+    alike = [
+        path
+        for path in axis.arrays
+        if path != axis.coordinate
+        and path in new.specs
+        and new.specs[path].shape == archive.specs[path].shape
+        and archive.specs[path].maxshape[0] == axis.length
+    ]
+    if count != axis.length:
+        return axis._replace(arrays={p: at for p, at in axis.arrays.items() if p not in alike})
+    repeated = [path for path in alike if not _distance(archive, new, path)]
+    if repeated and _distance(archive, new, axis.coordinate):
+        warn(
+            f"{listing(map(repr, repeated))} in {new.location!r} repeats the archive's values, and "
+            f"is appended, since it is as long as {axis.coordinate!r}. If it should not grow, make "
+            "only the others resizable."
+        )
+    return axis
 
 
 def _within(path: str, group: str) -> bool:
@@ -266,10 +292,17 @@ def check_rest(
     coordinates = named_by(new.attrs, ("coordinates", "grid_mapping", *BOUNDS_ATTRS))
     names = {axis.dim for axis in axes}
     stepless = not any(names & {*spec.dims} for spec in new.specs.values())
+    counts = {
+        new.specs[path].shape[0]
+        for axis in axes
+        for path in axis.arrays
+        if axis.dim == 0 and new.specs[path].shape
+    }
     if lost := [
         path
         for path in extra
         if names & {*new.specs[path].dims}
+        or counts & {*new.specs[path].shape[:1]}
         or (stepless and len(new.specs[path].shape) > 1 and path not in coordinates)
     ]:
         raise DataError(
@@ -279,25 +312,47 @@ def check_rest(
     if extra:
         warn(f"left out what the archive does not have: {listing(map(repr, extra))}")
     auxiliary = named_by(archive.attrs, ("coordinates", *BOUNDS_ATTRS))
+    unindexed = dims - {spec.dims[0] for p, spec in archive.specs.items() if is_index(p, spec)}
+    located = named_by(archive.attrs, ("coordinates",))
+    for path in named_by(archive.attrs, ("grid_mapping",)):
+        _check_mapping(archive, new, path)
     for path, spec in archive.specs.items():
         if path in growing or is_valueless(spec):
             continue
         if path not in new.specs:
-            if is_index(path, spec) and spec.dims[0] in dims:
+            if (is_index(path, spec) and spec.dims[0] in dims) or (
+                path in located and unindexed & {*spec.dims}
+            ):
                 raise DataError(
                     f"cannot update {archive.location!r}: {new.location!r} lacks the coordinate "
                     f"{path!r}, so it may have another grid. Give it that coordinate."
                 )
             continue
         is_grid = is_index(path, spec) or (path in auxiliary and bool(spec.shape))
-        if is_index(path, spec) or options.varying != "first":
+        if is_grid or options.varying != "first":
             tolerance = options.coord_tolerance if is_grid or path in auxiliary else 0
             _check_equal(archive, new, path, tolerance, is_grid=is_grid)
 
 
-def _check_equal(
-    archive: Contents, new: Contents, path: str, tolerance: float, *, is_grid: bool
-) -> None:
+def _check_mapping(archive: Contents, new: Contents, path: str) -> None:
+    """Refuse another projection. Its texts are left aside, as each library words them anew."""
+    ours, theirs = (side.attrs.get(path, {}) for side in (archive, new))
+    for name in (name for name in ours if name in theirs and name not in MISSING_ATTRS):
+        old, given = np.ravel(ours[name]), np.ravel(theirs[name])
+        if {old.dtype.kind, given.dtype.kind} <= {*"iuf"}:
+            same = old.shape == given.shape and np.allclose(old, given, 1e-7, 0, equal_nan=True)
+        else:
+            same = name != "grid_mapping_name" or np.array_equal(old, given)
+        if not same:
+            raise DataError(
+                f"cannot update {archive.location!r}: {new.location!r} has another grid. "
+                f"{path!r} has {name} {spell(theirs[name])} there, but {spell(ours[name])} in the "
+                f"archive. If they mean the same, use --drop {path[1:]}."
+            )
+
+
+def _distance(archive: Contents, new: Contents, path: str) -> float:
+    """The most by which an array of the new data differs from the archive's of the same shape."""
     match = _match(archive, new, path, None)
     ours, theirs = (open_access(side.tree.backing(path)) for side in (archive, new))
     coding, size = match.encoder.target, 0.0
@@ -305,7 +360,13 @@ def _check_equal(
         old = ours.read_box(box)
         for part in slabs_of(box.shape):
             size = max(size, difference(part.of(old), part.of(values), coding)[1])
-    if size <= tolerance:
+    return size
+
+
+def _check_equal(
+    archive: Contents, new: Contents, path: str, tolerance: float, *, is_grid: bool
+) -> None:
+    if (size := _distance(archive, new, path)) <= tolerance:
         return
     amount = f" by up to {size:.3g}" if np.isfinite(size) else ""
     way_out = "To keep the archive's, use --varying first."

@@ -30,37 +30,43 @@ class Placer:
         self._access, self._coding, self._new = access, coding, new_location
         (self._length,) = access.layout.shape
 
-    def place(self, stored: Values, overlap: Overlap) -> Positions:
+    def place(self, stored: Values, slack: Values, overlap: Overlap) -> Positions:
         """The position of each new step, whose coordinate is given in the archive's coding.
 
-        It is -1 for a step that gives way to another of the new data.
+        A step of the archive that is no further away than its `slack` is the same step. The
+        position is -1 for a step that gives way to another of the new data.
         """
         keys = self._keys(stored, f"the coordinate in {self._new!r}")
         chosen = self._distinct(keys, overlap)
         positions = np.full(len(keys), -1, np.int64)
         if len(keys):
-            positions[chosen] = self._positions(keys[chosen])
+            positions[chosen] = self._positions(keys[chosen], slack[chosen])
         return positions
 
     def name(self, stored: Values) -> str:
         """One value of the coordinate in words."""
         return self._text(self._keys(stored.reshape(1), self._access.label)[0])
 
-    def _positions(self, keys: Values) -> Positions:
-        old, direction = self._tail(keys)
+    def _positions(self, keys: Values, slack: Values) -> Positions:
+        old, direction = self._tail(keys, slack)
         start = self._length - len(old)
-        positions = _find(old, keys)
+        positions = _find(old, keys, slack)
         fresh = np.flatnonzero(positions < 0)
         positions += start
+        units = counted(self._coding).time_units
+        if not direction and units and units.reference:
+            direction = 1  # Dates run forward, even if a restart has repeated some.
         if direction:
             fresh = fresh[np.argsort(keys[fresh])[::direction]]
-            if len(fresh) and len(old) and not _beyond(keys[fresh[0]], old[-1], direction):
-                self._refuse_insertion(keys[fresh[0]], old[-1])
+            if len(fresh) and len(old):
+                last = old.max() if direction > 0 else old.min()
+                if not _beyond(keys[fresh[0]], last, direction):
+                    self._refuse_insertion(keys[fresh[0]], last)
             self._report_gap(old[-_TAIL:], keys[fresh])
         positions[fresh] = self._length + np.arange(len(fresh))
         return positions
 
-    def _tail(self, keys: Values) -> tuple[Values, int]:
+    def _tail(self, keys: Values, slack: Values) -> tuple[Values, int]:
         """The end of the coordinate that may hold `keys`, and 1, -1, or 0 if it has no order."""
         count, first = _TAIL, self._read(0, min(self._length, 1))
         while True:
@@ -69,7 +75,7 @@ class Placer:
             direction = _direction(np.concatenate([first, old]) if start else old)
             if self._length < 2 and keys.dtype.kind != "O":
                 # The archive has no direction yet. Time runs forward, and else the new data tell.
-                ahead = np.concatenate([old, keys[_find(old, keys) < 0]])
+                ahead = np.concatenate([old, keys[_find(old, keys, slack) < 0]])
                 direction = 1 if counted(self._coding).time_units else _direction(ahead)
             if not start or (direction and _beyond(keys, old[0], direction).all()):
                 return old, direction
@@ -117,7 +123,7 @@ class Placer:
             f"cannot add the step {self._text(key)} from {self._new!r}: {self._access.label} "
             f"lacks it, but has gone on to {self._text(last)}, and an update adds only at the end. "
             "Leave it out with --sel, or join the archive and the file with `chunkwright rechunk "
-            "--concat`."
+            "--concat`. If the order does not matter, use --overlap keep."
         )
 
     def _text(self, key: Any) -> str:
@@ -139,11 +145,19 @@ def _beyond(keys: Any, key: Any, direction: int) -> Any:
     return keys > key if direction > 0 else keys < key
 
 
-def _find(old: Values, keys: Values) -> Positions:
-    """The last position of each key in `old`, or -1. Doubles may differ in their last digit."""
+def _find(old: Values, keys: Values, slack: Values) -> Positions:
+    """The last position of each key in `old`, or of the nearest within its slack, or else -1."""
     known = {key: at for at, key in enumerate(old.tolist())}
     found = np.array([known.get(key, -1) for key in keys.tolist()], np.int64)
-    for side in (-np.inf, np.inf) if keys.dtype == "f8" else ():
-        for at in np.flatnonzero((found < 0) & (keys % 1 != 0)):
-            found[at] = known.get(np.nextafter(keys[at], side), -1)
+    if keys.dtype.kind != "f" or not known:
+        return found
+    if keys.dtype == "f8":  # Programs that compute the same double may differ in its last digit.
+        slack = np.maximum(slack, np.where(keys % 1, np.spacing(abs(keys)), 0))
+    ordered = np.unique(old)
+    after = np.searchsorted(ordered, keys).clip(max=len(ordered) - 1)
+    above, below = ordered[after], ordered[(after - 1).clip(0)]
+    nearest = np.where(abs(above - keys) < abs(below - keys), above, below)
+    for at in np.flatnonzero((found < 0) & (abs(nearest - keys) <= slack)):
+        if known[nearest[at].item()] not in found:
+            found[at] = known[nearest[at].item()]
     return found

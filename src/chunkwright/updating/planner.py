@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkwright.cf.calendars import date_text
+from chunkwright.cf.coding import Coding
 from chunkwright.cf.encoding import counted
 from chunkwright.copying.plan import Resources
 from chunkwright.engine.routes import open_access
@@ -17,7 +19,7 @@ from chunkwright.model.copying import Blueprint
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.messages import warn
 from chunkwright.model.spec import ArraySpec
-from chunkwright.model.tree import Tree
+from chunkwright.model.tree import Tree, split
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import MiB, format_count
 from chunkwright.planning.strategy import Strategy
@@ -124,10 +126,27 @@ class Planner:
             if any(not self._can_grow(path, update) for path, update in updates.items()):
                 fixed |= axis.arrays
         steps = max(all_steps, key=lambda each: (each.added, each.replaced))
-        ours, theirs = (side.attrs["/"].get(_COVERAGE_END) for side in (self.archive, self.new))
+        ours, theirs = self.archive.attrs["/"].get(_COVERAGE_END), self._coverage_end(axes[0])
         later = steps.added and isinstance(ours, str) and isinstance(theirs, str) and theirs > ours
         attrs = {_COVERAGE_END: theirs} if later else {}
         return UpdatePlan(arrays, attrs, steps, fixed, self.local)
+
+    def _coverage_end(self, axis: GrowingAxis) -> Any:
+        """When the new data end: as they say, or else at their last step."""
+        names = {axis.dim, *(split(path)[1] for path in axis.arrays)}
+        said = self.new.attrs["/"].get(_COVERAGE_END)
+        if said is not None and not names & {*self.options.sel, *self.options.isel}:
+            return said
+        if axis.coordinate is None or _COVERAGE_END not in self.archive.attrs["/"]:
+            return None
+        coding = counted(self.new.coding(axis.coordinate))
+        if not ((units := coding.time_units) and units.reference):
+            return None
+        new = open_access(self.new.tree.backing(axis.coordinate))
+        stored = new.read_box(Box.whole(new.layout.shape)).ravel()
+        counts, absent = coding.decode(stored)
+        last = units.instants(np.sort(counts[~absent])[-1:])
+        return date_text(last[0], units.calendar) if last else None
 
     def _can_grow(self, path: str, update: ArrayUpdate) -> bool:
         spec = self.tree.spec(path)
@@ -171,7 +190,9 @@ class Planner:
         for box, values, _ in matches[path].pieces(new, Box.whole((count,))):
             box.of(stored)[...] = values
         placer = Placer(old, matches[path].encoder.target, self.new.location)
-        return placer.place(stored, self.options.overlap), lambda at: placer.name(stored[at:][:1])
+        slack = matches[path].encoder.uncertainty(new.read_box(Box.whole(new.layout.shape)).ravel())
+        positions = placer.place(stored, slack, self.options.overlap)
+        return positions, lambda at: placer.name(stored[at:][:1])
 
     def _compare(self, match: Match, axis: int, positions: Positions) -> tuple[Values, float]:
         """Which of the steps at `positions` differ from the archive's, and by how much at most."""
@@ -221,10 +242,14 @@ class Planner:
         known = np.ravel(attrs.get("actual_range", ()))
         ranged = len(known) == 2 and known.dtype.kind in "iuf" and spec.dtype.kind in "iuf"
         if ranged or not match.encoder.changes_nothing:
-            error, ends = self._rehearse(match, axis, spec, runs)
+            coding = counted(match.encoder.target)
+            if known.dtype.kind in "iu":  # A range of integers is that of the packed values.
+                coding = replace(coding, scale=None, offset=None)
+            error, ends = self._rehearse(match, axis, spec, runs, coding)
             if ranged and ends:
                 ends = [*ends, *known.tolist()]
-                dtype = known.dtype if known.dtype.kind == "f" else None
+                holds = known.dtype.kind == "f" or known.dtype == coding.held
+                dtype = known.dtype if holds else None
                 wider = np.array([min(ends), max(ends)], dtype)
                 changed = {} if sorted(known) == list(wider) else {"actual_range": wider}
         if error and match.encoder.narrows:
@@ -238,11 +263,11 @@ class Planner:
         return ArrayUpdate(axis, spec.shape, shape, writes, changed, converted, error)
 
     def _rehearse(
-        self, match: Match, axis: int, spec: ArraySpec, runs: Sequence[Run]
+        self, match: Match, axis: int, spec: ArraySpec, runs: Sequence[Run], coding: Coding
     ) -> tuple[float, list[Any]]:
         """Convert all new values. Give the most that one is rounded, and the least and greatest."""
         new = open_access(self.new.tree.backing(match.path), Workers(self.local.threads))
-        coding, most, ends = counted(match.encoder.target), 0.0, []
+        most, ends = 0.0, []
         for run in runs:
             box = along(Box.whole(spec.shape), axis, run.source, run.source + run.stop - run.start)
             for piece, stored, error in match.pieces(new, box):

@@ -20,9 +20,16 @@ from chunkwright.model.spec import Relayout
 from chunkwright.model.tree import Tree, join, split
 from chunkwright.system.resources import default_budget
 from chunkwright.updating.execution import execute
-from chunkwright.updating.matching import Contents, check_extensible, find_axes
+from chunkwright.updating.matching import (
+    Contents,
+    GrowingAxis,
+    check_extensible,
+    find_axes,
+    without_chance_lengths,
+)
 from chunkwright.updating.planner import Planner, UpdatePlan
 from chunkwright.updating.report import UpdateReport
+from chunkwright.views.concat.steps import is_index
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.sources import open_source
 
@@ -137,10 +144,10 @@ def _attempt(
         axes = find_axes(archive, dim)
         for axis in axes:
             check_extensible(archive, axis)
-        if len(request.sources) > 1 and not options.joins:
-            options = replace(options, concat=axes[0].dim)
-        with open_source(request.sources, options) as source, source.watched() as unchanged:
+        joining = _joining(options, archive, axes[0]) if len(request.sources) > 1 else options
+        with open_source(request.sources, joining) as source, source.watched() as unchanged:
             new = Contents(source.tree, follow_links=options.follow_links)
+            axes = [without_chance_lengths(archive, new, axis) for axis in axes]
             held = overhead.held_nbytes
             limit, threads = request.memory_nbytes, Workers(request.threads).threads
             local = Resources(
@@ -151,6 +158,17 @@ def _attempt(
             if plan.arrays and not (request.dry_run or plan.fixed):
                 execute(request, plan, tree, source, cluster, unchanged)
             return _report(plan, source.tree.location, request.target, dim), _growable(tree, plan)
+
+
+def _joining(options: SourceOptions, archive: Contents, axis: GrowingAxis) -> SourceOptions:
+    """The options that join several sources along the axis."""
+    if not options.joins:
+        options = replace(options, concat=axis.dim)
+    path = axis.coordinate
+    if path and options.concat == axis.dim and not is_index(path, archive.specs[path]):
+        # Another coordinate than the dimension's own tells the steps apart, once they are joined.
+        return replace(options, overlap="keep")
+    return options
 
 
 def _growable(archive: Tree, plan: UpdatePlan) -> dict[str, Relayout]:
