@@ -33,13 +33,15 @@ lint: .venv/.lint
 HOOMD_TESTS := $(wildcard tests/peers/test_hoomd*.py)
 BLUESKY_TESTS := $(wildcard tests/peers/test_bluesky*.py tests/peers/test_tiled*.py)
 TORCH_TESTS := $(wildcard tests/peers/test_torch*.py)
-OTHER_TESTS := $(filter-out $(HOOMD_TESTS) $(BLUESKY_TESTS) $(TORCH_TESTS),$(wildcard tests/peers/test_*.py))
+XARRAY_TESTS := tests/peers/test_xarray_suite.py
+OTHER_TESTS := $(filter-out $(XARRAY_TESTS) $(HOOMD_TESTS) $(BLUESKY_TESTS) $(TORCH_TESTS),$(wildcard tests/peers/test_*.py))
 
-test-peers: .venv/.peers .peers/s3/.ready .peers/azure/.ready .peers/hoomd/.ready .peers/bluesky/.ready .peers/torch/.ready
+test-peers: .venv/.peers .peers/s3/.ready .peers/azure/.ready .peers/hoomd/.ready .peers/bluesky/.ready .peers/torch/.ready .peers/xarray/.ready
 	.venv/bin/python -m pytest -q $(OTHER_TESTS)
 	.peers/hoomd/bin/python -m pytest -q $(HOOMD_TESTS)
 	.peers/bluesky/bin/python -m pytest -q $(BLUESKY_TESTS)
 	.peers/torch/bin/python -m pytest -q $(TORCH_TESTS)
+	.peers/xarray/bin/python -m pytest -q $(XARRAY_TESTS)
 
 test-versions: .peers/newest/.ready .peers/lowest/.ready
 	.peers/newest/bin/python $(PYTEST) -m 'not slow'
@@ -100,6 +102,12 @@ clean:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) torch==2.13.0
 	$(@D)/bin/python $(PIP) --editable . $(TESTERS) torchwrench==0.9.2 datasets
+	touch $@
+
+# Its tests are no public interface, and this release of it needs Python 3.12.
+.peers/xarray/.ready: pyproject.toml
+	$(BENCH_PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --editable . $(TESTERS) xarray==2026.12.0 'dask[array]' netCDF4 pytest-asyncio
 	touch $@
 
 .peers/bench/.ready: $(BUILD_FILES)

@@ -117,3 +117,91 @@ def test_plain_hdf5_gets_names_for_its_axes(tmp_path):
         assert ours.a.dims == ("phony_dim_0", "phony_dim_1")
         assert ours.b.dims == ("phony_dim_2", "phony_dim_0")
         assert ours.names.values.tolist() == ["x", "é", ""]
+
+
+def test_text_attributes_of_plain_hdf5_are_decoded(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["t"], file.attrs["title"] = [0, 1], np.bytes_("é".encode())
+        file["t"].attrs.update(units=np.bytes_("days since 2000-01-01"), raw=np.bytes_(b"\xff"))
+        file["t"].attrs["names"] = np.array([b"a", b"bc"])
+    ours = xr.load_dataset(tmp_path / "a.h5", engine="chunkwright")
+    assert (ours.attrs, ours.t.attrs) == ({"title": "é"}, {"raw": b"\xff", "names": ["a", "bc"]})
+    assert ours.t[1] == np.datetime64("2000-01-02")
+
+
+@pytest.mark.parametrize(
+    "codec",
+    [
+        {},
+        {"zlib": True, "shuffle": False, "fletcher32": True},
+        {"compression": "zstd", "complevel": 7},
+        {"compression": "bzip2", "complevel": 3},
+        {"compression": "szip", "szip_coding": "ec", "szip_pixels_per_block": 16},
+        {"compression": "blosc_lz4", "blosc_shuffle": 2},
+    ],
+)
+def test_the_encoding_is_the_netcdf4_engines(codec, tmp_path):
+    path = tmp_path / "a.nc"
+    xr.Dataset({"v": ("x", np.ones(4000)), "s": 1}).to_netcdf(path, encoding={"v": codec})
+    ours, theirs = (xr.load_dataset(path, engine=each) for each in ("chunkwright", "netcdf4"))
+    np.testing.assert_equal(
+        *({name: each[name].encoding for name in "vs"} for each in (ours, theirs))
+    )
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_the_encoding_masks_and_blocks_are_the_zarr_engines(zarr_format, tmp_path):
+    path, shards = tmp_path / "a.zarr", {"shards": (4,)} if zarr_format == 3 else {}
+    encoding = {"v": {"chunks": (2,), "dtype": "u1", "_FillValue": 0, **shards}}
+    dataset = xr.Dataset({"v": ("x", [1, np.nan, 3] * 4)})
+    dataset.to_zarr(path, encoding=encoding, zarr_format=zarr_format, consolidated=False)
+    options = {"chunks": {}, "consolidated": False}
+    ours, theirs = (xr.open_dataset(path, engine=e, **options) for e in ("chunkwright", "zarr"))
+    with ours:
+        xr.testing.assert_identical(ours, theirs)
+        assert ours.chunks == theirs.chunks
+        assert {key: ours.v.encoding[key] for key in theirs.v.encoding} == theirs.v.encoding
+    if zarr_format == 2:
+        raw = xr.load_dataset(path, engine="chunkwright", use_zarr_fill_value_as_mask=False)
+        assert raw.v[1] == 0
+
+
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC"])
+def test_complex_numbers_follow_netcdf4s_conventions(format, tmp_path):
+    values = numbered((3, 4), "f8") * (1 + 2j)
+    with netCDF4.Dataset(tmp_path / "a.nc", "w", format=format, auto_complex=True) as file:
+        file.createDimension("y", 3), file.createDimension("x", 4)
+        file.createVariable("v", "c16", ("y", "x"))[:] = values
+    with xr.open_dataset(tmp_path / "a.nc", engine="chunkwright", auto_complex=True) as ours:
+        assert np.array_equal(ours.v[[2, 0], 1], values[[2, 0], 1])
+        assert np.array_equal(ours.v, values)
+
+
+def test_options_are_taken_or_refused_by_name(sample):
+    path, dataset = sample
+    with open(path, "rb") as file:
+        ours = xr.load_dataset(file.read(), engine="chunkwright", lock=False, phony_dims="sort")
+    xr.testing.assert_identical(ours, dataset)
+    with pytest.raises(TypeError, match="'concat'"):
+        xr.open_dataset(path, engine="chunkwright", concats="time")
+    with pytest.raises(ValueError, match="mode='w'"):
+        xr.open_dataset(path, engine="chunkwright", mode="w")
+    with pytest.raises(OSError, match="no '/g'"):
+        xr.open_dataset(path, engine="chunkwright", group="g")
+
+
+def test_many_files_open_as_the_cube_of_open_mfdataset(sample, tmp_path):
+    for start in (4, 0, 2):
+        sample[1].isel(time=slice(start, start + 2)).to_netcdf(tmp_path / f"{9 - start}.nc")
+    pattern = str(tmp_path / "*.nc")
+    with (
+        xr.open_mfdataset(pattern) as theirs,
+        xr.open_dataset(pattern, engine="chunkwright", concat="time", chunks={}) as ours,
+    ):
+        xr.testing.assert_identical(ours.v, theirs.v)
+    (tmp_path / "later.nc").write_text("It came after the pattern was matched.")
+    with pickle.loads(pickle.dumps(ours)) as again:
+        xr.testing.assert_identical(again.v, sample[1].v)
+    files, late = sorted(tmp_path.glob("?.nc")), {"time": slice("2020-01-04", None)}
+    with xr.open_datatree(files, engine="chunkwright", concat="time", sel=late) as tree:
+        xr.testing.assert_identical(tree.to_dataset().v, sample[1].v.sel(late))
