@@ -1,7 +1,7 @@
 """Values on their way into an array: at once if they are in memory, or else a block at a time."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from chunkwright.model.types import Coords, Shape, Values, is_sliceable
 from chunkwright.model.units import format_size
 from chunkwright.planning.strategy import Strategy, choose_strategy
 from chunkwright.system.memory import release_pages, shared_map
+from chunkwright.views.dask.allowance import allow, is_dask_array
 
 _SMALL_NBYTES = 4 * 2**20
 """Values up to this size are read and cast in one piece."""
@@ -278,6 +279,12 @@ def _chunks_of(values: Any) -> Shape | None:
     return tuple(max(int(np.max(length)), 1) for length in chunks)
 
 
+def _wraps_dask(values: Any) -> bool:
+    """Whether it is an xarray array over Dask's. Asking any other for its `data` would load it."""
+    is_xarray = hasattr(type(values), "dims") and hasattr(type(values), "__dask_graph__")
+    return is_xarray and values.__dask_graph__() is not None
+
+
 def _copy_into(target: _SelectionTarget, values: Any, session: Session, *, blank: bool) -> None:
     """Copy `values` a block at a time. A `blank` array is new, and is deleted if this fails."""
 
@@ -294,12 +301,27 @@ def _copy_into(target: _SelectionTarget, values: Any, session: Session, *, blank
     try:
         with ExitStack() as stack:
             source: Backing
+            reserved = 0
             if isinstance(values, Stream):
                 folder = session.scratch or "."
                 source = stack.enter_context(values._backing(target, folder, in_order))
+            elif is_dask_array(lazy := values.data if _wraps_dask(values) else values):
+                from chunkwright.views.dask.computation import ComputedArray
+
+                allowance = allow(
+                    [lazy],
+                    session.memory,
+                    session.workers.threads,
+                    f"the values for {target.label}",
+                    strict=False,
+                    folder=session.scratch,
+                )
+                once = lazy.size == math.prod(target.layout.shape)
+                computed = stack.enter_context(closing(ComputedArray(lazy, allowance, once=once)))
+                source, reserved = _SlicedSource(computed, target), allowance.nbytes
             else:
                 source = _SlicedSource(values, target)
-            _run(transfer(source), session)
+            _run(transfer(source), session, reserved)
     except BaseException:
         if target.written:
             session.pending.fail()
@@ -331,20 +353,20 @@ def merge(array: StoredArray, delta: StoredArray) -> None:
             delta._session.reading(take)
 
 
-def _run(transfer: Transfer, session: Session) -> None:
+def _run(transfer: Transfer, session: Session, reserved_nbytes: int = 0) -> None:
     if transfer.idle:
         return
-    strategy = _strategy(transfer, session)
-    if strategy.memory_nbytes > session.spare_memory:
+    strategy = _strategy(transfer, session, reserved_nbytes)
+    if strategy.memory_nbytes + reserved_nbytes > session.spare_memory:
         with session.writing():
             session.arrays.flush()
     transfer.run(strategy, session.scratch)
 
 
-def _strategy(transfer: Transfer, session: Session) -> Strategy:
+def _strategy(transfer: Transfer, session: Session, reserved_nbytes: int = 0) -> Strategy:
     """Choose how to copy: beside the write buffer if that fits, or else in the whole budget."""
     job, cores = transfer.job(spillable=session.scratch is not None), session.workers.threads
-    try:
-        return choose_strategy(job, session.spare_memory, cores)
-    except BudgetError:
-        return choose_strategy(job, session.memory, cores)
+    for nbytes in session.spare_memory - reserved_nbytes, session.memory - reserved_nbytes:
+        with suppress(BudgetError):
+            return choose_strategy(job, nbytes, cores)
+    return choose_strategy(job, session.memory, cores)

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from chunkwright.arrays.array import Array
 from chunkwright.arrays.node import Node, check_name
 from chunkwright.errors import (
+    DataError,
     ExistsError,
     MissingObjectError,
     OptionError,
@@ -111,7 +112,8 @@ class Group(Node, Mapping[str, Any]):
         """Create an array from `data`, or an unwritten one of `shape`. A failure leaves nothing.
 
         Args:
-            data: Anything that can be assigned to an array, however large.
+            data: Anything that can be assigned to an array, however large. A DataArray brings
+                its dimensions and its attributes.
             chunks: A length for each axis, a mapping by dimension, text such as "5x5" or
                 "time=1", or a Plan; -1 is a whole axis. The default is planned. False stores
                 an HDF5 array in one piece.
@@ -155,6 +157,8 @@ class Group(Node, Mapping[str, Any]):
                 if CAPABILITIES[tree.format].shared_dimensions:
                     session.forget()
                 tree.create_array(path, spec)
+            if type(data).__module__.startswith("xarray."):
+                _inherit(array, {k: v for k, v in data.attrs.items() if k not in (attrs or {})})
             array.attrs.update(attrs or {})
             if data is not None:
                 assign(array, ..., data, blank=True)
@@ -347,6 +351,15 @@ class Group(Node, Mapping[str, Any]):
         else:
             hint = f"{name!r} is a link that leads nowhere; `chunkwright inspect` shows its target."
         return MissingObjectError(f"there is no {path!r} in {tree.location!r}. {hint}")
+
+
+def _inherit(array: Array, attrs: Mapping[str, Any]) -> None:
+    """Set the attributes that came with the data. One that the format refuses stops no other."""
+    for name, value in attrs.items():
+        try:
+            array.attrs[name] = value
+        except (OptionError, DataError, UnsupportedError, WrongTypeError) as error:
+            warn(f"{array._label} is stored without its attribute {name!r}: {error}")
 
 
 def _drop_unused(tree: Tree, group: str, dimensions: set[str]) -> None:

@@ -47,11 +47,11 @@ _PATIENCE_SECONDS = 10
 @contextmanager
 def connect(request: CopyRequest) -> Iterator["Cluster"]:
     """Reach the request's cluster, and find out what each of its workers may use."""
-    with _client(request.executor) as client:
+    with client_of(request.executor) as client:
         yield Cluster(client, _worker_resources(client, request))
 
 
-def _client(executor: Any) -> Any:
+def client_of(executor: Any) -> Any:
     """A client, from itself or from its scheduler's address. Only one made here is closed."""
     if not isinstance(executor, str):
         if not (hasattr(executor, "submit") and hasattr(executor, "nthreads")):

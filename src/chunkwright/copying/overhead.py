@@ -50,12 +50,15 @@ class Overhead:
     request: CopyRequest
     before_nbytes: int = field(default_factory=resident_nbytes)
     """The resident size of the process when the job began."""
+    reserved_nbytes: int = 0
+    """What the computing of its sources may take."""
 
     @property
     def held_nbytes(self) -> int:
-        """How much of the budget is in use now, or set aside for verifying."""
+        """How much of the budget is in use now, or set aside for computing and verifying."""
         before_nbytes = 0 if self.request.whole_process else self.before_nbytes
-        return max(resident_nbytes() - before_nbytes, 0) + _VERIFY_NBYTES * self.request.verify
+        aside_nbytes = self.reserved_nbytes + _VERIFY_NBYTES * self.request.verify
+        return max(resident_nbytes() - before_nbytes, 0) + aside_nbytes
 
     def admit_source(self, source: Tree) -> None:
         """Raise unless the source can be gone through and planned within the budget."""

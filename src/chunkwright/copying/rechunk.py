@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
+from chunkwright.copying.computing import begin_last_pass, share_with_xarray
 from chunkwright.copying.execution import Execution
 from chunkwright.copying.overhead import Overhead
 from chunkwright.copying.planner import plan_copy, plan_schema
@@ -39,7 +40,7 @@ def rechunk(source: Any, target: _Path, **options: Any) -> RechunkReport: ...
 @overload
 def rechunk(source: Any, *, into: _Path, **options: Any) -> "BatchReport": ...
 def rechunk(
-    source: _Path | Iterable[_Path] | Schema,
+    source: Any,
     target: _Path | None = None,
     *,
     into: _Path | None = None,
@@ -68,7 +69,8 @@ def rechunk(
     """Write a faithful copy in another layout. It appears whole or not at all.
 
     Args:
-        source: A path, a URL, a pattern or a handle, or several; for a dry run, also a Schema.
+        source: A path, a URL, a pattern, a handle or an xarray object, or several; for a dry run,
+            also a Schema.
             The options of `combine`, such as `variables=` and `sel=`, say what to take from it.
         target: A path, a bucket's URL or a zarr-python store. The suffix chooses the format: .zarr
             is Zarr, and .nc is netCDF-4.
@@ -160,6 +162,7 @@ def run(request: CopyRequest) -> RechunkReport:
     began, overhead = time.perf_counter(), Overhead(request)
     with ExitStack() as stack:
         stack.enter_context(warning_once())
+        request, overhead = share_with_xarray(request, overhead, stack)
         found = Stamps()
         if not (request.dry_run or request.in_place or is_remote(request.target)):
             found.add([request.target])  # Planning may take long, and until then nothing guards it.
@@ -185,6 +188,8 @@ def run(request: CopyRequest) -> RechunkReport:
         errors = None
         if not request.dry_run:
             require_as_found(found)
+            if not request.verify:
+                begin_last_pass(request)
             execution = Execution(request, plan, writer, source, cluster)
             execution.run()
             errors = execution.errors

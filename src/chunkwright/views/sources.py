@@ -3,6 +3,7 @@
 import errno
 import glob
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -22,18 +23,26 @@ from chunkwright.views.options import SourceOptions
 
 if TYPE_CHECKING:
     from chunkwright.views.view import View
+    from chunkwright.views.xarray.tree import XarrayTree
 
 Source: TypeAlias = str | Tree
 """A location, or a view of something that its caller has open."""
 
 
 def find_sources(source: Any, options: SourceOptions) -> list[Source]:
-    """The sources that a user means by a path, a URL, a pattern, a handle, or several of them."""
+    """The sources that a user means by a path, a URL, a pattern, an open object, or several."""
     sources: list[Source] = []
-    several = isinstance(source, list | tuple) and any(map(_is_handle, source))
+    several = isinstance(source, list | tuple) and any(
+        _is_handle(each) or is_xarray(each) for each in source
+    )
     for each in source if several else [source]:
         if _is_handle(each):
             sources.append(object_of(each._as_source(), each.name, options))
+            continue
+        if is_xarray(each):
+            from chunkwright.views.xarray.tree import XarrayTree
+
+            sources.append(XarrayTree(each))
             continue
         for given in given_locations(each, options):
             files, path = _split(given)
@@ -43,6 +52,18 @@ def find_sources(source: Any, options: SourceOptions) -> list[Source]:
 
 def _is_handle(source: Any) -> bool:
     return hasattr(type(source), "_as_source")
+
+
+def is_xarray(source: Any) -> bool:
+    """Whether it is a Dataset, a DataArray or a DataTree. There is none until xarray is loaded."""
+    xr = sys.modules.get("xarray")
+    return xr is not None and isinstance(source, xr.Dataset | xr.DataArray | xr.DataTree)
+
+
+def xarray_trees(sources: Iterable[Source]) -> list["XarrayTree"]:
+    """The sources that are xarray objects."""
+    module = sys.modules.get("chunkwright.views.xarray.tree")
+    return [each for each in sources if module and isinstance(each, module.XarrayTree)]
 
 
 def _split(location: str) -> tuple[str, str]:
@@ -227,6 +248,8 @@ def view_of(
     parts: Sequence[Tree], options: SourceOptions, target_format: Format | None = None
 ) -> Tree:
     """Select from views that open on demand, combine them, and round. A failure closes all."""
+    for each in xarray_trees(parts):
+        each.target_format = each.target_format or target_format
     combine = partial(_combined, options=options, target_format=target_format)
     try:
         if options.selects:

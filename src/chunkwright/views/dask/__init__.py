@@ -1,0 +1,1 @@
+"""Values that Dask computes: each task once, within a bound on memory."""
