@@ -92,6 +92,25 @@ def test_the_printed_command_mends_the_flag(tmp_path, name, shape, chunks, expec
     assert kinds(arrays(made)[f"/{name}"]) == []
 
 
+@pytest.mark.parametrize("name", ["a.h5", "a.zarr"])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_short_log_is_not_flagged(tmp_path, name, compression):
+    with cw.Log(tmp_path / name, group="run/log", compression=compression, durable=False) as log:
+        for step in range(20):
+            log.append({"step": step, "name": "x", "atoms": {"position": np.ones((100, 3))}})
+    found = arrays(tmp_path / name)
+    assert found["/run/log/step"]["chunks"][0] > 1000
+    assert not any(map(kinds, found.values()))
+
+
+def test_room_to_grow_is_no_overhang_unless_it_makes_chunks_large(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, length in {"modest": 1024, "large": 2**16}.items():
+            file.create_dataset(name, (3, 10), "f8", chunks=(length, 10), maxshape=(None, 10))
+    found = arrays(tmp_path / "a.h5")
+    assert (kinds(found["/modest"]), kinds(found["/large"])) == ([], ["overhang", "cache"])
+
+
 def test_one_command_mends_several_arrays(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for name, chunks in {"a": (2, 2), "b": (700, 700), "sound": (100, 700)}.items():

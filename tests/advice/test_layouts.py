@@ -147,10 +147,10 @@ def test_a_contiguous_array_is_not_made_one_vast_chunk():
 
 
 def test_small_planned_chunks_get_shards_and_chunks_asked_for_do_not():
-    small, shards = sharded(reads=["time"])
+    small, shards = sharded(reads=["time"], reader="chunkwright")
     assert all(shard % chunk == 0 for shard, chunk in zip(shards, small, strict=True))
     assert math.prod(small) * 4 < 2**20 < 2**24 < math.prod(shards) * 4 <= 2**25
-    assert cw.plan(FIELD, reads=["time"], format="zarr").shards == dict(
+    assert cw.plan(FIELD, reads=["time"], format="zarr", reader="chunkwright").shards == dict(
         zip(DIMS, shards, strict=True)
     )
     assert sharded(reads=["time"], size="4MB")[1] is None
@@ -161,7 +161,7 @@ def test_small_planned_chunks_get_shards_and_chunks_asked_for_do_not():
     "options", [{"target_format": "zarr2"}, {"target_format": "zarr3", "shards": "none"}]
 )
 def test_without_shards_a_chunk_is_large_enough_for_a_file(options):
-    layout = choose_layouts(FIELD, reads=["time"], **options)["/t2m"]
+    layout = choose_layouts(FIELD, reads=["time"], reader="chunkwright", **options)["/t2m"]
     assert layout.shards is None
     assert math.prod(layout.chunks) * 4 >= 2**20
 
@@ -185,7 +185,10 @@ def test_shards_hold_whole_chunks():
     with pytest.raises(OptionError, match="multiple of 20, such as 40"):
         sharded(chunks=(20, 10, 10), shards="time=30")
     with pytest.warns(ChunkwrightWarning, match="will be 12 long"):
-        assert sharded(reads=["time"], shards="lon=7") == ((1460, 1, 6), (1460, 1, 12))
+        assert sharded(reads=["time"], shards="lon=7", reader="chunkwright") == (
+            (1460, 1, 6),
+            (1460, 1, 12),
+        )
 
 
 def test_a_file_with_nothing_to_chunk_is_copied_with_a_warning(mixed):

@@ -219,7 +219,7 @@ def test_values_that_a_shell_splits_are_joined(typed, meant):
 
 
 def test_what_is_pasted_for_zarr_gives_the_planned_shards(maps, tmp_path):
-    plan = cw.plan(maps, reads=READS, format="zarr")
+    plan = cw.plan(maps, reads=READS, format="zarr", shards="auto")
     with xr.open_dataset(maps) as dataset:
         exec(plan.to_dict()["paste"]["xarray"], {"ds": dataset})
         dataset.to_zarr(tmp_path / "a.zarr", zarr_format=3, consolidated=False)
@@ -230,12 +230,14 @@ def test_what_is_pasted_for_zarr_gives_the_planned_shards(maps, tmp_path):
     )
 
 
-@pytest.mark.parametrize("format", [None, "zarr3"])
+@pytest.mark.parametrize(("format", "reader"), [(None, "stock"), ("zarr3", "chunkwright")])
 def test_measuring_times_each_query_in_several_shapes_and_leaves_nothing(
-    maps, format, tmp_path, monkeypatch
+    maps, format, reader, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    plan = cw.plan(maps, reads=READS, appends="time@0.1", measure=True, format=format)
+    plan = cw.plan(
+        maps, reads=READS, appends="time@0.1", measure=True, format=format, reader=reader
+    )
     trials = plan.to_dict()["measured"]["trials"]
     assert [trials[0]["role"], trials[-1]["role"]] == ["proposed", "present"]
     assert len({tuple(trial["chunks"]) for trial in trials}) == len(trials) >= 3
@@ -256,11 +258,16 @@ def test_the_sample_of_a_vast_sparse_array_is_small_and_holds_its_values(tmp_pat
     assert measured["trials"][0]["stored_nbytes"] > 2e5
 
 
-@pytest.mark.parametrize("through_xarray", [False, True])
-def test_calibration_changes_the_times_and_says_so(maps, through_xarray):
+@pytest.mark.parametrize(
+    ("through_xarray", "reader"), [(False, "stock"), (True, "stock"), (False, "chunkwright")]
+)
+def test_calibration_changes_the_times_and_says_so(maps, through_xarray, reader):
     with xr.open_dataset(maps) as dataset:
         source = dataset if through_xarray else maps
-        plans = [cw.plan(source, reads=READS, calibrate=each).to_dict() for each in (False, True)]
+        plans = [
+            cw.plan(source, reads=READS, reader=reader, calibrate=each).to_dict()
+            for each in (False, True)
+        ]
     preset, own = (plan["arrays"]["t2m"]["workload"][0]["present"]["seconds"] for plan in plans)
     assert 0 < own != preset
     assert [plan["calibrated"] for plan in plans] == [False, True]

@@ -139,6 +139,8 @@ def test_chunks_follow_the_reads_and_large_compressed_frames_have_their_own(tmp_
             return file["log/atoms/position"].chunks
 
     assert 1 < chunks()[0] < chunks(reads="columns")[0]
+    ours = chunks(reads="columns", reader="chunkwright")[0]
+    assert ours < chunks(reads="columns")[0] <= 2 * ours
     assert chunks(compression="gzip") == (1, 100, 3)
 
 

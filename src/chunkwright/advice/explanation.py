@@ -161,11 +161,12 @@ def _measured(measurement: Measurement) -> Section:
         pairs = list(zip(trial.measured_seconds, trial.predicted_seconds, strict=True))
         pairs.append((sample.mean(trial.measured_seconds), sample.mean(trial.predicted_seconds)))
         times = [f"{format_seconds(real)} ({format_seconds(told)})" for real, told in pairs]
-        rows.append(
-            [chunks_text(trial.chunks), trial.role, format_size(trial.stored_nbytes), *times]
-        )
+        chunks = chunks_text(trial.chunks) + " in shards" * bool(trial.shards)
+        rows.append([chunks, trial.role, format_size(trial.stored_nbytes), *times])
     cells = f"{shape_text(sample.shape)} cells of {measurement.array}"
-    title = f"Measured on {cells} (predictions in brackets)"
+    reader = sample.model.library if sample.model.is_stock else "Chunkwright"
+    served = f", with the requests sent to {measurement.server}" if measurement.server else ""
+    title = f"Measured on {cells}, read by {reader}{served} (predictions in brackets)"
     return Section(title, rows if len(sample.queries) > 1 else [row[:-1] for row in rows])
 
 
@@ -197,7 +198,8 @@ def _method(method: str, request: PlanRequest) -> str:
         return "No reads were given, so the shape favours no axis. Name them for a better one."
     if method == "workload":
         chosen = "Least predicted time" if request.reads or request.appends else "No axis favoured"
-        return f"{chosen} among chunks of {low} to {high}, before compression."
+        ties = " Of near equals, the best to load whole." * (request.reader == "stock")
+        return f"{chosen} among chunks of {low} to {high}, before compression.{ties}"
     if method == "whole":
         return "The data is smaller than the size asked for, so it is one chunk."
     if method == "iterative" and request.method == "auto":
@@ -213,6 +215,8 @@ def _caveats(lead: ArrayPlan, request: PlanRequest) -> Iterator[str]:
         yield f"Chunks under {smallest} are too small for a file each, so shards gather them."
     if workload is None:
         return
+    if variable.nbytes_of(lead.chunks) < min(workload.file_nbytes, variable.nbytes):
+        yield "The chunks are few enough for a file each, which zarr-python reads fastest."
     low, high = request.sizes
     if variable.nbytes_of(workload.shape) < low:
         yield f"{variable.name} is smaller than that, so it is one chunk."
@@ -225,15 +229,22 @@ def _caveats(lead: ArrayPlan, request: PlanRequest) -> Iterator[str]:
     for key, length, planned in zip(variable.keys, spec.whole, workload.shape, strict=True):
         if planned != length:
             yield f"Dimension {key} is unlimited, and is planned as if it were {planned:,} long."
-    place = _STORAGE_WORDS[request.storage.name]
-    if workload.model.calibrated:
-        yield f"Times are for {place}, calibrated on this machine with the data's own chunks."
+    model, now = workload.model, workload.as_stored.model
+    reader = model.library if model.is_stock else "Chunkwright"
+    place = model.server or _STORAGE_WORDS[request.storage.name]
+    if model.calibrated:
+        yield f"Times are for {reader} and {place}, calibrated here with the data itself."
     else:
-        yield f"Times are typical of {place} and two cores. Calibrate for those of this machine."
+        yield (
+            f"Times are typical of {reader}, {place} and two cores. Calibrate for those of this "
+            "machine."
+        )
+    if variable.has_layout and now.library != model.library:
+        yield f"The present times are for {now.library}, which reads the present format."
 
 
 def _verdict(measurement: Measurement, request: PlanRequest) -> str:
-    if request.storage.name != "local":
+    if request.storage.name != "local" and measurement.server is None:
         return "The sample lay on this machine, so its times leave out the waits of that storage."
     seconds = [measurement.sample.mean(trial.measured_seconds) for trial in measurement.trials]
     gain = seconds[0] / min(seconds)

@@ -12,6 +12,7 @@ from chunkwright.advice.snippets import shell_path, shell_word
 from chunkwright.advice.survey import variable_of, with_role
 from chunkwright.advice.tables import dtype_text, number_text, shape_text, table_lines
 from chunkwright.errors import Error
+from chunkwright.formats.log_layout import is_log
 from chunkwright.formats.metadata import scatter
 from chunkwright.formats.opening import format_for
 from chunkwright.model.capabilities import CAPABILITIES
@@ -23,6 +24,7 @@ from chunkwright.model.types import Shape
 from chunkwright.model.units import KiB, MiB, format_count, format_size
 from chunkwright.planning.default import even
 from chunkwright.planning.request import HDF5_CACHE_NBYTES
+from chunkwright.planning.shards import SMALL_FILE_COUNT, SMALL_FILE_NBYTES
 from chunkwright.planning.storage import SizeRange
 from chunkwright.planning.variable import Variable
 from chunkwright.storage.locations import is_remote
@@ -30,7 +32,8 @@ from chunkwright.views.options import SourceOptions
 from chunkwright.views.sources import find_sources, given_locations, is_plain, source_tree
 
 _TINY_NBYTES, _TINY_COUNT = 8 * KiB, 16
-_SMALL_FILE_NBYTES, _SMALL_FILE_COUNT = 128 * KiB, 1000
+_TINY_LOG_COUNT = 1000
+"""A log gives each frame a chunk on purpose, so that no commit rewrites one."""
 _HUGE_NBYTES = {"hdf5": 64 * MiB, "zarr": 256 * MiB}
 _WASTE_NBYTES = 16 * KiB
 """Less padding than this is what netCDF gives any short unlimited coordinate."""
@@ -59,23 +62,28 @@ class Flag(NamedTuple):
     message: str
 
 
-def flags(variable: Variable, format: Format) -> Iterator[Flag]:
-    """Find what hurts in the layout of `variable`."""
+def flags(variable: Variable, format: Format, *, logged: bool = False) -> Iterator[Flag]:
+    """Find what hurts in the layout of `variable`, which is `logged` if it is part of a log."""
     spec = variable.spec
     if spec.chunks is None or not variable.nbytes:
         return
     nbytes, count = variable.nbytes_of(spec.chunks), Grid(spec.shape, spec.chunks).count
     size = format_size(nbytes)
     files = CAPABILITIES[format].chunk_files and not spec.shards
-    if files and nbytes < _SMALL_FILE_NBYTES and count >= _SMALL_FILE_COUNT:
+    if files and nbytes < SMALL_FILE_NBYTES and count >= SMALL_FILE_COUNT:
         cost = "each is a file of its own, which is slow to list, copy and open"
         yield Flag("tiny", f"{count:,} tiny chunks of {size}: {cost}.")
-    elif nbytes < _TINY_NBYTES and count >= _TINY_COUNT:
+    elif nbytes < _TINY_NBYTES and count >= (_TINY_LOG_COUNT if logged else _TINY_COUNT):
         cost = "finding a chunk takes longer than reading it"
         yield Flag("tiny", f"{count:,} tiny chunks of {size}: {cost}.")
     if nbytes > _HUGE_NBYTES[_family(format)]:
         yield Flag("huge", f"huge chunks of {size}: the smallest read may load all of one.")
-    if nbytes * count >= max(2 * variable.nbytes, variable.nbytes + _WASTE_NBYTES):
+    filled = variable.nbytes
+    if logged or (0 in spec.unlimited and nbytes <= HDF5_CACHE_NBYTES):
+        # Records to come will fill the last chunks, so that room is not wasted.
+        records = -(-spec.shape[0] // spec.chunks[0]) * spec.chunks[0]
+        filled = variable.nbytes_of((records, *spec.shape[1:]))
+    if nbytes * count >= max(2 * filled, filled + _WASTE_NBYTES):
         times = number_text(nbytes * count / variable.nbytes)
         yield Flag(
             "overhang",
@@ -268,10 +276,17 @@ def _examined(tree: Tree, path: str, number: int, naming: _Naming, fixed: bool) 
     found = (
         () if fixed or description.route == "unreadable" else tuple(flags(variable, tree.format))
     )
+    if found and _in_log(tree, path):
+        found = tuple(flags(variable, tree.format, logged=True))
     if not found:
         return _Examined(spec, description, (), None)
     chunks = "x".join(map(str, mended_chunks(variable, tree.format)))
     return _Examined(spec, description, found, _command(tree, [path], chunks, number, naming))
+
+
+def _in_log(tree: Tree, path: str) -> bool:
+    group = split(path)[0]
+    return path != "/" and (is_log(tree, group) or _in_log(tree, group))
 
 
 def _command(tree: Tree, paths: list[str], chunks: str | None, number: int, naming: _Naming) -> str:

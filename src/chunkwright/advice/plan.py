@@ -12,6 +12,7 @@ from chunkwright.advice.survey import Source, naming_links, open_surveyed, recom
 from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
 from chunkwright.model.messages import warn
+from chunkwright.planning.costs import Calibration
 from chunkwright.planning.grammar import Key
 from chunkwright.planning.planner import ArrayPlan, Measurement, choose_chunks
 from chunkwright.planning.request import PlanRequest, read_request
@@ -61,6 +62,7 @@ class Plan:
             "shards": shards and {str(key): length for key, length in shards.items()},
             "method": self.method,
             "format": request.format,
+            "reader": request.reader,
             "storage": request.storage.name,
             "calibrated": any(
                 each._workload.model.calibrated for each in self.arrays.values() if each._workload
@@ -108,6 +110,7 @@ def plan(
     allow_extra_dims: bool = False,
     arrays: Sequence[str] | None = None,
     follow_links: bool = False,
+    reader: str = "stock",
     storage: str | None = None,
     format: str | None = None,
     compression: Any = "keep",
@@ -138,12 +141,13 @@ def plan(
         allow_extra_dims: Ignore dimensions in `ratio` that the data lacks.
         arrays: Plan only for these arrays, or for those in these groups.
         follow_links: Plan for virtual arrays too, and for those in linked files.
+        reader: Who will read: "stock" (h5py, netCDF4 or zarr-python, by format) or "chunkwright".
         storage: Where the data will lie: "local", "parallel" or "object".
         format: "hdf5", "netcdf4", "zarr2" or "zarr3", if the data is to leave its own format.
         compression: What the data will be compressed with, if that is to change.
         shards: For Zarr 3: a shape, a size, "auto" or "none". Small chunks get them by default.
-        calibrate: Take the costs from this machine and the data's own chunks.
-        measure: Time the workload on a sample of the data in the best few shapes.
+        calibrate: Take the costs from that reader, this machine, the data and its server.
+        measure: Time that reader on a sample of the data in the best few shapes.
         plot: Draw the trade-off between the reads into this file.
 
     Raises:
@@ -169,6 +173,7 @@ def plan(
                 "storage": storage or ("object" if remote else None),
                 "format": format or ("zarr3" if sharded else tree and tree.format),
                 "shards": shards,
+                "reader": reader,
             }
         )
         variables = recompressed(opened.variables, compression)
@@ -178,12 +183,28 @@ def plan(
             variables = [each for each in variables if each.path not in indexed]
         opened = replace(opened, variables=variables)
         with naming_links(tree, follow_links=follow_links):
-            found = Plan(*choose_chunks(variables, request, codec_speed, dims=opened.dims))
+            found = _chosen(opened, request)
         if calibrate or measure or plot is not None:
             found = _with_evidence(found, opened, calibrate=calibrate, measure=measure, plot=plot)
         # No other tool could be given a view to read.
         origin = Origin(tree.location, tree.format) if tree and not opened.is_view else None
         return replace(found, _origin=origin)
+
+
+def _chosen(
+    source: Source, request: PlanRequest, models: Mapping[str, Calibration] | None = None
+) -> Plan:
+    stored_as = source.tree.format if source.tree else None
+    return Plan(
+        *choose_chunks(
+            source.variables,
+            request,
+            codec_speed,
+            dims=source.dims,
+            models=models,
+            stored_as=stored_as,
+        )
+    )
 
 
 def _with_evidence(
@@ -217,9 +238,7 @@ def _with_evidence(
             largest.setdefault(array._variable.spec.codec, array)
         chosen = list(largest.items())[:_MOST_CODECS]
         models = {codec: calibration(source, array, request) for codec, array in chosen}
-        plan = Plan(
-            *choose_chunks(source.variables, request, codec_speed, dims=source.dims, models=models)
-        )
+        plan = _chosen(source, request, models)
     if measure:
         array = next(timeable(plan.arrays.values(), source.tree))
         plan = replace(plan, _measurement=measurement(source, array, request))

@@ -1,7 +1,8 @@
 """Time an array's own values on this machine, to calibrate the cost model or to check a plan.
 
 The costs of new chunks come from a sample, written in a few shapes and read in a few ways. Those
-of the storage, and of the chunks that the array has now, come from reading the array itself.
+of the storage, and of the chunks that the array has now, come from reading the array itself. A
+stock library is only ever given samples.
 """
 
 import itertools
@@ -11,23 +12,27 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from chunkwright.advice.server import Server
 from chunkwright.advice.survey import Source
+from chunkwright.codecs.speeds import codec_speed
 from chunkwright.engine.access import Access
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
 from chunkwright.formats.opening import open_tree
-from chunkwright.model.backing import Backing, ChunkBacking
+from chunkwright.formats.served import served_object
+from chunkwright.formats.stock import netcdf4_can_read, stock_reads
+from chunkwright.model.backing import Backing, ChunkBacking, Layout
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression
 from chunkwright.model.grid import Box, Grid, slab
 from chunkwright.model.messages import file_error
-from chunkwright.model.spec import ArraySpec
+from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Cell, Shape, Values
 from chunkwright.model.units import KiB, MiB
@@ -40,12 +45,15 @@ from chunkwright.planning.costs import (
     Workload,
     fitted_to_appends,
     fitted_to_reads,
+    fitted_to_stock_reads,
 )
 from chunkwright.planning.default import cube_chunks
 from chunkwright.planning.planner import ArrayPlan, Measurement, Trial
+from chunkwright.planning.readers import in_h5py, preset_model
 from chunkwright.planning.request import PlanRequest
 from chunkwright.planning.search import candidates
 from chunkwright.planning.shards import ShardChoice, choose_shards
+from chunkwright.planning.stock_layout import shards_for
 from chunkwright.planning.storage import Storage, storage_named
 from chunkwright.planning.variable import Variable
 from chunkwright.storage.locations import is_remote
@@ -68,8 +76,26 @@ _DECODE_FACTOR = 16
 """A sample may cost this many times its own size in decoding, from chunks that do not suit it."""
 
 
+_INDEX_NBYTES = 16
+"""What a shard's index holds for each chunk."""
+
+
+class Readable(Protocol):
+    """An array in any library."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def read(self, key: Any, /) -> object: ...
+
+
+class _Stock(NamedTuple):
+    layout: Layout
+    read: Callable[[Any], object]
+
+
 def time_reads(
-    cases: Sequence[tuple[Access, Shape]], *, rounds: int, round_seconds: float
+    cases: Sequence[tuple[Readable, Shape]], *, rounds: int, round_seconds: float
 ) -> list[float]:
     """The mean time to read a box of each shape at a random place, in the median round.
 
@@ -88,7 +114,7 @@ def time_reads(
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def _keys(access: Access, extents: Shape, random: np.random.Generator) -> Iterator[object]:
+def _keys(access: Readable, extents: Shape, random: np.random.Generator) -> Iterator[object]:
     room = np.subtract(access.layout.shape, extents) + 1
     starts = random.integers(room, size=(_MOST_READS, len(room))).tolist()
     return (Box.at(start, extents).slices for start in starts)
@@ -130,11 +156,30 @@ class Sample:
     def fit(self, chunks: Shape) -> Shape:
         return tuple(map(min, chunks, self.values.shape))
 
+    def cut(self, chunks: Shape, shards: Shape | None) -> "_Cut":
+        """A layout of the whole array, cut down to fit."""
+        fitted = self.fit(chunks)
+        if shards is None:
+            return _Cut(fitted, None)
+        counts = zip(
+            Grid(shards, chunks).counts, Grid(self.values.shape, fitted).counts, strict=True
+        )
+        return _Cut(fitted, tuple(min(each) * n for each, n in zip(counts, fitted, strict=True)))
+
+
+class _Cut(NamedTuple):
+    """How a sample is cut up. With no chunks, it is contiguous."""
+
+    chunks: Shape | None
+    shards: Shape | None = None
+
 
 class _Copy(NamedTuple):
     """The sample, written in one shape."""
 
     backing: Backing
+    reader: Readable
+    """In the library that the plan is for."""
     stored_nbytes: int
     append_seconds: dict[Query, float]
 
@@ -174,32 +219,35 @@ def take_sample(
     queries = tuple(q._replace(extents=tuple(map(min, q.extents, shape))) for q in workload.queries)
     model, present = workload.model, workload.present_model
     if model.storage.name != "local":
-        model, present = replace(model, storage=storage_named("local")), None
-    small = Workload(shape, workload.itemsize, queries, model, present)
-    return Sample(variable, values, small)
+        model, present = model.on(storage_named("local")), None
+    model = _timeable_model(model, replace(variable.spec, dtype=values.dtype))
+    return Sample(variable, values, Workload(shape, workload.itemsize, queries, model, present))
+
+
+def _timeable_model(model: CostModel, spec: ArraySpec) -> CostModel:
+    """netCDF4 is no dependency of ours, and lacks some codecs. Then h5py is timed in its place."""
+    return in_h5py(model) if model.library == "netCDF4" and not netcdf4_can_read(spec) else model
 
 
 @contextmanager
-def written(
-    sample: Sample, shapes: Sequence[Shape | None], request: PlanRequest
-) -> Iterator[list[_Copy]]:
-    """Write the sample to a temporary file in each of `shapes`, and open that.
+def written(sample: Sample, cuts: Sequence[_Cut], format: Format) -> Iterator[list[_Copy]]:
+    """Write the sample to a temporary file in each of `cuts`, and open that.
 
-    A shape of None is contiguous. Appends are timed while the file is still being written.
+    Appends are timed while the file is still being written.
     """
-    zarr = request.format.startswith("zarr")
+    zarr, model = format.startswith("zarr"), sample.workload.model
     try:
         folder = tempfile.TemporaryDirectory(prefix="chunkwright-")
     except OSError as error:
         raise file_error(error, "make a temporary folder for the sample; set TMPDIR") from None
-    with folder:
+    with folder, ExitStack() as stack:
         location = os.path.join(folder.name, "sample.zarr" if zarr else "sample.h5")
-        tree = open_tree(location, "x", zarr_format=2 + (request.format != "zarr2"), durable=False)
+        tree = open_tree(location, "x", zarr_format=2 + (format != "zarr2"), durable=False)
         appends: dict[str, dict[Query, float]] = {}
         with closing(tree):
-            for number, chunks in enumerate(shapes):
+            for number, cut in enumerate(cuts):
                 path = f"/{number}"
-                tree.create_array(path, _spec(sample, chunks, request))
+                tree.create_array(path, _spec(sample, cut))
                 access = open_access(tree.backing(path))
                 access.write_box((0,) * sample.values.ndim, sample.values)
                 access.flush()
@@ -209,25 +257,41 @@ def written(
                     if query.append_axis is not None
                 }
             tree.transaction.commit()
-        with closing(open_tree(location)) as tree:
-            yield [
-                _Copy(tree.backing(path), int(tree.describe(path).stored_nbytes), seconds)
-                for path, seconds in appends.items()
-            ]
+        tree, copies = stack.enter_context(closing(open_tree(location))), []
+        for path, seconds in appends.items():
+            backing = tree.backing(path)
+            reader: Readable = open_access(backing)
+            if model.is_stock:
+                read = stack.enter_context(stock_reads(model.library, location, path))
+                reader = _Stock(backing.layout, read)
+            copies.append(_Copy(backing, reader, int(tree.describe(path).stored_nbytes), seconds))
+        yield copies
 
 
-def _spec(sample: Sample, chunks: Shape | None, request: PlanRequest) -> ArraySpec:
-    """The sample as it is written in `chunks`. A codec that cannot be written stands in as gzip."""
-    spec, shards = ArraySpec.of(sample.values.shape, sample.values.dtype), None
-    if chunks and CAPABILITIES[request.format].shards:
-        like = replace(sample.variable, spec=spec)
-        growing = [q.append_axis for q in sample.workload.queries if q.append_axis is not None]
-        choice: ShardChoice = "none" if request.shards == "none" else None
-        shards = choose_shards(like, chunks, choice, request.storage, planned=True, growing=growing)
-    compression = sample.variable.spec.compression if chunks else None
+def _spec(sample: Sample, cut: _Cut) -> ArraySpec:
+    """The sample as it is written. A codec that cannot be written stands in as gzip."""
+    compression = sample.variable.spec.compression if cut.chunks else None
     if compression and compression.foreign:
         compression = Compression("gzip")
-    return replace(spec, chunks=chunks, compression=compression, shards=shards)
+    spec = ArraySpec.of(sample.values.shape, sample.values.dtype)
+    return replace(spec, chunks=cut.chunks, compression=compression, shards=cut.shards)
+
+
+def _usual_cut(sample: Sample, chunks: Shape, request: PlanRequest) -> _Cut:
+    """`chunks`, in the shards that the sample would get if it were the whole array."""
+    chunks = sample.fit(chunks)
+    if not CAPABILITIES[request.format].shards:
+        return _Cut(chunks)
+    like = replace(sample.variable, spec=ArraySpec.of(sample.values.shape, sample.values.dtype))
+    choice: ShardChoice = "none" if request.shards == "none" else None
+    growing = _growing(sample.workload)
+    return _Cut(
+        chunks, choose_shards(like, chunks, choice, request.storage, planned=True, growing=growing)
+    )
+
+
+def _growing(workload: Workload) -> list[int]:
+    return [query.append_axis for query in workload.queries if query.append_axis is not None]
 
 
 def _sample_shape(variable: Variable, needs: Shape, nbytes: int) -> Shape:
@@ -267,39 +331,112 @@ def calibration(source: Source, array: ArrayPlan, request: PlanRequest) -> Calib
     assert workload is not None
     if source.tree and variable.spec.chunks:
         own = open_access(source.tree.backing(variable.path), Workers(1))
+    server = _server(source, variable, request)
     # First, while the file may still be out of the page cache.
-    slower = _slowness(own, request.storage) if own else 1.0
+    slower = _slowness(own, request.storage) if own and not server else 1.0
     sample = take_sample(source, variable, workload, [array.chunks], _SAMPLE_NBYTES)
-    proposed = _from_sample(sample, array.chunks, request)
-    present = _from_own_chunks(own, replace(workload, model=proposed)) if own else proposed
-    return Calibration(
-        *(_on_storage(each, request.storage, slower) for each in (proposed, present))
-    )
+    if workload.model.is_stock:
+        proposed, present = _stock_models(source, sample, array, request)
+    else:
+        proposed = _from_sample(sample, array.chunks, request)
+        present = _from_own_chunks(own, replace(workload, model=proposed)) if own else proposed
+    models = [_on_storage(each, request.storage, slower) for each in (proposed, present)]
+    if server:
+        costs = {n: server.storage(request.storage, n) for n in {m.requests for m in models}}
+        models = [replace(each.on(costs[each.requests]), server=server.host) for each in models]
+    return Calibration(*models)
+
+
+def _server(source: Source, variable: Variable, request: PlanRequest) -> Server | None:
+    """The server that the array lies on, unless the plan is for other storage."""
+    if source.tree is None or request.storage.name != "object":
+        return None
+    served = served_object(source.tree, variable.path)
+    return None if served is None else Server(served)
+
+
+def _cubes(sample: Sample) -> list[Shape]:
+    """Even a small array must be tried in several chunks, or nothing is learnt of their cost."""
+    sizes = (min(32 * KiB, sample.values.nbytes // 8), 512 * KiB)
+    return [cube_chunks(sample.values.shape, sample.workload.itemsize, each) for each in sizes]
+
+
+def _own_chunks(sample: Sample) -> list[Shape]:
+    """The present chunks, unless they are so small that a sample in them is slow to write."""
+    own = sample.variable.spec.chunks
+    return [own] if own and sample.variable.nbytes_of(own) >= 8 * KiB else []
 
 
 def _from_sample(sample: Sample, planned: Shape, request: PlanRequest) -> CostModel:
-    workload, shape = sample.workload, sample.values.shape
-    # Even a small array must be tried in several chunks, or nothing is learnt of their cost.
-    sizes = (min(32 * KiB, sample.values.nbytes // 8), 512 * KiB)
-    cubes = [cube_chunks(shape, workload.itemsize, nbytes) for nbytes in sizes]
+    """Fit a model to Chunkwright's reads and appends of a sample."""
+    workload = sample.workload
     # The array itself is never written to, so appends to its chunks are timed here too.
-    own = sample.variable.spec.chunks
-    appended = any(query.append_axis is not None for query in workload.queries)
-    present = [own] if own and appended and sample.variable.nbytes_of(own) >= 8 * KiB else []
-    shapes = list(dict.fromkeys(map(sample.fit, [planned, *cubes, *present])))
-    scan = slab(shape, max(4 * MiB // workload.itemsize, 1))
-    boxes = [*_boxes(workload), (1, *shape[1:]), scan]
-    with written(sample, shapes, request) as copies:
+    shapes = [planned, *_cubes(sample), *(_own_chunks(sample) if _growing(workload) else [])]
+    cuts = list(dict.fromkeys(_usual_cut(sample, chunks, request) for chunks in shapes))
+    with written(sample, cuts, request.format) as copies:
         alone = [open_access(copy.backing, Workers(1)) for copy in copies]
-        timings = _timed([(access, box) for access in alone for box in _with_pair(access, boxes)])
+        timings = _sample_timings(alone, workload)
         speedup = _speedup(alone[0], workload.model.speedup)
-        share = copies[0].stored_nbytes / (alone[0].grid.count * alone[0].layout.chunk_nbytes)
-    codec = workload.model.codec._replace(stored_share=share)
-    workload = replace(workload, model=replace(workload.model, codec=codec, speedup=speedup))
-    workload = replace(workload, model=fitted_to_reads(workload, timings))
+    model = replace(_with_share(workload.model, copies[0]), speedup=speedup)
+    model = fitted_to_reads(replace(workload, model=model), timings)
+    return _with_appends(replace(workload, model=model), copies)
+
+
+def _stock_models(
+    source: Source, sample: Sample, array: ArrayPlan, request: PlanRequest
+) -> tuple[CostModel, CostModel]:
+    """Fit models to stock libraries' reads of a sample, as it is to be and as it is now."""
+    variable, tree = sample.variable, source.tree
+    small, large = _cubes(sample)
+    # One cube in shards and one not tells the cost of a shard from that of a chunk.
+    cuts = [sample.cut(array.chunks, array.shards), _usual_cut(sample, small, request), _Cut(large)]
+    spec, format = (tree.spec(variable.path), tree.format) if tree else (variable.spec, None)
+    own = [sample.cut(chunks, spec.shards) for chunks in _own_chunks(sample)]
+    if (
+        format is None
+        or spec.chunks is None
+        or (format, spec.codec) == (request.format, variable.spec.codec)
+    ):
+        model = _from_stock_reads(sample, [*cuts, *own], request.format)
+        return model, model
+    speed, local = codec_speed(spec.codec), sample.workload.model.storage
+    preset = _timeable_model(preset_model("stock", format, local, spec.codec, speed), spec)
+    now = Sample(
+        replace(variable, spec=spec), sample.values, replace(sample.workload, model=preset)
+    )
+    return (
+        _from_stock_reads(sample, cuts, request.format),
+        _from_stock_reads(now, [*own, _Cut(small), _Cut(large)], format),
+    )
+
+
+def _from_stock_reads(sample: Sample, cuts: Sequence[_Cut], format: Format) -> CostModel:
+    workload, writer = sample.workload, sample.workload.model.writer
+    assert writer is not None
+    with written(sample, list(dict.fromkeys(cuts)), format) as copies:
+        timings = _sample_timings([copy.reader for copy in copies], workload)
+    writer = _with_appends(replace(workload, model=_with_share(writer, copies[0])), copies)
+    model = replace(_with_share(workload.model, copies[0]), writer=writer)
+    return fitted_to_stock_reads(replace(workload, model=model), timings, Workers().threads)
+
+
+def _sample_timings(readers: Sequence[Readable], workload: Workload) -> list[Timing]:
+    shape = workload.shape
+    boxes = [*_boxes(workload), (1, *shape[1:]), slab(shape, max(4 * MiB // workload.itemsize, 1))]
+    return _timed([(each, box) for each in readers for box in _with_pair(each, boxes)])
+
+
+def _with_share(model: CostModel, copy: _Copy) -> CostModel:
+    """The model, for data that shrinks as it did in `copy`."""
+    layout = copy.backing.layout
+    share = copy.stored_nbytes / (layout.grid.count * layout.chunk_nbytes)
+    return replace(model, codec=model.codec._replace(stored_share=share))
+
+
+def _with_appends(workload: Workload, copies: Sequence[_Copy]) -> CostModel:
     appends = [
-        Timing(chunks, query, seconds)
-        for chunks, copy in zip(shapes, copies, strict=True)
+        Timing(copy.backing.layout.chunks, query, seconds)
+        for copy in copies
         for query, seconds in copy.append_seconds.items()
     ]
     return fitted_to_appends(workload, appends) if appends else workload.model
@@ -324,9 +461,9 @@ def _from_own_chunks(access: Access, workload: Workload) -> CostModel:
     return fitted_to_reads(replace(workload, shape=layout.shape, model=model), timings)
 
 
-def _with_pair(access: Access, boxes: list[Shape]) -> list[Shape]:
+def _with_pair(access: Readable, boxes: list[Shape]) -> list[Shape]:
     """Add a line through two chunks, which tells the cost of a batch from that of its chunks."""
-    grid = access.grid
+    grid = access.layout.grid
     axis = grid.counts.index(max(grid.counts))
     pair = [1] * len(grid.shape)
     pair[axis] = min(grid.chunks[axis] + 1, grid.shape[axis])
@@ -349,10 +486,13 @@ def _within(grid: Grid, box: Shape, most: int) -> Shape:
     return tuple(extents)
 
 
-def _timed(cases: list[tuple[Access, Shape]]) -> list[Timing]:
+def _timed(cases: Sequence[tuple[Readable, Shape]]) -> list[Timing]:
     seconds = time_reads(cases, rounds=3, round_seconds=0.003)
     pairs = zip(cases, seconds, strict=True)
-    return [Timing(access.layout.chunks, Query(box), took) for (access, box), took in pairs]
+    return [
+        Timing(each.layout.chunks, Query(box), took, each.layout.shards)
+        for (each, box), took in pairs
+    ]
 
 
 def _speedup(alone: Access, preset: float) -> float:
@@ -397,36 +537,73 @@ def _on_storage(model: CostModel, preset: Storage, slower: float) -> CostModel:
     storage = storage._replace(
         latency_seconds=storage.latency_seconds * slower, fetch_rate=storage.fetch_rate / slower
     )
-    return replace(model, storage=storage, calibrated=True)
+    return replace(model.on(storage), calibrated=True)
 
 
 def measurement(source: Source, array: ArrayPlan, request: PlanRequest) -> Measurement:
     """Time the workload on a sample, in the proposed, the present and a few other shapes."""
     variable, workload = array._variable, array._workload
     assert workload is not None
-    shapes = _contenders(array, request)
+    shapes, spec = _contenders(array, request), variable.spec
     sample = take_sample(source, variable, workload, shapes, _MEASURED_NBYTES)
+
+    def cut(chunks: Shape, shards: Shape | None) -> _Cut:
+        stock = workload.model.is_stock
+        return sample.cut(chunks, shards) if stock else _usual_cut(sample, chunks, request)
+
     # Shapes that differ only beyond the sample's edge would be the same experiment.
-    tried: dict[Shape | None, tuple[Shape | None, str]] = {}
-    for chunks in shapes:
-        tried.setdefault(sample.fit(chunks), (chunks, "runner-up" if tried else "proposed"))
-    if variable.spec.chunks != array.chunks and variable.spec.chunks:
-        tried.setdefault(sample.fit(variable.spec.chunks), (variable.spec.chunks, "present"))
-    elif variable.stored and not variable.spec.chunks and CAPABILITIES[request.format].contiguous:
-        tried[None] = (None, "present")
+    tried: dict[_Cut, tuple[Shape | None, str]] = {
+        cut(array.chunks, array.shards): (array.chunks, "proposed")
+    }
+    for chunks in shapes[1:]:
+        shards = workload.shards and shards_for(
+            variable, request, workload, chunks, _growing(workload)
+        )
+        tried.setdefault(cut(chunks, shards), (chunks, "runner-up"))
+    if spec.chunks:
+        shards = spec.shards if CAPABILITIES[request.format].shards else None
+        tried.setdefault(cut(spec.chunks, shards), (spec.chunks, "present"))
+    elif variable.stored and CAPABILITIES[request.format].contiguous:
+        tried[_Cut(None)] = (None, "present")
     small = sample.workload
     reads = [query for query in small.queries if query.append_axis is None]
-    with written(sample, list(tried), request) as copies:
-        accesses = [open_access(copy.backing) for copy in copies]
-        cases = [(access, query.extents) for access in accesses for query in reads]
+    with written(sample, list(tried), request.format) as copies:
+        cases = [(copy.reader, query.extents) for copy in copies for query in reads]
         timed = iter(time_reads(cases, rounds=5, round_seconds=0.02))
+    if server := _server(source, variable, request):
+        small = replace(small, model=small.model.on(workload.model.storage))
+        rate = server.storage(request.storage, small.model.requests).fetch_rate
     trials = []
     for copy, (fitted, (shape, role)) in zip(copies, tried.items(), strict=True):
+        # A stock library reads every shape of the sample, whichever reads the array now.
+        own = small.as_stored if role == "present" and not small.model.is_stock else small
+        own = replace(own, shards=fitted.shards)
         seconds = {query: next(timed) for query in reads} | copy.append_seconds
-        predicted = (small.as_stored if role == "present" else small).times(fitted)
+        if server:
+            for query in reads:
+                seconds[query] += _served_seconds(server, rate, own, query, copy, fitted.chunks)
         measured = tuple(seconds[query] for query in small.queries)
-        trials.append(Trial(shape, role, predicted, measured, copy.stored_nbytes))
-    return Measurement(variable.name, small, tuple(trials))
+        predicted = own.times(fitted.chunks)
+        trials.append(Trial(shape, role, predicted, measured, copy.stored_nbytes, fitted.shards))
+    return Measurement(variable.name, small, tuple(trials), server.host if server else None)
+
+
+def _served_seconds(
+    server: Server, rate: float, workload: Workload, query: Query, copy: _Copy, chunks: Shape | None
+) -> float:
+    """The time that `server` takes over the requests that a read of `copy` would send."""
+    model, count = workload.model, workload.estimate(query, chunks).chunks_touched
+    if chunks is None:
+        ways = workload.flat_requests(query)
+        return min(server.fetch_seconds(n, total / n, model.requests, rate) for n, total in ways)
+    nbytes = copy.stored_nbytes / copy.backing.layout.grid.count
+    seconds = server.fetch_seconds(count, max(nbytes, 1), model.requests, rate)
+    if workload.shards and model.shard_seconds:
+        nbytes = _INDEX_NBYTES * Grid(workload.shards, chunks).count
+        seconds += server.fetch_seconds(
+            workload.shards_touched(query), nbytes, model.requests, rate
+        )
+    return seconds
 
 
 def _contenders(array: ArrayPlan, request: PlanRequest) -> list[Shape]:

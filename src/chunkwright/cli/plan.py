@@ -21,12 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     proof.add_argument(
         "--calibrate",
         action="store_true",
-        help="take the costs from this machine and the file's own chunks",
+        help="take the costs from the reader, this machine, the data and the server that holds it",
     )
     proof.add_argument(
         "--measure",
         action="store_true",
-        help="time the reads on a sample of the data, written to TMPDIR in the best few shapes",
+        help="time the reader on a sample of the data, written to TMPDIR in the best few shapes",
     )
     proof.add_argument(
         "--plot", metavar="PICTURE", help="draw the trade-off into a .png, .svg or .pdf file"

@@ -9,6 +9,7 @@ from typing import Any
 _KEYWORDS = (
     "reads",
     "appends",
+    "reader",
     "storage",
     "size",
     "ratio",
@@ -76,6 +77,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="DIM",
         help="appends that the array must take, such as 'time=1', or 'time=24@0.1' with a weight",
+    )
+    workload.add_argument(
+        "--reader",
+        metavar="WHO",
+        help="who will read the data: stock (h5py, netCDF4 or zarr-python; the default) or "
+        "chunkwright",
     )
     workload.add_argument(
         "--storage", metavar="KIND", help="where the data will lie: local, parallel or object"

@@ -168,7 +168,8 @@ def _block_rows(arrays: dict[str, ArraySpec], length: int, compression: Compress
     if row_nbytes >= least or length * row_nbytes <= most:
         return 1 if row_nbytes >= least else max(length, 1)
     rows = ArraySpec.of((length,), np.dtype(f"V{max(row_nbytes, 1)}"))
-    return plan_array(rows, codec_speed(compression.name), reads=[{0: 1}], size=(least, most))[0]
+    speed = codec_speed(compression.name)
+    return plan_array(rows, speed, reads=[{0: 1}], size=(least, most), reader="chunkwright")[0]
 
 
 def _chunks(stored: ArraySpec, block_rows: int, length: int) -> Shape:

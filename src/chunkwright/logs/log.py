@@ -35,6 +35,7 @@ from chunkwright.logs.table import LogTable, StoredColumn
 from chunkwright.model.compression import parse_compression
 from chunkwright.model.messages import warn
 from chunkwright.model.units import parse_size
+from chunkwright.planning.request import parse_reader
 from chunkwright.storage.locations import is_remote, location_of
 from chunkwright.system import process, signals
 
@@ -58,6 +59,7 @@ class Log:
             column takes the type of its first value, and widens if a later one needs it.
         compression: For new columns, such as "gzip:4" or "zstd".
         reads: Whether chunks are planned for reading single "frames" or whole "columns".
+        reader: Who will read: "stock" (h5py or zarr-python) or "chunkwright".
         commit_seconds: Commit this often, even if appends pause. None turns that off.
         commit_frames: Commit when this many frames are waiting.
         durable: Commits survive a power cut. If false, only the death of the process.
@@ -75,6 +77,7 @@ class Log:
         dtypes: Mapping[str, Any] | None = None,
         compression: str | int | None = None,
         reads: Literal["frames", "columns"] = "frames",
+        reader: Literal["stock", "chunkwright"] = "stock",
         commit_seconds: float | None = 1.0,
         commit_frames: int | None = None,
         durable: bool = True,
@@ -90,6 +93,7 @@ class Log:
             dtypes={name: declared_dtype(each, name) for name, each in declared.items()},
             compression=parse_compression(compression),
             reads=reads,
+            reader=parse_reader(reader),
             commit_seconds=commit_seconds,
             commit_frames=commit_frames,
             durable=durable,

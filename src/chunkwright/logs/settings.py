@@ -16,6 +16,7 @@ from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB, whole_number
 from chunkwright.planning.planner import plan_array
+from chunkwright.planning.request import Reader
 
 BUFFER_NBYTES = 16 * MiB
 
@@ -31,6 +32,7 @@ class LogSettings:
     dtypes: dict[str, DType] = field(default_factory=dict)
     compression: Compression | None = None
     reads: str = "frames"
+    reader: Reader = "stock"
     commit_seconds: float | None = 1.0
     commit_frames: int | None = None
     durable: bool = True
@@ -69,7 +71,7 @@ class LogSettings:
         else:
             itemsize = ColumnType(column.dtype, ()).frame_nbytes
             codec = compression.name if compression else "none"
-            chunks = _planned(column.shape, itemsize, codec, self.reads, format)
+            chunks = _planned(column.shape, itemsize, codec, self.reads, self.reader, format)
         large = column.frame_nbytes >= _OWN_CHUNK_NBYTES
         if compression and large and not CAPABILITIES[format].chunk_files:
             chunks = (1, *chunks[1:])
@@ -78,7 +80,16 @@ class LogSettings:
 
 
 @lru_cache
-def _planned(frame: Shape, itemsize: int, codec: str, reads: str, format: Format) -> Shape:
+def _planned(
+    frame: Shape, itemsize: int, codec: str, reads: str, reader: Reader, format: Format
+) -> Shape:
     read = dict.fromkeys(range(len(frame) + 1), -1) | ({0: 1} if reads == "frames" else {})
-    spec = ArraySpec.of((0, *frame), np.dtype(f"V{itemsize}"), maxshape=(None, *frame))
-    return plan_array(spec, codec_speed(codec), reads=[read], appends=[{0: 1}], format=format)
+    compression = None if codec == "none" else Compression(codec)
+    dtype, limits = np.dtype(f"V{itemsize}"), (None, *frame)
+    spec = ArraySpec.of((0, *frame), dtype, maxshape=limits, compression=compression)
+    options = {"reads": [read], "appends": [{0: 1}], "format": format, "reader": reader}
+    frames, *rest = plan_array(spec, codec_speed(codec), **options)
+    if reader == "stock":
+        # Every commit rewrites each column's last chunk, so a reader may only ask for so much.
+        frames = min(frames, 2 * _planned(frame, itemsize, codec, reads, "chunkwright", format)[0])
+    return (frames, *rest)

@@ -1,22 +1,24 @@
 """Plan the chunks of many arrays, or of one, by whichever method a request calls for."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import CodecSpeed
 from chunkwright.model.grid import Grid
-from chunkwright.model.spec import ArraySpec
+from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.types import Shape
 from chunkwright.planning.costs import Calibration, CostModel, Estimate, Query, Workload
 from chunkwright.planning.explicit import default_for, index_chunks
 from chunkwright.planning.grammar import Key, Pattern
 from chunkwright.planning.ratio import ratio_chunks
+from chunkwright.planning.readers import preset_model
 from chunkwright.planning.request import PlanRequest, read_request
-from chunkwright.planning.search import best_chunks
+from chunkwright.planning.search import Preferred, best_chunks
 from chunkwright.planning.shards import choose_shards
+from chunkwright.planning.stock_layout import Option, best_layout
 from chunkwright.planning.variable import Variable
 
 _GROWN = 1024
@@ -36,6 +38,8 @@ class Trial(NamedTuple):
     predicted_seconds: tuple[float, ...]
     measured_seconds: tuple[float, ...]
     stored_nbytes: int
+    shards: Shape | None = None
+    """Those in which the sample was written."""
 
 
 class Measurement(NamedTuple):
@@ -45,15 +49,20 @@ class Measurement(NamedTuple):
     sample: Workload
     """The workload as it was cut down to fit the sample."""
     trials: tuple[Trial, ...]
+    server: str | None = None
+    """The host whose answers are part of the times."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "array": self.array,
+            "library": self.sample.model.library,
+            "server": self.server,
             "sample_shape": list(self.sample.shape),
             "queries": [query.label for query in self.sample.queries],
             "trials": [
                 {
                     "chunks": list(trial.chunks) if trial.chunks else None,
+                    "shards": list(trial.shards) if trial.shards else None,
                     "role": trial.role,
                     "predicted_seconds": list(trial.predicted_seconds),
                     "measured_seconds": list(trial.measured_seconds),
@@ -201,11 +210,13 @@ def choose_chunks(
     *,
     dims: Mapping[str, int] | None = None,
     models: Mapping[str, Calibration] | None = None,
+    stored_as: Format | None = None,
 ) -> ChunkChoice:
     """Choose the chunks and shards of each variable, by the method that `request` calls for.
 
     `dims` gives the order of the dimensions, and any that no array has. `models` are calibrated
-    ones, by codec. Other codecs cost what `speed_of` says of their name.
+    ones, by codec. Other codecs cost what `speed_of` says of their name. `stored_as` is the format
+    that the arrays are in now, whose library reads their present chunks.
     """
     variables = [each for each in variables if each.spec.shape]
     planner = _ChunkPlanner(variables, request, models or {})
@@ -215,7 +226,7 @@ def choose_chunks(
     elif request.ratio is not None:
         method = planner.by_ratio(dims)
     elif request.asks_for_chunks:
-        method = planner.by_workload(speed_of)
+        method = planner.by_workload(speed_of, stored_as)
     else:
         method = planner.by_default()
     planner.gather_indexes()
@@ -268,23 +279,54 @@ class _ChunkPlanner:
             self._add(variable, default_for(variable, self._request.format))
         return "default"
 
-    def by_workload(self, speed_of: Callable[[str], CodecSpeed]) -> str:
+    def by_workload(self, speed_of: Callable[[str], CodecSpeed], stored_as: Format | None) -> str:
         request = self._request
         for pattern in (*request.reads, *request.appends):
             pattern.lengths.check(self.variables)
-        found: dict[tuple[Workload, tuple[Shape, ...]], Shape] = {}
+        found: dict[Hashable, Option] = {}
         for variable in _data(self.variables):
-            preset = CostModel(request.storage, speed_of(variable.spec.codec))
-            model, present = self._models.get(variable.spec.codec, (preset, None))
+            model, present = self._models_of(variable.spec.codec, speed_of, stored_as)
             lead = next((each._variable for each in self.arrays.values()), variable)
             workload = workload_of(variable, request, model, lead)
             if workload and not self._flat_suits(variable, lead, workload):
-                workload = replace(workload, present_model=present)
-                key = (workload, self._preferred(variable, workload.shape))
+                workload = replace(
+                    workload, present_model=present, present_shards=variable.spec.shards
+                )
+                preferred = self._preferred(variable, workload.shape)
+                # Shards that were asked for by name differ between arrays that are otherwise alike.
+                key = (workload, preferred, variable.keys, variable.spec.shape)
                 if key not in found:
-                    found[key] = best_chunks(workload, request.sizes, key[1])
-                self._add(variable, found[key], workload)
+                    found[key] = self._best(variable, workload, preferred)
+                chunks, workload = found[key]
+                self._add(variable, chunks, workload)
         return "workload"
+
+    def _models_of(
+        self, codec: str, speed_of: Callable[[str], CodecSpeed], stored_as: Format | None
+    ) -> Calibration:
+        request = self._request
+        presets = (
+            preset_model(request.reader, format, request.storage, codec, speed_of(codec))
+            for format in (request.format, stored_as or request.format)
+        )
+        return self._models.get(codec) or Calibration(*presets)
+
+    def _best(self, variable: Variable, workload: Workload, preferred: Preferred) -> Option:
+        request = self._request
+        if self._prices_shards:
+            return best_layout(variable, request, workload, preferred, self._growing(variable))
+        if request.file_per_chunk and request.size is None and workload.model.is_stock:
+            workload = replace(workload, file_nbytes=request.storage.file_nbytes)
+        return Option(best_chunks(workload, request.sizes, preferred), workload)
+
+    @property
+    def _prices_shards(self) -> bool:
+        request = self._request
+        may_shard = CAPABILITIES[request.format].shards and request.shards != "none"
+        return may_shard and request.reader == "stock"
+
+    def _growing(self, variable: Variable) -> set[int]:
+        return {axis for each in self._request.appends for axis in each.lengths.on(variable)}
 
     def _flat_suits(self, variable: Variable, lead: Variable, workload: Workload) -> bool:
         """Whether a contiguous array should stay so: it is only read whole, as a mask is."""
@@ -294,17 +336,13 @@ class _ChunkPlanner:
         whole = all(query.extents == variable.spec.shape for query in workload.queries)
         return flat and stays and lesser and whole
 
-    def _preferred(self, variable: Variable, shape: Shape) -> tuple[Shape, ...]:
-        """The shapes that win a near tie.
-
-        Chunks that line up with those of larger arrays suit dask; kept ones copy fastest.
-        """
+    def _preferred(self, variable: Variable, shape: Shape) -> Preferred:
         spec = variable.spec
         shared = tuple(
             min(self.lengths.get(k, n), n) for k, n in zip(variable.keys, shape, strict=True)
         )
         named = bool(self.arrays) and None not in spec.dims
-        return tuple(chunks for chunks in (shared if named else None, spec.chunks) if chunks)
+        return Preferred(shared if named else None, spec.chunks)
 
     def by_ratio(self, dims: Mapping[str, int]) -> str:
         method, found = ratio_chunks(self.variables, self._request, dims)
@@ -325,8 +363,10 @@ class _ChunkPlanner:
 
     def _add(self, variable: Variable, chunks: Shape, workload: Workload | None = None) -> None:
         request, chunks, shards = self._request, variable.spec.fit(chunks), None
-        if CAPABILITIES[request.format].shards:
-            growing = {axis for each in request.appends for axis in each.lengths.on(variable)}
+        if workload and self._prices_shards:
+            shards = workload.shards
+        elif CAPABILITIES[request.format].shards:
+            growing = self._growing(variable)
             shards = choose_shards(
                 variable, chunks, request.shards, request.storage, planned=True, growing=growing
             )

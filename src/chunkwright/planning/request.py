@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.model.capabilities import CAPABILITIES
@@ -17,6 +17,11 @@ from chunkwright.planning.shards import ShardChoice, parse_shards
 from chunkwright.planning.storage import SizeRange, Storage, storage_named
 
 METHODS = ("auto", "divisors", "iterative")
+
+Reader: TypeAlias = Literal["stock", "chunkwright"]
+"""Who will read the data. The stock reader is the format's own: h5py, netCDF4 or zarr-python."""
+
+_READERS: dict[str, Reader] = {"stock": "stock", "chunkwright": "chunkwright"}
 
 _Name = TypeVar("_Name", bound=str)
 
@@ -47,10 +52,17 @@ class PlanRequest:
     storage: Storage
     format: Format
     shards: ShardChoice
+    reader: Reader
 
     @property
     def asks_for_chunks(self) -> bool:
         return bool(self.reads or self.appends or self.size)
+
+    @property
+    def file_per_chunk(self) -> bool:
+        """Whether each chunk is bound to be a file of its own."""
+        can = CAPABILITIES[self.format]
+        return can.chunk_files and (not can.shards or self.shards == "none")
 
     @property
     def sizes(self) -> SizeRange:
@@ -60,8 +72,8 @@ class PlanRequest:
             margin = self.tolerance * low if low == high else 0
             return SizeRange(max(math.ceil(low - margin), 1), math.floor(high + margin))
         low, high = self.storage.sizes
-        can = CAPABILITIES[self.format]
-        if can.chunk_files and (not can.shards or self.shards == "none"):
+        # For zarr-python, smaller files are in range, as long as they stay few.
+        if self.file_per_chunk and (self.reader == "chunkwright" or self.appends):
             return SizeRange(self.storage.file_nbytes, high)
         if self.format == "hdf5" and self.storage.name == "local":
             return SizeRange(low, HDF5_CACHE_NBYTES)
@@ -91,6 +103,7 @@ def _request(
     storage: Any = "local",
     format: Any = "netcdf4",
     shards: Any = None,
+    reader: Any = "stock",
 ) -> PlanRequest:
     read_patterns = grammar.parse_patterns(reads, "read", alone=-1)
     append_patterns = [_one_axis(p) for p in grammar.parse_patterns(appends, "append", alone=1)]
@@ -110,9 +123,14 @@ def _request(
         storage=storage_named(storage),
         format=_choice(format, _FORMATS, "format"),
         shards=parse_shards(shards),
+        reader=parse_reader(reader),
     )
     _refuse_conflicts(request)
     return request
+
+
+def parse_reader(value: Any) -> Reader:
+    return _choice(value, _READERS, "reader")
 
 
 def _one_axis(pattern: Pattern) -> Pattern:

@@ -7,15 +7,18 @@ the others held, until nothing improves; a pair can trade length while the size 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkwright.model.grid import Grid
 from chunkwright.model.types import Shape
 from chunkwright.planning.costs import Query, Workload
 from chunkwright.planning.default import even
+from chunkwright.planning.shards import few_files
 from chunkwright.planning.storage import SizeRange
 
 _Floats: TypeAlias = NDArray[np.float64]
@@ -30,21 +33,51 @@ _OUT_OF_RANGE = 1000.0
 _TIE_WEIGHT = 0.02
 """A shape may be 1.4% slower if that halves the time of a scan or of a wider read."""
 _NEIGHBOURS = 32
-_AS_GOOD = 1.05
+
+AS_GOOD = 1.05
+"""A shape that is slower than the fastest by no more than this serves the reads about equally."""
+
+_AS_GOOD_TO_LOAD = 1.25
 
 
-def best_chunks(workload: Workload, sizes: SizeRange, prefer: Sequence[Shape] = ()) -> Shape:
+class Preferred(NamedTuple):
+    """The shapes that win a near tie."""
+
+    aligned: Shape | None = None
+    """It lines up with the chunks of larger arrays, which suits dask."""
+    present: Shape | None = None
+    """Chunks that are kept copy fastest."""
+
+
+_NO_PREFERENCE = Preferred()
+
+
+def best_chunks(workload: Workload, sizes: SizeRange, prefer: Preferred = _NO_PREFERENCE) -> Shape:
     """The fastest shape within `sizes`, or the nearest to them if none is.
 
-    The first of `prefer` that is in range, and within a twentieth of the fastest, wins.
+    Small chunks cost a stock library so much in a whole load that, of the shapes `AS_GOOD` as the
+    fastest, it gets the one that loads best. The first of `prefer` that is as good wins.
     """
     if math.prod(workload.shape) * workload.itemsize <= sizes.low:
         return workload.shape
-    best = _into_range(_ShapeSearch(workload, sizes).descend(), workload, sizes)
-    for chunks in prefer:
-        if _in_range(chunks, workload, sizes) and (
-            workload.mean_seconds(chunks) <= _AS_GOOD * workload.mean_seconds(best)
-        ):
+    search, stock = _ShapeSearch(workload, sizes), workload.model.is_stock
+    point = search.descend()
+    best = _into_range(search.shape(point), workload, sizes)
+    ceiling = AS_GOOD * workload.mean_seconds(best)
+    if stock and best == search.shape(point):
+        # What it costs to keep files few is already spent on larger chunks, and is not spent twice.
+        by_time_alone = _ShapeSearch(replace(workload, file_nbytes=0), sizes, tie_weight=0)
+        slowest = AS_GOOD * workload.mean_seconds(by_time_alone.shape(by_time_alone.descend()))
+        if workload.mean_seconds(best) < slowest:
+            best, ceiling = search.shape(search.descend(point, slowest)), slowest
+    aligned, present = prefer
+    if stock and present:
+        loads_well = workload.load_seconds(present) <= _AS_GOOD_TO_LOAD * workload.load_seconds(
+            best
+        )
+        present = present if loads_well else None
+    for chunks in filter(None, (aligned, present)):
+        if is_allowed(chunks, workload, sizes) and workload.mean_seconds(chunks) <= ceiling:
             return chunks
     return best
 
@@ -59,8 +92,10 @@ def candidates(workload: Workload, sizes: SizeRange) -> Iterator[Shape]:
 
 
 class _ShapeSearch:
-    def __init__(self, workload: Workload, sizes: SizeRange) -> None:
-        self._workload = workload
+    def __init__(
+        self, workload: Workload, sizes: SizeRange, tie_weight: float = _TIE_WEIGHT
+    ) -> None:
+        self._workload, self._tie_weight = workload, tie_weight
         self._low = sizes.low / workload.itemsize
         self._high = max(sizes.high // workload.itemsize, 1)
         self._lengths = [_ladder(length, self._high) for length in workload.shape]
@@ -95,14 +130,24 @@ class _ShapeSearch:
             room /= len(picks[axis])
         return [picks[axis] for axis in range(len(axes))]
 
-    def scores(self, picks: _Picks) -> _Floats:
-        """Score each combination of `picks`, in row-major order. Lower is better."""
-        cells = _products(self._cells, picks)
-        queries = self._workload.queries
+    def scores(self, picks: _Picks, ceiling: float | None = None) -> _Floats:
+        """Score each combination of `picks`, in row-major order. Lower is better.
+
+        With a `ceiling` on the mean seconds, a whole load counts as much as the workload does.
+        """
+        workload, cells = self._workload, _products(self._cells, picks)
+        queries, (whole, wider) = workload.queries, self._tie_breakers()
         seconds = sum(query.weight * self._seconds(query, picks, cells) for query in queries)
-        scan, box = (self._seconds(query, picks, cells) for query in self._tie_breakers())
+        scan, box = (self._seconds(query, picks, cells) for query in (whole, wider))
         beyond = np.maximum(np.maximum(self._low / cells, cells / self._high), 1)
-        scores: _Floats = np.log(seconds) + _TIE_WEIGHT * np.log(scan * box)
+        if workload.file_nbytes:
+            nbytes = cells * workload.itemsize
+            few = few_files(nbytes, _products(self._touched[whole], picks))
+            beyond = np.maximum(beyond, np.where(few, 1, workload.file_nbytes / nbytes))
+        scores: _Floats = np.log(seconds) + self._tie_weight * np.log(scan * box)
+        if ceiling is not None:
+            too_slow = seconds > ceiling * sum(query.weight for query in queries)
+            scores = scores + np.log(scan) + _OUT_OF_RANGE * too_slow
         return scores + _OUT_OF_RANGE * ((beyond > 1) + np.log(beyond))
 
     def _seconds(self, query: Query, picks: _Picks, cells: _Floats) -> _Floats:
@@ -112,11 +157,14 @@ class _ShapeSearch:
         seconds: _Floats = self._workload.seconds(query, count, across, cells.reshape(count.shape))
         return seconds.ravel()
 
-    def descend(self) -> Shape:
+    def descend(self, start: Sequence[int] = (), ceiling: float | None = None) -> list[int]:
+        """The point with the best score. It is no worse than `start`, if there is one."""
         picks = self.coarse()
-        score, point = self._best(picks)
+        score, point = self._best(picks, ceiling)
         if all(len(pick) == len(cells) for pick, cells in zip(picks, self._cells, strict=True)):
-            return self.shape(point)
+            return point
+        if start:
+            score, point = min((score, point), self._best([np.array([i]) for i in start], ceiling))
         free = [axis for axis, cells in enumerate(self._cells) if len(cells) > 1]
         for _ in range(_SWEEPS):
             before = score
@@ -124,13 +172,13 @@ class _ShapeSearch:
                 picks = [np.array([index]) for index in point]
                 for axis in pair:
                     picks[axis] = np.arange(len(self._cells[axis]))
-                score, point = self._best(picks)
+                score, point = self._best(picks, ceiling)
             if score > before - 1e-4:
                 break
-        return self.shape(point)
+        return point
 
-    def _best(self, picks: _Picks) -> tuple[float, list[int]]:
-        scores = self.scores(picks)
+    def _best(self, picks: _Picks, ceiling: float | None) -> tuple[float, list[int]]:
+        scores = self.scores(picks, ceiling)
         index = int(scores.argmin())
         return float(scores[index]), _point(picks, index)
 
@@ -158,19 +206,23 @@ def _point(picks: _Picks, index: int) -> list[int]:
     return point[::-1]
 
 
-def _in_range(chunks: Shape, workload: Workload, sizes: SizeRange) -> bool:
-    return sizes.low <= math.prod(chunks) * workload.itemsize <= sizes.high
+def is_allowed(chunks: Shape, workload: Workload, sizes: SizeRange) -> bool:
+    """Whether `chunks` are within `sizes`, and do not make too many small files."""
+    nbytes = math.prod(chunks) * workload.itemsize
+    return sizes.low <= nbytes <= sizes.high and (
+        nbytes >= workload.file_nbytes or few_files(nbytes, Grid(workload.shape, chunks).count)
+    )
 
 
 def _into_range(chunks: Shape, workload: Workload, sizes: SizeRange) -> Shape:
     """Bring `chunks` within `sizes` by cutting one axis unevenly, if no even cut lies there."""
-    if _in_range(chunks, workload, sizes):
+    if is_allowed(chunks, workload, sizes):
         return chunks
     options = []
     for axis, length in enumerate(workload.shape):
         others = math.prod(chunks) // chunks[axis] * workload.itemsize
         for chunk in (-(-sizes.low // others), sizes.high // others):
             option = (*chunks[:axis], min(max(chunk, 1), length), *chunks[axis + 1 :])
-            if _in_range(option, workload, sizes):
+            if is_allowed(option, workload, sizes):
                 options.append(option)
     return min(options, key=workload.mean_seconds, default=chunks)

@@ -10,7 +10,7 @@ from chunkwright.errors import OptionError
 from chunkwright.model.grid import Grid, slab
 from chunkwright.model.messages import warn
 from chunkwright.model.types import Shape
-from chunkwright.model.units import MiB, parse_size
+from chunkwright.model.units import KiB, MiB, parse_size
 from chunkwright.planning.default import even
 from chunkwright.planning.grammar import Lengths, parse_shape
 from chunkwright.planning.storage import Storage
@@ -25,6 +25,11 @@ _SHARD_NBYTES = 32 * MiB
 _MOST_CHUNKS = 4096
 """A read fetches the shard's index first, at 16 bytes for each chunk."""
 
+SMALL_FILE_NBYTES, SMALL_FILE_COUNT = 128 * KiB, 1000
+"""So many files under this size are slow to list, copy and open."""
+
+_MOST_FILES = 10_000
+
 _SIZE = re.compile(r"[0-9][0-9.,_ ]*+(?:e\+?[0-9]+|[a-wyz][a-z]*)")
 
 
@@ -38,6 +43,11 @@ def parse_shards(value: Any) -> ShardChoice:
     if isinstance(value, int | float | numbers.Integral) or _SIZE.fullmatch(word):
         return parse_size(word or float(value), option="shards")
     return parse_shape(value, "shards")
+
+
+def few_files(nbytes: Any, count: Any) -> Any:
+    """Whether `count` chunks of `nbytes` are few enough for a file each. Both may be arrays."""
+    return (count < SMALL_FILE_COUNT) | ((nbytes >= SMALL_FILE_NBYTES) & (count <= _MOST_FILES))
 
 
 def choose_shards(

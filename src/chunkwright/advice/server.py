@@ -1,0 +1,69 @@
+"""Time the server that holds the data. It is only read from, and only a little."""
+
+import math
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from chunkwright.model.bytes import ByteSource
+from chunkwright.model.units import MiB
+from chunkwright.planning.storage import Storage
+from chunkwright.storage.locations import url_of
+
+_PINGS = 5
+_ROUNDS = 2
+_ROUND_NBYTES = 8 * MiB
+"""The most that one round of requests fetches."""
+
+
+class Server:
+    """Sends requests for random ranges of one served object."""
+
+    def __init__(self, source: ByteSource) -> None:
+        self._source = source
+        self._random = np.random.default_rng(0)
+
+    @property
+    def host(self) -> str:
+        return url_of(self._source.location).host
+
+    def storage(self, preset: Storage, at_once: int) -> Storage:
+        """`preset`, with this server's costs to a reader that sends `at_once` requests together."""
+        latency = statistics.median(self._round(1, 1) for _ in range(_PINGS))
+        wait = self._least(at_once, 1) if at_once > 1 else latency
+        requests = min(max(round(at_once * latency / wait), 1), at_once)
+        nbytes = self._most_nbytes(at_once)
+        transfer = self._least(at_once, nbytes) - wait
+        # A transfer that is lost in the wait shows only that the rate is at least so much.
+        rate = at_once * nbytes / max(transfer, wait / 4)
+        return preset._replace(
+            latency_seconds=latency,
+            requests=requests if at_once > 1 else preset.requests,
+            fetch_rate=rate if transfer > wait / 4 else max(rate, preset.fetch_rate),
+        )
+
+    def fetch_seconds(self, count: float, nbytes: float, at_once: int, rate: float) -> float:
+        """The time for `count` requests of `nbytes`, sent `at_once` at a time.
+
+        One round is timed, and stands for the rest. What it cannot fetch counts at `rate`.
+        """
+        together = min(math.ceil(count), at_once)
+        sent = min(math.ceil(nbytes), self._most_nbytes(together))
+        rounds = max(count / together, 1)
+        return rounds * self._least(together, sent) + count * max(nbytes - sent, 0) / rate
+
+    def _most_nbytes(self, count: int) -> int:
+        return min(_ROUND_NBYTES // count, self._source.nbytes)
+
+    def _least(self, count: int, nbytes: int) -> float:
+        """The best of a few rounds, as the first may have to open connections."""
+        return min(self._round(count, nbytes) for _ in range(_ROUNDS))
+
+    def _round(self, count: int, nbytes: int) -> float:
+        offsets = self._random.integers(self._source.nbytes - nbytes + 1, size=count).tolist()
+        with ThreadPoolExecutor(count, "chunkwright-timing") as pool:
+            began = time.perf_counter()
+            list(pool.map(self._source.read, offsets, [nbytes] * count))
+            return time.perf_counter() - began
