@@ -243,3 +243,55 @@ def test_verify_measures_over_the_data_in_its_own_units(tmp_path, capsys):
         with netCDF4.Dataset(weather(second), "a") as file:
             file[name][index] = value
         assert not cw.verify(first, second, max_error=1e30)
+
+
+@pytest.mark.parametrize("name", ["cube.nc", "cube.zarr"])
+def test_an_update_keeps_to_the_rounding_of_its_archive(tmp_path, name):
+    archive, limits = tmp_path / name, {"keepbits": 6, "max_error": {"t2m": 0.01}}
+    cw.rechunk(weather(tmp_path / "old.nc", 0, 4), archive, chunks={"time": 3}, **limits)
+    new = weather(tmp_path / "new.nc", 2, 4)
+    report = cw.update(archive, new, verify=True)
+    assert (report.added, report.skipped) == (2, 2)
+    assert 0.005 < next(a.max_error for a in report.arrays if a.name == "/t2m") <= 0.01
+    cw.rechunk(weather(tmp_path / "all.nc"), tmp_path / f"whole-{name}", **limits)
+    assert stored(archive).equals(stored(tmp_path / f"whole-{name}"))
+    assert cw.update(archive, new).skipped == cw.update(archive, new, **limits).skipped == 4
+    with pytest.raises(cw.errors.OptionError, match="an update keeps to that"):
+        cw.update(archive, new, max_error={"t2m": 1})
+    with netCDF4.Dataset(new, "a") as file:
+        file["t2m"][1, 5, 5] += 0.02
+    with pytest.raises(cw.errors.DataError, match="differs in 1 step"):
+        cw.update(archive, new)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.nc", {}), ("a.zarr", {"zarr_format": 2}), ("a.zarr", {})]
+)
+def test_an_update_can_start_the_rounding(tmp_path, name, options):
+    cw.rechunk(weather(tmp_path / "old.nc", 0, 2), archive := tmp_path / name, **options)
+    cw.update(archive, weather(tmp_path / "new.nc", 1, 3), keepbits={"tp": 4})
+    cw.update(archive, whole := weather(tmp_path / "all.nc"))
+    cw.rechunk(whole, tmp_path / "rounded.nc", keepbits={"tp": 4})
+    found = stored(archive)
+    assert np.array_equal(found.tp[:2], stored(whole).tp[:2])
+    assert np.array_equal(found.tp[2:], stored(tmp_path / "rounded.nc").tp[2:])
+    assert found[found.tp.quantization].algorithm == "bitround"
+
+
+def test_an_archive_that_netcdf_rounded_takes_doubles_within_its_bound(tmp_path):
+    values = 1 + np.random.default_rng(0).random((4, 500))
+    values[:, :2] = 1 + 2**-9, 1 + 3 * 2**-9 - 2**-40  # A tie, and one only once it is narrowed.
+    bit_round = {"significant_digits": 8, "quantize_mode": "BitRound"}
+    for name, dtype, steps, options in ("a.nc", "f4", 2, bit_round), ("new.nc", "f8", 4, {}):
+        with netCDF4.Dataset(tmp_path / name, "w") as file:
+            file.createDimension("time", None)
+            file.createDimension("x", 500)
+            file.createVariable("time", "i4", ("time",))[:] = range(steps)
+            file.createVariable("v", dtype, ("time", "x"), **options)[:] = values[:steps]
+            file.createVariable("w", dtype, ("time", "x"))[:] = values[:steps]
+            file["w"].setncatts({"rounding_step": 2**-8} if options else {})
+    report = cw.update(tmp_path / "a.nc", tmp_path / "new.nc")
+    assert (report.added, report.skipped) == (2, 2)
+    for array, bound in zip(report.arrays[1:], (values[2:] * 2**-9, 2**-9), strict=True):
+        errors = abs(stored(tmp_path / "a.nc")[array.name[1:]].values - values)[2:]
+        assert (errors <= bound).all() and 2**-10 < errors.max() == array.max_error

@@ -16,6 +16,7 @@ from chunkwright._version import __version__
 from chunkwright.cf.coding import MISSING_ATTRS
 from chunkwright.cf.fills import default_fill
 from chunkwright.codecs.rounding import Rule, round_in_place
+from chunkwright.model.spec import ArraySpec
 from chunkwright.model.types import Values
 
 CONTAINER, KEPT_BITS, STEP = "quantization", "quantization_nsb", "rounding_step"
@@ -24,6 +25,7 @@ RECORD_ATTRS = (CONTAINER, KEPT_BITS, KEPT_DIGITS, STEP, ACTUAL_RANGE)
 """All that rounding may change of an array's attributes."""
 
 CONTAINER_ATTRS = {"algorithm": "bitround", "implementation": f"Chunkwright version {__version__}"}
+CONTAINER_SPEC = ArraySpec.of((), np.dtype("i4"))
 _NETCDF_KEPT_BITS = "_QuantizeBitRoundNumberOfSignificantBits"
 
 

@@ -17,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("locations", nargs="+", metavar="SRC", help=f"the new data: {source_options.SOURCES}")
     add("--dim", default="time", help="the dimension that grows, or its coordinate (default: time)")
     source_options.configure(parser)
+    source_options.configure_limits(parser, "start rounding (a rounded archive needs neither)")
 
     add = parser.add_argument_group("the run").add_argument
     add("--dry-run", action="store_true", help="make every check, and write nothing")

@@ -18,6 +18,7 @@ from chunkwright.model.grid import Grid, slab
 from chunkwright.model.tree import Tree
 from chunkwright.updating.matching import slabs_of
 from chunkwright.updating.planner import UpdatePlan, Write
+from chunkwright.updating.rounding import record
 from chunkwright.updating.windows import Window
 from chunkwright.views.sources import OpenSource
 from chunkwright.views.view import FileView
@@ -50,6 +51,7 @@ def execute(
                     _verify(write, old, source.tree, archive.own_backing(path))
                 for name, value in array.attrs.items():
                     archive.set_attr(path, name, value)
+        record(archive, plan.amendment, plan.arrays)
         for name, value in plan.attrs.items():
             archive.set_attr("/", name, value)
         require_unchanged()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from chunkwright.cf.coding import MISSING_ATTRS, TIME_ATTRS, Coding, held_cell, read_coding, spell
 from chunkwright.cf.encoding import Encoder, differing
 from chunkwright.cf.fills import FILL_VALUE
+from chunkwright.cf.quantization import Rounder
 from chunkwright.engine.access import Access
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import DataError, OptionError, UnsupportedError
@@ -43,6 +44,8 @@ class Contents:
         kinds = {path: kind for path, kind, _ in entries if kind in ("group", "array")}
         self.specs = {path: self.tree.spec(path) for path in kinds if kinds[path] == "array"}
         self.attrs = {path: _with_text(self.tree.attrs(path)) for path in kinds}
+        self.rounders: Mapping[str, Rounder] = {}
+        """Of an archive, once they are settled: how the values of its arrays are rounded."""
         self._bounded = named_by(self.attrs, BOUNDS_ATTRS)
 
     def coding(self, path: str) -> Coding:
@@ -190,6 +193,15 @@ class Match:
     axes: tuple[int | None, ...]
     """For each of the archive's axes, that of the new data. None where that lacks it."""
     encoder: Encoder
+    rounder: Rounder | None
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.encoder.changes_nothing and self.rounder is None
+
+    @property
+    def unrounded(self) -> "Match":
+        return replace(self, rounder=None)
 
     def in_archive_order(self, lengths: Shape) -> Shape:
         return tuple(1 if axis is None else lengths[axis] for axis in self.axes)
@@ -207,11 +219,25 @@ class Match:
             own = Box(tuple(piece.start[at] for at in ours), tuple(piece.stop[at] for at in ours))
             values = np.expand_dims(source.read_box(own).transpose(order), lacking)
             values = np.broadcast_to(values, piece.shape)
-            if self.encoder.changes_nothing:
+            if self.changes_nothing:
                 yield piece, values, 0.0
                 continue
             for part in slabs_of(piece.shape):
-                yield part.moved_by(piece.start), *self.encoder.encode(part.of(values))
+                yield part.moved_by(piece.start), *self._converted(part.of(values))
+
+    def _converted(self, stored: Values) -> tuple[Values, float]:
+        cells, error = self.encoder.encode(stored)
+        if self.rounder is None:
+            return cells, error
+        rounded = cells.copy()
+        largest = self.rounder(rounded)
+        if not error:
+            return rounded, largest
+        # Narrowing can put a value on a tie, from which it would go to the farther step.
+        exact, data = self.encoder.source.decode(stored)[0], self.rounder.validity.holds(cells)
+        np.copyto(rounded, cells, where=~self.rounder.explains(exact, rounded))
+        with np.errstate(all="ignore"):
+            return rounded, float(np.abs(exact.astype("f8") - rounded).max(initial=0, where=data))
 
 
 def slabs_of(shape: Shape) -> Iterator[Box]:
@@ -274,7 +300,12 @@ def _match(archive: Contents, new: Contents, path: str, along: int | None) -> Ma
     mask = archive.attrs[path].get(FILL_VALUE) if target.missing else None
     mask = None if mask is None else held_cell(mask, target.stored, target.held)
     label = f"{path!r} in {new.location!r} to {archive.location!r}"
-    return Match(path, axes, Encoder.between(new.coding(path), target, mask, label))
+    return Match(
+        path,
+        axes,
+        Encoder.between(new.coding(path), target, mask, label),
+        archive.rounders.get(path),
+    )
 
 
 def _axes_text(spec: ArraySpec) -> str:
@@ -355,11 +386,11 @@ def _distance(archive: Contents, new: Contents, path: str) -> float:
     """The most by which an array of the new data differs from the archive's of the same shape."""
     match = _match(archive, new, path, None)
     ours, theirs = (open_access(side.tree.backing(path)) for side in (archive, new))
-    coding, size = match.encoder.target, 0.0
-    for box, values, _ in match.pieces(theirs, Box.whole(ours.layout.shape)):
+    size = 0.0
+    for box, values, _ in match.unrounded.pieces(theirs, Box.whole(ours.layout.shape)):
         old = ours.read_box(box)
         for part in slabs_of(box.shape):
-            size = max(size, difference(part.of(old), part.of(values), coding)[1])
+            size = max(size, difference(part.of(old), part.of(values), match)[1])
     return size
 
 
@@ -381,9 +412,16 @@ def _check_equal(
     )
 
 
-def difference(old: Values, new: Values, coding: Coding) -> tuple[Values, float]:
-    """Where stored values differ, and by how much at most. It is infinite if that has no size."""
+def difference(old: Values, new: Values, match: Match) -> tuple[Values, float]:
+    """Where stored values differ, and by how much at most. It is infinite if that has no size.
+
+    The new ones are not rounded. An old one that may be its rounding is equal, whichever program
+    made it and however that broke ties.
+    """
+    coding = match.encoder.target
     unequal = differing(old, new, coding)
+    if match.rounder is not None:
+        unequal &= ~match.rounder.explains(new, old)
     if not unequal.any():
         return unequal, 0.0
     if coding.stored.kind not in "iuf":

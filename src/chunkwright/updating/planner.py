@@ -15,6 +15,7 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import problem_of
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import DataError
+from chunkwright.model.amending import Amendment
 from chunkwright.model.copying import Blueprint
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.messages import warn
@@ -36,6 +37,7 @@ from chunkwright.updating.matching import (
 )
 from chunkwright.updating.placing import Placer, Positions
 from chunkwright.updating.report import UpdatedArray
+from chunkwright.updating.rounding import roundings_for
 from chunkwright.updating.windows import Run, Window, along, runs_of
 from chunkwright.views.concat.steps import replaced
 from chunkwright.views.options import SourceOptions
@@ -99,6 +101,8 @@ class UpdatePlan:
     fixed: Mapping[str, int]
     """The arrays whose axis must be made unlimited first, with that axis."""
     local: Resources
+    amendment: Amendment
+    """The record of a rounding that the archive did not have before."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +118,10 @@ class Planner:
     cluster: Resources | None
 
     def plan(self, axes: list[GrowingAxis]) -> UpdatePlan:
+        archive, growing = self.archive, {path for axis in axes for path in axis.arrays}
+        archive.rounders, amendment = roundings_for(
+            archive.tree, archive.attrs, growing, self.options.accuracy
+        )
         matched = [match_steps(self.archive, self.new, axis, self.options) for axis in axes]
         check_rest(self.archive, self.new, axes, self.options)
         arrays: dict[str, ArrayUpdate] = {}
@@ -129,7 +137,7 @@ class Planner:
         ours, theirs = self.archive.attrs["/"].get(_COVERAGE_END), self._coverage_end(axes[0])
         later = steps.added and isinstance(ours, str) and isinstance(theirs, str) and theirs > ours
         attrs = {_COVERAGE_END: theirs} if later else {}
-        return UpdatePlan(arrays, attrs, steps, fixed, self.local)
+        return UpdatePlan(arrays, attrs, steps, fixed, self.local, amendment)
 
     def _coverage_end(self, axis: GrowingAxis) -> Any:
         """When the new data end: as they say, or else at their last step."""
@@ -215,11 +223,11 @@ class Planner:
                     own = along(box, axis, first, first + box.shape[axis])
                     with old.using(write.strategy.threads):
                         ours = old.read_box(box)
-                    for piece, values, _ in match.pieces(new, own):
+                    for piece, values, _ in match.unrounded.pieces(new, own):
                         for part in slabs_of(piece.shape):
                             place = part.moved_by(piece.start)
                             pair = place.of(ours, own.start), part.of(values)
-                            unequal, size = difference(*pair, match.encoder.target)
+                            unequal, size = difference(*pair, match)
                             differs[place.slices[axis]] |= unequal.any(axis=others)
                             most = max(most, size)
                     del ours
@@ -241,7 +249,7 @@ class Planner:
         error, changed = 0.0, {}
         known = np.ravel(attrs.get("actual_range", ()))
         ranged = len(known) == 2 and known.dtype.kind in "iuf" and spec.dtype.kind in "iuf"
-        if ranged or not match.encoder.changes_nothing:
+        if ranged or not match.changes_nothing:
             coding = counted(match.encoder.target)
             if known.dtype.kind in "iu":  # A range of integers is that of the packed values.
                 coding = replace(coding, scale=None, offset=None)
@@ -252,14 +260,14 @@ class Planner:
                 dtype = known.dtype if holds else None
                 wider = np.array([min(ends), max(ends)], dtype)
                 changed = {} if sorted(known) == list(wider) else {"actual_range": wider}
-        if error and match.encoder.narrows:
+        if error and match.encoder.narrows and match.rounder is None:
             warn(
                 f"{match.path!r} in {self.new.location!r} is rounded to the archive's "
                 f"{spec.dtype.name}, by up to {error:.2g}"
             )
         if not axis and "NROWS" in attrs:  # PyTables counts the rows of its tables.
             changed["NROWS"] = np.array(length)[()]
-        shape, converted = replaced(spec.shape, axis, length), not match.encoder.changes_nothing
+        shape, converted = replaced(spec.shape, axis, length), not match.changes_nothing
         return ArrayUpdate(axis, spec.shape, shape, writes, changed, converted, error)
 
     def _rehearse(

@@ -58,6 +58,7 @@ def update(
     """Add the steps that an archive lacks, in its own time units and packing, as one commit.
 
     Steps that it has already are skipped if they are equal, so a second run changes nothing.
+    New values are rounded as the archive is. `max_error=` or `keepbits=` starts that for an array.
 
     Args:
         archive: A netCDF-4 or HDF5 file, or a Zarr store in a folder or a bucket.
@@ -145,7 +146,7 @@ def _attempt(
         for axis in axes:
             check_extensible(archive, axis)
         joining = _joining(options, archive, axes[0]) if len(request.sources) > 1 else options
-        with open_source(request.sources, joining) as source, source.watched() as unchanged:
+        with open_source(request.sources, joining.exact) as source, source.watched() as unchanged:
             new = Contents(source.tree, follow_links=options.follow_links)
             axes = [without_chance_lengths(archive, new, axis) for axis in axes]
             held = overhead.held_nbytes

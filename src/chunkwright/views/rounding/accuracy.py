@@ -54,6 +54,11 @@ class Limit(NamedTuple):
         """The most by which each of these doubles may change."""
         return self.amount if self.kind == "absolute" else np.abs(values) * self.share
 
+    @property
+    def option(self) -> str:
+        """The words of the command line that ask for it."""
+        return f"--keepbits {self.amount:g}" if self.kind == "bits" else f"--max-error {self}"
+
     def __str__(self) -> str:
         if self.kind == "bits":
             return f"{self.amount:g} bits"

@@ -84,7 +84,7 @@ class Candidates:
                     raise OptionError(
                         f"cannot round {path!r}: arrays (--arrays) says to leave it as it is."
                     )
-            elif nearest and (named or not (self.barred(path) or self._is_spared(path))):
+            elif nearest and (named or not (self.barred(path) or self.is_spared(path))):
                 chosen[path] = Chosen(given[nearest], named)
         return chosen
 
@@ -138,7 +138,7 @@ class Candidates:
         identity = self.tree.identity(name)
         return next((path for path in paths if self.tree.identity(path) == identity), None)
 
-    def _is_spared(self, path: str) -> bool:
+    def is_spared(self, path: str) -> bool:
         """Whether an array looks like a place, a date or a constant, though nothing names it so."""
         attrs, name = self.attrs(path), split(path)[1].casefold()
         units = str(attrs.get("units")).strip().casefold()

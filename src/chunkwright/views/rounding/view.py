@@ -6,7 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from chunkwright.cf.quantization import CONTAINER, CONTAINER_ATTRS, Rounder, Rounding
+from chunkwright.cf.quantization import (
+    CONTAINER,
+    CONTAINER_ATTRS,
+    CONTAINER_SPEC,
+    Rounder,
+    Rounding,
+)
 from chunkwright.errors import OptionError
 from chunkwright.formats.convert.cf_tree import cf_view
 from chunkwright.formats.opening import open_tree
@@ -18,8 +24,6 @@ from chunkwright.views.rounding.accuracy import Accuracy
 from chunkwright.views.rounding.backing import RoundedRegions, Zero
 from chunkwright.views.rounding.choice import Candidates
 from chunkwright.views.view import View
-
-CONTAINER_SPEC = ArraySpec.of((), np.dtype("i4"), fill_value=np.int32(0))
 
 
 def choose_rounders(
@@ -117,7 +121,7 @@ class RoundedView(View, Amended):
 
     def backing(self, path: str, *, library: bool = False) -> Backing:
         if path in self.amendment.containers:
-            layout = Layout((), CONTAINER_SPEC.dtype, (), np.array(CONTAINER_SPEC.fill_value))
+            layout = Layout((), CONTAINER_SPEC.dtype, (), np.zeros((), CONTAINER_SPEC.dtype))
             return Zero(f"{path!r} in {self.location!r}", layout)
         return self._rounded(path, super().backing(path, library=library))
 
