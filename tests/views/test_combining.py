@@ -161,9 +161,9 @@ def test_sources_with_different_variables_merge_with_no_option(save, combined):
             "'/s'.*by up to 3",
         ),
         (
-            [days("a", [0]), days("a", [1], x=(1, 2, 4))],
+            [days("a", [0]), days("a", [1], x=(1, 2, 3.25))],
             {"concat": "time", "varying": "first"},
-            "'/x'.*by up to 1.*--coord-tolerance 1",
+            "'/x'.*by up to 0.25.*--coord-tolerance 0.25",
         ),
         (
             [days("a", [0], h=2**60), days("a", [1], h=2**60 + 1)],

@@ -2,7 +2,10 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -49,6 +52,24 @@ def find_labels(locations: Sequence[str], pattern: str) -> list[Any]:
         if len(numbers) == len(texts) and len({*numbers}) == len({*texts}):
             return numbers
     return texts
+
+
+def label_example(locations: Sequence[str]) -> str:
+    """Words that offer an expression for the stretch in which names differ, if there is one."""
+    names = [re.split("([_.])", os.path.basename(each.rstrip("/"))) for each in locations]
+    head = _shared_start(names)
+    tail = _shared_start([words[len(head) :][::-1] for words in names])[::-1]
+    before, after = (re.escape("".join(words)) for words in (head[-2:], tail[:2]))
+    pattern = f"{before}(.+){after}"
+    with suppress(OptionError):
+        if len({*find_labels(locations, pattern)}) == len(locations):
+            return f", such as {shlex.quote(pattern)}"
+    return ""
+
+
+def _shared_start(names: Sequence[Sequence[str]]) -> list[str]:
+    columns = zip(*names, strict=False)
+    return [column[0] for column in takewhile(lambda words: len({*words}) == 1, columns)]
 
 
 class LabelledView(View):

@@ -21,6 +21,9 @@ from chunkwright.views.concat.steps import inserted, is_index, replaced
 from chunkwright.views.concat.survey import Survey, refusal
 from chunkwright.views.options import SourceOptions
 
+_ROUNDING = 0.01
+"""A tolerance is not offered for more than this share of a value, as it would hide a real fault."""
+
 
 class Difference(NamedTuple):
     """The most by which two parts differ in an array, in the units of the first."""
@@ -152,20 +155,51 @@ class Agreement:
         self._calendars.setdefault(path, set()).update((ours.calendar, theirs.calendar))
         return 0.0
 
+    def _in_one_track(self, difference: Difference) -> bool:
+        """Whether the two parts hold the same joined arrays, and so different steps."""
+        parts, axes = (difference.first.part, difference.other.part), self._survey.axes.keys()
+        held = [axes & each.pieces.keys() for each in self._survey.summaries if each.part in parts]
+        return held[0] == held[-1]
+
+    def _sample(self, path: str, piece: Piece) -> Values:
+        box = next(slab_boxes(piece.shape, piece.coding.stored))
+        values, absent = piece.coding.decode(self._pool.read(path, piece, box).ravel())
+        return values[~absent & np.isfinite(values)].astype("f8")
+
+    def _is_reversed(self, difference: Difference) -> bool:
+        path, size, first, other = difference
+        if size == math.inf or not is_index(path, self._survey.specs[path]):
+            return False
+        x, y = self._sample(path, first), self._sample(path, other)
+        if x.shape != y.shape or first.coding.time_units != other.coding.time_units:
+            return False
+        return bool(abs(x - y[::-1]).max() < size * _ROUNDING)
+
+    def _may_be_rounding(self, difference: Difference) -> bool:
+        """Whether it is small beside a grid's cells, or else beside the values themselves."""
+        path, size, first, _ = difference
+        values = np.unique(self._sample(path, first))
+        if self._is_grid(path) and len(values) > 1:
+            return bool(size < np.diff(values).max() / 2)
+        return bool(size <= _ROUNDING * max(abs(values).max(initial=0), 1))
+
     def _refusal(self, difference: Difference) -> DataError:
         path, size, first, other = difference
         dim, ways = self._survey.dim, []
         amount = f"by up to {size:.3g}" if size < math.inf else _kind(first.coding, other.coding)
         if not self._is_grid(path):
             ways.append("take the first file's with varying (--varying first)")
-            if dim is not None and path not in self._survey.axes:
+            if dim is not None and path not in self._survey.axes and self._in_one_track(difference):
                 ways.append(f"give it the dimension {dim!r} (--varying repeat)")
         elif self._options.concat is None:
             name = split(self._survey.bounds.get(path, path))[1]
             ways.append(f"join the files along it with concat (--concat {name})")
         ways.append("leave it out with drop (--drop)")
         way = ", ".join(ways[:-1]) + ", or " * (len(ways) > 1) + ways[-1]
-        if size < math.inf and self._takes_tolerance(path):
+        if self._is_reversed(difference):
+            amount, name = "in their order, which is reversed", split(path)[1]
+            way = f"turn some of the files round first, with --into FOLDER --isel {name}=::-1"
+        elif size < math.inf and self._takes_tolerance(path) and self._may_be_rounding(difference):
             sizes = (each.size for each in self._refused if self._is_grid(each.path))
             most = max([size, *filter(math.isfinite, sizes)])
             enough = Context(2, ROUND_CEILING).create_decimal(repr(most))

@@ -17,8 +17,11 @@ _GAP = 1.5
 _SHOWN = 3
 
 
-def report_gaps(array: JoinedArray, backing: Backing) -> None:
-    """Warn of the gaps in a joined coordinate. A long one is judged a slab at a time."""
+def report_gaps(array: JoinedArray, backing: Backing, *, in_order: bool) -> None:
+    """Warn of the gaps in a joined coordinate, and of dates that should be `in_order` but are not.
+
+    A long one is judged a slab at a time.
+    """
     access, coding, recoding = open_access(backing), array.pieces[0].coding, array.recoding
     units = (recoding and recoding.time_units) or coding.time_units
     shown: list[str] = []
@@ -26,6 +29,13 @@ def report_gaps(array: JoinedArray, backing: Backing) -> None:
     for box in slab_boxes(backing.layout.shape, backing.layout.dtype):
         values = access.read_box(Box((max(box.start[0] - 1, 0),), box.stop))
         values = values if recoding else coding.decode(values)[0]
+        if in_order and units and units.reference and (turns := _find_turns(values)).size:
+            before, after = (key_text(key, units) for key in keys_of(values[turns[0] :][:2], units))
+            warn(
+                f"{array.path!r} goes from {before} to {after} within one file. To sort the steps "
+                "and take each once, use overlap (--overlap first, --overlap last)."
+            )
+            in_order = False
         gaps = find_gaps(values)
         count += len(gaps)
         for at in gaps[: _SHOWN - len(shown)]:
@@ -35,6 +45,12 @@ def report_gaps(array: JoinedArray, backing: Backing) -> None:
         more = f" and {count - len(shown):,} more" if count > len(shown) else ""
         gaps_text = "a gap" if count == 1 else "gaps"
         warn(f"{array.path!r} is regular but for {gaps_text} {listing(shown)}{more}.")
+
+
+def _find_turns(values: Values) -> Values:
+    """The positions after which the values stand still or turn back."""
+    ordered = values[:-1] > values[1:] if values[0] > values[-1] else values[:-1] < values[1:]
+    return np.flatnonzero(~ordered)
 
 
 def find_gaps(values: Values) -> Values:

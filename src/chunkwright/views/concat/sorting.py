@@ -1,6 +1,7 @@
 """The order of the steps of a join: of whole parts by their coordinate, or step by step."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
@@ -18,6 +19,11 @@ OVERLAP_WAYS = (
     "Take each step from the first or the last source that has it with overlap (--overlap first, "
     "--overlap last), or every step in the order given (--overlap keep)."
 )
+_SAME_STEPS = (
+    " As they cover the same range, first or last may lose a whole file. If they are members or "
+    "runs, give them a dimension with stack (--stack member), and labels that tell them apart."
+)
+_FAR = 10
 
 
 class Run(NamedTuple):
@@ -124,7 +130,24 @@ def check_apart(ranges: Iterable[CoordinateRange | None], path: str) -> None:
             raise DataError(
                 f"cannot join: {path!r} overlaps {where}. It runs from {a.text} in {a.location!r}, "
                 f"and from {b.text} in {b.location!r}. {OVERLAP_WAYS}"
+                + _SAME_STEPS
+                * ((a.low, a.high) == (b.low, b.high))
             )
+
+
+def rounded_steps(steps: Iterable[tuple[Any, float]]) -> dict[Any, Any]:
+    """Find keys that are another's but for rounding. Each comes with how far off it may be.
+
+    Two count as one step only if all others are far away. The more exact key then stands for both.
+    """
+    errors = dict(sorted(steps, reverse=True))
+    keys = [-math.inf, *sorted(errors), math.inf]
+    found = {}
+    for before, a, b, after in zip(keys, keys[1:], keys[2:], keys[3:], strict=False):
+        if b - a < min(errors[a] + errors[b], (a - before) / _FAR, (after - b) / _FAR):
+            exact, rounded = sorted((a, b), key=errors.__getitem__)
+            found[rounded] = exact
+    return found
 
 
 def runs_of(steps: Iterable[tuple[int, int]]) -> list[Run]:

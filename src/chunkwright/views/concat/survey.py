@@ -374,7 +374,8 @@ class Survey:
             hint = suggestion(self.dim, known, "dimensions")
             raise OptionError(
                 f"cannot join along {self.dim!r}: no array in {self._first_location!r} has that "
-                f"dimension, and no scalar has that name. {hint}"
+                f"dimension, and no scalar has that name. {hint} To make a new one, use stack "
+                "(--stack)."
             )
         for path in sorted(self._forms, key=lambda each: not is_index(each, self.specs[each])):
             self._compare_forms(path, list(self._forms[path].values()))
@@ -404,6 +405,8 @@ class Survey:
                 way += "drop (--drop)."
                 if self.dim is None and is_index(path, first):
                     way = f"To join them along it, use concat (--concat {split(path)[1]})."
+                if is_index(path, first):
+                    way += f" For a range that all cover, use sel (--sel {split(path)[1]}=A..B)."
                 self._refuse(
                     f"{path!r} has {'dimensions' if aspect == 'dims' else 'the shape'} {ours} in "
                     f"{forms[0].location!r}, but {theirs} in {form.location!r}. {way}"
@@ -411,6 +414,14 @@ class Survey:
 
     def _refuse(self, cause: str) -> NoReturn:
         raise refusal(self.dim, cause)
+
+
+class SurveyedParts(list[Tree]):
+    """Parts that a survey has seen already, all of them and in this order."""
+
+    def __init__(self, parts: Iterable[Tree], survey: Survey) -> None:
+        super().__init__(parts)
+        self.survey = survey
 
 
 def refusal(dim: str | int | None, cause: str) -> DataError:

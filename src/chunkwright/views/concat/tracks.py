@@ -6,9 +6,11 @@ array that several tracks hold, as the coordinate is, comes from the first.
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from chunkwright.cf.coding import spell
 from chunkwright.cf.recoding import check_meanings
@@ -16,9 +18,10 @@ from chunkwright.errors import DataError
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import listing, warn
 from chunkwright.model.tree import split
+from chunkwright.model.types import Values
 from chunkwright.views.concat.backing import PartPool, Piece
 from chunkwright.views.concat.sorting import (
-    OVERLAP_WAYS,
+    CoordinateRange,
     Run,
     check_apart,
     check_directions,
@@ -26,9 +29,11 @@ from chunkwright.views.concat.sorting import (
     key_text,
     keys_of,
     ordering,
+    rounded_steps,
     runs_of,
 )
 from chunkwright.views.concat.survey import PartSummary, Survey, refusal
+from chunkwright.views.labels import label_example
 from chunkwright.views.options import SourceOptions
 
 
@@ -56,6 +61,9 @@ class Tracks:
         self._ranks: dict[Any, int] = {}
         """Text has no order of its own, so it is numbered as it is met."""
         self._check_coordinates()
+        self._exact: dict[Any, Any] = {}
+        """For the key of a step that float32 has rounded, the key that it has in another part."""
+        self._exact = self._rounded_steps()
         holders: dict[str, list[int]] = defaultdict(list)
         for number, part in enumerate(self._parts):
             for path in part.pieces:
@@ -149,7 +157,7 @@ class Tracks:
     def _runs(self, numbers: Sequence[int]) -> list[Run]:
         parts = [self._parts[number] for number in numbers]
         whole = [Run(n, 0, part.length or 0) for n, part in zip(numbers, parts, strict=True)]
-        ranges, locations = [part.covers for part in parts], [p.part.location for p in parts]
+        ranges, locations = [self._range(part) for part in parts], [p.part.location for p in parts]
         path = parts[0].coordinate if all(part.coordinate for part in parts) else None
         if self._overlap == "keep":
             check_numbering(locations, "the files are joined as given")
@@ -182,7 +190,28 @@ class Tracks:
         if len(owners) < len(steps) and self._parts[numbers[0]].covers:
             locations = [self._parts[number].part.location for number in numbers]
             check_numbering(locations, "the order of the files settles their overlaps")
+            self._check_unused(numbers, owners)
         return runs_of(owners[key] for key in sorted(owners, reverse=self._falls))
+
+    def _check_unused(self, numbers: Sequence[int], owners: Mapping[Any, tuple[int, int]]) -> None:
+        """Warn of a part that gives no step, though another coordinate says that it has its own."""
+        used = {number for number, _ in owners.values()}
+        for part in (self._parts[n] for n in numbers if n not in used and self._parts[n].length):
+            other = self._parts[owners[self._keys(part)[0]][0]]
+            for path in sorted(self._survey.coordinates & part.pieces.keys() & other.pieces.keys()):
+                if (
+                    path != part.coordinate
+                    and path in self._survey.axes
+                    and path not in self._survey.bounds
+                    and all(each.pieces[path].coding.time_units for each in (part, other))
+                    and not {*self._values(part, path)} <= {*self._values(other, path)}
+                ):
+                    warn(
+                        f"{part.part.location!r} is left out, as {other.part.location!r} has its "
+                        f"{part.coordinate!r}. But their {path!r} differs. To have both, use "
+                        "--overlap keep."
+                    )
+                    return
 
     def _check_labels(self, parts: Sequence[PartSummary]) -> None:
         seen: dict[int, PartSummary] = {}
@@ -192,16 +221,47 @@ class Tracks:
                 raise DataError(
                     f"cannot stack: {first.part.location!r} and {part.part.location!r} both have "
                     f"the label {self._text(key, part)}. Give labels (--labels) that tell them "
-                    f"apart, or join the files of each label with concat (--concat). {OVERLAP_WAYS}"
+                    f"apart{label_example([each.part.location for each in parts])}. If they are "
+                    "periods of one member, join them with concat (--concat time). If they are "
+                    "versions of one, keep one with overlap (--overlap first, --overlap last)."
                 )
+
+    def _rounded_steps(self) -> dict[Any, Any]:
+        ordered = [(p, p.pieces[p.coordinate]) for p in self._parts if p.coordinate and p.covers]
+        kinds = {(piece.coding.unpacked, piece.coding.time_units) for _, piece in ordered}
+        if len(kinds) < 2 or all(dtype != "f4" for dtype, _ in kinds):
+            return {}
+        steps: list[tuple[Any, float]] = []
+        for part, piece in ordered:
+            values, units = self._decoded(part, str(part.coordinate)), piece.coding.time_units
+            errors = np.spacing(abs(values)) / 2 if values.dtype == "f4" else np.zeros(len(values))
+            scaled = errors.astype("f8") * (units.unit_ns if units else 1)
+            steps += zip(self._keys(part), scaled.tolist(), strict=True)
+        return rounded_steps(steps)
+
+    def _range(self, part: PartSummary) -> CoordinateRange | None:
+        if (covers := part.covers) is None:
+            return None
+        low, high = (self._exact.get(end, end) for end in (covers.low, covers.high))
+        return covers._replace(low=low, high=high)
+
+    def _stored(self, part: PartSummary, path: str) -> Values:
+        piece = part.pieces[path]
+        return self._pool.read(path, piece, Box.whole(piece.shape)).ravel()
+
+    def _decoded(self, part: PartSummary, path: str) -> Values:
+        values, absent = part.pieces[path].coding.decode(self._stored(part, path))
+        return values[~absent & np.isfinite(values)]
+
+    def _values(self, part: PartSummary, path: str) -> list[Any]:
+        return keys_of(self._decoded(part, path), part.pieces[path].coding.time_units)
 
     def _keys(self, part: PartSummary) -> list[Any]:
         assert part.coordinate is not None
-        piece = part.pieces[part.coordinate]
-        stored = self._pool.read(part.coordinate, piece, Box.whole(piece.shape)).ravel()
         if part.covers is None:
+            stored = self._stored(part, part.coordinate)
             return [self._ranks.setdefault(spell(each), len(self._ranks)) for each in stored]
-        return keys_of(piece.coding.decode(stored)[0], piece.coding.time_units)
+        return [self._exact.get(key, key) for key in self._values(part, part.coordinate)]
 
     def _text(self, key: Any, part: PartSummary) -> str:
         return key_text(key, part.covers.units) if part.covers else str(list(self._ranks)[key])
@@ -250,10 +310,15 @@ class Tracks:
                 period = [key for _, key in group]
                 ends = dict.fromkeys(self._text(key, part) for key in (period[0], period[-1]))
                 periods.append(" to ".join(ends))
+        way = "Add its files for that period, take a period that all have with sel (--sel), or"
+        if own and all(lacks):
+            way = (
+                f"They have no step in common: its own run from {self._text(own[0], part)} to "
+                f"{self._text(own[-1], part)}. Make a cube of each with variables (--vars), or"
+            )
         raise refusal(
             self._survey.dim,
             f"{track.name[1:]!r} lacks {listing(periods, 3)} ({sum(lacks):,} of {len(keys):,} "
-            f"steps), which {other.name[1:]!r} has in {part.part.location!r}. Add its files for "
-            "that period, take a period that all have with sel (--sel), or leave it out with drop "
-            "(--drop).",
+            f"steps), which {other.name[1:]!r} has in {part.part.location!r}. {way} leave it out "
+            "with drop (--drop).",
         )

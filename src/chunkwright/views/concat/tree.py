@@ -22,7 +22,7 @@ from chunkwright.views.concat.agreement import Agreement
 from chunkwright.views.concat.backing import JoinedArray, PartPool, Piece
 from chunkwright.views.concat.gaps import report_gaps
 from chunkwright.views.concat.steps import inserted, replaced, with_axis
-from chunkwright.views.concat.survey import PartSummary, Survey, refusal
+from chunkwright.views.concat.survey import PartSummary, Survey, SurveyedParts, refusal
 from chunkwright.views.concat.tables import Amendments
 from chunkwright.views.concat.tracks import Tracks
 from chunkwright.views.options import SourceOptions
@@ -49,23 +49,19 @@ class ConcatView(View):
     """Trees merged, and joined along a dimension or an axis number unless `dim` is None.
 
     It looks at every part at once, and refuses if they cannot be combined without loss. If `dim`
-    is the `stack` of `options`, each part is one step of that new dimension. A `survey` that has
-    seen just these parts spares opening them again.
+    is the `stack` of `options`, each part is one step of that new dimension.
     """
 
     def __init__(
-        self,
-        parts: Sequence[Tree],
-        dim: str | int | None,
-        options: SourceOptions = _NO_OPTIONS,
-        survey: Survey | None = None,
+        self, parts: Sequence[Tree], dim: str | int | None, options: SourceOptions = _NO_OPTIONS
     ) -> None:
         if not parts:
             raise OptionError("there are no files to join.")
         super().__init__(*parts)
         self._follow_links, self._pool = options.follow_links, PartPool(())
         try:
-            survey = survey or Survey.of(self.sources, dim, options)
+            early = parts.survey if isinstance(parts, SurveyedParts) else None
+            survey = early or Survey.of(self.sources, dim, options)
             survey.conclude()
             self._join(survey, options)
             self.release()
@@ -209,7 +205,8 @@ class ConcatView(View):
         coordinate = next((each.coordinate for each in summaries if each.covers), None)
         chosen = options.sel.get(str(self._dim), slice(None))
         if coordinate and isinstance(chosen, slice):
-            report_gaps(self._arrays[coordinate], self.backing(coordinate))
+            in_order = len(summaries) > 1 and options.overlap == "refuse"
+            report_gaps(self._arrays[coordinate], self.backing(coordinate), in_order=in_order)
 
     def _line_up(
         self,

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from chunkwright.cf.lookup import Coordinate, Longitudes, extent_of
-from chunkwright.errors import DataError, OptionError
+from chunkwright.errors import DataError, OptionError, UnsupportedError
 from chunkwright.model.tree import Tree, join, split
+from chunkwright.views.concat.steps import is_index
+from chunkwright.views.concat.survey import Survey, SurveyedParts
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.select.backing import Cut
 from chunkwright.views.select.companions import Companions
@@ -25,9 +27,16 @@ def select(
     narrowing = _Narrowing(options)
     if narrowing.matters:
         parts = narrowing.apply(parts)
-    tree = combine(parts)
+    try:
+        tree = combine(parts)
+    except DataError:
+        # Grids that differ may agree within the selection. To cut every part is slower, though.
+        if len(parts) < 2 or not options.sel.keys() - {options.concat}:
+            raise
+        tree = combine([_within_selection(part, options) for part in in_turn(parts)])
     try:
         narrowing.check_names(tree)
+        tree = narrowing.in_direction(tree)
         if options.sel or options.isel:
             cuts = Cuts(tree, follow_links=options.follow_links)
             cuts.select(options.sel)
@@ -40,6 +49,22 @@ def select(
         tree.close()
         raise
     return tree
+
+
+def _within_selection(part: Tree, options: SourceOptions) -> Tree:
+    """Cut a part along the dimensions that are not joined. None is lost, so it can be cut again."""
+    cuts = Cuts(part, follow_links=options.follow_links)
+    cuts.select(
+        {
+            name: wanted if isinstance(wanted, slice | list) else slice(wanted, wanted)
+            for name, wanted in options.sel.items()
+            if name != options.concat
+            and any(is_index(path, cuts.specs[path]) for path in cuts.coordinates(name))
+        }
+    )
+    view = SlicedView(cuts, fit=False)
+    release(view)
+    return view
 
 
 def _picked(tree: Tree, options: SourceOptions, needed: Iterable[str]) -> PickedView:
@@ -75,6 +100,10 @@ class _Narrowing:
     _ends: list[tuple[Any, str]] = field(default_factory=list)
     _met: set[int] = field(default_factory=set)
     """The numbers of the labels in a list that some part has."""
+    _directions: set[bool] = field(default_factory=set)
+    """For each part with several steps, whether they fall."""
+    _survey: Survey | None = None
+    """It sees each part while that is open, for as long as none is refused."""
 
     @property
     def matters(self) -> bool:
@@ -85,14 +114,18 @@ class _Narrowing:
         taken: dict[int, Tree | None] = {}
         bare: dict[int, _Share] = {}
         given = set[str]()
+        if self.options.concat is not None and self.options.stack is None:
+            self._survey = Survey(len(parts), self.options.concat, self.options)
         for number, part in enumerate(in_turn(parts)):
             list(part.inputs())  # A file is stamped as it is named, before it is read.
             share = self._share(part, several=len(parts) > 1)
             if share is not None and share.bare:
                 bare[number] = share
             elif share is not None:
-                taken[number] = self._trimmed(share.tree)
+                taken[number] = tree = self._trimmed(share.tree)
                 given |= share.variables
+                if tree is not None and len(parts) > 1:
+                    self._add_to_survey(tree)
             if len(parts) > 1:
                 release(part)
         # The coordinates of a variable that is left out must not count as a period of the others.
@@ -107,7 +140,26 @@ class _Narrowing:
         self._check_steps(where)
         if not trees:
             raise OptionError(f"the selection is empty: it leaves no array of {where}.")
+        if self._survey is not None and len(self._survey.summaries) == len(trees) > 1:
+            return SurveyedParts(trees, self._survey)
         return trees
+
+    def in_direction(self, combined: Tree) -> Tree:
+        """Restore a falling order, of which parts that were cut to one step show nothing."""
+        if self._directions != {True} or self.options.overlap == "keep":
+            return combined
+        cuts = Cuts(combined, follow_links=self.options.follow_links)
+        for path in cuts.coordinates(str(self.options.concat)):
+            if len(values := cuts.coordinate(path).values) > 1 and values[0] < values[-1]:
+                cuts.cut_along(path, Cut.of(range(len(values))[::-1]))
+        return SlicedView(cuts, fit=False) if cuts.axes else combined
+
+    def _add_to_survey(self, part: Tree) -> None:
+        try:
+            if self._survey is not None:
+                self._survey.add(part)
+        except (DataError, OptionError, UnsupportedError):
+            self._survey = None  # If the refusal stands, it is met again when they are combined.
 
     def check_names(self, combined: Tree) -> None:
         for name in self.options.drop:
@@ -149,6 +201,8 @@ class _Narrowing:
         self._coordinate = coordinate
         wanted = self.options.sel[name]
         self._ends += coordinate.ends
+        if len(values := coordinate.values) > 1 and values.dtype.kind in "iufMm":
+            self._directions.add(bool(values[0] > values[-1]))
         for number, label in enumerate(wanted) if isinstance(wanted, list) else ():
             if coordinate.matching(label).size:
                 self._met.add(number)

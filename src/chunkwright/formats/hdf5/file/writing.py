@@ -17,7 +17,8 @@ from chunkwright.errors import DataError, Error, UnsupportedError
 from chunkwright.formats.hdf5.file import superblock
 from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view
 from chunkwright.formats.hdf5.file.superblock import Superblock
-from chunkwright.formats.hdf5.libhdf5.native import LIBRARY_LOCK, open_native
+from chunkwright.formats.hdf5.libhdf5 import phil
+from chunkwright.formats.hdf5.libhdf5.native import open_native
 from chunkwright.model.messages import file_error
 from chunkwright.model.types import Buffer
 from chunkwright.system import disk
@@ -82,7 +83,8 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
-        with LIBRARY_LOCK, self._view.gathering():
+        # h5py's lock is what keeps other threads out of the view.
+        with phil, self._view.gathering():
             yield
 
     def write_user_block(self, data: Buffer) -> None:

@@ -17,9 +17,6 @@ from h5py import h5f, h5p
 
 from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call
 
-LIBRARY_LOCK = h5py._objects.phil
-"""h5py holds it in every call, so whoever has it keeps all other threads out of libhdf5."""
-
 
 class _Filling:
     """The state of the file from which one of HDF5's caches was filled."""
