@@ -121,3 +121,31 @@ def test_a_selection_opens_the_files_of_a_join_once(combined, monkeypatch, optio
     monkeypatch.setattr(view, "open_tree", lambda name: opened.append(name) or open_tree(name))
     combined(*(field([day, day + 1]) for day in (0, 2, 4)), concat="time", **options)
     assert [name[-4:] for name in opened].count("2.nc") == 1
+
+
+@pytest.mark.parametrize(
+    ("units", "same", "others"),
+    [
+        ("m s-1", ["m/s", "m s**-1", "meters / second", "m.s^-1 "], ["m s", "ms-1", "M s-1"]),
+        ("kg m-2 s-1", ["kg/m2/s", "kg/m^2/s"], ["kg/m2 s", "kg/m-2/s", "kg m-2 d-1"]),
+        ("K", ["Kelvin", "degK"], ["degC", "k", "0.1 K"]),
+    ],
+)
+def test_only_the_spelling_of_units_may_differ(combined, units, same, others):
+    parts = field([0]), field([1])
+    parts[0].tas.attrs["units"] = units
+    for parts[1].tas.attrs["units"] in same:
+        found = combined(*parts, concat="time")
+        assert found.tas.identical(xr.concat(parts, "time").tas)
+    for parts[1].tas.attrs["units"] in others:
+        with pytest.raises(DataError, match="has units"):
+            combined(*parts, concat="time")
+
+
+def test_a_folder_of_variables_merges(tmp_path):
+    parts = field([0]), field([0], name="pr")
+    for number, part in enumerate(parts):
+        part.to_netcdf(tmp_path / f"{number}.nc")
+    with cw.combine(tmp_path) as merged:
+        found = xr.load_dataset(merged, engine="chunkwright", decode_times=False)
+    xr.testing.assert_equal(found, xr.merge(parts, compat="equals"))

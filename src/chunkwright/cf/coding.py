@@ -1,7 +1,6 @@
 """How one file stores one variable: its type, packing, missing values and units."""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from chunkwright.cf.calendars import TimeUnits, calendar_name, parse_time_units
 from chunkwright.cf.fills import FILL_VALUE, MISSING_VALUE, as_cell, default_fill
+from chunkwright.cf.units import usual_spelling
 from chunkwright.model.dtypes import TEXT, dtype_metadata
 from chunkwright.model.json_values import NotJson, to_json
 from chunkwright.model.types import Values
@@ -98,7 +98,7 @@ def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any], fill: Any) -> Co
     meaning["enum"] = sorted(dtype_metadata(dtype).get("enum", {}).items()) or None
     if units is None:
         calendar = calendar_name(attrs.get("calendar"))
-        meaning |= {"units": _usual_spelling(attrs.get("units")), "calendar": calendar}
+        meaning |= {"units": usual_spelling(attrs.get("units")), "calendar": calendar}
     if not numeric:
         meaning |= {name: attrs.get(name) for name in MISSING_ATTRS}
     default = _unwritten(attrs, stored, fill) if numeric and held == stored else None
@@ -129,13 +129,6 @@ def held_cell(value: Any, stored: np.dtype[Any], held: np.dtype[Any]) -> Any:
     """An attribute's number in the held type. Writers give it in either of the two."""
     cell = as_cell(value, stored)
     return as_cell(value, held) if cell is None else cell.view(held)
-
-
-def _usual_spelling(units: Any) -> Any:
-    """CF has six spellings for each of the units of latitude and longitude."""
-    if isinstance(units, str) and (found := re.fullmatch("degrees?(_north|_east|_?[NE])", units)):
-        return "degrees_north" if found[1].endswith(("h", "N")) else "degrees_east"
-    return units
 
 
 def _number(value: Any, *, neutral: int) -> Any:

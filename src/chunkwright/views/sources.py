@@ -125,11 +125,13 @@ def given_locations(source: Any, options: SourceOptions) -> list[str]:
 
 
 def _expanded(location: str, options: SourceOptions) -> list[str]:
-    """What a pattern matches. To be joined or stacked, a folder stands for the files below it."""
+    """What a pattern matches. A folder that is no store stands for the files below it."""
     if _is_pattern(location):
         found = _matches(location)
-    elif options.joins and patterns.is_plain_folder(location):
+    elif patterns.is_plain_folder(location):
         found = list(patterns.files_below(location))
+        if not (options.joins or any(map(has_known_suffix, found))):
+            return [location]  # It may be a store that has lost its metadata.
     else:
         return [location]
     if not found:
