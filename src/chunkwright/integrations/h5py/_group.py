@@ -1,0 +1,198 @@
+"""Groups."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from chunkwright.formats.h5py_objects import converts, stock
+from chunkwright.integrations.h5py._object import HLObject, Members, loaded, unsupported, unwrapped
+
+_CACHE_OPTIONS = ("rdcc_nslots", "rdcc_nbytes", "rdcc_w0")
+"""They tune libhdf5's chunk cache, whose place the engine's takes."""
+
+_FEW_NBYTES = 2**16
+"""h5py writes so little sooner than the engine has begun."""
+
+
+class Group(HLObject, Members):
+    """A mapping from names to groups, datasets and named types."""
+
+    _kind = "Group"
+
+    def __getitem__(self, name: Any) -> Any:
+        return self._handle.read(lambda node: self._wrapped(node[name], name))
+
+    def get(
+        self,
+        name: Any,
+        default: Any = None,
+        getclass: bool = False,
+        getlink: bool = False,
+        **link_options: Any,
+    ) -> Any:
+        if given := [option for option, value in link_options.items() if value is not None]:
+            raise unsupported(f"{given[0]}=", "Open the file that the link leads to.")
+        absent = object()
+        found = self._handle.read(
+            lambda node: self._wrapped(node.get(name, absent, getclass, getlink), name)
+        )
+        return default if found is absent else found
+
+    def __setitem__(self, name: Any, obj: Any) -> None:
+        """As in h5py: link to an object, store a link or a type, or make a dataset of values."""
+        node = unwrapped(obj)
+        node = node if isinstance(node, stock("HLObject")) else loaded(node)
+        self._handle.change(lambda group: group.__setitem__(name, node))
+
+    def __delitem__(self, name: Any) -> None:
+        self._rename(lambda node: node.__delitem__(name))
+
+    def __contains__(self, name: object) -> bool:
+        return bool(self) and self._handle.read(lambda node: name in node)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._handle.read(list))
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(list(self))
+
+    def __len__(self) -> int:
+        return self._handle.read(len)
+
+    def create_group(self, name: Any, *arguments: Any, **keywords: Any) -> Any:
+        return self._create("create_group", name, *arguments, **keywords)
+
+    def require_group(self, name: Any) -> Any:
+        if name not in self:
+            return self._create("require_group", name)
+        return self._handle.read(lambda node: self._wrapped(node.require_group(name), name))
+
+    def create_dataset(
+        self, name: Any, shape: Any = None, dtype: Any = None, data: Any = None, **kwds: Any
+    ) -> Any:
+        dtype = unwrapped(dtype)
+        data = loaded(data, dtype)
+        if (stored := _engine_dtype(data, shape, dtype)) is None:
+            return self._create("create_dataset", name, shape, dtype, data, **kwds)
+
+        def create() -> Any:
+            dataset = self._create("create_dataset", name, data.shape, stored, **kwds)
+            dataset[...] = data
+            return dataset
+
+        return self._handle.changing(create)
+
+    def require_dataset(
+        self, name: Any, shape: Any, dtype: Any, exact: bool = False, **kwds: Any
+    ) -> Any:
+        if name not in self:
+            return self.create_dataset(name, shape, dtype, **kwds)
+        arguments, kwds = (name, shape, unwrapped(dtype), exact), _without_cache(kwds)
+        return self._handle.read(
+            lambda node: self._wrapped(node.require_dataset(*arguments, **kwds), name)
+        )
+
+    def create_dataset_like(self, name: Any, other: Any, **kwupdate: Any) -> Any:
+        return self._create("create_dataset_like", name, unwrapped(other), **kwupdate)
+
+    def create_virtual_dataset(self, name: Any, layout: Any, fillvalue: Any = None) -> Any:
+        return self._create("create_virtual_dataset", name, layout, fillvalue)
+
+    @contextmanager
+    def build_virtual_dataset(
+        self, name: Any, shape: Any, dtype: Any, maxshape: Any = None, fillvalue: Any = None
+    ) -> Iterator[Any]:
+        layout = stock("VirtualLayout")(shape, dtype, maxshape, self.file.filename)
+        yield layout
+        self.create_virtual_dataset(name, layout, fillvalue)
+
+    def move(self, source: Any, dest: Any) -> None:
+        self._rename(lambda node: node.move(source, dest))
+
+    def copy(self, source: Any, dest: Any, *arguments: Any, **keywords: Any) -> None:
+        if not isinstance(source, HLObject | stock("HLObject")):
+            # libhdf5 would not follow an external link of a file that is being written.
+            found = self.get(source)
+            source = found if isinstance(found, HLObject) and not found._is_home else source
+        origin = (source if isinstance(source, HLObject) else self)._handle
+        target = (dest if isinstance(dest, HLObject) else self)._handle
+
+        def run(_: Any) -> None:
+            unwrapped(self).copy(unwrapped(source), unwrapped(dest), *arguments, **keywords)
+
+        def hold_origin(_: Any) -> None:
+            origin.session.store_held()
+            # A second attempt would find the name taken, so ask that none be needed.
+            with origin.session.tree.block_commits():
+                origin.read(run)
+
+        target.change(hold_origin)
+
+    def visit(self, func: Callable[..., Any]) -> Any:
+        return self._visit("visit", func)
+
+    def visititems(self, func: Callable[..., Any]) -> Any:
+        return self._visit("visit", lambda name: func(name, self[name]))
+
+    def visit_links(self, func: Callable[..., Any]) -> Any:
+        return self._visit("visit_links", func)
+
+    def visititems_links(self, func: Callable[..., Any]) -> Any:
+        return self._visit("visit_links", lambda name: func(name, self.get(name, getlink=True)))
+
+    def _visit(self, method: str, func: Callable[[Any], Any]) -> Any:
+        """List first, as `func` must not run while h5py holds its lock."""
+
+        def names(node: Any) -> list[Any]:
+            found: list[Any] = []
+            getattr(node, method)(found.append)
+            return found
+
+        for name in self._handle.read(names):
+            if (answer := func(name)) is not None:
+                return answer
+        return None
+
+    def _create(self, method: str, name: Any, *arguments: Any, **keywords: Any) -> Any:
+        keywords = {
+            key: unwrapped(value) if key == "dtype" else value
+            for key, value in _without_cache(keywords).items()
+        }
+        if name is None:
+            self._handle.session.renamed = True  # It may have a name by the next commit.
+        return self._handle.change(
+            lambda node: self._wrapped(getattr(node, method)(name, *arguments, **keywords), name)
+        )
+
+    def _rename(self, change: Callable[[Any], None]) -> None:
+        session = self._handle.session
+
+        def run(node: Any) -> None:
+            if session.writable:
+                session.forget()  # An array that the engine has open would keep its space.
+                session.renamed = True
+            change(node)
+
+        self._handle.change(run)
+
+
+def _without_cache(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keywords.items() if key not in _CACHE_OPTIONS}
+
+
+def _engine_dtype(data: Any, shape: Any, dtype: Any) -> np.dtype[Any] | None:
+    """The type of a new dataset that is better made empty and then assigned to. Else None."""
+    if not isinstance(data, np.ndarray) or data.nbytes < _FEW_NBYTES or data.dtype.hasobject:
+        return None
+    if shape is not None and np.ravel(shape).tolist() != list(data.shape):
+        return None
+    if dtype is None:
+        return data.dtype
+    if not isinstance(dtype, str | type | np.dtype):
+        return None
+    stored: np.dtype[Any] = np.dtype(dtype)
+    # h5py has NumPy, and not libhdf5, round to half precision.
+    half = stored.kind == "f" and stored.itemsize == 2 and stored != data.dtype
+    return stored if converts(data.dtype, stored) and not half else None
