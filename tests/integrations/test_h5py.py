@@ -257,7 +257,7 @@ def test_files_keep_their_options_and_are_plain_hdf5(tmp_path):
     with h5py.File(tmp_path / "a.nc") as file:
         assert (list(file), list(file.attrs), file.userblock_size) == (["z", "a"], [], 512)
         assert file["z"].id.get_offset() % 256 == file["a"].id.get_offset() % 256 == 0
-    with pytest.raises(OSError, match="those options.*userblock"):
+    with pytest.raises(OSError, match=r"those options.*userblock"):
         ours.File(tmp_path / "b.h5", "w", alignment_interval=4096, **options)
 
 

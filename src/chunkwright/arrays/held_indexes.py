@@ -1,4 +1,4 @@
-"""The indexes that mean to h5py what they mean to NumPy. h5py itself serves, or refuses, the rest."""
+"""The indexes that mean to h5py what they mean to NumPy. h5py serves or refuses the rest."""
 
 from typing import Any, NamedTuple
 

@@ -180,12 +180,12 @@ class Handle:
 
     def read(self, call: Callable[[Any], T]) -> T:
         """Call h5py with the object, for something that changes nothing. It may be repeated."""
-        return self.session.reading(self._guarded, call)
+        return self.session.reading(lambda: self._guarded(call))
 
     def change(self, call: Callable[[Any], T]) -> T:
         """Call h5py with the object. In a file that is only read, h5py refuses by itself."""
         try:
-            return self.changing(self._guarded, call)
+            return self.changing(lambda: self._guarded(call))
         except (OSError, KeyError, RuntimeError, ValueError) as error:
             if not self.session.writable or "write intent" not in str(error):
                 raise

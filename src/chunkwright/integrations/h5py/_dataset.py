@@ -70,7 +70,7 @@ class Dataset(HLObject):
         return (self[row] for row in range(self.len()))
 
     def len(self) -> int:
-        return self._handle.read(operator.methodcaller("len"))
+        return int(self._handle.read(operator.methodcaller("len")))
 
     def read_direct(self, dest: Any, source_sel: Any = None, dest_sel: Any = None) -> None:
         held_values.read_into(self._handle, source_sel, dest, dest_sel)

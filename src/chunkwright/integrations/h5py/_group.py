@@ -56,7 +56,7 @@ class Group(HLObject, Members):
         return iter(self._handle.read(list))
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(list(self))
+        yield from reversed(list(self))
 
     def __len__(self) -> int:
         return self._handle.read(len)
@@ -188,8 +188,7 @@ def _engine_dtype(data: Any, shape: Any, dtype: Any) -> np.dtype[Any] | None:
         return None
     if shape is not None and np.ravel(shape).tolist() != list(data.shape):
         return None
-    if dtype is None:
-        return data.dtype
+    dtype = data.dtype if dtype is None else dtype
     if not isinstance(dtype, str | type | np.dtype):
         return None
     stored: np.dtype[Any] = np.dtype(dtype)

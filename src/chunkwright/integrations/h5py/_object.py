@@ -1,7 +1,7 @@
 """What groups and datasets share. Each hands its calls to h5py's object, in a handle."""
 
 import posixpath
-from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
+from collections.abc import ItemsView, Iterator, KeysView, MutableMapping, ValuesView
 from operator import attrgetter
 from typing import Any, ClassVar, NoReturn
 
@@ -141,7 +141,7 @@ class _Keys(KeysView[Any]):
     _mapping: Any
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(list(self))
+        yield from reversed(list(self))
 
     def __repr__(self) -> str:
         return f"<KeysViewHDF5 {list(self)}>"
