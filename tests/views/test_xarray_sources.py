@@ -165,6 +165,24 @@ def test_values_that_the_encoding_cannot_hold_are_refused(bad, lazy):
     assert not os.listdir()
 
 
+def test_a_duration_with_missing_cells_is_stored_as_it_was_read():
+    lag = xr.Dataset(
+        {"lag": ("x", np.array([1, -9], "i2"), {"units": "seconds", "_FillValue": -9})}
+    )
+    lag.to_netcdf("old.nc")
+    cw.rechunk(xr.load_dataset("old.nc", decode_timedelta=False), "new.nc", verify=True)
+    xr.testing.assert_identical(xr.load_dataset("new.nc", decode_cf=False), lag)
+
+
+def test_plan_verify_and_combine_take_objects_too():
+    dataset = xr.Dataset({"t": field(), "spare": field()}, attrs={"final": True}).chunk(time=2)
+    cw.rechunk(dataset, "a.nc", verify=True)
+    assert cw.verify(dataset, "a.nc") and not cw.verify(dataset + 1, "a.nc")
+    assert "spare" not in str(cw.plan(dataset, variables="t"))
+    with cw.combine(dataset, isel={"time": slice(1, 4)}) as file:
+        assert np.array_equal(file["t"][...], field()[1:4])
+
+
 def test_what_cannot_be_done_is_refused_by_name():
     with pytest.raises(cw.Error, match=r"'a/b'.*Rename"):
         cw.rechunk(field().rename("a/b"), "a.nc")

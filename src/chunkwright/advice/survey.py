@@ -19,7 +19,7 @@ from chunkwright.model.tree import Entry, Tree, join, split
 from chunkwright.model.types import Shape, Values, is_sliceable
 from chunkwright.planning.variable import Variable
 from chunkwright.views.options import SourceOptions
-from chunkwright.views.sources import find_sources, is_plain, source_tree
+from chunkwright.views.sources import find_sources, is_plain, is_xarray, source_tree
 
 _LINK_HOPS = 16
 _LOCATIONS = (str, bytes, os.PathLike, list, tuple, Iterator)
@@ -283,7 +283,8 @@ def open_surveyed(
     survey: dict[str, Any] = {"coordinates": coordinates, "follow_links": options.follow_links}
     is_handle = _is_from(source, "chunkwright") and hasattr(source, "_session")
     viewed = options.selects or options.joins
-    if isinstance(source, _LOCATIONS) or hasattr(source, "seek") or (is_handle and viewed):
+    as_tree = viewed and (is_handle or is_xarray(source))
+    if isinstance(source, _LOCATIONS) or hasattr(source, "seek") or as_tree:
         with closing(source_tree(sources := find_sources(source, options), options)) as tree:
             variables = survey_tree(tree, arrays=arrays, **survey)
             yield Source(variables, tree=tree, is_view=not is_plain(sources, options))

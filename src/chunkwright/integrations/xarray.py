@@ -2,12 +2,13 @@
 
 import inspect
 import io
+import operator
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xarray as xr
@@ -291,7 +292,7 @@ class _ThreadedArray(BackendArray):
     async def async_getitem(self, key: indexing.ExplicitIndexer) -> Any:
         import asyncio
 
-        return await asyncio.to_thread(self.__getitem__, key)  # type: ignore[attr-defined]
+        return await asyncio.to_thread(operator.getitem, cast("Any", self), key)
 
 
 class _ComplexArray(_ThreadedArray):

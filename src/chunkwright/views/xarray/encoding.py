@@ -1,6 +1,6 @@
 """xarray's own CF encoding of a dataset, put off for numbers until their values are read."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +17,9 @@ from chunkwright.model.grid import Box
 from chunkwright.model.types import Values
 from chunkwright.views.dask.allowance import is_dask_array
 
+_NOT_A_TIME = np.iinfo(np.int64).min
+"""What xarray puts in the missing cells of a duration that it leaves as integers."""
+
 
 @dataclass(frozen=True, slots=True)
 class EncodedVariable:
@@ -25,7 +28,7 @@ class EncodedVariable:
     dtype: np.dtype[Any]
     attrs: dict[Hashable, Any]
     original: xr.Variable
-    values: Callable[[Box], Values] | Any
+    values: Any
     """A Dask array, or a function that gives the values in a box."""
 
 
@@ -85,7 +88,7 @@ def _require_fit(name: Hashable, variable: xr.Variable) -> None:
     encoding = variable.encoding
     stored = np.dtype(encoding.get("dtype", variable.dtype))
     scale, offset = encoding.get("scale_factor", 1), encoding.get("add_offset", 0)
-    if stored.kind not in "iu" or variable.dtype.kind not in "iuf" or not variable.size:
+    if stored.kind not in "iu" or variable.dtype.kind not in "iuf":
         return
     if stored == variable.dtype and (scale, offset) == (1, 0):
         return
@@ -96,8 +99,12 @@ def _require_fit(name: Hashable, variable: xr.Variable) -> None:
         for each in (encoding, variable.attrs)
         for key in ("_FillValue", "missing_value")
     )
-    unfit = [np.nan] if all(mark is None for mark in marks) and np.isnan(values).any() else []
-    for end in np.fmin.reduce(values, axis=None).item(), np.fmax.reduce(values, axis=None).item():
+    masked = any(mark is not None for mark in marks)
+    if masked and values.dtype == np.int64:
+        values = values[values != _NOT_A_TIME]
+    unfit = [np.nan] if not masked and np.isnan(values).any() else []
+    ends = (pick.reduce(values, axis=None).item() for pick in (np.fmin, np.fmax) if values.size)
+    for end in ends:
         packed = np.rint((end - np.float64(np.ravel(offset)[0])) / np.ravel(scale)[0])
         if packed < limits.min or packed > limits.max:
             unfit.append(end)
@@ -112,12 +119,13 @@ def _require_fit(name: Hashable, variable: xr.Variable) -> None:
 def _others(
     name: Hashable, original: xr.Variable, variable: xr.Variable, chars: bool
 ) -> EncodedVariable:
-    if not original.ndim and original.chunks is None and original.dtype.kind in "iuf":
+    if original.chunks is None and original.dtype.kind in "iuf":
         _require_fit(name, original)
     variable = ensure_dtype_not_object(variable, name=name)
     if chars:
-        variable = strings.EncodedStringCoder(allows_unicode=True).encode(variable, name=name)
-        variable = strings.CharacterArrayCoder().encode(variable, name=name)
+        coders: Any = strings
+        for coder in coders.EncodedStringCoder(allows_unicode=True), coders.CharacterArrayCoder():
+            variable = coder.encode(variable, name=name)
     else:
         variable = strings.ensure_fixed_length_bytes(variable)
     if variable.chunks is not None and is_dask_array(variable.data):
@@ -131,6 +139,8 @@ def _described(
 ) -> EncodedVariable:
     attrs, dtype = dict(encoded.attrs), encoded.dtype
     asked = original.encoding.get("dtype")
+    if (digit := original.encoding.get("least_significant_digit")) is not None:
+        attrs["least_significant_digit"] = digit
     if dtype.kind == "O":
         dtype = TEXT
     elif original.dtype.kind == "b" and attrs.get("dtype") == "bool":

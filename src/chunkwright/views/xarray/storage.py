@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from chunkwright.model.compression import Compression, ShuffleKind
@@ -64,7 +65,7 @@ def compression_of(encoding: Mapping[str, Any]) -> Compression | None:
     name = blosc.get("compressor", name)
     name, _, inner = _NAMES.get(name, str(name)).partition("_")
     level = encoding.get("compression_opts", encoding.get("complevel")) or None
-    level = int(level) if hasattr(level, "__index__") else None
+    level = int(level) if isinstance(level, Integral) else None
     checksum = bool(encoding.get("fletcher32"))
     if name == "none":
         return Compression(name, checksum=True) if checksum else None

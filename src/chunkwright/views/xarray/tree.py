@@ -82,7 +82,7 @@ class XarrayTree(CfTree):
 
     def attrs(self, path: str) -> Mapping[str, Any]:
         attrs = self._nodes[path].attrs
-        return {str(k): list(v) if isinstance(v, tuple) else v for k, v in attrs.items()}
+        return {str(name): self._attribute(value) for name, value in attrs.items()}
 
     def dimensions(self, path: str) -> Mapping[str, Dimension]:
         return getattr(self._nodes[path], "dimensions", {})
@@ -119,6 +119,11 @@ class XarrayTree(CfTree):
         computation, self._computation = self._computation, None
         if computation is not None:
             computation.close()
+
+    def _attribute(self, value: Any) -> Any:
+        if isinstance(value, bool | np.bool_) and self.target_format == "netcdf4":
+            return np.int8(value)
+        return list(value) if isinstance(value, tuple) else value
 
     def _computing(self) -> "Computation":
         from chunkwright.views.dask.computation import Computation
