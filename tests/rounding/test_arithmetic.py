@@ -1,5 +1,6 @@
 """The bound holds in exact arithmetic, the two kernels agree, and limits are read as typed."""
 
+import zlib
 from fractions import Fraction
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import chunkwright as cw
 from chunkwright.cf.quantization import Rounder, Rounding, Validity
 from chunkwright.codecs import rounding
+from chunkwright.codecs.deflate import Deflate
 from chunkwright.views.rounding.accuracy import Accuracy, Limit
 
 
@@ -100,6 +102,17 @@ def test_kept_bits_are_those_of_numcodecs(dtype):
         codec, ours = numcodecs.BitRound(bits), values.copy()
         Rounder(Rounding(keepbits=bits), Validity.of(values.dtype, {}, None))(ours)
         assert np.array_equal(ours, codec.decode(codec.encode(values.copy())))
+
+
+def test_rounded_values_take_no_more_than_with_zlib():
+    waves = np.sin(np.arange(160_000) / 9) * 5 + np.random.default_rng(0).normal(size=160_000)
+    values = waves.astype("f4")
+    Rounder(Rounding(keepbits=9), Validity.of(values.dtype, {}, None))(values)
+    chunks = [each.T.tobytes() for each in values.view("u1").reshape(16, -1, 4)]
+    codec = Deflate(4).tuned(chunks, 4)
+    assert sum(len(codec.encode(c)) for c in chunks) <= sum(
+        len(zlib.compress(c, 4)) for c in chunks
+    )
 
 
 def test_attributes_of_another_type_protect_the_nearest_cell():

@@ -191,6 +191,15 @@ def test_joins_round_as_one_file_does(tmp_path):
     assert stored(tmp_path / "stack.nc").quantization_info.shape == ()
 
 
+def test_a_join_records_the_coarsest_rounding_of_its_parts(tmp_path):
+    for first, bits, error in (0, 9, 0.01), (3, 4, 0.5):
+        part = weather(tmp_path / f"exact{first}.nc", first, 3)
+        cw.rechunk(part, tmp_path / f"{first}.nc", keepbits={"tp": bits}, max_error={"t2m": error})
+    cw.rechunk(tmp_path / "?.nc", tmp_path / "all.nc", concat="time")
+    found = stored(tmp_path / "all.nc")
+    assert (found.tp.quantization_nsb, found.t2m.rounding_step) == (4, 1)
+
+
 def test_a_batch_takes_limits_for_variables_that_some_files_lack(tmp_path):
     (tmp_path / "in").mkdir()
     for name in ROUNDED:

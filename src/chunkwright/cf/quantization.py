@@ -5,7 +5,7 @@ that is in an attribute of our own.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -44,6 +44,18 @@ class Rounding(NamedTuple):
         bits = [*numbers(attrs.get(KEPT_BITS)), *numbers(attrs.get(_NETCDF_KEPT_BITS))]
         keepbits = min((int(count) for count in bits if 1 <= count <= 52), default=None)
         return cls(max(steps, default=None), keepbits) if steps or keepbits else None
+
+    @classmethod
+    def coarsest(cls, roundings: Collection["Rounding"]) -> Self:
+        """The precision that can be claimed of them all."""
+        steps = [each.step for each in roundings if each.step]
+        bits = [each.keepbits for each in roundings if each.keepbits]
+        return cls(max(steps, default=None), min(bits, default=None))
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        step = {STEP: np.float64(self.step)} if self.step else {}
+        return step | ({KEPT_BITS: np.int32(self.keepbits)} if self.keepbits else {})
 
     def bound(self, values: Values) -> Values:
         """The most by which each of these doubles can change."""

@@ -12,6 +12,13 @@
 #error "each sum must be rounded to its own type"
 #endif
 
+/* Before AVX2, x86 cannot compare a vector of 64-bit words. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define WIDE __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDE
+#endif
+
 enum { RUN = 1024 }; /* Values at a time: they stay in the nearest cache between the loops. */
 
 #define DEFINE_ROUND(NAME, FLOAT, WORD)                                                            \
@@ -35,8 +42,8 @@ enum { RUN = 1024 }; /* Values at a time: they stay in the nearest cache between
         return (a & mask) | (b & ~mask);                                                           \
     }                                                                                              \
                                                                                                    \
-    static double NAME(char *cells, size_t count, FLOAT shift, int dropped, FLOAT least,           \
-                       FLOAT greatest, const char *marks, size_t mark_count, FLOAT normal)         \
+    WIDE static double NAME(char *cells, size_t count, FLOAT shift, int dropped, FLOAT least,      \
+                            FLOAT greatest, const char *marks, size_t mark_count, FLOAT normal)    \
     {                                                                                              \
         const WORD sign = (WORD)1 << (8 * sizeof(WORD) - 1), low = ((WORD)1 << dropped) - 1;       \
         const WORD odd = dropped > 0;                                                              \

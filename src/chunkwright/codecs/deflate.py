@@ -39,6 +39,9 @@ _PROBE_NBYTES = 4096
 
 # The aim is 2% over all the data. The rest is left for what the sample did not show.
 _TOLERANCE = 1.016
+_ROUNDED_TOLERANCE = 0.99
+"""Whoever gave up bits for size wants no less from the codec, and ISA-L can often beat zlib."""
+
 _EXCERPT_NBYTES = 640_000
 _MOST_PLANES = 16
 _CALL_SECONDS = 12e-6
@@ -131,7 +134,7 @@ def tune(sample: Sequence[Buffer], level: int, planes: int) -> Tuning | None:
     if not chunks or not level:
         return None
     planes = planes if planes <= _MOST_PLANES else 1
-    allowed = _TOLERANCE * sum(len(zlib.compress(chunk, level)) for chunk in chunks)
+    zlib_nbytes = sum(len(zlib.compress(chunk, level)) for chunk in chunks)
     nbytes = len(chunks[0])
     cut = [list(pieces(chunk, nbytes // planes)) for chunk in chunks]
     noisy = tuple(any(is_noise(each[plane]) for each in cut) for plane in range(planes - 1))
@@ -144,7 +147,7 @@ def tune(sample: Sequence[Buffer], level: int, planes: int) -> Tuning | None:
     def tail_size(plane: int, encoder: Encoder) -> int:
         return sum(len(last_piece(each[plane], encoder)) for each in cut)
 
-    def promising(recipe: Recipe) -> bool:
+    def promising(recipe: Recipe, allowed: float) -> bool:
         """Recipes share the trials of single planes, which rule most of them out."""
         head = sum(head_size(plane, recipe.window_bits) for plane in range(len(recipe.head)))
         tail = sum(tail_size(plane, recipe.tail) for plane in range(len(recipe.head), planes))
@@ -159,14 +162,29 @@ def tune(sample: Sequence[Buffer], level: int, planes: int) -> Tuning | None:
         if isinstance(tail, str) or tail <= level + 2
         for head in range(planes)
     ]
-    for recipe in sorted(recipes, key=lambda recipe: _seconds(recipe, nbytes)):
-        if recipe.head and not promising(recipe):
+    recipes.sort(key=lambda recipe: _seconds(recipe, nbytes))
+    trials = [(recipe, _TOLERANCE) for recipe in recipes]
+    if planes >= 4 and _is_rounded(cut):
+        trials[:0] = ((each, _ROUNDED_TOLERANCE) for each in recipes if isinstance(each.tail, str))
+    for recipe, tolerance in trials:
+        allowed = tolerance * zlib_nbytes
+        if recipe.head and not promising(recipe, allowed):
             continue
         sizes = [len(recipe.encode(chunk, "zlib")) for chunk in chunks]
         if sum(sizes) <= allowed:
             ratios = min(sizes) / nbytes, max(sizes) / nbytes
             return Tuning(recipe, nbytes / _seconds(recipe, nbytes), ratios)
     return None
+
+
+def _is_rounded(cut: Sequence[Sequence[Buffer]]) -> bool:
+    """Whether the lowest plane is all but constant, beside one that holds leading digits."""
+
+    def changes(plane: int) -> float:
+        planes = (np.frombuffer(each[plane], np.uint8) for each in cut)
+        return sum(np.count_nonzero(each[1:] != each[:-1]) for each in planes)
+
+    return 4 * changes(0) < changes(-2)
 
 
 def _seconds(recipe: Recipe, nbytes: int) -> float:

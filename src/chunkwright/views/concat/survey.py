@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn, Self
 
 from chunkwright.cf.coding import TIME_ATTRS, read_coding, spell
+from chunkwright.cf.quantization import Rounding
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import DataError, OptionError, UnsupportedError
 from chunkwright.formats.convert.links import destination
@@ -89,6 +90,7 @@ class Survey:
         self.bounds: dict[str, str] = {}
         """The path of each array of cell bounds, with that of its coordinate."""
         self.links: dict[str, Link] = {}
+        self.roundings: dict[str, set[Rounding]] = defaultdict(set)
         self.differing_attrs: dict[str, set[str]] = defaultdict(set)
         self.fixed: set[str] = set()
         """The arrays that lack the dimension in a part that has it."""
@@ -277,6 +279,8 @@ class Survey:
         self.coordinates |= coordinate_paths(specs, attrs)
         self.bounds |= named_by(attrs, BOUNDS_ATTRS)
         for path, each in attrs.items():
+            if rounding := Rounding.recorded(each):
+                self.roundings[path].add(rounding)
             spelled = {name: spell(value) for name, value in each.items()}
             first = self._attrs.setdefault(path, spelled)
             self.differing_attrs[path] |= {name for name, _ in first.items() ^ spelled.items()}

@@ -10,6 +10,7 @@ import numpy as np
 
 from chunkwright.cf.coding import MISSING_ATTRS, PACKING_ATTRS, TIME_ATTRS
 from chunkwright.cf.fills import default_fill
+from chunkwright.cf.quantization import Rounding
 from chunkwright.cf.recoding import Ranges, check_stay_masked, check_unambiguous
 from chunkwright.errors import OptionError
 from chunkwright.model.backing import Backing, Layout, cell_dtype
@@ -201,6 +202,11 @@ class ConcatView(View):
         if len(summaries) > 1:
             amended = survey.provenance.amendments(survey.differing_attrs["/"])
             self._amendments.setdefault("/", {}).update(amended)
+        for path in survey.roundings.keys() & self._arrays.keys():
+            # The first file's record would understate the error of a later one.
+            self._amendments.setdefault(path, {}).update(
+                Rounding.coarsest(survey.roundings[path]).attrs
+            )
         self._report(survey.differing_attrs)
         coordinate = next((each.coordinate for each in summaries if each.covers), None)
         chosen = options.sel.get(str(self._dim), slice(None))
