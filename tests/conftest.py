@@ -29,6 +29,8 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     BOTO_CONFIG=os.devnull,
     AZURE_MSI_ENDPOINT="http://127.0.0.1:1",
+    GOOGLE_BASE_URL="http://127.0.0.1:1",
+    GOOGLE_BEARER_TOKEN="dummy",
     GCE_METADATA_HOST="127.0.0.1:1",
     GCE_METADATA_IP="127.0.0.1:1",
     GCE_METADATA_ROOT="127.0.0.1:1",

@@ -73,8 +73,84 @@ def test_a_file_that_another_program_has_put_there_meanwhile_is_kept(cloud):
     assert bytes(cloud.client().get("a.h5").bytes()) == b"theirs"
 
 
+@pytest.mark.parametrize("older", [b"", b"older"])
+def test_a_writer_that_gets_in_at_the_last_moment_is_not_overwritten(s3, proxy, older):
+    def fault(request):
+        if request.command == "PUT":
+            s3.client().put("a.h5", b"newer")
+
+    if older:
+        s3.client().put("a.h5", older)
+    proxy.fault = fault
+    with pytest.raises(OSError, match="another program"), cw.open(f"{s3.url}/a.h5", "w"):
+        pass
+    assert bytes(s3.client().get("a.h5").bytes()) == b"newer"
+
+
+@pytest.mark.parametrize("suffix", ["nwb", "h5ad", "hdf", "hd5", "nx5", "cxi", "nc3"])
+def test_a_rarer_suffix_makes_a_store_on_s3(s3, suffix):
+    url = f"{s3.url}/a.{suffix}"
+    with pytest.warns(UserWarning, match="becomes a Zarr store"), cw.open(url, "w") as file:
+        file.create_array("a", VALUES)
+    store = zarr.storage.ObjectStore(s3.client(f"a.{suffix}"), read_only=True)
+    np.testing.assert_array_equal(zarr.open_group(store, mode="r")["a"][...], VALUES)
+
+
+def test_what_is_replaced_keeps_its_kind(s3, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["a"] = VALUES
+    for name in "a.nwb", "a.dat":
+        s3.client().put(name, tmp_path / "a.h5")
+    store = zarr.storage.ObjectStore(s3.client("b.nc"))
+    zarr.open_group(store).create_array("a", data=VALUES)
+
+    for name in "a.nwb", "b.nc":
+        cw.rechunk(url := f"{s3.url}/{name}", url, chunks=(6, 2), overwrite=True)
+    with h5py.File(io.BytesIO(s3.client().get("a.nwb").bytes())) as file:
+        for array in file["a"], zarr.open_group(store, mode="r")["a"]:
+            assert array.chunks == (6, 2)
+            np.testing.assert_array_equal(array[...], VALUES)
+    with pytest.raises(ExistsError, match="a file has that name"):
+        cw.rechunk(url := f"{s3.url}/a.dat", url, overwrite=True)
+    assert {key.partition("/")[0] for key in s3.listing()} == {"a.dat", "a.nwb", "b.nc"}
+    assert not s3.listing("a.nwb")
+
+
+def forbid_listing(request):
+    """As S3 treats keys that lack s3:ListBucket."""
+    if request.command not in ("GET", "HEAD"):
+        return False
+    if "list-type" in request.path or request.forward()[0] == 404:
+        return request.refuse(403, "AccessDenied")
+    return False
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_store_is_read_from_a_bucket_that_forbids_listing(s3, proxy, tmp_path, zarr_format):
+    data = xr.Dataset({"a": (("y", "x"), VALUES + 1, {"units": "K"})})
+    store, url = zarr.storage.ObjectStore(s3.client("a.zarr")), f"{s3.url}/a.zarr"
+    data.to_zarr(store, zarr_format=zarr_format, encoding={"a": {"chunks": (2, 4)}})
+    proxy.fault = forbid_listing
+    cw.inspect(url)
+    cw.rechunk(url, tmp_path / "a.nc", verify=True)
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "a.nc"), data)
+
+    s3.client().delete("a.zarr/a/0.0" if zarr_format == 2 else "a.zarr/a/c/0/0")
+    with pytest.raises(PermissionError):
+        cw.rechunk(url, tmp_path / "b.nc")
+
+
+def test_a_file_is_written_unseen_only_with_overwrite(s3, proxy, tmp_path):
+    xr.Dataset({"a": (("y", "x"), VALUES)}).to_netcdf(tmp_path / "a.nc")
+    proxy.fault = forbid_listing
+    with pytest.raises(PermissionError, match=r"cannot tell whether.*overwrite"):
+        cw.rechunk(tmp_path / "a.nc", f"{s3.url}/a.nc")
+    cw.rechunk(tmp_path / "a.nc", f"{s3.url}/a.nc", overwrite=True)
+    np.testing.assert_array_equal(stock(s3, "a.nc"), VALUES)
+
+
 def test_a_file_does_not_take_the_name_of_a_folder(cloud):
-    cloud.client().put("a.nc/zarr.json", b"{}")
+    cloud.client().put("a.nc/notes.txt", b"{}")
     with pytest.raises(ExistsError, match="folder"):
         write(cloud, "a.nc")
 

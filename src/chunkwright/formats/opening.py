@@ -12,14 +12,14 @@ from chunkwright.errors import (
     PermissionDeniedError,
     ReadOnlyError,
 )
-from chunkwright.formats.suffixes import has_netcdf_suffix, names_remote_file
+from chunkwright.formats.suffixes import has_known_suffix, has_netcdf_suffix, names_remote_file
 from chunkwright.model.appending import AppendOperations
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.messages import file_error
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Mode, Tree
 from chunkwright.storage.file import LocalFile
-from chunkwright.storage.locations import OpenFile, Url, is_remote, location_of
+from chunkwright.storage.locations import OpenFile, Url, is_remote, location_of, url_of
 from chunkwright.system import disk
 
 if TYPE_CHECKING:
@@ -28,10 +28,13 @@ if TYPE_CHECKING:
 _CLASSIC_MAGIC = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 
 
-def format_for(location: str, *, zarr_format: int = 3) -> Format:
-    """The format of a new output. A Zarr store that is replaced stays one, whatever its name."""
+def format_for(location: str, *, zarr_format: int = 3, offline: bool = False) -> Format:
+    """The format of a new output. A Zarr store that is replaced stays one, whatever its name.
+
+    With `offline`, no server is asked, so a URL goes by its name alone.
+    """
     name = location.rstrip("/").casefold()
-    remote_store = is_remote(location) and not names_remote_file(location)
+    remote_store = is_remote(location) and not _is_remote_file(location, offline=offline)
     if remote_store or name.endswith(".zarr") or _is_zarr_folder(location):
         if zarr_format not in (2, 3):
             raise OptionError(f"there is no Zarr format {zarr_format!r}. Choose 2 or 3.")
@@ -41,6 +44,33 @@ def format_for(location: str, *, zarr_format: int = 3) -> Format:
     if name != location.casefold():
         raise OptionError(f"cannot write {location!r}: that names a folder. Name a file in it.")
     return "netcdf4" if has_netcdf_suffix(location) else "hdf5"
+
+
+def _is_remote_file(location: str, *, offline: bool) -> bool:
+    """Under a name such as files have, a file or a store that is there keeps its kind."""
+    named = names_remote_file(location)
+    if offline or not has_known_suffix(location) or not _is_in_bucket(location):
+        return named
+    from chunkwright.formats.zarr.opening import is_zarr
+
+    with suppress(PermissionDeniedError):  # A bucket that may not be listed says this of nothing.
+        return _has_object(location) or (named and not is_zarr(location))
+    return named
+
+
+def _is_in_bucket(location: str) -> bool:
+    return "://" in location and not url_of(location).is_web
+
+
+def has_remote_output(location: str) -> bool:
+    """Whether a URL or a store object holds something that a copy to it would replace."""
+    from chunkwright.formats.zarr.opening import is_zarr
+
+    if format_for(location).startswith("zarr"):
+        return is_zarr(location)
+    with suppress(PermissionDeniedError):  # Writing it will say so, if that matters.
+        return _has_object(location)
+    return False
 
 
 def _is_zarr_folder(location: str) -> bool:
@@ -62,7 +92,7 @@ def open_tree(
     """Open or create a tree. `appending` is for logs, which others read while arrays grow."""
     if mode == "a" and not is_remote(location):
         mode = "r+" if os.path.exists(location) else "x"
-    if mode == "a" and names_remote_file(location) and not _has_object(location):
+    if mode == "a" and names_remote_file(location) and not has_remote_output(location):
         mode = "x"
     if isinstance(location, OpenFile) and mode != "r":
         raise ReadOnlyError(f"{location} can only be read. To write, give a path.")
@@ -133,7 +163,7 @@ def open_bytes(source: ByteSource) -> Tree:
 def _has_object(url: str) -> bool:
     from chunkwright.storage.remote.bucket import Bucket
 
-    return Bucket(url).version("") is not None
+    return Bucket(url).is_object()
 
 
 def _open_remote_file(location: str) -> Tree | None:

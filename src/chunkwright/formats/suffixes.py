@@ -8,6 +8,8 @@ from chunkwright.errors import OptionError
 _NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
 _HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".hd5", ".nxs", ".nx5", ".nwb", ".h5ad", ".cxi")
 _CLASSIC_SUFFIX = ".nc3"
+_S3_FILE_SUFFIXES = (*_NETCDF_SUFFIXES, ".h5", ".hdf5", ".he5", ".nxs")
+"""Programs rely on any other name on S3 to make a Zarr store, so this list must not grow."""
 
 _FOREIGN = {
     suffix: name
@@ -46,7 +48,9 @@ def has_known_suffix(location: str) -> bool:
 
 
 def names_remote_file(location: str) -> bool:
-    """Whether a URL, as a target, is that of one file. Any other is a Zarr store's."""
+    """Whether a URL at which nothing lies yet is to be one file, and not a Zarr store."""
+    if location.startswith("s3://"):
+        return location.casefold().endswith(_S3_FILE_SUFFIXES)
     return "://" in location and has_known_suffix(location)
 
 

@@ -47,9 +47,12 @@ class Stamps(dict[str, Stamp | None]):
         return next(compress(self, differing), None)
 
     def _differs(self, location: str) -> bool:
-        # Where there was an object, a refusal is no sign of a folder: a login has expired.
+        # Where there was an object or a listing, a refusal means that a login has expired.
         was = self[location]
-        return was != (_object_stamp if isinstance(was, _ObjectStamp) else stamp)(location)
+        if isinstance(was, _ObjectStamp):
+            return was != _object_stamp(location)
+        listed = was is not None and was.digest and is_remote(location)
+        return was != (_listing_stamp if listed else stamp)(location)
 
 
 def ask_each(
@@ -86,7 +89,16 @@ def _url_stamp(url: str) -> Stamp:
         with suppress(PermissionDeniedError):
             if found := _object_stamp(url):
                 return found
-    objects = bucket.states("") if bucket.can_list else ()
+    with suppress(PermissionDeniedError):
+        if bucket.can_list:
+            return _listing_stamp(url)
+    return Stamp(0)
+
+
+def _listing_stamp(url: str) -> Stamp:
+    from chunkwright.storage.remote.bucket import Bucket
+
+    objects = Bucket(url).states("")
     return Stamp(_digest(each for each in objects if not each[0].startswith(f"{WORK}/")))
 
 

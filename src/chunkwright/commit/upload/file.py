@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from chunkwright.commit.publish import changed_meanwhile, exists_already
-from chunkwright.errors import ExistsError, UnsupportedError
+from chunkwright.errors import ExistsError, PermissionDeniedError, UnsupportedError
 from chunkwright.model.messages import file_errors
 from chunkwright.model.units import MiB
 from chunkwright.storage.locations import url_of
@@ -25,6 +25,9 @@ from chunkwright.system import process
 _PART_NBYTES = 8 * MiB
 _MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 4
+
+_UNSEEN = object()
+"""Whatever lies where the keys may write and not look."""
 
 
 class NewObject:
@@ -41,11 +44,20 @@ class NewObject:
                 f"cannot write {location!r}: a web server is only read. For object storage, use "
                 "its s3://, gs:// or az:// URL."
             )
-        self._replaced = self._object.identity()
         self._uploaded: Stamp | None = None
+        try:
+            self._replaced = self._object.identity()
+            is_folder = self._replaced is None and next(self._object.keys(""), None)
+        except PermissionDeniedError as error:
+            if not overwrite:
+                raise PermissionDeniedError(
+                    f"cannot tell whether {location!r} exists: {error} If these keys may write "
+                    "but not list, use overwrite=True (--overwrite) or mode 'w'."
+                ) from None
+            self._replaced, is_folder = _UNSEEN, False
         if self._replaced is not None and not overwrite:
             raise exists_already(location)
-        if self._replaced is None and next(self._object.keys(""), None):
+        if is_folder:
             raise ExistsError(
                 errno.EEXIST, f"cannot write {location!r}: it is a folder. Choose another name."
             )
@@ -59,7 +71,9 @@ class NewObject:
         """Put the file in place as it is now."""
         if (state := stamp(self.path)) != self._uploaded:
             self._object.upload(self.path, self._replaced)
-            self._replaced, self._uploaded = self._object.identity(), state
+            self._uploaded = state
+            if self._replaced is not _UNSEEN:
+                self._replaced = self._object.identity()
 
     def close(self) -> None:
         self._finalizer()
@@ -93,17 +107,23 @@ class _Object(Bucket):
         self._request("write", "", send, "long")
 
     def _upload_whole(self, value: bytes, replaced: Hashable | None) -> None:
-        self._require(replaced)
-        if replaced is not None:
+        if replaced is _UNSEEN:
             self.put("", [value])
-        elif not self.swap("", value, None):
+            return
+        # The tag is taken first, so that it is no newer than the object that passes the check.
+        tag = None if replaced is None else self._tag()
+        self._require(replaced)
+        if not self.swap("", value, tag):
             # What is there may be ours, from an attempt whose answer was lost.
             found = self.source("")
             if not (found and found.nbytes == len(value) and found.read(0, len(value)) == value):
-                raise changed_meanwhile(self.location, created=True)
+                raise changed_meanwhile(self.location, created=replaced is None)
+
+    def _tag(self) -> str | None:
+        return self._read("", lambda client: client.head(self._path(""))[self._tag_name])
 
     def _require(self, replaced: Hashable | None) -> None:
-        if self.identity() not in (None, replaced):
+        if replaced is not _UNSEEN and self.identity() not in (None, replaced):
             raise changed_meanwhile(self.location, created=replaced is None)
 
 

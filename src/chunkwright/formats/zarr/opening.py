@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import zipfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from chunkwright.commit.folder.transaction import (
     FolderSnapshot,
@@ -13,13 +13,14 @@ from chunkwright.commit.folder.transaction import (
     recover_store,
 )
 from chunkwright.commit.store import OpenStore, StoreFormat
-from chunkwright.errors import FormatError, MissingFileError, UnsupportedError
+from chunkwright.errors import ExistsError, FormatError, MissingFileError, PermissionDeniedError, UnsupportedError
 from chunkwright.formats.foreign import foreign_zip
-from chunkwright.formats.suffixes import names_remote_file
+from chunkwright.formats.suffixes import has_known_suffix, names_remote_file
 from chunkwright.formats.zarr import names
 from chunkwright.formats.zarr.catalog import format_at, read_nodes
 from chunkwright.formats.zarr.foreign_files import require_deletable
 from chunkwright.model.bytes import ByteSource
+from chunkwright.model.messages import warn
 from chunkwright.model.tree import Mode
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import KeyStore
@@ -144,7 +145,24 @@ def _open_bucket(bucket: Bucket, mode: Mode, *, resumable: bool) -> OpenStore:
         return OpenStore(last_upload(bucket.location, _ZARR))
     if mode == "r+" or (mode == "a" and format_at(bucket) is not None):
         raise in_place(bucket.location)
+    _check_name(bucket)
     return UploadTransaction(bucket, _ZARR, overwrite=mode == "w", resumable=resumable)
+
+
+def _check_name(bucket: Bucket) -> None:
+    """An object and a folder may share a name, but readers would then find only the object."""
+    url = bucket.location
+    if url.is_web or url.casefold().endswith(".zarr"):
+        return
+    with suppress(PermissionDeniedError):  # The upload says which permission it lacks.
+        if bucket.is_object():
+            raise ExistsError(
+                errno.EEXIST,
+                f"cannot write a Zarr store at {url!r}: a file has that name. Choose another, "
+                "which ends in .zarr for a store, or in .h5 or .nc for a file.",
+            )
+    if has_known_suffix(url) and not names_remote_file(url):
+        warn(f"{url!r} becomes a Zarr store. For one file on S3, end the name in .h5 or .nc.")
 
 
 def open_zipped(location: str, mode: Mode, source: ByteSource | None = None) -> OpenStore:

@@ -12,10 +12,10 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from chunkwright.errors import FileError, OptionError, UnsupportedError
+from chunkwright.errors import FileError, OptionError, PermissionDeniedError, UnsupportedError
 from chunkwright.model.bytes import Range
 from chunkwright.model.types import Buffer
-from chunkwright.storage.keys import Excerpt, KeyStore, Parts, ReplacedError, checked, is_key, under
+from chunkwright.storage.keys import WORK, Excerpt, KeyStore, Parts, ReplacedError, checked, is_key, under
 from chunkwright.storage.locations import Url, child, url_of
 from chunkwright.storage.ranges import REQUESTS_IN_FLIGHT
 from chunkwright.storage.remote.downloads import Downloads, download, lacks_ranges, served_version
@@ -56,7 +56,6 @@ class Bucket(KeyStore):
 
     def __init__(self, url: str) -> None:
         self.location = url = url_of(url).rstrip("/")
-        self.can_list = not url.is_web
         self._downloads = Downloads()
         if url.is_web:
             return
@@ -72,6 +71,15 @@ class Bucket(KeyStore):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.location,)
+
+    @functools.cached_property
+    def can_list(self) -> bool:  # type: ignore[override]
+        return not self.location.is_web
+
+    def is_object(self) -> bool:
+        """Whether a file lies at the URL itself. Some tools mark a folder with an empty one."""
+        version = self.version("") if self.location.path else None
+        return bool(version and version[1])
 
     def within(self, folder: str) -> "Bucket":
         """The store whose top is `folder`."""
@@ -399,6 +407,17 @@ class Bucket(KeyStore):
 
 class FinishedBucket(Bucket):
     """A store that others may be reading, which therefore takes no change."""
+
+    @functools.cached_property
+    def can_list(self) -> bool:  # type: ignore[override]
+        """A bucket may let its objects be read and not listed. It is then like a web server."""
+        if self.location.is_web:
+            return False
+        try:
+            next(self.sizes(WORK), None)
+        except PermissionDeniedError:
+            return False
+        return True
 
     def put(self, key: str, parts: Parts | None) -> None:
         raise in_place(self.location)
