@@ -3,14 +3,13 @@
 import errno
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from chunkwright.copying.target import nested, place
 from chunkwright.errors import ExistsError, OptionError
-from chunkwright.formats.opening import format_for
+from chunkwright.formats.opening import format_for, has_remote_output
 from chunkwright.formats.suffixes import refuse_foreign_suffix
-from chunkwright.formats.writers import has_remote_store
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Auto, Compression
 from chunkwright.model.schema import Schema
@@ -47,8 +46,12 @@ class CopyRequest:
     jobs: int = 1
     """How many copies run at once, and so share the default budget."""
     preset: str | None = None
+    format: Format = field(init=False)
 
     def __post_init__(self) -> None:
+        version = 3 if self.zarr_format is None else self.zarr_format
+        found = format_for(self.target, zarr_format=version, offline=self.dry_run)
+        object.__setattr__(self, "format", found)
         if isinstance(self.sources, Schema) and not self.dry_run:
             raise OptionError("a Schema has no values to copy. Pass dry_run=True to see its plan.")
         if isinstance(self.sources, Schema) and self.preset is not None:
@@ -66,12 +69,6 @@ class CopyRequest:
             check_place(self.scratch, try_it=not self.dry_run)
         if not self.dry_run:
             self._check_target()
-
-    @property
-    def format(self) -> Format:
-        return format_for(
-            self.target, zarr_format=3 if self.zarr_format is None else self.zarr_format
-        )
 
     @property
     def in_place(self) -> bool:
@@ -116,7 +113,7 @@ class CopyRequest:
                 )
         if self.overwrite:
             return
-        exists = has_remote_store if is_remote(self.target) else os.path.exists
+        exists = has_remote_output if is_remote(self.target) else os.path.exists
         if self.shape_options.get("appends") and exists(self.target):
             raise ExistsError(
                 errno.EEXIST,

@@ -16,7 +16,7 @@ from typing import Any
 
 from chunkwright.copying.batch.mirror import Pair
 from chunkwright.errors import ExistsError, FormatError
-from chunkwright.formats.writers import has_remote_store
+from chunkwright.formats.opening import has_remote_output
 from chunkwright.model.messages import file_errors
 from chunkwright.storage.locations import is_remote
 from chunkwright.storage.stamps import stamp
@@ -58,7 +58,7 @@ class BatchRecord:
     def is_done(self, pair: Pair) -> bool:
         """Whether a copy needs no work. It raises for a stale one that may not be replaced."""
         if self._path is None:
-            return not pair.in_place and has_remote_store(pair.target)
+            return not pair.in_place and has_remote_output(pair.target)
         if (found := _state(pair.target)) is None:
             return False
         why = None
