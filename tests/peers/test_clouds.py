@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from support.command import run
 
 import chunkwright as cw
 from chunkwright.errors import BusyError, ExistsError, UnsupportedError
@@ -131,7 +132,7 @@ def test_a_store_is_read_from_a_bucket_that_forbids_listing(s3, proxy, tmp_path,
     store, url = zarr.storage.ObjectStore(s3.client("a.zarr")), f"{s3.url}/a.zarr"
     data.to_zarr(store, zarr_format=zarr_format, encoding={"a": {"chunks": (2, 4)}})
     proxy.fault = forbid_listing
-    cw.inspect(url)
+    run("inspect", url)
     cw.rechunk(url, tmp_path / "a.nc", verify=True)
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "a.nc"), data)
 

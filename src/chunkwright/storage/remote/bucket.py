@@ -8,7 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -30,6 +30,8 @@ _Result = TypeVar("_Result")
 _SHORT_IN_FLIGHT = 128
 """Requests for documents or index nodes are all waiting, so more of them go at once."""
 _SHORT_NBYTES = 2**16
+_BURST_IN_FLIGHT = 512
+"""For more short ranges than this, as the scattered leaves of a large chunk index are."""
 _PAGE = 1000
 _PART_NBYTES = 16 * 2**20
 _LARGEST_COPY_NBYTES = 5 * 2**30
@@ -43,6 +45,8 @@ _ENCRYPTION = {
 
 _called_off: ContextVar[threading.Event] = ContextVar("called_off")
 """Set once the batch of a thread's request has failed or been interrupted."""
+
+_bursting = threading.Lock()
 
 
 class Bucket(KeyStore):
@@ -124,8 +128,8 @@ class Bucket(KeyStore):
     def excerpts(self, requests: Sequence[tuple[str, Sequence[Range]]]) -> list[Excerpt | None]:
         singles = [(key, wanted) for key, ranges in requests for wanted in ranges]
         short = all(nbytes <= _SHORT_NBYTES for _, (_, nbytes) in singles)
-        pool = _wide_pool() if short and len(singles) > REQUESTS_IN_FLIGHT else None
-        replies = iter(self._together(lambda single: self._range(*single), singles, pool))
+        with _pool_for(len(singles) if short else 0) as pool:
+            replies = iter(self._together(lambda single: self._range(*single), singles, pool))
         return [self._joined(key, [next(replies) for _ in ranges]) for key, ranges in requests]
 
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
@@ -437,6 +441,23 @@ def in_place(location: str) -> UnsupportedError:
 def _wide_pool() -> ThreadPoolExecutor:
     """All buckets share it, as a process may have only a few hundred sockets."""
     return ThreadPoolExecutor(_SHORT_IN_FLIGHT, "chunkwright-short-requests")
+
+
+@contextmanager
+def _pool_for(short_count: int) -> Iterator[ThreadPoolExecutor | None]:
+    """The threads for so many short requests, or None if a bucket's own are enough.
+
+    A burst takes many sockets and their buffers, so there is one at a time, and it ends soon.
+    """
+    if short_count <= _BURST_IN_FLIGHT:
+        yield _wide_pool() if short_count > REQUESTS_IN_FLIGHT else None
+        return
+    import resource
+
+    most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    width = _BURST_IN_FLIGHT if most_files < 0 else min(_BURST_IN_FLIGHT, most_files // 2)
+    with _bursting, ThreadPoolExecutor(width, "chunkwright-burst") as pool:
+        yield pool
 
 
 def _version(meta: Any) -> tuple[str, int]:
