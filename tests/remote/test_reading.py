@@ -259,22 +259,69 @@ def test_no_job_has_libhdf5_walk_a_chunk_index(web, tmp_path):
 
 
 def test_the_parts_of_a_join_are_opened_together(web, tmp_path):
-    def serve_only_together(count):
-        barrier, numbers = threading.Barrier(count, timeout=30), itertools.count()
+    def is_head(request):
+        return request.headers["Range"] == f"bytes=0-{block_cache.HEAD_NBYTES - 1}"
 
-        def fault(request):
-            is_head = request.headers["Range"] == f"bytes=0-{block_cache.HEAD_NBYTES - 1}"
-            if is_head and next(numbers) < count:
-                met.append(barrier.wait())
-
-        web.fault = fault
-
-    met = []
     for number in range(4):
         with h5py.File(tmp_path / f"{number}.h5", "w") as file:
             file.create_dataset("a", data=np.full((1, 300_000), number, "f4"), chunks=(1, 300_000))
-    serve_only_together(4)
+    opened = serve_together(web, 4, is_head)
     with cw.combine([web.url(f"{number}.h5") for number in range(4)], concat=0) as cube:
-        serve_only_together(2)
+        read = serve_together(web, 2, is_head)
         assert cube["a"][:, 5].tolist() == [0, 1, 2, 3]
-    assert len(met) == 4 + 2
+    assert (len(opened), len(read)) == (4, 2)
+
+
+def serve_together(web, count, wanted):
+    """Hold the first `count` requests that are `wanted` until all have come."""
+    barrier, numbers, met = threading.Barrier(count, timeout=30), itertools.count(), []
+
+    def fault(request):
+        if wanted(request) and next(numbers) < count:
+            met.append(barrier.wait())
+
+    web.fault = fault
+    return met
+
+
+def test_tiny_chunks_are_fetched_in_the_order_of_the_file(web, tmp_path):
+    values = np.arange(128 * 512, dtype="f8").reshape(128, 512)
+    with h5py.File(path := tmp_path / "a.h5", "w", libver="latest") as file:
+        array = file.create_dataset("a", values.shape, "f8", chunks=(4, 4))
+        for x in range(0, 512, 4):
+            array[:, x : x + 4] = values[:, x : x + 4]
+            file.flush()
+    for key in np.s_[...], np.s_[::3, [*range(0, 512, 3)]]:
+        with cw.open(web.url("a.h5")) as file:
+            assert np.array_equal(file["a"][key], values[key])
+        assert web.sent_nbytes < 2 * path.stat().st_size
+        web.reset()
+    cw.rechunk(web.url("a.h5"), tmp_path / "b.h5")
+    assert web.sent_nbytes < 2 * path.stat().st_size
+    with h5py.File(tmp_path / "b.h5") as file:
+        assert np.array_equal(file["a"], values)
+
+
+def test_small_arrays_are_copied_many_at_a_time(web, tmp_path):
+    group = zarr.open_group(tmp_path / "a.zarr")
+    for number in range(8):
+        array = group.create_array(f"v{number}", shape=(6,), chunks=(4,), dtype="i4", fill_value=-1)
+        array[: 4 + number % 2] = number
+    with pytest.warns(UserWarning, match="Consolidated"):
+        zarr.consolidate_metadata(tmp_path / "a.zarr")
+    met = serve_together(web, 8, lambda request: request.name.endswith("/c/0"))
+    cw.rechunk(web.url("a.zarr"), tmp_path / "b.h5")
+    assert len(met) == 8
+    with h5py.File(tmp_path / "b.h5") as file:
+        for name, array in group.arrays():
+            assert np.array_equal(file[name], array[...])
+
+
+def test_hundreds_of_scattered_index_nodes_are_asked_for_at_once(web, tmp_path):
+    with open(tmp_path / "a", "wb") as file:
+        file.truncate(2**26)
+    source = open_file(location_of(web.url("a")))
+    ranges = [(2**19 + n * 2**16, 9) for n in range(600)]
+    met = serve_together(web, 200, lambda request: True)
+    assert list(map(bytes, source.read_batch([(source, ranges)]))) == [bytes(9)] * 600
+    assert len(met) == 200

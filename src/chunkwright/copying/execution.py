@@ -1,5 +1,6 @@
 """Execute a plan: its writer builds the target, and hands each array here to be moved."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from chunkwright.commit.publish import check_precondition, publishing_only_if
@@ -11,11 +12,11 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.transfer import Transfer, fills_agree
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import FileError
-from chunkwright.formats.writers import has_remote_store
+from chunkwright.formats.writers import is_zarr_store
 from chunkwright.model.amending import original_of
 from chunkwright.model.backing import Backing, FlatBacking, rounding_error
 from chunkwright.model.capabilities import CAPABILITIES
-from chunkwright.model.copying import Arrivals, CopyWriter
+from chunkwright.model.copying import Arrivals, Blueprint, CopyWriter
 from chunkwright.model.findings import Aspect
 from chunkwright.model.grid import overlapped
 from chunkwright.model.tree import Tree
@@ -26,6 +27,7 @@ from chunkwright.views.sources import OpenSource
 
 if TYPE_CHECKING:
     from chunkwright.copying.cluster import Cluster
+    from chunkwright.copying.read_ahead import ReadAhead
     from chunkwright.copying.resume import Resumption
 
 _FEW_CHUNKS = 1024
@@ -73,8 +75,8 @@ class Execution:
             from chunkwright.copying.resume import Resumption
 
             self._resumption = Resumption(target, self._source, self._plan, resume=request.resume)
-        if is_remote(request.target) and not request.in_place and has_remote_store(request.target):
-            self._replaced.add([request.target])
+            if is_remote(request.target) and not request.in_place and is_zarr_store(request.target):
+                self._replaced.add([request.target])
 
     def arrivals(self, path: str) -> Arrivals:
         array, (source, target) = self._plan.arrays[path], self._writer.blueprints[path]
@@ -89,6 +91,7 @@ class Execution:
         return Arrivals(count, array.in_order)
 
     def move(self, path: str, source: Backing, target: Backing) -> None:
+        source = self._ahead(path, source)
         array, transfer = self._plan.arrays[path], self._transfer(path, source, target)
         if transfer.idle:
             return
@@ -120,6 +123,21 @@ class Execution:
         if is_remote(self._request.target):  # An upload has no rename to wait for.
             require_as_found(self._replaced)
             check_precondition()
+
+    def _ahead(self, path: str, source: Backing) -> Backing:
+        return self._read_ahead.fetched(path, source) if Blueprint.of(source).remote else source
+
+    @cached_property
+    def _read_ahead(self) -> "ReadAhead":
+        from chunkwright.copying.read_ahead import ReadAhead
+
+        layouts = {
+            path: source.layout
+            for path, (source, _) in self._writer.blueprints.items()
+            if source.remote and source.pipeline is not None
+            if not self._plan.arrays[path].on_cluster
+        }
+        return ReadAhead(layouts, lambda path: self._writer.opener(path)(self._source.tree))
 
     def _transfer(self, path: str, source: Backing, target: Backing) -> Transfer:
         assert not isinstance(target, FlatBacking)

@@ -158,6 +158,8 @@ class ChunkAccess(Access):
         keep = keep and self._cache.holds(count, self.coder.nbytes)
         coords = self.grid.touched(box)
         self.backing.expect(coords)
+        if (rows := self.backing.fetch_order(coords)) is not None:
+            coords = coords[rows]
         workers, most = self._share(count)
         if roomy and count > most * workers.threads:
             most = roomy_batch_count(self.coder.nbytes, count, workers.threads)
@@ -184,6 +186,8 @@ class ChunkAccess(Access):
         keep = self._cache.holds(len(wanted), self.coder.nbytes)
         blank = np.broadcast_to(self.layout.fill, self.layout.chunks)
         self.backing.expect(coords)
+        if (rows := self.backing.fetch_order(coords)) is not None:
+            coords, wanted = coords[rows], [wanted[row] for row in rows.tolist()]
 
         def read(batch: slice) -> None:
             chunks = self._load(coords[batch], keep=keep)

@@ -7,12 +7,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 
 from chunkwright.engine.coder import ChunkCoder, FillChunks
+from chunkwright.engine.fetched import FetchedChunks
 from chunkwright.engine.workers import Workers, even_slices, staging
-from chunkwright.model.backing import Encoded
+from chunkwright.model.backing import ChunkBacking, Encoded
 from chunkwright.model.grid import Box, group_rows
 from chunkwright.model.selection import Part
 from chunkwright.model.types import Buffer, Cell, Coord, Coords, Shape, Values
@@ -23,6 +25,10 @@ _TUNE_NBYTES = 32 * 2**20
 
 A write of half as much counts if its array is this large, as the blocks of a copy fall just short.
 """
+
+_AHEAD_NBYTES = 2 * 2**20
+_AHEAD_CHUNKS, _LEAST_AHEAD_CHUNKS = 4096, 512
+"""A batch of tiny remote chunks is too little for a round of requests, so several go together."""
 
 _FILE_SECONDS = 50e-6
 _RETUNE_NBYTES = 2**30
@@ -82,13 +88,19 @@ class ChunkWriter:
         """Store another array's chunks, decoding only those whose masks cannot be recorded."""
         blanks = self.blanks and FillChunks(source)
 
-        def fetch(batch: Coords) -> Encoded:
-            encoded = source.backing.fetch(batch)
+        def fetch(backing: ChunkBacking, batch: Coords) -> Encoded:
+            encoded = backing.fetch(batch)
             if not any(encoded.masks or ()) or self._backing.takes_masks:
                 return blanks.dropped(batch, encoded) if blanks else encoded
             return self._encoded(source.decode(batch, encoded))
 
-        self._emit(coords, fetch)
+        most = min(_AHEAD_NBYTES // max(source.nbytes, 1), _AHEAD_CHUNKS)
+        tiny = most > _LEAST_AHEAD_CHUNKS
+        if not (source.backing.remote and tiny) or self.coder.layout.shards is not None:
+            self._emit(coords, partial(fetch, source.backing))
+            return
+        for some in even_slices(len(coords), most):
+            self._emit(coords[some], partial(fetch, FetchedChunks(source.backing, coords[some])))
 
     def _encoded(self, chunks: Sequence[Buffer | None]) -> Encoded:
         blanks = self.blanks

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, cast
 
 from chunkwright.errors import MissingFileError, ReadOnlyError
 from chunkwright.formats.opening import format_for, open_tree
-from chunkwright.formats.suffixes import has_known_suffix
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape
 from chunkwright.storage.locations import is_remote
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 def open_for_update(location: str, *, dry_run: bool) -> Tree:
     """Open an archive as its one writer, or for a dry run as a reader."""
-    if is_remote(location) and has_known_suffix(location):
+    if is_remote(location) and not format_for(location).startswith("zarr"):
         raise ReadOnlyError(
             f"cannot update {location!r}: a remote file cannot be changed in place. Update a "
             "local copy and upload that, or keep the archive as Zarr."

@@ -85,10 +85,3 @@ def is_zarr_store(location: str) -> bool:
     from chunkwright.formats.zarr.opening import is_zarr
 
     return is_zarr(location)
-
-
-def has_remote_store(location: str) -> bool:
-    """Whether a URL holds something that a copy would replace."""
-    from chunkwright.formats.zarr.opening import is_zarr
-
-    return is_zarr(location)

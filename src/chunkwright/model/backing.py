@@ -102,6 +102,10 @@ class ChunkBacking(ABC):
     def expect(self, coords: Coords) -> None:  # noqa: B027
         """Learn which chunks are about to be fetched, in time to look them all up at once."""
 
+    def fetch_order(self, coords: Coords) -> Values | None:
+        """The rows of `coords` in the order in which they are best fetched, if that matters."""
+        return None
+
     @abstractmethod
     def fetch(self, coords: Coords) -> Encoded:
         """Any thread may call this. Neighbours in the file are best read in one go."""

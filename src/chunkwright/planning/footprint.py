@@ -26,6 +26,9 @@ INDEX_ENTRY_NBYTES = 120
 _CONNECTED_NBYTES = 16 * 2**20
 """A remote source's cache of blocks, and the buffers of its connections."""
 
+_BURST_NBYTES, _BURST_CHUNK_NBYTES = 24 * 2**20, 1024
+"""The further connections that fetch a large remote index: at most, and for each chunk in it."""
+
 _SHARD_ENTRY_NBYTES = 56
 """A chunk's entry in the index of a shard, with its copies and its codec's header."""
 
@@ -116,7 +119,9 @@ def working_nbytes(
         shard_nbytes += target.shard_chunks * (entry_nbytes + 8 * len(shape))
         total += shard_nbytes * min(writers, Grid(shape, target.shards).count)
     total += source.shard_chunks * _SHARD_ENTRY_NBYTES * readers
-    return total + _BOOKKEEPING_NBYTES + _CONNECTED_NBYTES * source.remote
+    if source.remote:
+        total += _CONNECTED_NBYTES + min(stored * _BURST_CHUNK_NBYTES, _BURST_NBYTES)
+    return total + _BOOKKEEPING_NBYTES
 
 
 def _batch_nbytes(shape: Shape, side: Endpoint) -> int:

@@ -223,7 +223,7 @@ class Batch:
 
     def _keywords_for(self, pair: Pair) -> dict[str, Any]:
         """The options that only a Zarr target takes."""
-        to_zarr = format_for(pair.target).startswith("zarr")
+        to_zarr = format_for(pair.target, offline=self._dry_run).startswith("zarr")
         return {} if to_zarr else {"resume": False, "zarr_format": None}
 
     def _make_folder(self, folder: str) -> None:
@@ -237,7 +237,7 @@ class Batch:
 
     def _after_death(self, pair: Pair, died: Died, *, crowded: bool) -> _Outcome:
         """Clear what a worker's end has left of a copy, unless it is to be resumed."""
-        to_zarr = format_for(pair.target).startswith("zarr")
+        to_zarr = format_for(pair.target, offline=True).startswith("zarr")
         if not (self._dry_run or is_remote(pair.target) or (to_zarr and self._request.resume)):
             with suppress(Error, OSError):
                 (NewFolder if to_zarr else NewFile)(pair.target, overwrite=True).close()

@@ -124,6 +124,12 @@ class Hdf5Chunks(ChunkBacking):
             self._list()
         self._covering(coords)
 
+    def fetch_order(self, coords: Coords) -> Values | None:
+        """A request runs through short gaps, so batches that interleave fetch the same bytes."""
+        if not self.remote or (index := self._covering(coords)) is None:
+            return None
+        return index.find(coords).ranges[:, 0].argsort(kind="stable")
+
     def fetch(self, coords: Coords) -> Encoded:
         if (index := self._covering(coords)) is not None:
             return read_chunks(index.find(coords))

@@ -123,6 +123,7 @@ class Connection(ABC):
     ) -> Any:
         """An obstore store, with the user's settings over ours."""
         client: dict[str, Any] = {"connect_timeout": "10s", "timeout": "10m"}
+        client["pool_max_idle_per_host"] = "128"  # Or a burst's sockets would all stay open.
         if endpoint:
             if not re.fullmatch(r"(?i)https?://[^\s/]+(?:/.*)?", endpoint):
                 raise OptionError(

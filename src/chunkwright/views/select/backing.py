@@ -194,6 +194,9 @@ class SlicedChunks(ChunkBacking):
     def expect(self, coords: Coords) -> None:
         self._source.expect(self._in_source(coords))
 
+    def fetch_order(self, coords: Coords) -> Values | None:
+        return self._source.fetch_order(self._in_source(coords)) if self.remote else None
+
     def fetch(self, coords: Coords) -> Encoded:
         found = self._source.fetch(self._in_source(coords))
         if not (short := np.flatnonzero((coords == self._cut_short).any(axis=1))).size:
