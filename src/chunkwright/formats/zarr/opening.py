@@ -13,7 +13,13 @@ from chunkwright.commit.folder.transaction import (
     recover_store,
 )
 from chunkwright.commit.store import OpenStore, StoreFormat
-from chunkwright.errors import ExistsError, FormatError, MissingFileError, PermissionDeniedError, UnsupportedError
+from chunkwright.errors import (
+    ExistsError,
+    FormatError,
+    MissingFileError,
+    PermissionDeniedError,
+    UnsupportedError,
+)
 from chunkwright.formats.foreign import foreign_zip
 from chunkwright.formats.suffixes import has_known_suffix, names_remote_file
 from chunkwright.formats.zarr import names

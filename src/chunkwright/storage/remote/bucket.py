@@ -15,7 +15,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from chunkwright.errors import FileError, OptionError, PermissionDeniedError, UnsupportedError
 from chunkwright.model.bytes import Range
 from chunkwright.model.types import Buffer
-from chunkwright.storage.keys import WORK, Excerpt, KeyStore, Parts, ReplacedError, checked, is_key, under
+from chunkwright.storage.keys import (
+    WORK,
+    Excerpt,
+    KeyStore,
+    Parts,
+    ReplacedError,
+    checked,
+    is_key,
+    under,
+)
 from chunkwright.storage.locations import Url, child, url_of
 from chunkwright.storage.ranges import REQUESTS_IN_FLIGHT
 from chunkwright.storage.remote.downloads import Downloads, download, lacks_ranges, served_version
@@ -433,7 +442,8 @@ class FinishedBucket(Bucket):
 def in_place(location: str) -> UnsupportedError:
     return UnsupportedError(
         f"cannot update {location!r} in place: object storage cannot change several keys at once. "
-        "Write a new store (mode 'w' or 'x'), or update a local copy."
+        "Write a new store (mode 'w' or 'x'), or update a local copy. To add steps to a Zarr "
+        "store, use `chunkwright update` (cw.update)."
     )
 
 
@@ -452,9 +462,7 @@ def _pool_for(short_count: int) -> Iterator[ThreadPoolExecutor | None]:
     if short_count <= _BURST_IN_FLIGHT:
         yield _wide_pool() if short_count > REQUESTS_IN_FLIGHT else None
         return
-    import resource
-
-    most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most_files = os.sysconf("SC_OPEN_MAX")
     width = _BURST_IN_FLIGHT if most_files < 0 else min(_BURST_IN_FLIGHT, most_files // 2)
     with _bursting, ThreadPoolExecutor(width, "chunkwright-burst") as pool:
         yield pool
