@@ -35,6 +35,9 @@ _TUNING_LOSS = 1.025
 _TINY_NBYTES = 4 * KiB
 """Such an array takes one block of a disk, whatever its codec."""
 
+_FEWEST_UNPAIRED = 4
+"""Fewer pieces say too little of how they differ from the source chunks around them."""
+
 _BLOSC_MOST_NBYTES = 2**31 - 17
 _SAMPLING_NBYTES = 8 * MiB
 """The memory of a sample and its trials, besides the source's chunk."""
@@ -157,7 +160,7 @@ class _Budget:
         left = self._fetched_left if remote else self._decoded_left
         if unit_nbytes > left or 3 * unit_nbytes + _SAMPLING_NBYTES > self._room_nbytes:
             return None
-        tried = share * max(job_nbytes // (320 if subject.aim == "small" else 160), MiB)
+        tried = share * max(job_nbytes // 200, MiB)
         nbytes = int(min(max(tried, 32 * KiB), 2 * MiB, subject.spec.nbytes))
         read = share * (max(job_nbytes // 32, MiB) if remote else max(job_nbytes // 16, 4 * MiB))
         read_nbytes = int(min(max(read, nbytes), 64 * MiB))
@@ -186,11 +189,11 @@ def choose_codec(subject: Subject, format: Format, sample: ChunkSample | None) -
 
     if sample is None or not sample.pieces:
         return usable([*own, menu.usual] if subject.aim == "balanced" else offered)[0]
-    bar = _gzip_sizes(subject, sample) if subject.aim == "balanced" else None
+    bars = _gzip_sizes(subject, sample) if subject.aim == "balanced" else []
     totals: dict[Compression, float] = {}
     for codec in usable(offered):
         sizes = trial_sizes(sample, codec, format)
-        if bar is not None and _is_within(sizes, bar, sample):
+        if any(_is_within(sizes, bar, sample) for bar in bars):
             return codec
         totals[codec] = sum(sizes)
     return min(totals, key=totals.__getitem__)
@@ -219,16 +222,22 @@ def _copyable(subject: Subject, format: Format) -> list[Compression]:
     return [replace(codec, checksum=False)] if stock and worthy and codec.level else []
 
 
-def _gzip_sizes(subject: Subject, sample: ChunkSample) -> Sequence[int]:
-    """What the pieces take in the source's gzip, or if it has none, with shuffle and gzip 4."""
-    if subject.gzip and sample.stored_nbytes is not None:
-        return sample.stored_nbytes
+def _gzip_sizes(subject: Subject, sample: ChunkSample) -> list[Sequence[float]]:
+    """The sizes to match: the pieces in the source's gzip, or if it has none, in shuffled gzip 4.
+
+    New chunks may suit gzip better than the old did. To match the old is then enough.
+    """
+    stored = [sample.stored_nbytes] if subject.gzip and sample.stored_nbytes else []
+    if stored and sample.as_stored:
+        return [*stored]
     level, shuffled = subject.gzip or (4, True)
     shuffle = Shuffle(subject.spec.dtype.itemsize if shuffled else 1)
-    return [len(zlib.compress(shuffle.encode(piece), level)) for piece in as_bytes(sample)]
+    anew = [len(zlib.compress(shuffle.encode(piece), level)) for piece in as_bytes(sample)]
+    rechunked = subject.chunks != subject.spec.chunks
+    return [anew, *stored] if rechunked and len(anew) >= _FEWEST_UNPAIRED else [anew]
 
 
-def _is_within(sizes: Sequence[float], bar: Sequence[int], sample: ChunkSample) -> bool:
+def _is_within(sizes: Sequence[float], bar: Sequence[float], sample: ChunkSample) -> bool:
     """Whether the whole array will be within the tolerance, by two standard errors."""
     excess = np.array(sizes) - _TOLERANCE * np.array(bar)
     unseen = max(1 - sample.nbytes / max(sample.represented_nbytes, 1), 0)

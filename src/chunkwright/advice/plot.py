@@ -4,11 +4,13 @@ import io
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkwright.advice.codec_table import CodecTable
 from chunkwright.advice.tables import chunks_text, shape_text
 from chunkwright.errors import MissingDependencyError, OptionError
 from chunkwright.model.messages import file_error, printable
@@ -23,6 +25,9 @@ _KINDS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 _MOST_PANELS = 6
 _CHOSEN = {"marker": "*", "s": 340, "color": "#d1300f"}
 _PRESENT = {"marker": "s", "s": 90, "color": "#111111"}
+_CHOSEN_BAR = "#d1300f", "chosen; every reader has it"
+_STOCK = "#3b6ea5", "every reader has it"
+_PLUGIN = "#bbbbbb", "some readers lack it"
 
 
 class _Mark(NamedTuple):
@@ -48,10 +53,27 @@ def check_picture(path: str | os.PathLike[str]) -> str:
     return kind
 
 
-def draw(array: ArrayPlan, sizes: SizeRange, path: str | os.PathLike[str]) -> None:
-    """Save a picture of what each shape within `sizes` costs each read."""
+def draw(
+    array: ArrayPlan | None,
+    sizes: SizeRange,
+    path: str | os.PathLike[str],
+    codecs: CodecTable | None = None,
+) -> None:
+    """Save a picture of what each shape within `sizes` costs each read, and each codec gives."""
+    from matplotlib.figure import Figure
+
+    parts: list[tuple[tuple[float, float], Callable[[Any], None]]] = []
+    if array is not None:
+        parts.append((_inches(array), partial(_draw_shapes, array=array, sizes=sizes)))
+    if codecs is not None:
+        parts.append(((9, 1.6 + 0.28 * len(codecs.trials)), partial(_draw_codecs, table=codecs)))
+    widths, heights = zip(*(inches for inches, _ in parts), strict=True)
+    figure = Figure(figsize=(max(widths), sum(heights)), layout="constrained")
+    strips = figure.subfigures(len(parts), squeeze=False, height_ratios=heights)
+    for strip, (_, fill) in zip(strips.flat, parts, strict=True):
+        fill(strip)
     picture = io.BytesIO()
-    _figure(array, sizes).savefig(picture, format=check_picture(path), dpi=130)
+    figure.savefig(picture, format=check_picture(path), dpi=130)
     try:
         with open(os.path.expanduser(path), "wb") as file:
             file.write(picture.getbuffer())
@@ -59,10 +81,54 @@ def draw(array: ArrayPlan, sizes: SizeRange, path: str | os.PathLike[str]) -> No
         raise file_error(error, f"write {os.fsdecode(path)!r}") from None
 
 
-def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
+def _draw_codecs(figure: Any, table: CodecTable) -> None:
+    """Bars for the size and the two speeds, with a row for each codec."""
+    from matplotlib.patches import Patch
+
+    trials = table.trials
+    names = [
+        each.compression + (f" ({', '.join(each.chosen_by)})" if each.chosen_by else "")
+        for each in trials
+    ]
+    kinds = [_CHOSEN_BAR if each.chosen_by else _STOCK if each.stock else _PLUGIN for each in trials]
+    panels = {
+        "size": ([each.stored_nbytes for each in trials], ""),
+        "write speed, one core": ([each.write_rate for each in trials], "/s"),
+        "read speed, one core": ([each.read_rate for each in trials], "/s"),
+    }
+    row = figure.subplots(1, len(panels), sharey=True)
+    for axes, (title, (figures, per)) in zip(row, panels.items(), strict=True):
+        # Values that are only copied would dwarf the rest, so that one bar is cut short.
+        longest = max(x for x, t in zip(figures, trials, strict=True) if t.compression != "none")
+        lengths = [min(each, 1.3 * longest) if per else each for each in figures]
+        bars = axes.barh(names, lengths, color=[color for color, _ in kinds])
+        axes.bar_label(bars, [format_size(each) + per for each in figures], padding=3, fontsize=8)
+        axes.set(title=title, xticks=[], xlim=(0, 1.45 * max(lengths)))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    row[0].invert_yaxis()
+    handles = [Patch(color=color, label=label) for color, label in dict.fromkeys(kinds)]
+    figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
+    title = f"{table.array}: codecs, in chunks of {shape_text(table.chunks)}"
+    figure.suptitle(printable(title), parse_math=False)
+
+
+def _arrangement(array: ArrayPlan) -> tuple[list[tuple[int, int]], int, int]:
+    """The pair of figures that each panel compares, and the rows and columns of panels."""
+    assert array._workload is not None
+    count = len(array._workload.queries)
+    pairs = list(itertools.combinations(range(count), 2))[:_MOST_PANELS] or [(1, 0)]
+    columns = min(len(pairs), 3)
+    return pairs, -(-len(pairs) // columns), columns
+
+
+def _inches(array: ArrayPlan) -> tuple[float, float]:
+    pairs, rows, columns = _arrangement(array)
+    return (7.6, 5.6) if len(pairs) == 1 else (4.6 * columns + 1, 4.2 * rows + 1)
+
+
+def _draw_shapes(figure: Any, array: ArrayPlan, sizes: SizeRange) -> None:
     """A panel for each pair of queries; for a single query, its time against the chunk's size."""
     from matplotlib.colors import LogNorm
-    from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
     variable, spec, workload = array._variable, array._variable.spec, array._workload
@@ -70,11 +136,7 @@ def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
     count = len(workload.queries)
     labels = [f"predicted time to {printable(query.label)}" for query in workload.queries]
     labels.append("chunk size")
-    pairs = list(itertools.combinations(range(count), 2))[:_MOST_PANELS] or [(1, 0)]
-    columns = min(len(pairs), 3)
-    rows = -(-len(pairs) // columns)
-    size = (7.6, 5.6) if len(pairs) == 1 else (4.6 * columns + 1, 4.2 * rows + 1)
-    figure = Figure(figsize=size, layout="constrained")
+    pairs, rows, columns = _arrangement(array)
     cloud = [_figures(workload, chunks) for chunks in (array.chunks, *candidates(workload, sizes))]
     points = np.array(sorted(cloud, key=lambda row: -row[-1]), np.float64)
     marks = [_Mark(f"chosen: {shape_text(array.chunks)}", cloud[0], _CHOSEN)]
@@ -94,7 +156,6 @@ def _figure(array: ArrayPlan, sizes: SizeRange) -> Any:
     figure.legend(handles, names, loc="outside lower center", ncols=2, frameon=False)
     title = f"{variable.name}: {shape_text(spec.shape, spec.dims)}"
     figure.suptitle(printable(title), parse_math=False)
-    return figure
 
 
 def _figures(workload: Workload, chunks: Shape | None, whole: Shape = ()) -> list[float]:

@@ -27,6 +27,7 @@ _PIECE_NBYTES = 256 * KiB
 """Compressors look no further back than about this, so it can stand for a larger chunk."""
 
 _BLOCK_NBYTES = 2 * MiB
+_BLOCK_CHUNKS = 512
 _FEWEST_BLOCKS = 4
 _MOST_BLOCKS = 64
 _MOST_REQUESTS = 8
@@ -42,8 +43,10 @@ class ChunkSample:
     """Each is flat, in row-major order: a chunk, or a stretch of a large one."""
     represented_nbytes: int
     """About how many bytes of the array are like the pieces, and not only fill."""
-    stored_nbytes: Sequence[int] | None = None
-    """What each piece takes in the source, if each is a whole chunk there too."""
+    stored_nbytes: Sequence[float] | None = None
+    """Each piece's share of the bytes that its source chunks take, if that is known."""
+    as_stored: bool = False
+    """Each piece is a whole chunk of the source, so that its share is exact."""
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +63,7 @@ class _Taken(NamedTuple):
     pieces: list[Values]
     share: float
     """How much of the block is like them."""
-    stored_nbytes: int = 0
+    stored_nbytes: Sequence[float] = ()
 
 
 def read_unit_nbytes(backing: Backing) -> int:
@@ -84,6 +87,7 @@ def sample_chunks(backing: Backing, chunks: Shape, nbytes: int, read_nbytes: int
     )
     piece = chunks if as_stored else slab(tuple(map(min, chunks, layout.shape)), cells)
     most_units = min(read_nbytes // _FEWEST_BLOCKS, _BLOCK_NBYTES) // unit_nbytes
+    most_units = min(most_units, _BLOCK_CHUNKS)
     tile = _affordable(piece, layout.chunks, max(most_units, 1))
     spans = Grid(tile, layout.chunks)
     blocks = Grid(layout.shape, tuple(map(math.prod, zip(spans.counts, spans.chunks, strict=True))))
@@ -101,11 +105,12 @@ def sample_chunks(backing: Backing, chunks: Shape, nbytes: int, read_nbytes: int
         found: list[_Taken] = [_Taken([], 0)] * len(coords)
 
         def read(at: int) -> None:
-            if as_stored and isinstance(access, ChunkAccess):
-                found[at] = _whole_chunk(access, coords[at : at + 1])
-            else:
-                values = _read(access, blocks.box(coords[at].tolist()))
-                found[at] = _cut(values, layout, tile, tiles, math.prod(piece) // math.prod(tile))
+            box = blocks.box(coords[at].tolist())
+            # At an edge, a whole chunk has its padding.
+            values, stored_nbytes = _read(access, Box.at(box.start, chunks) if as_stored else box)
+            pieces, share = _cut(values, layout, tile, tiles, math.prod(piece) // math.prod(tile))
+            shares = [stored_nbytes * each.size / (values.size * share) for each in pieces]
+            found[at] = _Taken(pieces, share, shares)
 
         together = remote and isinstance(backing, ChunkBacking) and unit_nbytes <= _BLOCK_NBYTES
         if isinstance(backing, ChunkBacking):
@@ -124,10 +129,12 @@ def sample_chunks(backing: Backing, chunks: Shape, nbytes: int, read_nbytes: int
             held = overlapped(stored, layout.grid, blocks.chunks)
             taken, occupied = take(held[_spread(len(held), count)]), len(held) / blocks.count
     whole_nbytes = layout.grid.count * layout.chunk_nbytes if as_stored else layout.nbytes
+    stored_nbytes = [share for each in taken for share in each.stored_nbytes]
     return ChunkSample(
         [piece for each in taken for piece in each.pieces],
         round(whole_nbytes * occupied * sum(each.share for each in taken) / len(taken)),
-        [each.stored_nbytes for each in taken if each.pieces] if as_stored else None,
+        stored_nbytes if isinstance(backing, ChunkBacking) else None,
+        as_stored,
     )
 
 
@@ -160,26 +167,27 @@ def _spread_coords(counts: Shape, count: int) -> Coords:
     return np.array(rows, np.int64)
 
 
-def _whole_chunk(access: ChunkAccess, coords: Coords) -> _Taken:
-    coder, encoded = access.coder, access.backing.fetch(coords)
-    if (payload := encoded.payloads[0]) is None:
-        return _Taken([], 0)
-    values = coder.to_array(coder.decode(coords, encoded, allocate(coder.nbytes))[0])
-    if only_fill(values, access.layout.fill):
-        return _Taken([], 0)
-    return _Taken([values.ravel()], 1, len(payload))
-
-
-def _read(access: Access, box: Box) -> Values:
+def _read(access: Access, box: Box) -> tuple[Values, int]:
+    """The values of a box of whole chunks, and the bytes that those take, or 0 if none can tell."""
     # Zeros, since a library leaves the padding of records as it finds it.
-    return access.read_box(box, np.zeros(box.shape, access.layout.dtype))
+    values = np.zeros(box.shape, access.layout.dtype)
+    if not isinstance(access, ChunkAccess):
+        return access.read_box(box, values), 0
+    coder, coords = access.coder, access.grid.touched(box)
+    coder.check_size()
+    encoded = access.backing.fetch(coords)
+    chunks = coder.decode(coords, encoded, allocate(len(coords) * coder.nbytes))
+    coder.scatter_or_fill(chunks, coords * access.layout.chunks - box.start, values)
+    return values, sum(len(payload) for payload in encoded.payloads if payload is not None)
 
 
-def _cut(values: Values, layout: Layout, tile: Shape, count: int, joined: int) -> _Taken:
+def _cut(
+    values: Values, layout: Layout, tile: Shape, count: int, joined: int
+) -> tuple[list[Values], float]:
     """Cut `count` tiles from a block, and lay each `joined` of them end to end as one piece.
 
     A chunk that is long in time would take the whole source to fill. Short stretches of its
-    neighbours stand in for the rest of it.
+    neighbours stand in for the rest of it. Also gives the share of tiles that are not only fill.
     """
     counts = tuple(max(length // step, 1) for length, step in zip(values.shape, tile, strict=True))
     grid = Grid(values.shape, tile)
@@ -187,4 +195,4 @@ def _cut(values: Values, layout: Layout, tile: Shape, count: int, joined: int) -
     cells = f"V{values.itemsize}"  # As bytes, or NumPy would change their order and padding.
     kept = [each.view(cells).ravel() for each in tiles if not only_fill(each, layout.fill)]
     runs = (kept[at : at + joined] for at in range(0, len(kept), joined))
-    return _Taken([np.concatenate(run).view(values.dtype) for run in runs], len(kept) / len(tiles))
+    return [np.concatenate(run).view(values.dtype) for run in runs], len(kept) / len(tiles)

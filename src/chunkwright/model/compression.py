@@ -31,7 +31,7 @@ _LEVELS = {"gzip": (0, 4, 9), "zstd": (-131072, 3, 22), "blosc": (0, 5, 9)}
 _SHUFFLES: dict[str, ShuffleKind] = {"shuffle": "byte", "bitshuffle": "bit", "noshuffle": "none"}
 _SHUFFLE_WORDS = {kind: word for word, kind in _SHUFFLES.items()}
 _CHECKSUMS = ("checksum", "fletcher32", "crc32c")
-_AIMS: dict[str, Aim] = {"auto": "balanced", "auto:small": "small", "auto:fast": "fast"}
+AIMS: dict[str, Aim] = {"auto": "balanced", "auto:small": "small", "auto:fast": "fast"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,11 +97,11 @@ def parse_wanted(value: object) -> Compression | Auto | Literal["keep"] | None:
     if words[:1] != ["auto"]:
         return parse_compression(value)
     name = ":".join(word for word in words if word not in _CHECKSUMS)
-    if name not in _AIMS:
+    if name not in AIMS:
         raise OptionError(
             f"cannot use compression {value!r}. Give 'auto', 'auto:small' or 'auto:fast'."
         )
-    return Auto(_AIMS[name], any(word in _CHECKSUMS for word in words))
+    return Auto(AIMS[name], any(word in _CHECKSUMS for word in words))
 
 
 def parse_compression(value: object) -> Compression | None:
