@@ -196,6 +196,7 @@ def test_a_full_disk_leaves_nothing(large, tmp_path, target, memory, words):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
     options = ["--chunks", "1200x10x10", "--memory", memory]
+    options += ["--compression", "zstd"] * target.endswith(".zarr")  # Chunks must pass the limit.
     result = run("rechunk", large[0], tmp_path / target, *options, expect=1, preexec_fn=limit_files)
     assert words in result.stderr and "too large" in result.stderr
     assert names(tmp_path) == []

@@ -190,7 +190,9 @@ def _trial(
     """Run a codec as a copy would, tuned to the values."""
     pieces = as_bytes(sample)
     pipeline = pipeline_of(codec, sample.pieces[0].itemsize, format)
-    pipeline = pipeline.tuned([piece for piece in pieces if len(piece) == len(pieces[0])], fused=False)
+    pipeline = pipeline.tuned(
+        [piece for piece in pieces if len(piece) == len(pieces[0])], fused=False
+    )
     payloads, masks = pipeline.encode(pieces, fused=False)
     room = allocate(max(map(len, pieces)))
 

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from chunkwright.advice import explanation
 from chunkwright.advice.pytables import indexed_arrays, warn_of_kept_chunks
@@ -11,7 +11,9 @@ from chunkwright.advice.snippets import Origin, snippets
 from chunkwright.advice.survey import Source, naming_links, open_surveyed, recompressed
 from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
-from chunkwright.model.messages import warn
+from chunkwright.model.compression import Aim, Auto, parse_wanted
+from chunkwright.model.messages import listing, warn
+from chunkwright.model.types import Shape
 from chunkwright.planning.costs import Calibration
 from chunkwright.planning.grammar import Key
 from chunkwright.planning.planner import ArrayPlan, Measurement, choose_chunks
@@ -20,6 +22,9 @@ from chunkwright.planning.shards import parse_shards
 from chunkwright.planning.variable import Variable
 from chunkwright.storage.locations import is_remote
 from chunkwright.views.options import SourceOptions
+
+if TYPE_CHECKING:
+    from chunkwright.advice.codec_table import CodecTable
 
 _MOST_CODECS = 3
 
@@ -36,6 +41,9 @@ class Plan:
 
     `method` is what chose the shape: "workload", "divisors", "iterative", "whole" (the data is
     smaller than the size asked for) or "default" (nothing was asked for).
+
+    `codecs` has a table for each of the largest arrays, if they were asked for. `compression` has
+    each array's codec, if that was left to "auto".
     """
 
     chunks: dict[Key, int]
@@ -45,6 +53,8 @@ class Plan:
     _variables: tuple[Variable, ...]
     _origin: Origin | None = None
     _measurement: Measurement | None = None
+    codecs: dict[str, "CodecTable"] = field(default_factory=dict)
+    compression: dict[str, str] = field(default_factory=dict)
 
     @property
     def shards(self) -> dict[Key, int] | None:
@@ -70,6 +80,8 @@ class Plan:
             "size_range": None if self.method == "default" else list(request.sizes),
             "arrays": {name: each.to_dict() for name, each in self.arrays.items()},
             "measured": self._measurement.to_dict() if self._measurement else None,
+            "codecs": {name: table.to_dict() for name, table in self.codecs.items()},
+            "compression": self.compression,
             "notes": self._notes(),
             "paste": self._snippets(),
         }
@@ -84,13 +96,19 @@ class Plan:
         return explanation.as_html(self._sections())
 
     def _sections(self) -> list[explanation.Section]:
-        return explanation.sections(
+        parts = explanation.sections(
             list(self.arrays.values()), self._measurement, self._notes(), self._snippets()
         )
+        notes = [part.title for part in parts].index("Notes")
+        parts[notes:notes] = [table.section() for table in self.codecs.values()]
+        return parts
 
     def _notes(self) -> list[str]:
         arrays, kept = list(self.arrays.values()), len(self._variables) - len(self.arrays)
-        return explanation.notes(arrays, self.method, self._request, kept, self._measurement)
+        notes = explanation.notes(arrays, self.method, self._request, kept, self._measurement)
+        if chosen := [f"{codec} for {name}" for name, codec in self.compression.items()]:
+            notes.append(f"Chosen from the values: {listing(chosen)}.")
+        return notes
 
     def _snippets(self) -> dict[str, str]:
         return snippets(list(self.arrays.values()), self._request.format, self._origin)
@@ -117,6 +135,7 @@ def plan(
     shards: Any = None,
     calibrate: bool = False,
     measure: bool = False,
+    codecs: bool = False,
     plot: str | os.PathLike[str] | None = None,
     **source_options: Any,
 ) -> Plan:
@@ -148,7 +167,8 @@ def plan(
         shards: For Zarr 3: a shape, a size, "auto" or "none". Small chunks get them by default.
         calibrate: Take the costs from that reader, this machine, the data and its server.
         measure: Time that reader on a sample of the data in the best few shapes.
-        plot: Draw the trade-off between the reads into this file.
+        codecs: Try codecs on a sample, and give the size, the speeds and the readers of each.
+        plot: Draw the trade-off between the reads, and any codecs, into this file.
 
     Raises:
         NoMatchingChunks: No shape has that size and ratio.
@@ -184,8 +204,12 @@ def plan(
         opened = replace(opened, variables=variables)
         with naming_links(tree, follow_links=follow_links):
             found = _chosen(opened, request)
-        if calibrate or measure or plot is not None:
-            found = _with_evidence(found, opened, calibrate=calibrate, measure=measure, plot=plot)
+        if calibrate or measure or codecs or plot is not None:
+            found = _with_evidence(
+                found, opened, calibrate=calibrate, measure=measure, codecs=codecs, plot=plot
+            )
+        if isinstance(wanted := parse_wanted(compression), Auto):
+            found = _with_compression(found, opened, wanted.aim)
         # No other tool could be given a view to read.
         origin = Origin(tree.location, tree.format) if tree and not opened.is_view else None
         return replace(found, _origin=origin)
@@ -213,14 +237,16 @@ def _with_evidence(
     *,
     calibrate: bool,
     measure: bool,
+    codecs: bool,
     plot: str | os.PathLike[str] | None,
 ) -> Plan:
-    """Calibrate, measure or plot, each with the largest array that can give that evidence."""
+    """Calibrate, measure, try codecs or plot, with the largest arrays that can give evidence."""
     from chunkwright.advice.plot import check_picture, draw
     from chunkwright.advice.timing import calibration, measurement, timeable
 
     request = plan._request
-    if not any(array._workload for array in plan.arrays.values()):
+    is_read = any(array._workload for array in plan.arrays.values())
+    if not is_read and (calibrate or measure or not codecs):
         raise OptionError(
             "there are no reads to calibrate, measure or plot. Name how an array will be read, "
             "such as --read time or reads=[{'time': -1}]."
@@ -242,6 +268,30 @@ def _with_evidence(
     if measure:
         array = next(timeable(plan.arrays.values(), source.tree))
         plan = replace(plan, _measurement=measurement(source, array, request))
+    if codecs:
+        from chunkwright.advice.codec_table import codec_tables
+
+        plan = replace(plan, codecs=codec_tables(source, _new_chunks(plan), request.format))
     if plot is not None:
-        draw(next(each for each in plan.arrays.values() if each._workload), request.sizes, plot)
+        if not (is_read or plan.codecs):
+            raise OptionError("there is nothing to plot: no codec was tried, and no read is named.")
+        read = next((each for each in plan.arrays.values() if each._workload), None)
+        draw(read, request.sizes, plot, next(iter(plan.codecs.values()), None))
     return plan
+
+
+def _with_compression(plan: Plan, source: Source, aim: Aim) -> Plan:
+    from chunkwright.advice.codec_table import chosen_codecs
+
+    chosen = chosen_codecs(source, _new_chunks(plan), plan._request.format, aim)
+    names = {each.path: each.name for each in source.variables}
+    return replace(plan, compression={names[path]: str(codec) for path, codec in chosen.items()})
+
+
+def _new_chunks(plan: Plan) -> dict[str, Shape]:
+    """By path. If no shape was asked for, arrays keep the chunks that they have, as in a copy."""
+    return {
+        each._variable.path: each.chunks
+        for each in plan.arrays.values()
+        if plan.method != "default" or each._variable.spec.chunks is None
+    }

@@ -90,8 +90,10 @@ def _draw_codecs(figure: Any, table: CodecTable) -> None:
         each.compression + (f" ({', '.join(each.chosen_by)})" if each.chosen_by else "")
         for each in trials
     ]
-    kinds = [_CHOSEN_BAR if each.chosen_by else _STOCK if each.stock else _PLUGIN for each in trials]
-    panels = {
+    kinds = [
+        _CHOSEN_BAR if each.chosen_by else _STOCK if each.stock else _PLUGIN for each in trials
+    ]
+    panels: dict[str, tuple[Sequence[float], str]] = {
         "size": ([each.stored_nbytes for each in trials], ""),
         "write speed, one core": ([each.write_rate for each in trials], "/s"),
         "read speed, one core": ([each.read_rate for each in trials], "/s"),

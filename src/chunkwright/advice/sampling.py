@@ -26,6 +26,9 @@ from chunkwright.model.units import KiB, MiB
 _PIECE_NBYTES = 256 * KiB
 """Compressors look no further back than about this, so it can stand for a larger chunk."""
 
+_TILE_NBYTES = 48 * KiB
+"""A piece is put together from several places, as land and sea may lie far apart."""
+
 _BLOCK_NBYTES = 2 * MiB
 _BLOCK_CHUNKS = 512
 _FEWEST_BLOCKS = 4
@@ -88,8 +91,8 @@ def sample_chunks(backing: Backing, chunks: Shape, nbytes: int, read_nbytes: int
     piece = chunks if as_stored else slab(tuple(map(min, chunks, layout.shape)), cells)
     most_units = min(read_nbytes // _FEWEST_BLOCKS, _BLOCK_NBYTES) // unit_nbytes
     most_units = min(most_units, _BLOCK_CHUNKS)
-    tile = _affordable(piece, layout.chunks, max(most_units, 1))
-    spans = Grid(tile, layout.chunks)
+    spans = Grid(_affordable(piece, layout.chunks, max(most_units, 1)), layout.chunks)
+    tile = piece if as_stored else slab(spans.shape, max(_TILE_NBYTES // layout.dtype.itemsize, 1))
     blocks = Grid(layout.shape, tuple(map(math.prod, zip(spans.counts, spans.chunks, strict=True))))
     count = min(
         read_nbytes // (spans.count * unit_nbytes),
@@ -108,7 +111,8 @@ def sample_chunks(backing: Backing, chunks: Shape, nbytes: int, read_nbytes: int
             box = blocks.box(coords[at].tolist())
             # At an edge, a whole chunk has its padding.
             values, stored_nbytes = _read(access, Box.at(box.start, chunks) if as_stored else box)
-            pieces, share = _cut(values, layout, tile, tiles, math.prod(piece) // math.prod(tile))
+            joined = math.prod(piece) // math.prod(tile)
+            pieces, share = _cut(values, layout, tile, tiles, joined, turn=at)
             shares = [stored_nbytes * each.size / (values.size * share) for each in pieces]
             found[at] = _Taken(pieces, share, shares)
 
@@ -148,21 +152,24 @@ def _affordable(piece: Shape, source_chunks: Shape, most: int) -> Shape:
     return tuple(tile)
 
 
-def _spread(length: int, count: int) -> list[int]:
-    """One index from each of `count` equal stretches, at offsets that fall in with no period."""
+def _spread(length: int, count: int, turn: int = 0) -> list[int]:
+    """One index from each of `count` equal stretches, at offsets that fall in with no period.
+
+    Another `turn` gives other offsets.
+    """
     count = min(count, length)
     edges = [length * number // count for number in range(count + 1)]
     return [
-        edges[at] + int((0.5 + at * _GOLDEN) % 1 * (edges[at + 1] - edges[at]))
+        edges[at] + int((0.5 + (at + turn) * _GOLDEN) % 1 * (edges[at + 1] - edges[at]))
         for at in range(count)
     ]
 
 
-def _spread_coords(counts: Shape, count: int) -> Coords:
+def _spread_coords(counts: Shape, count: int, turn: int = 0) -> Coords:
     steps = [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
     rows = [
         [index // step % length for step, length in zip(steps, counts, strict=True)]
-        for index in _spread(math.prod(counts), count)
+        for index in _spread(math.prod(counts), count, turn)
     ]
     return np.array(rows, np.int64)
 
@@ -182,7 +189,7 @@ def _read(access: Access, box: Box) -> tuple[Values, int]:
 
 
 def _cut(
-    values: Values, layout: Layout, tile: Shape, count: int, joined: int
+    values: Values, layout: Layout, tile: Shape, count: int, joined: int, *, turn: int
 ) -> tuple[list[Values], float]:
     """Cut `count` tiles from a block, and lay each `joined` of them end to end as one piece.
 
@@ -191,7 +198,7 @@ def _cut(
     """
     counts = tuple(max(length // step, 1) for length, step in zip(values.shape, tile, strict=True))
     grid = Grid(values.shape, tile)
-    tiles = [grid.box(coord).of(values) for coord in _spread_coords(counts, count).tolist()]
+    tiles = [grid.box(coord).of(values) for coord in _spread_coords(counts, count, turn).tolist()]
     cells = f"V{values.itemsize}"  # As bytes, or NumPy would change their order and padding.
     kept = [each.view(cells).ravel() for each in tiles if not only_fill(each, layout.fill)]
     runs = (kept[at : at + joined] for at in range(0, len(kept), joined))

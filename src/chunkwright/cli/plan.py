@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source_options.configure(parser)
     target = parser.add_argument_group("if the data is to be stored in another way")
     target.add_argument("--format", help="hdf5, netcdf4, zarr2 or zarr3")
-    target.add_argument("--compression", default="keep", help="such as gzip:4, zstd or none")
+    target.add_argument("--compression", default="keep", help="such as gzip:4, zstd, none or auto")
     target.add_argument("--shards", help="for Zarr 3: a shape, a size, auto or none")
     proof = parser.add_argument_group("evidence")
     proof.add_argument(
@@ -27,6 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--measure",
         action="store_true",
         help="time the reader on a sample of the data, written to TMPDIR in the best few shapes",
+    )
+    proof.add_argument(
+        "--codecs",
+        action="store_true",
+        help="try codecs on a sample: the size, the speeds and the readers of each",
     )
     proof.add_argument(
         "--plot", metavar="PICTURE", help="draw the trade-off into a .png, .svg or .pdf file"
@@ -45,6 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         shards=arguments.shards,
         calibrate=arguments.calibrate,
         measure=arguments.measure,
+        codecs=arguments.codecs,
         plot=arguments.plot,
     )
     show(found, as_json=arguments.json)
