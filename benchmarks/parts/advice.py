@@ -79,16 +79,17 @@ def planned_shape(workload):
     make, reads, weights = WORKLOADS[workload]
     data = make()
     with Layouts(data, reads, weights, OURS) as layouts:
-        present = h5py_guess(data)
-        plan = partial(cw.plan, layouts.write(present), reads=reads, weights=weights)
+        present = Cut(h5py_guess(data))
+        source = layouts.write(present)
+        plan = partial(cw.plan, source, reads=reads, weights=weights, reader="chunkwright")
         preset, calibrated = plan(), plan(calibrate=True)
-        planned, proposed = (each.arrays["data"].chunks for each in (preset, calibrated))
+        planned, proposed = Cut.of(preset), Cut.of(calibrated)
         others = {
             "h5py": present,
-            "netCDF": netcdf_default(data),
-            "dynamic-chunks": dynamic(data, reads),
+            "netCDF": Cut(netcdf_default(data)),
+            "dynamic-chunks": Cut(dynamic(data, reads)),
         }
-        finalists = layouts.leaders(sweep(data, planned, preset))
+        finalists = layouts.leaders(sweep(data, planned.chunks, preset))
         times = layouts.race({planned, proposed, *others.values(), *finalists})
     ours, best = times[planned]["mean"], min(times[each]["mean"] for each in finalists)
     errors = [
@@ -103,24 +104,46 @@ def planned_shape(workload):
     }
 
 
-@survey(["Series", "Maps", "Series and maps"], slow=True)
+@survey(WORKLOADS)
 def stock_readers(workload):
-    """{}, read by a stock library."""
+    """{}, read by a stock library.
+
+    It has half the data of `planned_shape`. In Zarr, the sweep's leaders race in shards as well.
+    """
     make, reads, weights = WORKLOADS[workload]
-    data, columns = make(), {}
+    dims, values = make()
+    data, columns = Data(dims, values[: -(-len(values) // 2)]), {}
     for reader in ("h5py", "zarr-python"):
         with Layouts(data, reads, weights, reader) as layouts:
-            plan = cw.plan(layouts.write(h5py_guess(data)), reads=reads, weights=weights)
-            planned = plan.arrays["data"].chunks
-            finalists = layouts.leaders(sweep(data, planned, plan))
-            times = layouts.race({planned, *finalists})
-        excess = times[planned]["mean"] / min(times[each]["mean"] for each in finalists)
-        columns[f"Planned over the sweep's best, in {reader}"] = f"{excess:.2f}"
+            source = layouts.write(Cut(h5py_guess(data)))
+            plan = partial(cw.plan, source, reads=reads, weights=weights)
+            stock = plan()
+            planned, for_us = (Cut.of(each) for each in (stock, plan(reader="chunkwright")))
+            finalists = layouts.leaders(sweep(data, planned.chunks, stock))
+            if reader == "zarr-python":
+                finalists += [Cut(each.chunks, "auto") for each in (planned, finalists[0])]
+            times = layouts.race({planned, for_us, *finalists}, runs=RUNS + 2)
+            loading = layouts.load_seconds(for_us) / layouts.load_seconds(planned)
+        ours, best = times[planned]["mean"], min(times[each]["mean"] for each in finalists)
+        columns |= {
+            f"{reader}: planned over the sweep's best": f"{ours / best:.2f}",
+            f"{reader}: gain over --reader chunkwright": ratio(times[for_us]["mean"] / ours),
+            f"{reader}: gain in a whole load": ratio(loading),
+        }
     return columns
 
 
+class Cut(NamedTuple):
+    chunks: tuple[int, ...]
+    shards: tuple[int, ...] | str | None = None
+
+    @classmethod
+    def of(cls, plan):
+        return cls(plan.arrays["data"].chunks, plan.arrays["data"].shards)
+
+
 class Layouts(contextlib.ExitStack):
-    """The same values in many chunk shapes, a file for each, and the library that reads them.
+    """The same values cut in many ways, a file for each, and the library that reads them.
 
     For zarr-python they are Zarr with zstd, and otherwise HDF5 with shuffle and gzip 4.
     """
@@ -134,21 +157,21 @@ class Layouts(contextlib.ExitStack):
             [n if read.get(dim) == -1 else read.get(dim, 1) for dim, n in sizes.items()]
             for read in reads
         ]
-        self.folder = scratch("layouts")
+        self.folder, self.paths = scratch("layouts"), {}
         self.folder.mkdir()
         self.callback(remove, self.folder)
 
-    def write(self, chunks):
+    def write(self, cut):
         suffix, codec = ("zarr", "zstd") if self.reader == "zarr-python" else ("h5", "gzip")
-        path = self.folder / f"{'x'.join(map(str, chunks))}.{suffix}"
+        path = self.paths.setdefault(cut, self.folder / f"{len(self.paths)}.{suffix}")
         if not path.exists():
             with cw.open(path, "x", durable=False) as file:
-                values, dims = self.data.values, self.data.dims
-                file.create_array("data", data=values, chunks=chunks, compression=codec, dims=dims)
+                dims, values = self.data
+                file.create_array("data", values, compression=codec, dims=dims, **cut._asdict())
         return path
 
-    def open(self, chunks):
-        path = self.write(chunks)
+    def open(self, cut):
+        path = self.write(cut)
         if self.reader == "zarr-python":
             return zarr.open_array(path, path="data", mode="r")
         file = (
@@ -158,26 +181,33 @@ class Layouts(contextlib.ExitStack):
 
     def leaders(self, shapes):
         """The fastest few. The best of many timings is partly luck, so time them afresh."""
-        times = {each: self.race([each], runs=3, seconds=0.01)[each]["mean"] for each in shapes}
-        return sorted(times, key=times.get)[:FINALISTS]
+        first = {cut: self.mean(self.round(self.open(cut), 0.005)) for cut in map(Cut, shapes)}
+        hopeful = sorted(first, key=first.get)[: 3 * FINALISTS]
+        hopeful = [cut for cut in hopeful if first[cut] < 2 * first[hopeful[0]]]
+        times = self.race(hopeful, runs=3, seconds=0.005)
+        return sorted(times, key=lambda cut: times[cut]["mean"])[:FINALISTS]
 
-    def race(self, shapes, runs=2 * RUNS + 1, seconds=0.012):
-        """By shape: the seconds of each read by its number, and their weighted "mean"."""
-        arrays = {chunks: self.open(chunks) for chunks in shapes}
+    def race(self, cuts, runs=2 * RUNS + 1, seconds=0.012):
+        """By cut: the seconds of each read by its number, and their weighted "mean"."""
+        arrays = {cut: self.open(cut) for cut in cuts}
         for array, extents in itertools.product(arrays.values(), self.extents):
             key = self.place(extents)
             assert np.array_equal(array[key], self.data.values[key])
-        rounds = [
-            [
-                [self.time(array, each, seconds) for each in self.extents]
-                for array in arrays.values()
-            ]
-            for _ in range(runs)
-        ]
+        rounds = [[self.round(array, seconds) for array in arrays.values()] for _ in range(runs)]
         return {
-            chunks: {**dict(enumerate(each)), "mean": np.average(each, weights=self.weights)}
-            for chunks, each in zip(arrays, np.median(rounds, axis=0), strict=True)
+            cut: {**dict(enumerate(each)), "mean": self.mean(each)}
+            for cut, each in zip(arrays, np.median(rounds, axis=0), strict=True)
         }
+
+    def round(self, array, seconds):
+        return [self.time(array, each, seconds) for each in self.extents]
+
+    def mean(self, times):
+        return np.average(times, weights=self.weights)
+
+    def load_seconds(self, cut):
+        array = self.open(cut)
+        return min(self.time(array, self.data.values.shape, 1e-9) for _ in range(2))
 
     def time(self, array, extents, seconds):
         total, count = 0, 0
