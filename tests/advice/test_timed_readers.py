@@ -2,7 +2,9 @@
 
 import collections
 import json
+import math
 import sys
+from types import SimpleNamespace
 
 import h5py
 import netCDF4
@@ -15,6 +17,7 @@ import chunkwright as cw
 from chunkwright.advice import server, timing
 from chunkwright.advice.inspection import inspect
 from chunkwright.cli.main import main
+from chunkwright.planning.storage import storage_named
 
 VALUES = np.random.default_rng(0).normal(273, 5, (12, 40, 60)).round(1).astype("f4")
 LATENCY = 0.002
@@ -108,6 +111,16 @@ def test_at_a_url_the_times_hold_the_servers_waits(folder, name, options):
     rounds = 12 if name == "a.nc" else 1
     assert present["role"] == "present"
     assert min(present["measured_seconds"][0], present["predicted_seconds"][0]) >= rounds * LATENCY
+
+
+def test_a_servers_costs_are_recovered_from_its_answers(monkeypatch):
+    def answer(self, count, nbytes):
+        return math.ceil(count / 4) * 0.05 + max(count * nbytes / 60e6, nbytes / 20e6)
+
+    monkeypatch.setattr(server.Server, "_round", answer)
+    found = server.Server(SimpleNamespace(nbytes=2**30)).storage(storage_named("object"), 16)
+    costs = found.latency_seconds, found.requests, found.fetch_rate, found.request_rate
+    assert costs == pytest.approx((0.05, 4, 60e6, 20e6), rel=0.01)
 
 
 def test_a_plan_for_a_local_copy_leaves_the_server_out(folder):

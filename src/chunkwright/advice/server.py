@@ -34,14 +34,12 @@ class Server:
         latency = statistics.median(self._round(1, 1) for _ in range(_PINGS))
         wait = self._least(at_once, 1) if at_once > 1 else latency
         requests = min(max(round(at_once * latency / wait), 1), at_once)
-        nbytes = self._most_nbytes(at_once)
-        transfer = self._least(at_once, nbytes) - wait
-        # A transfer that is lost in the wait shows only that the rate is at least so much.
-        rate = at_once * nbytes / max(transfer, wait / 4)
+        rate = self._rate(at_once, wait, preset.fetch_rate)
         return preset._replace(
             latency_seconds=latency,
             requests=requests if at_once > 1 else preset.requests,
-            fetch_rate=rate if transfer > wait / 4 else max(rate, preset.fetch_rate),
+            fetch_rate=rate,
+            request_rate=self._rate(1, latency, rate) if at_once > 1 else rate,
         )
 
     def fetch_seconds(self, count: float, nbytes: float, at_once: int, rate: float) -> float:
@@ -53,6 +51,15 @@ class Server:
         sent = min(math.ceil(nbytes), self._most_nbytes(together))
         rounds = max(count / together, 1)
         return rounds * self._least(together, sent) + count * max(nbytes - sent, 0) / rate
+
+    def _rate(self, count: int, wait: float, otherwise: float) -> float:
+        """Bytes a second in `count` requests together, which take `wait` if they fetch nothing."""
+        nbytes = self._most_nbytes(count)
+        transfer = self._least(count, nbytes) - wait
+        if transfer > wait / 4:
+            return count * nbytes / transfer
+        # A transfer that is lost in the wait shows only that the rate is at least so much.
+        return max(count * nbytes / (wait / 4), otherwise)
 
     def _most_nbytes(self, count: int) -> int:
         return min(_ROUND_NBYTES // count, self._source.nbytes)

@@ -100,6 +100,8 @@ class CostModel:
         work = count * (self.codec.chunk_seconds + nbytes / rate) + other
         work = np.minimum(work, work / np.minimum(count, self.speedup) + self.wake_seconds)
         transfer = count * nbytes * (self.codec.stored_share / self.storage.fetch_rate)
+        if request_rate := self.storage.request_rate:
+            transfer = np.maximum(transfer, nbytes * self.codec.stored_share / request_rate)
         return self._waits(count) + transfer + work
 
     def _waits(self, count: Amount) -> Amount:

@@ -28,6 +28,8 @@ class Storage(NamedTuple):
     """Below it, scans and writes drown in latency; above it, small reads wait too long."""
     file_nbytes: int
     """The smallest chunk that deserves a file or an object of its own."""
+    request_rate: float | None = None
+    """Stored bytes a second in a single request, where that was measured."""
 
 
 _STORAGES = {
