@@ -1,6 +1,7 @@
 """Rechunking beside more peers, in little memory and at extremes; joining; starting up."""
 
 import statistics
+import time
 from functools import partial
 
 import h5py
@@ -20,6 +21,7 @@ from benchmarks.harness import (
     cached,
     chunkwright,
     equals,
+    remove,
     row,
     scratch,
     script,
@@ -89,11 +91,39 @@ def convert_bounded():
 @survey(FIELDS)
 def convert_size(name):
     """Convert to Zarr with no options."""
-    source, target, values = netcdf_maps(name), scratch(f"{name}.zarr"), field(name)
-    cw.rechunk(source, target)
-    equals(values)(contenders.read_zarr_python(target))
+    return _codec_columns(name)
+
+
+@survey(["auto:small", "auto:fast"], slow=True)
+def convert_aims(compression):
+    """Convert ocean to Zarr with {}."""
+    return _codec_columns("ocean", compression=compression)
+
+
+def _codec_columns(name, **options):
+    """Sampling takes what a dry run takes longer than one that is told the codec."""
+    source, target = netcdf_maps(name), scratch(f"{name}.zarr")
+
+    def convert(**options):
+        remove(target)
+        began = time.perf_counter()
+        report = cw.rechunk(source, target, **options)
+        return time.perf_counter() - began, report
+
+    codec = next(each.compression for each in convert(**options)[1].arrays if each.name == "/a")
+    equals(field(name))(contenders.read_zarr_python(target))
     growth = stored_nbytes(target) / stored_nbytes(source) - 1
-    return {"Size against the gzip source": f"{growth:+.1%}"}
+    dry = {"dry_run": True}
+    cases = options, {"compression": "zstd:3"}, options | dry, {"compression": codec} | dry
+    runs = [[convert(**case)[0] for case in cases] for _ in range(RUNS)]
+    whole, plain, choosing, told = map(statistics.median, zip(*runs, strict=True))
+    return {
+        "Codec": codec,
+        "Size against the gzip source": f"{growth:+.1%}",
+        "Time": duration(whole),
+        "With zstd 3": duration(plain),
+        "Sampling's share": f"{(choosing - told) / whole:.1%}",
+    }
 
 
 @row(slow=True)
