@@ -3,6 +3,7 @@
 import re
 import shlex
 
+import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
@@ -149,3 +150,28 @@ def test_a_folder_of_variables_merges(tmp_path):
     with cw.combine(tmp_path) as merged:
         found = xr.load_dataset(merged, engine="chunkwright", decode_times=False)
     xr.testing.assert_equal(found, xr.merge(parts, compat="equals"))
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs"),
+    [
+        ("scale_factor", "0.5", "0.25"),
+        ("add_offset", [1.0, 2.0, 3.0], [1.0, 2.0, 4.0]),
+        ("missing_value", "-999", "-9"),
+    ],
+)
+def test_a_coding_that_cannot_be_applied_must_be_equal(tmp_path, name, ours, theirs):
+    paths = [tmp_path / f"{day}.nc" for day in range(3)]
+    for day, value in enumerate([ours, ours, theirs]):
+        field([day]).to_netcdf(paths[day])
+        with netCDF4.Dataset(paths[day], "a") as file:
+            file["tas"].setncattr(name, value)
+    with cw.combine(paths[:2], concat="time") as joined:
+        assert np.array_equal(joined["tas"].attrs[name], ours)
+    with pytest.raises(DataError, match=f"has {name}"):
+        cw.combine(paths, concat="time")
+
+
+def test_a_file_that_is_named_twice_is_told_as_such(combined):
+    with pytest.raises(DataError, match="twice"):
+        combined(field([0]), field([0]), names=["a.nc", "a.nc"], concat="time")

@@ -15,7 +15,8 @@ from chunkwright.model.json_values import NotJson, to_json
 from chunkwright.model.types import Values
 
 MISSING_ATTRS = (FILL_VALUE, MISSING_VALUE)
-PACKING_ATTRS = ("scale_factor", "add_offset", "_Unsigned")
+_SCALING_ATTRS = ("scale_factor", "add_offset")
+PACKING_ATTRS = (*_SCALING_ATTRS, "_Unsigned")
 _OWN_CALENDAR_ATTRS = ("month_lengths", "leap_year", "leap_month")
 TIME_ATTRS = ("units", "calendar", *_OWN_CALENDAR_ATTRS)
 _SIGNS = {"true": "u", "false": "i"}
@@ -101,6 +102,8 @@ def read_coding(dtype: np.dtype[Any], attrs: Mapping[str, Any], fill: Any) -> Co
         meaning |= {"units": usual_spelling(attrs.get("units")), "calendar": calendar}
     if not numeric:
         meaning |= {name: attrs.get(name) for name in MISSING_ATTRS}
+    else:
+        meaning |= _unread(attrs)
     default = _unwritten(attrs, stored, fill) if numeric and held == stored else None
     return Coding(
         stored=stored,
@@ -136,6 +139,19 @@ def _number(value: Any, *, neutral: int) -> Any:
     if values.size != 1 or values.dtype.kind not in "iuf" or values[0] == neutral:
         return None
     return values[0] if values.dtype.kind == "f" else np.float64(values[0])
+
+
+def _unread(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """Packing and missing values that we cannot apply, but that another reader may.
+
+    Some writers give them as text, or give a scale for each band.
+    """
+    found = {}
+    for name in (name for name in (*_SCALING_ATTRS, *MISSING_ATTRS) if name in attrs):
+        values = np.ravel(attrs[name])
+        if values.dtype.kind in "SUT" or (name in _SCALING_ATTRS and values.size > 1):
+            found[name] = attrs[name]
+    return found
 
 
 def _missing(

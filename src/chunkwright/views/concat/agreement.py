@@ -191,10 +191,13 @@ class Agreement:
             ways.append("take the first file's with varying (--varying first)")
             if dim is not None and path not in self._survey.axes and self._in_one_track(difference):
                 ways.append(f"give it the dimension {dim!r} (--varying repeat)")
-        elif self._options.concat is None:
+            ways.append("leave it out with drop (--drop)")
+        else:
             name = split(self._survey.bounds.get(path, path))[1]
-            ways.append(f"join the files along it with concat (--concat {name})")
-        ways.append("leave it out with drop (--drop)")
+            if self._options.concat is None:
+                ways.append(f"join the files along it with concat (--concat {name})")
+            ways.append(f"take a range in which they agree with sel (--sel {name}=A..B)")
+            ways.append("leave it out with drop (--drop) if the cells match all the same")
         way = ", ".join(ways[:-1]) + ", or " * (len(ways) > 1) + ways[-1]
         if self._is_reversed(difference):
             amount, name = "in their order, which is reversed", split(path)[1]

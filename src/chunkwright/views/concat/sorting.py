@@ -123,6 +123,11 @@ def check_apart(ranges: Iterable[CoordinateRange | None], path: str) -> None:
     """Refuse sorted files whose coordinates overlap."""
     for a, b in itertools.pairwise(filter(None, ranges)):
         if a.low <= b.high and b.low <= a.high:
+            if a.location == b.location:
+                raise DataError(
+                    f"cannot join: {path!r} overlaps, as {a.location!r} is among the sources "
+                    "twice. Name it once."
+                )
             shared = a._replace(low=max(a.low, b.low), high=min(a.high, b.high))
             where = f"from {shared.text}"
             if shared.low == shared.high:
