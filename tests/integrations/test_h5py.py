@@ -306,6 +306,23 @@ def test_scales_virtual_datasets_and_external_links(path):
         assert (stock["a"].dims[0].label, stock["a"].dims[0].keys()) == ("x", ["metres"])
 
 
+def test_a_link_to_a_file_that_is_being_written_shows_its_changes(path):
+    with ours.File(path.parent / "data.h5", "w") as data, ours.File(path, "w") as file:
+        data["g/a"] = [1, 2]
+        file["links/far"] = ours.ExternalLink("data.h5", "/g")
+        file["circle"] = ours.ExternalLink(path.name, "/circle")
+        assert file["links/far/a"][0] == 1
+        data.flush()
+        data["g/a"][0] = 5
+        file["links/far/a"][1] = 6
+        file.copy("links/far/a", "a")
+        assert file.get("circle") is file.get("links/far/absent") is None
+        with pytest.raises(UnsupportedError, match="expand_external"):
+            file.copy("links", "copy", expand_external=True)
+        assert "copy" not in file
+    assert stored(path).tolist() == stored(path.parent / "data.h5", "g/a").tolist() == [5, 6]
+
+
 def test_what_is_not_supported_says_so(path):
     with ours.File(path, "w") as file, open(path, "rb") as stream, h5py.File.in_memory() as stock:
         for call in (
@@ -331,7 +348,10 @@ def test_loops_and_h5pys_own_calls_do_not_stop_the_threads(path):
             file.visititems(lambda _, each: seen.append(each[:]))
             seen.append(stock.create_dataset("a", data=a)[:])
             seen.append(file.create_dataset("b", data=[a])[0])
+            with cw.open(path.parent / "b.h5", "w", threads=2) as native:
+                b = native.create_array("b", values, chunks=a.chunks, compression="gzip:1")
+                seen.append(stock.create_dataset("b", data=b)[:])
 
         (thread := threading.Thread(target=read, daemon=True)).start()
         thread.join(60)
-        assert len(seen) == 4 and all(np.array_equal(each, values) for each in seen)
+        assert len(seen) == 5 and all(np.array_equal(each, values) for each in seen)

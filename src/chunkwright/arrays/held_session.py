@@ -36,6 +36,8 @@ class HeldSession(Session):
         self.lent = False
         """Whether a script has one of h5py's own objects, through which it may act at any time."""
         super().__init__(options)
+        self.folder = os.path.dirname(self._as_reader.location)
+        """From here count the names of files in external links."""
 
     def _open(self, options: OpenOptions) -> Tree:
         if options.location == IN_MEMORY:
@@ -110,12 +112,15 @@ class Opening:
         self._release()
 
 
+def writer_of(location: str) -> HeldSession | None:
+    """The session in which this process is writing a file, if there is one."""
+    session = None if is_remote(location) else _writers.get(os.path.realpath(location))
+    return None if session is None or session.closed or not session.writable else session
+
+
 def _shared(options: OpenOptions) -> HeldSession | None:
     location = options.location
-    session = None if is_remote(location) else _writers.get(os.path.realpath(location))
-    if session is None or session.closed or not session.writable:
-        return None
-    if options.mode in ("w", "x"):
+    if (session := writer_of(location)) is not None and options.mode in ("w", "x"):
         raise errors.ExistsError(f"cannot create {location!r}: it is open already. Close it first.")
     return session
 

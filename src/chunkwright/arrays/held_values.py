@@ -13,7 +13,7 @@ import numpy as np
 from chunkwright.arrays.held_indexes import Index, common_index
 from chunkwright.arrays.held_session import Handle
 from chunkwright.engine.access import Access
-from chunkwright.formats.h5py_objects import converted, converts, holds_library_lock
+from chunkwright.formats.h5py_objects import converted, converts
 from chunkwright.model.selection import simple_box
 from chunkwright.model.types import Values
 
@@ -95,8 +95,7 @@ def _access(handle: Handle) -> Access | None:
         array.fast = None
     if (fast := array.fast) is None:
         fast = handle.read(lambda _: session.held_tree.is_fast(array))
-    # h5py may be reading this dataset as `data`. Our threads would then wait for it for ever.
-    return session.access(array) if fast and not holds_library_lock() else None
+    return session.access(array) if fast else None
 
 
 def _read(handle: Handle, key: Any, dtype: Any) -> Any:

@@ -100,6 +100,8 @@ class Workers:
         rest = iter(items)
         first = list(itertools.islice(rest, 2))
         parallel = len(first) > 1 and self.threads > 1 and not getattr(_local, "busy", False)
+        # Other threads would wait for ever for a lock that this one holds.
+        parallel = parallel and not any(is_held() for is_held in process.library_locks)
         return itertools.chain(first, rest), parallel
 
     def _submit(self, task: Callable[..., R], *arguments: Any) -> Future[R]:

@@ -6,7 +6,7 @@ import h5py
 
 from chunkwright.formats.hdf5.held import HeldArray, HeldTree, open_held, open_in_memory
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
-from chunkwright.formats.hdf5.libhdf5.high_level import converted, converts, holds_library_lock
+from chunkwright.formats.hdf5.libhdf5.high_level import converted, converts
 
 __all__ = [
     "PUBLIC_NAMES",
@@ -15,7 +15,6 @@ __all__ = [
     "ObjectID",
     "converted",
     "converts",
-    "holds_library_lock",
     "kind_of",
     "open_held",
     "open_in_memory",

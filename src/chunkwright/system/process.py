@@ -26,6 +26,9 @@ _IMPORTED_OBJECTS = 200_000
 at_exit, cancel_at_exit = atexit.register, atexit.unregister
 """Hooks run last to first, and so before the finalizers of what was opened earlier."""
 
+library_locks: list[Callable[[], bool]] = []
+"""For each library that has one lock for the whole process, whether this thread holds it."""
+
 
 class Owner:
     """The process that made this object."""

@@ -46,7 +46,8 @@ def census(file: h5f.FileID, *, remote: bool) -> tuple[int, int]:
     with suppress(*LIBRARY_ERRORS):
         note(b"/", h5o.get_info(file, b"/"))
         if remote:
-            h5g.open(file, b"/").links.visit(lambda _: sizes.append(0))
+            root = h5g.open(file, b"/")  # Its `links` do not keep it open.
+            root.links.visit(lambda _: sizes.append(0))
         else:
             h5o.visit(file, note, info=True)
     return len(sizes), max(sizes, default=0)

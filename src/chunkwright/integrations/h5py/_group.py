@@ -1,11 +1,13 @@
 """Groups."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from chunkwright.arrays.held_session import writer_of
 from chunkwright.formats.h5py_objects import converts, stock
 from chunkwright.integrations.h5py._object import HLObject, Members, loaded, unsupported, unwrapped
 
@@ -22,7 +24,20 @@ class Group(HLObject, Members):
     _kind = "Group"
 
     def __getitem__(self, name: Any) -> Any:
-        return self._handle.read(lambda node: self._wrapped(node[name], name))
+        def find(node: Any) -> tuple[Any, bool]:
+            found = node[name]
+            return self._wrapped(found, name), self._handle.session.held_tree.is_home(found)
+
+        try:
+            found, is_home = self._handle.read(find)
+        except KeyError:
+            if (shared := self._in_open_file(name)) is None:
+                raise
+            return shared
+        if is_home or not isinstance(found, HLObject):
+            return found
+        location = found._handle.read(lambda node: node.file.filename)
+        return self._classes["File"](location)._opened(found.name) if writer_of(location) else found
 
     def get(
         self,
@@ -34,6 +49,8 @@ class Group(HLObject, Members):
     ) -> Any:
         if given := [option for option, value in link_options.items() if value is not None]:
             raise unsupported(f"{given[0]}=", "Open the file that the link leads to.")
+        if not (getclass or getlink):
+            return super().get(name, default)
         absent = object()
         found = self._handle.read(
             lambda node: self._wrapped(node.get(name, absent, getclass, getlink), name)
@@ -111,16 +128,33 @@ class Group(HLObject, Members):
     def move(self, source: Any, dest: Any) -> None:
         self._rename(lambda node: node.move(source, dest))
 
-    def copy(self, source: Any, dest: Any, *arguments: Any, **keywords: Any) -> None:
-        if not isinstance(source, HLObject | stock("HLObject")):
-            # libhdf5 would not follow an external link of a file that is being written.
-            found = self.get(source)
-            source = found if isinstance(found, HLObject) and not found._is_home else source
+    def copy(
+        self,
+        source: Any,
+        dest: Any,
+        name: Any = None,
+        shallow: bool = False,
+        expand_soft: bool = False,
+        expand_external: bool = False,
+        expand_refs: bool = False,
+        without_attrs: bool = False,
+    ) -> None:
+        options = name, shallow, expand_soft, expand_external, expand_refs, without_attrs
+        # libhdf5 cannot follow an external link of a file that is being written.
+        found = source if isinstance(source, HLObject | stock("HLObject")) else self.get(source)
+        if isinstance(found, HLObject) and (
+            found._handle.session is not self._handle.session or not found._is_home
+        ):
+            source = found
+        if expand_external and isinstance(found, Group) and found._has_links_out_of_reach():
+            raise unsupported(
+                "expand_external within a file that is being written", "Open it with mode 'r'."
+            )
         origin = (source if isinstance(source, HLObject) else self)._handle
         target = (dest if isinstance(dest, HLObject) else self)._handle
 
         def run(_: Any) -> None:
-            unwrapped(self).copy(unwrapped(source), unwrapped(dest), *arguments, **keywords)
+            unwrapped(self).copy(unwrapped(source), unwrapped(dest), *options)
 
         def hold_origin(_: Any) -> None:
             origin.session.store_held()
@@ -141,6 +175,33 @@ class Group(HLObject, Members):
 
     def visititems_links(self, func: Callable[..., Any]) -> Any:
         return self._visit("visit_links", lambda name: func(name, self.get(name, getlink=True)))
+
+    def _has_links_out_of_reach(self) -> bool:
+        if self._handle.session.held_tree.file.native or not self._is_home:
+            return False
+        external = stock("ExternalLink")
+        return bool(self.visititems_links(lambda _, link: isinstance(link, external) or None))
+
+    def _opened(self, name: str) -> Any:
+        """What h5py finds by itself. So a circle of links ends in its error."""
+        return self._handle.read(lambda node: self._wrapped(node[name], name))
+
+    def _in_open_file(self, name: Any) -> Any:
+        """Follow an external link in `name` to a file that this process is writing. Else None.
+
+        libhdf5 would open that file anew, and see only its last commit.
+        """
+        parts = os.fsdecode(name).split("/") if isinstance(name, str | bytes) else []
+        for count in range(1, len(parts) + 1):
+            start = "/".join(parts[:count])
+            link = self.get(start, getlink=True) if parts[count - 1] not in ("", ".") else None
+            if isinstance(link, stock("ExternalLink")):
+                location = os.path.join(self._handle.session.folder, link.filename)
+                if writer_of(location) is None:
+                    return None
+                rest = "/".join([link.path, *parts[count:]])
+                return self._classes["File"](location)._opened(rest)
+        return None
 
     def _visit(self, method: str, func: Callable[[Any], Any]) -> Any:
         """List first, as `func` must not run while h5py holds its lock."""

@@ -5,4 +5,9 @@ h5py has no public name for the base of its identifiers, nor for its lock, so bo
 
 from h5py._objects import ObjectID, phil
 
+from chunkwright.system import process
+
 __all__ = ["ObjectID", "phil"]
+
+# h5py holds its lock while it reads the `data` that it is given, which may be an array of ours.
+process.library_locks.append(phil._is_owned)

@@ -6,7 +6,6 @@ import h5py
 import numpy as np
 from h5py import h5p, h5t
 from h5py._hl.files import make_fapl, make_fcpl
-from h5py._objects import phil
 
 from chunkwright.model.types import Values
 
@@ -38,11 +37,6 @@ def file_properties(options: dict[str, Any]) -> tuple[h5p.PropFAID, h5p.PropFCID
     layout = {"alignment_threshold": 1, "alignment_interval": 1, "meta_block_size": None}
     fapl = make_fapl(None, rest.pop("libver", None), 0, 0, 1.0, None, None, 0, 0, **layout | rest)
     return fapl, fcpl
-
-
-def holds_library_lock() -> bool:
-    """Whether this thread is within a call of h5py, so that no other thread can make one."""
-    return bool(phil._is_owned())
 
 
 def converts(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
