@@ -3,6 +3,7 @@
 import base64
 import pickle
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,6 +72,8 @@ def test_commands_keep_the_secret(guarded, capsys):
     assert main(["verify", url.replace("maps", "absent"), *flags]) == 1
     with pytest.raises(SystemExit):
         main(["recover", "a.nc", url, "--storage-options", f"key={SECRET}"])
+    with pytest.raises(SystemExit):
+        main([url])
     assert_secret_is_absent(*capsys.readouterr())
 
 
@@ -89,6 +92,7 @@ def test_failures_keep_the_secret(guarded, web, status):
         f"s3://me:{SECRET}@bucket/a.nc",
         f"ftp://me:{SECRET}@127.0.0.1/a.nc",
         f"http://me:{SECRET}/x@127.0.0.1:1/a.nc",
+        Path(f"http://127.0.0.1:1/a.nc?signature={SECRET}"),
     ],
 )
 def test_a_url_that_is_refused_is_not_quoted(url):

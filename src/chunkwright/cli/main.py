@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 import chunkwright
 from chunkwright.cli.output import tell
@@ -86,8 +87,15 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse quotes what it refuses, and a URL's login or query may be secret."""
+        without_logins = re.sub(r"(?<=://)[^\s/]*@", "", message)
+        super().error(re.sub(r"(://[^\s?]*)\?[^\s']*", r"\1", without_logins))
+
+
 def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="chunkwright",
         description="Plan, rechunk and check chunked arrays in HDF5, netCDF and Zarr files.",
         epilog="Try `chunkwright demo`. Each command has its own --help.",

@@ -159,6 +159,13 @@ def location_of(path: object, storage_options: StorageOptions | None = None) -> 
         from urllib.parse import unquote
 
         location = unquote(found[2].removeprefix("localhost"))
+    scheme, cut, _ = location.partition(":/")
+    if cut and scheme in _SCHEMES and not os.path.isdir(f"{scheme}:"):
+        # The rest is not quoted, as it may hold a secret.
+        raise OptionError(
+            f"this URL has one slash after '{scheme}:', and needs two. pathlib and os.path drop "
+            "the second, so keep a URL as a str."
+        )
     if not location or "\0" in location:
         raise OptionError(f"{location!r} is not a path. Name a file.")
     return os.path.expanduser(location)
