@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.command import COMMAND
 from support.memory import peak_nbytes
+from support.web import WebServer
 
 import chunkwright as cw
 from chunkwright.advice.sampling import sample_chunks
@@ -231,6 +232,19 @@ def test_a_large_array_is_barely_read(large, tmp_path, monkeypatch, chunks):
     monkeypatch.setattr(ChunkCoder, "decode", counting)
     cw.rechunk(large, tmp_path / "a.zarr", chunks=chunks, dry_run=True)
     assert 4 <= sum(decoded) <= 768 // 16
+
+
+@pytest.mark.parametrize("chunks", [None, (-1, 8, 8)])
+def test_a_sample_at_a_url_takes_few_requests(large, tmp_path, chunks):
+    def cost(compression):
+        server.reset()
+        options = {"compression": compression, "chunks": chunks, "dry_run": True}
+        cw.rechunk(server.url("a.h5"), tmp_path / "a.zarr", **options)
+        return np.array([len(server.requests), server.sent_nbytes])
+
+    with WebServer(large.parent) as server:
+        requests, nbytes = cost("auto") - cost("zstd")
+    assert 0 < requests <= 8 and nbytes <= large.stat().st_size / 20
 
 
 @pytest.mark.slow

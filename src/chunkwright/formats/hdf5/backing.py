@@ -71,7 +71,7 @@ def open_index(dataset: h5d.DatasetID, file: Hdf5File) -> "IndexReader | None":
     """A parser of a chunked array's index. None if only libhdf5 has all the file's bytes."""
     if (source := _source(dataset, file)) is None:
         return None
-    return index_reader(dataset, source)
+    return index_reader(dataset, source, file)
 
 
 def storage_nbytes(dataset: h5d.DatasetID, dcpl: h5p.PropDCID, file: Hdf5File) -> int:

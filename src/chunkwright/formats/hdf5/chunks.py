@@ -41,6 +41,10 @@ if TYPE_CHECKING:
 
 OpenSource: TypeAlias = Callable[[], ByteSource | None]
 
+_KEPT_READERS = 64
+_KEPT_CHUNKS = 2**16
+"""So many places take a few megabytes."""
+
 _ASKED_PER_LISTED = 16
 """Asking libhdf5 for one chunk takes about as long as parsing the places of this many."""
 
@@ -77,19 +81,30 @@ def file_format(file: h5f.FileID) -> "FileFormat":
     return FileFormat(fcpl.get_userblock(), address_nbytes, length_nbytes, btree_k(fcpl))
 
 
-def index_reader(dataset: h5d.DatasetID, source: ByteSource) -> "IndexReader":
-    """A parser of a chunked array's index. `source` has the bytes of the array's file."""
+def index_reader(dataset: h5d.DatasetID, source: ByteSource, file: Hdf5File) -> "IndexReader":
+    """A parser of a chunked array's index. `source` has the bytes of the array's file.
+
+    A copy opens an array several times, so a remote file keeps its first few parsers.
+    """
     from chunkwright.formats.hdf5.index.reader import IndexReader
 
+    address, kept = object_header(dataset).address, file.index_readers
+    if address in kept and kept[address][0].source is source:
+        return kept[address][0]
     dcpl = dataset.get_create_plist()
-    return IndexReader(
+    grid = Grid(dataset.shape, dcpl.get_chunk())
+    reader = IndexReader(
         source,
         file_format(h5i.get_file_id(dataset)),
-        object_header(dataset).address,
-        Grid(dataset.shape, dcpl.get_chunk()),
+        address,
+        grid,
         Dataset(dataset).maxshape,
         filtered=dcpl.get_nfilters() > 0,
     )
+    chunks = grid.count + sum(count for _, count in list(kept.values()))
+    if source.remote and not file.writable and len(kept) < _KEPT_READERS and chunks <= _KEPT_CHUNKS:
+        kept[address] = reader, grid.count
+    return reader
 
 
 class Hdf5Chunks(ChunkBacking):
@@ -177,7 +192,7 @@ class Hdf5Chunks(ChunkBacking):
         if self._source is None:
             return None
         with self._file.guard(), translated("list the chunks of", self.label):
-            return index_reader(self._dataset, self._source)
+            return index_reader(self._dataset, self._source, self._file)
 
     @property
     def _parsing_pays(self) -> bool:

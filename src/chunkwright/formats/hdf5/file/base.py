@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import h5py
 
@@ -17,6 +17,9 @@ from chunkwright.model.messages import file_error
 from chunkwright.model.transaction import Snapshot
 from chunkwright.model.types import Values
 from chunkwright.system import signals
+
+if TYPE_CHECKING:
+    from chunkwright.formats.hdf5.index.reader import IndexReader
 
 
 class Hdf5File(Snapshot, ABC):
@@ -46,6 +49,11 @@ class Hdf5File(Snapshot, ABC):
     @cached_property
     def index_nodes(self) -> dict[int, Values | None]:
         """Where a remote file's chunk indexes lie, by each array's address, once listed."""
+        return {}
+
+    @cached_property
+    def index_readers(self) -> dict[int, tuple["IndexReader", int]]:
+        """Parsers of a remote file's indexes, by each array's address, with its count of chunks."""
         return {}
 
     def guard(self) -> AbstractContextManager[None]:
