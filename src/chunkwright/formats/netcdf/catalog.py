@@ -105,7 +105,7 @@ class NetcdfCatalog:
         self._by_group: dict[str, dict[str, DimensionScale]] = defaultdict(dict)
         self._alike: dict[tuple[str, Dimension, bool], list[DimensionScale]] = defaultdict(list)
         self.next_number = 0
-        paths, scales, held = list[str](), {}, {}
+        paths, scales, held = [], {}, dict[str, h5d.DatasetID]()
         for visit in walk(root, location, skip_damaged=True):
             if isinstance(visit.node, h5d.DatasetID):
                 paths.append(visit.path)
