@@ -111,7 +111,7 @@ def _free_port():
 @contextmanager
 def _running(command, home, port, ready="/", **settings):
     """Start a server with none of our environment, and wait until it serves."""
-    settings |= {"HOME": str(home), "PATH": os.environ["PATH"]}
+    settings = {"HOME": str(home), "PATH": os.environ["PATH"], **settings}
     with (
         open(home / "log", "w") as log,
         subprocess.Popen(command, env=settings, cwd=home, stdout=log, stderr=log) as server,
@@ -177,7 +177,11 @@ def az_endpoint(tmp_path_factory):
     home, port = tmp_path_factory.mktemp("azurite"), _free_port()
     command = [program, "--blobHost", "127.0.0.1", "--blobPort", str(port), "--silent"]
     command += ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck"]
-    with _running(command, home, port, AZURITE_ACCOUNTS=f"dummy:{_AZURE_KEY}") as endpoint:
+    settings = {
+        "AZURITE_ACCOUNTS": f"dummy:{_AZURE_KEY}",
+        "PATH": f"{_PEERS}/azure/bin{os.pathsep}{os.environ['PATH']}",
+    }
+    with _running(command, home, port, **settings) as endpoint:
         # obstore cannot create a container, so this one request is signed here.
         headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
         signed = ["PUT", *[""] * 11, *map(":".join, headers.items())]
