@@ -51,8 +51,10 @@ def open_files():
     # It compares no coordinates, as its guide advises.
     quick = {"data_vars": "minimal", "coords": "minimal", "compat": "override", "join": "override"}
     nested = {"combine": "nested", "concat_dim": "time", **quick}
+    ours = {"engine": "chunkwright", "concat": "time", "chunks": {}}
     contenders = {
-        OURS: opening(xr.open_dataset, engine="chunkwright", concat="time", chunks={}),
+        OURS: opening(xr.open_dataset, **ours),
+        "ours, checking all at once": opening(xr.open_dataset, **ours, check="all"),
         "open_mfdataset": opening(xr.open_mfdataset),
         "open_mfdataset, tuned": opening(xr.open_mfdataset, **nested),
     }

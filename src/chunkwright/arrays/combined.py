@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from chunkwright.arrays.file import File
 from chunkwright.arrays.session import OpenOptions, Session
+from chunkwright.errors import OptionError
 from chunkwright.model.tree import Tree
 from chunkwright.model.units import parse_size
 from chunkwright.storage.locations import absolute
@@ -30,6 +31,7 @@ def combine(
     max_error: Any = None,
     keepbits: Any = None,
     follow_links: bool = False,
+    check: Literal["all", "sample"] = "all",
     memory: int | str | None = None,
     threads: int | None = None,
     **more: Any,
@@ -52,30 +54,36 @@ def combine(
         coord_tolerance: How far the coordinates of the sources may differ.
         max_error, keepbits: Show floats as `rechunk` would round them.
         follow_links: Take in the data behind external links and virtual arrays.
+        check: With "sample", a join of many files reads only the coordinate of most, and checks
+            each when it is first read. One that then proves to differ is refused.
         memory: The bound on caches and buffers, apart from the arrays that you get.
         threads: How many cores decode. The default is all that are allowed.
     """
     given = dict(locals())
-    for own in ("source", "memory", "threads", "more"):
+    for own in ("source", "check", "memory", "threads", "more"):
         del given[own]
     options = SourceOptions.parse(given | more, "combine")
+    if check not in ("all", "sample"):
+        raise OptionError(f"check={check!r} is not understood. Choose one of all, sample.")
     nbytes = None if memory is None else parse_size(memory, option="memory")
     sources = [absolute(s) if isinstance(s, str) else s for s in find_sources(source, options)]
     first, *others = locations_of(sources)
     name = f"{first} and {len(others)} more" if others else first
     opening = OpenOptions(name, threads=threads, memory_nbytes=nbytes)
-    return File(_CombinedSession(opening, sources, options), "/")
+    return File(_CombinedSession(opening, sources, options, check == "sample"), "/")
 
 
 class _CombinedSession(Session):
     """In a forked child or a pickled copy, it combines the same sources again."""
 
-    def __init__(self, opening: OpenOptions, sources: list[Source], options: SourceOptions) -> None:
-        self._sources, self._source_options = sources, options
+    def __init__(
+        self, opening: OpenOptions, sources: list[Source], options: SourceOptions, sample: bool
+    ) -> None:
+        self._sources, self._source_options, self._sample = sources, options, sample
         super().__init__(opening)
 
     def _open(self, options: OpenOptions) -> Tree:
-        return LiveView(self._sources, self._source_options)
+        return LiveView(self._sources, self._source_options, sample=self._sample)
 
     def as_source(self) -> Source:
         super().as_source()  # It refuses a file that was closed.
@@ -85,4 +93,9 @@ class _CombinedSession(Session):
         return source_tree(sources, self._source_options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _CombinedSession, (self._as_reader, self._sources, self._source_options)
+        return _CombinedSession, (
+            self._as_reader,
+            self._sources,
+            self._source_options,
+            self._sample,
+        )

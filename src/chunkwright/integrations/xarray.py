@@ -156,6 +156,7 @@ def _manager(given: Any, options: dict[str, Any]) -> tuple[FileManager[Any], dic
     if isinstance(given, memoryview) or (isinstance(given, bytes) and b"\0" in given):
         given = io.BytesIO(given)  # No path has a NUL, and every file does.
     resources = {name: options.pop(name, None) for name in ("threads", "memory")}
+    check = options.pop("check", "sample")
     as_is = options.keys() <= {"storage_options"}
     if isinstance(given, cw.File) and as_is:
         return _Borrowed(given), {}
@@ -166,7 +167,8 @@ def _manager(given: Any, options: dict[str, Any]) -> tuple[FileManager[Any], dic
         # Left to itself, xarray would note the URL as it was given, with any secret in it.
         encoding = {"source": str(places[0])} if is_remote(places[0]) else {}
         return CachingFileManager(cw.open, places[0], mode="r", kwargs=resources), encoding
-    opener = _Combination(places if len(places) == len(found) else given, options | resources)
+    options |= {**resources, "check": check}
+    opener = _Combination(places if len(places) == len(found) else given, options)
     first = found[0] if isinstance(found[0], str) else found[0].location
     return CachingFileManager(opener, mode="r"), {"source": str(absolute(first))}
 

@@ -89,6 +89,10 @@ class Tree(ABC):
     def children(self, path: str) -> list[str]:
         """The names in a group, in the file's own order."""
 
+    def stored_names(self, path: str) -> list[str]:
+        """The names in a group with any that the format hides, which may be quicker to list."""
+        return self.children(path)
+
     def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
         """`path` and all below it, parents first, visiting no object twice.
 

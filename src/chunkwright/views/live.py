@@ -17,15 +17,20 @@ class LiveView(View):
     So a change shows before any value is read from the changed file. A refresh combines anew.
     """
 
-    def __init__(self, sources: Sequence[Source], options: SourceOptions) -> None:
-        self._given, self._options = sources, options
+    def __init__(
+        self, sources: Sequence[Source], options: SourceOptions, *, sample: bool = False
+    ) -> None:
+        """With `sample`, a join may put off the checks of a file until it is read."""
+        self._given, self._options, self._sample = sources, options, sample
         self._combine()
 
     def _combine(self) -> None:
         watch = _Watch()
         watch.stamps.add(each for each in self._given if isinstance(each, str))
         parts = [
-            _WatchedFile(each, watch) if isinstance(each, str) else copy.deepcopy(each)
+            _WatchedFile(each, watch, presumable=self._sample)
+            if isinstance(each, str)
+            else copy.deepcopy(each)
             for each in self._given
         ]
         super().__init__(view_of(parts, self._options))
@@ -51,8 +56,9 @@ class _Watch:
 
 
 class _WatchedFile(FileView):
-    def __init__(self, location: str, watch: _Watch) -> None:
+    def __init__(self, location: str, watch: _Watch, *, presumable: bool) -> None:
         super().__init__(location, watch.stamps)
+        self.presumable = presumable
         self._watch, self._opened = watch, False
         self._stamps.add([self.location])
 

@@ -95,6 +95,9 @@ class NetcdfTree(Hdf5Based, Participant):
         paths = (join(path, name) for name in self._hdf5.children(path))
         return [split(shown_path(each))[1] for each in paths if not self._is_hidden(each)]
 
+    def stored_names(self, path: str) -> list[str]:
+        return self._hdf5.children(path)
+
     def walk(self, path: str = "/", *, follow_links: bool = False) -> Iterator[Entry]:
         top, *below = self._hdf5.entries(self.stored_path(path), follow_links=follow_links)
         yield top._replace(path=path)

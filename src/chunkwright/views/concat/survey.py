@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from chunkwright.cf.coding import TIME_ATTRS, read_coding, spell
 from chunkwright.cf.quantization import Rounding
@@ -104,7 +104,7 @@ class Survey:
         self._unequal_links: set[str] = set()
         self._tables: dict[str, RowTable] = {}
         self._attrs: dict[str, dict[str, str]] = {}
-        self._variants: dict[Hashable, Piece] = {}
+        self._variants: dict[tuple[Any, ...], Piece] = {}
         self._formats: dict[ChunkFormat | None, ChunkFormat | None] = {}
         self._room_nbytes = min(_KEPT_NBYTES, _ALL_KEPT_NBYTES // count)
 
@@ -125,6 +125,10 @@ class Survey:
         while more := {path for path, way in ways.items() if way & found} - found:
             found |= more
         return found
+
+    def digest_of(self, piece: Piece) -> bytes | None:
+        """The hash of the values of a piece that is not joined."""
+        return next((key[-1] for key, each in self._variants.items() if each is piece), None)
 
     def add(self, tree: Tree) -> None:
         self._first_location = self._first_location or tree.location

@@ -22,6 +22,7 @@ from chunkwright.model.units import MiB
 from chunkwright.views.concat.agreement import Agreement
 from chunkwright.views.concat.backing import JoinedArray, PartPool, Piece
 from chunkwright.views.concat.gaps import report_gaps
+from chunkwright.views.concat.sampling import survey_sample
 from chunkwright.views.concat.steps import inserted, replaced, with_axis
 from chunkwright.views.concat.survey import PartSummary, Survey, SurveyedParts, refusal
 from chunkwright.views.concat.tables import Amendments
@@ -62,6 +63,7 @@ class ConcatView(View):
         self._follow_links, self._pool = options.follow_links, PartPool(())
         try:
             early = parts.survey if isinstance(parts, SurveyedParts) else None
+            early = early or survey_sample(self.sources, dim, options)
             survey = early or Survey.of(self.sources, dim, options)
             survey.conclude()
             self._join(survey, options)
