@@ -29,6 +29,7 @@ from benchmarks.tables import ratio
 
 SLOW_CASES = Path(__file__).parents[2] / "tests" / "data" / "planner" / "slow_cases.json"
 NEIGHBOURS, STRANGERS, FINALISTS = shrunk(12), shrunk(10), 3
+STOCK_SWEEP, BOX_FACTOR = 16, 5
 
 warnings.filterwarnings("ignore", category=FutureWarning, module="dynamic_chunks")
 
@@ -119,7 +120,7 @@ def stock_readers(workload):
             plan = partial(cw.plan, source, reads=reads, weights=weights)
             stock = plan()
             planned, for_us = (Cut.of(each) for each in (stock, plan(reader="chunkwright")))
-            finalists = layouts.leaders(sweep(data, planned.chunks, stock))
+            finalists = layouts.leaders(sweep(data, planned.chunks, stock)[:STOCK_SWEEP])
             if reader == "zarr-python":
                 finalists += [Cut(each.chunks, "auto") for each in (planned, finalists[0])]
             times = layouts.race({planned, for_us, *finalists}, runs=RUNS + 2)
@@ -200,7 +201,13 @@ class Layouts(contextlib.ExitStack):
         }
 
     def round(self, array, seconds):
-        return [self.time(array, each, seconds) for each in self.extents]
+        """A box touches more chunks in some places than in others, so it is timed for longer."""
+        shape = self.data.values.shape
+        boxes = [any(1 < n < m for n, m in zip(each, shape, strict=True)) for each in self.extents]
+        return [
+            self.time(array, extents, seconds * (BOX_FACTOR if is_box else 1))
+            for extents, is_box in zip(self.extents, boxes, strict=True)
+        ]
 
     def mean(self, times):
         return np.average(times, weights=self.weights)
