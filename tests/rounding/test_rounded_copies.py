@@ -162,6 +162,37 @@ def test_zarr_keeps_its_attributes_and_files_in_place(tmp_path, zarr_format):
     assert np.array_equal(root["data"][:], np.round(old * 2) / 2)
 
 
+def test_what_lies_behind_links_is_rounded_if_they_are_followed(tmp_path):
+    weather(tmp_path / "far.nc")
+    with h5py.File(source := tmp_path / "a.h5", "w") as file:
+        for name in "t2m", "area", "height", "time", "y", "x":
+            file[name] = h5py.ExternalLink("far.nc", name)
+    report = cw.rechunk(source, tmp_path / "b.h5", keepbits=5, follow_links=True, verify=True)
+    assert set(errors_of(report)) == {"t2m"}
+
+
+@pytest.mark.parametrize("name", ["b.nc", "b.zarr"])
+def test_a_plan_foresees_the_size_at_each_level(tmp_path, name):
+    rng, format = np.random.default_rng(0), {"b.nc": "netcdf4", "b.zarr": "zarr3"}[name]
+    values = (280 + rng.normal(size=(40, 60, 120)).cumsum(axis=2)).astype("f4")
+    data = xarray.Dataset({"a": (("t", "y", "x"), values, {"units": "K"})})
+    data.to_netcdf(
+        source := tmp_path / "a.nc", encoding={"a": {"zlib": True, "chunksizes": (1, 60, 120)}}
+    )
+    plan = cw.plan(source, format=format, max_error=0.3)
+    exact, *levels = plan.error_levels["a"].levels
+    assert exact.option is None and len(levels) >= 4
+    assert "--max-error 0.3 (asked)  0.25 K" in str(plan)
+    assert json.loads(json.dumps(plan.to_dict()))["error_levels"]["a"]["units"] == "K"
+    for level in levels[0], levels[2]:
+        flag, limit = level.option.split()
+        target = tmp_path / f"{limit}{name}"
+        report = cw.rechunk(source, target, **{flag[2:].replace("-", "_"): limit})
+        files = [each for each in (target, *target.rglob("*")) if each.is_file()]
+        assert sum(each.stat().st_size for each in files) == pytest.approx(level.nbytes, rel=0.1)
+        assert errors_of(report)["a"] == pytest.approx(level.max_error, rel=0.01)
+
+
 def test_rounding_again_records_the_coarser(tmp_path):
     paths = [weather(tmp_path / "a.nc"), *(tmp_path / f"{name}.nc" for name in "bcd")]
     for source, target, bits in zip(paths, paths[1:], (9, 12, 4), strict=False):

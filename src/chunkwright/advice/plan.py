@@ -13,6 +13,7 @@ from chunkwright.codecs.speeds import codec_speed
 from chunkwright.errors import OptionError
 from chunkwright.model.compression import Aim, Auto, parse_wanted
 from chunkwright.model.messages import listing, warn
+from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape
 from chunkwright.planning.costs import Calibration
 from chunkwright.planning.grammar import Key
@@ -25,6 +26,7 @@ from chunkwright.views.options import SourceOptions
 
 if TYPE_CHECKING:
     from chunkwright.advice.codec_table import CodecTable
+    from chunkwright.advice.error_levels import ErrorLevels
 
 _MOST_CODECS = 3
 
@@ -44,6 +46,8 @@ class Plan:
 
     `codecs` has a table for each of the largest arrays, if they were asked for. `compression` has
     each array's codec, if that was left to "auto".
+
+    `error_levels` has, for the largest arrays of floats, the size to expect at a few errors.
     """
 
     chunks: dict[Key, int]
@@ -55,6 +59,7 @@ class Plan:
     _measurement: Measurement | None = None
     codecs: dict[str, "CodecTable"] = field(default_factory=dict)
     compression: dict[str, str] = field(default_factory=dict)
+    error_levels: dict[str, "ErrorLevels"] = field(default_factory=dict)
 
     @property
     def shards(self) -> dict[Key, int] | None:
@@ -82,6 +87,7 @@ class Plan:
             "measured": self._measurement.to_dict() if self._measurement else None,
             "codecs": {name: table.to_dict() for name, table in self.codecs.items()},
             "compression": self.compression,
+            "error_levels": {name: each.to_dict() for name, each in self.error_levels.items()},
             "notes": self._notes(),
             "paste": self._snippets(),
         }
@@ -100,7 +106,9 @@ class Plan:
             list(self.arrays.values()), self._measurement, self._notes(), self._snippets()
         )
         notes = [part.title for part in parts].index("Notes")
-        parts[notes:notes] = [table.section() for table in self.codecs.values()]
+        parts[notes:notes] = [
+            each.section() for each in (*self.codecs.values(), *self.error_levels.values())
+        ]
         return parts
 
     def _notes(self) -> list[str]:
@@ -210,6 +218,9 @@ def plan(
             )
         if isinstance(wanted := parse_wanted(compression), Auto):
             found = _with_compression(found, opened, wanted.aim)
+        # Unasked, a plan fetches no values from a server.
+        if tree is not None and (codecs or options.accuracy or not remote):
+            found = _with_error_levels(found, tree, options)
         # No other tool could be given a view to read.
         origin = Origin(tree.location, tree.format) if tree and not opened.is_view else None
         return replace(found, _origin=origin)
@@ -286,6 +297,14 @@ def _with_compression(plan: Plan, source: Source, aim: Aim) -> Plan:
     chosen = chosen_codecs(source, _new_chunks(plan), plan._request.format, aim)
     names = {each.path: each.name for each in source.variables}
     return replace(plan, compression={names[path]: str(codec) for path, codec in chosen.items()})
+
+
+def _with_error_levels(plan: Plan, tree: Tree, options: SourceOptions) -> Plan:
+    from chunkwright.advice.error_levels import error_levels
+
+    arrays, names = plan.arrays.values(), {each.path: each.name for each in plan._variables}
+    found = error_levels(tree, arrays, _new_chunks(plan), plan._request.format, options)
+    return replace(plan, error_levels={names[each.path]: each for each in found})
 
 
 def _new_chunks(plan: Plan) -> dict[str, Shape]:

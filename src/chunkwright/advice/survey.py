@@ -282,7 +282,7 @@ def open_surveyed(
     """Open anything that `plan` takes. `coordinates` is as for `survey_tree`."""
     survey: dict[str, Any] = {"coordinates": coordinates, "follow_links": options.follow_links}
     is_handle = _is_from(source, "chunkwright") and hasattr(source, "_session")
-    viewed = options.selects or options.joins
+    viewed = options.selects or options.joins or options.accuracy is not None
     as_tree = viewed and (is_handle or is_xarray(source))
     if isinstance(source, _LOCATIONS) or hasattr(source, "seek") or as_tree:
         with closing(source_tree(sources := find_sources(source, options), options)) as tree:
@@ -290,8 +290,8 @@ def open_surveyed(
             yield Source(variables, tree=tree, is_view=not is_plain(sources, options))
     elif viewed:
         raise OptionError(
-            f"cannot select from or combine a {type(source).__name__}. Give paths, or our own "
-            "files, groups or arrays."
+            f"cannot select from, combine or round a {type(source).__name__}. Give paths, or "
+            "our own files, groups or arrays."
         )
     elif isinstance(source, Schema):
         yield Source(survey_schema(source, arrays), source.dims)

@@ -13,6 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("locations", nargs="+", metavar="SRC", help=source_options.SOURCES)
     shape_options.configure(parser)
     source_options.configure(parser)
+    source_options.configure_limits(parser, "if floats are to be rounded")
     target = parser.add_argument_group("if the data is to be stored in another way")
     target.add_argument("--format", help="hdf5, netcdf4, zarr2 or zarr3")
     target.add_argument("--compression", default="keep", help="such as gzip:4, zstd, none or auto")

@@ -20,7 +20,7 @@ from chunkwright.model.tree import Tree
 from chunkwright.model.types import Values
 from chunkwright.model.units import format_count
 from chunkwright.views.rounding.accuracy import Accuracy, Limit
-from chunkwright.views.rounding.choice import Candidates, readable_attrs
+from chunkwright.views.rounding.choice import Candidates, keys_of, readable_attrs
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,11 +122,11 @@ class Tolerance:
     def __init__(self, tree: Tree, copy: Tree, accuracy: Accuracy, *, follow_links: bool) -> None:
         self._tree, self._copy = tree, copy
         chosen = Candidates(tree, follow_links=follow_links).limits(accuracy)
-        self._limits = {tree.identity(path): limit for path, (limit, _) in chosen.items()}
+        self._limits = {key: chosen[path].limit for path in chosen for key in keys_of(tree, path)}
 
     def limit(self, path: str) -> Limit | None:
-        is_array = self._tree.kind(path) == "array"
-        return self._limits.get(self._tree.identity(path)) if is_array else None
+        keys = keys_of(self._tree, path) if self._tree.kind(path) == "array" else ()
+        return next((self._limits[key] for key in keys if key in self._limits), None)
 
     def ignored(self, path: str) -> Collection[str]:
         """The attributes of an object that may differ: those that record its rounding."""

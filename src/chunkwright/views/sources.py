@@ -271,14 +271,16 @@ def view_of(
 def _rounded(
     tree: Tree, origin: str | Tree, options: SourceOptions, target_format: Format | None
 ) -> Tree:
-    from chunkwright.formats.writers import is_cloned
     from chunkwright.views.rounding.view import rounded
 
     assert options.accuracy is not None
-    cloned = target_format is not None and is_cloned(tree, target_format)
     try:
         return rounded(
-            tree, origin, options.accuracy, follow_links=options.follow_links, cloned=cloned
+            tree,
+            origin,
+            options.accuracy,
+            follow_links=options.follow_links,
+            target_format=target_format,
         )
     except BaseException:
         tree.close()

@@ -46,6 +46,11 @@ def readable_attrs(tree: Tree, path: str) -> dict[str, Any]:
     return attrs
 
 
+def keys_of(tree: Tree, path: str) -> tuple[Hashable, Hashable]:
+    """Either finds an array again. A linked file gives new identities each time it is opened."""
+    return path, tree.identity(path)
+
+
 class Chosen(NamedTuple):
     """An array's limit."""
 
@@ -100,7 +105,7 @@ class Candidates:
         if attrs.keys() & {"flag_values", "flag_masks"}:
             return "its values are flags"
         is_scale = words_of(attrs, "CLASS") == ["DIMENSION_SCALE"]
-        if is_scale or self.tree.identity(path) in self._describing:
+        if is_scale or not self._describing.isdisjoint(keys_of(self.tree, path)):
             return "it is a coordinate, or describes the cells of another array"
         return None
 
@@ -108,9 +113,10 @@ class Candidates:
         spec = self.tree.spec(path)
         return Rounder(rounding, Validity.of(spec.dtype, self.attrs(path), spec.fill_value))
 
-    def container_for(self, path: str) -> str | None:
+    def container_for(self, path: str, *, to_netcdf: bool) -> str | None:
         """The path of the array that is to describe CF's algorithm, if this one follows CF."""
-        follows_cf = self.tree.format.startswith("netcdf") or any(self.tree.spec(path).dims)
+        is_netcdf = to_netcdf or self.tree.format.startswith("netcdf")
+        follows_cf = is_netcdf or any(self.tree.spec(path).dims)
         return self._container if follows_cf and path != "/" else None
 
     @cached_property
@@ -155,9 +161,10 @@ class Candidates:
     def _describing(self) -> set[Hashable]:
         companions = Companions(self.tree)
         return {
-            self.tree.identity(other)
+            key
             for path in self.paths
             for other in (*companions.of(path), *self._more_coordinates(path))
+            for key in keys_of(self.tree, other)
         }
 
     def _more_coordinates(self, path: str) -> Iterator[str]:

@@ -16,9 +16,10 @@ from chunkwright.cf.quantization import (
 from chunkwright.errors import OptionError
 from chunkwright.formats.convert.cf_tree import cf_view
 from chunkwright.formats.opening import open_tree
+from chunkwright.formats.writers import is_cloned
 from chunkwright.model.amending import Amended, Amendment
 from chunkwright.model.backing import Backing, Layout
-from chunkwright.model.spec import ArraySpec, Description
+from chunkwright.model.spec import ArraySpec, Description, Format
 from chunkwright.model.tree import Entry, Kind, Tree, split
 from chunkwright.views.rounding.accuracy import Accuracy
 from chunkwright.views.rounding.backing import RoundedRegions, Zero
@@ -48,11 +49,13 @@ def choose_rounders(
     return rounders
 
 
-def amendment_for(candidates: Candidates, rounders: Mapping[str, Rounder]) -> Amendment:
+def amendment_for(
+    candidates: Candidates, rounders: Mapping[str, Rounder], *, to_netcdf: bool = False
+) -> Amendment:
     """All that changes in a tree when these arrays are rounded."""
     attrs, containers = {}, {}
     for path, rounder in rounders.items():
-        container = candidates.container_for(path)
+        container = candidates.container_for(path, to_netcdf=to_netcdf)
         attrs[path] = rounder.record(candidates.attrs(path), container and split(container)[1])
         if container and attrs[path].get(CONTAINER) and candidates.tree.kind(container) is None:
             containers[container] = CONTAINER_ATTRS
@@ -61,12 +64,20 @@ def amendment_for(candidates: Candidates, rounders: Mapping[str, Rounder]) -> Am
 
 
 def rounded(
-    tree: Tree, origin: str | Tree, accuracy: Accuracy, *, follow_links: bool, cloned: bool
+    tree: Tree,
+    origin: str | Tree,
+    accuracy: Accuracy,
+    *,
+    follow_links: bool,
+    target_format: Format | None,
 ) -> "RoundedView":
     """Round a tree, which a worker can open again from `origin`."""
     candidates = Candidates(tree, follow_links=follow_links)
+    cloned = target_format is not None and is_cloned(tree, target_format)
     rounders = choose_rounders(candidates, accuracy, leaves_outside=cloned and not follow_links)
-    view = RoundedView(tree, origin, amendment_for(candidates, rounders))
+    view = RoundedView(
+        tree, origin, amendment_for(candidates, rounders, to_netcdf=target_format == "netcdf4")
+    )
     view.roundings = {path: rounder.rounding for path, rounder in rounders.items()}
     view.recipe = [getattr(tree, "recipe", None), view.roundings]
     return view
