@@ -107,7 +107,8 @@ class Plan:
         )
         notes = [part.title for part in parts].index("Notes")
         parts[notes:notes] = [
-            each.section() for each in (*self.codecs.values(), *self.error_levels.values())
+            *(table.section() for table in self.codecs.values()),
+            *(levels.section() for levels in self.error_levels.values()),
         ]
         return parts
 

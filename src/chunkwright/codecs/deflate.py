@@ -180,9 +180,9 @@ def tune(sample: Sequence[Buffer], level: int, planes: int) -> Tuning | None:
 def _is_rounded(cut: Sequence[Sequence[Buffer]]) -> bool:
     """Whether the lowest plane is all but constant, beside one that holds leading digits."""
 
-    def changes(plane: int) -> float:
+    def changes(plane: int) -> int:
         planes = (np.frombuffer(each[plane], np.uint8) for each in cut)
-        return sum(np.count_nonzero(each[1:] != each[:-1]) for each in planes)
+        return sum(int(np.count_nonzero(each[1:] != each[:-1])) for each in planes)
 
     return 4 * changes(0) < changes(-2)
 
