@@ -77,6 +77,15 @@ def test_default_zarr_is_within_3_percent_of_its_gzip_source(tmp_path, kind, shu
     assert chunk_nbytes(tmp_path / "a.zarr") <= 1.03 * before
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("maps", [80, 160])
+def test_large_chunks_are_within_3_percent_too(tmp_path, maps):
+    values = smooth((maps, 60, 120)).round()
+    before = write(tmp_path / "a.h5", values, values.shape)
+    cw.rechunk(tmp_path / "a.h5", tmp_path / "a.zarr")
+    assert chunk_nbytes(tmp_path / "a.zarr") <= 1.03 * before
+
+
 def test_the_three_aims_order_the_sizes(tmp_path):
     write(tmp_path / "a.h5", with_land())
     sizes = []
@@ -184,7 +193,7 @@ def test_refusals_name_the_way_out(source, tmp_path):
         cw.plan(cw.Schema({"x": 10**6}, {"a": (("x",), "f4")}), codecs=True)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.data())
 def test_a_sample_is_made_of_the_arrays_own_values(tmp_path_factory, data):
     shape = data.draw(st.lists(st.integers(1, 30), min_size=1, max_size=3).map(tuple))

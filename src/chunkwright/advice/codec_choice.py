@@ -17,7 +17,7 @@ from chunkwright.advice.sampling import ChunkSample, read_unit_nbytes, sample_ch
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.errors import CorruptError
 from chunkwright.formats.blueprints import Blueprints
-from chunkwright.model.backing import Backing
+from chunkwright.model.backing import Backing, ChunkBacking
 from chunkwright.model.compression import Aim, Compression, ShuffleKind
 from chunkwright.model.copying import Blueprint
 from chunkwright.model.pipeline import Pipeline
@@ -31,6 +31,9 @@ _TOLERANCE = 1.028
 
 _TUNING_LOSS = 1.025
 """A copy tunes gzip for speed, and so makes about this much more than a trial does."""
+
+_LONGER_GAIN = 0.99
+"""Gzip does a little better on a whole chunk than on a piece. Blosc cuts its own blocks."""
 
 _TINY_NBYTES = 4 * KiB
 """Such an array takes one block of a disk, whatever its codec."""
@@ -146,7 +149,7 @@ class _Budget:
 
     def __init__(self, job_nbytes: int, room_nbytes: float) -> None:
         self._job_nbytes, self._room_nbytes = job_nbytes, room_nbytes
-        self._tried_left = max(job_nbytes // 100, 2 * MiB)
+        self._tried_left = max(job_nbytes // 64, 4 * MiB)
         self._decoded_left = max(job_nbytes // 8, 32 * MiB)
         self._fetched_left = max(job_nbytes // 12, MiB)
         self._rounds_left = max(job_nbytes // (32 * MiB), 1)
@@ -162,6 +165,14 @@ class _Budget:
             return None
         tried = share * max(job_nbytes // 200, MiB)
         nbytes = int(min(max(tried, 32 * KiB), 2 * MiB, subject.spec.nbytes))
+        # A whole chunk's size in gzip is known exactly and costs nothing, so it may be larger.
+        kept = subject.chunks == backing.layout.chunks and isinstance(backing, ChunkBacking)
+        most_nbytes = min(3 * nbytes, 3 * MiB)
+        whole = (
+            kept and subject.aim == "balanced" and bool(subject.gzip) and unit_nbytes <= most_nbytes
+        )
+        if whole:
+            nbytes = max(nbytes, min(4 * unit_nbytes, most_nbytes, subject.spec.nbytes))
         read = share * (max(job_nbytes // 32, MiB) if remote else max(job_nbytes // 16, 4 * MiB))
         read_nbytes = int(min(max(read, nbytes), 64 * MiB))
         self._tried_left -= nbytes
@@ -169,7 +180,7 @@ class _Budget:
         self._fetched_left -= max(read_nbytes, unit_nbytes) * remote
         self._rounds_left -= remote
         with suppress(CorruptError):  # The copy reports damage, and may carry it over undecoded.
-            return sample_chunks(backing, subject.chunks, nbytes, read_nbytes)
+            return sample_chunks(backing, subject.chunks, nbytes, read_nbytes, whole=whole)
         return None
 
 
@@ -232,7 +243,9 @@ def _gzip_sizes(subject: Subject, sample: ChunkSample) -> list[Sequence[float]]:
         return [*stored]
     level, shuffled = subject.gzip or (4, True)
     shuffle = Shuffle(subject.spec.dtype.itemsize if shuffled else 1)
-    anew = [len(zlib.compress(shuffle.encode(piece), level)) for piece in as_bytes(sample)]
+    cut = max(piece.size for piece in sample.pieces) < math.prod(subject.chunks)
+    gain = _LONGER_GAIN if cut else 1
+    anew = [gain * len(zlib.compress(shuffle.encode(each), level)) for each in as_bytes(sample)]
     rechunked = subject.chunks != subject.spec.chunks
     return [anew, *stored] if rechunked and len(anew) >= _FEWEST_UNPAIRED else [anew]
 

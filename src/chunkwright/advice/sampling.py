@@ -16,7 +16,7 @@ from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.coder import only_fill
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
-from chunkwright.model.backing import Backing, ChunkBacking, Layout
+from chunkwright.model.backing import Backing, ChunkBacking
 from chunkwright.model.copying import Blueprint
 from chunkwright.model.grid import Box, Grid, overlapped, slab
 from chunkwright.model.pipeline import allocate
@@ -74,10 +74,13 @@ def read_unit_nbytes(backing: Backing) -> int:
     return max(backing.layout.chunk_nbytes, Blueprint.of(backing).buffer_nbytes)
 
 
-def sample_chunks(backing: Backing, chunks: Shape, nbytes: int, read_nbytes: int) -> ChunkSample:
+def sample_chunks(
+    backing: Backing, chunks: Shape, nbytes: int, read_nbytes: int, *, whole: bool = False
+) -> ChunkSample:
     """Take about `nbytes` from all over an array of fixed-size values, cut for `chunks`.
 
-    It decodes about `read_nbytes` of the source, and at least one chunk.
+    It decodes about `read_nbytes` of the source, and at least one chunk. With `whole`, chunks
+    that the copy keeps are not cut, however few of them fit.
     """
     layout, remote = backing.layout, Blueprint.of(backing).remote
     unit_nbytes = read_unit_nbytes(backing)
@@ -86,7 +89,7 @@ def sample_chunks(backing: Backing, chunks: Shape, nbytes: int, read_nbytes: int
     as_stored = (
         isinstance(backing, ChunkBacking)
         and chunks == layout.chunks
-        and unit_nbytes <= max(nbytes // _FEWEST_BLOCKS, min(_PIECE_NBYTES, 2 * nbytes))
+        and (whole or unit_nbytes <= max(nbytes // _FEWEST_BLOCKS, min(_PIECE_NBYTES, 2 * nbytes)))
     )
     piece = chunks if as_stored else slab(tuple(map(min, chunks, layout.shape)), cells)
     most_units = min(read_nbytes // _FEWEST_BLOCKS, _BLOCK_NBYTES) // unit_nbytes
@@ -111,8 +114,13 @@ def sample_chunks(backing: Backing, chunks: Shape, nbytes: int, read_nbytes: int
             box = blocks.box(coords[at].tolist())
             # At an edge, a whole chunk has its padding.
             values, stored_nbytes = _read(access, Box.at(box.start, chunks) if as_stored else box)
-            joined = math.prod(piece) // math.prod(tile)
-            pieces, share = _cut(values, layout, tile, tiles, joined, turn=at)
+            cut = _tiles(values, tile, tiles, turn=at)
+            # A copy leaves out a chunk of fill, but not the fill in a chunk that has values.
+            if chunks == layout.chunks:
+                kept = [] if only_fill(values, layout.fill) else cut
+            else:
+                kept = [each for each in cut if not only_fill(each, layout.fill)]
+            pieces, share = _joined(kept, math.prod(piece) // math.prod(tile)), len(kept) / len(cut)
             shares = [stored_nbytes * each.size / (values.size * share) for each in pieces]
             found[at] = _Taken(pieces, share, shares)
 
@@ -188,18 +196,20 @@ def _read(access: Access, box: Box) -> tuple[Values, int]:
     return values, sum(len(payload) for payload in encoded.payloads if payload is not None)
 
 
-def _cut(
-    values: Values, layout: Layout, tile: Shape, count: int, joined: int, *, turn: int
-) -> tuple[list[Values], float]:
-    """Cut `count` tiles from a block, and lay each `joined` of them end to end as one piece.
-
-    A chunk that is long in time would take the whole source to fill. Short stretches of its
-    neighbours stand in for the rest of it. Also gives the share of tiles that are not only fill.
-    """
+def _tiles(values: Values, tile: Shape, count: int, *, turn: int) -> list[Values]:
+    """Cut `count` tiles from all over a block. They are whole if the block is large enough."""
     counts = tuple(max(length // step, 1) for length, step in zip(values.shape, tile, strict=True))
     grid = Grid(values.shape, tile)
-    tiles = [grid.box(coord).of(values) for coord in _spread_coords(counts, count, turn).tolist()]
-    cells = f"V{values.itemsize}"  # As bytes, or NumPy would change their order and padding.
-    kept = [each.view(cells).ravel() for each in tiles if not only_fill(each, layout.fill)]
-    runs = (kept[at : at + joined] for at in range(0, len(kept), joined))
-    return [np.concatenate(run).view(values.dtype) for run in runs], len(kept) / len(tiles)
+    return [grid.box(coord).of(values) for coord in _spread_coords(counts, count, turn).tolist()]
+
+
+def _joined(tiles: Sequence[Values], count: int) -> list[Values]:
+    """Lay each `count` tiles end to end as one piece.
+
+    A chunk that is long in time would take the whole source to fill. Short stretches of its
+    neighbours stand in for the rest of it.
+    """
+    # As bytes, or NumPy would change their order and padding.
+    flat = [each.view(f"V{each.itemsize}").ravel() for each in tiles]
+    runs = (flat[at : at + count] for at in range(0, len(flat), count))
+    return [np.concatenate(run).view(tiles[0].dtype) for run in runs]
