@@ -41,7 +41,7 @@ test-peers: .venv/.peers .peers/s3/.ready .peers/azure/.ready .peers/hoomd/.read
 	.peers/hoomd/bin/python -m pytest -q $(HOOMD_TESTS)
 	.peers/bluesky/bin/python -m pytest -q $(BLUESKY_TESTS)
 	.peers/torch/bin/python -m pytest -q $(TORCH_TESTS)
-	.peers/xarray/bin/python -m pytest -q $(XARRAY_TESTS)
+	.peers/xarray/bin/python -m pytest -q -p no:asyncio $(XARRAY_TESTS)
 
 test-versions: .peers/newest/.ready .peers/lowest/.ready
 	.peers/newest/bin/python $(PYTEST) -m 'not slow'

@@ -1,4 +1,4 @@
-"""xarray objects whose blocks are computed on a real cluster."""
+"""xarray objects that are computed on a real cluster, or written to a bucket."""
 
 import numpy as np
 import pytest
@@ -28,3 +28,11 @@ def test_the_cluster_runs_each_task_once(cluster, tmp_path, default):
     keys = [task["key"] for task in stream.data]
     assert len(keys) == len(set(keys)) > 3
     xr.testing.assert_allclose(xr.load_dataarray(tmp_path / "a.nc"), array - array.mean("time"))
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.nc"])
+def test_a_lazy_array_goes_to_a_bucket(cloud, name):
+    array = xr.DataArray(np.arange(24.0).reshape(6, 4), dims=("time", "x"), name="a")
+    url, options = f"{cloud.url}/{name}", {"storage_options": cloud.options}
+    cw.rechunk(array.chunk(time=2), url, chunks=(6, 1), **options)
+    xr.testing.assert_identical(xr.load_dataarray(url, engine="chunkwright", **options), array)
