@@ -13,6 +13,7 @@ from chunkwright.errors import Error, NoMatchingChunks
 
 __all__ = [
     "Array",
+    "CompressedFrame",
     "Dataset",
     "Error",
     "File",
@@ -44,6 +45,7 @@ if _TYPE_CHECKING:
     from chunkwright.copying.rechunk import rechunk
     from chunkwright.datasets.dataset import Dataset
     from chunkwright.datasets.pack import pack
+    from chunkwright.logs.frames import CompressedFrame
     from chunkwright.logs.log import Log
     from chunkwright.logs.reading import read_log
     from chunkwright.model.schema import Schema
@@ -52,6 +54,7 @@ else:
     # Names load on first use, so that `chunkwright --help` does not wait for NumPy.
     _HOMES = {
         "Array": "arrays.array",
+        "CompressedFrame": "logs.frames",
         "Dataset": "datasets.dataset",
         "File": "arrays.file",
         "Group": "arrays.group",

@@ -46,7 +46,7 @@ def test_the_rest_of_the_file_is_left_alone(path):
     assert_frames(cw.read_log(path, group="runs/second"), 3)
     with pytest.raises(errors.OptionError, match="several"):
         cw.read_log(path)
-    for group in ("inputs", "inputs/x", "inputs/x/deeper", "runs/first/inner", "/"):
+    for group in ("runs", "inputs/x", "inputs/x/deeper", "runs/first/inner", "/"):
         with pytest.raises(errors.ExistsError):
             cw.Log(path, "w", group=group)
     with cw.open(path) as file:
@@ -77,7 +77,7 @@ def test_the_root_can_be_the_log(path):
         {"group": ""},
         {"threads": 0},
         {"memory": "lots"},
-        {"dtypes": {"a": "M8[s]"}},
+        {"dtypes": {"a": "M8[D]"}},
         {"dtypes": "f4"},
     ],
     ids=str,
@@ -111,9 +111,9 @@ def test_one_writer_at_a_time_and_none_after_closing(path):
 def test_a_newer_layout_is_refused(path):
     write(path, 0, 1)
     with cw.open(path, "r+") as file:
-        file["log"].attrs["chunkwright-log"] = 2
+        file["log"].attrs["chunkwright-log"] = 3
     for opening in (cw.read_log, cw.Log):
-        with pytest.raises(errors.FormatError, match=r"version 2.*Upgrade"):
+        with pytest.raises(errors.FormatError, match=r"version 3.*Upgrade"):
             opening(path)
 
 

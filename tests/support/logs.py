@@ -1,7 +1,11 @@
 """Frames whose values tell their number, and stock readers of logs."""
 
+import itertools
+
 import h5py
 import numpy as np
+
+import chunkwright as cw
 
 
 def frame(number):
@@ -52,3 +56,43 @@ def stock(path, group="log"):
     with h5py.File(path) as file:
         file[group].visititems(note)
         return dict(file[group].attrs), arrays
+
+
+KINDS = {"optional": ["rare", "both", "late"], "ragged": ["atoms", "both"]}
+
+
+def uneven(number, run=0):
+    """A frame with optional and ragged columns. Frames of another `run` have other values."""
+    value = number + 1000 * run
+    made = {"step": value, "atoms": np.full((number % 4, 3), value, "f4")}
+    if number % 3 == 0:
+        made["rare"] = np.full(2, value)
+    if number % 2:
+        made["both"] = np.arange(number % 5) + value
+    if number >= 7:
+        made["late"] = f"frame {value}"
+    return made
+
+
+def plain(frames):
+    return [{name: np.asarray(value).tolist() for name, value in each.items()} for each in frames]
+
+
+def followed(path, **options):
+    with cw.read_log(path, **options) as log:
+        return plain(log.follow(timeout=0))
+
+
+def stock_frames(path):
+    """The frames of a flat log, by the recipe in docs/formats.md."""
+    attrs, arrays = stock(path)
+    frames = [{} for _ in range(attrs["frames"])]
+    for name in (name for name in arrays if not name.startswith("_")):
+        values = arrays[name]
+        if (offsets := arrays.get(f"_offsets/{name}")) is not None:
+            assert offsets[-1] == len(values)
+            values = [values[start:stop] for start, stop in itertools.pairwise(offsets)]
+        numbers = arrays.get(f"_frames/{name}", range(len(frames)))
+        for number, value in zip(numbers, values, strict=True):
+            frames[number][name] = value
+    return plain(frames)

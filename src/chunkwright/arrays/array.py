@@ -79,6 +79,7 @@ class Array(StoredArray):
     def resize(self, shape: int | Sequence[int], axis: int | str | None = None) -> None:
         """Change the shape, or with `axis` one length. Values stay put; new cells read as fill."""
         with self._session.writing() as tree:
+            self._session.check_unclaimed(self._name)
             new = list(lengths(shape, "shape", self._label))
             if axis is not None and len(new) == 1:
                 at = axis_of(axis, self.dims, self._label)

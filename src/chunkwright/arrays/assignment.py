@@ -91,6 +91,7 @@ def append(array: StoredArray, values: Any, axis: int) -> None:
     values = described(values, array.dtype, array._label)
     with session.pending.steps(), ExitStack() as stack:
         with session.writing() as tree:
+            session.check_unclaimed(name)
             shape, before = array.shape, tree.own_shape(name)
             count, start = _appended(array, tuple(values.shape), axis), before[axis]
             if _is_same(array, values):

@@ -88,6 +88,7 @@ class Attributes(MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         check_name(name, "an attribute")
         with self._session.writing() as tree:
+            self._session.check_unclaimed(self._path, name)
             if name in _DESCRIBING:
                 self._session.forget()
             tree.set_attr(self._path, name, value)
@@ -103,6 +104,7 @@ class Attributes(MutableMapping[str, Any]):
         with self._session.writing() as tree:
             if name not in tree.attrs(self._path):
                 raise self._missing(name)
+            self._session.check_unclaimed(self._path, name)
             tree.delete_attr(self._path, name)
 
     def __contains__(self, name: object) -> bool:

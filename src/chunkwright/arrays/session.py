@@ -148,6 +148,9 @@ class Session:
             self._latest_attrs = None
             yield self.tree  # Another thread may have closed it while this one waited.
 
+    def check_unclaimed(self, path: str, attribute: str | None = None) -> None:
+        """Refuse to resize, move or delete what an open log needs. Only a log's session has any."""
+
     def forget(self) -> None:
         """Store held chunks and drop what is known of arrays, as before a commit or a resize."""
         self._latest_attrs = None

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from chunkwright.model.offsets import split as split
 from chunkwright.model.types import Values
 
 
@@ -56,13 +56,6 @@ def objects(items: Sequence[object]) -> Values:
 
 def widths(strings: Values) -> Values:
     return np.fromiter(map(len, strings), np.int64, len(strings))
-
-
-def split(joined: Any, lengths: Values, starts: Values | None = None) -> list[Any]:
-    """Cut bytes or an array into pieces. Without `starts`, each follows the one before."""
-    stops = lengths.cumsum() if starts is None else starts + lengths
-    spans = zip((stops - lengths).tolist(), stops.tolist(), strict=True)
-    return [joined[start:stop] for start, stop in spans]
 
 
 def padded(values: Values, shapes: Values, largest: Sequence[int], fill: object = 0) -> Values:

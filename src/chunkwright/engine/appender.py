@@ -10,7 +10,7 @@ from chunkwright.model.appending import AppendOperations
 from chunkwright.model.backing import ChunkBacking, Encoded
 from chunkwright.model.grid import Box
 from chunkwright.model.pipeline import Pipeline, allocate
-from chunkwright.model.types import Coords, Values
+from chunkwright.model.types import Buffer, Coords, Values
 
 _FIRST_TUNING_NBYTES = 8 * 2**20
 _RETUNING_NBYTES = 2**30
@@ -51,6 +51,37 @@ class Appender:
             self._store(values[:whole], unfiltered=False)
         if whole < len(values):
             self._fill_tail(values[whole:])
+
+    def append_encoded(self, payload: Buffer) -> None:
+        """Add a row that is one whole chunk, as it is to be stored."""
+        self.length = self._sealed_length = self.length + 1
+        self._operations.resize(self._path, (self.length, *self._layout.shape[1:]))
+        backing = self._operations.tree.backing(self._path)
+        assert isinstance(backing, ChunkBacking)
+        coord = (self.length - 1,) + (0,) * (len(self._layout.shape) - 1)
+        backing.store(np.array([coord], np.int64), Encoded([payload]))
+
+    def truncate(self, length: int) -> None:
+        """Keep only the first `length` rows."""
+        if length >= self.length:
+            return
+        self.seal()
+        self._operations.mark_non_append()
+        # libhdf5 may cut an encoded chunk by the wrong mask, so the new tail is stored afresh.
+        start = length if self._in_place else length - length % self._layout.chunks[0]
+        tail = self.read(slice(start, length))
+        self._operations.tree.resize(self._path, (start, *self._layout.shape[1:]))
+        self.length = self._sealed_length = start
+        self._tail, self._tail_is_unfiltered = None, False
+        if len(tail):
+            self.append(tail)
+
+    def read(self, rows: slice) -> Values:
+        """Rows that have been sealed."""
+        values: Values = open_access(self._operations.tree.backing(self._path), self._workers).read(
+            rows
+        )
+        return values
 
     def seal(self, *, last: bool = False) -> None:
         """Store the tail. If it is the `last`, it will not grow, and so may be encoded."""

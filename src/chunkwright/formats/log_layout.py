@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,18 +14,33 @@ from chunkwright.model.tree import Tree, join
 from chunkwright.model.types import Shape
 
 VERSION = 1
+LATEST_VERSION = 2
+"""Only for a log that has optional or ragged columns, or times."""
+
 DEFAULT_GROUP = "/log"
 HOOMD_GROUP = "/hoomd-data"
-MASKS = "_none"
+MASKS, FRAME_NUMBERS, OFFSETS = "_none", "_frames", "_offsets"
+FRAME_DIM = "frame"
 
 # The attributes of a log's group,
 VERSION_KEY = "chunkwright-log"
 HOOMD_KEY = "hoomd-schema"
 FRAMES_KEY = "frames"
+TRUNCATIONS_KEY = "chunkwright-truncations"
 # and of a column.
 COLUMN_KEY = "chunkwright-column"
 DECLARED_KEY = "declared"
 UNSEEN_KEY = "unseen"
+OPTIONAL_KEY = "chunkwright-optional"
+RAGGED_KEY = "chunkwright-ragged"
+TIME_KEY = "chunkwright-time"
+
+GROUP_KEYS = frozenset({VERSION_KEY, HOOMD_KEY, FRAMES_KEY, TRUNCATIONS_KEY})
+COLUMN_KEYS = frozenset({COLUMN_KEY, DECLARED_KEY, UNSEEN_KEY, OPTIONAL_KEY, RAGGED_KEY, TIME_KEY})
+
+TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+
+_MOST_TRUNCATIONS = 32
 
 _HOOMD_SCALARS, _HOOMD_CHUNK_NBYTES = 512, 4096
 
@@ -38,6 +53,90 @@ def group_path(group: object) -> str:
 
 def mask_path(group: str, name: str) -> str:
     return join(group, f"{MASKS}/{name}")
+
+
+class ColumnLayout(NamedTuple):
+    """The arrays of one column, and what its attributes say of them."""
+
+    path: str
+    mask: str
+    """It need not exist."""
+    frames: str | None = None
+    """If it is optional, the numbers of the frames that have it."""
+    offsets: str | None = None
+    """If it is ragged, where each value starts, and where the last one ends."""
+    time: np.dtype[Any] | None = None
+    """The type of the times that its integers stand for."""
+
+    @classmethod
+    def of(cls, group: str, name: str, *, optional: bool, ragged: bool) -> "ColumnLayout":
+        frames = join(group, f"{FRAME_NUMBERS}/{name}") if optional else None
+        offsets = join(group, f"{OFFSETS}/{name}") if ragged else None
+        return cls(join(group, name), mask_path(group, name), frames, offsets)
+
+    @property
+    def indexes(self) -> list[str]:
+        """Without any, the column has one row for each frame."""
+        return [path for path in (self.frames, self.offsets) if path]
+
+
+def column_layout(tree: Tree, group: str, name: str) -> ColumnLayout:
+    attrs = tree.attrs(path := join(group, name))
+    layout = ColumnLayout.of(
+        group, name, optional=OPTIONAL_KEY in attrs, ragged=RAGGED_KEY in attrs
+    )
+    for index in layout.indexes:
+        if tree.kind(index) != "array":
+            raise CorruptError(
+                f"the column {path!r} in {tree.location!r} cannot be told into frames without "
+                f"{index!r}. Copy or rename that array along with it."
+            )
+    if TIME_KEY not in attrs or tree.spec(path).dtype.kind != "i":
+        return layout
+    return layout._replace(time=np.dtype(str(attrs[TIME_KEY])))
+
+
+def time_attrs(dtype: np.dtype[Any]) -> dict[str, str]:
+    """What tells us, and programs that know CF, that integers are times of this type."""
+    units = TIME_UNITS[np.datetime_data(dtype)[0]]
+    if dtype.kind == "m":
+        return {TIME_KEY: dtype.name, "units": units, "dtype": dtype.name}
+    since = f"{units} since 1970-01-01T00:00:00"
+    return {TIME_KEY: dtype.name, "units": since, "calendar": "proleptic_gregorian"}
+
+
+def dim_name(name: str, axis: str | int) -> str:
+    """The name of an axis that only this column has."""
+    return f"{name.replace('/', '_')}_{axis}"
+
+
+def column_dims(name: str, rank: int, *, optional: bool, ragged: bool) -> tuple[str, ...]:
+    own = dim_name(name, "row" if ragged else FRAME_DIM)
+    rest = (dim_name(name, f"dim_{axis}") for axis in range(1, rank))
+    return (own if optional or ragged else FRAME_DIM, *rest)
+
+
+def truncations(tree: Tree, group: str) -> list[tuple[int, int]]:
+    """The serial number and the frames kept of each truncation that no later one undercut."""
+    numbers = np.ravel(tree.attrs(group).get(TRUNCATIONS_KEY, ())).tolist()
+    return list(zip(numbers[::2], numbers[1::2], strict=False))
+
+
+def record_truncation(tree: Tree, group: str, frames: int) -> None:
+    before = truncations(tree, group)
+    serial = before[-1][0] + 1 if before else 1
+    kept = [*(each for each in before if each[1] < frames), (serial, frames)]
+    if len(kept) > _MOST_TRUNCATIONS:  # A reader that is so far behind goes back further.
+        kept[:2] = [(kept[1][0], kept[0][1])]
+    tree.set_attr(group, TRUNCATIONS_KEY, [number for each in kept for number in each])
+
+
+def version_of(tree: Tree, group: str) -> int:
+    attrs, masks = tree.attrs(group), join(group, MASKS)
+    # HOOMD's layout is its own, so there the version stands on what we add to it.
+    marked = attrs if VERSION_KEY in attrs or tree.kind(masks) is None else tree.attrs(masks)
+    label = f"{group!r} in {tree.location!r}"
+    return _count(marked, VERSION_KEY, label) if VERSION_KEY in marked else VERSION
 
 
 def is_log(tree: Tree, group: str) -> bool:
@@ -67,15 +166,13 @@ def find_log(tree: Tree, group: str | None) -> str:
 
 def frame_count(tree: Tree, group: str) -> int:
     """Columns may be longer or shorter: this is what counts. A newer layout is refused."""
-    label, attrs, masks = f"{group!r} in {tree.location!r}", tree.attrs(group), join(group, MASKS)
-    # HOOMD's layout is its own, so there the version stands on what we add to it.
-    marked = attrs if VERSION_KEY in attrs or tree.kind(masks) is None else tree.attrs(masks)
-    if VERSION_KEY in marked and (version := _count(marked, VERSION_KEY, label)) > VERSION:
+    label = f"{group!r} in {tree.location!r}"
+    if (version := version_of(tree, group)) > LATEST_VERSION:
         raise FormatError(
-            f"the log {label} has layout version {version}, and this Chunkwright knows only "
-            f"version {VERSION}. Upgrade Chunkwright."
+            f"the log {label} has layout version {version}, and this Chunkwright reads up to "
+            f"version {LATEST_VERSION}. Upgrade Chunkwright."
         )
-    return _count(attrs, FRAMES_KEY, label)
+    return _count(tree.attrs(group), FRAMES_KEY, label)
 
 
 def column_names(tree: Tree, group: str) -> list[str]:
@@ -119,11 +216,18 @@ def _is_as_hoomd_makes(spec: ArraySpec) -> bool:
 
 def _arrays(tree: Tree, group: str) -> dict[str, ArraySpec]:
     prefix = group.rstrip("/") + "/"
-    return {
-        path.removeprefix(prefix): spec
-        for path in tree.array_paths(group)
-        if not path.startswith(f"{prefix}{MASKS}/") and (spec := tree.spec(path)).shape
-    }
+    reserved = (MASKS, FRAME_NUMBERS, OFFSETS) if version_of(tree, group) > VERSION else (MASKS,)
+    names: dict[str, str] = {}
+    for path, kind, link in tree.walk(group):
+        name = path.removeprefix(prefix)
+        if kind == "array" and name.partition("/")[0] not in reserved:
+            names[path] = name
+        # A walk may meet a hard link to a column before the column's own name.
+        elif kind == "alias" and link and link.target in names:
+            mark = tree.attrs(path).get(COLUMN_KEY)
+            if isinstance(mark, str) and mark == name:
+                names[link.target] = name
+    return {name: spec for path, name in names.items() if (spec := tree.spec(path)).shape}
 
 
 def type_fault(tree: Tree, dtype: np.dtype[Any]) -> str | None:

@@ -105,6 +105,14 @@ class _Logging(Action):  # type: ignore[misc]
         if self._log is not None:
             self._log.commit()
 
+    def truncate(self, frames: int) -> None:
+        if self._log is not None:
+            self._log.truncate(frames)
+
+    @property
+    def frames(self) -> int | None:
+        return None if self._log is None else len(self._log)
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_log": None, "_trigger": None}
 
@@ -178,14 +186,29 @@ class HDF5Log(CustomWriter):  # type: ignore[misc]
         """Commit every frame so far."""
         self._action.flush()
 
+    @property
+    def frames(self) -> int | None:
+        """How many frames the log has, to note with a checkpoint. None but on rank 0."""
+        self._check_attached()
+        frames: int | None = self._action.frames
+        return frames
+
+    def truncate(self, frames: int) -> None:
+        """Keep only the first `frames` frames, as for a restart from a checkpoint."""
+        self._check_attached()
+        self._action.truncate(frames)
+
     def act(self, timestep: int) -> None:
         """Write a frame now, whatever the trigger says."""
+        self._check_attached()
+        super().act(timestep)
+
+    def _check_attached(self) -> None:
         if not self._attached:
             raise ClosedError(
                 f"the writer of {os.fspath(self.filename)!r} is not attached. Add it to a "
                 "simulation's writers, and call run(0)."
             )
-        super().act(timestep)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("filename", "logger", "mode"):

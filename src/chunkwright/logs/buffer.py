@@ -7,20 +7,25 @@ import numpy as np
 
 from chunkwright.errors import Error
 from chunkwright.logs.frames import (
+    FIXED,
     NUMBERS,
     ColumnType,
     StoredFrames,
     as_array,
     blank,
     cast,
+    flatten,
     has_nan,
 )
+from chunkwright.model.types import Values
 
 _MOST_FRAMES = 2**16
 _FEWEST_FRAMES = 4
 """Frames too large for this many to wait are better written from the caller's own arrays."""
 
 _PYTHON_TYPES = {"f8": (float,), "i8": (int,), "b1": (bool,), "c16": (complex, float)}
+_ARRAY_NBYTES = 300
+"""What Python spends on keeping an array, besides its values."""
 
 
 class _Slot:
@@ -62,27 +67,27 @@ class FrameBuffer:
 
     def __init__(self, columns: Mapping[str, ColumnType], nbytes: int) -> None:
         frame_nbytes = sum(column.frame_nbytes + 1 for column in columns.values())
-        if any(column.dtype.kind not in NUMBERS for column in columns.values()):
+        if any(column.dtype.kind not in FIXED for column in columns.values()):
             nbytes //= 2  # The strings themselves get the other half.
         capacity = min(nbytes // max(frame_nbytes, 1), _MOST_FRAMES)
-        self.capacity = capacity if columns and capacity >= _FEWEST_FRAMES else 0
+        self.capacity = capacity if capacity >= _FEWEST_FRAMES else 0
         self.count = 0
         self.limit = self.capacity
         """The count at which it is full. Long strings bring that forward."""
         self._slots = {name: _Slot(name, each, self.capacity) for name, each in columns.items()}
-        self._nesting: _Nesting = {}
-        self._nbytes = self._text_room = nbytes
+        self._nesting: _Nesting | None = None
+        self._nbytes = self._spare_nbytes = nbytes
         self._generation = 0
 
     def learn(self, frame: Mapping[str, Any]) -> None:
         """Expect frames that are nested like this one."""
-        self._nesting = self._nesting_of(frame, "") if self.capacity else {}
+        self._nesting = self._nesting_of(frame, "") if self.capacity else None
 
     def take(self, frame: Any) -> bool:
         """Add a frame that needs no change to the log. False if it may, or is faulty."""
         row, generation = self.count, self._generation
         try:
-            taken = self._nesting and self._copy(frame, self._nesting, row)
+            taken = self._nesting is not None and self._copy(frame, self._nesting, row)
         except (Error, LookupError, TypeError, AttributeError, OverflowError):
             return False
         # A signal handler may have used the log meanwhile.
@@ -91,15 +96,19 @@ class FrameBuffer:
         self.count = row + 1
         return True
 
+    def takes(self, blocks: Mapping[str, StoredFrames], count: int) -> bool:
+        """Whether these frames could wait here, were it empty."""
+        return count <= self.capacity and not any(block.encoded for block in blocks.values())
+
     def put(self, blocks: Mapping[str, StoredFrames], count: int) -> None:
         """Add checked frames. The caller has made room for them, and has deferred signals."""
         rows = slice(self.count, self.count + count)
-        for name, (values, missing) in blocks.items():
+        for name, (values, missing, *_) in blocks.items():
             slot = self._slots[name]
             slot.values[rows] = values
             if missing is not None:
                 slot.missing[rows] = missing
-            if values.dtype.kind not in NUMBERS:
+            if values.dtype.kind not in FIXED:
                 self._note_text(values)
         self.count += count
 
@@ -113,9 +122,9 @@ class FrameBuffer:
     def clear(self) -> None:
         for slot in self._slots.values():
             slot.missing[: self.count] = False
-            if slot.values.dtype.kind not in NUMBERS:
+            if slot.values.dtype.kind not in FIXED:
                 slot.values = np.empty_like(slot.values)
-        self.count, self.limit, self._text_room = 0, self.capacity, self._nbytes
+        self.count, self.limit, self._spare_nbytes = 0, self.capacity, self._nbytes
         self._generation += 1
 
     def _copy(self, frame: Any, nesting: _Nesting, row: int) -> bool:
@@ -148,14 +157,17 @@ class FrameBuffer:
         if (value := cast(value, column.dtype, rounding=column.declared)) is None:
             return False
         slot.values[row, ...] = value
-        if column.dtype.kind not in NUMBERS:
+        if column.dtype.kind not in FIXED:
             self._note_text(value)
         return True
 
     def _note_text(self, values: Any) -> None:
         """Count the memory of strings, and call the buffer full once they have used theirs."""
-        self._text_room -= sum(map(len, values.ravel().tolist()))
-        if self._text_room < 0:
+        self._spend(sum(map(len, values.ravel().tolist())))
+
+    def _spend(self, nbytes: int) -> None:
+        self._spare_nbytes -= nbytes
+        if self._spare_nbytes < 0:
             self.limit = 0
 
     def _nesting_of(self, frame: Mapping[str, Any], prefix: str) -> _Nesting:
@@ -163,7 +175,73 @@ class FrameBuffer:
         for key, value in frame.items():
             if isinstance(value, Mapping):
                 nesting[key] = (), None, self._nesting_of(value, f"{prefix}{key}/")
-            else:
-                slot = self._slots[prefix + key]
+            elif slot := self._slots.get(prefix + key):  # An optional one may be yet to come.
                 nesting[key] = slot.scalars, slot.values if slot.scalars else None, slot
         return nesting
+
+
+class IrregularBuffer(FrameBuffer):
+    """Also holds optional and ragged columns, whose values wait as they come."""
+
+    def __init__(self, columns: Mapping[str, ColumnType], nbytes: int) -> None:
+        super().__init__({name: c for name, c in columns.items() if c.regular}, nbytes // 2)
+        self._irregular = {name: c for name, c in columns.items() if not c.regular}
+        self._cells: dict[int, dict[str, Values]] = {}
+        """By row, the rows that each of those columns gains."""
+        if self.capacity:
+            self._nesting = self._nesting_of(dict.fromkeys(self._slots), "")
+
+    def learn(self, frame: Mapping[str, Any]) -> None:
+        """Frames differ in their nesting, so they are flattened."""
+
+    def takes(self, blocks: Mapping[str, StoredFrames], count: int) -> bool:
+        return count == 1 and super().takes(blocks, count)
+
+    def put(self, blocks: Mapping[str, StoredFrames], count: int) -> None:
+        self._cells[self.count] = {
+            name: self._kept(block.values)
+            for name in self._irregular
+            if (block := blocks[name]).frames is None or len(block.frames)
+        }
+        super().put({name: blocks[name] for name in self._slots}, count)
+
+    def blocks(self) -> dict[str, StoredFrames]:
+        blocks = super().blocks()
+        for name, column in self._irregular.items():
+            rows = [row for row in range(self.count) if name in self._cells[row]]
+            cells = [self._cells[row][name] for row in rows]
+            blocks[name] = StoredFrames(
+                np.concatenate([np.empty((0, *column.shape), column.dtype), *cells]),
+                frames=np.array(rows, np.int64) if column.optional else None,
+                lengths=np.array([*map(len, cells)], np.int64) if column.ragged else None,
+            )
+        return blocks
+
+    def clear(self) -> None:
+        self._cells = {}
+        super().clear()
+
+    def _copy(self, frame: Any, nesting: _Nesting, row: int) -> bool:
+        flat, cells = flatten(frame), {}
+        for name, column in self._irregular.items():
+            if (value := flat.pop(name, None)) is None and column.optional:
+                continue
+            values = as_array(name, value) if column.ragged else as_array(name, value)[None]
+            if not values.ndim or values.shape[1:] != column.shape or column.unseen:
+                return False
+            if (fitted := cast(values, column.dtype, rounding=column.declared)) is None:
+                return False
+            cells[name] = self._kept(fitted)
+        self._cells[row] = cells
+        return super()._copy(flat, nesting, row)
+
+    def _kept(self, values: Values) -> Values:
+        self._spend(values.nbytes + _ARRAY_NBYTES)
+        if values.dtype.kind not in FIXED:
+            self._note_text(values)
+        return values.copy()
+
+
+def buffer_for(columns: Mapping[str, ColumnType], nbytes: int) -> FrameBuffer:
+    regular = all(column.regular for column in columns.values())
+    return (FrameBuffer if regular else IrregularBuffer)(columns, nbytes if columns else 0)

@@ -1,40 +1,96 @@
 """The values of a log: the types of columns, and what users give as checked frames of those."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+import datetime
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from chunkwright.errors import DataError, OptionError, WrongTypeError
-from chunkwright.formats.log_layout import MASKS
+from chunkwright.formats.log_layout import MASKS, TIME_UNITS
+from chunkwright.model.compression import Compression, parse_compression
 from chunkwright.model.limits import MAX_RANK
-from chunkwright.model.types import Shape, Values
+from chunkwright.model.types import Buffer, Shape, Values
 
 DType: TypeAlias = np.dtype[Any]
 
 TEXT: DType = np.dtypes.StringDType()
 BYTES: DType = np.dtype("O", metadata={"vlen": bytes})
 NUMBERS = "biufc"
+TIMES = "mM"
+FIXED = NUMBERS + TIMES
+"""The kinds whose values all have one size."""
+
 _REFERENCE_NBYTES = 16
 
 _EXACT_INTEGERS = 2**53
+_TIME_TYPES = datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64
 
 
 @dataclass(frozen=True, slots=True)
 class ColumnType:
     dtype: DType
     shape: Shape
-    """Of one frame."""
+    """Of one frame or, if it is ragged, of one row of a frame."""
     declared: bool = False
     """The user chose `dtype`, so it never widens, and floats may be rounded to it."""
     unseen: bool = False
     """Only None has come so far. The first value settles the shape, and the type if need be."""
+    optional: bool = False
+    ragged: bool = False
+
+    @property
+    def regular(self) -> bool:
+        """Whether it has one row for each frame."""
+        return not (self.optional or self.ragged)
 
     @property
     def frame_nbytes(self) -> int:
-        itemsize = self.dtype.itemsize if self.dtype.kind in NUMBERS else _REFERENCE_NBYTES
+        itemsize = self.dtype.itemsize if self.dtype.kind in FIXED else _REFERENCE_NBYTES
         return int(np.prod(self.shape, dtype=np.int64)) * itemsize
+
+
+class CompressedFrame:
+    """An array that a detector has compressed, for a log to store as it is.
+
+    Args:
+        data: The bytes of one chunk, as the format's filter or codec would have made them.
+        compression: How they were made, such as "bitshuffle", "zstd" or "gzip+shuffle".
+        verify: Decode them once, and refuse the frame if they are no such array.
+    """
+
+    def __init__(
+        self,
+        data: Buffer,
+        shape: Sequence[int],
+        dtype: Any,
+        compression: str = "bitshuffle",
+        *,
+        verify: bool = True,
+    ) -> None:
+        try:
+            self.data = data if isinstance(data, bytes) else memoryview(data).tobytes()
+            self.outline: Values = np.broadcast_to(np.zeros((), dtype), shape)
+            """An array of its shape and type that takes no memory."""
+        except (TypeError, ValueError) as error:
+            raise WrongTypeError(
+                f"a compressed frame needs bytes, a shape and a type ({error})"
+            ) from None
+        self.shape, self.dtype, self.verify = self.outline.shape, self.outline.dtype, verify
+        parsed = parse_compression(compression)
+        plain = self.dtype.kind in NUMBERS and self.dtype.isnative
+        if parsed is None or not (self.data and self.outline.size and plain):
+            raise DataError(
+                "a compressed frame holds some numbers in the machine's byte order, and names "
+                "its compression. Log any other as an array."
+            )
+        # Bytes decode just as well under the wrong shuffle, so none is assumed.
+        unsaid = parsed.shuffle is None and parsed.name not in ("blosc", "bitshuffle")
+        self.compression: Compression = replace(parsed, shuffle="none") if unsaid else parsed
+
+    def __repr__(self) -> str:
+        return f"<CompressedFrame {self.shape} {self.dtype}: {len(self.data):,} bytes>"
 
 
 def column_dtype(stored: DType) -> DType | None:
@@ -53,10 +109,14 @@ def declared_dtype(given: Any, name: str) -> DType:
         dtype: DType | None = None if given is None else np.dtype(given)
     except (TypeError, ValueError):
         dtype = None
-    if dtype is None or dtype.kind not in NUMBERS + "UTS":
+    if dtype is not None and dtype.kind in TIMES:
+        unit, count = np.datetime_data(dtype)
+        dtype = np.dtype(f"{dtype.kind}8[ns]") if unit == "generic" else dtype
+        dtype = dtype if unit in (*TIME_UNITS, "generic") and count == 1 else None
+    if dtype is None or dtype.kind not in FIXED + "UTS":
         raise OptionError(
             f"cannot declare the column {name!r} as {given!r:.60}. Give a type of number, such as "
-            "'f4' or int, or one of bool, str and bytes."
+            "'f4' or int, one of bool, str and bytes, or a time in s, ms, us or ns: 'M8[ms]'."
         )
     return {"U": TEXT, "T": TEXT, "S": BYTES}.get(dtype.kind, dtype)
 
@@ -66,12 +126,14 @@ def type_name(dtype: DType) -> str:
 
 
 def has_nan(dtype: DType) -> bool:
-    """Whether the type has NaN, which then stands for None. Other columns need a mask."""
-    return dtype.kind in "fc"
+    """Whether the type has NaN or NaT, which then stands for None. Others need a mask."""
+    return dtype.kind in "fcmM"
 
 
 def blank(dtype: DType) -> Any:
     """The value that is stored for None: as far from a likely one as the type allows."""
+    if dtype.kind in TIMES:
+        return np.array("NaT", dtype)[()]
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if dtype.kind == "i" else np.iinfo(dtype).max
     return {"f": np.nan, "c": complex(np.nan, np.nan), "b": False, "O": b""}.get(dtype.kind, "")
@@ -82,6 +144,8 @@ def cast(values: Values, dtype: DType, *, rounding: bool = False) -> Values | No
     source = values.dtype
     if source == dtype:
         return values
+    if source.kind == dtype.kind and source.kind in TIMES:
+        return _cast_times(values, dtype, rounding=rounding)
     if source.kind not in NUMBERS or dtype.kind not in NUMBERS:
         return None if values.size else np.empty(values.shape, dtype)
     if source.kind == "c" and dtype.kind != "c":
@@ -99,6 +163,24 @@ def cast(values: Values, dtype: DType, *, rounding: bool = False) -> Values | No
     else:
         same = np.array_equal(result, values, equal_nan=True)
     return result if same else None
+
+
+def _cast_times(values: Values, dtype: DType, *, rounding: bool) -> Values | None:
+    unit = np.datetime_data(values.dtype)[0]
+    if unit == "generic" or (dtype.kind == "m" and unit in "YM"):  # These have no one length.
+        return np.full(values.shape, blank(dtype)) if np.isnat(values).all() else None
+    try:
+        result = values.astype(dtype)
+        if rounding and not np.can_cast(values.dtype, dtype):
+            return result
+        return result if np.array_equal(result.astype(values.dtype), values, True) else None
+    except OverflowError:
+        return None
+
+
+def first_dtype(values: Values) -> DType:
+    """The type of a column that starts with these. Times get the finest unit, and never widen."""
+    return np.dtype(f"{values.dtype.kind}8[ns]") if values.dtype.kind in TIMES else values.dtype
 
 
 def wider(dtype: DType, values: Values) -> list[DType]:
@@ -123,11 +205,15 @@ class ColumnFrames(NamedTuple):
     """Those that are not None."""
     missing: Values | None = None
     """For each frame, whether it is None, if any is."""
+    lengths: Values | None = None
+    """In a ragged column, how many rows of `values` each frame has that is not None."""
+    compressed: CompressedFrame | None = None
+    """The one frame, of which `values` is only the outline."""
 
     @property
     def length(self) -> int:
-        either = self.values if self.missing is None else self.missing
-        return 0 if either is None else len(either)
+        counted = (self.missing, self.lengths, self.values)
+        return next((len(each) for each in counted if each is not None), 0)
 
 
 class StoredFrames(NamedTuple):
@@ -135,9 +221,25 @@ class StoredFrames(NamedTuple):
 
     values: Values
     missing: Values | None = None
+    frames: Values | None = None
+    """In an optional column, which frames have a value, counting from the first of these."""
+    lengths: Values | None = None
+    """In a ragged column, how many rows each value has."""
+    encoded: bytes | None = None
+    """The one frame as it is to be stored, in place of `values`."""
 
     def part(self, span: slice) -> "StoredFrames":
-        return StoredFrames(self.values[span], None if self.missing is None else self.missing[span])
+        start, stop = span.start, span.stop
+        frames = lengths = None
+        if self.frames is not None:
+            start, stop = self.frames.searchsorted([start, stop])
+            frames = self.frames[start:stop] - span.start
+        if self.lengths is not None:
+            lengths = self.lengths[start:stop]
+            start = self.lengths[:start].sum()
+            stop = start + lengths.sum()
+        missing = None if self.missing is None else self.missing[span]
+        return StoredFrames(self.values[start:stop], missing, frames, lengths, self.encoded)
 
 
 FrameBatch: TypeAlias = dict[str, ColumnFrames]
@@ -176,14 +278,20 @@ def check_names(names: Collection[str]) -> None:
                 raise DataError(f"{parent!r} cannot be a column and hold {name!r}. Rename one.")
 
 
-def one_frame(frame: Any) -> FrameBatch:
+def one_frame(frame: Any, is_ragged: Callable[[str], bool]) -> FrameBatch:
     """A batch of the one frame that `append` was given."""
-    return {name: _one(name, value) for name, value in flatten(frame).items()}
+    return {
+        name: _ragged(name, [value]) if is_ragged(name) else _one(name, value)
+        for name, value in flatten(frame).items()
+    }
 
 
-def many_frames(columns: Any) -> FrameBatch:
+def many_frames(columns: Any, is_ragged: Callable[[str], bool]) -> FrameBatch:
     """A batch of the columns that `extend` was given, which must be equally long."""
-    batch = {name: _many(name, values) for name, values in flatten(columns).items()}
+    batch = {
+        name: _ragged(name, values) if is_ragged(name) else _many(name, values)
+        for name, values in flatten(columns).items()
+    }
     first = next(iter(batch), "")
     for name, rows in batch.items():
         if rows.length != batch[first].length:
@@ -196,9 +304,19 @@ def many_frames(columns: Any) -> FrameBatch:
 
 def filled(rows: ColumnFrames, values: Values | None, column: ColumnType) -> StoredFrames:
     """Merge `values`, those of `rows` in the column's type, with a blank for each None."""
+    encoded = rows.compressed.data if rows.compressed else None
+    if not column.regular:
+        present = np.ones(rows.length, bool) if rows.missing is None else ~rows.missing
+        lengths = np.zeros(0, np.int64) if rows.lengths is None else rows.lengths
+        return StoredFrames(
+            np.empty((0, *column.shape), column.dtype) if values is None else values,
+            frames=np.flatnonzero(present) if column.optional else None,
+            lengths=lengths if column.ragged else None,
+            encoded=encoded,
+        )
     if rows.missing is None:
         assert values is not None
-        return StoredFrames(values)
+        return StoredFrames(values, encoded=encoded)
     whole = np.full((rows.length, *column.shape), blank(column.dtype), column.dtype)
     if values is not None:
         whole[~rows.missing] = values
@@ -206,7 +324,7 @@ def filled(rows: ColumnFrames, values: Values | None, column: ColumnType) -> Sto
 
 
 def as_array(name: str, value: Any) -> Values:
-    """`value` as an array of native numbers, TEXT or BYTES, which may share its memory."""
+    """`value` as an array of native numbers, times, TEXT or BYTES, which may share its memory."""
     if np.ma.is_masked(value):
         raise _partly_missing(name)
     try:
@@ -218,17 +336,59 @@ def as_array(name: str, value: Any) -> Values:
         ) from None
     if array.dtype.kind in "OSUT":
         return _from_objects(name, np.asarray(value, object))
-    if array.dtype.kind not in NUMBERS:
+    if array.dtype.kind not in FIXED:
         raise _wrong_kind(name, array.dtype)
-    if isinstance(value, list | tuple) and has_nan(array.dtype):
+    if isinstance(value, list | tuple) and array.dtype.kind in "fc":
         _check_integers(name, value, array)
+    elif isinstance(value, list | tuple) and array.dtype.kind in TIMES and array.size:
+        # NumPy gives a list the finest of its units, even where that overflows.
+        return _joined(name, [as_array(name, item)[None] for item in value])
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 def _one(name: str, value: Any) -> ColumnFrames:
-    if _is_none(value):
+    if is_none(value):
         return ColumnFrames(None, np.ones(1, bool))
+    if isinstance(value, CompressedFrame):
+        return ColumnFrames(value.outline[None], compressed=value)
     return ColumnFrames(_checked(name, value, frame_axes=0)[None])
+
+
+def _ragged(name: str, values: Any) -> ColumnFrames:
+    if not np.iterable(values):
+        return _many(name, values)  # It says what is wrong.
+    values = list(values)
+    missing = np.fromiter(map(is_none, values), bool, len(values))
+    cells = [_checked(name, value, frame_axes=0) for value in values if not is_none(value)]
+    if not all(cell.ndim for cell in cells):
+        raise DataError(
+            f"the column {name!r} is ragged, so each value needs a first axis. Give an array."
+        )
+    # An empty list has no type and no shape of its own.
+    shaped = [cell for cell in cells if len(cell)] or [cell for cell in cells if cell.ndim > 1]
+    lengths = np.array([*map(len, cells)], np.int64)
+    joined = _joined(name, shaped) if shaped else None
+    return ColumnFrames(joined, missing if missing.any() else None, lengths)
+
+
+def _joined(name: str, parts: list[Values]) -> Values:
+    """The parts end to end, in a type that holds them all exactly."""
+    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+        raise DataError(
+            f"the values for the column {name!r} have rows of the shapes {sorted(shapes)}. Only "
+            "their first length may change."
+        )
+    try:
+        dtype = parts[0].dtype if len(parts) == 1 else np.result_type(*{p.dtype for p in parts})
+        fitted = [each for part in parts if (each := cast(part, dtype)) is not None]
+    except TypeError:
+        fitted = []
+    if len(fitted) < len(parts):
+        raise DataError(
+            f"no one type holds all the values for the column {name!r} exactly. Give arrays of "
+            "the type that you want."
+        )
+    return fitted[0] if len(fitted) == 1 else np.concatenate(fitted).astype(dtype, copy=False)
 
 
 def _many(name: str, values: Any) -> ColumnFrames:
@@ -241,7 +401,7 @@ def _many(name: str, values: Any) -> ColumnFrames:
             )
         if values.dtype.kind != "O" and not np.ma.is_masked(values):
             return ColumnFrames(_checked(name, values, frame_axes=1))
-    missing = np.fromiter(map(_is_none, values), bool, len(values))
+    missing = np.fromiter(map(is_none, values), bool, len(values))
     present = [value for value, absent in zip(values, missing, strict=True) if not absent]
     if any(map(np.ma.is_masked, present)):
         raise _partly_missing(name)
@@ -259,7 +419,7 @@ def _checked(name: str, given: Any, *, frame_axes: int) -> Values:
     return values
 
 
-def _is_none(value: Any) -> bool:
+def is_none(value: Any) -> bool:
     """Whether a value is None, or an array of which all is None or masked."""
     if isinstance(value, np.ndarray) and value.size:
         if np.ma.isMaskedArray(value):
@@ -281,6 +441,8 @@ def _from_objects(name: str, objects: Values) -> Values:
             return np.array([*map(_plain, items)], dtype).reshape(objects.shape)
     if any(item is None for item in items):
         raise _partly_missing(name)
+    if all(isinstance(item, _TIME_TYPES) for item in items):
+        return _joined(name, [np.array([_as_time(item)]) for item in items]).reshape(objects.shape)
     for item in items:
         if not isinstance(item, int | float | complex | np.number | np.bool_):
             raise _wrong_kind(name, type(item).__name__)
@@ -290,6 +452,17 @@ def _from_objects(name: str, objects: Values) -> Values:
             "or as a float."
         )
     return as_array(name, items).reshape(objects.shape)
+
+
+def _as_time(item: Any) -> Any:
+    """NumPy's form of a time. One that has a zone becomes UTC."""
+    if hasattr(item, "to_numpy"):  # Those of pandas have nanoseconds.
+        return item.to_numpy()
+    if isinstance(item, datetime.datetime) and item.utcoffset() is not None:
+        item = item.astimezone(datetime.UTC).replace(tzinfo=None)
+    if isinstance(item, datetime.timedelta):
+        return np.timedelta64(item)
+    return np.datetime64(item) if isinstance(item, datetime.date) else item
 
 
 def _plain(item: str | bytes) -> str | bytes:
@@ -324,6 +497,6 @@ def _partly_missing(name: str) -> DataError:
 
 def _wrong_kind(name: str, kind: object) -> WrongTypeError:
     return WrongTypeError(
-        f"the column {name!r} cannot hold this {kind}. Give numbers, bools, text or bytes, "
+        f"the column {name!r} cannot hold this {kind}. Give numbers, bools, times, text or bytes, "
         "alone or in an array of one kind."
     )

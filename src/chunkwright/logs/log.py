@@ -4,24 +4,17 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from time import monotonic
 from typing import Any, Literal, NoReturn, Self
 
+from chunkwright.arrays.file import File
 from chunkwright.engine.workers import Workers, even_slices
-from chunkwright.errors import (
-    ClosedError,
-    DataError,
-    Error,
-    FileError,
-    OptionError,
-    UnsupportedError,
-    WrongTypeError,
-)
+from chunkwright.errors import ClosedError, Error, FileError, OptionError, WrongTypeError
 from chunkwright.formats.log_layout import group_path
-from chunkwright.logs.buffer import FrameBuffer
+from chunkwright.logs.buffer import buffer_for
+from chunkwright.logs.column import StoredColumn
 from chunkwright.logs.frames import (
     FrameBatch,
     StoredFrames,
@@ -30,11 +23,12 @@ from chunkwright.logs.frames import (
     many_frames,
     one_frame,
 )
-from chunkwright.logs.settings import BUFFER_NBYTES, LogSettings
-from chunkwright.logs.table import LogTable, StoredColumn
+from chunkwright.logs.session import joining
+from chunkwright.logs.settings import BUFFER_NBYTES, LogSettings, parse_chunks, parse_names
+from chunkwright.logs.table import LogTable
 from chunkwright.model.compression import parse_compression
 from chunkwright.model.messages import warn
-from chunkwright.model.units import parse_size
+from chunkwright.model.units import parse_size, whole_number
 from chunkwright.planning.request import parse_reader
 from chunkwright.storage.locations import is_remote, location_of
 from chunkwright.system import process, signals
@@ -57,6 +51,10 @@ class Log:
             holds; "x" refuses a file that exists.
         dtypes: Types for some columns, nested or by names such as "atoms/position". Any other
             column takes the type of its first value, and widens if a later one needs it.
+        optional: Columns that may be absent from a frame, and may first appear late. The name of
+            a group, such as "atoms", stands for all its columns.
+        ragged: Columns whose first length may change from frame to frame.
+        chunks: For new columns: the frames in a chunk, its whole shape, or either by column.
         compression: For new columns, such as "gzip:4" or "zstd".
         reads: Whether chunks are planned for reading single "frames" or whole "columns".
         reader: Who will read: "stock" (h5py or zarr-python) or "chunkwright".
@@ -75,6 +73,9 @@ class Log:
         *,
         group: str = "log",
         dtypes: Mapping[str, Any] | None = None,
+        optional: str | Iterable[str] | None = None,
+        ragged: str | Iterable[str] | None = None,
+        chunks: Any = None,
         compression: str | int | None = None,
         reads: Literal["frames", "columns"] = "frames",
         reader: Literal["stock", "chunkwright"] = "stock",
@@ -91,6 +92,9 @@ class Log:
             mode,
             group_path(group),
             dtypes={name: declared_dtype(each, name) for name, each in declared.items()},
+            optional=parse_names("optional", optional),
+            ragged=parse_names("ragged", ragged),
+            chunks=parse_chunks(chunks),
             compression=parse_compression(compression),
             reads=reads,
             reader=parse_reader(reader),
@@ -117,6 +121,11 @@ class Log:
         return self._recorder.settings.group
 
     @property
+    def file(self) -> File:
+        """The log's file, for attributes, links and other arrays. It shares the log's commits."""
+        return File(self._recorder.session, "/")
+
+    @property
     def committed(self) -> int:
         """How many frames readers can see, and a kill cannot take."""
         return self._recorder.committed
@@ -136,15 +145,19 @@ class Log:
         columns, each with the frames along its first axis, goes in whole or not at all.
         """
         if isinstance(frames, Mapping):
-            self._recorder.add(many_frames(frames))
+            self._recorder.add(many_frames(frames, self._recorder.table.is_ragged))
         elif isinstance(frames, Iterable):
             for frame in frames:
                 self._recorder.append(frame)
         else:
             raise WrongTypeError(f"extend takes frames or a mapping of columns, not {frames!r:.60}")
 
+    def truncate(self, frames: int) -> None:
+        """Keep only the first `frames` frames, and commit. A kill leaves all of them or those."""
+        self._recorder.truncate(whole_number("frames", frames, 0))
+
     def commit(self) -> None:
-        """Make every frame so far safe, and visible to readers."""
+        """Make every frame so far, and every other change to the file, safe and visible."""
         self._recorder.commit()
 
     def close(self) -> None:
@@ -182,10 +195,16 @@ def log_with(settings: LogSettings) -> Log:
     return log
 
 
-def announce(log: Log, names: Collection[str] | None) -> dict[str, StoredColumn]:
-    """Describe some columns, or all, to other programs. Their types then no longer widen."""
+def announce(log: Log, names: Collection[str] | None, frames: int = 0) -> dict[str, StoredColumn]:
+    """Describe some columns, or all, to other programs, and so many `frames`.
+
+    Those columns then no longer widen, and those frames cannot be truncated.
+    """
     with log._recorder.lock:
-        return log._recorder.table.announce(names)
+        table = log._recorder.table
+        columns = table.announce(names)
+        table.announced_frames = max(table.announced_frames, frames)
+        return columns
 
 
 def is_zarr(log: Log) -> bool:
@@ -208,18 +227,22 @@ class Recorder:
 
     def __init__(self, settings: LogSettings) -> None:
         self.settings = settings
-        self.lock = threading.RLock()
         self.closed = False
         self._refusal = f"{settings.label} was closed. Open it again with mode 'a'."
         self._unreported: Error | None = None
         self._stop, self._dropped = threading.Event(), False
         self._interval = math.inf if settings.commit_seconds is None else settings.commit_seconds
         self._timer = threading.Thread(target=self._run_timer, name="chunkwright-log", daemon=True)
-        with signals.deferred:
-            self.table = LogTable(settings, self.commit)
+        self._truncated = False
+        with signals.deferred, joining(settings) as session:
+            self.session, self.lock = session, session.pending.lock
+            with session.alone():
+                self.table = LogTable(settings, session)
+            session.pending.changed = True
+            session.commit()
             self._new_buffer()
-            self._note_commit()
-            _recorders.add(self)
+            self.note_commit()
+            session.logs[settings.group] = self
             # Registered last, it runs before the hooks that abandon the open file.
             process.at_exit(self._close_or_warn)
             if 0 < self._interval < math.inf:
@@ -230,12 +253,16 @@ class Recorder:
         with self.lock:
             return self.table.frames + self._buffer.count
 
+    @property
+    def waiting(self) -> bool:
+        return self._truncated or self.table.frames + self._buffer.count > self.committed
+
     def append(self, frame: Any) -> None:
         with self.lock:
             buffer = self._buffer
             if not buffer.take(frame):
                 with signals.deferred:
-                    self.add(one_frame(frame))
+                    self.add(one_frame(frame, self.table.is_ragged))
                     self._buffer.learn(frame)
             elif (
                 buffer.count >= buffer.limit
@@ -247,39 +274,86 @@ class Recorder:
     def add(self, batch: FrameBatch) -> None:
         """Add all of the frames or none, creating or widening columns as they need."""
         with self.lock, signals.deferred:
-            self._check()
+            self._settle()
             count = max((rows.length for rows in batch.values()), default=1)
             if not count:
                 return
-            if not self.table.columns and not self.table.frames:
-                with self._changing(unless=(DataError, OptionError, UnsupportedError)):
-                    self.table.create(batch)
-                    self._new_buffer()
-            blocks, changes = self.table.fit(batch)
-            with self._changing():
+            if (new := self.table.newcomers(batch)) or not self.table.columns:
+                with self.session.alone():
+                    self.table.create(new, batch)
+                self._new_buffer()
+            blocks, changes = self.table.fit(batch, count)
+            if changes:
+                self.session.commit()
+            with self.session.logging():
                 if changes:
-                    self.commit()
-                    for name, column in changes.items():
-                        self.table.columns[name].change(column)
+                    self.table.change(changes)
                     self._new_buffer()
                 self._put(blocks, count)
             self._flush_if_due()
 
+    def truncate(self, frames: int) -> None:
+        with self.lock, signals.deferred:
+            self._settle()
+            if frames > self.frames:
+                raise OptionError(
+                    f"cannot truncate {self.settings.label} to {frames:,} frames: it has only "
+                    f"{self.frames:,}. Restart from an earlier checkpoint."
+                )
+            self.table.check_truncation(frames)
+            self.session.commit()
+            if frames < self.frames:
+                with self.session.logging():
+                    self._truncated = True
+                    self.table.truncate(frames)
+                    self._new_buffer()
+                    self.session.commit()
+
     def commit(self, *, last: bool = False) -> None:
         with self.lock:
-            self._check()
-            if self.frames > self.committed:
-                with self._changing():
-                    self._write_buffer()
-                    self.table.commit(last=last)
-                    self._note_commit()
+            self._settle()
+            self.session.commit(self if last else None)
+
+    def stage(self, *, last: bool) -> None:
+        self._write_buffer()
+        self.table.stage(last=last)
+
+    def note_commit(self) -> None:
+        self.committed, self._truncated = self.table.frames, False
+        self._due = monotonic() + self._interval
+        self._measure_room()
+
+    def check_unclaimed(self, path: str, attribute: str | None) -> None:
+        self.table.check_unclaimed(path, attribute)
+
+    def stop(self, cause: str) -> str:
+        lost = f"Frames after the first {self.committed:,} of {self.frames:,} may be lost"
+        if self._truncated:
+            lost = f"It has its {self.committed:,} frames, or the first {self.table.frames:,}"
+        self._refusal = (
+            f"{self.settings.label} has stopped: {cause}. {lost}. To carry on, open it again with "
+            "mode 'a'."
+        )
+        self._mark_closed()
+        return self._refusal
+
+    def leave_parent(self) -> None:
+        process.keep_alive(self)
+        self.lock, self._stop, self._unreported = threading.RLock(), threading.Event(), None
+        self._refusal = (
+            f"{self.settings.label} belongs to the process that opened it, not to a forked child. "
+            "Send the frames to that process, or give the child a log of its own."
+        )
+        self._mark_closed()
 
     def close(self) -> None:
         try:
             with self.lock, signals.deferred:
+                self.session.pending.await_others()
                 if not self.closed or self._unreported:
                     self.commit(last=True)
-                    self._close_file()
+                    self._mark_closed()
+                    self.session.release(self.settings.group)
         finally:
             if self._stop.is_set() and self._timer.is_alive() and not self._on_timer():
                 self._timer.join()
@@ -294,8 +368,12 @@ class Recorder:
         finally:
             self.lock.release()
 
-    def _check(self) -> None:
-        """Raise if the log is closed: the timer's failure once, and then ClosedError."""
+    def _settle(self) -> None:
+        """Wait for others' changes to the file, so that no commit from here on frees the lock.
+
+        Raise if the log is closed: the timer's failure once, and then ClosedError.
+        """
+        self.session.pending.await_others()
         if self.closed:
             error, self._unreported = self._unreported, None
             raise error or ClosedError(self._refusal)
@@ -309,9 +387,10 @@ class Recorder:
 
     def _put(self, blocks: dict[str, StoredFrames], count: int) -> None:
         buffer = self._buffer
-        if count > buffer.limit - buffer.count:
+        takes = buffer.takes(blocks, count)
+        if not takes or count > buffer.limit - buffer.count:
             self._write_buffer()
-        if count <= buffer.capacity:
+        if takes:
             buffer.put(blocks, count)
             return
         for span in even_slices(count, max(buffer.capacity, 1)):
@@ -323,7 +402,7 @@ class Recorder:
         if self._buffer.count >= self._room or monotonic() >= self._due:
             self.commit()
         elif self._buffer.count >= self._buffer.limit:
-            with self._changing():
+            with self.session.logging():
                 self._write_buffer()
 
     def _write_buffer(self) -> None:
@@ -334,50 +413,18 @@ class Recorder:
 
     def _new_buffer(self) -> None:
         types = {name: column.type for name, column in self.table.columns.items()}
-        self._buffer = FrameBuffer(types, self.settings.memory_nbytes)
-
-    def _note_commit(self) -> None:
-        self.committed = self.table.frames
-        self._due = monotonic() + self._interval
-        self._measure_room()
+        self._buffer = buffer_for(types, self.settings.memory_nbytes)
 
     def _measure_room(self) -> None:
         """Work out how many frames may wait before `commit_frames` calls for a commit."""
         self._room = (self.settings.commit_frames or math.inf) + self.committed - self.table.frames
-
-    @contextmanager
-    def _changing(self, *, unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-        """Close the log if the block fails. Going on would hide the gap of the lost frames."""
-        frames = self.frames
-        with signals.deferred:
-            try:
-                yield
-            except unless:
-                raise
-            except BaseException as error:
-                if self.closed:
-                    raise
-                lost = f"Frames after the first {self.committed:,} of {frames:,} may be lost"
-                self._refusal = (
-                    f"{self.settings.label} has stopped: {str(error).rstrip('.')}. {lost}. To "
-                    "carry on, open it again with mode 'a'."
-                )
-                with suppress(Exception):
-                    self._close_file()
-                if isinstance(error, OSError):
-                    raise FileError(error.errno, self._refusal) from error
-                raise
-
-    def _close_file(self) -> None:
-        self._mark_closed()
-        self.table.tree.close()
 
     def _mark_closed(self) -> None:
         self.closed = True
         self._stop.set()
         process.cancel_at_exit(self._close_or_warn)
         self._buffer.clear()
-        self._buffer = FrameBuffer({}, 0)
+        self._buffer = buffer_for({}, 0)
         self.table.frames = self.committed
 
     def _run_timer(self) -> None:
@@ -386,6 +433,7 @@ class Recorder:
             if not self.lock.acquire(timeout=_SHORTEST_WAIT_SECONDS):
                 continue
             try:
+                self.session.pending.await_others()
                 if not self.closed and monotonic() >= self._due:
                     self.commit()
                 if self._dropped:
@@ -405,18 +453,3 @@ class Recorder:
 
     def _on_timer(self) -> bool:
         return threading.current_thread() is self._timer
-
-    def _leave_parent(self) -> None:
-        """Close a forked child's copy, which must not write what its parent will."""
-        if self.closed:
-            return
-        process.keep_alive(self)
-        self.lock, self._stop, self._unreported = threading.RLock(), threading.Event(), None
-        self._refusal = (
-            f"{self.settings.label} belongs to the process that opened it, not to a forked child. "
-            "Send the frames to that process, or give the child a log of its own."
-        )
-        self._mark_closed()
-
-
-_recorders = process.reset_after_fork(Recorder._leave_parent)

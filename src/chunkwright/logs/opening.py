@@ -7,52 +7,36 @@ from contextlib import closing, suppress
 from chunkwright.errors import ExistsError, UnsupportedError
 from chunkwright.formats import log_layout
 from chunkwright.formats.log_layout import (
+    FRAME_NUMBERS,
     FRAMES_KEY,
+    GROUP_KEYS,
     HOOMD_KEY,
     MASKS,
+    OFFSETS,
     VERSION,
     VERSION_KEY,
+    ColumnLayout,
     is_log,
-    mask_path,
     own_columns,
 )
-from chunkwright.formats.opening import append_operations, open_tree
+from chunkwright.formats.opening import open_tree
 from chunkwright.logs.settings import LogSettings
 from chunkwright.model.appending import AppendOperations
 from chunkwright.model.tree import Mode, Tree, join, split
 from chunkwright.storage.locations import is_remote
 
-_OWN_ATTRS = {FRAMES_KEY, HOOMD_KEY, VERSION_KEY}
 
-
-def open_log(settings: LogSettings) -> AppendOperations:
-    """Open the file, and start the log in it if need be. A new log is not committed yet."""
-    if is_remote(settings.location):
+def prepare_group(appends: AppendOperations, settings: LogSettings) -> None:
+    """Start the log in its file if need be. Nothing is committed yet."""
+    tree = appends.tree
+    if tree.format.startswith("netcdf"):
         raise UnsupportedError(
-            f"cannot log to {settings.location!r}: object storage takes no appends. Log to a "
-            "local file, and copy it with `chunkwright rechunk`."
+            f"cannot log to {settings.location!r}: a log is HDF5 or Zarr, not netCDF. Name a "
+            ".h5 or .zarr file."
         )
-    tree = open_tree(
-        settings.location,
-        _file_mode(settings),
-        zarr_format=settings.zarr_format,
-        durable=settings.durable,
-        appending=True,
-    )
-    try:
-        if tree.format.startswith("netcdf"):
-            raise UnsupportedError(
-                f"cannot log to {settings.location!r}: a log is HDF5 or Zarr, not netCDF. Name a "
-                ".h5 or .zarr file."
-            )
-        appends = append_operations(tree)
-        if settings.mode == "w" or not is_log(tree, settings.group):
-            appends.mark_non_append()
-            _start(tree, settings)
-    except BaseException:
-        tree.close()
-        raise
-    return appends
+    if settings.mode == "w" or not is_log(tree, settings.group):
+        appends.mark_non_append()
+        _start(tree, settings)
 
 
 def make_groups(tree: Tree, path: str) -> None:
@@ -66,9 +50,9 @@ def make_groups(tree: Tree, path: str) -> None:
 
 
 def delete_columns(tree: Tree, group: str, names: Collection[str]) -> None:
-    """Delete columns, their masks, and the groups that held nothing else."""
+    """Delete columns, their masks and indexes, and the groups that held nothing else."""
     check_replaceable(tree, group, names)
-    for path in _with_masks(tree, group, names):
+    for path in _arrays_of(tree, group, names):
         tree.delete(path)
         while (path := split(path)[0]) != group and not tree.children(path):
             if _holds_extras(tree, group, path):
@@ -78,7 +62,7 @@ def delete_columns(tree: Tree, group: str, names: Collection[str]) -> None:
 
 def check_replaceable(tree: Tree, group: str, names: Collection[str]) -> None:
     """Refuse if a column's folder holds someone's file, which would go with it."""
-    for path in _with_masks(tree, group, names):
+    for path in _arrays_of(tree, group, names):
         if other := log_layout.other_file(tree, path):
             raise ExistsError(
                 f"cannot replace {path!r} in {tree.location!r}: {other!r} is no part of it, and "
@@ -86,21 +70,28 @@ def check_replaceable(tree: Tree, group: str, names: Collection[str]) -> None:
             )
 
 
-def _with_masks(tree: Tree, group: str, names: Iterable[str]) -> list[str]:
-    """The paths of these columns and of their masks, where they exist."""
-    paths = (path for name in names for path in (join(group, name), mask_path(group, name)))
+def _arrays_of(tree: Tree, group: str, names: Iterable[str]) -> list[str]:
+    """The paths of these columns and of their masks and indexes, where they exist."""
+    indexed = is_log(tree, group) and log_layout.version_of(tree, group) > VERSION
+    layouts = (ColumnLayout.of(group, name, optional=indexed, ragged=indexed) for name in names)
+    paths = (path for each in layouts for path in (each.path, each.mask, *each.indexes))
     return [path for path in paths if tree.kind(path) == "array"]
 
 
 def _holds_extras(tree: Tree, group: str, path: str) -> bool:
     """Whether the group at `path` has attributes or files that the log did not put there."""
-    own = _OWN_ATTRS if path in (group, join(group, MASKS)) else set()
+    own = GROUP_KEYS if path in (group, join(group, MASKS)) else frozenset()
     return bool(tree.attrs(path).keys() - own or log_layout.other_file(tree, path))
 
 
-def _file_mode(settings: LogSettings) -> Mode:
+def file_mode(settings: LogSettings) -> Mode:
     """The mode in which to open the file, for the mode of the log."""
     location = settings.location
+    if is_remote(location):
+        raise UnsupportedError(
+            f"cannot log to {location!r}: object storage takes no appends. Log to a local file, "
+            "and copy it with `chunkwright rechunk`."
+        )
     if settings.mode == "x":
         return "x"
     # An empty file, such as tempfile makes, is not yet HDF5.
@@ -124,7 +115,7 @@ def _holds_only_the_log(settings: LogSettings) -> bool:
     with closing(open_tree(settings.location)) as tree:
         group = settings.group
         names = own_columns(tree, group) if is_log(tree, group) else []
-        arrays = set(_with_masks(tree, group, names))
+        arrays = set(_arrays_of(tree, group, names))
         groups = {"/"}
         for path in (join(group, MASKS), *arrays):
             while (path := split(path)[0]) not in groups:
@@ -147,16 +138,32 @@ def _start(tree: Tree, settings: LogSettings) -> None:
             )
     if is_log(tree, group):
         delete_columns(tree, group, own_columns(tree, group))
+        if not settings.hoomd:
+            log_layout.record_truncation(tree, group, 0)
         if HOOMD_KEY in tree.attrs(group):
             tree.delete_attr(group, HOOMD_KEY)
     else:
         make_groups(tree, group)
-        if tree.children(group) or tree.attrs(group):
-            raise ExistsError(
-                f"{group!r} in {tree.location!r} is not a log, and not empty. Choose another group."
-            )
+        _check_vacant(tree, settings)
     if settings.hoomd:
         tree.set_attr(group, HOOMD_KEY, [0, 1])
     else:
         tree.set_attr(group, VERSION_KEY, VERSION)
     tree.set_attr(group, FRAMES_KEY, 0)
+
+
+def _check_vacant(tree: Tree, settings: LogSettings) -> None:
+    """Refuse a group that holds something which a log there would overwrite or misread."""
+    group = settings.group
+    attrs, children = tree.attrs(group).keys(), set(tree.children(group))
+    taken = (attrs & GROUP_KEYS) | (children & {MASKS, FRAME_NUMBERS, OFFSETS})
+    if settings.hoomd:  # Its columns have no marks.
+        taken |= children
+    for path, kind, _ in tree.walk(group):
+        if is_log(tree, path) or (kind == "array" and log_layout.COLUMN_KEY in tree.attrs(path)):
+            taken.add(path)
+    if taken:
+        raise ExistsError(
+            f"{group!r} in {tree.location!r} is not a log, and a log there would clash with "
+            f"{min(taken)!r}. Choose another group."
+        )

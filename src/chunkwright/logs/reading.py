@@ -1,26 +1,35 @@
 """Read a log, finished or not, as lazy columns."""
 
+import bisect
 import math
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from chunkwright.arrays.indexable import ROWS_NBYTES, Indexable
 from chunkwright.arrays.session import OpenOptions, Session
-from chunkwright.errors import DataError, MissingObjectError
+from chunkwright.errors import CorruptError, DataError, MissingObjectError, SelectionError
 from chunkwright.formats import log_layout
-from chunkwright.formats.log_layout import mask_path
+from chunkwright.formats.log_layout import ColumnLayout
 from chunkwright.logs.assembled import Assembled
 from chunkwright.logs.frames import TEXT, blank, column_dtype, has_nan
 from chunkwright.model.grid import Box, slab
 from chunkwright.model.messages import suggestion
+from chunkwright.model.offsets import lie_within, split
 from chunkwright.model.tree import join
 from chunkwright.model.types import Shape, Values
 from chunkwright.storage.locations import Place, StorageOptions, location_of
 
 _POLL_SECONDS = 0.05
+_CELL_NBYTES = 100
+"""What Python spends on one value of a frame."""
+
+
+class TruncatedError(DataError):
+    """Frames that a reader counted on are gone."""
 
 
 class LogState:
@@ -28,22 +37,39 @@ class LogState:
 
     def __init__(self, session: Session, group: str) -> None:
         self.session, self.group, self.frames = session, group, 0
+        self.serial = 0
+        """The number of the last truncation that `frames` takes into account."""
+
+    def kept_since(self, serial: int) -> int | None:
+        """The fewest frames that any later truncation left. None if there has been none."""
+        truncations = log_layout.truncations(self.session.tree, self.group)
+        return next((frames for number, frames in truncations if number > serial), None)
+
+
+class _Extent(NamedTuple):
+    """How much of a column's arrays belongs to the reader's frames, as of one commit."""
+
+    count: int  # type: ignore[assignment]
+    """Of values."""
+    rows: int
+    masked: bool
+    layout: ColumnLayout
 
 
 class Column(Indexable):
-    """A lazy array with the frames along its first axis.
+    """A lazy array with a value for each frame along its first axis, or for each of `frames`.
 
-    None reads as NaN in a column of floats or complex numbers. Any other column that holds a
-    None gives masked arrays, and None for a single cell that has no value.
+    None reads as NaN or NaT in a column of floats, complex numbers or times. Any other column that
+    holds a None gives masked arrays, and None for a single cell that has no value.
     """
 
     def __init__(self, state: LogState, name: str) -> None:
         self._state, self._session, self._name = state, state.session, name
-        self._path, self._mask_path = join(state.group, name), mask_path(state.group, name)
-        self._masked: tuple[object, bool] = None, False
+        self._path = join(state.group, name)
+        self._known: tuple[object, tuple[int, int], _Extent] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Column, (self._state, self._name)
+        return type(self), (self._state, self._name)
 
     @property
     def name(self) -> str:
@@ -51,20 +77,49 @@ class Column(Indexable):
 
     @property
     def shape(self) -> Shape:
-        stored = self._session.reading(self._session.spec, self._path).shape
-        return (self._state.frames, *stored[1:])
+        return self._session.reading(self._shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        stored = self._session.reading(self._session.spec, self._path).dtype
-        return TEXT if column_dtype(stored) == TEXT else stored
+        return self._session.reading(self._dtype)
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """Its attributes, without those by which the log keeps house."""
+        return _attrs(self._session, self._path, log_layout.COLUMN_KEYS)
+
+    @property
+    def optional(self) -> bool:
+        return self._session.reading(self._extent).layout.frames is not None
+
+    @property
+    def masked(self) -> bool:
+        """Whether it may hold None in a type that has no NaN."""
+        return self._session.reading(self._is_masked)
+
+    @property
+    def frames(self) -> Values:
+        """The number of the frame that each value belongs to."""
+        return self._session.reading(lambda: self._numbers(0, self._extent().count))
+
+    def between(self, start: int, stop: int) -> tuple[Values, Any]:
+        """The numbers of the frames in `start:stop` that have a value, and those values."""
+
+        def read() -> tuple[Values, Any]:
+            frames = range(self._state.frames)[start:stop]
+            first, end = (
+                self._before(self._extent().layout, n) for n in (frames.start, frames.stop)
+            )
+            return self._numbers(first, end), self._select(slice(first, end))
+
+        return self._session.reading(read)
 
     @property
     def chunks(self) -> Shape | None:
         return self._session.reading(self._session.spec, self._path).chunks
 
     def __getitem__(self, key: Any) -> Any:
-        return self._session.reading(self._read, key)
+        return self._session.reading(self._select, key)
 
     def __iter__(self) -> Iterator[Any]:
         return map(unmasked, super().__iter__())
@@ -78,11 +133,68 @@ class Column(Indexable):
         values = self[...]
         return np.array(values.tolist(), object) if np.ma.is_masked(values) else np.asarray(values)
 
-    def _read(self, key: Any) -> Any:
+    def _shape(self) -> Shape:
+        return (self._extent().rows, *self._session.spec(self._path).shape[1:])
+
+    def _dtype(self) -> np.dtype[Any]:
+        stored, time = self._session.spec(self._path).dtype, self._extent().layout.time
+        return time if time is not None else TEXT if column_dtype(stored) == TEXT else stored
+
+    def _is_masked(self) -> bool:
+        extent = self._extent()
+        short = self._length(self._path) < extent.rows
+        return (extent.masked or short) and not has_nan(self._dtype())
+
+    def _extent(self) -> _Extent:
+        # The session keeps a spec for as long as it stays on one commit.
+        state, spec = self._state, self._session.spec(self._path)
+        known, view = self._known, (state.frames, state.serial)
+        if known is None or known[0] is not spec or known[1] != view:
+            known = self._known = spec, view, self._measure()
+        return known[2]
+
+    def _measure(self) -> _Extent:
+        state, tree = self._state, self._session.tree
+        if (kept := state.kept_since(state.serial)) is not None and kept < state.frames:
+            raise TruncatedError(
+                f"cannot read {self._label}: it had {state.frames:,} frames, and was truncated to "
+                f"{kept:,}. Call refresh()."
+            )
+        layout = log_layout.column_layout(tree, state.group, self._name)
+        rows = count = self._before(layout, state.frames)
+        if layout.offsets:
+            if count >= self._length(layout.offsets):
+                raise self._damaged()
+            rows = int(self._session.access(layout.offsets).read(count))
+        if layout.indexes and not 0 <= rows <= self._length(self._path):
+            raise self._damaged()
+        return _Extent(count, rows, tree.kind(layout.mask) == "array", layout)
+
+    def _damaged(self) -> CorruptError:
+        return CorruptError(
+            f"{self._label} is damaged: its frame numbers or offsets point outside its values. "
+            "Read its arrays with chunkwright.open."
+        )
+
+    def _before(self, layout: ColumnLayout, frame: int) -> int:
+        """How many values the frames before this one have."""
+        if layout.frames is None:
+            return frame
+        numbers, count = self._session.access(layout.frames), self._length(layout.frames)
+        if not count or numbers.read(count - 1) < frame:
+            return count
+        return bisect.bisect_left(range(count), frame, key=numbers.read)
+
+    def _numbers(self, first: int, end: int) -> Values:
+        if (path := self._extent().layout.frames) is None:
+            return np.arange(first, end)
+        return np.asarray(self._session.access(path).read(slice(first, end)))
+
+    def _select(self, key: Any) -> Any:
         """Index the stored array itself if it needs no mask, padding, cutting or decoding."""
-        shape, dtype = self.shape, self.dtype
+        shape, dtype = self._shape(), self._dtype()
         length = self._length(self._path)
-        complete = length >= shape[0] and (has_nan(dtype) or not self._has_mask())
+        complete = length >= shape[0] and not self._is_masked()
         if complete and (access := self._session.access(self._path)).layout.dtype == dtype:
             if type(key) is int and -shape[0] <= key < shape[0]:
                 return access.read(key % shape[0])
@@ -112,19 +224,11 @@ class Column(Indexable):
 
     def _read_missing(self, box: Box, out: Values) -> None:
         missing = np.zeros(len(out), bool)
-        if self._has_mask():
-            marked = self._within(Box(box.start[:1], box.stop[:1]), self._mask_path)
-            missing[: marked.shape[0]] = self._session.access(self._mask_path).read_box(marked)
+        if (extent := self._extent()).masked:
+            marked = self._within(Box(box.start[:1], box.stop[:1]), extent.layout.mask)
+            missing[: marked.shape[0]] = self._session.access(extent.layout.mask).read_box(marked)
         missing[self._within(box, self._path).shape[0] :] = True
         out.T[...] = missing
-
-    def _has_mask(self) -> bool:
-        # The session keeps a spec for as long as it stays on one commit.
-        spec, (asked_at, masked) = self._session.spec(self._path), self._masked
-        if spec is not asked_at:
-            masked = self._session.tree.kind(self._mask_path) == "array"
-            self._masked = spec, masked
-        return masked
 
     def _length(self, path: str) -> int:
         return self._session.spec(path).shape[0]
@@ -133,6 +237,73 @@ class Column(Indexable):
         """The part of `box` that an array has, which may be short."""
         stop = max(min(box.stop[0], self._length(path)), box.start[0])
         return Box(box.start, (stop, *box.stop[1:]))
+
+
+class RaggedColumn(Column):
+    """A column whose values differ in their first length. One index gives an array, more a list."""
+
+    @property
+    def shape(self) -> Shape:
+        """None stands for the length that changes."""
+        count = self._session.reading(self._extent).count
+        return (count, None, *super().shape[1:])  # type: ignore[arg-type]
+
+    @property
+    def size(self) -> int:
+        return self.rows.size
+
+    @property
+    def rows(self) -> Column:
+        """The rows of all its values, end to end."""
+        return Column(self._state, self._name)
+
+    @property
+    def offsets(self) -> Values:
+        """Where each value starts in `rows`, and where the last one ends."""
+        return self._session.reading(lambda: self._offsets(0, self._extent().count))
+
+    @property
+    def lengths(self) -> Values:
+        return np.diff(self.offsets)
+
+    def _whole(self) -> Any:
+        return np.fromiter(self[:], object)
+
+    def _offsets(self, first: int, end: int) -> Values:
+        extent = self._extent()
+        assert extent.layout.offsets
+        offsets: Values = self._session.access(extent.layout.offsets).read(slice(first, end + 1))
+        if not lie_within(offsets[:-1], offsets[1:], extent.rows):
+            raise self._damaged()
+        return offsets
+
+    def _cells(self, first: int, end: int) -> list[Values]:
+        offsets = self._offsets(first, end)
+        return split(super()._select(slice(int(offsets[0]), int(offsets[-1]))), np.diff(offsets))
+
+    def _select(self, key: Any) -> Any:
+        terms = key if isinstance(key, tuple) else (key,)
+        which = slice(None) if not terms or terms[0] is ... else terms[0]
+        inner = terms if terms and terms[0] is ... else terms[1:]
+        places = range(self._extent().count)
+        if isinstance(which, slice) and (run := places[which]).step == 1:
+            return [cell[inner] for cell in self._cells(run.start, run.start + len(run))]
+        try:
+            if isinstance(which, int | np.integer):
+                place = places[which]
+                return self._cells(place, place + 1)[0][inner]
+            picked = np.arange(len(places))[which]
+            return [self._cells(place, place + 1)[0][inner] for place in map(int, picked)]
+        except (IndexError, TypeError) as error:
+            raise SelectionError(
+                f"cannot index {self._label}, which has {len(places):,} values, with "
+                f"{key!r:.60}: {error}"
+            ) from None
+
+
+def _attrs(session: Session, path: str, own: frozenset[str]) -> Mapping[str, Any]:
+    attrs = session.reading(lambda: dict(session.tree.attrs(path)))
+    return MappingProxyType({key: value for key, value in attrs.items() if key not in own})
 
 
 def unmasked(row: Any) -> Any:
@@ -164,7 +335,7 @@ def read_log(
 
 
 class LogReader(Mapping[str, Column]):
-    """A log's columns by name. Each has `frames` frames, and keeps that length until `refresh`."""
+    """A log's columns by name. They show its first `frames` frames, until `refresh`."""
 
     # A mapping's equality would compare all the columns.
     __eq__ = object.__eq__
@@ -179,27 +350,65 @@ class LogReader(Mapping[str, Column]):
     def frames(self) -> int:
         return self._state.frames
 
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """The attributes of its group, without those by which the log keeps house."""
+        return _attrs(self._session, self._state.group, log_layout.GROUP_KEYS)
+
     def refresh(self) -> int:
         """Take in what has been committed since, and give the new number of frames."""
-        self._state.frames, names = self._session.reading(self._read_state)
-        self._columns = {name: Column(self._state, name) for name in names}
+        state = self._state
+        state.frames, state.serial, self._columns = self._session.reading(self._read_state)
         return self.frames
 
-    def follow(self, start: int = 0, *, timeout: float | None = None) -> Iterator[dict[str, Any]]:
+    def follow(
+        self,
+        start: int = 0,
+        *,
+        timeout: float | None = None,
+        on_truncate: Callable[[int], object] | None = None,
+    ) -> Iterator[dict[str, Any]]:
         """Each frame from `start` on, by column name, waiting for those still to come.
 
         It ends once `timeout` seconds bring no new frame. A negative `start` counts from the end.
+        If frames that it has passed are truncated, it raises; or it calls `on_truncate` with the
+        number of frames kept, and goes on from there.
         """
+        for _, frames in self.batches(start, timeout=timeout, on_truncate=on_truncate):
+            yield from frames
+
+    def batches(
+        self,
+        start: int = 0,
+        *,
+        timeout: float | None = None,
+        on_truncate: Callable[[int], object] | None = None,
+    ) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+        """As `follow`, but some frames at a time, with the number of the first."""
         patience = math.inf if timeout is None else timeout
-        done = max(start + self.refresh(), 0) if start < 0 else start
-        deadline, known = time.monotonic() + patience, self.frames
+        known, serial = self.refresh(), self._state.serial
+        done = max(start + known, 0) if start < 0 else start
+        deadline = time.monotonic() + patience
+
+        def step() -> tuple[int | None, list[dict[str, Any]]]:
+            """As of one commit: how many frames a truncation has kept, and the next frames."""
+            state = self._state
+            kept = state.kept_since(serial)
+            if state.serial < serial or (kept is None and state.frames < known):
+                kept = 0  # The file was replaced.
+            return (kept, []) if kept is not None else (None, self._frames(done))
+
         while True:
-            if self.refresh() < known:
-                raise DataError(f"{self._label} was started afresh. Follow it again from 0.")
-            known = self.frames
-            if known > done:
-                yield from self._frames(done, known)
-                done, deadline = known, time.monotonic() + patience
+            self.refresh()
+            kept, frames = self._session.reading(step)
+            passed, known, serial = min(done, known), self.frames, self._state.serial
+            if kept is not None:
+                if kept < passed:
+                    self._report(kept, on_truncate)
+                    done = kept
+            elif frames:
+                yield done, frames
+                done, deadline = done + len(frames), time.monotonic() + patience
             elif time.monotonic() >= deadline:
                 return
             else:
@@ -236,19 +445,39 @@ class LogReader(Mapping[str, Column]):
     def _label(self) -> str:
         return f"the log {self._state.group!r} in {self._session.options.location!r}"
 
-    def _read_state(self) -> tuple[int, list[str]]:
-        """The number of frames and the names of the columns, as of one commit."""
-        tree, group = self._session.tree, self._state.group
-        frames = log_layout.frame_count(tree, group)
-        if 0 < self.frames == frames:
-            return frames, list(self._columns)
-        return frames, log_layout.column_names(tree, group)
+    def _report(self, kept: int, on_truncate: Callable[[int], object] | None) -> None:
+        if on_truncate is None:
+            event = f"truncated to {kept:,} frames" if kept else "started afresh"
+            raise TruncatedError(
+                f"{self._label} was {event}. Follow it again from {kept}, or give on_truncate=."
+            )
+        on_truncate(kept)
 
-    def _frames(self, start: int, stop: int) -> Iterator[dict[str, Any]]:
+    def _read_state(self) -> tuple[int, int, dict[str, Column]]:
+        """The number of frames, that of the last truncation, and the columns, as of one commit."""
+        tree, state = self._session.tree, self._state
+        frames = log_layout.frame_count(tree, state.group)
+        serial = max(log_layout.truncations(tree, state.group), default=(0, 0))[0]
+        if frames and (frames, serial) == (state.frames, state.serial):
+            return frames, serial, self._columns
+        columns = {}
+        for name in log_layout.column_names(tree, state.group):
+            ragged = log_layout.RAGGED_KEY in tree.attrs(join(state.group, name))
+            columns[name] = (RaggedColumn if ragged else Column)(state, name)
+        return frames, serial, columns
+
+    def _frames(self, start: int) -> list[dict[str, Any]]:
+        """The frames from `start` on, or as many as take little memory."""
+        if start >= self.frames:
+            return []
         columns = self._columns
-        frame_nbytes = sum(column.nbytes for column in columns.values()) // stop
-        step = max(ROWS_NBYTES // max(frame_nbytes, 1), 1)
-        for first in range(start, stop, step):
-            span = slice(first, min(first + step, stop))
-            for row in zip(*[column[span] for column in columns.values()], strict=True):
-                yield dict(zip(columns, map(unmasked, row), strict=True))
+        frame_nbytes = sum(
+            column.nbytes + _CELL_NBYTES * len(column) for column in columns.values()
+        )
+        stop = min(start + max(ROWS_NBYTES * self.frames // max(frame_nbytes, 1), 1), self.frames)
+        frames: list[dict[str, Any]] = [{} for _ in range(start, stop)]
+        for name, column in columns.items():
+            numbers, values = column.between(start, stop)
+            for number, value in zip(numbers.tolist(), values, strict=True):
+                frames[number - start][name] = unmasked(value)
+        return frames

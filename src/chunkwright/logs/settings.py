@@ -1,15 +1,17 @@
 """A log's options, checked, and the arrays that follow from them."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from chunkwright.codecs.speeds import codec_speed
-from chunkwright.errors import OptionError
+from chunkwright.errors import DataError, OptionError
 from chunkwright.formats.log_layout import DEFAULT_GROUP, hoomd_chunks
-from chunkwright.logs.frames import NUMBERS, ColumnType, DType
+from chunkwright.logs.frames import FIXED, TIMES, ColumnType, DType, flatten
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression
 from chunkwright.model.spec import ArraySpec, Format
@@ -22,6 +24,11 @@ BUFFER_NBYTES = 16 * MiB
 
 _OWN_CHUNK_NBYTES = 1024
 """A frame this large compresses well alone, and then no chunk of its column is part-filled."""
+
+_RAGGED_CHUNK_NBYTES = 64 * 2**10
+
+Chunks: TypeAlias = int | Shape
+"""Frames in a chunk, or its whole shape, in which -1 is all of a frame's axis."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +46,10 @@ class LogSettings:
     memory_nbytes: int = BUFFER_NBYTES
     threads: int | None = None
     zarr_format: int = 3
+    optional: tuple[str, ...] = ()
+    ragged: tuple[str, ...] = ()
+    chunks: dict[str, Chunks] = field(default_factory=dict)
+    """By column. The name "" stands for all others."""
     hoomd: bool = False
     """Write the attributes and chunks that HOOMD does, and let mode "w" replace the whole file."""
 
@@ -59,24 +70,91 @@ class LogSettings:
     def label(self) -> str:
         return f"the log {self.group!r} in {self.location!r}"
 
+    def is_optional(self, name: str) -> bool:
+        return any(covers(given, name) for given in self.optional)
+
+    def is_ragged(self, name: str) -> bool:
+        return any(covers(given, name) for given in self.ragged)
+
+    def chosen_chunks(self, name: str, column: ColumnType) -> Shape | None:
+        """The chunks that the user asks for, if any."""
+        chosen = self.chunks.get(name, self.chunks.get(""))
+        if chosen is None or column.unseen or (column.ragged and name not in self.chunks):
+            return None
+        whole = [max(length, 1) for length in column.shape]
+        if isinstance(chosen, int):
+            return (chosen, *whole)
+        if len(chosen) == 1 + len(whole):
+            rest = zip(chosen[1:], whole, strict=True)
+            return (chosen[0], *(most if each == -1 else min(each, most) for each, most in rest))
+        if name in self.chunks:
+            raise DataError(
+                f"the chunks {chosen} do not suit the column {name!r}, whose rows have the shape "
+                f"{column.shape}. Give the frames in a chunk, and then a length for each axis."
+            )
+        return None
+
     def spec(
-        self, column: ColumnType, format: Format, compression: Compression | None
+        self,
+        column: ColumnType,
+        format: Format,
+        compression: Compression | None,
+        chunks: Shape | None = None,
     ) -> ArraySpec:
         """An empty array for the column."""
-        shape = (0, *column.shape)
-        if CAPABILITIES[format].text_heap and column.dtype.kind not in NUMBERS:
+        if CAPABILITIES[format].text_heap and column.dtype.kind not in FIXED:
             compression = None  # Its chunks hold only the addresses of the strings.
+        return ArraySpec.of(
+            (0, *column.shape),
+            np.dtype(np.int64) if column.dtype.kind in TIMES else column.dtype,
+            chunks or self._chunks(column, format, compression),
+            maxshape=(None, *column.shape),
+            compression=compression,
+        )
+
+    def _chunks(self, column: ColumnType, format: Format, compression: Compression | None) -> Shape:
         if self.hoomd:
-            chunks = hoomd_chunks(column.shape, column.dtype.itemsize)
-        else:
-            itemsize = ColumnType(column.dtype, ()).frame_nbytes
-            codec = compression.name if compression else "none"
-            chunks = _planned(column.shape, itemsize, codec, self.reads, self.reader, format)
+            return hoomd_chunks(column.shape, column.dtype.itemsize)
+        if column.ragged:
+            rows = max(_RAGGED_CHUNK_NBYTES // max(column.frame_nbytes, 1), 1)
+            return (rows, *(max(length, 1) for length in column.shape))
+        itemsize = ColumnType(column.dtype, ()).frame_nbytes
+        codec = compression.name if compression else "none"
+        chunks = _planned(column.shape, itemsize, codec, self.reads, self.reader, format)
         large = column.frame_nbytes >= _OWN_CHUNK_NBYTES
         if compression and large and not CAPABILITIES[format].chunk_files:
-            chunks = (1, *chunks[1:])
-        limits = (None, *column.shape)
-        return ArraySpec.of(shape, column.dtype, chunks, maxshape=limits, compression=compression)
+            return (1, *chunks[1:])
+        return chunks
+
+
+def covers(given: str, name: str) -> bool:
+    """Whether a name in `optional=` or `ragged=` is this column's, or that of a group above it."""
+    return f"{name}/".startswith(f"{given}/")
+
+
+def parse_names(option: str, given: Any) -> tuple[str, ...]:
+    names = () if given is None else (given,) if isinstance(given, str) else given
+    names = tuple(names) if isinstance(names, Iterable) else (names,)
+    if not all(isinstance(name, str) and name.strip("/") for name in names):
+        raise OptionError(f"{option}={given!r:.60} is not understood. Give a list of column names.")
+    return tuple(name.strip("/") for name in names)
+
+
+def parse_chunks(given: Any) -> dict[str, Chunks]:
+    named = {} if given is None else flatten(given) if isinstance(given, Mapping) else {"": given}
+    return {name: _chunks(each) for name, each in named.items()}
+
+
+def _chunks(given: Any) -> Chunks:
+    is_shape = isinstance(given, tuple | list)
+    lengths = tuple(given) if is_shape else (given,)
+    whole = all(isinstance(each, Integral) and not isinstance(each, bool) for each in lengths)
+    if not (lengths and whole and lengths[0] > 0 and all(n > 0 or n == -1 for n in lengths)):
+        raise OptionError(
+            f"chunks={given!r:.60} is not understood. Give the frames in a chunk, such as 16, or "
+            "its shape, such as (1, 512, -1), or a mapping from columns to either."
+        )
+    return tuple(map(int, lengths)) if is_shape else int(given)
 
 
 @lru_cache

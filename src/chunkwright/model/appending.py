@@ -1,5 +1,7 @@
 """Arrays that grow along their first axis, over many small commits."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape, Values
 
@@ -28,5 +30,9 @@ class AppendOperations:
     def mark_non_append(self) -> None:
         """Note that the next change is more than an append."""
 
-    def commit(self) -> None:
-        self.tree.transaction.commit()
+    def replacing(self, path: str) -> AbstractContextManager[None]:
+        """Around the deletion of an array and the making of its successor, which gets its links."""
+        return nullcontext()
+
+    def note_commit(self) -> None:
+        """Note that the tree's transaction has been committed."""

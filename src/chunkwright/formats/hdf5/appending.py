@@ -1,17 +1,21 @@
 """Appends to HDF5 arrays that stay open from one commit to the next."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
-from h5py import h5a, h5t
+from h5py import h5a, h5ds, h5o, h5t
 
+from chunkwright.formats.hdf5.editing import Hdf5Editor
 from chunkwright.formats.hdf5.file.writing import WritingFile
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import write_box
+from chunkwright.formats.hdf5.libhdf5.shrinking import attachments
 from chunkwright.formats.hdf5.tree import Hdf5Tree
 from chunkwright.model.appending import AppendOperations
 from chunkwright.model.grid import Box
-from chunkwright.model.tree import Tree
+from chunkwright.model.tree import Tree, split
 from chunkwright.model.types import Shape, Values
 
 
@@ -22,6 +26,7 @@ class Hdf5AppendOperations(AppendOperations):
         super().__init__(tree)
         self._tree = cast(Hdf5Tree, tree)
         self._file = cast(WritingFile, self._tree.file)
+        self._h5 = self._file.h5
         self._arrays: dict[str, tuple[Any, h5t.TypeID]] = {}
         self._counters: dict[tuple[str, str], h5a.AttrID] = {}
 
@@ -53,12 +58,48 @@ class Hdf5AppendOperations(AppendOperations):
         self._file.appending = False
         self._forget()
 
-    def commit(self) -> None:
-        before = self._file.h5
-        super().commit()
+    @contextmanager
+    def replacing(self, path: str) -> Iterator[None]:
+        tree, editor = self._tree, Hdf5Editor(self._tree)
+        with self._file.guard(), translated("replace", tree.label(path)):
+            old = tree.own_node(path)
+            aliases = self._other_names(path) if h5o.get_info(old.id).rc > 1 else []
+            scale_name = h5ds.get_scale_name(old.id) if h5ds.is_scale(old.id) else None
+            ties = attachments(old)
+            for tie in ties:
+                h5ds.detach_scale(*tie)
+            # None stands for the array itself.
+            ties = [(None, s, axis) if u == old.id else (u, None, axis) for u, s, axis in ties]
+            del old
+        yield
+        for alias in aliases:
+            tree.delete(alias)
+            editor.create_alias(alias, path)
+        with self._file.guard(), translated("replace", tree.label(path)):
+            new = tree.own_node(path)
+            if scale_name is not None:
+                new.attrs.pop("CLASS", None)  # libhdf5 knows it only in a type of its own.
+                h5ds.set_scale(new.id, scale_name)
+            for user, scale, axis in ties:
+                h5ds.attach_scale(user or new.id, scale or new.id, axis)
+
+    def note_commit(self) -> None:
         self._file.appending = True
-        if self._file.h5 is not before:
+        if self._file.h5 is not self._h5:
+            self._h5 = self._file.h5
             self._forget()
+
+    def _other_names(self, path: str) -> list[str]:
+        """The hard links to an array, but for the one at `path`."""
+        tree = self._tree
+
+        def place(link: str) -> object:
+            parent, name = split(link)
+            return tree.identity(parent), name
+
+        names = (entry.path for entry in tree.entries("/") if entry.kind in ("array", "alias"))
+        own = tree.identity(path)
+        return [each for each in names if tree.identity(each) == own and place(each) != place(path)]
 
     def _array(self, path: str) -> tuple[Any, h5t.TypeID]:
         if (found := self._arrays.get(path)) is None:

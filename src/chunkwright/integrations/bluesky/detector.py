@@ -1,5 +1,6 @@
 """A Bluesky device that logs frames from any source, in events of unchanging types and shapes."""
 
+import copy
 import os
 import threading
 import uuid
@@ -13,8 +14,17 @@ import numpy as np
 from chunkwright.errors import BusyError, DataError, OptionError, WrongTypeError
 from chunkwright.integrations.bluesky.documents import Document, data_key, file_uri
 from chunkwright.integrations.bluesky.stream import LogStream
-from chunkwright.logs.frames import ColumnType, as_array, cast, declared_dtype, flatten, type_name
+from chunkwright.logs.frames import (
+    ColumnType,
+    CompressedFrame,
+    as_array,
+    cast,
+    declared_dtype,
+    flatten,
+    type_name,
+)
 from chunkwright.logs.log import Log, absolute_location
+from chunkwright.logs.settings import parse_chunks
 from chunkwright.model.compression import parse_compression
 from chunkwright.model.messages import file_errors
 from chunkwright.model.types import Values
@@ -23,7 +33,7 @@ from chunkwright.model.units import whole_number
 _SUFFIXES = {"hdf5": "h5", "zarr": "zarr"}
 _LAST_FRAME_SECONDS = 10.0
 
-Frame = dict[str, Values]
+Frame = dict[str, Values | CompressedFrame]
 
 
 class Status:
@@ -72,7 +82,8 @@ class Detector:
     """A device for `count`, `scan` and `fly`, which writes a new file in `folder` for each run.
 
     A frame is an array or a number, with the data key `name`; or a mapping of those, whose key
-    "sum" becomes "NAME-sum". The first frame of a run settles the types and shapes.
+    "sum" becomes "NAME-sum". The first frame of a run settles the types and shapes. An array may be
+    a `chunkwright.CompressedFrame`, which is stored as it is.
 
     Args:
         frames: A callable that takes a frame, or an iterator of them.
@@ -81,6 +92,7 @@ class Detector:
         dtypes: The type of a bare frame, or types by the frame's keys.
         example: A frame to describe the stream by. Without it, a plan that wants a description
             before the first frame has that frame taken early.
+        chunks: The events in a chunk, its whole shape, or either by the frame's keys.
         compression: As for `chunkwright.Log`, and so are `commit_seconds` and `durable`.
     """
 
@@ -97,6 +109,7 @@ class Detector:
         dtypes: Any = None,
         example: Any = None,
         format: Literal["hdf5", "zarr"] = "hdf5",
+        chunks: Any = None,
         compression: str | int | None = None,
         commit_seconds: float | None = 1.0,
         durable: bool = True,
@@ -106,12 +119,14 @@ class Detector:
         if format not in _SUFFIXES:
             raise OptionError(f"there is no format {format!r}. Choose 'hdf5' or 'zarr'.")
         parse_compression(compression)
+        parse_chunks(chunks)
         self.name = name
         self._source = FrameSource(name, frames, dtypes, example)
         self._folder, self._suffix = absolute_location(folder), _SUFFIXES[format]
         self._per_event = whole_number("frames_per_event", frames_per_event, 1)
         self._events = None if events is None else whole_number("events", events, 1)
         self._options: dict[str, Any] = {
+            "chunks": self._source.by_key(chunks) if isinstance(chunks, Mapping) else chunks,
             "compression": compression,
             "commit_seconds": commit_seconds,
             "durable": durable,
@@ -246,7 +261,7 @@ class FrameSource:
         self._name = name
         self.endless = callable(frames)
         self._next = frames if callable(frames) else iter(frames).__next__
-        declared = {} if dtypes is None else self._by_key(dtypes)
+        declared = {} if dtypes is None else self.by_key(dtypes)
         self._declared = {key: declared_dtype(each, key) for key, each in declared.items()}
         self._example = None if example is None else self._types_of(self._arrays(example))
         self._types = self._example
@@ -266,7 +281,7 @@ class FrameSource:
             self._early = self._take()
             if self._early is None:
                 raise self.exhausted()
-            self._early = {key: values.copy() for key, values in self._early.items()}
+            self._early = {key: copy.copy(values) for key, values in self._early.items()}
             self._types = self._types_of(self._early)
         return self._types
 
@@ -284,8 +299,13 @@ class FrameSource:
                 )
             assert frame is not None
             for key, values in frame.items():
+                if isinstance(values, CompressedFrame):
+                    raise DataError(
+                        f"{key!r} is compressed, so it cannot be stacked into an event. Leave "
+                        "out frames_per_event=, or decompress it."
+                    )
                 event[key][place] = values
-        return event
+        return dict(event)
 
     def exhausted(self) -> DataError:
         return DataError(f"the detector {self._name!r} has run out of frames. Give it more.")
@@ -320,16 +340,19 @@ class FrameSource:
         }
 
     def _arrays(self, frame: Any) -> Frame:
-        arrays = {}
-        for key, value in self._by_key(frame).items():
+        arrays: Frame = {}
+        for key, value in self.by_key(frame).items():
             if value is None:
                 raise DataError(f"{key!r} is None, which a stream cannot hold. Give NaN.")
+            if isinstance(value, CompressedFrame):
+                arrays[key] = value
+                continue
             array = as_array(key, value)
             # Tiled takes the shape [1] for a scalar, and fails on a growing file that disagrees.
             arrays[key] = array.reshape(()) if array.shape == (1,) else array
         return arrays
 
-    def _by_key(self, nested: Any) -> dict[str, Any]:
+    def by_key(self, nested: Any) -> dict[str, Any]:
         if not isinstance(nested, Mapping):
             return {self._name: nested}
         flat = flatten(nested)
@@ -343,13 +366,20 @@ class FrameSource:
         return name if own else f"{self._name}-{name}"
 
 
-def _fitted(key: str, values: Values, described: ColumnType) -> Values:
+def _fitted(
+    key: str, values: Values | CompressedFrame, described: ColumnType
+) -> Values | CompressedFrame:
     if values.shape != described.shape:
         raise DataError(
             f"{key!r} has the shape {described.shape} in this run, not {values.shape}. Change "
             "shapes only between runs."
         )
-    if (fitted := cast(values, described.dtype, rounding=described.declared)) is None:
+    fitted: Values | CompressedFrame | None
+    if isinstance(values, CompressedFrame):
+        fitted = values if values.dtype == described.dtype else None
+    else:
+        fitted = cast(values, described.dtype, rounding=described.declared)
+    if fitted is None:
         raise DataError(
             f"{key!r} is {type_name(described.dtype)} in this run, which cannot hold these "
             f"{type_name(values.dtype)} values exactly. Declare a wider type with dtypes=."

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 
 from chunkwright.errors import OptionError, UnsupportedError
 from chunkwright.integrations.bluesky.documents import HDF5, ZARR, Document, data_key, file_uri
+from chunkwright.logs.column import StoredColumn
 from chunkwright.logs.log import Log, announce, is_zarr
-from chunkwright.logs.table import StoredColumn
 
 
 class LogStream:
@@ -61,7 +61,7 @@ class LogStream:
             stop = self.index if index is None else min(index, self.index)
             if stop <= start:
                 return []
-            columns, documents = self._columns(), []
+            columns, documents = self._columns(self._start + stop), []
             for key in columns if not self._resources else ():
                 resource = self._resource(key, columns[key])
                 if descriptor is not None:
@@ -104,9 +104,9 @@ class LogStream:
     def _uri(self, column: StoredColumn) -> str:
         return file_uri(os.path.realpath(self._log.path) + (column.path if self._zarr else ""))
 
-    def _columns(self) -> dict[str, StoredColumn]:
-        """The columns to stream, by data key."""
-        columns = announce(self._log, self._keys)
+    def _columns(self, frames: int = 0) -> dict[str, StoredColumn]:
+        """The columns to stream, by data key. The log must keep its first `frames` from now on."""
+        columns = announce(self._log, self._keys, frames)
         keys = _default_keys(columns) if self._keys is None else self._keys
         if len(set(keys.values())) < len(keys):
             raise OptionError(

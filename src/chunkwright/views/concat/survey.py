@@ -204,7 +204,9 @@ class Survey:
         location: str,
     ) -> dict[str, int]:
         """The arrays that one part has along the dimension, or that gain it."""
-        if isinstance(self.dim, int) and not self.summaries:
+        if any(table.joins_by_position(self.dim) for table in tables.values()):
+            self.dim = self.dim if self.summaries else 0
+        elif isinstance(self.dim, int) and not self.summaries:
             self.dim = _named_axis(specs, self.dim, location)
         if (dim := self.dim) is None:
             return {}

@@ -47,6 +47,12 @@ class RowTable(ABC):
     """Those that every part has."""
     optional: dict[str, int]
     """Those that only a part with a None needs, with the number of zeros that stand for each."""
+    indexed = True
+    """Whether arrays may point into others, so that no rows can be left out."""
+
+    def joins_by_position(self, dim: str | int | None) -> bool:
+        """Whether `dim` stands for the first axis of each array, whatever its name there."""
+        return False
 
     @abstractmethod
     def amend(self, parts: Sequence[Self], pieces: Pieces) -> Amendments:
@@ -77,20 +83,52 @@ class _Log(RowTable):
         self.location, self.group = tree.location, group
         self.rows = log_layout.frame_count(tree, group)
         names = log_layout.column_names(tree, group)
-        self._masks = {join(group, name): log_layout.mask_path(group, name) for name in names}
-        self.arrays = list(self._masks)
+        self._version = log_layout.version_of(tree, group)
+        self._columns = {
+            join(group, name): log_layout.column_layout(tree, group, name) for name in names
+        }
+        columns = self._columns.values()
+        self._masks = {each.path: each.mask for each in columns if not each.indexes}
+        self.arrays = [*self._columns, *(path for each in columns for path in each.indexes)]
+        self._lengths = {path: specs[path].shape[0] for path in self.arrays}
+        self._dims = {specs[path].dims[0] for path in self.arrays}
+        self.indexed = len(self._masks) < len(columns)
         self.optional = dict.fromkeys(self._masks.values(), self.rows)
         self._unseen = {path for path in self.arrays if log_layout.UNSEEN_KEY in attrs[path]}
-        for path in (*self.arrays, *self.optional):
+        for path in (*self._masks, *self.optional):
             if path in specs and specs[path].shape[:1] != (self.rows,):
                 self.refuse(
                     f"it has {self.rows:,} frames, but {path!r} has the shape {specs[path].shape}. "
                     "Open it once with chunkwright.Log, which evens its columns."
                 )
 
+    def joins_by_position(self, dim: str | int | None) -> bool:
+        if self.indexed:
+            return dim in (0, log_layout.FRAME_DIM)
+        return dim == 0 and self._dims <= {None, log_layout.FRAME_DIM}
+
     def amend(self, parts: Sequence[Self], pieces: Pieces) -> Amendments:
-        frames = sum(piece.length for piece in pieces[self.arrays[0]])
+        if self.indexed:
+            frames = sum(part.rows for part in parts)
+        else:
+            frames = sum(piece.length for piece in pieces[self.arrays[0]])
         amended: Amendments = {self.group: {log_layout.FRAMES_KEY: frames}}
+        amended[self.group][log_layout.TRUNCATIONS_KEY] = None
+        if (version := max(part._version for part in parts)) > self._version:
+            amended[self.group][log_layout.VERSION_KEY] = version
+        for path, column in self._columns.items():
+            for part in parts:
+                if str(part._columns[path].time) != str(column.time):
+                    part.refuse(
+                        f"{path!r} has times of another unit in {self.location!r}, or none. "
+                        "Declare its type with dtypes= as you log."
+                    )
+            if column.frames:
+                _shift(pieces[column.frames], [part.rows for part in parts], shared=0)
+            if column.offsets:
+                _shift(pieces[column.offsets], [part._lengths[path] for part in parts], shared=1)
+            if not all(path in part._unseen for part in parts):
+                amended[path] = {log_layout.UNSEEN_KEY: None}
         for path, mask in self._masks.items():
             # A column of floats has no mask, so there the blank of another type would be a value.
             kinds = {piece.coding.stored.kind for piece in pieces[path]}
@@ -99,8 +137,6 @@ class _Log(RowTable):
                     f"{path!r} holds None, and differs in type between the files. Declare its "
                     "type with dtypes= as you log."
                 )
-            if not all(path in part._unseen for part in parts):
-                amended[path] = {log_layout.UNSEEN_KEY: None}
         return amended
 
 
@@ -199,13 +235,17 @@ def _shift_offsets(columns: Sequence[ColumnSpec], pieces: Pieces) -> None:
         "outline_offsets": [column.outline_size for column in columns],
     }
     for role, counts in ends.items():
-        if (each := pieces.get(f"/{columns[0].path}/{role}")) is None:
-            continue
-        shift = 0
-        for index, (piece, count) in enumerate(zip(each, counts, strict=True)):
-            length = piece.length - (index < len(each) - 1)
-            each[index] = piece._replace(length=length, shift=shift)
-            shift += count
+        if (each := pieces.get(f"/{columns[0].path}/{role}")) is not None:
+            _shift(each, counts, shared=1)
+
+
+def _shift(pieces: list[Piece], counts: Sequence[int], *, shared: int) -> None:
+    """Add to each piece's numbers the counts before it. Neighbours have `shared` in common."""
+    shift = 0
+    for index, (piece, count) in enumerate(zip(pieces, counts, strict=True)):
+        length = piece.length - shared * (index < len(pieces) - 1)
+        pieces[index] = piece._replace(length=length, shift=shift)
+        shift += count
 
 
 def check_pointers(

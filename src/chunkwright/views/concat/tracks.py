@@ -112,7 +112,7 @@ class Tracks:
         if run.length == part.length:
             return piece
         for table in part.tables.values():
-            if table.noun == "pack":
+            if table.indexed:
                 table.refuse("rows cannot be left out of it. Use --overlap keep.")
         others = [p for p in part.pieces if p != part.coordinate and p in self._survey.axes]
         if piece.length != part.length or self._survey.dim in {split(p)[1] for p in others}:

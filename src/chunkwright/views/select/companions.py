@@ -73,9 +73,11 @@ class Companions:
             if path in dict(users):
                 yield axis
         for group in ancestors(path):
-            mask = log_layout.mask_path(group, path[len(group) :].lstrip("/"))
-            if tree.kind(mask) == "array" and log_layout.is_log(tree, group):
-                yield mask
+            name = path[len(group) :].lstrip("/")
+            layout = log_layout.ColumnLayout.of(group, name, optional=True, ragged=True)
+            for each in (layout.mask, *layout.indexes):
+                if tree.kind(each) == "array" and log_layout.is_log(tree, group):
+                    yield each
 
 
 def nexus_axes(tree: Tree, group: str, attrs: Mapping[str, Any]) -> list[list[tuple[str, int]]]:

@@ -323,7 +323,11 @@ class SlicedView(View):
     def _amend_log(self, group: str) -> None:
         tree = self.sources[0]
         frames = log_layout.frame_count(tree, group)
-        columns = [join(group, name) for name in log_layout.column_names(tree, group)]
+        names = log_layout.column_names(tree, group)
+        columns = [join(group, name) for name in names]
+        for name in names:
+            if log_layout.column_layout(tree, group, name).indexes:
+                raise self._refusal(join(group, name), "is an optional or ragged column of a log")
         if any(tree.spec(path).shape[0] != frames for path in columns):
             raise DataError(
                 f"cannot select from the log {group!r} in {self.location!r}: its columns are "
