@@ -248,6 +248,9 @@ def test_an_update_computes_once_and_takes_the_archives_coding(archive):
     report = cw.update(archive, t[2:].copy(data=lazy), verify=True)
     assert (report.added, list(calls.values())) == (3, [1] * 4)
     xr.testing.assert_allclose(xr.load_dataset(archive).t, t, atol=0.005, rtol=0)
+    huge = xr.DataArray(da.zeros((2**24, 4, 5), chunks=-1), dims=DIMS, name="t")
+    with pytest.raises(cw.Error, match="Dask blocks of"):
+        cw.update(archive, huge, overlap="keep", memory="200MB", dry_run=True)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from chunkwright.copying.computing import share_with_xarray
 from chunkwright.copying.overhead import Overhead
 from chunkwright.copying.plan import Resources
 from chunkwright.copying.rechunk import copy_request
@@ -112,6 +113,7 @@ def run(request: CopyRequest, dim: str | int) -> UpdateReport:
     began, overhead = time.perf_counter(), Overhead(request)
     with ExitStack() as stack:
         stack.enter_context(warning_once())
+        request, overhead = share_with_xarray(request, overhead, stack)
         cluster = None
         if request.executor is not None:
             from chunkwright.copying.cluster import connect
