@@ -195,8 +195,11 @@ def test_a_plan_foresees_the_size_at_each_level(tmp_path, name):
 
 def test_rounding_again_records_the_coarser(tmp_path):
     paths = [weather(tmp_path / "a.nc"), *(tmp_path / f"{name}.nc" for name in "bcd")]
-    for source, target, bits in zip(paths, paths[1:], (9, 12, 4), strict=False):
-        cw.rechunk(source, target, keepbits=bits, verify=True)
+    cw.rechunk(paths[0], paths[1], keepbits=9)
+    cw.rechunk(paths[1], tmp_path / "same.nc", keepbits=9)
+    for source, target, bits in zip(paths[1:], paths[2:], (12, 4), strict=False):
+        with pytest.warns(cw.errors.ChunkwrightWarning, match="'/tp' to 9 bits.* errors add up"):
+            cw.rechunk(source, target, keepbits=bits, verify=True)
     assert [stored(path).tp.quantization_nsb for path in paths[1:]] == [9, 9, 4]
     assert set(stored(paths[3])) == set(stored(paths[1]))
 
@@ -328,10 +331,137 @@ def test_an_archive_that_netcdf_rounded_takes_doubles_within_its_bound(tmp_path)
             file.createDimension("x", 500)
             file.createVariable("time", "i4", ("time",))[:] = range(steps)
             file.createVariable("v", dtype, ("time", "x"), **options)[:] = values[:steps]
-            file.createVariable("w", dtype, ("time", "x"))[:] = values[:steps]
+            cells = np.round(values * 2**8) / 2**8 if options else values
+            file.createVariable("w", dtype, ("time", "x"))[:] = cells[:steps]
             file["w"].setncatts({"rounding_step": 2**-8} if options else {})
     report = cw.update(tmp_path / "a.nc", tmp_path / "new.nc")
     assert (report.added, report.skipped) == (2, 2)
     for array, bound in zip(report.arrays[1:], (values[2:] * 2**-9, 2**-9), strict=True):
         errors = abs(stored(tmp_path / "a.nc")[array.name[1:]].values - values)[2:]
         assert (errors <= bound).all() and 2**-10 < errors.max() == array.max_error
+
+
+def series(path, first=0, attrs=None, **options):
+    with netCDF4.Dataset(path, "w") as file:
+        file.createDimension("time", None)
+        file.createVariable("time", "i4", ("time",))[:] = range(first, first + 50)
+        variable = file.createVariable("v", "f4", ("time",), zlib=True, **options)
+        variable[:] = 1 + np.random.default_rng(first).random(50)
+        variable.setncatts(attrs or {})
+    return path
+
+
+def test_the_record_of_netcdf_follows_a_coarser_rounding(tmp_path):
+    fine, coarse = (
+        series(tmp_path / f"{bits}.nc", first, significant_digits=bits, quantize_mode="BitRound")
+        for first, bits in ((0, 14), (50, 5))
+    )
+    cw.rechunk([fine, coarse], tmp_path / "joined.nc", concat="time")
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="'/v' to 14 bits"):
+        cw.rechunk(fine, tmp_path / "again.nc", keepbits=5, verify=True)
+    for name in "joined.nc", "again.nc":
+        with netCDF4.Dataset(tmp_path / name) as file:
+            assert file["v"].quantization() == (5, "BitRound")
+
+
+def test_a_record_of_few_digits_outlasts_a_rounding_to_many_bits(tmp_path):
+    source = series(tmp_path / "a.nc", attrs={"quantization_nsd": 3})
+    for bits, record in (12, {"quantization_nsd": 3}), (4, {"quantization_nsb": 4}):
+        with pytest.warns(cw.errors.ChunkwrightWarning, match="3 significant digits"):
+            cw.rechunk(source, target := tmp_path / f"{bits}.nc", keepbits=bits)
+        attrs = stored(target).v.attrs
+        assert {name: attrs[name] for name in attrs if "_ns" in name} == record
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_join_of_exact_and_rounded_files_has_the_whole_record(tmp_path, order):
+    exact, other = (series(tmp_path / f"{first}.nc", first) for first in (0, 50)[::order])
+    cw.rechunk(other, tmp_path / "rounded.nc", keepbits=5)
+    cw.rechunk([exact, tmp_path / "rounded.nc"][::order], tmp_path / "all.nc", concat="time")
+    found = stored(tmp_path / "all.nc")
+    assert found.v.quantization_nsb == 5 and found[found.v.quantization].algorithm == "bitround"
+
+
+@pytest.mark.parametrize("limit", [None, 0.001, 0.5])
+def test_an_update_warns_of_steps_that_were_rounded_otherwise(tmp_path, limit):
+    archive, new = tmp_path / "archive.nc", tmp_path / "new.nc"
+    cw.rechunk(series(tmp_path / "a.nc"), archive, max_error=limit)
+    cw.rechunk(series(tmp_path / "b.nc", 50), new, max_error=0.1)
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="'/v' to steps of 0.125"):
+        cw.update(archive, new)
+    assert cw.update(archive, new).skipped == 50
+    cw.rechunk(series(tmp_path / "c.nc", 100), new, max_error=limit, overwrite=True)
+    assert cw.update(archive, new).added == 50
+
+
+@pytest.mark.parametrize("selection", [{"drop": "t2m"}, {"variables": ["tp", "area", "height"]}])
+@pytest.mark.parametrize("count", [1, 2])
+def test_coordinates_stay_exact_without_the_variable_that_names_them(tmp_path, selection, count):
+    parts = [weather(tmp_path / f"{first}.nc", first, 1) for first in range(count)]
+    joining = {"concat": "time"} if count > 1 else {}
+    report = cw.rechunk(parts, tmp_path / "b.nc", keepbits=3, **selection, **joining)
+    assert set(errors_of(report)) - {"orography"} == {"tp"}
+    assert np.array_equal(stored(tmp_path / "b.nc").area, stored(parts[0]).area)
+
+
+def test_a_file_of_cell_areas_is_rounded_only_by_name(tmp_path):
+    source = series(tmp_path / "a.nc", attrs={"standard_name": "cell_area"})
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="nothing in .* is rounded"):
+        cw.rechunk(source, tmp_path / "b.nc", keepbits=3)
+    assert errors_of(cw.rechunk(source, tmp_path / "c.nc", keepbits={"v": 3}))["v"]
+
+
+@pytest.mark.parametrize("name", ["MissingValue", "CodeMissingValue", "fill_value", "_NoData"])
+def test_fills_that_other_conventions_declare_keep_their_bits(tmp_path, name):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        data = file.create_dataset("v", data=np.float32([-9999.9, 1.1]), compression="gzip")
+        data.attrs[name] = np.bytes_("-9999.9") if name.startswith("Code") else -9999.9
+    cw.rechunk(tmp_path / "a.h5", tmp_path / "b.h5", keepbits=2)
+    with h5py.File(tmp_path / "b.h5") as file:
+        assert list(file["v"]) == [np.float32(-9999.9), 1]
+
+
+def test_verify_takes_the_rounded_file_first_too(tmp_path):
+    cw.rechunk(source := series(tmp_path / "a.nc"), tmp_path / "b.nc", keepbits=7)
+    assert cw.verify(tmp_path / "b.nc", source, max_error=0.01)
+
+
+@pytest.mark.parametrize("name", ["b.nc", "b.zarr"])
+def test_xarray_objects_round_as_their_files_do(tmp_path, name):
+    source, target = weather(tmp_path / "a.nc"), tmp_path / name
+    cw.rechunk(source, tmp_path / "file.nc", keepbits=7)
+    with xarray.open_dataset(source, decode_times=False, drop_variables="packed") as data:
+        exact = data.load().copy(deep=True)
+        cw.rechunk(data, target, keepbits=7, verify=True)
+        assert data.identical(exact)
+    found, expected = stored(target), stored(tmp_path / "file.nc")
+    for each in "tp", "area", "height", "ends":
+        assert np.array_equal(found[each], expected[each])
+
+
+@pytest.mark.parametrize("fill", [0.0, None])
+def test_no_value_becomes_the_zero_that_xarray_masks_in_zarr_2(tmp_path, fill):
+    data = xarray.Dataset({"rain": ("time", [0.001, 0.3, 1.1])}, {"time": [1, 2, 3]})
+    source, target = tmp_path / "a.zarr", tmp_path / "b.zarr"
+    data.to_zarr(source, zarr_format=2, encoding={"rain": {"_FillValue": fill}})
+    cw.rechunk(source, target, max_error=0.125, zarr_format=2, verify=True)
+    cw.update(target, data.assign_coords(time=[4, 5, 6]))
+    found = xarray.load_dataset(target, engine="zarr").rain.values.tolist()
+    assert found == [0 if fill is None else 0.001, 0.25, 1] * 2
+
+
+@pytest.mark.parametrize("limit", [{"max_error": 0.1}, {"keepbits": 3}])
+def test_an_update_does_not_round_by_a_record_that_arithmetic_left_over(tmp_path, limit):
+    cw.rechunk(series(tmp_path / "exact.nc"), tmp_path / "rounded.nc", **limit)
+    old, new = stored(tmp_path / "rounded.nc"), stored(series(tmp_path / "new.nc", 50))
+    for data in old, new:
+        data["v"] = data.v.copy(data=data.v.values / 1000)
+    old.to_netcdf(archive := tmp_path / "archive.nc")
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="'/v' are not rounded as the attributes"):
+        cw.update(archive, new)
+    assert np.array_equal(stored(archive).v[50:], new.v)
+
+
+def test_auto_is_not_advised_to_one_who_gave_it(tmp_path):
+    xarray.Dataset({"v": ("x", [1.1, 2.2])}).to_netcdf(source := tmp_path / "a.nc")
+    assert errors_of(cw.rechunk(source, tmp_path / "b.nc", keepbits=3, compression="auto"))["v"]

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from chunkwright._version import __version__
-from chunkwright.cf.coding import MISSING_ATTRS
 from chunkwright.cf.fills import default_fill
 from chunkwright.codecs.rounding import Rule, round_in_place
 from chunkwright.model.spec import ArraySpec
@@ -21,12 +20,25 @@ from chunkwright.model.types import Values
 
 CONTAINER, KEPT_BITS, STEP = "quantization", "quantization_nsb", "rounding_step"
 KEPT_DIGITS, ACTUAL_RANGE = "quantization_nsd", "actual_range"
-RECORD_ATTRS = (CONTAINER, KEPT_BITS, KEPT_DIGITS, STEP, ACTUAL_RANGE)
+_NETCDF_KEPT_BITS = "_QuantizeBitRoundNumberOfSignificantBits"
+RECORD_ATTRS = (CONTAINER, KEPT_BITS, KEPT_DIGITS, STEP, ACTUAL_RANGE, _NETCDF_KEPT_BITS)
 """All that rounding may change of an array's attributes."""
 
 CONTAINER_ATTRS = {"algorithm": "bitround", "implementation": f"Chunkwright version {__version__}"}
 CONTAINER_SPEC = ArraySpec.of((), np.dtype("i4"))
-_NETCDF_KEPT_BITS = "_QuantizeBitRoundNumberOfSignificantBits"
+_DIGIT_ATTRS = {
+    KEPT_DIGITS: "significant digits",
+    "_QuantizeBitGroomNumberOfSignificantDigits": "significant digits",
+    "_QuantizeGranularBitRoundNumberOfSignificantDigits": "significant digits",
+    "least_significant_digit": "decimal places",
+}
+"""How other programs record roundings that we do not repeat."""
+
+_MARK_NAMES = {
+    *("fillvalue", "missingvalue", "fmissingvalue", "codemissingvalue"),
+    *("nodata", "nodatavalue"),
+}
+"""What CF, HDF-EOS, GPM, GDAL and others call a fill, in lower case and without underscores."""
 
 
 class Rounding(NamedTuple):
@@ -52,10 +64,24 @@ class Rounding(NamedTuple):
         bits = [each.keepbits for each in roundings if each.keepbits]
         return cls(max(steps, default=None), min(bits, default=None))
 
-    @property
-    def attrs(self) -> dict[str, Any]:
-        step = {STEP: np.float64(self.step)} if self.step else {}
-        return step | ({KEPT_BITS: np.int32(self.keepbits)} if self.keepbits else {})
+    def record(self, attrs: Mapping[str, Any], container: str | None) -> dict[str, Any]:
+        """The changes that make an array's attributes tell of this rounding. None removes one.
+
+        Where they tell of another already, the coarser stays.
+        """
+        (step, keepbits), before = self, self.recorded(attrs) or Rounding()
+        changes: dict[str, Any] = {}
+        if step and step > (before.step or 0):
+            changes[STEP] = np.float64(step)
+        # A value that starts with a 1 has little more than its other digits to keep.
+        digit_bits = [(digits - 1) * math.log2(10) for digits in numbers(attrs.get(KEPT_DIGITS))]
+        if keepbits and keepbits < min([before.keepbits or math.inf, *digit_bits]):
+            changes |= {name: None for name in (KEPT_DIGITS, CONTAINER) if name in attrs}
+            changes |= {CONTAINER: container} if container else {}
+            changes[KEPT_BITS] = np.int32(keepbits)
+            if _NETCDF_KEPT_BITS in attrs:
+                changes[_NETCDF_KEPT_BITS] = np.int32(keepbits)
+        return changes
 
     def bound(self, values: Values) -> Values:
         """The most by which each of these doubles can change."""
@@ -86,7 +112,8 @@ class Validity:
         for a number. A value is data only if they all think so.
         """
         kind = np.dtype(f"f{dtype.itemsize}").type
-        marks = [mark for name in MISSING_ATTRS for mark in numbers(attrs.get(name))]
+        names = (name for name in attrs if name.replace("_", "").casefold() in _MARK_NAMES)
+        marks = [mark for name in names for mark in numbers(attrs[name])]
         # Zero is what most formats fill with unasked, so it marks nothing unless it is declared.
         marks += [mark for mark in (*numbers(fill), float(default_fill(np.dtype("f8")))) if mark]
         most, ends = float(np.finfo(kind).max), sorted(numbers(attrs.get("valid_range")))
@@ -136,18 +163,8 @@ class Rounder:
             return np.asarray(near & self.validity.holds(exact) & self.validity.holds(rounded))
 
     def record(self, attrs: Mapping[str, Any], container: str | None) -> dict[str, Any]:
-        """The changes to an array's attributes once it is rounded. None removes one.
-
-        Where it was rounded before, the coarser precision is the true one.
-        """
-        (step, keepbits), before = self.rounding, Rounding.recorded(attrs) or Rounding()
-        changes: dict[str, Any] = {}
-        if step and step > (before.step or 0):
-            changes[STEP] = np.float64(step)
-        if keepbits and keepbits < (before.keepbits or math.inf):
-            changes |= {name: None for name in (KEPT_DIGITS, CONTAINER) if name in attrs}
-            changes |= {CONTAINER: container} if container else {}
-            changes[KEPT_BITS] = np.int32(keepbits)
+        """The changes to an array's attributes once it is rounded. None removes one."""
+        changes = self.rounding.record(attrs, container)
         known = np.asarray(attrs.get(ACTUAL_RANGE, ()))
         if known.size == 2 and known.dtype.kind == "f":
             # Rounding keeps the order of values, so the ends of the range stay its ends.
@@ -156,6 +173,16 @@ class Rounder:
             if self(ends):
                 changes[ACTUAL_RANGE] = ends.astype(known.dtype)
         return changes
+
+
+def other_roundings(attrs: Mapping[str, Any], rounding: Rounding | None) -> str:
+    """In words, what an array's attributes say was done to it, unless that is just `rounding`."""
+    found = Rounding.recorded(attrs)
+    words = [str(found)] if found and found != rounding else []
+    words += [
+        f"{n:g} {unit}" for name, unit in _DIGIT_ATTRS.items() for n in numbers(attrs.get(name))
+    ]
+    return " and ".join(dict.fromkeys(words))
 
 
 def is_container(attrs: Mapping[str, Any]) -> bool:

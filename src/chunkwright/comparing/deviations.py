@@ -133,7 +133,8 @@ class Tolerance:
         return RECORD_ATTRS if self.limit(path) else ()
 
     def excuses(self, difference: Difference) -> bool:
-        """Whether it is only that the copy has CF's description of its rounding."""
+        """Whether it is only that one of the two has CF's description of its rounding."""
         path = difference.path
-        added = self._tree.kind(path) is None and self._copy.kind(path) == "array"
-        return difference.kind == "structure" and added and is_container(self._copy.attrs(path))
+        holders = [tree for tree in (self._tree, self._copy) if tree.kind(path) is not None]
+        alone = difference.kind == "structure" and len(holders) == 1
+        return alone and holders[0].kind(path) == "array" and is_container(holders[0].attrs(path))

@@ -1,16 +1,18 @@
 """What a copy that rounds tells its user, before and after."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from chunkwright.cf.quantization import Rounding
+from chunkwright.cf.quantization import Rounding, other_roundings
 from chunkwright.copying.plan import CopyPlan
 from chunkwright.copying.report import RechunkReport
 from chunkwright.copying.request import CopyRequest
+from chunkwright.model.compression import Auto
 from chunkwright.model.messages import listing, warn
 from chunkwright.model.tree import Tree
 from chunkwright.views.rounding.accuracy import Accuracy
+from chunkwright.views.rounding.choice import readable_attrs
 from chunkwright.views.rounding.view import RoundedView
 from chunkwright.views.select.companions import is_within
 
@@ -23,14 +25,20 @@ def roundings_of(source: Tree) -> Mapping[str, Rounding]:
 
 
 def warn_of_rounding(request: CopyRequest, source: Tree, plan: CopyPlan) -> None:
-    """Warn if rounding will destroy the original, or will gain nothing."""
+    """Warn if rounding will destroy the original, add to an earlier error, or gain nothing."""
     rounded, accuracy = roundings_of(source), request.source_options.accuracy
     if rounded and request.in_place:
         warn(
             f"rounding {request.target!r} in place cannot be undone: the exact values of "
             f"{listing(map(repr, rounded))} will be gone."
         )
-    if bare := [path for path in rounded if plan.arrays[path].target.codec == "none"]:
+    if again := list(_rounded_before(source)):
+        warn(
+            f"the source is rounded already: {listing(again)}. The limit is against those values, "
+            "so the errors add up. Round the exact data if you still have it."
+        )
+    bare = [path for path in rounded if plan.arrays[path].target.codec == "none"]
+    if bare and not isinstance(request.compression, Auto):
         warn(
             f"rounding saves space only with compression, and {listing(map(repr, bare))} will have "
             "none. Add compression='auto' (--compression auto)."
@@ -40,6 +48,13 @@ def warn_of_rounding(request: CopyRequest, source: Tree, plan: CopyPlan) -> None
             f"nothing in {source.location!r} is rounded. That is done only to floats that are not "
             "packed and are no coordinates, and only by a limit coarser than their type."
         )
+
+
+def _rounded_before(source: Tree) -> Iterator[str]:
+    for path, rounding in roundings_of(source).items():
+        attrs = readable_attrs(cast(RoundedView, source).source_of(path), path)
+        if before := other_roundings(attrs, rounding):
+            yield f"{path!r} to {before}"
 
 
 def with_errors(

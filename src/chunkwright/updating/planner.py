@@ -37,7 +37,7 @@ from chunkwright.updating.matching import (
 )
 from chunkwright.updating.placing import Placer, Positions
 from chunkwright.updating.report import UpdatedArray
-from chunkwright.updating.rounding import roundings_for
+from chunkwright.updating.rounding import roundings_for, warn_of_rounded_steps
 from chunkwright.updating.windows import Run, Window, along, runs_of
 from chunkwright.views.concat.steps import replaced
 from chunkwright.views.options import SourceOptions
@@ -118,7 +118,7 @@ class Planner:
     cluster: Resources | None
 
     def plan(self, axes: list[GrowingAxis]) -> UpdatePlan:
-        archive, growing = self.archive, {path for axis in axes for path in axis.arrays}
+        archive, growing = self.archive, {p: at for axis in axes for p, at in axis.arrays.items()}
         archive.rounders, amendment = roundings_for(
             archive.tree, archive.attrs, growing, self.options.accuracy
         )
@@ -133,6 +133,7 @@ class Planner:
             all_steps.append(steps)
             if any(not self._can_grow(path, update) for path, update in updates.items()):
                 fixed |= axis.arrays
+        warn_of_rounded_steps(archive, self.new, [path for path in arrays if arrays[path].writes])
         steps = max(all_steps, key=lambda each: (each.added, each.replaced))
         ours, theirs = self.archive.attrs["/"].get(_COVERAGE_END), self._coverage_end(axes[0])
         later = steps.added and isinstance(ours, str) and isinstance(theirs, str) and theirs > ours

@@ -4,7 +4,7 @@ import errno
 import glob
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -253,7 +253,14 @@ def view_of(
     for each in xarray_trees(parts):
         each.target_format = each.target_format or target_format
     combine = partial(_combined, options=options, target_format=target_format)
+    coordinates: Collection[str] = ()
     try:
+        if options.accuracy and (options.variables is not None or options.drop):
+            from chunkwright.views.rounding.view import coordinates_in
+
+            # The files of a join are alike, and may be thousands.
+            shown = parts[:1] if options.joins else parts
+            coordinates = coordinates_in(shown, follow_links=options.follow_links)
         if options.selects:
             from chunkwright.views.select.sources import select
 
@@ -265,11 +272,15 @@ def view_of(
             part.close()
         raise
     cast("View", tree).recipe = [*map(_recipe_of, parts), repr(options)]
-    return tree if options.accuracy is None else _rounded(tree, tree, options, target_format)
+    return _rounded(tree, tree, options, target_format, coordinates) if options.accuracy else tree
 
 
 def _rounded(
-    tree: Tree, origin: str | Tree, options: SourceOptions, target_format: Format | None
+    tree: Tree,
+    origin: str | Tree,
+    options: SourceOptions,
+    target_format: Format | None,
+    coordinates: Collection[str] = (),
 ) -> Tree:
     from chunkwright.views.rounding.view import rounded
 
@@ -281,6 +292,7 @@ def _rounded(
             options.accuracy,
             follow_links=options.follow_links,
             target_format=target_format,
+            coordinates=coordinates,
         )
     except BaseException:
         tree.close()

@@ -10,7 +10,7 @@ import numpy as np
 
 from chunkwright.cf.coding import MISSING_ATTRS, PACKING_ATTRS, TIME_ATTRS
 from chunkwright.cf.fills import default_fill
-from chunkwright.cf.quantization import Rounding
+from chunkwright.cf.quantization import RECORD_ATTRS, Rounding
 from chunkwright.cf.recoding import Ranges, check_stay_masked, check_unambiguous
 from chunkwright.errors import OptionError
 from chunkwright.model.backing import Backing, Layout, cell_dtype
@@ -28,6 +28,7 @@ from chunkwright.views.concat.survey import PartSummary, Survey, SurveyedParts, 
 from chunkwright.views.concat.tables import Amendments
 from chunkwright.views.concat.tracks import Tracks
 from chunkwright.views.options import SourceOptions
+from chunkwright.views.select.companions import is_within, words_of
 from chunkwright.views.view import View
 
 _NO_OPTIONS = SourceOptions()
@@ -204,11 +205,7 @@ class ConcatView(View):
         if len(summaries) > 1:
             amended = survey.provenance.amendments(survey.differing_attrs["/"])
             self._amendments.setdefault("/", {}).update(amended)
-        for path in survey.roundings.keys() & self._arrays.keys():
-            # The first file's record would understate the error of a later one.
-            self._amendments.setdefault(path, {}).update(
-                Rounding.coarsest(survey.roundings[path]).attrs
-            )
+        self._record_roundings(survey)
         self._report(survey.differing_attrs)
         coordinate = next((each.coordinate for each in summaries if each.covers), None)
         chosen = options.sel.get(str(self._dim), slice(None))
@@ -297,6 +294,23 @@ class ConcatView(View):
             codings = [piece.coding for piece in array.pieces]
             check_stay_masked(path, codings, array.recoding, array.slabs)
             check_unambiguous(path, codings, array.recoding, array.slabs)
+
+    def _record_roundings(self, survey: Survey) -> None:
+        """Record the coarsest, as the first file's would understate the error of a later one."""
+        if not (paths := survey.roundings.keys() & self._arrays.keys()):
+            return
+        containers = [
+            path
+            for path, holder in self._holders.items()
+            if path in survey.specs and not survey.specs[path].shape
+            if words_of(holder.attrs(path), "algorithm") == ["bitround"]
+        ]
+        for path in paths:
+            in_reach = (name for group, name in map(split, containers) if is_within(path, group))
+            rounding = Rounding.coarsest(survey.roundings[path])
+            changes = rounding.record(self._holders[path].attrs(path), next(in_reach, None))
+            self._amendments.setdefault(path, {}).update(changes)
+            survey.differing_attrs[path] -= {*RECORD_ATTRS}
 
     def _report(self, differing_attrs: Mapping[str, set[str]]) -> None:
         losses = Losses()

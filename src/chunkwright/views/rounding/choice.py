@@ -1,6 +1,6 @@
 """Which arrays of a tree a limit applies to, and which are never rounded."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from chunkwright.cf.coding import read_coding
 from chunkwright.cf.quantization import CONTAINER_ATTRS, Rounder, Rounding, Validity
 from chunkwright.errors import Error, OptionError
 from chunkwright.formats.convert.cf_tree import cf_view
+from chunkwright.formats.convert.stock_engines import stock_attrs
 from chunkwright.model.dtypes import decode_text
 from chunkwright.model.tree import Tree, join, split
 from chunkwright.views.rounding.accuracy import Accuracy, Limit
@@ -28,6 +29,12 @@ _MORE_COORDINATES = (
 """The attributes by which meshes and subsampled grids name theirs."""
 
 _PLACES = {"time", "times", "timestamp", "timestamps", "lat", "latitude", "lon", "longitude"}
+_GRID_NAMES = {
+    *("time", "latitude", "longitude", "grid_latitude", "grid_longitude"),
+    *("projection_x_coordinate", "projection_y_coordinate", "cell_area", "ocean_volume"),
+}
+"""Standard names. CMIP ships cell measures in files of their own, where none names them."""
+
 _DEGREES = {
     f"degree{plural}{way}"
     for plural in ("", "s")
@@ -60,10 +67,15 @@ class Chosen(NamedTuple):
 
 
 class Candidates:
-    """The arrays of a tree, as rounding sees them."""
+    """The arrays of a tree, as rounding sees them.
 
-    def __init__(self, tree: Tree, *, follow_links: bool) -> None:
-        self.tree = cf_view(tree)
+    `coordinates` are the paths of arrays that describe others which a selection has left out.
+    """
+
+    def __init__(
+        self, tree: Tree, *, follow_links: bool, coordinates: Collection[str] = ()
+    ) -> None:
+        self.tree, self._coordinates = cf_view(tree), coordinates
         self._entries = list(self.tree.walk(follow_links=follow_links))
         self.paths = [entry.path for entry in self._entries if entry.kind == "array"]
 
@@ -105,13 +117,19 @@ class Candidates:
         if attrs.keys() & {"flag_values", "flag_masks"}:
             return "its values are flags"
         is_scale = words_of(attrs, "CLASS") == ["DIMENSION_SCALE"]
-        if is_scale or not self._describing.isdisjoint(keys_of(self.tree, path)):
+        if is_scale or path in self._coordinates or self.describes(path):
             return "it is a coordinate, or describes the cells of another array"
         return None
 
+    def describes(self, path: str) -> bool:
+        """Whether another array names it as a coordinate, a bound, a measure or the like."""
+        return not self._describing.isdisjoint(keys_of(self.tree, path))
+
     def rounder(self, path: str, rounding: Rounding) -> Rounder:
-        spec = self.tree.spec(path)
-        return Rounder(rounding, Validity.of(spec.dtype, self.attrs(path), spec.fill_value))
+        spec, attrs = self.tree.spec(path), self.attrs(path)
+        if self.tree.format == "zarr2":  # There xarray masks the fill even if it is zero.
+            attrs = stock_attrs(self.tree, path) | attrs
+        return Rounder(rounding, Validity.of(spec.dtype, attrs, spec.fill_value))
 
     def container_for(self, path: str, *, to_netcdf: bool) -> str | None:
         """The path of the array that is to describe CF's algorithm, if this one follows CF."""
@@ -150,7 +168,8 @@ class Candidates:
         units = str(attrs.get("units")).strip().casefold()
         return (
             not self.tree.spec(path).shape
-            or not _PLACES.isdisjoint((name, str(attrs.get("standard_name"))))
+            or name in _PLACES
+            or str(attrs.get("standard_name")) in _GRID_NAMES
             or name.endswith(("_bnds", "_bounds"))
             or str(attrs.get("axis")).upper() in ("X", "Y", "Z", "T")
             or units in _DEGREES

@@ -1,6 +1,6 @@
 """A tree whose floats are rounded, and whose attributes say so."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from chunkwright.model.tree import Entry, Kind, Tree, split
 from chunkwright.views.rounding.accuracy import Accuracy
 from chunkwright.views.rounding.backing import RoundedRegions, Zero
 from chunkwright.views.rounding.choice import Candidates
-from chunkwright.views.view import View
+from chunkwright.views.view import View, in_turn, release
 
 
 def choose_rounders(
@@ -63,6 +63,16 @@ def amendment_for(
     return Amendment(values, attrs, containers)
 
 
+def coordinates_in(parts: Sequence[Tree], *, follow_links: bool) -> set[str]:
+    """The paths of the arrays that describe others. A selection may drop all that name them."""
+    found: set[str] = set()
+    for part in in_turn(parts):
+        candidates = Candidates(part, follow_links=follow_links)
+        found.update(filter(candidates.describes, candidates.paths))
+        release(part)
+    return found
+
+
 def rounded(
     tree: Tree,
     origin: str | Tree,
@@ -70,9 +80,10 @@ def rounded(
     *,
     follow_links: bool,
     target_format: Format | None,
+    coordinates: Collection[str] = (),
 ) -> "RoundedView":
     """Round a tree, which a worker can open again from `origin`."""
-    candidates = Candidates(tree, follow_links=follow_links)
+    candidates = Candidates(tree, follow_links=follow_links, coordinates=coordinates)
     cloned = target_format is not None and is_cloned(tree, target_format)
     rounders = choose_rounders(candidates, accuracy, leaves_outside=cloned and not follow_links)
     view = RoundedView(
