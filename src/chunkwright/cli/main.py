@@ -24,6 +24,7 @@ _COMMANDS = {
     "rechunk": "copy a file into new chunks, compression or format",
     "update": "add new steps to an archive in place",
     "verify": "compare two files, or check one for damage",
+    "tail": "print the last frames of a log, or follow it",
     "recover": "finish or undo what a killed writer left",
     "demo": "plan, rechunk, verify and time a file",
 }

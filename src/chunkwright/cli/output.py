@@ -28,6 +28,10 @@ def tell(message: str) -> None:
 
 
 def _printable(text: str, encoding: str | None) -> str:
+    return encodable("\n".join(printable(line) for line in text.split("\n")), encoding)
+
+
+def encodable(text: str, encoding: str | None) -> str:
+    """The text, with escapes for what a stream of that encoding cannot take."""
     encoding = encoding or "utf-8"
-    lines = "\n".join(printable(line) for line in text.split("\n"))
-    return lines.encode(encoding, "backslashreplace").decode(encoding)
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -221,6 +221,7 @@ class _DataStore(AbstractDataStore):
     def load(self) -> tuple[dict[str | None, xr.Variable], dict[str, Any]]:
         from chunkwright.formats.convert.cf_tree import cf_view
         from chunkwright.formats.convert.stock_engines import stock_attrs
+        from chunkwright.logs.variables import variables_in
 
         with self._source.manager.acquire_context() as file:
             node, tree = _member(file, self._group), cf_view(_tree(file))
@@ -234,6 +235,13 @@ class _DataStore(AbstractDataStore):
                 for name, member in members.items()
                 if isinstance(member, cw.Array)
             }
+            if not bare:
+                for name, column in variables_in(self._source.manager, file, node.name).items():
+                    if name in variables:  # Its attributes are as the other engines give them.
+                        column.attrs = {
+                            k: variables[name].attrs.get(k, v) for k, v in column.attrs.items()
+                        }
+                    variables[name] = column
             return variables, {} if bare else stock_attrs(tree, node.name)
 
     def get_encoding(self) -> dict[str, Any]:

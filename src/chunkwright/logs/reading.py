@@ -2,16 +2,24 @@
 
 import bisect
 import math
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from time import monotonic, sleep
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 
 from chunkwright.arrays.indexable import ROWS_NBYTES, Indexable
 from chunkwright.arrays.session import OpenOptions, Session
-from chunkwright.errors import CorruptError, DataError, MissingObjectError, SelectionError
+from chunkwright.errors import (
+    CorruptError,
+    DataError,
+    MissingDependencyError,
+    MissingObjectError,
+    SelectionError,
+    WrongTypeError,
+)
 from chunkwright.formats import log_layout
 from chunkwright.formats.log_layout import ColumnLayout
 from chunkwright.logs.assembled import Assembled
@@ -22,6 +30,9 @@ from chunkwright.model.offsets import lie_within, split
 from chunkwright.model.tree import join
 from chunkwright.model.types import Shape, Values
 from chunkwright.storage.locations import Place, StorageOptions, location_of
+
+if TYPE_CHECKING:
+    import xarray
 
 _POLL_SECONDS = 0.05
 _CELL_NBYTES = 100
@@ -35,9 +46,9 @@ class TruncatedError(DataError):
 class LogState:
     """What a reader shares with its columns: the file, the group and the number of frames."""
 
-    def __init__(self, session: Session, group: str) -> None:
-        self.session, self.group, self.frames = session, group, 0
-        self.serial = 0
+    def __init__(self, session: Session, group: str, frames: int = 0, serial: int = 0) -> None:
+        self.session, self.group, self.frames = session, group, frames
+        self.serial = serial
         """The number of the last truncation that `frames` takes into account."""
 
     def kept_since(self, serial: int) -> int | None:
@@ -106,11 +117,18 @@ class Column(Indexable):
         """The numbers of the frames in `start:stop` that have a value, and those values."""
 
         def read() -> tuple[Values, Any]:
-            frames = range(self._state.frames)[start:stop]
-            first, end = (
-                self._before(self._extent().layout, n) for n in (frames.start, frames.stop)
-            )
-            return self._numbers(first, end), self._select(slice(first, end))
+            numbers, places = self.locate(start, stop)
+            return numbers, self._select(places)
+
+        return self._session.reading(read)
+
+    def locate(self, start: int, stop: int) -> tuple[Values, slice]:
+        """As `between`, but with the index of the values in place of them."""
+
+        def read() -> tuple[Values, slice]:
+            frames, layout = range(self._state.frames)[start:stop], self._extent().layout
+            first, end = self._before(layout, frames.start), self._before(layout, frames.stop)
+            return self._numbers(first, end), slice(first, end)
 
         return self._session.reading(read)
 
@@ -301,9 +319,25 @@ class RaggedColumn(Column):
             ) from None
 
 
+Between: TypeAlias = Callable[[Column, int, int], tuple[Values, Any]]
+"""Gives what to show of a column, in the form that `Column.between` does."""
+
+
 def _attrs(session: Session, path: str, own: frozenset[str]) -> Mapping[str, Any]:
     attrs = session.reading(lambda: dict(session.tree.attrs(path)))
     return MappingProxyType({key: value for key, value in attrs.items() if key not in own})
+
+
+def _names(given: str | Iterable[str] | None, default: Iterable[str]) -> Iterable[str]:
+    return default if given is None else [given] if isinstance(given, str) else given
+
+
+@contextmanager
+def _needing(package: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise MissingDependencyError(f"that needs {package} ({error}). Install it.") from error
 
 
 def unmasked(row: Any) -> Any:
@@ -374,21 +408,37 @@ class LogReader(Mapping[str, Column]):
         If frames that it has passed are truncated, it raises; or it calls `on_truncate` with the
         number of frames kept, and goes on from there.
         """
-        for _, frames in self.batches(start, timeout=timeout, on_truncate=on_truncate):
+        for _, frames in self._batches(start, timeout, on_truncate, Column.between):
             yield from frames
 
-    def batches(
+    def to_pandas(self, columns: str | Iterable[str] | None = None) -> Any:
+        """A DataFrame with a row for each frame, in which None and absent values are missing.
+
+        By default it has the columns of scalars. Any other that you name has an array in each cell.
+        """
+        with _needing("pandas"):
+            from chunkwright.logs.dataframe import dataframe
+        scalars = [name for name, column in self.items() if column.ndim == 1]
+        return dataframe({name: self[name] for name in _names(columns, scalars)}, self.frames)
+
+    def to_xarray(self, columns: str | Iterable[str] | None = None) -> "xarray.Dataset":
+        """A lazy Dataset along the dimension "frame", in which None is missing."""
+        with _needing("xarray"):
+            from chunkwright.logs.variables import dataset
+        return dataset(self, self._state, _names(columns, self))
+
+    def _batches(
         self,
-        start: int = 0,
-        *,
-        timeout: float | None = None,
-        on_truncate: Callable[[int], object] | None = None,
+        start: int,
+        timeout: float | None,
+        on_truncate: Callable[[int], object] | None,
+        between: Between,
     ) -> Iterator[tuple[int, list[dict[str, Any]]]]:
         """As `follow`, but some frames at a time, with the number of the first."""
         patience = math.inf if timeout is None else timeout
         known, serial = self.refresh(), self._state.serial
         done = max(start + known, 0) if start < 0 else start
-        deadline = time.monotonic() + patience
+        deadline = monotonic() + patience
 
         def step() -> tuple[int | None, list[dict[str, Any]]]:
             """As of one commit: how many frames a truncation has kept, and the next frames."""
@@ -396,7 +446,7 @@ class LogReader(Mapping[str, Column]):
             kept = state.kept_since(serial)
             if state.serial < serial or (kept is None and state.frames < known):
                 kept = 0  # The file was replaced.
-            return (kept, []) if kept is not None else (None, self._frames(done))
+            return (kept, []) if kept is not None else (None, self._frames(done, between))
 
         while True:
             self.refresh()
@@ -408,11 +458,11 @@ class LogReader(Mapping[str, Column]):
                     done = kept
             elif frames:
                 yield done, frames
-                done, deadline = done + len(frames), time.monotonic() + patience
-            elif time.monotonic() >= deadline:
+                done, deadline = done + len(frames), monotonic() + patience
+            elif monotonic() >= deadline:
                 return
             else:
-                time.sleep(_POLL_SECONDS)
+                sleep(_POLL_SECONDS)
 
     def close(self) -> None:
         self._session.close(commit=False)
@@ -431,6 +481,10 @@ class LogReader(Mapping[str, Column]):
 
     def __len__(self) -> int:
         return len(self._columns)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        """Or pandas and NumPy would take it for the list of its names."""
+        raise WrongTypeError(f"{self._label} is no array. For a DataFrame, call its to_pandas().")
 
     def __enter__(self) -> Self:
         return self
@@ -466,7 +520,7 @@ class LogReader(Mapping[str, Column]):
             columns[name] = (RaggedColumn if ragged else Column)(state, name)
         return frames, serial, columns
 
-    def _frames(self, start: int) -> list[dict[str, Any]]:
+    def _frames(self, start: int, between: Between) -> list[dict[str, Any]]:
         """The frames from `start` on, or as many as take little memory."""
         if start >= self.frames:
             return []
@@ -477,7 +531,7 @@ class LogReader(Mapping[str, Column]):
         stop = min(start + max(ROWS_NBYTES * self.frames // max(frame_nbytes, 1), 1), self.frames)
         frames: list[dict[str, Any]] = [{} for _ in range(start, stop)]
         for name, column in columns.items():
-            numbers, values = column.between(start, stop)
+            numbers, values = between(column, start, stop)
             for number, value in zip(numbers.tolist(), values, strict=True):
                 frames[number - start][name] = unmasked(value)
         return frames
