@@ -270,9 +270,10 @@ def test_a_group_is_not_taken_for_its_names(tmp_path):
         with pytest.raises(TypeError, match="names, not values"):
             text[...] = file["g"]
         assert list(file) == ["g"]
-        for source in (file, text):
-            with pytest.raises(TypeError, match="Give the path of its file"):
-                cw.rechunk(source, tmp_path / "b.h5")
+        file.commit()
+        cw.rechunk(file, tmp_path / "b.h5")
+    with h5py.File(tmp_path / "b.h5") as copy:
+        assert copy["g/a"].asstr()[...].tolist() == ["x"]
 
 
 @pytest.mark.parametrize("base", ["f4", ">i2"])
