@@ -222,6 +222,57 @@ def test_objects_outlast_moves_and_flushes(path, options):
     assert [stored(path, name).tolist() for name in ("g/a", "b")] == [[1, 3, 0, 0], [2, 4, 0, 0]]
 
 
+@pytest.mark.parametrize("moved", ["file", "folder"])
+def test_a_file_that_is_renamed_while_open_keeps_everything(tmp_path, moved):
+    old, new = tmp_path / "d/a.h5", tmp_path / ("d/b.h5" if moved == "file" else "e/a.h5")
+    old.parent.mkdir()
+    with ours.File(old, "w") as file:
+        file["a"] = X
+        os.rename(*((old, new) if moved == "file" else (old.parent, new.parent)))
+        with ours.File(new) as again:
+            assert again["a"][1, 1] == X[1, 1]
+        file["b"] = 2
+    assert np.array_equal(stored(new), X) and stored(new, "b") == 2 and not old.exists()
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_name_is_free_once_its_open_file_has_gone(path, kept):
+    first = ours.File(path, "w")
+    first["a"] = 1
+    os.rename(path, path.parent / "old.h5") if kept else os.remove(path)
+    with ours.File(path, "w") as second:
+        second["a"] = 2
+    first.close()
+    assert stored(path) == 2 and (not kept or stored(path.parent / "old.h5") == 1)
+
+
+@pytest.mark.parametrize("options", [{"scaleoffset": 1}, hdf5plugin.Zfp(accuracy=0.1)])
+def test_a_lossy_filter_rounds_once_however_many_rows_fill_a_chunk(tmp_path, options):
+    values = np.random.default_rng(0).normal(0, 5, (32, 32))
+    for module, name in (h5py, "theirs.h5"), (ours, "ours.h5"):
+        with module.File(tmp_path / name, "w") as file:
+            array = file.create_dataset("a", values.shape, "f8", chunks=(16, 16), **options)
+            for row in range(32):
+                if row == 16:
+                    del array
+                    array = file["a"]
+                array[row] = values[row]
+            if module is ours:
+                file.copy("a", "b")
+    for name in "ab":
+        assert np.array_equal(stored(tmp_path / "ours.h5", name), stored(tmp_path / "theirs.h5"))
+
+
+@pytest.mark.parametrize("options", [{"driver": "stdio"}, {"driver": "core", "block_size": 4096}])
+def test_drivers_of_one_ordinary_file_are_taken(path, options):
+    with ours.File(path, "w", **options) as file:
+        file.create_dataset("a", data=X, chunks=(7, 7))
+    with ours.File(path, **options) as file:
+        picked = file["a"][:, [1, 9]]
+        assert file.driver == options["driver"] and picked.flags.c_contiguous
+    assert np.array_equal(picked, stored(path)[:, [1, 9]])
+
+
 def test_a_reader_follows_another_handles_commits(path):
     with ours.File(path, "w") as file:
         file.create_dataset("g/a", data=[1], maxshape=(None,))
@@ -327,7 +378,6 @@ def test_what_is_not_supported_says_so(path):
     with ours.File(path, "w") as file, open(path, "rb") as stream, h5py.File.in_memory() as stock:
         for call in (
             lambda: ours.File(path, "w", driver="family"),
-            lambda: ours.File(path, "w", driver="core"),
             lambda: ours.File(stream, "r+"),
             lambda: ours.File(stock.id),
             lambda: setattr(file, "swmr_mode", True),

@@ -13,7 +13,13 @@ from typing import Any, TypeVar
 
 from chunkwright import errors
 from chunkwright.arrays.session import OpenOptions, Session
-from chunkwright.formats.h5py_objects import HeldArray, HeldTree, open_held, open_in_memory
+from chunkwright.formats.h5py_objects import (
+    HeldArray,
+    HeldTree,
+    has_chunk_cache,
+    open_held,
+    open_in_memory,
+)
 from chunkwright.model.tree import Tree
 from chunkwright.storage.locations import is_remote
 from chunkwright.system import process, signals
@@ -75,15 +81,29 @@ class HeldSession(Session):
             with self.pending.lock, signals.deferred:
                 self.arrays.flush()
 
+    def empty_chunk_caches(self) -> None:
+        """libhdf5 overruns a buffer when it copies a dataset whose chunks are in its cache."""
+        if self.writable:
+            with self.pending.lock, self.held_tree.file.guard():
+                # A cache lasts until the last handle on its dataset is closed.
+                for handle in [each for each in list(self.handles) if each.let_go_of_cache()]:
+                    handle.read(bool)
+
     def release(self) -> None:
         """End one opening, and commit."""
         with _lock, signals.deferred:
             self.openings -= 1
+            if self.closed:
+                return
             if self.openings:
                 self.commit()
             else:
-                self.pending.changed |= self.lent and self.writable
-                self.close(commit=True)
+                self.finish()
+
+    def finish(self) -> None:
+        """Commit and close, for all openings."""
+        self.pending.changed |= self.lent and self.writable
+        self.close(commit=True)
 
 
 class Opening:
@@ -97,13 +117,15 @@ class Opening:
         source: Any,
         *,
         swmr: bool = False,
+        driver: str | None = None,
     ) -> None:
-        self.name, self.swmr = name, swmr
+        self.name, self.swmr, self.driver = name, swmr, driver
+        location = options.location
         with _lock:
             self.session = _shared(options) or HeldSession(options, keywords, source)
             self.session.openings += 1
-            if self.session.writable and options.location != IN_MEMORY:
-                _writers[os.path.realpath(options.location)] = self.session
+            if self.session.openings == 1 and self.session.writable and location != IN_MEMORY:
+                _writers[os.path.realpath(location)] = self.session
             self._release = process.finalize(self, self.session.release)
         self.closed = False
 
@@ -114,14 +136,24 @@ class Opening:
 
 def writer_of(location: str) -> HeldSession | None:
     """The session in which this process is writing a file, if there is one."""
-    session = None if is_remote(location) else _writers.get(os.path.realpath(location))
-    return None if session is None or session.closed or not session.writable else session
+    sessions = () if is_remote(location) else filter(_is_writing, list(_writers.values()))
+    return next((each for each in sessions if each.held_tree.is_at(location)), None)
+
+
+def _is_writing(session: HeldSession) -> bool:
+    return session.writable and not session.closed and not session.held_tree.file.closed
 
 
 def _shared(options: OpenOptions) -> HeldSession | None:
-    location = options.location
+    if (location := options.location) == IN_MEMORY:
+        return None
     if (session := writer_of(location)) is not None and options.mode in ("w", "x"):
         raise errors.ExistsError(f"cannot create {location!r}: it is open already. Close it first.")
+    if session is None and options.mode != "r" and not is_remote(location):
+        # A file that was renamed or deleted while open still has the journal of this name.
+        former = _writers.get(os.path.realpath(location))
+        if former is not None and former.writable and not former.closed:
+            former.finish()
     return session
 
 
@@ -182,6 +214,16 @@ class Handle:
                 if tree.is_home(self._node):
                     name = self._node.name
                     self._route = None if name is None else (name,)
+
+    def let_go_of_cache(self) -> bool:
+        """Close a dataset that has a chunk cache and a name, until its next use. Say if so."""
+        if not has_chunk_cache(self._node):
+            return False
+        self.note_route()
+        if self._route is None:
+            return False
+        self._node = self._array = self._h5 = None
+        return self.is_open
 
     def read(self, call: Callable[[Any], T]) -> T:
         """Call h5py with the object, for something that changes nothing. It may be repeated."""

@@ -111,7 +111,7 @@ def _read(handle: Handle, key: Any, dtype: Any) -> Any:
 def _indexed(access: Access, index: Index, dtype: np.dtype[Any] | None) -> Any:
     values = access.read(index.terms)
     if index.listed_shape is not None:
-        values = values.reshape(index.shape)
+        values = np.ascontiguousarray(values.reshape(index.shape))
     return values if dtype is None else converted(np.asarray(values), dtype)[()]
 
 

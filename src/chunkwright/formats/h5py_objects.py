@@ -6,7 +6,7 @@ import h5py
 
 from chunkwright.formats.hdf5.held import HeldArray, HeldTree, open_held, open_in_memory
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
-from chunkwright.formats.hdf5.libhdf5.high_level import converted, converts
+from chunkwright.formats.hdf5.libhdf5.high_level import converted, converts, has_chunk_cache
 
 __all__ = [
     "PUBLIC_NAMES",
@@ -15,6 +15,7 @@ __all__ = [
     "ObjectID",
     "converted",
     "converts",
+    "has_chunk_cache",
     "kind_of",
     "open_held",
     "open_in_memory",

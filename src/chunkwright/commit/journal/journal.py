@@ -88,7 +88,8 @@ class Journal:
         table_nbytes, table_crc = record.write_table(self.descriptor, data, extents, end)
         self._sync(data)
         if self.durable and not self._listed:
-            disk.sync_folder(os.path.dirname(self.path))
+            with suppress(FileNotFoundError):  # Whether the folder may move is for `Custody`.
+                disk.sync_folder(os.path.dirname(self.path))
             self._listed = True
         header = header._replace(
             generation=header.generation + 1,
@@ -286,6 +287,8 @@ class Custody:
         self._data, _, self._journal = claim
         self._path, self._location = path, location
         self._lost = False
+        self.may_move = False
+        """Commit to the file even after it was renamed or deleted, as a plain descriptor would."""
         self.settle()
 
     def settle(self) -> None:
@@ -316,6 +319,8 @@ class Custody:
     def check_names(self) -> None:
         """Raise unless the next opening would find the file and its journal, after a crash too."""
         if not locks.names(self._path, self._data):
+            if self.may_move:
+                return
             raise moved(self._location)
         if not locks.names(self._journal.path, self._journal.descriptor):
             raise FileError(

@@ -4,6 +4,7 @@ So an object may be moved, lose its last name or never have had one, and still b
 """
 
 import io
+import math
 import os
 import weakref
 from collections.abc import Hashable
@@ -19,7 +20,11 @@ from chunkwright.formats.hdf5.file.reading import ReadingFile, SourceFile
 from chunkwright.formats.hdf5.file.writing import WritingFile
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
-from chunkwright.formats.hdf5.libhdf5.high_level import LinkingGroup, file_properties
+from chunkwright.formats.hdf5.libhdf5.high_level import (
+    LinkingGroup,
+    file_properties,
+    give_chunk_cache,
+)
 from chunkwright.formats.hdf5.libhdf5.objects import text
 from chunkwright.formats.hdf5.regions import is_home
 from chunkwright.formats.hdf5.tree import Hdf5Tree
@@ -28,9 +33,12 @@ from chunkwright.model.dtypes import encode_text
 from chunkwright.model.transaction import Transaction
 from chunkwright.model.tree import Mode
 from chunkwright.model.types import Shape
+from chunkwright.model.units import MiB
 from chunkwright.storage.locations import is_remote
+from chunkwright.system import locks
 
 _NEVER_SKIPPED = {h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32}
+_LEAST_CACHE_NBYTES, _MOST_CACHE_NBYTES = 8 * MiB, 256 * MiB
 
 
 class HeldArray(str):
@@ -58,8 +66,29 @@ class HeldTree(Hdf5Tree):
         return LinkingGroup(h5g.open(self.file.h5.id, b"/"), self._lapl)
 
     def adopt(self, node: Any) -> Any:
-        """An object that h5py has opened, made to follow links as this file must."""
-        return LinkingGroup(node.id, self._lapl) if isinstance(node, h5py.Group) else node
+        """An object that h5py has opened, made to follow links and keep chunks as it must."""
+        if isinstance(node, h5py.Group):
+            return LinkingGroup(node.id, self._lapl)
+        if isinstance(node, h5py.Dataset) and self._needs_chunk_cache(node):
+            layer = node.chunks[0] * math.prod(
+                -(-length // chunk) * chunk
+                for length, chunk in zip(node.shape[1:], node.chunks[1:], strict=True)
+            )
+            nbytes = min(_LEAST_CACHE_NBYTES + layer * node.dtype.itemsize, _MOST_CACHE_NBYTES)
+            give_chunk_cache(node, self.file.h5.id, nbytes)
+        return node
+
+    def _needs_chunk_cache(self, dataset: h5py.Dataset) -> bool:
+        """Whether libhdf5 runs its filters. A lossy one would lose more with each row written."""
+        if not self.writable or not (dcpl := dataset.id.get_create_plist()).get_nfilters():
+            return False
+        layout, typed = stored_layout(dataset.id, dcpl)
+        by_library = typed and why_library(dataset.id, layout)
+        return bool(by_library and self.is_home(dataset) and dataset.name)
+
+    def is_at(self, location: str) -> bool:
+        """Whether a path leads to this file now, and it is being written."""
+        return isinstance(self.file, _TunedFile) and self.file.is_at(location)
 
     def follow(self, node: Any, step: Any) -> Any:
         """The object to which a name or a reference leads from `node`."""
@@ -70,7 +99,9 @@ class HeldTree(Hdf5Tree):
             found = h5o.open(node.id, name, lapl=self._lapl)
         if isinstance(found, h5g.GroupID):
             return LinkingGroup(found, self._lapl)
-        return (h5py.Dataset if isinstance(found, h5d.DatasetID) else h5py.Datatype)(found)
+        node = (h5py.Dataset if isinstance(found, h5d.DatasetID) else h5py.Datatype)(found)
+        del found  # It would keep the dataset open.
+        return self.adopt(node)
 
     def is_home(self, node: Any) -> bool:
         return is_home(node.id, self.file)
@@ -130,6 +161,12 @@ class _TunedFile(WritingFile):
     def __init__(self, location: str, fapl: h5p.PropFAID, **options: Any) -> None:
         self._fapl = fapl
         super().__init__(location, appending=False, **options)
+        self._custody.may_move = True
+
+    def is_at(self, location: str) -> bool:
+        if self._new:
+            return os.path.realpath(location) == self._path
+        return locks.names(location, self._claim.data)
 
     def _access(self) -> h5p.PropFAID:
         return self._fapl.copy()

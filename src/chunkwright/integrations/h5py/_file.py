@@ -24,6 +24,10 @@ _WITHOUT_EFFECT = (
 )
 """They tune libhdf5's caches and locks, whose places ours take."""
 
+_PLAIN_DRIVERS = ("sec2", "stdio", "core")
+"""They differ only in how they buffer one ordinary file."""
+_OF_CORE = ("backing_store", "block_size", "write_tracking", "page_size")
+
 
 class File(Group):
     """An open HDF5 file. `flush` commits, and so does closing it in any way.
@@ -58,17 +62,20 @@ class File(Group):
         keywords |= {"libver": libver, "userblock_size": userblock_size}
         if driver == "core" and not kwds.get("backing_store", True):
             location, keywords["driver"] = IN_MEMORY, driver
-        elif driver not in (None, "sec2", "fileobj"):
+        elif driver not in (None, "fileobj", *_PLAIN_DRIVERS):
             raise unsupported(f"driver={driver!r}", "Leave it out, or use h5py itself.")
         elif isinstance(name, io.BytesIO) and mode != "r":
             location = IN_MEMORY
         else:
             location = location_of(name, storage_options)
+            if driver == "core":
+                keywords = {key: value for key, value in keywords.items() if key not in _OF_CORE}
         nbytes = None if memory is None else parse_size(memory, option="memory")
         options = OpenOptions(location, _MODES[mode], threads, nbytes, durable=durable)
         is_path = isinstance(name, str | bytes | os.PathLike)
         shown = repr(name) if not is_path else location if "://" in location else os.fsdecode(name)
-        super().__init__(Handle(Opening(shown, options, keywords, name, swmr=swmr), ()))
+        opening = Opening(shown, options, keywords, name, swmr=swmr, driver=driver)
+        super().__init__(Handle(opening, ()))
         if userblock_size is not None and (found := self.userblock_size) != int(userblock_size):
             self.close()
             raise OptionError(f"{shown!r} has a user block of {found}, not {userblock_size}")
@@ -93,7 +100,8 @@ class File(Group):
         """The driver that h5py would have used."""
         if self._handle.session.options.location == IN_MEMORY:
             return str(self._handle.read(attrgetter("file.driver")))
-        return "sec2" if self._handle.session.held_tree.file.has_neighbours else "fileobj"
+        by_path = self._handle.session.held_tree.file.has_neighbours
+        return self._handle.opening.driver or ("sec2" if by_path else "fileobj")
 
     @property
     def meta_block_size(self) -> int:

@@ -158,6 +158,7 @@ class Group(HLObject, Members):
 
         def hold_origin(_: Any) -> None:
             origin.session.store_held()
+            origin.session.empty_chunk_caches()
             # A second attempt would find the name taken, so ask that none be needed.
             with origin.session.tree.block_commits():
                 origin.read(run)

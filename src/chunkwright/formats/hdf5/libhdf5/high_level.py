@@ -4,13 +4,14 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5p, h5t
+from h5py import h5d, h5f, h5p, h5t
 from h5py._hl.files import make_fapl, make_fcpl
 
 from chunkwright.model.types import Values
 
 _CREATION = ("fs_strategy", "fs_persist", "fs_threshold", "fs_page_size", "track_times")
 _CONVERTED_CELLS = 2**16
+_CACHE_SLOTS = 8191
 
 
 class LinkingGroup(h5py.Group):  # type: ignore[misc]
@@ -37,6 +38,19 @@ def file_properties(options: dict[str, Any]) -> tuple[h5p.PropFAID, h5p.PropFCID
     layout = {"alignment_threshold": 1, "alignment_interval": 1, "meta_block_size": None}
     fapl = make_fapl(None, rest.pop("libver", None), 0, 0, 1.0, None, None, 0, 0, **layout | rest)
     return fapl, fcpl
+
+
+def give_chunk_cache(dataset: h5py.Dataset, file: h5f.FileID, nbytes: int) -> None:
+    """Open a dataset again in place, since libhdf5 sizes the cache only at the first opening."""
+    access, name = h5p.create(h5p.DATASET_ACCESS), dataset._e(dataset.name)
+    access.set_chunk_cache(_CACHE_SLOTS, nbytes, 1.0)
+    dataset._id = None
+    dataset._id = h5d.open(file, name, access)
+    dataset._has_chunk_cache = True
+
+
+def has_chunk_cache(node: object) -> bool:
+    return hasattr(node, "_has_chunk_cache")
 
 
 def converts(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
