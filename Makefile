@@ -117,7 +117,7 @@ clean:
 .peers/bench/.ready: $(BUILD_FILES)
 	$(BENCH_PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[xarray,dask]' \
-		aiohttp cmip7-repack cubed dynamic-chunks hidefix netCDF4 requests tensorstore \
+		acquire-zarr aiohttp cmip7-repack cubed dynamic-chunks hidefix netCDF4 requests tensorstore \
 		'virtualizarr[hdf]' zarrs
 	touch $@
 

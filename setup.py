@@ -17,6 +17,7 @@ def extension(package, name, *headers):
 
 setup(
     ext_modules=[
+        extension("codecs", "_bits"),
         extension("codecs", "_kernel", "_copy.h", "_transpose.h"),
         extension("codecs", "_loops"),
         extension("codecs", "_round"),

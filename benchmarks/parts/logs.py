@@ -124,6 +124,17 @@ IMAGE_CODECS = {
 }
 
 
+def _pictures(count):
+    """Counts on a smooth background, as from a photon-counting detector."""
+    random, y = np.random.default_rng(0), np.linspace(-2, 2, 2048)
+    two = [random.poisson(40 * np.exp(-(y[:, None] ** 2) - y**2)).astype("u2") for _ in range(2)]
+    return two * shrunk(count // 2)
+
+
+def _rate(pictures, seconds):
+    return f"{sum(picture.nbytes for picture in pictures) / seconds / 1e6:,.0f} MB/s"
+
+
 @row(IMAGE_CODECS)
 def log_images(compression):
     """Frames of 2048 x 2048 uint16, compression `{}`.
@@ -131,9 +142,7 @@ def log_images(compression):
     They are counts on a smooth background, as from a photon-counting detector.
     """
     count, filters = IMAGE_CODECS[compression]
-    random, y = np.random.default_rng(0), np.linspace(-2, 2, 2048)
-    two = [random.poisson(40 * np.exp(-(y[:, None] ** 2) - y**2)).astype("u2") for _ in range(2)]
-    pictures = two * shrunk(count // 2)
+    pictures = _pictures(count)
 
     def stock(path, sync=False):
         with h5py.File(path, "w") as file:
@@ -155,16 +164,61 @@ def log_images(compression):
             for stored, picture in zip(file["log/image"], pictures, strict=True):
                 assert np.array_equal(stored, picture)
 
-    def rate(seconds):
-        return f"{sum(picture.nbytes for picture in pictures) / seconds[OURS] / 1e6:,.0f} MB/s"
-
     writers = {
         OURS: ours,
         "h5py": stock,
         "h5py, synced at the end": partial(stock, sync=True),
         "our `durable=False`": partial(ours, durable=False),
     }
-    return Race(writers, check, "images.h5", note=rate)
+    return Race(writers, check, "images.h5", note=lambda seconds: _rate(pictures, seconds[OURS]))
+
+
+@row()
+def log_images_zarr():
+    """Those frames to Zarr, in chunks of 256 rows, with Blosc's bitshuffle and LZ4."""
+    import acquire_zarr as az
+    import zarr
+
+    pictures, chunks = _pictures(32), (1, 256, 2048)
+
+    def acquire(path):
+        kinds = az.DimensionType.TIME, az.DimensionType.SPACE, az.DimensionType.SPACE
+        axes = [
+            az.Dimension(
+                name=name, kind=kind, array_size_px=size, chunk_size_px=chunk, shard_size_chunks=n
+            )
+            for name, kind, size, chunk, n in zip(
+                "tyx", kinds, (0, 2048, 2048), chunks, (1, 8, 1), strict=True
+            )
+        ]
+        blosc = az.CompressionSettings(
+            compressor=az.Compressor.BLOSC1, codec=az.CompressionCodec.BLOSC_LZ4, level=1, shuffle=2
+        )
+        array = az.ArraySettings(
+            output_key="log/image", data_type=np.uint16, dimensions=axes, compression=blosc
+        )
+        stream = az.ZarrStream(az.StreamSettings(store_path=str(path), arrays=[array]))
+        for picture in pictures:
+            stream.append(picture)
+        stream.close()
+
+    def ours(path, **options):
+        source = ({"image": picture} for picture in pictures)
+        codec = "blosc:lz4:1+bitshuffle"
+        log_with_chunkwright(path, source, compression=codec, chunks=chunks, **options)
+
+    def check(path):
+        stored = zarr.open_array(f"{path}/log/image", mode="r")
+        assert stored.shape[0] == len(pictures)
+        assert all(np.array_equal(stored[n], picture) for n, picture in enumerate(pictures))
+
+    def rates(seconds):
+        theirs = _rate(pictures, seconds["acquire-zarr"])
+        return f"{_rate(pictures, seconds[OURS])}; acquire-zarr {theirs}"
+
+    quick = partial(ours, durable=False)
+    writers = {OURS: ours, "acquire-zarr": acquire, "our `durable=False`": quick}
+    return Race(writers, check, "images.zarr", note=rates)
 
 
 @survey([10**6, 10**7], slow=True)

@@ -6,11 +6,13 @@ import os
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.examples import example_output
+from support.logs import KINDS, uneven
 
 import chunkwright as cw
 from chunkwright.integrations.bluesky import Detector, LogStream, read_run
@@ -137,6 +139,26 @@ def test_two_detectors_fly_together_and_are_collected_on_the_way(run, tmp_path):
     assert found["a"].tolist() == found["b"].tolist() == list(range(80))
 
 
+@pytest.mark.parametrize(("chunks", "shape"), [(4, (4, 30, 40)), ({"a": (2, 15, -1)}, (2, 15, 40))])
+def test_chosen_chunks_are_announced(run, tmp_path, chunks, shape):
+    detector = Detector("det", ({"a": each} for each in pictures(6)), tmp_path, chunks=chunks)
+    resources = []
+
+    def note(name, document):
+        if name == "stream_resource":
+            resources.append(document["parameters"])
+
+    found = run(preprocessors.subs_wrapper(plans.count([detector], num=6), note))
+    assert np.array_equal(found["det-a"], pictures(6))
+    assert tuple(resources[0]["chunk_shape"]) == cw.read_log(detector.path)["det-a"].chunks == shape
+
+
+def test_compressed_frames_are_served(run, tmp_path):
+    frames = (cw.CompressedFrame(zlib.compress(a), a.shape, a.dtype, "gzip") for a in pictures(3))
+    found = run(plans.fly([Detector("det", frames, tmp_path)], stream_name="primary"))
+    assert np.array_equal(found["det"], pictures(3))
+
+
 def test_an_unstaged_detector_still_works(run, tmp_path):
     detector = Detector("det", pictures(3), tmp_path)
 
@@ -169,6 +191,27 @@ def test_a_later_run_in_the_same_log(client, tmp_path):
         writer(*pair)
     found = agreed(client[composed.start_doc["uid"]], documents)
     assert np.array_equal(found["image"], pictures(9)[4:])
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.zarr"])
+def test_a_live_log_is_served_through_truncations_and_new_columns(client, tmp_path, name):
+    images, writer = pictures(12), TiledWriter(client, batch_size=1)
+    with cw.Log(tmp_path / name, compression="gzip", commit_frames=1, **KINDS) as log:
+        log.append(uneven(0) | {"image": images[0]})
+        stream, composed = LogStream(log, keys=["image"]), event_model.compose_run()
+        descriptor = composed.compose_descriptor("primary", stream.data_keys()).descriptor_doc
+        writer("start", composed.start_doc)
+        writer("descriptor", descriptor)
+        for stop in (4, 8, 12):
+            log.extend(uneven(n) | {"image": images[n]} for n in range(len(log), stop))
+            log.append(uneven(stop) | {"image": images[0]})
+            log.truncate(stop)
+            log.file["log/image"].attrs["checked"] = stop
+            log.commit()
+            for pair in stream.documents(descriptor=descriptor):
+                writer(*pair)
+            served = client[composed.start_doc["uid"]]["primary"].base["image"]
+            assert np.array_equal(served.read(), images[:stop])
 
 
 def test_the_example(tmp_path):

@@ -192,6 +192,24 @@ def test_the_example(tmp_path):
     assert example_output("hoomd_log.py", tmp_path).startswith("100 frames")
 
 
+def test_the_restart_example(tmp_path):
+    assert example_output("hoomd_restart.py", tmp_path).startswith("keeping 50 of 80 frames")
+    attrs, arrays = stock(tmp_path / "fluid.h5", "hoomd-data")
+    assert arrays["Simulation/timestep"].tolist() == list(range(10, 1001, 10))
+    assert {len(each) for each in arrays.values()} == {attrs["frames"]} == {100}
+
+
+@pytest.mark.parametrize("kept", [0, 2])
+def test_hoomds_own_writer_carries_on_after_a_truncation(tmp_path, kept):
+    trial = Trial(tmp_path / "a.h5").log(1.0, 2.0, 3.0)
+    trial.writer.truncate(kept)
+    trial.simulation.operations.writers.clear()
+    with pytest.raises(cw.Error, match="not attached"):
+        trial.writer.truncate(0)
+    run(trial.simulation, 1, THEIRS(1, trial.path, trial.logger))
+    assert stock(trial.path, "hoomd-data")[1]["user/v"].tolist() == [*[1, 2][:kept], 3]
+
+
 # The faults of HOOMD's own writer, one by one.
 
 

@@ -19,6 +19,15 @@ from chunkwright.codecs.speeds import SPEEDS, encode_rate
 from chunkwright.model.pipeline import BadStream, Codec, allocate
 from chunkwright.model.types import Buffer
 
+try:
+    from chunkwright.codecs import _bits
+except ImportError:
+    BUILT = False
+else:
+    BUILT = True
+
+_ENCODED_AT_ONCE_NBYTES = 2**20
+
 
 @dataclass(frozen=True, slots=True)
 class Bitshuffle(Codec):
@@ -49,15 +58,17 @@ class Bitshuffle(Codec):
     def encode(self, data: Buffer) -> Buffer | None:
         if len(data) % self.itemsize:
             return None
-        bits = allocate(len(data))
-        imagecodecs.bitshuffle_encode(
-            data, itemsize=self.itemsize, blocksize=self._block_nbytes // self.itemsize, out=bits
-        )
+        view, step = memoryview(data), self._block_nbytes
         if self.inner == "none":
-            return bits
+            return self._transpose(view, allocate(len(data)))
         body = self._body_nbytes(len(data))
-        parts = lz.join_blocks(len(data), self._block_nbytes, self._compress(bits[:body]))
-        return b"".join([*parts, bits[body:]])
+        parts: list[Buffer] = [lz.HEADER.pack(len(data), step)]
+        # A few blocks at a time, so that their bits are still in cache for the compressor.
+        span = max(_ENCODED_AT_ONCE_NBYTES // step, 1) * step
+        scratch = allocate(min(span, body))
+        for part in pieces(view[:body], span):
+            parts += self._compress(self._transpose(part, scratch[: len(part)]))
+        return b"".join([*parts, view[body:]])
 
     def decode(self, payload: Buffer, out: memoryview) -> Buffer:
         if self.inner == "none":
@@ -96,18 +107,33 @@ class Bitshuffle(Codec):
     def _body_nbytes(self, nbytes: int) -> int:
         return nbytes - nbytes % (8 * self.itemsize)
 
+    def _transpose(self, data: memoryview, out: memoryview) -> memoryview:
+        itemsize, step = self.itemsize, self._block_nbytes
+        done = _bits.transpose(data, out, itemsize, step) if BUILT and step < 2**31 else 0
+        if done < len(data):
+            imagecodecs.bitshuffle_encode(
+                data[done:], itemsize=itemsize, blocksize=step // itemsize, out=out[done:]
+            )
+        return out
+
     def _compress(self, bits: memoryview) -> list[Buffer]:
-        plain = list(pieces(bits, self._block_nbytes))
+        """The framed blocks, in any number of parts."""
+        plain, step = list(pieces(bits, self._block_nbytes)), self._block_nbytes
         if self.inner == "zstd":
-            return list(map(Zstd(self.level).encode, plain))
-        if len(plain) < 2:
-            return list(map(imagecodecs.lz4_encode, plain))
-        # One call does every block, but leaves as they are those that would not shrink.
-        packed = imagecodecs.lz4h5_encode(bits, blocksize=self._block_nbytes)
-        return [
-            framed[4:] if len(framed) - 4 < len(block) else imagecodecs.lz4_encode(block)
-            for framed, block in zip(lz.split_blocks(packed, len(plain))[0], plain, strict=True)
-        ]
+            blocks = list(map(Zstd(self.level).encode, plain))
+        elif len(plain) < 2:
+            blocks = list(map(imagecodecs.lz4_encode, plain))
+        else:
+            # One call does every block, but leaves as they are those that would not shrink.
+            packed = imagecodecs.lz4h5_encode(bits, blocksize=step)
+            framed = lz.split_blocks(packed, len(plain))[0]
+            if step + 4 not in map(len, framed) and len(framed[-1]) - 4 < len(plain[-1]):
+                return [memoryview(packed)[lz.HEADER.size :]]
+            blocks = [
+                each[4:] if len(each) - 4 < len(block) else imagecodecs.lz4_encode(block)
+                for each, block in zip(framed, plain, strict=True)
+            ]
+        return lz.join_blocks(len(bits), step, blocks)[1:]
 
     def _expand(self, framed: list[memoryview], block_nbytes: int, out: memoryview) -> None:
         """A few blocks at a time, so that their bits are still in cache for the transpose."""

@@ -1,19 +1,38 @@
 """Rows added to the end of an array, at a cost that does not grow with what it holds."""
 
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 
+from chunkwright.codecs.buffers import pieces
 from chunkwright.engine.coder import ChunkCoder
 from chunkwright.engine.routes import open_access
-from chunkwright.engine.workers import Workers
+from chunkwright.engine.workers import Workers, even_slices
 from chunkwright.engine.writer import ChunkWriter
 from chunkwright.model.appending import AppendOperations
 from chunkwright.model.backing import ChunkBacking, Encoded
-from chunkwright.model.grid import Box
+from chunkwright.model.grid import Box, Grid
 from chunkwright.model.pipeline import Pipeline, allocate
-from chunkwright.model.types import Buffer, Coords, Values
+from chunkwright.model.types import Buffer, Coords, Shape, Values
 
 _FIRST_TUNING_NBYTES = 8 * 2**20
 _RETUNING_NBYTES = 2**30
+
+_TASK_NBYTES = 2**20
+_MOST_ENCODING_NBYTES = 128 * 2**20
+"""The bound on the copies of one array's rows that wait for the workers."""
+
+
+class _Encoding(NamedTuple):
+    """Rows that the workers are encoding."""
+
+    shape: Shape
+    """Of the array, once it has them."""
+    nbytes: int
+    batches: list[tuple[Coords, Future[Encoded]]]
 
 
 class Appender:
@@ -22,6 +41,9 @@ class Appender:
     An encoded chunk changes size as it fills. Where chunks share a file it would have to move,
     and a reader that still had its old address would decode whatever came to lie there. So where
     a chunk may skip the pipeline, a tail is stored unfiltered, and stays so once it is full.
+
+    Large appends are copied, and encoded while the caller makes the next. Only the caller's thread
+    stores them, and the array grows as it does.
     """
 
     def __init__(self, operations: AppendOperations, path: str, workers: Workers) -> None:
@@ -35,6 +57,8 @@ class Appender:
         self._tail: Values | None = None
         self._sealed_length = self.length
         self._tail_is_unfiltered = False
+        self._encoding: deque[_Encoding] = deque()
+        self._encodes = isinstance(backing, ChunkBacking) and bool(backing.pipeline.stages)
 
     def append(self, values: Values) -> None:
         """Add rows, keeping no reference to `values`."""
@@ -54,12 +78,11 @@ class Appender:
 
     def append_encoded(self, payload: Buffer) -> None:
         """Add a row that is one whole chunk, as it is to be stored."""
+        self._finish_encoding()
         self.length = self._sealed_length = self.length + 1
         self._operations.resize(self._path, (self.length, *self._layout.shape[1:]))
-        backing = self._operations.tree.backing(self._path)
-        assert isinstance(backing, ChunkBacking)
         coord = (self.length - 1,) + (0,) * (len(self._layout.shape) - 1)
-        backing.store(np.array([coord], np.int64), Encoded([payload]))
+        self._chunks().store(np.array([coord], np.int64), Encoded([payload]))
 
     def truncate(self, length: int) -> None:
         """Keep only the first `length` rows."""
@@ -85,6 +108,7 @@ class Appender:
 
     def seal(self, *, last: bool = False) -> None:
         """Store the tail. If it is the `last`, it will not grow, and so may be encoded."""
+        self._finish_encoding()
         if self._tail is not None and self._sealed_length < self.length:
             rows = self.length % self._layout.chunks[0]
             self._tail_is_unfiltered = self._tail_is_unfiltered or not last
@@ -121,8 +145,12 @@ class Appender:
     def _store(self, values: Values, *, unfiltered: bool) -> None:
         """Grow the array to end with `values`, which start on a chunk's border."""
         box = self._end(values)
-        self._operations.resize(self._path, box.stop)
         self._sealed_length = self.length
+        if not unfiltered and self._overlaps(values):
+            self._start_encoding(box, values)
+            return
+        self._finish_encoding()
+        self._operations.resize(self._path, box.stop)
         if not values.size:
             return
         backing = self._operations.tree.backing(self._path)
@@ -137,6 +165,44 @@ class Appender:
             backing.pipeline = self._tuned(backing, values)
             ChunkWriter(ChunkCoder(backing), self._workers).write(coords, box.start, values)
 
+    def _overlaps(self, values: Values) -> bool:
+        """Whether these rows are worth handing over, and end on a chunk's border."""
+        sized = _TASK_NBYTES <= values.nbytes <= _MOST_ENCODING_NBYTES // 2
+        whole = not len(values) % self._layout.chunks[0] and self._layout.shards is None
+        return sized and whole and self._encodes and self._workers.shares
+
+    def _start_encoding(self, box: Box, values: Values) -> None:
+        backing = self._chunks()
+        coder, chunks, batches = ChunkCoder(backing), self._layout.chunks, []
+        coords = Grid(box.stop, chunks).touched(box)
+        # The tasks get no hold on the array, which only this thread may close.
+        encode = partial(_encode, self._tuned(backing, values), coder.nbytes, fused=coder.fused)
+        for span in even_slices(len(coords), max(_TASK_NBYTES // coder.nbytes, 1)):
+            room = allocate((span.stop - span.start) * coder.nbytes)
+            coder.gather(values, coords[span] * chunks - box.start, room)
+            batches.append((coords[span], self._workers.submit(encode, room)))
+        self._encoding.append(_Encoding(box.stop, values.nbytes, batches))
+        while self._encoding and self._is_oldest_due():
+            self._store_oldest()
+
+    def _is_oldest_due(self) -> bool:
+        """Whether it is ready, or later ones would keep the workers busy, or memory is short."""
+        oldest, *later = self._encoding
+        return (
+            all(future.done() for _, future in oldest.batches)
+            or sum(len(each.batches) for each in later) >= self._workers.threads
+            or sum(each.nbytes for each in self._encoding) > _MOST_ENCODING_NBYTES // 2
+        )
+
+    def _store_oldest(self) -> None:
+        shape, _, batches = self._encoding.popleft()
+        self._operations.resize(self._path, shape)
+        self._chunks().store_batches((coords, future.result()) for coords, future in batches)
+
+    def _finish_encoding(self) -> None:
+        while self._encoding:
+            self._store_oldest()
+
     def _tuned(self, backing: ChunkBacking, values: Values) -> Pipeline:
         """The pipeline to use, tuned anew once enough appends have added up."""
         self._until_tuning_nbytes -= values.nbytes
@@ -147,8 +213,17 @@ class Appender:
             self._until_tuning_nbytes = _RETUNING_NBYTES
         return self._pipeline or backing.pipeline
 
+    def _chunks(self) -> ChunkBacking:
+        backing = self._operations.tree.backing(self._path)
+        assert isinstance(backing, ChunkBacking)
+        return backing
+
     def _end(self, values: Values) -> Box:
         return Box.at((self.length - len(values),) + (0,) * (values.ndim - 1), values.shape)
+
+
+def _encode(pipeline: Pipeline, nbytes: int, room: memoryview, *, fused: bool) -> Encoded:
+    return Encoded(*pipeline.encode([*pieces(room, nbytes)], fused=fused))
 
 
 def _skipping(pipeline: Pipeline) -> int:

@@ -64,7 +64,7 @@ class Workers:
             finally:
                 stop.set()
 
-        helpers = [self._submit(drain) for _ in range(self.threads - 1)]
+        helpers = [self.submit(drain) for _ in range(self.threads - 1)]
         try:
             _as_task(drain)
         finally:
@@ -86,7 +86,7 @@ class Workers:
         ahead: deque[Future[R]] = deque()
         try:
             for item in queue:
-                ahead.append(self._submit(task, item))
+                ahead.append(self.submit(task, item))
                 if len(ahead) > self.threads + 1:
                     ahead[0].result()
                     yield ahead.popleft().result()
@@ -96,15 +96,21 @@ class Workers:
         finally:
             _settle(ahead)
 
+    @property
+    def shares(self) -> bool:
+        """Whether work that this thread starts now would go to others."""
+        return self.threads > 1 and not getattr(_local, "busy", False)
+
     def _peek(self, items: Iterable[T]) -> tuple[Iterator[T], bool]:
         rest = iter(items)
         first = list(itertools.islice(rest, 2))
-        parallel = len(first) > 1 and self.threads > 1 and not getattr(_local, "busy", False)
+        parallel = len(first) > 1 and self.shares
         # Other threads would wait for ever for a lock that this one holds.
         parallel = parallel and not any(is_held() for is_held in process.library_locks)
         return itertools.chain(first, rest), parallel
 
-    def _submit(self, task: Callable[..., R], *arguments: Any) -> Future[R]:
+    def submit(self, task: Callable[..., R], *arguments: Any) -> Future[R]:
+        """Start a task on the pool. Only a thread that `shares` may wait for it."""
         try:
             return _pool(self.threads).submit(_as_task, task, *arguments)
         except RuntimeError:

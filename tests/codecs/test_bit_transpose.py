@@ -1,0 +1,33 @@
+"""Our bitshuffle encoder, against imagecodecs' transpose and HDF5's own filter."""
+
+import io
+
+import h5py
+import hdf5plugin
+import imagecodecs
+import numpy as np
+import pytest
+
+from chunkwright.codecs.bitshuffle import Bitshuffle
+
+
+@pytest.mark.parametrize("block_items", [0, 8, 32, 96, 4104, 2**14])
+@pytest.mark.parametrize("itemsize", [1, 2, 3, 4, 8])
+def test_the_transpose_is_that_of_imagecodecs(itemsize, block_items):
+    random = np.random.default_rng(itemsize + block_items)
+    for count in (7, 32, 2**14, *random.integers(1, 40_000, 4)):
+        data = random.bytes(count * itemsize)
+        expected = imagecodecs.bitshuffle_encode(data, itemsize=itemsize, blocksize=block_items)
+        assert Bitshuffle(itemsize, "none", block_items=block_items).encode(data) == expected
+
+
+@pytest.mark.parametrize("inner", ["lz4", "zstd"])
+def test_hdf5_decodes_a_chunk_of_several_spans(inner):
+    random = np.random.default_rng(0)
+    values = random.integers(0, 9, 2**20 + 4099, "u2")
+    values[600_000:620_000] = random.integers(0, 2**16, 20_000)
+    with h5py.File(io.BytesIO(), "w") as file:
+        filters = hdf5plugin.Bitshuffle(cname=inner)
+        array = file.create_dataset("x", values.shape, "u2", chunks=values.shape, **filters)
+        array.id.write_direct_chunk((0,), Bitshuffle(2, inner, 1).encode(values.tobytes()))
+        assert np.array_equal(array, values)

@@ -1,0 +1,32 @@
+"""Frames that are encoded while the next ones are appended."""
+
+import h5py
+import hdf5plugin  # noqa: F401
+import numpy as np
+import pytest
+from support.logs import stock
+
+import chunkwright as cw
+
+
+@pytest.mark.parametrize("chunks", [None, 1, 2, (1, 200, 300)])
+def test_overlapping_stores_what_one_thread_does(path, chunks):
+    random = np.random.default_rng(0)
+    images = random.integers(0, 8, (7, 520, 1030), "u2")
+    images[:, 100:120] = random.integers(0, 2**16, (20, 1030))  # These blocks do not shrink.
+    compression = "bitshuffle" if path.suffix == ".h5" else "blosc"
+    options = {"compression": compression, "chunks": chunks, "memory": "1MB", "durable": False}
+    for threads in (1, 3):
+        with cw.Log(path, "w", threads=threads, commit_seconds=None, **options) as log:
+            reused = np.empty_like(images[0])
+            for number in (0, 1, 2, 6, 6, 6, 3, 4, 5, 6):
+                if number == 3:
+                    log.truncate(3)
+                reused[...] = images[number]
+                log.append({"image": reused})
+                shown = log.file["log/image"]
+                assert not len(shown) or shown[-1].any()
+        assert np.array_equal(stock(path)[1]["image"], images)
+    if chunks == 1 and path.suffix == ".h5":
+        with h5py.File(path) as file:
+            assert file["log/image"].id.get_storage_size() < images.nbytes / 3
