@@ -13,7 +13,7 @@ from support.stages import sample_chunks
 
 from chunkwright.codecs.checksums import Fletcher32
 from chunkwright.codecs.compressors import Zstd
-from chunkwright.codecs.deflate import Deflate, Recipe, is_noise
+from chunkwright.codecs.deflate import Deflate, Recipe, is_near_noise, is_noise
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.formats.hdf5.libhdf5.plugins import register_plugins
 from chunkwright.model.pipeline import Pipeline
@@ -42,9 +42,8 @@ def test_any_recipe_makes_a_stream_that_zlib_reads():
         kinds = sample_chunks(nbytes)
         data = b"".join(pick.choices(kinds, k=planes)) + bytes(pick.randrange(planes))
         head = tuple(pick.random() < 0.5 for _ in range(pick.randrange(planes)))
-        recipe = Recipe(
-            pick.choice(["isal", "isal runs", 1, 5]), planes, head, pick.choice([9, 15])
-        )
+        tail, window_bits = pick.choice(["isal", "isal runs", 1, 5]), pick.choice([9, 15])
+        recipe = Recipe(tail, planes, head, window_bits, pick.randint(0, len(head)))
         assert zlib.decompress(recipe.encode(data, "zlib")) == data
         assert gzip.decompress(recipe.encode(data, "gzip")) == data
 
@@ -98,6 +97,29 @@ def test_only_true_noise_is_stored_without_a_try():
     narrow = bytes(byte & 0x7F for byte in noise)
     planes = noise, noise[:5000] * 20, narrow, noise[:90_000] + bytes(10_000)
     assert [is_noise(memoryview(plane)) for plane in planes] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("nbytes", [2000, 12_000, 100_000])
+def test_near_noise_is_what_zlib_shrinks_by_little(nbytes):
+    rng = np.random.default_rng(0)
+    noise = rng.bytes(nbytes)
+    planes = [noise[: nbytes - run] + bytes(run) for run in (0, nbytes // 100, nbytes // 20)]
+    planes += [rng.integers(top, size=nbytes, dtype="u1").tobytes() for top in (128, 200)]
+    planes.append(noise[: nbytes // 20] * 20)
+    assert [is_near_noise(memoryview(plane)) for plane in planes] == [True] * 2 + [False] * 4
+    assert all(len(zlib.compress(plane)) > 0.98 * nbytes for plane in planes[:2])
+
+
+def test_small_planes_of_near_noise_are_stored_and_others_are_not():
+    values = np.random.default_rng(0).uniform(2, 8, (8, 12_000)).astype("f4")
+    values[:, :150] = 3
+    chunks = list(map(shuffled, values))
+    tuned = Pipeline((Shuffle(4), Deflate(4))).tuned(chunks[::2], fused=True)
+    payloads, _ = tuned.encode(chunks, fused=True)
+    assert all(c[:12_000] in bytes(p) for c, p in zip(chunks, payloads, strict=True))
+    assert size_beside_zlib(tuned, chunks, 4) < 1.02
+    values.view("u4")[...] &= 0xFFFFFF7F
+    assert size_beside_zlib(tuned, list(map(shuffled, values)), 4) < 1.02
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ _STORED_NBYTES = 0xFFFF
 # Level 1 is no faster, and level 3 is five times slower and no tighter.
 _ISAL_LEVEL = 2
 _PROBE_NBYTES = 4096
+_NEAR_NOISE = 0.98
+"""Of a plane that keeps this share of its size, a stored copy is much faster to write and read."""
 
 # The aim is 2% over all the data. The rest is left for what the sample did not show.
 _TOLERANCE = 1.016
@@ -61,13 +63,15 @@ class Recipe(NamedTuple):
     """For each of the first planes, whether it is likely to be noise and so worth a probe."""
     window_bits: int = 15
     """How far back the first planes look. Near matches cost fewer bits, far ones may be longer."""
+    lenient: int = 0
+    """So many of the first planes are stored even where deflate would gain a little."""
 
     def encode(self, data: Buffer, framing: Framing) -> bytes:
         view, plane_nbytes = memoryview(data), len(data) // self.planes
         parts: list[Buffer] = []
         for index, noisy in enumerate(self.head):
             plane = view[index * plane_nbytes : (index + 1) * plane_nbytes]
-            if noisy and is_noise(plane):
+            if is_near_noise(plane) if index < self.lenient else noisy and is_noise(plane):
                 parts += _stored(plane)
             else:
                 parts.append(open_piece(plane, self.window_bits))
@@ -105,6 +109,16 @@ def is_noise(plane: memoryview) -> bool:
     if len(last_piece(sample, "isal runs")) < len(sample):
         return False
     return len(imagecodecs.lz4_encode(plane)) >= len(plane)
+
+
+def is_near_noise(plane: memoryview) -> bool:
+    """Whether deflate would gain under about 2%. It is quick enough for a plane of any size."""
+    sample = np.frombuffer(plane, np.uint8)[:: 2 * len(plane) // _PROBE_NBYTES | 1]
+    counts, total = np.bincount(sample), len(sample)
+    # If two bytes are equal with a chance of p, no code averages under -log2(p) bits a byte.
+    if int(counts.dot(counts)) - total > total * (total - 1) / 256**_NEAR_NOISE:
+        return False
+    return len(imagecodecs.lz4_encode(plane)) >= _NEAR_NOISE * len(plane)
 
 
 def _stored(data: memoryview) -> list[Buffer]:
@@ -156,6 +170,20 @@ def tune(sample: Sequence[Buffer], level: int, planes: int) -> Tuning | None:
     def window_bits(head: int) -> int:
         return min((15, 9), key=lambda bits: sum(head_size(plane, bits) for plane in range(head)))
 
+    def fitted(recipe: Recipe, allowed: float) -> Tuning | None:
+        sizes = [len(recipe.encode(chunk, "zlib")) for chunk in chunks]
+        ratios = min(sizes) / nbytes, max(sizes) / nbytes
+        tuning = Tuning(recipe, nbytes / _seconds(recipe, nbytes), ratios)
+        return tuning if sum(sizes) <= allowed else None
+
+    def lenient(recipe: Recipe, allowed: float) -> Tuning | None:
+        """Spend the room that is left on storing the first planes, if most are near noise."""
+        count = 0
+        while count < planes - 1 and 2 * sum(is_near_noise(c[count]) for c in cut) > len(cut):
+            count += 1
+        head = (True,) * count + recipe.head[count:]
+        return fitted(recipe._replace(head=head, lenient=count), allowed) if count else None
+
     recipes = [
         Recipe(tail, planes, noisy[:head], window_bits(head))
         for tail in _RATES
@@ -170,10 +198,8 @@ def tune(sample: Sequence[Buffer], level: int, planes: int) -> Tuning | None:
         allowed = tolerance * zlib_nbytes
         if recipe.head and not promising(recipe, allowed):
             continue
-        sizes = [len(recipe.encode(chunk, "zlib")) for chunk in chunks]
-        if sum(sizes) <= allowed:
-            ratios = min(sizes) / nbytes, max(sizes) / nbytes
-            return Tuning(recipe, nbytes / _seconds(recipe, nbytes), ratios)
+        if tuning := fitted(recipe, allowed):
+            return lenient(recipe, allowed) or tuning
     return None
 
 
