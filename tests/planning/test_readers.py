@@ -41,9 +41,16 @@ def test_of_the_shapes_that_serve_the_reads_equally_the_best_to_load_wins(format
         seconds = {each: workload.mean_seconds(each) for each in shapes}
         least = min(seconds.values())
         found = best_chunks(workload, SizeRange(2**11, 2**18))
-        assert seconds[found] <= 1.06 * least
         equals = [each for each in shapes if seconds[each] <= 1.04 * least]
-        assert workload.load_seconds(found) <= 1.06 * min(map(workload.load_seconds, equals))
+        load = workload.load_seconds(found) / min(map(workload.load_seconds, equals))
+        assert load <= 1.06
+        assert seconds[found] <= (1.13 if load < 0.8 else 1.06) * least
+
+
+def test_series_give_up_a_little_more_where_a_load_gains_much():
+    zarr, hdf5 = (planned(SMALL, reads="time", format=each) for each in ("zarr3", "hdf5"))
+    assert 4 * math.prod(zarr.chunks) > 90_000
+    assert 4 * math.prod(hdf5.chunks) < 45_000
 
 
 def test_an_estimate_pays_for_each_shard_that_a_grid_finds():
@@ -121,7 +128,7 @@ def test_shards_that_are_asked_for_are_given(shards):
 def test_present_chunks_are_kept_only_if_they_also_load_well():
     options = {"reads": "time", "format": "zarr3", "size": "1kB..1MB", "shards": "none"}
     assert planned(SMALL, (1584, 1, 2), **options).chunks != (1584, 1, 2)
-    assert planned(SMALL, (1584, 5, 1), **options).chunks == (1584, 5, 1)
+    assert planned(SMALL, (1584, 5, 2), **options).chunks == (1584, 5, 2)
 
 
 def test_a_reader_is_named_in_any_case_and_others_are_refused():

@@ -37,6 +37,7 @@ _NEIGHBOURS = 32
 AS_GOOD = 1.05
 """A shape that is slower than the fastest by no more than this serves the reads about equally."""
 
+_NEARLY_AS_GOOD = 1.12
 _AS_GOOD_TO_LOAD = 1.25
 
 
@@ -56,7 +57,8 @@ def best_chunks(workload: Workload, sizes: SizeRange, prefer: Preferred = _NO_PR
     """The fastest shape within `sizes`, or the nearest to them if none is.
 
     Small chunks cost a stock library so much in a whole load that, of the shapes `AS_GOOD` as the
-    fastest, it gets the one that loads best. The first of `prefer` that is as good wins.
+    fastest, it gets the one that loads best, or one `_NEARLY_AS_GOOD` that loads far better still.
+    The first of `prefer` that is as good wins.
     """
     if math.prod(workload.shape) * workload.itemsize <= sizes.low:
         return workload.shape
@@ -67,9 +69,13 @@ def best_chunks(workload: Workload, sizes: SizeRange, prefer: Preferred = _NO_PR
     if stock and best == search.shape(point):
         # What it costs to keep files few is already spent on larger chunks, and is not spent twice.
         by_time_alone = _ShapeSearch(replace(workload, file_nbytes=0), sizes, tie_weight=0)
-        slowest = AS_GOOD * workload.mean_seconds(by_time_alone.shape(by_time_alone.descend()))
-        if workload.mean_seconds(best) < slowest:
-            best, ceiling = search.shape(search.descend(point, slowest)), slowest
+        least = workload.mean_seconds(by_time_alone.shape(by_time_alone.descend()))
+        if workload.mean_seconds(best) < AS_GOOD * least:
+            best, ceiling = search.shape(search.descend(point, AS_GOOD * least)), AS_GOOD * least
+        if workload.mean_seconds(best) < _NEARLY_AS_GOOD * least:
+            larger = search.shape(search.descend(point, _NEARLY_AS_GOOD * least))
+            if _AS_GOOD_TO_LOAD * workload.load_seconds(larger) < workload.load_seconds(best):
+                best, ceiling = larger, max(ceiling, workload.mean_seconds(larger))
     aligned, present = prefer
     if stock and present:
         loads_well = workload.load_seconds(present) <= _AS_GOOD_TO_LOAD * workload.load_seconds(
