@@ -109,11 +109,12 @@ def planned_shape(workload):
 def stock_readers(workload):
     """{}, read by a stock library.
 
-    It has half the data of `planned_shape`. In Zarr, the sweep's leaders race in shards as well.
+    It has three fifths of the data of `planned_shape`, which is enough for the writer to tune gzip
+    in every shape, and not only in those that overhang. In Zarr, the leaders race in shards too.
     """
     make, reads, weights = WORKLOADS[workload]
     dims, values = make()
-    data, columns = Data(dims, values[: -(-len(values) // 2)]), {}
+    data, columns = Data(dims, values[: math.ceil(0.6 * len(values))]), {}
     for reader in ("h5py", "zarr-python"):
         with Layouts(data, reads, weights, reader) as layouts:
             source = layouts.write(Cut(h5py_guess(data)))
