@@ -88,7 +88,7 @@ def test_writes_do_what_numpy_does(place, data):
         ((0, 0, 0), "3 indices"),
         ((..., ...), "more than one ellipsis"),
         (1.5, "with 1.5"),
-        ("time", "with 'time'"),
+        ("time", "no field 'time'"),
         (np.ones(3, bool), r"a mask of shape \(3,\)"),
         (([0, 1], [0, 1, 2]), "numpy.ix_"),
     ],

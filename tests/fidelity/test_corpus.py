@@ -24,6 +24,7 @@ def _cases():
             yield pytest.param(path, _OPTIONS[name], marks=case.marks, id=f"{case.id}-{name}")
 
 
+@pytest.mark.slow
 # Some of these files have lossy or unknown filters, or lack a source.
 @pytest.mark.filterwarnings("ignore::chunkwright.errors.ChunkwrightWarning")
 @pytest.mark.parametrize(("source", "options"), [*_cases()])

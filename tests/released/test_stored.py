@@ -106,6 +106,7 @@ def assert_state(root, state):
     assert_array_equal(root[extra][...], cells)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.h5", "a.nc", "two.zarr", "three.zarr"])
 def test_a_killed_update_opens_as_the_commit_that_it_was_for_its_release(name, tmp_path):
     folders = sorted(unpack("commits", tmp_path).glob(f"{name}-*"))
