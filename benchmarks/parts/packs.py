@@ -1,6 +1,7 @@
 """Packed datasets against torchwrench, Hugging Face datasets and a bare memory map."""
 
 import itertools
+import os
 import statistics
 import time
 from functools import cache, partial
@@ -170,21 +171,27 @@ def data_loader(whose):
     return _loader_race(datasets, collate if whose == "our" else None)
 
 
-@row(slow=True, environment="torch")
+@row()
 def eight_packs():
-    """A DataLoader's batch from a `ConcatDataset` of 8 packs."""
-    from torch.utils.data import ConcatDataset
-
-    from chunkwright.integrations.torch import collate
-
+    """Read 256 random rows from 8 packs."""
+    batches = np.random.default_rng(1).integers(0, ROWS, (200, BATCH))
     edges = itertools.pairwise(ROWS * number // 8 for number in range(9))
-    eight = ConcatDataset([cw.Dataset(packed(*each)) for each in edges])
-    return _loader_race({OURS: (eight, 20), "one pack": (cw.Dataset(packed()), 100)}, collate)
+    datasets = {
+        OURS: cw.Dataset([packed(*each) for each in edges]),
+        "one pack": cw.Dataset(packed()),
+    }
+    readers = {
+        name: partial(mean_time, each.__getitem__, batches) for name, each in datasets.items()
+    }
+    return Race(readers, has_rows(batches[-1]))
 
 
 @row(against=True)
 def pack_columns():
-    """Pack 41 MB of NumPy columns."""
+    """Pack 41 MB of NumPy columns.
+
+    A pack is synced to disk before it appears. h5py does not sync.
+    """
     random, count = np.random.default_rng(0), shrunk(155_000)
     columns = {"x": random.random((count, 64), "f4"), "label": random.integers(0, CLASSES, count)}
 
@@ -192,12 +199,17 @@ def pack_columns():
         with h5py.File(path, "w") as file:
             file.update(columns)
 
+    def synced(path):
+        stock(path)
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+
     def check(path):
         with h5py.File(path) as file:
             assert all(np.array_equal(file[name], values) for name, values in columns.items())
 
     writers = {OURS: lambda path: cw.pack(columns, path, progress=False).close(), "h5py": stock}
-    return Race(writers, check, "columns.h5")
+    return Race(writers | {"h5py and fsync": synced}, check, "columns.h5")
 
 
 FULL_SHUFFLE = "full"

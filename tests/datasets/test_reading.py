@@ -201,8 +201,8 @@ def test_a_file_cut_short_under_its_map_is_an_error(tmp_path, same_time):
 
 def test_a_newer_format_is_refused(path):
     with h5py.File(path, "r+") as file:
-        file.attrs["chunkwright_pack"] = 2
-    with pytest.raises(FormatError, match=r"version 2.*Upgrade"):
+        file.attrs["chunkwright_pack"] = 3
+    with pytest.raises(FormatError, match=r"version 3.*Upgrade"):
         cw.Dataset(path)
 
 

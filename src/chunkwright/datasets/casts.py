@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from chunkwright.datasets.columns import DatasetColumn
+from chunkwright.datasets.columns import Form
 from chunkwright.errors import MissingDependencyError, OptionError
 from chunkwright.model.messages import suggestion
 from chunkwright.model.types import Values
@@ -31,33 +31,33 @@ def import_torch(purpose: str) -> Any:
     return torch
 
 
-def apply_cast(cast: Cast, value: Any, column: DatasetColumn) -> Any:
+def apply_cast(cast: Cast, value: Any, form: Form) -> Any:
     """Convert each array in a batch, however deep in lists it lies."""
     if cast == "none":
         return value
     if isinstance(value, np.ndarray):
-        return _converted(cast, value, column)
+        return _converted(cast, value, form)
     if isinstance(value, list):
-        return [apply_cast(cast, each, column) for each in value]
+        return [apply_cast(cast, each, form) for each in value]
     if isinstance(value, np.generic):
-        return _converted(cast, np.array([value]), column)[0]
+        return _converted(cast, np.array([value]), form)[0]
     return value
 
 
-def _converted(cast: Cast, values: Values, column: DatasetColumn) -> Any:
+def _converted(cast: Cast, values: Values, form: Form) -> Any:
     if cast == "as_builtin":
         return builtin(values)
     if cast in ("to_numpy_src", "to_torch_src"):
-        values = _numpy_source(values, column)
+        values = _numpy_source(values, form)
     if cast == "to_numpy_src":
         return values
     if not fits_tensor(values.dtype):
         return values if cast == "to_torch_or_numpy" else builtin(values)
     torch = import_torch("this cast")
     tensor = torch.from_numpy(np.ascontiguousarray(values))
-    if cast != "to_torch_src" or not column.torch_dtype:
+    if cast != "to_torch_src" or not form.torch_dtype:
         return tensor
-    narrow = getattr(torch, str(column.torch_dtype), None)
+    narrow = getattr(torch, str(form.torch_dtype), None)
     return tensor.to(narrow) if isinstance(narrow, torch.dtype) else tensor
 
 
@@ -71,9 +71,9 @@ def builtin(value: Any) -> Any:
     return value
 
 
-def _numpy_source(values: Values, column: DatasetColumn) -> Values:
+def _numpy_source(values: Values, form: Form) -> Values:
     """Numbers in their source's type. Text is left alone: a width could only cut it short."""
-    source = column.source_dtype
+    source = form.source_dtype
     if source is None or source.kind not in "biufc" or values.dtype.kind not in "biufc":
         return values
     return values.astype(source.newbyteorder("="), copy=False)

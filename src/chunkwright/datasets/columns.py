@@ -1,32 +1,26 @@
-"""The columns of a file as of one commit, in the flat layout or as plain arrays.
+"""One column of a file, read by row: in the flat layout, as a plain array, or in a log.
 
 Strings come in arrays of a fixed width, unless that would drop a trailing NUL or mostly hold
 padding. Then they are Python's own objects.
 """
 
-import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from chunkwright.arrays.session import OpenOptions, Session
-from chunkwright.datasets.block import field_mask, objects, padded, split
+from chunkwright.datasets.block import RowBlock, field_mask, objects, padded, split
 from chunkwright.datasets.fields import rebuilt
-from chunkwright.engine.rows import Rows, open_rows, windows
-from chunkwright.errors import CorruptError, Error, FormatError
-from chunkwright.formats.pack_layout import (
-    COLUMNS_ATTR,
-    SHAPE_SUFFIX,
-    ColumnSpec,
-    check_version,
-    shape_suffix,
-)
-from chunkwright.model.tree import Tree, join
+from chunkwright.engine.rows import Rows, windows
+from chunkwright.errors import CorruptError
+from chunkwright.formats.pack_layout import ColumnSpec, FieldKind
+from chunkwright.model.offsets import lie_within
 from chunkwright.model.types import Shape, Values
+
+_FEW_ROWS = 1024
+"""For so few, a call costs more than a stretch of rows gains from being seen as one."""
 
 _MOST_WIDTH = 4096
 _FREE_CHARACTERS = 2**20
@@ -34,8 +28,6 @@ _FREE_CHARACTERS = 2**20
 
 Batch: TypeAlias = Values | list[Any]
 """Rows of a column: stacked if its fields are all arrays of one shape, or else a list."""
-
-_JSON_ATTRS = ("file_kwds", "info", "load_as_complex", "src_np_dtypes", "user_attrs")
 
 
 def bytes_array(content: Values, starts: Values, lengths: Values) -> Values:
@@ -73,15 +65,46 @@ def _suits_fixed_width(count: int, width: int, total: int) -> bool:
     return width <= _MOST_WIDTH and count * width <= max(4 * total, _FREE_CHARACTERS)
 
 
-class DatasetColumn(ABC):
-    """One column of an open dataset."""
+class Form(NamedTuple):
+    """What all the fields of a column are like."""
 
-    largest: Shape
-    """The longest that a field is along each axis."""
+    kind: FieldKind | None
+    """None if it holds only None and `[]`, which fit any kind."""
     dtype: np.dtype[Any]
     """Of the raw values."""
+    largest: Shape
+    """The longest that a field is along each axis."""
+    ragged: bool = False
+    listed: bool = False
+    """Its batches are lists."""
     source_dtype: np.dtype[Any] | None = None
     torch_dtype: str | None = None
+
+    def blank(self, *, raw: bool) -> Any:
+        """What padding is made of."""
+        return "" if self.kind == "text" and not raw else b"" if self.holds_strings else 0
+
+    @property
+    def holds_strings(self) -> bool:
+        return self.kind in ("text", "bytes")
+
+
+class DatasetColumn(ABC):
+    """One column of an open file."""
+
+    form: Form
+    in_runs = False
+    """Each field is one run of numbers, or one string, so that `runs` can read it."""
+
+    def runs(self, rows: Values) -> tuple[Values, Values]:
+        """The fields end to end, with strings as uint8, and the length of each."""
+        raise NotImplementedError
+
+    def lengths(self, rows: Values) -> Values:
+        """Each field's length along its first axis, or that of its one string."""
+        if self.form.holds_strings and not self.form.largest:
+            return np.array([len(each or "") for each in self.read(rows)], np.int64)
+        return np.full(len(rows), (*self.form.largest, 1)[0], np.int64)
 
     def read(self, rows: Values) -> Batch:
         """The fields of some rows, each in its own shape."""
@@ -96,14 +119,21 @@ class FlatColumn(DatasetColumn):
     """A column of the flat layout, whose fields lie end to end."""
 
     def __init__(self, spec: ColumnSpec, arrays: Mapping[str, Rows], label: str) -> None:
-        self.largest, self.dtype, self.torch_dtype = spec.largest, spec.dtype, spec.torch_dtype
+        self.largest, ragged = spec.largest, bool(spec.varying)
+        self.dtype = spec.dtype if spec.time_dtype is None else spec.time_dtype
+        self.form = Form(
+            None if spec.untyped else spec.kind,
+            self.dtype,
+            spec.largest,
+            ragged,
+            listed=ragged or bool(spec.outline_size),
+            torch_dtype=spec.torch_dtype,
+        )
+        one_run = ragged and not spec.stores_shapes if spec.kind == "number" else not spec.largest
+        self.in_runs = one_run and not spec.outline_size
         self._spec, self._arrays, self._label = spec, arrays, label
         self._tail_size = math.prod(spec.tail)
-        self._ends = {
-            "offsets": spec.size // max(self._tail_size, 1),
-            "byte_offsets": spec.text_nbytes,
-            "outline_offsets": spec.outline_size,
-        }
+        self._ends = spec.ends
 
     def read(self, rows: Values) -> Batch:
         if not self._spec.outline_size:
@@ -125,7 +155,7 @@ class FlatColumn(DatasetColumn):
             values, places = self._arrays["values"].gather(starts, stops)
             values = values.astype(self.dtype, copy=False)
         else:
-            values, places = self._strings(_ranges(starts, counts), raw=False), None
+            values, places = self._strings(ranges(starts, counts), raw=False), None
         fields = split(values, counts, places)
         if values.ndim == len(self.largest) and not self._spec.stores_shapes:
             return fields
@@ -138,17 +168,51 @@ class FlatColumn(DatasetColumn):
             if spec.kind == "number":
                 return self._arrays["values"].take(rows).astype(self.dtype, copy=False)
             size = math.prod(self.largest)
-            places = rows if size == 1 else _ranges(rows * size, np.full(len(rows), size))
+            places = rows if size == 1 else ranges(rows * size, np.full(len(rows), size))
             return self._strings(places, raw=raw).reshape(len(rows), *self.largest)
         starts, stops = self._spans("offsets", rows)
         if spec.kind == "number":
             values = self._arrays["values"].runs(starts, stops).astype(self.dtype, copy=False)
         else:
-            values = self._strings(_ranges(starts, stops - starts), raw=raw)
-        blank = {"number": 0, "bytes": b"", "text": b"" if raw else ""}[spec.kind]
+            values = self._strings(ranges(starts, stops - starts), raw=raw)
+        blank = self.form.blank(raw=raw)
         return padded(values.ravel(), self._shapes(rows, stops - starts), self.largest, blank)
 
+    def runs(self, rows: Values) -> tuple[Values, Values]:
+        numbers = self._spec.kind == "number"
+        values = self._arrays["values" if numbers else "bytes"]
+        role = "offsets" if numbers else "byte_offsets"
+        if (found := values.cells(self._arrays[role], rows)) is not None:
+            return found
+        starts, stops = self._spans(role, rows)
+        return values.runs(starts, stops), stops - starts
+
+    def lengths(self, rows: Values) -> Values:
+        if self._spec.kind == "number" or self.largest:
+            return self.shapes(rows)[:, 0] if self.largest else super().lengths(rows)
+        starts, stops = self._spans("byte_offsets", rows)
+        return stops - starts
+
+    def block(self, rows: Values) -> RowBlock:
+        """Some rows as they were on their way into the pack."""
+        shapes, outlines = self.shapes(rows), None
+        places = self._spans("offsets", rows) if self._spec.varying else (rows, rows + 1)
+        if self._spec.kind == "number":
+            values = self._arrays["values"].runs(*places).ravel()
+        else:
+            firsts = places[0] * (1 if self._spec.varying else math.prod(self.largest))
+            starts, stops = self._spans("byte_offsets", ranges(firsts, shapes.prod(axis=1)))
+            content = self._arrays["bytes"].runs(starts, stops).tobytes()
+            values = objects(split(content, stops - starts))
+        if self._spec.outline_size:
+            starts, stops = self._spans("outline_offsets", rows)
+            codes = self._arrays["outlines"].runs(starts, stops)
+            outlines = RowBlock((stops - starts)[:, None], codes)
+        return RowBlock(shapes, values, outlines)
+
     def shapes(self, rows: Values) -> Values:
+        if not self._spec.varying:
+            return np.tile(np.array(self.largest, np.int64), (len(rows), 1))
         starts, stops = self._spans("offsets", rows)
         return self._shapes(rows, stops - starts)
 
@@ -156,18 +220,17 @@ class FlatColumn(DatasetColumn):
         starts, stops = self._spans("byte_offsets", places)
         content, firsts = self._arrays["bytes"].gather(starts, stops)
         encoded = bytes_array(content, firsts, stops - starts)
-        if raw or self._spec.kind == "bytes":
-            return encoded
-        try:
-            return text_array(encoded, "utf-8", "surrogatepass")
-        except UnicodeDecodeError:
-            raise damaged(self._label, "its text is not UTF-8") from None
+        return encoded if raw or self._spec.kind == "bytes" else decoded(encoded, self._label)
 
     def _spans(self, role: str, places: Values) -> tuple[Values, Values]:
         """Where some entries start and stop, by the array of offsets that has this role."""
-        offsets = self._arrays[role]
-        starts, stops = offsets.take(places), offsets.take(places + 1)
-        if ((starts < 0) | (starts > stops) | (stops > self._ends[role])).any():
+        offsets, count = self._arrays[role], len(places)
+        if count <= _FEW_ROWS:
+            edges = offsets.take(np.concatenate((places, places + 1)))
+            starts, stops = edges[:count], edges[count:]
+        else:
+            starts, stops = offsets.take(places), offsets.take(places + 1)
+        if not lie_within(starts, stops, self._ends[role]):
             raise damaged(self._label, f"its {role} point outside its values")
         return starts, stops
 
@@ -188,10 +251,18 @@ class ShapeColumn(DatasetColumn):
     """The column that the padded layout would add beside a ragged one."""
 
     def __init__(self, column: FlatColumn, spec: ColumnSpec) -> None:
-        self._column, self.largest, self.dtype = column, (len(spec.largest),), spec.shape_dtype
+        self._column, self.form = column, Form("number", spec.shape_dtype, (len(spec.largest),))
 
     def padded(self, rows: Values, *, raw: bool) -> Values:
-        return self._column.shapes(rows).astype(self.dtype)
+        return self._column.shapes(rows).astype(self.form.dtype)
+
+
+def decoded(encoded: Values, label: str) -> Values:
+    """The text of a flat pack."""
+    try:
+        return text_array(encoded, "utf-8", "surrogatepass")
+    except UnicodeDecodeError:
+        raise damaged(label, "its text is not UTF-8") from None
 
 
 def check_shapes(shapes: Values, largest: Shape, label: str) -> None:
@@ -205,7 +276,7 @@ def damaged(label: str, cause: str) -> CorruptError:
     )
 
 
-def _ranges(starts: Values, counts: Values) -> Values:
+def ranges(starts: Values, counts: Values) -> Values:
     """Each `range(start, start + count)`, one after another."""
     places: Values = np.repeat(starts - np.cumsum(counts) + counts, counts)
     return places + np.arange(len(places))
@@ -219,19 +290,18 @@ class ArrayColumn(DatasetColumn):
         array: Rows,
         label: str,
         *,
-        shapes: Rows | None,
-        source_dtype: np.dtype[Any] | None,
-        encoding: str,
-        paired: bool,
+        shapes: Rows | None = None,
+        source_dtype: np.dtype[Any] | None = None,
+        encoding: str = "utf-8",
+        paired: bool = False,
     ) -> None:
         """Wrap `array`. With `paired`, a last axis of two holds real and imaginary parts."""
-        self._array, self._label, self._encoding, self._paired = array, label, encoding, paired
+        self._array, self.label, self._encoding, self._paired = array, label, encoding, paired
         stored = array.layout.shown_dtype
         self.dtype, self.largest = stored.base, (*array.tail, *stored.shape)
         if paired:
             self.dtype, self.largest = np.result_type(stored, np.complex64), self.largest[:-1]
         self._untyped = self.dtype == np.dtype("V1") and 0 in self.largest
-        self.source_dtype = None if self._untyped else source_dtype
         notes = dict(self.dtype.metadata or {})
         self._is_text = self.dtype.kind in "SO" and (
             (source_dtype is not None and source_dtype.kind == "U")
@@ -242,14 +312,31 @@ class ArrayColumn(DatasetColumn):
         fits = shapes is not None and shapes.layout.dtype.kind in "iu" and bool(self.largest)
         ranks = ((len(self.largest),), (len(self.largest) + paired,))
         self._shapes = shapes if fits and shapes is not None and shapes.tail in ranks else None
+        strings = self.dtype.kind in "SUT" or (self.dtype == object and not self._holds_arrays)
+        text = self._is_text or self.dtype.kind in "UT"
+        ragged = self._shapes is not None
+        self.form = Form(
+            None if self._untyped else "text" if text else "bytes" if strings else "number",
+            self.dtype,
+            self.largest,
+            ragged,
+            listed=ragged or (self.dtype == object and not self.largest),
+            source_dtype=None if self._untyped else source_dtype,
+        )
+
+    def lengths(self, rows: Values) -> Values:
+        if self._shapes is not None:
+            return self._shapes.take(rows)[:, 0].astype(np.int64)
+        if self._holds_arrays and not self.largest:
+            return np.array(list(map(len, self.read(rows))), np.int64)
+        return super().lengths(rows)
 
     def read(self, rows: Values) -> Batch:
         values = self.padded(rows, raw=False)
         if self._shapes is None:
-            variable = self.dtype == object and not self.largest
-            return values.tolist() if variable else values
+            return values.tolist() if self.form.listed else values
         shapes = self._shapes.take(rows)[:, : len(self.largest)]
-        check_shapes(shapes, self.largest, self._label)
+        check_shapes(shapes, self.largest, self.label)
         if len(self.largest) == 1:
             return [values[at, :length] for at, length in enumerate(shapes[:, 0].tolist())]
         return [
@@ -274,179 +361,73 @@ class ArrayColumn(DatasetColumn):
         return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 
 
-@dataclass(frozen=True, slots=True)
-class DatasetTable:
-    """The columns and attributes of a file, as of one commit."""
+class LogColumn(DatasetColumn):
+    """A column of a frame log. A frame that lacks it, or masks it, has None."""
 
-    tree: Tree
-    length: int
-    columns: dict[str, DatasetColumn]
-    added: list[str]
-    """The columns that only give the shapes of others."""
-    attrs: dict[str, Any]
-    arrays: list[Rows]
-
-    @property
-    def has_tuples(self) -> bool:
-        return str(self.attrs["item_type"]) == "tuple"
-
-
-class TableSession(Session):
-    """A session that keeps its table until another handle commits, or the process forks."""
-
-    def __init__(self, options: OpenOptions) -> None:
-        self._table: DatasetTable | None = None
-        super().__init__(options)
-
-    def table(self) -> DatasetTable:
-        """The table. Its columns can be read only within the same call of `reading`."""
-        tree, table = self.tree, self._table
-        if table is None or table.tree is not tree:
-            attrs = _root_attrs(tree)
-            check_version(attrs, tree.location)
-            read = _flat_table if COLUMNS_ATTR in attrs else _array_table
-            table = self._table = read(self, attrs)
-        return table
-
-    def forget(self) -> None:
-        table, self._table = self._table, None
-        if table is not None:
-            # A map keeps the file locked, and some traceback may still hold the table.
-            for array in table.arrays:
-                array.close()
-        super().forget()
-
-
-def _open_arrays(session: Session, paths: list[str]) -> dict[str, Rows]:
-    backings = [session.tree.backing(path) for path in paths]
-    return dict(zip(paths, open_rows(backings, session.workers, session.memory), strict=True))
-
-
-def _root_attrs(tree: Tree) -> dict[str, Any]:
-    """The root's attributes, with torchwrench's defaults, and its JSON decoded."""
-    attrs: dict[str, Any] = {name: {} for name in _JSON_ATTRS} | {"user_attrs": None}
-    attrs |= {"item_type": "dict", "encoding": "utf-8", "shape_suffix": SHAPE_SUFFIX}
-    stored = tree.attrs("/")
-    for name in stored:
-        try:
-            value = stored[name]
-            value = attrs[name] = value.decode() if isinstance(value, bytes) else value
-            if name in _JSON_ATTRS and isinstance(value, str):
-                attrs[name] = json.loads(value)
-        except (Error, ValueError, RecursionError):
-            # Any file may have an attribute of such a name that is no JSON, or one of odd type.
-            if name in ("src_np_dtypes", "load_as_complex", COLUMNS_ATTR):
-                raise damaged(repr(tree.location), f"its {name!r} cannot be read") from None
-    added = np.ravel(attrs.get("added_columns", [])).tolist()
-    attrs["added_columns"] = [name.decode() if isinstance(name, bytes) else name for name in added]
-    return attrs
-
-
-def _flat_table(session: Session, attrs: dict[str, Any]) -> DatasetTable:
-    """The table of a pack in the flat layout."""
-    tree = session.tree
-    try:
-        length = int(attrs["length"])
-        specs = [ColumnSpec.from_json(each) for each in json.loads(attrs[COLUMNS_ATTR])]
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
-        cause = f"its list of columns cannot be read ({error})"
-        raise damaged(repr(tree.location), cause) from None
-    paths = [spec.path_of(role) for spec in specs for role in spec.arrays(length)]
-    for spec in specs:
-        _check_arrays(tree, spec, length)
-    arrays = _open_arrays(session, paths)
-    columns: dict[str, DatasetColumn] = {}
-    added: dict[str, DatasetColumn] = {}
-    suffix = attrs["shape_suffix"] = shape_suffix([spec.name for spec in specs])
-    for spec in specs:
-        by_role = {role: arrays[spec.path_of(role)] for role in spec.arrays(length)}
-        column = columns[spec.name] = FlatColumn(spec, by_role, _label(spec.name, tree))
-        if spec.varying:
-            added[spec.name + suffix] = ShapeColumn(column, spec)
-    attrs["added_columns"] = list(added)
-    return DatasetTable(tree, length, columns | added, list(added), attrs, list(arrays.values()))
-
-
-def _check_arrays(tree: Tree, spec: ColumnSpec, length: int) -> None:
-    for role, (shape, dtype) in spec.arrays(length).items():
-        path = spec.path_of(role)
-        if tree.kind(path) != "array":
-            raise damaged(_label(spec.name, tree), f"{path!r} is missing")
-        found = tree.spec(path)
-        # A conversion to netCDF stores bool as int8, and float16 as float32.
-        retyped = role == "values" and tree.format == "netcdf4" and np.can_cast(dtype, found.dtype)
-        if found.shape != shape or not (retyped or np.can_cast(found.dtype, dtype, "equiv")):
-            cause = f"{path!r} is {found.shape} {found.dtype}, and should be {shape} {dtype}"
-            raise damaged(_label(spec.name, tree), cause)
-
-
-def _array_table(session: Session, attrs: dict[str, Any]) -> DatasetTable:
-    """The table of a padded pack, or of any file whose root arrays share a length."""
-    tree = session.tree
-    names = tree.children("/") if tree.kind("/") == "group" else []
-    specs = {n: tree.spec(join("/", n)) for n in names if tree.kind(join("/", n)) == "array"}
-    lengths = {name: spec.shape[0] for name, spec in specs.items() if spec.shape and not spec.null}
-    length = _common_length(lengths, attrs, tree.location)
-    opened = _open_arrays(session, [join("/", name) for name in lengths])
-    arrays = dict(zip(lengths, opened.values(), strict=True))
-    try:
-        sources = {name: np.dtype(str(text)) for name, text in attrs["src_np_dtypes"].items()}
-        paired = {name for name, flag in attrs["load_as_complex"].items() if flag}
-    except (AttributeError, TypeError, ValueError) as error:
-        raise damaged(repr(tree.location), f"its column types cannot be read ({error})") from None
-    attrs["src_np_dtypes"] = sources
-    columns: dict[str, DatasetColumn] = {
-        name: ArrayColumn(
-            arrays[name],
-            _label(name, tree),
-            shapes=arrays.get(f"{name}{attrs['shape_suffix']}"),
-            source_dtype=sources.get(name),
-            encoding=_encoding(attrs["encoding"], tree.location) if sources else "utf-8",
-            paired=name in paired and arrays[name].tail[-1:] == (2,),
+    def __init__(
+        self, values: ArrayColumn, arrays: Mapping[str, Rows], time: np.dtype[Any] | None
+    ) -> None:
+        """`arrays` has "values", and any of the log's "mask", "frames" and "offsets"."""
+        self._values, self._length, self._mask = values, arrays["values"].length, arrays.get("mask")
+        self._frames, self._offsets = (_whole(arrays.get(role)) for role in ("frames", "offsets"))
+        self._time, form = time, values.form
+        self._count = self._length if self._offsets is None else len(self._offsets) - 1
+        if self._offsets is not None:
+            lengths = np.diff(self._offsets)
+            if not lie_within(self._offsets[:-1], self._offsets[1:], self._length):
+                raise damaged(values.label, "its offsets point outside its values")
+            form = form._replace(largest=(int(lengths.max(initial=0)), *form.largest), ragged=True)
+        self.form = form._replace(
+            dtype=form.dtype if time is None else time, listed=form.listed or len(arrays) > 1
         )
-        for name in _in_source_order(list(arrays), sources, attrs["item_type"])
-    }
-    added = [name for name in attrs["added_columns"] if name in columns]
-    return DatasetTable(tree, length, columns, added, attrs, list(arrays.values()))
+
+    def read(self, rows: Values) -> Batch:
+        places, present = self._places(rows)
+        if self._offsets is None:
+            values = self._stored(places, raw=False)
+            if not self.form.listed and present.all():
+                return values
+            fields = iter(values)
+        else:
+            starts, counts = self._offsets[places], self.lengths(rows)[present]
+            fields = iter(split(self._stored(ranges(starts, counts), raw=False), counts))
+        return [next(fields) if has else None for has in present.tolist()]
+
+    def padded(self, rows: Values, *, raw: bool) -> Values:
+        places, present = self._places(rows)
+        shapes = np.tile(self.form.largest or 1, (len(rows), 1))
+        shapes[:, 0] *= present
+        if self._offsets is not None:
+            shapes[:, 0] = self.lengths(rows)
+            places = ranges(self._offsets[places], shapes[present, 0])
+        values = self._stored(places, raw=raw).ravel()
+        out = padded(values, shapes, self.form.largest or (1,), self.form.blank(raw=raw))
+        return out.reshape(len(rows), *self.form.largest)
+
+    def lengths(self, rows: Values) -> Values:
+        if self._offsets is None:
+            return super().lengths(rows)
+        places, present = self._places(rows)
+        lengths = np.zeros(len(rows), np.int64)
+        lengths[present] = self._offsets[places + 1] - self._offsets[places]
+        return lengths
+
+    def _places(self, rows: Values) -> tuple[Values, Values]:
+        """The number of the value of each frame that has one, and which frames those are."""
+        places = rows if self._frames is None else self._frames.searchsorted(rows)
+        present = places < self._count
+        if self._frames is not None:
+            present &= places < len(self._frames)
+            present[present] = self._frames[places[present]] == rows[present]
+        if self._mask is not None:
+            marked = present & (places < self._mask.length)
+            present[marked] = self._mask.take(places[marked]) == 0
+        return places[present], present
+
+    def _stored(self, places: Values, *, raw: bool) -> Values:
+        values = self._values.padded(places, raw=raw)
+        return values if self._time is None else values.astype(self._time)
 
 
-def _common_length(lengths: Mapping[str, int], attrs: Mapping[str, Any], location: str) -> int:
-    stated = attrs.get("length")
-    packed = isinstance(stated, int | np.integer) and (attrs["src_np_dtypes"] or not lengths)
-    if not lengths and not packed:
-        raise FormatError(
-            f"{location!r} is no dataset: it has no arrays at its root. Write one with "
-            "chunkwright.pack, or read this file with chunkwright.open."
-        )
-    if len(set(lengths.values())) > 1:
-        shortest, longest = (pick(lengths, key=lengths.__getitem__) for pick in (min, max))
-        raise FormatError(
-            f"{location!r} is no dataset: {shortest!r} has {lengths[shortest]} rows and "
-            f"{longest!r} has {lengths[longest]}. Read it with chunkwright.open."
-        )
-    if not packed:
-        return next(iter(lengths.values()))
-    length = int(attrs["length"])
-    if length < 0 or any(length > rows for rows in lengths.values()):
-        raise damaged(repr(location), f"its columns do not have the {length} rows that it states")
-    return length
-
-
-def _in_source_order(names: list[str], sources: Mapping[str, Any], item_type: Any) -> list[str]:
-    """The names in the order in which they were packed. HDF5 may list them alphabetically."""
-    if str(item_type) == "tuple":
-        return sorted(names, key=lambda name: (0, int(name)) if name.isdecimal() else (1, 0))
-    places = {name: place for place, name in enumerate(sources)}
-    return sorted(names, key=lambda name: places.get(name, len(places)))
-
-
-def _encoding(name: Any, location: str) -> str:
-    try:
-        "a".encode(str(name))
-    except (LookupError, ValueError):
-        raise damaged(repr(location), f"it names the unknown encoding {name!r:.40}") from None
-    return str(name)
-
-
-def _label(name: str, tree: Tree) -> str:
-    return f"column {name!r} of {tree.location!r}"
+def _whole(array: Rows | None) -> Values | None:
+    return None if array is None else array.take(np.arange(array.length)).astype(np.int64)

@@ -1,4 +1,4 @@
-"""A file of columns, read by item or by batch, as torchwrench's HDFDataset reads one."""
+"""Files of columns, read by item or by batch, as torchwrench's HDFDataset reads one."""
 
 import copy
 import os
@@ -11,16 +11,21 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from chunkwright.arrays.session import OpenOptions
-from chunkwright.datasets.casts import Cast, apply_cast, check_cast
-from chunkwright.datasets.columns import DatasetColumn, DatasetTable, TableSession
+from chunkwright.datasets.casts import Cast, apply_cast, check_cast, import_torch
 from chunkwright.datasets.epoch_order import blocks_of
 from chunkwright.datasets.indexing import row_numbers, select_rows, split_key
-from chunkwright.errors import ClosedError, MissingObjectError, OptionError
-from chunkwright.model.messages import file_errors, suggestion
+from chunkwright.datasets.nesting import label_names, nested_columns, nested_rows, with_members
+from chunkwright.datasets.parts import Limits, Part, Parts, Table
+from chunkwright.datasets.table import Choice, DatasetTable, Schema, Shaping
+from chunkwright.errors import ClosedError, OptionError
+from chunkwright.formats.log_layout import group_path
+from chunkwright.formats.pack_layout import FEATURES_ATTR
+from chunkwright.model.messages import file_errors
 from chunkwright.model.types import Shape, Values
-from chunkwright.model.units import MiB, parse_size
-from chunkwright.storage.locations import Place, StorageOptions, is_remote, location_of
+from chunkwright.model.units import MiB, parse_size, whole_number
+from chunkwright.storage.locations import Place, StorageOptions, is_remote
+from chunkwright.views.options import SourceOptions
+from chunkwright.views.sources import source_locations
 
 _H5PY_TUNING = re.compile(
     r"rdcc_\w+|min_\w+_keep|page_buf_size|libver|locking|swmr|backing_store|block_size"
@@ -29,12 +34,9 @@ _PLAIN_DRIVERS = (None, "sec2", "stdio", "core")
 
 T = TypeVar("T")
 
+_MEASURED_ROWS = 2**16
 _ITERATED_ROWS = 256
 _ITERATED_NBYTES = 4 * MiB
-
-
-class MissingColumnError(MissingObjectError, ValueError):
-    """No column has that name. torchwrench raises ValueError."""
 
 
 class ClosedDatasetError(ClosedError, RuntimeError):
@@ -52,12 +54,15 @@ def check_file_kwds(options: Mapping[str, Any]) -> None:
 
 
 class Dataset:
-    """A pack in either layout, or any HDF5 file whose root arrays share a length.
+    """The rows of one file or many: packs, logs, or any arrays that share a length.
 
     An integer gives one item, a dict or a tuple. A slice, list, array, tensor or mask gives a
     dict or tuple of columns. A name, a list of names, or `(rows, names)` chooses columns.
 
     Args:
+        path: A path, URL or pattern, or a list of those. Their rows follow one another.
+        group: The group that holds the columns, in each file.
+        columns: The only columns to read. A name may be a path below the group.
         transform: Applied to whole items: those from an integer, a loop or a DataLoader.
         keep_padding: Ragged columns to give padded to their largest shape.
         return_added_columns: Also give a column of shapes for each ragged one.
@@ -67,6 +72,8 @@ class Dataset:
         file_kwds: As for HDFDataset. Options that only tune h5py are taken, and have no effect.
         memory: The bound on decoded chunks that are kept, in each process.
         threads: How many cores decode. The default is all that are allowed.
+        max_open: How many files stay open. The default is 64, or fewer if descriptors are short.
+        hdf_fpath: HDFDataset's name for `path`.
     """
 
     def __class_getitem__(cls, types: Any) -> GenericAlias:
@@ -74,8 +81,10 @@ class Dataset:
 
     def __init__(
         self,
-        path: Place,
+        path: Place | Iterable[Place] | None = None,
         *,
+        group: str | None = None,
+        columns: Iterable[str] | None = None,
         transform: Callable[[Any], Any] | None = None,
         keep_padding: Iterable[str] = (),
         return_added_columns: bool = False,
@@ -84,14 +93,23 @@ class Dataset:
         file_kwds: Mapping[str, Any] | None = None,
         memory: int | str = "256MiB",
         threads: int | None = None,
+        max_open: int | None = None,
         storage_options: StorageOptions | None = None,
+        hdf_fpath: Place | None = None,
     ) -> None:
         check_cast(cast)
         check_file_kwds(file_kwds or {})
-        location = location_of(path, storage_options)
-        location = location if is_remote(location) else os.path.realpath(location)
-        self._options = OpenOptions(location, "r", threads, parse_size(memory, option="memory"))
-        self._session: TableSession | None = None
+        if (path is None) == (hdf_fpath is None):
+            raise OptionError("give the dataset's files once: as `path`, or as hdf_fpath=")
+        choice = Choice("/" if group is None else group_path(group), _column_names(columns))
+        given = hdf_fpath if path is None else path
+        self._parts = tuple(
+            Part(location if is_remote(location) else os.path.realpath(location), choice)
+            for location in source_locations(given, SourceOptions(storage_options=storage_options))
+        )
+        max_open = None if max_open is None else whole_number("max_open", max_open, 1)
+        self._limits = Limits(threads, parse_size(memory, option="memory"), max_open)
+        self._session: Parts | None = None
         self._return_added_columns, self._cast = bool(return_added_columns), cast
         self.transform = transform
         self.keep_padding = keep_padding
@@ -112,13 +130,13 @@ class Dataset:
         index = list(index) if isinstance(index, Iterator) else index
         several = isinstance(column, Iterable) and not isinstance(column, str)
         names: Any = None if column is None else list(column) if several else [column]
-        table, batch, single = self._reading(self._read, index, names, raw)
+        schema, batch, single = self._reading(self._read, index, names, raw)
         if single:
             batch = {name: values[0] for name, values in batch.items()}
         if isinstance(column, str):
             return batch[column]
-        item = tuple(batch[name] for name in names or batch) if table.has_tuples else batch
-        transformed = single and not raw and (names is None or {*names} == {*self._shown(table)})
+        item = tuple(batch[name] for name in names or batch) if schema.has_tuples else batch
+        transformed = single and not raw and (names is None or {*names} == {*self._shown(schema)})
         return self.transform(item) if transformed and self.transform is not None else item
 
     def at(self, index: Any, column: str | Iterable[str] | None = None, raw: bool = False) -> Any:
@@ -135,7 +153,7 @@ class Dataset:
         return [self[index] for index in indices]
 
     def __iter__(self) -> Iterator[Any]:
-        nbytes = self._reading(lambda table: sum(each.layout.nbytes for each in table.arrays))
+        nbytes = self._opened().nbytes()
         rows = range(len(self))
         step = min(max(_ITERATED_NBYTES * len(rows) // max(nbytes, 1), 1), _ITERATED_ROWS)
         for first in rows[::step]:
@@ -143,6 +161,17 @@ class Dataset:
 
     def __len__(self) -> int:
         return self._latest().length
+
+    def __add__(self, other: Any) -> Any:
+        """The rows of both. If they give items in different ways, it is PyTorch's ConcatDataset."""
+        if not (type(self) is type(other) is Dataset and self._gives_items_as(other)):
+            if not hasattr(other, "__getitem__"):
+                return NotImplemented
+            torch = import_torch("adding datasets that differ in their options")
+            return torch.utils.data.ConcatDataset([self, other])
+        both = object.__new__(Dataset)
+        both.__setstate__(self.__getstate__() | {"_parts": self._parts + other._parts})
+        return both
 
     def to_dict(self, raw: bool = False) -> dict[str, Any]:
         """Every column, whole."""
@@ -157,13 +186,31 @@ class Dataset:
         self._keep_padding = [names] if isinstance(names, str) else list(names)
 
     @property
+    def part_lengths(self) -> tuple[int, ...]:
+        """The number of rows in each file."""
+        return self._opened().lengths()
+
+    @property
+    def features(self) -> dict[str, Any] | None:
+        """The types of the Hugging Face dataset that was packed, for `Features.from_dict`."""
+        schema = self._latest()
+        if not isinstance(features := schema.attrs.get(FEATURES_ATTR), dict):
+            return None
+        return {name: copy.deepcopy(features[name]) for name in schema.names if name in features}
+
+    @property
+    def label_names(self) -> dict[str, list[str]]:
+        """The names of the classes, for each column that was a Hugging Face `ClassLabel`."""
+        return label_names(self.features or {})
+
+    @property
     def column_names(self) -> tuple[str, ...]:
         return tuple(self._shown(self._latest()))
 
     @property
     def all_columns(self) -> list[str]:
         """The columns, with the added ones."""
-        return list(self._latest().columns)
+        return list(self._latest().names)
 
     @property
     def added_columns(self) -> list[str]:
@@ -173,7 +220,8 @@ class Dataset:
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of rows and of columns."""
-        return self._reading(lambda table: (table.length, len(self._shown(table))))
+        schema = self._latest()
+        return schema.length, len(self._shown(schema))
 
     @property
     def num_rows(self) -> int:
@@ -185,7 +233,7 @@ class Dataset:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """A copy of the file's root attributes, with JSON decoded."""
+        """A copy of the attributes of the first file's root or group, with JSON decoded."""
         return {
             name: copy.deepcopy(value) if isinstance(value, dict | list) else value
             for name, value in self._latest().attrs.items()
@@ -211,28 +259,29 @@ class Dataset:
         return self.attrs
 
     def get_hdf_fpath(self) -> Path:
-        return Path(self._options.location)
+        return Path(self._parts[0].location)
 
     def get_hdf_keys(self) -> tuple[str, ...]:
         return tuple(self.all_columns)
 
     def get_column_shape(self, column_name: str) -> Shape:
         """The number of rows, and then the longest that a field is along each axis."""
-        return self._reading(lambda t: (t.length, *self._column(t, column_name).largest))
+        schema = self._latest()
+        return schema.length, *schema.form(column_name).largest
 
     def get_columns_shapes(self) -> dict[str, Shape]:
         return {name: self.get_column_shape(name) for name in self.column_names}
 
     def get_column_dtype(self, column_name: str) -> np.dtype[Any]:
         """The type of the raw values, in which text is bytes."""
-        return self._column(self._latest(), column_name).dtype
+        return self._latest().form(column_name).dtype
 
     def open(self, ignore_if_opened: bool = False) -> None:
         """Open the file. Doing so twice is harmless, whatever `ignore_if_opened` says."""
         if self._session is None:
-            self._session = TableSession(self._options)
+            self._session = Parts(self._parts, self._limits)
             try:
-                self._reading(lambda t: [self._column(t, name) for name in self._keep_padding])
+                self._reading(lambda t: [t.schema.form(name) for name in self._keep_padding])
             except BaseException:
                 self.close()
                 raise
@@ -241,10 +290,10 @@ class Dataset:
         """Close the file. Doing so twice is harmless, whatever `ignore_if_closed` says."""
         session, self._session = self._session, None
         if session is not None:
-            session.close(commit=False)
-        if remove_file:
-            with file_errors(f"remove {self._options.location!r}"):
-                os.remove(self._options.location)
+            session.close()
+        for location in dict.fromkeys(part.location for part in self._parts if remove_file):
+            with file_errors(f"remove {location!r}"):
+                os.remove(location)
 
     def is_open(self) -> bool:
         return self._session is not None
@@ -265,6 +314,9 @@ class Dataset:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _session=None, _keep_padding=list(state["_keep_padding"]))
+        if (options := vars(self).pop("_options", None)) is not None:  # As first released.
+            self._parts = (Part(options.location, Choice()),)
+            self._limits = Limits(options.threads, options.memory_nbytes, None)
         if state["_session"]:
             self.open()
 
@@ -272,74 +324,126 @@ class Dataset:
         """Datasets are equal if they give the same file's items in the same form."""
         if not isinstance(other, Dataset):
             return NotImplemented
+        same_rows = (type(self), self._parts) == (type(other), other._parts)
+        return same_rows and self._gives_items_as(other)
+
+    def __hash__(self) -> int:
+        return hash((self._parts, self._cast, self._return_added_columns))
+
+    def __repr__(self) -> str:
+        state = "closed" if self.is_closed() else "{} rows, {} columns".format(*self.shape)
+        others = f" and {len(self._parts) - 1} more" * (len(self._parts) > 1)
+        return f"<chunkwright.Dataset {self._parts[0].location!r}{others} ({state})>"
+
+    def _gives_items_as(self, other: "Dataset") -> bool:
         return (
-            (type(self), self._identity) == (type(other), other._identity)
+            (self._cast, self._return_added_columns) == (other._cast, other._return_added_columns)
             and set(self._keep_padding) == set(other._keep_padding)
             and _same_function(self.transform, other.transform)
         )
 
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-    def __repr__(self) -> str:
-        state = "closed" if self.is_closed() else "{} rows, {} columns".format(*self.shape)
-        return f"<chunkwright.Dataset {self._options.location!r} ({state})>"
-
-    @property
-    def _identity(self) -> tuple[str, str, bool]:
-        return self._options.location, self._cast, self._return_added_columns
+    def _opened(self) -> Parts:
+        if self._session is None:
+            raise ClosedDatasetError(f"{self._parts[0].location!r} is closed. Call open() first.")
+        return self._session
 
     def _reading(self, read: Callable[..., T], *arguments: Any) -> T:
-        """Call `read` with the table and `arguments`, against one commit of the file."""
-        if (session := self._session) is None:
-            raise ClosedDatasetError(f"{self._options.location!r} is closed. Call open() first.")
-        return session.reading(lambda: read(session.table(), *arguments))
+        """Call `read` with the table and `arguments`, against one commit of each file."""
+        return self._opened().reading(read, *arguments)
 
-    def _latest(self) -> DatasetTable:
-        """The table as of the last commit, for its metadata. Values are read within `_reading`."""
-        latest: DatasetTable = self._reading(lambda table: table)
+    def _latest(self) -> Schema:
+        latest: Schema = self._reading(lambda table: table.schema)
         return latest
 
     def _read(
-        self, table: DatasetTable, index: Any, names: list[str] | None, raw: bool
-    ) -> tuple[DatasetTable, dict[str, Any], bool]:
-        """Give the table, the values by column, and whether `index` names a single row."""
-        rows, single = select_rows(index, table.length, self._options.location)
-        batch = {
-            name: self._values(name, self._column(table, name), rows, raw)
-            for name in (self._shown(table) if names is None else names)
-        }
-        return table, batch, single
+        self, table: Table, index: Any, names: list[str] | None, raw: bool, by_row: bool = False
+    ) -> tuple[Schema, dict[str, Any], bool]:
+        """Give the schema, the values by column, and whether `index` names a single row.
+
+        With `by_row`, or for a single row, a nested column is a list with a field for each row.
+        """
+        schema = table.schema
+        rows, single = select_rows(index, schema.length, schema.location)
+        names = self._shown(schema) if names is None else names
+        forms = {name: schema.form(name) for name in names}
+        members, padded = schema.members, self._keep_padding
+        if members:
+            forms = {name: schema.forms[name] for name in with_members(names, members)}
+            padded = [name for name in with_members(padded, members) if name not in members]
+        wanted: dict[str, Shaping] = {}
+        for name, form in forms.items():
+            if name not in members:
+                wanted[name] = "raw" if raw else "padded" if name in padded else "fields"
+            elif form.listed or form.largest:  # Otherwise each row has one dict.
+                wanted[name] = "fields"
+        batch = table.read(wanted, rows)
+        if not raw and self._cast != "none":
+            for name in batch.keys() - members.keys():
+                batch[name] = apply_cast(self._cast, batch[name], forms[name])
+        if members:
+            nest = nested_rows if by_row or single else nested_columns
+            batch = {name: nest(name, batch, members, len(rows)) for name in names}
+        return schema, batch, single
 
     def _items(self, indices: Values) -> list[Any]:
-        table, batch, _ = self._reading(self._read, indices, None, False)
+        schema, batch, _ = self._reading(self._read, indices, None, False, True)
         rows = zip(*batch.values(), strict=True) if batch else [()] * len(indices)
-        names, tuples = tuple(batch), table.has_tuples
+        names, tuples = tuple(batch), schema.has_tuples
         items = list(rows) if tuples else [dict(zip(names, row)) for row in rows]  # noqa: B905
         return items if self.transform is None else [self.transform(item) for item in items]
 
-    def _values(self, name: str, column: DatasetColumn, rows: Values, raw: bool) -> Any:
-        if raw:
-            return column.padded(rows, raw=True)
-        batch = column.padded(rows, raw=False) if name in self._keep_padding else column.read(rows)
-        return apply_cast(self._cast, batch, column)
+    def _shown(self, schema: Schema) -> list[str]:
+        hidden = () if self._return_added_columns else schema.added
+        return [name for name in schema.names if name not in hidden]
 
-    def _shown(self, table: DatasetTable) -> list[str]:
-        hidden = () if self._return_added_columns else table.added
-        return [name for name in table.columns if name not in hidden]
 
-    def _column(self, table: DatasetTable, name: str) -> DatasetColumn:
-        if not isinstance(name, str) or name not in table.columns:
-            raise MissingColumnError(
-                f"there is no column {name!r} in {self._options.location!r}. "
-                f"{suggestion(name, table.columns, 'columns')}"
-            )
-        return table.columns[name]
+def part_blocks(dataset: Dataset) -> list[tuple[int, int, int | None]]:
+    """For each part: its rows, how many of them share their chunks, and how many such blocks
+    are cheap to come back to; None if all are.
+
+    Where not all parts can stay open, coming back to one costs more than decoding a chunk. Then
+    a part that fits its share of the memory is one block.
+    """
+    parts = dataset._opened()
+
+    def blocks(table: DatasetTable, length: int) -> tuple[int, int, int | None]:
+        block_rows, held = blocks_of(table.arrays, table.schema.length)
+        if len(dataset._parts) <= parts.max_open:
+            return length, block_rows, held
+        if held is None:
+            return length, max(length, 1), parts.max_open
+        return length, block_rows, min(held, parts.max_open)
+
+    return parts.each(blocks)
 
 
 def row_blocks(dataset: Dataset) -> tuple[int, int | None]:
-    """How many rows share their chunks, and how many such blocks stay decoded; None if all."""
-    return dataset._reading(lambda table: blocks_of(table.arrays, table.length))
+    """How many rows of the first part share their chunks, and how many such blocks stay decoded."""
+    return part_blocks(dataset)[0][1:]
+
+
+def field_lengths(dataset: Dataset, column: str) -> Values:
+    """The length of each row's field along its first axis, or that of its one string."""
+    dataset._latest().form(column)
+
+    def lengths(table: DatasetTable, length: int) -> Values:
+        starts = range(0, length, _MEASURED_ROWS)
+        steps = (np.arange(start, min(start + _MEASURED_ROWS, length)) for start in starts)
+        return np.concatenate(
+            [np.empty(0, int), *(table.columns[column].lengths(s) for s in steps)]
+        )
+
+    return np.concatenate(dataset._opened().each(lengths))
+
+
+def _column_names(columns: Iterable[str] | None) -> tuple[str, ...] | None:
+    if columns is None:
+        return None
+    several = isinstance(columns, Iterable) and not isinstance(columns, str)
+    names: list[Any] = list(columns) if several else [columns]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise OptionError(f"columns={columns!r:.60} is not understood. Give one name or more.")
+    return tuple(dict.fromkeys(map(str, names)))
 
 
 def _same_function(one: Any, other: Any) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from chunkwright.datasets.block import objects
 from chunkwright.errors import DataError, WrongTypeError
-from chunkwright.formats.pack_layout import FieldKind
+from chunkwright.formats.pack_layout import FieldKind, is_time
 from chunkwright.model.types import Shape, Values
 
 NONE = -1
@@ -61,8 +61,8 @@ class FieldValue(NamedTuple):
     shape: Shape
     values: Any
     """An array of numbers, or a flat list of str or bytes."""
-    torch_dtype: str | None = None
-    """The type of a tensor that NumPy lacks, and that float32 holds exactly."""
+    source_type: str | None = None
+    """That of times, which are int64 here, or of a tensor that NumPy lacks, which is float32."""
     outline: list[int] | None = None
     """Only if the field is no regular array."""
 
@@ -86,7 +86,7 @@ def read_field(value: Any) -> FieldValue:
         return _from_list(value)
     if value is None:
         return ABSENT
-    if _is_tensor(value):
+    if is_tensor(value):
         return _from_tensor(value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise DataError("it has masked values. Fill them, and keep the mask as a column.")
@@ -100,18 +100,19 @@ def _from_array(array: Values) -> FieldValue:
         return FieldValue("number", array.shape, native)
     if kind in "US":
         return FieldValue("text" if kind == "U" else "bytes", array.shape, array.ravel().tolist())
+    if kind in "mM":
+        return FieldValue("number", array.shape, array.astype(np.int64), array.dtype.name)
     if kind not in "OT":
-        advice = (
-            "Store it as int64."
-            if kind in "mM"
-            else "Give each of its members a column of its own."
+        raise WrongTypeError(
+            f"its type is {array.dtype}, which a pack cannot hold. Make it a dict of its members."
         )
-        raise WrongTypeError(f"its type is {array.dtype}, which a pack cannot hold. {advice}")
     leaves = array.ravel().tolist()
     if all(isinstance(leaf, str) for leaf in leaves):
         return FieldValue("text", array.shape, leaves)
     if all(isinstance(leaf, bytes | bytearray) for leaf in leaves):
         return FieldValue("bytes", array.shape, list(map(bytes, leaves)))
+    if any(isinstance(leaf, np.datetime64 | np.timedelta64) for leaf in leaves) and array.ndim:
+        return _from_uneven(array.tolist())
     if all(isinstance(leaf, int | float | complex | np.number | np.bool_) for leaf in leaves):
         return FieldValue("number", array.shape, _exact_numbers(leaves).reshape(array.shape))
     if any(_is_nested(leaf) or leaf is None for leaf in leaves):
@@ -120,7 +121,7 @@ def _from_array(array: Values) -> FieldValue:
 
 
 def _is_nested(value: Any) -> bool:
-    return isinstance(value, list | tuple | range | np.ndarray) or _is_tensor(value)
+    return isinstance(value, list | tuple | range | np.ndarray) or is_tensor(value)
 
 
 def _from_uneven(members: Any) -> FieldValue:
@@ -157,16 +158,18 @@ def _enclosing(parts: dict[int, FieldValue], shape: Shape) -> FieldValue:
     field = (
         _from_array(array) if kind == "number" else FieldValue(kind, shape, array.ravel().tolist())
     )
-    sources = {part.torch_dtype for part in parts.values()}
-    return field._replace(torch_dtype=sources.pop()) if len(sources) == 1 else field
+    sources = {part.source_type for part in parts.values()}
+    if len(sources) > 1 and any(map(is_time, sources)):
+        raise DataError("it mixes times with numbers, or with other times. Give them one type.")
+    return field._replace(source_type=sources.pop()) if len(sources) == 1 else field
 
 
 def _refusal(leaves: list[Any]) -> Exception:
     for leaf in leaves:
         if not isinstance(leaf, str | bytes | int | float | complex | np.generic):
             return WrongTypeError(
-                f"it holds {leaf!r:.40}, and a pack takes only numbers, text, bytes and arrays of "
-                "those. Convert it with pre_transform=."
+                f"it holds {leaf!r:.40}, and a pack takes only numbers, NumPy's times, text, "
+                "bytes, and arrays or dicts of those. Convert it with pre_transform=."
             )
     return DataError("it mixes text, bytes or numbers. Give each kind a column of its own.")
 
@@ -178,7 +181,7 @@ def _from_list(value: Any) -> FieldValue:
     if first is value:
         return FieldValue(None, (0,), [])
     given = value
-    if _is_tensor(first) or isinstance(first, bytearray | memoryview):
+    if is_tensor(first) or isinstance(first, bytearray | memoryview):
         value = _with_plain_leaves(value)
     strings = isinstance(first, str | bytes | bytearray | memoryview)
     try:
@@ -217,7 +220,7 @@ def _exact_numbers(leaves: list[Any]) -> Values:
     return array
 
 
-def _is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")  # There can be no tensor unless someone has imported it.
     return torch is not None and isinstance(value, torch.Tensor)
 
@@ -237,4 +240,4 @@ def _with_plain_leaves(value: Any) -> Any:
         return [_with_plain_leaves(each) for each in value]
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
-    return _from_tensor(value).values if _is_tensor(value) else value
+    return _from_tensor(value).values if is_tensor(value) else value

@@ -1,8 +1,9 @@
 """One column as items arrive: its latest fields, and what is known of all so far."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,18 +16,29 @@ from chunkwright.datasets.fields import (
     read_field,
 )
 from chunkwright.errors import DataError, WrongTypeError
-from chunkwright.formats.pack_layout import ColumnSpec, FieldKind
+from chunkwright.formats.pack_layout import ColumnSpec, FieldKind, is_time
 from chunkwright.model.types import Shape, Values
 
+_SCALAR_NBYTES = 32
 _FIELD_NBYTES = 200
 _STRING_NBYTES = 64
 _CODE_NBYTES = 16
-"""What Python spends on a field and a string besides their content, and on a code of an outline."""
+"""What Python spends on a number, a field and a string besides their content, and on a code."""
 
 _UNKNOWN = -1
 """The length of an axis that `[]` says nothing about."""
 
 _NOUNS = {"number": "numbers", "text": "text", "bytes": "bytes"}
+
+
+class _Numbers(NamedTuple):
+    """Fields of one type that follow one another."""
+
+    dtype: np.dtype[Any]
+    content: bytearray
+    rows: "array[int]"
+    stops: "array[int]"
+    """Where the field of each of `rows` ends in `content`."""
 
 
 class ColumnBuilder:
@@ -40,8 +52,8 @@ class ColumnBuilder:
         self._rank_row = self._kind_row = 0
         self._first_blank: int | None = None
         self._first_empty: FieldValue | None = None
-        self._numbers = _Promotion(self._error)
-        self._torch_dtypes: set[str | None] = set()
+        self._numbers = _Promotion(self.error)
+        self._source_types: set[str | None] = set()
         self._extremes: list[Values] = []
         """The least and the most that a field measures along each axis, once the rank is known."""
         self._size = self._text_nbytes = self._most_nbytes = self._most_characters = 0
@@ -50,21 +62,41 @@ class ColumnBuilder:
         self._outlines: dict[int, list[int]] = {}
         self._shapes: list[Shape] = []
         self._strings: list[bytes] = []
-        self._numeric: list[tuple[np.dtype[Any], int, bytes]] = []
+        self._numeric: list[_Numbers] = []
+
+    @property
+    def has_values(self) -> bool:
+        return self._kind is not None
+
+    def go_on_from(self, spec: ColumnSpec, length: int, *, only_none: bool) -> None:
+        """Begin as if it had taken the `length` rows of a stored column."""
+        self._count, self._outline_size = length, spec.outline_size
+        if spec.untyped:
+            self._has_none, self._first_blank = only_none, None if only_none else 0
+            return
+        self._kind, self._rank, self._size = spec.kind, len(spec.largest), spec.size
+        least = [0 if axis in spec.varying else n for axis, n in enumerate(spec.largest)]
+        self._extremes = [np.array(least, np.int64), np.array(spec.largest, np.int64)]
+        self._text_nbytes, self._most_characters = spec.text_nbytes, spec.most_characters
+        if spec.kind == "number":
+            self._source_types = {spec.source_type}
+            self._numbers.go_on_from(spec.dtype)
+        else:
+            self._most_nbytes = spec.dtype.itemsize
 
     def add(self, row: int, value: Any) -> int:
         """Copy a field, since a source may reuse its buffers. Gives the memory that it takes."""
         try:
             field = read_field(value)
         except (DataError, WrongTypeError) as error:
-            raise self._error(row, str(error), type(error)) from None
+            raise self.error(row, str(error), type(error)) from None
         if field.kind is None and self._may_lack_axes(field):
             field = FieldValue(None, (0,), [], outline=outline_of_empty_lists(field.shape))
         if field.outline is None:
             return self._add_field(row, field)
         if self._padded:
             cause = "it is None" if field is ABSENT else "its lists differ in length or hold None"
-            raise self._error(row, f"{cause}, which padding would hide. Use ragged='flat'.")
+            raise self.error(row, f"{cause}, which padding would hide. Use ragged='flat'.")
         self._outlines[len(self._shapes)] = field.outline
         if field is not ABSENT:
             return self._add_field(row, field) + _FIELD_NBYTES + _CODE_NBYTES * len(field.outline)
@@ -78,7 +110,7 @@ class ColumnBuilder:
         return rank > 1 and not self._padded and (self._rank is None or rank < self._rank)
 
     def _add_field(self, row: int, field: FieldValue) -> int:
-        kind, shape, values, torch_dtype, _ = field
+        kind, shape, values, source_type, _ = field
         if len(shape) != self._rank or kind is None:
             self._check_rank(row, field)
         self._shapes.append(shape if kind is not None or shape != (0,) else (_UNKNOWN,))
@@ -89,16 +121,36 @@ class ColumnBuilder:
         if self._kind is None:
             self._kind, self._kind_row = kind, row
         elif kind != self._kind:
-            raise self._error(
+            raise self.error(
                 row,
                 f"it holds {_NOUNS[kind or '']}, but row {self._kind_row} held "
                 f"{_NOUNS[self._kind]}. Convert one of them with pre_transform=.",
             )
         if kind != "number":
             return _FIELD_NBYTES + self._add_strings(row, values)
-        self._torch_dtypes.add(torch_dtype)
-        self._numeric.append((values.dtype, row, values.tobytes()))
-        return _FIELD_NBYTES + int(values.nbytes)
+        if source_type not in self._source_types:
+            self._add_source_type(row, source_type)
+        nbytes = _FIELD_NBYTES if shape else _SCALAR_NBYTES
+        if not self._numeric or self._numeric[-1].dtype != values.dtype:
+            nbytes += 2 * _FIELD_NBYTES
+            self._numeric.append(_Numbers(values.dtype, bytearray(), array("q"), array("q")))
+        _, content, rows, stops = self._numeric[-1]
+        content += values.tobytes()
+        rows.append(row)
+        stops.append(len(content))
+        return nbytes + int(values.nbytes)
+
+    def _add_source_type(self, row: int, source_type: str | None) -> None:
+        for earlier in self._source_types:
+            if is_time(source_type) or is_time(earlier):
+                raise self.error(
+                    row,
+                    f"it holds {source_type or 'numbers'}, but row {self._kind_row} held "
+                    f"{earlier or 'numbers'}. Give all the same type, or store them as int64.",
+                )
+        if self._padded and is_time(source_type):
+            raise self.error(row, "it holds times. Store them as int64, or use ragged='flat'.")
+        self._source_types.add(source_type)
 
     def drain(self) -> RowBlock:
         """The fields since the last call, in the type and rank that the column has so far."""
@@ -126,6 +178,7 @@ class ColumnBuilder:
         least, most = [each.tolist() for each in self._extremes] or ([0], [0])
         if least and (self._first_blank is not None or self._has_none):
             least[0] = 0
+        source_type = next(iter(self._source_types)) if len(self._source_types) == 1 else None
         return ColumnSpec(
             self.name,
             kind or "number",
@@ -135,9 +188,8 @@ class ColumnBuilder:
             size=self._size if most else self._count,
             text_nbytes=self._text_nbytes,
             most_characters=self._most_characters,
-            torch_dtype=next(iter(self._torch_dtypes)) if len(self._torch_dtypes) == 1 else None,
             outline_size=self._outline_size,
-        )
+        ).from_source_type(source_type)
 
     def _with_blanks(self, scalars: Values) -> Values:
         """A scalar for each field, also for those that are None."""
@@ -160,9 +212,9 @@ class ColumnBuilder:
             try:
                 strings = [text.encode("utf-8", errors) for text in strings]
             except UnicodeEncodeError:
-                raise self._error(row, "it is not valid Unicode. Use ragged='flat'.") from None
+                raise self.error(row, "it is not valid Unicode. Use ragged='flat'.") from None
         if self._padded and any(string.endswith(b"\0") for string in strings):
-            raise self._error(
+            raise self.error(
                 row, "it ends in a NUL, which would be taken for padding. Use ragged='flat'."
             )
         lengths = list(map(len, strings))
@@ -173,11 +225,9 @@ class ColumnBuilder:
 
     def _drain_numbers(self) -> Values:
         parts = []
-        for dtype, group in itertools.groupby(self._numeric, lambda field: field[0]):
-            _, rows, contents = zip(*group, strict=True)
-            values = np.frombuffer(b"".join(contents), dtype)
-            stops = np.cumsum(list(map(len, contents))) // dtype.itemsize
-            self._numbers.include(values, rows, stops)
+        for dtype, content, rows, stops in self._numeric:
+            values = np.frombuffer(content, dtype)
+            self._numbers.include(values, rows, np.array(stops) // dtype.itemsize)
             parts.append(values)
         if len(parts) == 1 and parts[0].dtype == self._numbers.dtype:
             return parts[0]
@@ -196,13 +246,13 @@ class ColumnBuilder:
             raise self._changed_rank(row, rank, *earlier)
 
     def _changed_rank(self, row: int, rank: int, other_row: int, other_rank: int) -> Exception:
-        return self._error(
+        return self.error(
             row,
             f"its rank is {rank}, but it was {other_rank} in row {other_row}. Give all fields of "
             "a column the same number of axes.",
         )
 
-    def _error(self, row: int, cause: str, kind: type[Exception] = DataError) -> Exception:
+    def error(self, row: int, cause: str, kind: type[Exception] = DataError) -> Exception:
         return kind(f"cannot pack row {row}, column {self.name!r}: {cause}")
 
 
@@ -218,7 +268,13 @@ class _Promotion:
         self._firsts: dict[str, tuple[int, Any]] = {}
         """The first row and value that is negative, huge (past int64), inexact or a float."""
 
-    def include(self, values: Values, rows: tuple[int, ...], stops: Values) -> None:
+    def go_on_from(self, dtype: np.dtype[Any]) -> None:
+        """Begin with stored numbers. Whoever widens those must check that none changes."""
+        self.dtype = dtype
+        if dtype.kind in "fc" or dtype == np.uint64:
+            self._firsts["huge" if dtype.kind == "u" else "float"] = 0, dtype.name
+
+    def include(self, values: Values, rows: Sequence[int], stops: Values) -> None:
         """`values` are those of `rows`, each of which ends at its place in `stops`."""
         for trait, place in _traits(values).items():
             row = rows[int(stops.searchsorted(place, "right"))]

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,24 @@ _BLOCK_NBYTES = (64 * KiB, 256 * KiB)
 _LEAST_CHUNK_NBYTES = KiB
 _MOST_CHUNK_NBYTES = 4 * MiB
 _PADDING_NBYTES = 4 * MiB
+_WRITE_NBYTES = MiB
+"""Smaller pieces are gathered first, or a pack of many columns would take very many writes."""
+
+_GROWN_NBYTES = 2**30
+"""The chunks of a pack that is to grow are planned as if it had this size."""
 
 
 class FlatWriter:
     """Lays out a pack with fields end to end, and offsets to find them by."""
 
-    def __init__(self, specs: Sequence[ColumnSpec], length: int) -> None:
+    def __init__(
+        self, specs: Sequence[ColumnSpec], length: int, kept: Mapping[str, ColumnSpec]
+    ) -> None:
+        """`kept` are the stored columns that it goes on from."""
         self._specs, self._length = specs, length
-        self._ends: dict[str, int] = {}
+        self._ends = {
+            spec.path_of(role): end for spec in kept.values() for role, end in spec.ends.items()
+        }
 
     def attrs(self) -> dict[str, Any]:
         return {COLUMNS_ATTR: json.dumps([spec.to_json() for spec in self._specs])}
@@ -130,7 +140,7 @@ class PaddedWriter:
 class PackArrays:
     """A pack's arrays, each filled from front to back.
 
-    Without compression they have no chunks, so that a reader can map them.
+    Unless they are compressed or are to grow, they have no chunks.
     """
 
     def __init__(
@@ -139,43 +149,75 @@ class PackArrays:
         arrays: dict[str, ArraySpec],
         length: int,
         compression: Compression | None,
+        *,
+        growing: bool = False,
+        kept: Collection[str] = (),
     ) -> None:
+        """Create the arrays, but lengthen those in `kept`. With `growing`, all can grow later."""
         self._filled = dict.fromkeys(arrays, 0)
-        self._arrays = {}
-        block_rows = _block_rows(arrays, length, compression) if compression else 0
+        self._arrays: dict[str, Any] = {}
+        self._waiting: dict[str, list[Values]] = {}
+        self._waiting_nbytes = 0
+        nbytes = sum(stored.nbytes for stored in arrays.values())
+        scale = max(_GROWN_NBYTES // max(nbytes, 1), 1) if growing else 1
+        chunked = growing or compression is not None
+        block_rows = _block_rows(nbytes * scale, length * scale, compression) if chunked else 0
         for path, stored in arrays.items():
-            chunked = compression is not None and stored.nbytes > 0
+            if path in kept:
+                array = self._arrays[path] = root[path]
+                self._filled[path] = len(array)
+                array.resize(stored.shape)
+                continue
+            chunks = (
+                _chunks(stored, block_rows, length, scale) if chunked and stored.nbytes else None
+            )
+            # An array of a single small chunk is better written anew than grown.
+            grows = chunks is not None and (growing or length > block_rows)
             self._arrays[path] = root.create_array(
                 path,
                 shape=stored.shape,
                 dtype=stored.dtype,
-                chunks=_chunks(stored, block_rows, length) if chunked else False,
-                maxshape=stored.shape,
-                compression=str(compression) if chunked else None,
+                chunks=chunks or False,
+                maxshape=(None, *stored.shape[1:]) if grows else stored.shape,
+                compression=str(compression) if chunks and compression else None,
             )
 
     def extend(self, path: str, values: Values) -> None:
-        start = self._filled[path]
-        self._filled[path] += len(values)
-        if values.size:
-            self._arrays[path][start : start + len(values)] = values
+        """Add to an array. The last values wait for `flush`."""
+        self._waiting.setdefault(path, []).append(values)
+        self._waiting_nbytes += values.nbytes
+        if self._waiting_nbytes >= _WRITE_NBYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        for path, pieces in self._waiting.items():
+            values, start = (
+                pieces[0] if len(pieces) == 1 else np.concatenate(pieces),
+                self._filled[path],
+            )
+            self._filled[path] += len(values)
+            if values.size:
+                self._arrays[path][start : start + len(values)] = values
+        self._waiting, self._waiting_nbytes = {}, 0
 
 
-def _block_rows(arrays: dict[str, ArraySpec], length: int, compression: Compression) -> int:
+def _block_rows(nbytes: int, length: int, compression: Compression | None) -> int:
     """How many rows share their chunks. It is planned as if all columns were one array."""
-    row_nbytes = sum(stored.nbytes for stored in arrays.values()) // max(length, 1)
+    row_nbytes = nbytes // max(length, 1)
     least, most = _BLOCK_NBYTES
     if row_nbytes >= least or length * row_nbytes <= most:
         return 1 if row_nbytes >= least else max(length, 1)
     rows = ArraySpec.of((length,), np.dtype(f"V{max(row_nbytes, 1)}"))
-    speed = codec_speed(compression.name)
+    speed = codec_speed(compression.name if compression else "none")
     return plan_array(rows, speed, reads=[{0: 1}], size=(least, most), reader="chunkwright")[0]
 
 
-def _chunks(stored: ArraySpec, block_rows: int, length: int) -> Shape:
+def _chunks(stored: ArraySpec, block_rows: int, length: int, scale: int) -> Shape:
     count, *tail = stored.shape
     by_row = count - length in (0, 1)  # Offsets have one entry more than there are rows.
     step = block_rows if by_row else block_rows * count // length // CHUNKS_PER_BLOCK
     step = max(step, 1)
     step *= -(-_LEAST_CHUNK_NBYTES // (step * stored.nbytes // count))
-    return slab((min(step, count), *tail), max(_MOST_CHUNK_NBYTES // stored.dtype.itemsize, 1))
+    return slab(
+        (min(step, count * scale), *tail), max(_MOST_CHUNK_NBYTES // stored.dtype.itemsize, 1)
+    )

@@ -21,8 +21,9 @@ from chunkwright.engine.access import Access
 from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers, even_slices
-from chunkwright.model.backing import Backing, FlatBacking
+from chunkwright.model.backing import Backing, ChunkBacking, FlatBacking
 from chunkwright.model.bytes import ByteSource
+from chunkwright.model.chunk_map import ChunkIndex, Indexed
 from chunkwright.model.grid import Box
 from chunkwright.model.types import Buffer, Values
 from chunkwright.storage.file import LocalFile
@@ -36,6 +37,7 @@ _WINDOW_NBYTES = 4 * 2**10
 
 _WINDOWS_NBYTES = 4 * 2**20
 _FEWEST_WINDOWS = 16
+_MOST_CELLS = 256
 
 _OBJECT_NBYTES = 128
 """What Python spends on a value of variable length besides its content."""
@@ -81,15 +83,27 @@ class Rows:
         counts = stops - starts
         return self.runs(starts, stops), counts.cumsum() - counts
 
+    def cells(self, offsets: "Rows", rows: Values) -> tuple[Values, Values] | None:
+        """The runs from `offsets[row]` to `offsets[row + 1]`, and their lengths, with few calls.
+
+        None if `take` and `runs` must do that, or if the offsets are damaged.
+        """
+        return None
+
     def close(self) -> None:
         """Let go of the file, even if something still refers to this reader."""
 
     def read_into(self, start: int, out: Values) -> None:
         self.access.read_box(Box.at((start, *[0] * len(self.tail)), out.shape), out)
 
-    def _joined(self, memory: memoryview, starts: Values, stops: Values) -> Values:
-        """Runs of the rows that lie in `memory`."""
-        firsts, ends = (starts * self.row_nbytes).tolist(), (stops * self.row_nbytes).tolist()
+    def _joined(
+        self, memory: memoryview, starts: Values, stops: Values, origins: Values | None = None
+    ) -> Values:
+        """Runs of the rows that lie in `memory`, each counted from its offset in `origins`."""
+        starts, stops = starts * self.row_nbytes, stops * self.row_nbytes
+        if origins is not None:
+            starts, stops = starts + origins, stops + origins
+        firsts, ends = starts.tolist(), stops.tolist()
         joined = bytearray().join([memory[a:b] for a, b in zip(firsts, ends, strict=True)])
         return np.ndarray((len(joined) // self.row_nbytes, *self.tail), self.layout.dtype, joined)
 
@@ -128,12 +142,26 @@ class MappedRows(Rows):
 
     def runs(self, starts: Values, stops: Values) -> Values:
         nbytes = int((stops - starts).sum()) * self.row_nbytes
-        long = nbytes >= _LONG_NBYTES and (
-            nbytes >= _LONG_NBYTES * len(starts) or (starts[1:] == stops[:-1]).all()
-        )
-        if long or self._file.nbytes < self._end:
+        if _are_long(starts, stops, nbytes) or self._file.nbytes < self._end:
             return super().runs(starts, stops)
         return self._joined(self._memory, starts, stops)
+
+    def cells(self, offsets: Rows, rows: Values) -> tuple[Values, Values] | None:
+        if not isinstance(offsets, MappedRows) or offsets._file is not self._file:
+            return None
+        long = self.layout.nbytes >= _LONG_NBYTES * offsets.length
+        if long or len(rows) > _MOST_CELLS or self._file.nbytes < max(self._end, offsets._end):
+            return None
+        edges = np.ndarray((offsets.length,), offsets.layout.dtype, offsets._memory)
+        starts, stops = edges[rows], edges[1:][rows]
+        memory, step, length = self._memory, self.row_nbytes, self.length
+        spans = zip(starts.tolist(), stops.tolist())  # noqa: B905
+        pieces = [memory[a * step : b * step] for a, b in spans if 0 <= a <= b <= length]
+        if len(pieces) < len(rows):
+            return None
+        joined = bytearray().join(pieces)
+        values = np.ndarray((len(joined) // step, *self.tail), self.layout.dtype, joined)
+        return values, stops - starts
 
     def gather(self, starts: Values, stops: Values) -> tuple[Values, Values]:
         """Short runs are all copied at the length of the longest, which spares a loop."""
@@ -147,6 +175,49 @@ class MappedRows(Rows):
         copied = windows(self._memory, firsts * self.row_nbytes, nbytes)
         values = np.ndarray((count * longest, *self.tail), self.layout.dtype, copied)
         return values, np.arange(0, len(values), longest) + (starts - firsts)
+
+
+class MappedChunkRows(Rows):
+    """Rows of an array whose chunks are whole rows with no codec, from a map."""
+
+    def __init__(self, access: Access, index: ChunkIndex, mapped: memoryview) -> None:
+        super().__init__(access)
+        self._file, self._memory, self._end = index.source, mapped, len(mapped)
+        self._offsets, self._step = index.ranges[:, 0].astype(np.int64), self.layout.chunks[0]
+
+    def close(self) -> None:
+        self._end, self._memory = sys.maxsize, memoryview(b"")
+
+    def take(self, rows: Values) -> Values:
+        long = len(rows) * self.row_nbytes >= _LONG_NBYTES and is_stretch(rows)
+        if long or self.row_nbytes >= _LONG_NBYTES or self._file.nbytes < self._end:
+            return super().runs(rows, rows + 1)
+        bands, within = np.divmod(rows, self._step)
+        offsets = self._offsets[bands] + within * self.row_nbytes
+        taken = windows(self._memory, offsets, self.row_nbytes)
+        return np.ndarray((len(rows), *self.tail), self.layout.dtype, taken)
+
+    def runs(self, starts: Values, stops: Values) -> Values:
+        nbytes = int((stops - starts).sum()) * self.row_nbytes
+        if _are_long(starts, stops, nbytes) or self._file.nbytes < self._end:
+            return super().runs(starts, stops)
+        bands, firsts, lasts = _cut(starts, stops, self._step)
+        return self._joined(self._memory, firsts, lasts, self._offsets[bands])
+
+
+def _are_long(starts: Values, stops: Values, nbytes: int) -> bool:
+    return nbytes >= _LONG_NBYTES and (
+        nbytes >= _LONG_NBYTES * len(starts) or bool((starts[1:] == stops[:-1]).all())
+    )
+
+
+def _cut(starts: Values, stops: Values, step: int) -> tuple[Values, Values, Values]:
+    """Runs in one piece for each band that they cross: its band, and its rows within that."""
+    counts = np.where(stops > starts, (stops - 1) // step - starts // step + 1, 0)
+    run = np.repeat(np.arange(len(starts)), counts)
+    bands = (starts // step - np.cumsum(counts) + counts)[run] + np.arange(len(run))
+    firsts = np.maximum(starts[run] - bands * step, 0)
+    return bands, firsts, np.minimum(stops[run] - bands * step, step)
 
 
 def row_nbytes(access: Access) -> int:
@@ -204,16 +275,11 @@ class CachedRows(Rows):
 
     def runs(self, starts: Values, stops: Values) -> Values:
         step = self.band_rows
-        counts = np.where(stops > starts, (stops - 1) // step - starts // step + 1, 0)
-        total = int(counts.sum())
+        bands, firsts, lasts = _cut(starts, stops, step)
+        total = len(bands)
         bulk = total >= _BULK_BANDS and (stops[-1] - starts[0]) // step >= _BULK_BANDS
         if not total or self.layout.dtype.hasobject or (bulk and (starts[1:] == stops[:-1]).all()):
             return super().runs(starts, stops)
-        # Each run is cut into one piece for each band that it crosses.
-        run = np.repeat(np.arange(len(starts)), counts)
-        bands = (starts // step - np.cumsum(counts) + counts)[run] + np.arange(total)
-        firsts = np.maximum(starts[run] - bands * step, 0)
-        lasts = np.minimum(stops[run] - bands * step, step)
         with self._lock:
             if (slots := self._hold(bands)) is not None:
                 memory = self._pool.reshape(-1).view(np.uint8).data
@@ -269,20 +335,31 @@ class CachedRows(Rows):
         access.workers.each(decode, even_slices(len(coords), max(_TASK_NBYTES // coder.nbytes, 1)))
 
 
-def open_rows(backings: Sequence[Backing], workers: Workers, cache_nbytes: int) -> list[Rows]:
+def open_rows(
+    backings: Sequence[Backing], workers: Workers, cache_nbytes: int, *, map_chunks: bool = False
+) -> list[Rows]:
     """Readers for arrays that are read together, and keep `cache_nbytes` decoded between them.
 
     Most of the cache is shared out by size, so that it covers as many rows of one array as of
     another. The rest is shared evenly, which lets a small array in long chunks stay whole.
+    With `map_chunks`, chunks of whole rows that need no decoding are mapped and not cached.
     """
     accesses = [open_access(backing, workers) for backing in backings]
+    map_of = cache(_map_of)  # A file's arrays share one map, since each map holds a descriptor.
+    mapped_chunks = {
+        access: MappedChunkRows(access, index, map_of(index.source))
+        for access in (accesses if map_chunks else ())
+        if (index := _plain_row_chunks(access.backing))
+        and index.ranges.sum(axis=1).max() <= len(map_of(index.source))
+    }
     widths = {
         access: row_nbytes(access)
         for access in accesses
-        if access.layout.nbytes and not isinstance(access.backing, FlatBacking)
+        if access.layout.nbytes
+        and not isinstance(access.backing, FlatBacking)
+        and access not in mapped_chunks
     }
     total = sum(width * access.layout.shape[0] for access, width in widths.items())
-    map_of = cache(_map_of)  # A file's arrays share one map, since each map holds a descriptor.
 
     def reader(access: Access) -> Rows:
         backing = access.backing
@@ -295,7 +372,19 @@ def open_rows(backings: Sequence[Backing], workers: Workers, cache_nbytes: int) 
                 return MappedRows(access, backing, mapped)
         return Rows(access)
 
-    return [reader(access) for access in accesses]
+    return [mapped_chunks.get(access) or reader(access) for access in accesses]
+
+
+def _plain_row_chunks(backing: Backing) -> ChunkIndex | None:
+    """Where an array's chunks lie, if all are stored, with no codec, and hold whole rows."""
+    layout = backing.layout
+    plain = isinstance(backing, ChunkBacking) and not backing.pipeline.stages and not backing.remote
+    if not (plain and layout.nbytes and layout.chunks[1:] == layout.shape[1:]):
+        return None
+    index = backing.whole_index() if isinstance(backing, Indexed) else None
+    chunk_nbytes = math.prod(layout.chunks) * layout.dtype.itemsize
+    whole = index and index.numbers is None and (index.ranges[:, 1] == chunk_nbytes).all()
+    return index if whole else None
 
 
 def _map_of(source: ByteSource) -> memoryview:

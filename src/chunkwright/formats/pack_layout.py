@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 from urllib.parse import quote
 
@@ -12,9 +12,14 @@ from chunkwright.errors import FormatError
 from chunkwright.model.types import Shape
 
 VERSION = 1
+LATEST_VERSION = 2
+"""Only for a pack that has nested items or times."""
+
 VERSION_ATTR = "chunkwright_pack"
 COLUMNS_ATTR = "chunkwright_columns"
 """Only the flat layout has it."""
+MEMBERS_ATTR = "chunkwright_members"
+FEATURES_ATTR = "chunkwright_features"
 
 SHAPE_SUFFIX = "__shape"
 
@@ -38,6 +43,8 @@ class ColumnSpec:
     torch_dtype: str | None = None
     outline_size: int = 0
     """The codes in the outlines of all fields that are no regular arrays."""
+    time_dtype: np.dtype[Any] | None = None
+    """The type of the times that its integers stand for."""
 
     @property
     def path(self) -> str:
@@ -50,6 +57,21 @@ class ColumnSpec:
             else char
             for char in self.name
         )
+
+    @property
+    def untyped(self) -> bool:
+        """Whether it holds only None and `[]`, which say nothing of a type or a rank."""
+        return not self.size and self.largest == (0,) and self.dtype == float
+
+    @property
+    def source_type(self) -> str | None:
+        """The name of the source's type, if that is not the one stored."""
+        return self.torch_dtype if self.time_dtype is None else self.time_dtype.name
+
+    def from_source_type(self, name: str | None) -> "ColumnSpec":
+        if is_time(name):
+            return replace(self, time_dtype=np.dtype(name))
+        return replace(self, torch_dtype=name)
 
     @property
     def tail(self) -> Shape:
@@ -68,6 +90,15 @@ class ColumnSpec:
     def shape_dtype(self) -> np.dtype[Any]:
         """The type of the padded layout's column of shapes."""
         return np.dtype(np.int32 if max(self.largest) < 2**31 else np.int64)
+
+    @property
+    def ends(self) -> dict[str, int]:
+        """The last entry that each array of offsets has, or would have, by its role."""
+        return {
+            "offsets": self.size // max(math.prod(self.tail), 1),
+            "byte_offsets": self.text_nbytes,
+            "outline_offsets": self.outline_size,
+        }
 
     def arrays(self, length: int) -> dict[str, tuple[Shape, np.dtype[Any]]]:
         """The arrays of the flat layout, by their roles."""
@@ -105,6 +136,8 @@ class ColumnSpec:
         if self.kind != "number":
             described |= {"text_nbytes": self.text_nbytes, "most_characters": self.most_characters}
         rare = {"torch_dtype": self.torch_dtype, "outline_size": self.outline_size}
+        if self.time_dtype is not None:
+            described["time_dtype"] = self.time_dtype.name
         return described | {key: value for key, value in rare.items() if value}
 
     @classmethod
@@ -120,12 +153,19 @@ class ColumnSpec:
             int(described.get("most_characters", 0)),
             described.get("torch_dtype"),
             int(described.get("outline_size", 0)),
+            np.dtype(str(described["time_dtype"])) if "time_dtype" in described else None,
         )
         kinds = "biufc" if spec.kind == "number" else "S"
         axes_fit = set(spec.varying) <= set(range(len(spec.largest)))
+        if spec.time_dtype is not None:
+            kinds = "i" if spec.time_dtype.kind in "mM" else ""
         if spec.kind not in get_args(FieldKind) or spec.dtype.kind not in kinds or not axes_fit:
             raise ValueError(f"column {spec.name!r} makes no sense")
         return spec
+
+
+def is_time(source_type: str | None) -> bool:
+    return source_type is not None and source_type.startswith(("datetime64", "timedelta64"))
 
 
 def shape_suffix(names: list[str]) -> str:
@@ -138,8 +178,8 @@ def shape_suffix(names: list[str]) -> str:
 
 def check_version(attrs: Mapping[str, Any], location: str) -> None:
     version = attrs.get(VERSION_ATTR, VERSION)
-    if not isinstance(version, int | np.integer) or not 1 <= version <= VERSION:
+    if not isinstance(version, int | np.integer) or not 1 <= version <= LATEST_VERSION:
         raise FormatError(
             f"{location!r} is a pack of format version {version!s:.20}, and this Chunkwright "
-            f"reads up to version {VERSION}. Upgrade Chunkwright."
+            f"reads up to version {LATEST_VERSION}. Upgrade Chunkwright."
         )

@@ -134,6 +134,11 @@ def interrupt_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, interrupt)
 
 
+def start_method() -> str:
+    """How multiprocessing is to start workers: by a fork, where the system's libraries allow it."""
+    return "fork" if sys.platform == "linux" else "spawn"
+
+
 def ignore_ctrl_c() -> None:
     """Leave Ctrl-C, which a terminal sends to a whole process group, to the parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)

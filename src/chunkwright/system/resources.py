@@ -32,6 +32,12 @@ def default_budget(root: str = "/") -> int:
     return max(min(rooms), 0) // 2
 
 
+def descriptor_limit() -> int:
+    """How many files the process may have open."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
 def resident_nbytes() -> int:
     """The resident size of this process; where the system keeps only its peak, that."""
     if kibibytes := _table("/proc/self/status").get("VmRSS:"):

@@ -1,12 +1,14 @@
 """Items into one batch of tensors, with ragged columns padded."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from chunkwright.datasets.block import field_mask, padded
 from chunkwright.datasets.casts import builtin, fits_tensor, import_torch
+from chunkwright.datasets.nesting import first_dict, taken_apart
 from chunkwright.errors import DataError, OptionError
 from chunkwright.model.messages import suggestion
 from chunkwright.model.types import Values
@@ -25,6 +27,9 @@ def collate(
     under the name and `suffix`, in a tuple after the last field. Lengths have the shape (rows,)
     for fields of one axis, and (rows, axes) for others.
 
+    A column of dicts, or of lists of dicts, becomes a dict with a column for each key. The options
+    name those as "column.key", and a column's own name stands for all within it.
+
     Args:
         ragged: The columns to pad and give lengths for. The default is all that hold arrays, so
             that every batch has the same keys, even one whose fields happen to be equally long.
@@ -35,23 +40,70 @@ def collate(
     first = items[0]
     if not isinstance(first, Mapping | tuple | list):
         return collate([(item,) for item in items], ragged=ragged, pad_value=pad_value)
-    names = list(first) if isinstance(first, Mapping) else list(range(len(first)))
     ragged = [ragged] if isinstance(ragged, str) else ragged
+    collation = _Collation(ragged, pad_value, suffix, seen=[], unequal=[])
+    names = list(first) if isinstance(first, Mapping) else list(range(len(first)))
+    batch, lengths = collation.columns({name: [item[name] for item in items] for name in names}, ())
     for name in (*(ragged or ()), *(pad_value if isinstance(pad_value, Mapping) else ())):
-        if name not in names:
-            hint = suggestion(name, names, "columns")
+        if name not in collation.seen:
+            hint = suggestion(name, collation.seen, "columns")
             raise OptionError(f"cannot collate: the items have no column {name!r}. {hint}")
-    batch, lengths = {}, {}
-    for name in names:
-        fill = pad_value.get(name, 0) if isinstance(pad_value, Mapping) else pad_value
-        batch[name], shapes = _column(name, [item[name] for item in items], fill)
-        if shapes is not None and (ragged is None or name in ragged):
-            own = shapes[:, 0].copy() if shapes.shape[1] == 1 else shapes
-            lengths[f"{name}{suffix}"] = import_torch("collate").from_numpy(own)
-        elif shapes is not None and (shapes != shapes[0]).any():
-            raise DataError(f"cannot collate {name!r}: its shapes differ. Name it in ragged=.")
+    if collation.unequal:
+        raise DataError(
+            f"cannot collate {collation.unequal[0]!r}: its shapes differ. Name it in ragged=."
+        )
     if not isinstance(first, Mapping):
         return (*batch.values(), *lengths.values())
+    return _with_lengths(batch, lengths)
+
+
+@dataclass(slots=True)
+class _Collation:
+    """The options of one call, and the names of the columns that it has met."""
+
+    ragged: Collection[str | int] | None
+    pad_value: float | Mapping[str | int, float]
+    suffix: str
+    seen: list[Any]
+    unequal: list[Any]
+    """Those that needed padding, and are not in `ragged`."""
+
+    def columns(
+        self, columns: Mapping[Any, list[Any]], outer: tuple[Any, ...]
+    ) -> tuple[dict[Any, Any], dict[str, Any]]:
+        """The columns, and their lengths. `outer` names those that hold them, innermost first."""
+        batch, lengths = {}, {}
+        for key, fields in columns.items():
+            names = (f"{outer[0]}.{key}" if outer else key, *outer)
+            self.seen.append(names[0])
+            if (members := _members(names[0], fields)) is not None:
+                batch[key] = _with_lengths(*self.columns(members, names))
+                continue
+            batch[key], shapes = _column(names[0], fields, self._fill(names))
+            if shapes is not None and (self.ragged is None or any(n in self.ragged for n in names)):
+                own = shapes[:, 0].copy() if shapes.shape[1] == 1 else shapes
+                lengths[f"{key}{self.suffix}"] = import_torch("collate").from_numpy(own)
+            elif shapes is not None and (shapes != shapes[0]).any():
+                self.unequal.append(names[0])
+        return batch, lengths
+
+    def _fill(self, names: tuple[Any, ...]) -> float:
+        if not isinstance(self.pad_value, Mapping):
+            return self.pad_value
+        return next((self.pad_value[name] for name in names if name in self.pad_value), 0)
+
+
+def _members(name: object, fields: list[Any]) -> dict[Any, list[Any]] | None:
+    """The fields of each key, if these hold dicts."""
+    if (first := first_dict(fields)) is None:
+        return None
+    try:
+        return dict(zip(first, taken_apart(fields, first)[1], strict=True))
+    except DataError as error:
+        raise DataError(f"cannot collate {name!r}: {error}") from None
+
+
+def _with_lengths(batch: dict[Any, Any], lengths: dict[str, Any]) -> dict[Any, Any]:
     if clashes := batch.keys() & lengths.keys():
         raise OptionError(f"cannot collate: {min(clashes)!r} is a column already. Change suffix=.")
     return batch | lengths

@@ -4,7 +4,6 @@ The counts of logs and packs are amended. A join that would break any other is r
 """
 
 import json
-import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,14 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 from chunkwright.errors import CorruptError, DataError
 from chunkwright.formats import log_layout
-from chunkwright.formats.pack_layout import COLUMNS_ATTR, VERSION_ATTR, ColumnSpec, check_version
+from chunkwright.formats.pack_layout import (
+    COLUMNS_ATTR,
+    FEATURES_ATTR,
+    MEMBERS_ATTR,
+    VERSION_ATTR,
+    ColumnSpec,
+    check_version,
+)
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Tree, join, split
 from chunkwright.views.concat.backing import Piece
@@ -149,6 +155,7 @@ class _Pack(RowTable):
         self.location = location
         check_version(attrs, location)
         self._item_type, self._flat = str(attrs.get("item_type")), COLUMNS_ATTR in attrs
+        self._members, self._features = attrs.get(MEMBERS_ATTR), attrs.get(FEATURES_ATTR)
         try:
             self.rows = int(attrs["length"])
             self._columns = [*map(ColumnSpec.from_json, json.loads(attrs.get(COLUMNS_ATTR, "[]")))]
@@ -179,6 +186,12 @@ class _Pack(RowTable):
         for part in parts:
             if part._form != self._form:
                 part.refuse(f"its items differ in form from those of {self.location!r}. {_REPACK}")
+        described = [part for part in parts if part._features]
+        for part in described:
+            if part._features != described[0]._features:
+                part.refuse(
+                    f"its features differ from those of {described[0].location!r}. {_REPACK}"
+                )
         attrs: dict[str, Any] = {"length": sum(part.rows for part in parts)}
         if self._flat:
             columns = list(zip(*(part._columns for part in parts), strict=True))
@@ -192,12 +205,13 @@ class _Pack(RowTable):
 
     @property
     def _form(self) -> object:
-        return self._item_type, [column.name for column in self._columns], {*self._source_types}
+        names = [column.name for column in self._columns]
+        return self._item_type, names, {*self._source_types}, self._members
 
     def _merged(self, columns: Sequence[ColumnSpec]) -> ColumnSpec:
         first = columns[0]
         types = {
-            (c.kind, c.dtype if c.kind == "number" else None, c.torch_dtype, len(c.largest))
+            (c.kind, c.dtype if c.kind == "number" else None, c.source_type, len(c.largest))
             for c in columns
         }
         if len(types) > 1:
@@ -229,12 +243,8 @@ class _Pack(RowTable):
 
 def _shift_offsets(columns: Sequence[ColumnSpec], pieces: Pieces) -> None:
     """Make each file's offsets go on from the last of the file before, which they replace."""
-    ends = {
-        "offsets": [column.size // max(math.prod(column.tail), 1) for column in columns],
-        "byte_offsets": [column.text_nbytes for column in columns],
-        "outline_offsets": [column.outline_size for column in columns],
-    }
-    for role, counts in ends.items():
+    for role in columns[0].ends:
+        counts = [column.ends[role] for column in columns]
         if (each := pieces.get(f"/{columns[0].path}/{role}")) is not None:
             _shift(each, counts, shared=1)
 
