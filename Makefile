@@ -105,7 +105,7 @@ clean:
 .peers/torch/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) torch==2.13.0
-	$(@D)/bin/python $(PIP) --editable . $(TESTERS) torchwrench==0.9.2 datasets
+	$(@D)/bin/python $(PIP) --editable . $(TESTERS) torchwrench==0.9.2 datasets lightning torchdata
 	touch $@
 
 # Its tests are no public interface, and this release of it needs Python 3.12.
@@ -118,7 +118,7 @@ clean:
 	$(BENCH_PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) --editable '.[xarray,dask]' \
 		acquire-zarr aiohttp cmip7-repack cubed dynamic-chunks hidefix netCDF4 requests tensorstore \
-		'virtualizarr[hdf]' zarrs
+		'virtualizarr[hdf]' xbatcher zarrs
 	touch $@
 
 .peers/newest/.ready: $(BUILD_FILES)

@@ -22,6 +22,7 @@ __all__ = [
     "NoMatchingChunks",
     "Plan",
     "Schema",
+    "Windows",
     "combine",
     "errors",
     "open",
@@ -45,6 +46,7 @@ if _TYPE_CHECKING:
     from chunkwright.copying.rechunk import rechunk
     from chunkwright.datasets.dataset import Dataset
     from chunkwright.datasets.pack import pack
+    from chunkwright.datasets.windows import Windows
     from chunkwright.logs.frames import CompressedFrame
     from chunkwright.logs.log import Log
     from chunkwright.logs.reading import read_log
@@ -61,6 +63,7 @@ else:
         "Log": "logs.log",
         "Plan": "advice.plan",
         "Schema": "model.schema",
+        "Windows": "datasets.windows",
         "combine": "arrays.combined",
         "open": "arrays.file",
         "pack": "datasets.pack",

@@ -203,6 +203,10 @@ class RegionBacking(ABC):
         """Whether every reader gets the layout's fill from a chunk that is not stored."""
         return False
 
+    def edges(self, axis: int) -> Values:
+        """Where along an axis the stored chunks start, and the last ends."""
+        return _even_edges(self.layout, axis)
+
     def weigh(self, box: Box) -> int | None:
         """The bytes of text or sequences that reading `box` would bring in, if that can be told."""
         return None
@@ -227,6 +231,17 @@ class RegionBacking(ABC):
 
 
 Backing: TypeAlias = ChunkBacking | FlatBacking | RegionBacking
+
+
+def chunk_edges(backing: Backing, axis: int) -> Values:
+    """Where along an axis the stored chunks start, and the last ends. A view's may be uneven."""
+    if isinstance(backing, RegionBacking):
+        return backing.edges(axis)
+    return _even_edges(backing.layout, axis)
+
+
+def _even_edges(layout: Layout, axis: int) -> Values:
+    return np.append(np.arange(0, layout.shape[axis], layout.chunks[axis]), layout.shape[axis])
 
 
 def rounding_error(backing: Backing) -> float:

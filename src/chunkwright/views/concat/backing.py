@@ -258,6 +258,16 @@ class JoinedRegions(RegionBacking):
         self.buffer_nbytes = max((piece.chunk_nbytes for piece in self.pieces), default=0)
         self.starts = [0, *itertools.accumulate(piece.length for piece in self.pieces)]
 
+    def edges(self, axis: int) -> Values:
+        if axis != self._array.axis:
+            return super().edges(axis)
+        edges = list(self.starts)
+        for piece, first in zip(self.pieces, self.starts, strict=False):
+            if not piece.step:
+                chunk = (piece.format or self.layout).chunks[axis]
+                edges += range(first + -piece.start % chunk, first + piece.length, chunk)
+        return np.unique(edges)
+
     def weigh(self, box: Box) -> int | None:
         total = 0
         for piece, inside, own in self._reached(box):

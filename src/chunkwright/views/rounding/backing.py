@@ -7,7 +7,7 @@ from chunkwright.cf.quantization import Rounder
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import ReadOnlyError
-from chunkwright.model.backing import Backing, FlatBacking, Layout, RegionBacking
+from chunkwright.model.backing import Backing, FlatBacking, Layout, RegionBacking, chunk_edges
 from chunkwright.model.grid import Box, Grid, slab
 from chunkwright.model.types import Coords, Values
 
@@ -34,6 +34,9 @@ class RoundedRegions(RegionBacking):
         open_access(self._source).read_box(box, out)
         pieces = Grid(out.shape, slab(out.shape, _PIECE_CELLS)).pieces()
         Workers().each(self._round, (piece.of(out) for piece in pieces))
+
+    def edges(self, axis: int) -> Values:
+        return chunk_edges(self._source, axis)
 
     def write(self, box: Box, values: Values) -> None:
         raise ReadOnlyError(f"the rounded values of {self.label} cannot be written.")

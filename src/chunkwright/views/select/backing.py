@@ -10,7 +10,14 @@ import numpy as np
 from chunkwright.engine.coder import ChunkCoder
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import ReadOnlyError
-from chunkwright.model.backing import Backing, ChunkBacking, Encoded, FlatBacking, RegionBacking
+from chunkwright.model.backing import (
+    Backing,
+    ChunkBacking,
+    Encoded,
+    FlatBacking,
+    RegionBacking,
+    chunk_edges,
+)
 from chunkwright.model.grid import Box, Grid, distinct
 from chunkwright.model.pipeline import allocate
 from chunkwright.model.types import Buffer, Coord, Coords, Shape, Values
@@ -113,6 +120,15 @@ class SlicedRegions(RegionBacking):
 
     def write(self, box: Box, values: Values) -> None:
         raise ReadOnlyError(f"a selection of {self.label} cannot be written.")
+
+    def edges(self, axis: int) -> Values:
+        own = kept(range(len(self._cuts)), self._cuts)[axis]
+        positions, edges = self._cuts[own].positions, chunk_edges(self._source, own)
+        if isinstance(positions, range) and positions.step > 0:
+            firsts = -((positions.start - edges) // positions.step)
+            return np.unique(firsts.clip(0, len(positions)))
+        owners = edges.searchsorted(positions, "right")
+        return np.append(np.flatnonzero(np.diff(owners, prepend=-1)), len(positions))
 
     def weigh(self, box: Box) -> int | None:
         if not isinstance(self._source, RegionBacking):
