@@ -263,6 +263,23 @@ def test_a_lossy_filter_rounds_once_however_many_rows_fill_a_chunk(tmp_path, opt
         assert np.array_equal(stored(tmp_path / "ours.h5", name), stored(tmp_path / "theirs.h5"))
 
 
+@pytest.mark.parametrize("rows", [64, 4096])
+@pytest.mark.parametrize("module", ["chunkwright", "stand-in"])
+def test_a_dataset_is_copied_after_libhdf5_has_cached_its_chunks(tmp_path, module, rows):
+    values = np.random.default_rng(0).normal(0, 5, (rows, 64))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", data=values, chunks=(32, 64), scaleoffset=1)
+    opened = cw.open if module == "chunkwright" else ours.File
+    with opened(tmp_path / "a.h5") as source, opened(tmp_path / "b.h5", "w") as target:
+        array, again = source["a"], source["a"]
+        read = array[:1], array[40:41]
+        target.copy(array, "a")
+        assert np.array_equal(again[40:41], read[1])
+        cw.rechunk(tmp_path / "a.h5", tmp_path / "c.h5")
+    for name in "b.h5", "c.h5":
+        assert np.array_equal(stored(tmp_path / name), stored(tmp_path / "a.h5"))
+
+
 @pytest.mark.parametrize("options", [{"driver": "stdio"}, {"driver": "core", "block_size": 4096}])
 def test_drivers_of_one_ordinary_file_are_taken(path, options):
     with ours.File(path, "w", **options) as file:

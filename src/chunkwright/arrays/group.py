@@ -248,7 +248,7 @@ class Group(Node, Mapping[str, Any]):
                 if not entries:
                     raise MissingObjectError(f"there is no {node._label}")
                 stack.enter_context(self._creating(tree, path, whole=True))
-                origin.reading(origin.arrays.flush)
+                origin.empty_chunk_caches()
                 editor, other = editor_of(tree), editor_of(origin.tree)
                 if editor and other:
                     # A second attempt would find the name taken, so ask that none be needed.

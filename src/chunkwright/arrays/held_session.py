@@ -82,12 +82,17 @@ class HeldSession(Session):
                 self.arrays.flush()
 
     def empty_chunk_caches(self) -> None:
-        """libhdf5 overruns a buffer when it copies a dataset whose chunks are in its cache."""
-        if self.writable:
-            with self.pending.lock, self.held_tree.file.guard():
-                # A cache lasts until the last handle on its dataset is closed.
-                for handle in [each for each in list(self.handles) if each.let_go_of_cache()]:
-                    handle.read(bool)
+        """A cache lasts until the last handle on its dataset is closed."""
+        if not self.writable:
+            with self._readers.excluded():
+                self.forget()
+                for handle in list(self.handles):
+                    handle.let_go_of_cache()
+            return
+        with self.pending.lock, self.held_tree.file.guard():
+            # Open them again at once, before a name can change.
+            for handle in [each for each in list(self.handles) if each.let_go_of_cache()]:
+                handle.read(bool)
 
     def release(self) -> None:
         """End one opening, and commit."""
@@ -141,7 +146,7 @@ def writer_of(location: str) -> HeldSession | None:
 
 
 def _is_writing(session: HeldSession) -> bool:
-    return session.writable and not session.closed and not session.held_tree.file.closed
+    return session.writable and not session.closed
 
 
 def _shared(options: OpenOptions) -> HeldSession | None:
@@ -152,7 +157,7 @@ def _shared(options: OpenOptions) -> HeldSession | None:
     if session is None and options.mode != "r" and not is_remote(location):
         # A file that was renamed or deleted while open still has the journal of this name.
         former = _writers.get(os.path.realpath(location))
-        if former is not None and former.writable and not former.closed:
+        if former is not None and _is_writing(former):
             former.finish()
     return session
 
@@ -166,8 +171,7 @@ class Handle:
         self._node = node
         self._array: HeldArray | None = None
         self._h5 = None if node is None else self.session.held_tree.file.h5
-        if self.session.writable:
-            self.session.handles.add(self)
+        self.session.handles.add(self)
 
     @property
     def is_open(self) -> bool:
@@ -217,9 +221,10 @@ class Handle:
 
     def let_go_of_cache(self) -> bool:
         """Close a dataset that has a chunk cache and a name, until its next use. Say if so."""
-        if not has_chunk_cache(self._node):
+        if not has_chunk_cache(self._node, writing=self.session.writable):
             return False
-        self.note_route()
+        if self.session.writable:
+            self.note_route()
         if self._route is None:
             return False
         self._node = self._array = self._h5 = None

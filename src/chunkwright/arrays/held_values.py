@@ -13,7 +13,7 @@ import numpy as np
 from chunkwright.arrays.held_indexes import Index, common_index
 from chunkwright.arrays.held_session import Handle
 from chunkwright.engine.access import Access
-from chunkwright.formats.h5py_objects import converted, converts
+from chunkwright.formats.h5py_objects import converted, converts, note_cached
 from chunkwright.model.selection import simple_box
 from chunkwright.model.types import Values
 
@@ -155,6 +155,8 @@ def _read_by_library(handle: Handle, call: Callable[[Any], T]) -> T:
     def run() -> T:
         if handle.session.writable and _may_show_held_chunks(handle):
             handle.session.store_held()
+        elif not handle.session.writable:
+            handle.read(lambda node: note_cached(node.id))
         return handle.read(call)
 
     return handle.session.reading(run)

@@ -156,6 +156,11 @@ class Session:
         self._latest_attrs = None
         self.arrays.forget(self._tree)
 
+    def empty_chunk_caches(self) -> None:
+        """Close the arrays, as libhdf5 overruns a buffer if it copies one whose chunks it holds."""
+        with self.pending.lock if self.writable else self._readers.excluded():
+            self.forget()
+
     def refresh(self) -> None:
         """Read the file afresh. A writer has the only changes that there can be."""
         if not self.tree.writable:

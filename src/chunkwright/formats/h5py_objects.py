@@ -6,6 +6,7 @@ import h5py
 
 from chunkwright.formats.hdf5.held import HeldArray, HeldTree, open_held, open_in_memory
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
+from chunkwright.formats.hdf5.libhdf5.chunk_caches import note_cached
 from chunkwright.formats.hdf5.libhdf5.high_level import converted, converts, has_chunk_cache
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "converts",
     "has_chunk_cache",
     "kind_of",
+    "note_cached",
     "open_held",
     "open_in_memory",
     "stock",

@@ -15,6 +15,7 @@ from chunkwright.formats.hdf5.chunks import Hdf5Chunks
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import load_plugins
 from chunkwright.formats.hdf5.libhdf5 import ObjectID
+from chunkwright.formats.hdf5.libhdf5.chunk_caches import uncached
 from chunkwright.formats.hdf5.libhdf5.direct_chunks import DirectChunks
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, text
@@ -77,6 +78,7 @@ class Hdf5Editor:
     def copy(self, origin: "Hdf5Editor", source: str, path: str) -> None:
         """Copy an object of any HDF5 file, and all below it, with its chunks as they are stored."""
         tree = self._tree
+        origin._tree._latest = "", None  # It would keep an array open, with its chunk cache.
         below = [e.path[len(source) :] for e in origin._tree.walk(source) if e.link is None]
         below = ["", *(f"/{each.lstrip('/')}" for each in below[1:])]
         with origin._tree.file.guard(), self._calling("create", path):
@@ -91,7 +93,8 @@ class Hdf5Editor:
                 if isinstance(old, h5d.DatasetID):
                     load_plugins(old.get_create_plist())
             group, name, lcpl = self._place(path)
-            h5o.copy(olds[0], b".", group, name, lcpl=lcpl)
+            with uncached(olds[0]) as top:
+                h5o.copy(top, b".", group, name, lcpl=lcpl)
             copies = {old: tree.open(path + each) for old, each in zip(olds, below, strict=True)}
             _attach_copies(copies, home=home)
             for old, new in copies.items():

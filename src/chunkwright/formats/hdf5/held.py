@@ -166,7 +166,7 @@ class _TunedFile(WritingFile):
     def is_at(self, location: str) -> bool:
         if self._new:
             return os.path.realpath(location) == self._path
-        return locks.names(location, self._claim.data)
+        return not self.closed and locks.names(location, self._claim.data)
 
     def _access(self) -> h5p.PropFAID:
         return self._fapl.copy()

@@ -15,6 +15,7 @@ from chunkwright.formats.hdf5.filters import missing_filters
 from chunkwright.formats.hdf5.libhdf5.bitfields import memory_type
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.cells import cell_nbytes
+from chunkwright.formats.hdf5.libhdf5.chunk_caches import note_cached
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import read_box, widened, write_box
 from chunkwright.model.backing import Layout, RegionBacking
@@ -161,6 +162,8 @@ class Hdf5Regions(RegionBacking):
                 "read a virtual array's fill value where a source is missing, open the file with "
                 "missing='fill'."
             )
+        if self._dcpl.get_nfilters() and not self._file.writable:
+            note_cached(self._dataset)
         self._checked = True
 
     def allow_missing_sources(self) -> None:

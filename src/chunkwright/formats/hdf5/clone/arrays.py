@@ -21,6 +21,7 @@ from chunkwright.formats.hdf5.external import is_elsewhere, missing_sources
 from chunkwright.formats.hdf5.filters import missing_filters
 from chunkwright.formats.hdf5.libhdf5.capi import oldest_format
 from chunkwright.formats.hdf5.libhdf5.cells import SMALL_NBYTES, is_fixed_size, is_text
+from chunkwright.formats.hdf5.libhdf5.chunk_caches import uncached
 from chunkwright.formats.hdf5.libhdf5.objects import attribute_names
 from chunkwright.formats.hdf5.placement import NewIndex
 from chunkwright.formats.hdf5.regions import stores_nothing
@@ -254,5 +255,6 @@ def copy_as_stored(
         )
     options = h5p.create(h5p.OBJECT_COPY)
     options.set_copy_object(h5o.COPY_WITHOUT_ATTR_FLAG | _MERGE_COMMITTED_TYPES)
-    h5o.copy(old.id, b".", parent, name, options, lcpl)
+    with uncached(old.id) as source:
+        h5o.copy(source, b".", parent, name, options, lcpl)
     return h5d.open(parent, name)

@@ -44,6 +44,7 @@ from chunkwright.formats.hdf5.file.opening import create_file
 from chunkwright.formats.hdf5.file.reserving import room_for_metadata
 from chunkwright.formats.hdf5.libhdf5 import ObjectID, capi
 from chunkwright.formats.hdf5.libhdf5.cells import is_fixed_size
+from chunkwright.formats.hdf5.libhdf5.chunk_caches import uncached
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.libhdf5.objects import ObjectId, ObjectIds, attribute_names
 from chunkwright.formats.hdf5.libhdf5.plain import copy_attribute
@@ -409,12 +410,12 @@ class _Copier:
     def _copy_small(self, visits: Iterator[Visit]) -> None:
         """Copy unopened arrays whole, many under one guard: it costs a good part of one copy."""
         while some := list(islice(visits, _SMALL_AT_ONCE)):
-            with self._target.guard():
+            with self._target.guard(), uncached(self._root) as root:
                 for visit in some:
                     assert visit.identity is not None
                     parent, lcpl = self._enter(visit)
                     path = self._contents.copied_to[visit.identity] = encode_text(visit.path)
-                    h5o.copy(self._root, path, parent, visit.name, lcpl=lcpl)
+                    h5o.copy(root, path, parent, visit.name, lcpl=lcpl)
             for visit in some:
                 self._run.done(visit.path)
 
@@ -447,8 +448,8 @@ class _Copier:
         assert visit.identity is not None
         planned = self._planned[visit.identity]
         if planned.whole:
-            with self._target.guard():
-                h5o.copy(visit.node, b".", parent, visit.name, lcpl=lcpl)
+            with self._target.guard(), uncached(visit.node) as node:
+                h5o.copy(node, b".", parent, visit.name, lcpl=lcpl)
                 self._contents.addresses[visit.identity] = parent.links.get_info(visit.name).u
             self._run.done(planned.path)
         else:

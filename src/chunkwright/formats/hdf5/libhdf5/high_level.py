@@ -49,8 +49,9 @@ def give_chunk_cache(dataset: h5py.Dataset, file: h5f.FileID, nbytes: int) -> No
     dataset._has_chunk_cache = True
 
 
-def has_chunk_cache(node: object) -> bool:
-    return hasattr(node, "_has_chunk_cache")
+def has_chunk_cache(node: object, *, writing: bool) -> bool:
+    """In a file that is written, only those datasets have one that were given one."""
+    return hasattr(node, "_has_chunk_cache") if writing else isinstance(node, h5py.Dataset)
 
 
 def converts(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
