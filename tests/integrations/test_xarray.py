@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support.corpus import corpus_file, corpus_files
 from support.strategies import numbered
 
+import chunkwright as cw
 from chunkwright.engine.access import Access
 
 pytestmark = pytest.mark.filterwarnings(
@@ -164,6 +165,18 @@ def test_the_encoding_masks_and_blocks_are_the_zarr_engines(zarr_format, tmp_pat
     if zarr_format == 2:
         raw = xr.load_dataset(path, engine="chunkwright", use_zarr_fill_value_as_mask=False)
         assert raw.v[1] == 0
+
+
+def test_zarrs_chunks_and_gzip_last_through_to_netcdf_and_to_zarr(tmp_path):
+    with cw.open(tmp_path / "a.zarr", "w") as file:
+        file.create_array("v", np.arange(12.0), chunks=4, dims=["x"], compression="gzip:7")
+    dataset = xr.load_dataset(tmp_path / "a.zarr", engine="chunkwright")
+    dataset.to_netcdf(tmp_path / "a.nc")
+    dataset.to_zarr(tmp_path / "b.zarr", consolidated=False)
+    encoding = xr.load_dataset(tmp_path / "a.nc").v.encoding
+    assert (encoding["chunksizes"], encoding["zlib"], encoding["complevel"]) == ((4,), True, 7)
+    encoding = xr.load_dataset(tmp_path / "b.zarr", consolidated=False).v.encoding
+    assert (encoding["chunks"], encoding["compressors"][-1].level) == ((4,), 7)
 
 
 @pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC"])

@@ -92,11 +92,34 @@ def test_a_dataset_is_stored_as_xarray_stores_it(suffix, version, lazy):
     assert ours.packed.dtype == "i2"
 
 
-def test_hdf5_is_a_target_too():
+def test_a_target_named_h5_is_netcdf_as_xarrays_is():
     cw.rechunk(varied(), "a.h5", verify=True)
     varied().to_netcdf("theirs.nc")
-    ours = xr.load_dataset("a.h5", engine="chunkwright")
-    xr.testing.assert_equal(ours, xr.load_dataset("theirs.nc"))
+    xr.testing.assert_identical(xr.load_dataset("a.h5"), xr.load_dataset("theirs.nc"))
+
+
+@pytest.mark.filterwarnings("ignore:.*is copied once")
+@pytest.mark.parametrize("netcdf", [False, True])
+def test_an_update_stores_bytes_as_the_archive_does_whatever_its_name(netcdf):
+    dataset = xr.Dataset({"b": ("t", [b"ab", b"cd", b"ef"])}, {"t": [1, 2, 3]})
+    cw.rechunk(dataset.isel(t=[0, 1]), "a.h5" if netcdf else "a.zarr")
+    if not netcdf:
+        cw.rechunk("a.zarr", "a.h5")
+    cw.update("a.h5", dataset.isel(t=[2]), dim="t")
+    xr.testing.assert_equal(xr.load_dataset("a.h5", engine="chunkwright"), dataset)
+
+
+@pytest.mark.parametrize("engine", ["zarr", "chunkwright"])
+def test_the_targets_own_terms_win_in_an_encoding_that_has_both(engine):
+    field().to_dataset().to_zarr("a.zarr", encoding={"t": {"chunks": (2, 4, 5)}})
+    with xr.open_dataset("a.zarr", engine=engine) as dataset:
+        dataset.t.encoding |= {"chunksizes": (3, 2, 5), "zlib": True, "complevel": 7}
+        cw.rechunk(dataset, "a.nc")
+        cw.rechunk(dataset, "b.zarr")
+    with netCDF4.Dataset("a.nc") as file:
+        assert (file["t"].chunking(), file["t"].filters()["complevel"]) == ([3, 2, 5], 7)
+    new = zarr.open_array("b.zarr/t")
+    assert (new.chunks, new.compressors) == ((2, 4, 5), (zarr.codecs.ZstdCodec(level=3),))
 
 
 @pytest.mark.parametrize("name", ["t", None, "time"])

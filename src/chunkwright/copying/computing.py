@@ -35,7 +35,7 @@ def share_with_xarray(
 
         client = stack.enter_context(client_of(request.executor))
     for tree in trees:
-        tree.target_format = request.format
+        tree.target_format = tree.target_format or request.format
     lazy, folder = [tree for tree in trees if tree.dask_arrays], request.scratch_folder
     running_nbytes = waiting_nbytes = 0
     for tree in lazy:

@@ -18,7 +18,7 @@ from chunkwright.storage.keys import WORK
 from chunkwright.storage.locations import StoreObject, Url, child, is_remote
 from chunkwright.storage.scratch import check_place, local_folder
 from chunkwright.views.options import SourceOptions
-from chunkwright.views.sources import Source, locations_of
+from chunkwright.views.sources import Source, locations_of, xarray_trees
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +51,8 @@ class CopyRequest:
     def __post_init__(self) -> None:
         version = 3 if self.zarr_format is None else self.zarr_format
         found = format_for(self.target, zarr_format=version, offline=self.dry_run)
+        if found == "hdf5" and isinstance(self.sources, list) and xarray_trees(self.sources):
+            found = "netcdf4"  # As from `to_netcdf`. Plain HDF5 would lose the coordinates.
         object.__setattr__(self, "format", found)
         if isinstance(self.sources, Schema) and not self.dry_run:
             raise OptionError("a Schema has no values to copy. Pass dry_run=True to see its plan.")

@@ -88,8 +88,12 @@ def open_tree(
     zarr_format: int = 3,
     durable: bool = True,
     appending: bool = False,
+    netcdf: bool = False,
 ) -> Tree:
-    """Open or create a tree. `appending` is for logs, which others read while arrays grow."""
+    """Open or create a tree. `appending` is for logs, which others read while arrays grow.
+
+    With `netcdf`, a new file is netCDF-4 whatever its suffix.
+    """
     if mode == "a" and not is_remote(location):
         mode = "r+" if os.path.exists(location) else "x"
     if mode == "a" and names_remote_file(location) and not has_remote_output(location):
@@ -122,7 +126,7 @@ def open_tree(
             location, "r" if mode == "r" else "r+", durable=durable, appending=appending
         )
     try:
-        return _hdf5_tree(file, netcdf=(found == "netcdf4") if new else None)
+        return _hdf5_tree(file, netcdf=(netcdf or found == "netcdf4") if new else None)
     except BaseException:
         file.close()
         raise

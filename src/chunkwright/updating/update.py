@@ -32,7 +32,7 @@ from chunkwright.updating.planner import Planner, UpdatePlan
 from chunkwright.updating.report import UpdateReport
 from chunkwright.views.concat.steps import is_index
 from chunkwright.views.options import SourceOptions
-from chunkwright.views.sources import open_source
+from chunkwright.views.sources import open_source, xarray_trees
 
 if TYPE_CHECKING:
     from chunkwright.copying.cluster import Cluster
@@ -113,6 +113,12 @@ def run(request: CopyRequest, dim: str | int) -> UpdateReport:
     began, overhead = time.perf_counter(), Overhead(request)
     with ExitStack() as stack:
         stack.enter_context(warning_once())
+        assert isinstance(request.sources, list)
+        if (objects := xarray_trees(request.sources)) and not request.format.startswith("zarr"):
+            # A file's name does not tell netCDF from plain HDF5, which store bytes differently.
+            with closing(open_for_update(request.target, dry_run=True)) as archive:
+                for each in objects:
+                    each.target_format = archive.format
         request, overhead = share_with_xarray(request, overhead, stack)
         cluster = None
         if request.executor is not None:

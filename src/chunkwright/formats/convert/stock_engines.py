@@ -59,11 +59,22 @@ def stock_encoding(view: Tree, path: str, dims: Sequence[str], *, by_shard: bool
         blocks = (by_shard and spec.shards) or spec.chunks
         encoding["preferred_chunks"] = dict(zip(dims, blocks, strict=True))
     if is_zarr_format(view.format):
-        return encoding | {"chunks": spec.chunks, "shards": spec.shards} | _zarr_codecs(spec)
+        encoding |= {"chunks": spec.chunks, "shards": spec.shards}
+        return encoding | _zarr_codecs(spec) | _for_to_netcdf(spec)
     if view.format == "netcdf3":
         return {}
     encoding |= {"contiguous": spec.chunks is None, "chunksizes": spec.chunks}
     return encoding | _netcdf4_filters(view, path, spec.compression or Compression("none"))
+
+
+def _for_to_netcdf(spec: ArraySpec) -> dict[str, Any]:
+    """What lets `to_netcdf` keep a Zarr array's chunks and its gzip. `to_zarr` passes it over."""
+    if not spec.shape:
+        return {}
+    encoding = {"contiguous": False, "chunksizes": spec.chunks, "original_shape": spec.shape}
+    if (codec := spec.compression) is None or codec.name != "gzip":
+        return encoding
+    return encoding | {"zlib": True, "complevel": codec.level, "shuffle": codec.shuffle != "none"}
 
 
 def _zarr_codecs(spec: ArraySpec) -> dict[str, Any]:

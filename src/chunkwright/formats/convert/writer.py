@@ -156,7 +156,8 @@ class Conversion(CopyWriter):
             return open_zarr(
                 self._location, mode, zarr_format=version, resumable=resumable, source=source
             )
-        limit_metadata_cache(target := open_tree(self._location, mode))
+        target = open_tree(self._location, mode, netcdf=self.format == "netcdf4")
+        limit_metadata_cache(target)
         return target
 
     def _build(self, target: Tree) -> None:

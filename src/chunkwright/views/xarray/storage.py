@@ -12,11 +12,27 @@ from chunkwright.model.units import MiB
 _LARGEST_CHUNK_NBYTES = 128 * MiB
 _BLOSC_SHUFFLES: tuple[ShuffleKind | None, ...] = ("none", None, "bit")
 _NAMES = {"zlib": "gzip", "blosc_lz": "blosc_blosclz"}
+_FLAGS = ("zlib", "zstd", "blosc", "szip", "bzip2")
+ZARR_CODECS = {"compressors", "compressor"}
 
 
-def chunks_and_shards(variable: Any) -> tuple[Shape | None, Shape | None]:
+def terms_for(encoding: Mapping[str, Any], *, zarr: bool) -> dict[str, Any]:
+    """Where an encoding speaks both netCDF's terms and Zarr's, keep those of the target."""
+    dropped: set[str] = set()
+    if zarr and encoding.keys() & ZARR_CODECS:
+        dropped.add("chunksizes")
+    if not zarr and encoding.get("chunksizes") is not None:
+        dropped |= {"chunks", "shards"}
+    if not zarr and encoding.keys() & {"compression", *_FLAGS}:
+        dropped |= ZARR_CODECS
+    return {key: value for key, value in encoding.items() if key not in dropped}
+
+
+def chunks_and_shards(
+    variable: Any, encoding: Mapping[str, Any]
+) -> tuple[Shape | None, Shape | None]:
     """Those of the encoding, unless they no longer suit the variable. Then Dask's, if any."""
-    encoding, blocks = variable.encoding, variable.chunks
+    blocks = variable.chunks
     named = encoding.get("chunks"), encoding.get("chunksizes")
     chunks = _lengths(variable, named[1] if named[0] is None else named[0])
     if chunks and _tiles(chunks, blocks):
@@ -57,9 +73,9 @@ def _tiles(chunks: Shape, blocks: Any) -> bool:
 
 def compression_of(encoding: Mapping[str, Any]) -> Compression | None:
     """Read the terms of the netcdf4, h5netcdf and zarr engines."""
-    if "compressors" in encoding or "compressor" in encoding:
+    if encoding.keys() & ZARR_CODECS:
         return _of_zarr(encoding.get("compressors", encoding.get("compressor")))
-    flagged = (name for name in ("zlib", "zstd", "blosc", "szip", "bzip2") if encoding.get(name))
+    flagged = (name for name in _FLAGS if encoding.get(name))
     name = encoding.get("compression") or next(flagged, "none")
     blosc = encoding["blosc"] if name == "blosc" and isinstance(encoding.get(name), dict) else {}
     name = blosc.get("compressor", name)

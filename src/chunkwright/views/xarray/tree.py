@@ -23,7 +23,12 @@ from chunkwright.model.units import KiB
 from chunkwright.system.resources import default_budget
 from chunkwright.views.dask.allowance import Allowance, allow, is_dask_array
 from chunkwright.views.xarray.encoding import EncodedVariable, encode_dataset
-from chunkwright.views.xarray.storage import chunks_and_shards, compression_of
+from chunkwright.views.xarray.storage import (
+    ZARR_CODECS,
+    chunks_and_shards,
+    compression_of,
+    terms_for,
+)
 
 if TYPE_CHECKING:
     from chunkwright.views.dask.computation import Computation
@@ -52,7 +57,7 @@ class XarrayTree(CfTree):
         self._given, self._datasets = given, _datasets_of(given)
         self.location = f"<xarray.{type(given).__name__}>"
         variables = (each for group in self._datasets.values() for each in group.variables.values())
-        from_zarr = any(each.encoding.keys() & {"compressors", "compressor"} for each in variables)
+        from_zarr = any(each.encoding.keys() & ZARR_CODECS for each in variables)
         self.format = "zarr3" if from_zarr else "netcdf4"
         self._computation: Computation | None = None
         self._starting = threading.Lock()
@@ -89,16 +94,18 @@ class XarrayTree(CfTree):
 
     def spec(self, path: str) -> ArraySpec:
         variable = self._variable(path)
-        shape, dtype, encoding = variable.shape, variable.dtype, variable.original.encoding
+        shape, dtype, original = variable.shape, variable.dtype, variable.original
+        to_zarr = (self.target_format or self.format).startswith("zarr")
+        encoding = terms_for(original.encoding, zarr=to_zarr)
         # The axis of chars that bytes may have gained stays whole.
-        added = tuple(max(length, 1) for length in shape[variable.original.ndim :])
-        chunks, shards = (each and each + added for each in chunks_and_shards(variable.original))
+        added = tuple(max(length, 1) for length in shape[original.ndim :])
+        chunks, shards = (each and each + added for each in chunks_and_shards(original, encoding))
         fill = declared_mask(self.attrs(path), dtype)
         if fill is None:
             netcdf = self.target_format in (None, "netcdf4")
             fill = (default_fill(dtype) if netcdf or dtype.hasobject else np.zeros((), dtype))[()]
         compression = compression_of(encoding)
-        if self.format == "zarr3" and not encoding.keys() & {"compressors", "compressor"}:
+        if self.format == "zarr3" and to_zarr and not encoding.keys() & ZARR_CODECS:
             compression = Compression("zstd")
         axes = zip(variable.dims, shape, strict=True)
         maxshape = tuple(None if self._declared(path, dim).unlimited else n for dim, n in axes)
