@@ -106,6 +106,14 @@ def test_many_parts_keep_few_files_open_under_threads(tmp_path):
     assert len(os.listdir("/dev/fd")) <= before
 
 
+def test_forked_workers_go_through_more_parts_than_stay_open(tmp_path):
+    items = samples(12)
+    ds = cw.Dataset(packs(tmp_path, items[:4], items[4:8], items[8:]), max_open=2)
+    assert plain(list(cw.pack(ds, tmp_path / "all.h5", num_workers=2))) == plain(list(ds))
+    with cw.open(tmp_path / "all.h5") as file, pytest.raises(cw.Error, match="Give the path"):
+        cw.Dataset(file)
+
+
 def test_a_part_may_grow_but_not_change(tmp_path):
     paths = packs(tmp_path, {"v": [1, 2]}, {"v": [3]})
     ds = cw.Dataset(paths, max_open=1)

@@ -1,5 +1,6 @@
 """Packing from columns and DataFrames, and through workers."""
 
+import datetime
 import os
 
 import numpy as np
@@ -52,6 +53,18 @@ def test_a_data_frame_keeps_its_types(tmp_path):
     assert [ds[name].dtype for name in ("x", "small", "when")] == ["f4", "u1", "M8[s]"]
     with pytest.raises(cw.Error, match="two columns 'x'"):
         cw.pack(frame[["x", "x"]], tmp_path / "b.h5")
+
+
+def test_pythons_times_become_numpys(tmp_path):
+    noon = datetime.datetime.fromisoformat("2020-01-02T12:00+02:00")
+    item = (noon.date(), noon, [noon - noon], pd.Timestamp(noon).as_unit("ns"))
+    found = cw.pack([item], tmp_path / "a.h5")[0]
+    assert found[2] == [np.timedelta64(0, "us")]
+    assert [str(found[place]) for place in (0, 1, 3)] == [
+        "2020-01-02",
+        "2020-01-02T10:00:00.000000",
+        "2020-01-02T10:00:00.000000000",
+    ]
 
 
 def test_times_keep_their_unit_and_never_mix(tmp_path):

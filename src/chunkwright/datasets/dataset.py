@@ -17,7 +17,7 @@ from chunkwright.datasets.indexing import row_numbers, select_rows, split_key
 from chunkwright.datasets.nesting import label_names, nested_columns, nested_rows, with_members
 from chunkwright.datasets.parts import Limits, Part, Parts, Table
 from chunkwright.datasets.table import Choice, DatasetTable, Schema, Shaping
-from chunkwright.errors import ClosedError, OptionError
+from chunkwright.errors import ClosedError, OptionError, WrongTypeError
 from chunkwright.formats.log_layout import group_path
 from chunkwright.formats.pack_layout import FEATURES_ATTR
 from chunkwright.model.messages import file_errors
@@ -103,6 +103,11 @@ class Dataset:
             raise OptionError("give the dataset's files once: as `path`, or as hdf_fpath=")
         choice = Choice("/" if group is None else group_path(group), _column_names(columns))
         given = hdf_fpath if path is None else path
+        if isinstance(given, Mapping) or hasattr(given, "chunks"):
+            raise WrongTypeError(
+                f"a dataset opens its files itself, so it cannot take a {type(given).__name__}. "
+                "Give the path, with group= and columns=, or write one with chunkwright.pack."
+            )
         self._parts = tuple(
             Part(location if is_remote(location) else os.path.realpath(location), choice)
             for location in source_locations(given, SourceOptions(storage_options=storage_options))
@@ -415,11 +420,6 @@ def part_blocks(dataset: Dataset) -> list[tuple[int, int, int | None]]:
         return length, block_rows, min(held, parts.max_open)
 
     return parts.each(blocks)
-
-
-def row_blocks(dataset: Dataset) -> tuple[int, int | None]:
-    """How many rows of the first part share their chunks, and how many such blocks stay decoded."""
-    return part_blocks(dataset)[0][1:]
 
 
 def field_lengths(dataset: Dataset, column: str) -> Values:

@@ -5,6 +5,7 @@ its own index. Its outline tells which of them count, depth first: `NONE`; or `A
 shape; or the length of a list and then the outline of each member.
 """
 
+import datetime
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from chunkwright.model.types import Shape, Values
 
 NONE = -1
 ARRAY = -2
+
+_TIMES = (np.datetime64, np.timedelta64, datetime.date, datetime.timedelta)
 
 EXACT_INTEGERS = 2**53
 """float64 holds every whole number up to this."""
@@ -88,6 +91,8 @@ def read_field(value: Any) -> FieldValue:
         return ABSENT
     if is_tensor(value):
         return _from_tensor(value)
+    if isinstance(value, datetime.date | datetime.timedelta):
+        return _from_array(np.asarray(_numpy_time(value)))
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise DataError("it has masked values. Fill them, and keep the mask as a column.")
     return _from_array(np.asarray(value))
@@ -111,13 +116,24 @@ def _from_array(array: Values) -> FieldValue:
         return FieldValue("text", array.shape, leaves)
     if all(isinstance(leaf, bytes | bytearray) for leaf in leaves):
         return FieldValue("bytes", array.shape, list(map(bytes, leaves)))
-    if any(isinstance(leaf, np.datetime64 | np.timedelta64) for leaf in leaves) and array.ndim:
+    if any(isinstance(leaf, _TIMES) for leaf in leaves) and array.ndim:
         return _from_uneven(array.tolist())
     if all(isinstance(leaf, int | float | complex | np.number | np.bool_) for leaf in leaves):
         return FieldValue("number", array.shape, _exact_numbers(leaves).reshape(array.shape))
     if any(_is_nested(leaf) or leaf is None for leaf in leaves):
         return _from_uneven(array.tolist()) if array.ndim else read_field(leaves[0])
     raise _refusal(leaves)
+
+
+def _numpy_time(value: Any) -> Any:
+    """A time of Python or pandas as NumPy's, in UTC if it has a zone."""
+    if hasattr(value, "to_numpy"):
+        return value.to_numpy()
+    if isinstance(value, datetime.timedelta):
+        return np.timedelta64(value)
+    if isinstance(value, datetime.datetime) and value.utcoffset() is not None:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.datetime64(value)
 
 
 def _is_nested(value: Any) -> bool:
@@ -168,7 +184,7 @@ def _refusal(leaves: list[Any]) -> Exception:
     for leaf in leaves:
         if not isinstance(leaf, str | bytes | int | float | complex | np.generic):
             return WrongTypeError(
-                f"it holds {leaf!r:.40}, and a pack takes only numbers, NumPy's times, text, "
+                f"it holds {leaf!r:.40}, and a pack takes only numbers, times, text, "
                 "bytes, and arrays or dicts of those. Convert it with pre_transform=."
             )
     return DataError("it mixes text, bytes or numbers. Give each kind a column of its own.")
