@@ -247,6 +247,7 @@ def test_an_epoch_decodes_each_chunk_about_once(
 def test_memory_is_bounded(tmp_path, chunks):
     path = write(tmp_path / "a.nc", cube(500, 128, 128), chunks)
     windows = cw.Windows(path, {"time": 1}, memory="4MB")
+    windows[-2:]  # The first read imports modules.
     tracemalloc.start()
     try:
         for first in range(0, 500, 50 if chunks[0] == 1 else 250):
