@@ -19,7 +19,7 @@ def write(path, numbers, **options):
     return plain(map(uneven, numbers))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_any_history_gives_the_frames_that_a_list_would(path, seed):
     chance, kept = random.Random(seed), []
     for run in range(3):
@@ -48,7 +48,7 @@ def test_any_history_gives_the_frames_that_a_list_would(path, seed):
 def test_reading_gives_values_and_their_frames(path):
     write(path, range(10))
     log = cw.read_log(path)
-    assert list(log) == ["step", "atoms", "rare", "both", "late"] or path.is_dir()
+    assert sorted(log) == ["atoms", "both", "late", "rare", "step"]
     rare, atoms, both = log["rare"], log["atoms"], log["both"]
     assert (rare.frames.tolist(), rare[:, 0].tolist()) == ([0, 3, 6, 9], [0, 3, 6, 9])
     assert [each.tolist() for each in rare.between(1, 7)] == [[3, 6], [[3, 3], [6, 6]]]
@@ -91,6 +91,7 @@ def test_a_frame_that_breaks_a_declaration_is_refused_whole(path, change, name):
         with pytest.raises(errors.DataError, match=f"'{name}'"):
             log.append(uneven(3) | change)
         log.append(uneven(3))
+    assert "late" not in cw.read_log(path)
     assert stock_frames(path) == plain(map(uneven, range(4)))
 
 
@@ -176,6 +177,11 @@ def test_times_come_back_exactly(path):
     assert found["took"][0] == np.timedelta64(1500, "ms")
     assert stock(path)[1]["at"].tolist() == expected.astype("i8").tolist()
     assert found["took"].attrs["units"] == "milliseconds"
+    cw.rechunk(path, twin := path.with_stem("twin"))
+    cw.rechunk([path, twin], whole := path.with_name("whole.h5"), concat=0)
+    with cw.Log(whole) as log:
+        log.append({"at": expected[1], "took": None})
+    np.testing.assert_array_equal(cw.read_log(whole)["at"][:], [*expected, *expected, expected[1]])
 
 
 def test_chunks_are_as_chosen_and_outlast_widening(tmp_path):

@@ -63,6 +63,22 @@ def test_the_file_cannot_harm_the_log(path):
     assert followed(path) == [{"a/x": 1}] * 9
 
 
+def test_a_half_made_change_costs_no_frame(path, monkeypatch):
+    with cw.Log(path, durable=False, commit_seconds=None) as log:
+        log.append({"n": 0})
+        array = log.file.create_array("x", [1, 2])
+        log.commit()
+        log.append({"n": 1})
+        log.file.attrs["undone"] = 1
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("chunkwright.arrays.open_arrays.OpenArrays.resize", lambda *_: 1 / 0)
+            array.resize(3)
+        with pytest.warns(errors.ChunkwrightWarning, match="No frame is lost"):
+            log.commit()
+        log.append({"n": 2})
+    assert (stock(path)[1]["n"].tolist(), dict(cw.open(path).attrs)) == ([0, 1, 2], {})
+
+
 def test_widening_keeps_links_and_scales(tmp_path):
     with cw.Log(path := tmp_path / "a.h5") as log:
         file = log.file
@@ -72,7 +88,10 @@ def test_widening_keeps_links_and_scales(tmp_path):
         log.append({"theta": 0, "counts": 0})
         for name in ("early/theta", "log/a/theta"):
             file.link(name, "log/theta")
-        file.link("soft", "/log/theta", soft=True)
+        file.link("misplaced", "/log/theta", soft=True)
+        file.move("misplaced", "soft")
+        with pytest.raises(errors.UnsupportedError):
+            del file["early/log/theta"]
         file["log/counts"].attach_scale(0, "/log/theta")
         log.append({"theta": 0.5, "counts": 1.5})
     with cw.Log(path) as log:

@@ -258,7 +258,7 @@ class StoredColumn:
                 self._mask = None
                 self._tree.delete(self._mask_path)
             # Chunks may have been chosen, and other programs may have been told of them.
-            same = not self.type.unseen and not self._settings.hoomd
+            same = old.maxshape[0] is None and not (self.type.unseen or self._settings.hoomd)
             self._create_values(column, compression, old.chunks if same else None)
             for key, value in attrs.items():
                 self._tree.set_attr(self.path, key, value)

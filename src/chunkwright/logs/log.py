@@ -279,17 +279,18 @@ class Recorder:
             if not count:
                 return
             if (new := self.table.newcomers(batch)) or not self.table.columns:
+                if self.table.columns:  # A frame that is refused must not start a column.
+                    self.table.fit(batch, count)
                 with self.session.alone():
                     self.table.create(new, batch)
-                self._new_buffer()
+                    self._new_buffer()
             blocks, changes = self.table.fit(batch, count)
             if changes:
                 self.session.commit()
-            with self.session.logging():
-                if changes:
+                with self.session.logging():
                     self.table.change(changes)
                     self._new_buffer()
-                self._put(blocks, count)
+            self._put(blocks, count)
             self._flush_if_due()
 
     def truncate(self, frames: int) -> None:
@@ -307,7 +308,7 @@ class Recorder:
                     self._truncated = True
                     self.table.truncate(frames)
                     self._new_buffer()
-                    self.session.commit()
+                self.session.commit()
 
     def commit(self, *, last: bool = False) -> None:
         with self.lock:
@@ -325,6 +326,9 @@ class Recorder:
 
     def check_unclaimed(self, path: str, attribute: str | None) -> None:
         self.table.check_unclaimed(path, attribute)
+
+    def check_movable(self, path: str) -> None:
+        self.table.check_movable(path)
 
     def stop(self, cause: str) -> str:
         lost = f"Frames after the first {self.committed:,} of {self.frames:,} may be lost"
@@ -389,13 +393,15 @@ class Recorder:
         buffer = self._buffer
         takes = buffer.takes(blocks, count)
         if not takes or count > buffer.limit - buffer.count:
-            self._write_buffer()
+            with self.session.logging():
+                self._write_buffer()
         if takes:
             buffer.put(blocks, count)
             return
-        for span in even_slices(count, max(buffer.capacity, 1)):
-            parts = {name: block.part(span) for name, block in blocks.items()}
-            self.table.append(parts, span.stop - span.start)
+        with self.session.logging():
+            for span in even_slices(count, max(buffer.capacity, 1)):
+                parts = {name: block.part(span) for name, block in blocks.items()}
+                self.table.append(parts, span.stop - span.start)
         self._measure_room()
 
     def _flush_if_due(self) -> None:

@@ -22,6 +22,7 @@ from chunkwright.errors import (
 from chunkwright.formats.opening import append_operations, open_tree
 from chunkwright.logs.opening import file_mode
 from chunkwright.logs.settings import LogSettings
+from chunkwright.model.messages import warn
 from chunkwright.model.tree import Tree
 from chunkwright.system import process, signals
 
@@ -45,6 +46,8 @@ class Member(Protocol):
     def check_unclaimed(self, path: str, attribute: str | None) -> None:
         """Refuse a change to what only the log may change."""
 
+    def check_movable(self, path: str) -> None: ...
+
     def stop(self, cause: str) -> str:
         """Close without a commit, and give the message that later calls will raise."""
 
@@ -61,6 +64,8 @@ class LogSession(Session):
     def __init__(self, settings: LogSettings) -> None:
         self.logs: dict[str, Member] = {}
         self._key, self._editor = os.path.realpath(settings.location), 0
+        self._logged = False
+        """Whether the transaction holds writes of a log, which a rollback would lose."""
         location, mode = settings.location, file_mode(settings)
         options = (settings.threads, None, settings.zarr_format, settings.durable)
         super().__init__(OpenOptions(location, mode, *options))
@@ -84,7 +89,7 @@ class LogSession(Session):
             if self.closed or not (self.pending.anything or self._waiting()):
                 return
             with self.logging():
-                self.pending.check_whole("The file holds its last commit.")
+                spoilt = self._drop_spoilt_changes()
                 logs = self._waiting()
                 for log in logs:
                     log.stage(last=log is closing)
@@ -92,6 +97,12 @@ class LogSession(Session):
                 self.appends.note_commit()
                 for log in logs:
                     log.note_commit()
+            self._logged = False
+            if spoilt:
+                warn(
+                    f"a change to {self.options.location!r} was left half made, so all changes "
+                    "since the last commit were undone. Make them again. No frame is lost."
+                )
 
     def rollback(self) -> None:
         if self.tree.writable:
@@ -123,6 +134,7 @@ class LogSession(Session):
             try:
                 self.forget()
                 yield
+                self._logged = True
                 self.forget()
             except BaseException as error:
                 cause = str(error).rstrip(".")
@@ -146,9 +158,7 @@ class LogSession(Session):
             except _REFUSALS as error:
                 refusal = error
                 if self.logs:
-                    self.appends.mark_non_append()
-                    super().rollback()
-                    self.appends.note_commit()
+                    self._roll_back()
         raise refusal
 
     @contextmanager
@@ -172,6 +182,26 @@ class LogSession(Session):
     def check_unclaimed(self, path: str, attribute: str | None = None) -> None:
         for log in self.logs.values():
             log.check_unclaimed(path, attribute)
+
+    def check_movable(self, path: str) -> None:
+        for log in self.logs.values():
+            log.check_movable(path)
+
+    def _drop_spoilt_changes(self) -> bool:
+        """Undo a half-made change to the file, if no log has written since the last commit."""
+        try:
+            self.pending.check_whole("The file holds its last commit.")
+        except FileError:
+            if self._logged:
+                raise
+            self._roll_back()
+            return True
+        return False
+
+    def _roll_back(self) -> None:
+        self.appends.mark_non_append()
+        super().rollback()
+        self.appends.note_commit()
 
     @contextmanager
     def _editing(self, thread: int) -> Iterator[None]:

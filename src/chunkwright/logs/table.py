@@ -138,18 +138,33 @@ class LogTable:
 
     def check_unclaimed(self, path: str, attribute: str | None) -> None:
         """Refuse a change through `log.file` to a column, or to what describes one."""
-        tree, group = self.tree, self.settings.group
         if attribute is not None and attribute not in _OWN_KEYS:
             return
-        arrays = [each for column in self.columns.values() for each in column.paths]
-        own = [group] if attribute in log_layout.GROUP_KEYS else arrays
-        claimed = attribute is None and any(covers(path, each) for each in (group, *arrays))
-        if claimed or (tree.kind(path) and tree.identity(path) in map(tree.identity, own)):
-            what = repr(path) if attribute is None else f"the attribute {attribute!r} of {path!r}"
-            raise UnsupportedError(
-                f"cannot change {what} while {self.settings.label} is open, which needs it as it "
-                "is. Use append or truncate, or close the log first."
+        tree = self.tree
+        own = [self.settings.group] if attribute in log_layout.GROUP_KEYS else self._arrays()
+        if tree.kind(path) and tree.identity(path) in map(tree.identity, own):
+            raise self._claimed(
+                f"the attribute {attribute!r} of {path!r}" if attribute else repr(path)
             )
+
+    def check_movable(self, path: str) -> None:
+        """Refuse to take away a name by which the log finds its arrays. Links to them may go."""
+        parent, name = split(path)
+        place = self.tree.identity(parent), name
+        for own in (self.settings.group, *self._arrays()):
+            while own != "/":
+                own, last = split(own)
+                if last == name and (self.tree.identity(own), last) == place:
+                    raise self._claimed(repr(path))
+
+    def _arrays(self) -> list[str]:
+        return [path for column in self.columns.values() for path in column.paths]
+
+    def _claimed(self, what: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"cannot change {what} while {self.settings.label} is open, which needs it as it is. "
+            "Use append or truncate, or close the log first."
+        )
 
     def announce(self, names: Collection[str] | None) -> dict[str, StoredColumn]:
         """Describe some columns, or all, to other programs. Their types then no longer widen."""

@@ -2,21 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
-from h5py import h5a, h5ds, h5o, h5t
+from h5py import h5a, h5ds, h5o, h5s, h5t
 
 from chunkwright.formats.hdf5.editing import Hdf5Editor
 from chunkwright.formats.hdf5.file.writing import WritingFile
 from chunkwright.formats.hdf5.libhdf5.failures import translated
-from chunkwright.formats.hdf5.libhdf5.hyperslabs import write_box
 from chunkwright.formats.hdf5.libhdf5.shrinking import attachments
 from chunkwright.formats.hdf5.tree import Hdf5Tree
 from chunkwright.model.appending import AppendOperations
-from chunkwright.model.grid import Box
 from chunkwright.model.tree import Tree, split
 from chunkwright.model.types import Shape, Values
+
+_memory_space = lru_cache(maxsize=32)(h5s.create_simple)
+"""The columns of a commit mostly share their shape."""
 
 
 class Hdf5AppendOperations(AppendOperations):
@@ -40,8 +42,11 @@ class Hdf5AppendOperations(AppendOperations):
             dataset, memory_type = self._array(path)
             dataset.set_extent((start + shape[0], *shape[1:]))
             if values.size:
-                box = Box.at((start,) + (0,) * (len(shape) - 1), shape)
-                write_box(dataset, memory_type, box, box, values)
+                stored = dataset.get_space()
+                stored.select_hyperslab((start,) + (0,) * (len(shape) - 1), shape)
+                dataset.write(
+                    _memory_space(shape), stored, np.ascontiguousarray(values), memory_type
+                )
 
     def resize(self, path: str, shape: Shape) -> None:
         with self._file.guard(), translated("resize", self._tree.label(path)):
