@@ -1,6 +1,7 @@
 """Optional and ragged columns, and times."""
 
 import datetime
+import json
 import random
 
 import h5py
@@ -141,6 +142,18 @@ def test_segments_join_and_take_appends(path, target):
     assert followed(whole) == stock_frames(whole) == frames
     frames += write(whole, range(20, 25))
     assert stock_frames(whole) == frames
+
+
+def test_a_zarr_segment_without_names_for_its_axes_joins_later_ones(tmp_path):
+    parts = [tmp_path / name for name in ("early.zarr", "late.zarr")]
+    for number, part in enumerate(parts):
+        with cw.Log(part, durable=False) as log:
+            log.append({"n": [number, 7]})
+    document = json.loads((metadata := parts[0] / "log/n/zarr.json").read_text())
+    del document["dimension_names"]
+    metadata.write_text(json.dumps(document))
+    cw.rechunk(parts, tmp_path / "whole.zarr", concat=0)
+    assert stock_frames(tmp_path / "whole.zarr") == [{"n": [0, 7]}, {"n": [1, 7]}]
 
 
 def test_what_would_misplace_values_is_refused(path):

@@ -9,7 +9,10 @@ from support.logs import stock
 import chunkwright as cw
 
 
-@pytest.mark.parametrize("chunks", [None, 1, 2, (1, 200, 300)])
+@pytest.mark.parametrize(
+    "chunks",
+    [1, *(pytest.param(each, marks=pytest.mark.slow) for each in (None, 2, (1, 200, 300)))],
+)
 def test_overlapping_stores_what_one_thread_does(path, chunks):
     random = np.random.default_rng(0)
     images = random.integers(0, 8, (7, 520, 1030), "u2")

@@ -71,7 +71,8 @@ def test_frames_that_a_stream_announced_stay(tmp_path):
         log.truncate(3)
 
 
-def test_a_crash_at_any_step_leaves_one_whole_commit(path, tmp_path_factory):
+@pytest.mark.parametrize("tried", [6, pytest.param(80, marks=pytest.mark.slow)])
+def test_a_crash_at_any_step_leaves_one_whole_commit(path, tmp_path_factory, tried):
     """An append, a column that comes late, a truncation, and other frames in the same place."""
     first = plain(map(uneven, range(8)))
     states = [first[:6], first[:7], first, first[:2], [*first[:2], *plain([uneven(2, 1)])]]
@@ -84,7 +85,7 @@ def test_a_crash_at_any_step_leaves_one_whole_commit(path, tmp_path_factory):
         disk.mark(4)
     chance, wreck = random.Random(0), tmp_path_factory.mktemp("wreck")
     assert len(disk.moments) > 40
-    for moment in chance.sample(disk.moments, 40):
+    for moment in chance.sample(disk.moments, min(tried, len(disk.moments))):
         for crash in (moment.after_kill, lambda f, m=moment: m.after_power_cut(f, chance)):
             state = moment.note or 0
             with Disk():

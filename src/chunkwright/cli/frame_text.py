@@ -12,7 +12,7 @@ import numpy as np
 
 from chunkwright.advice.tables import dtype_text, shape_text
 from chunkwright.cli.output import encodable, tell
-from chunkwright.logs.reading import Between, Column, RaggedColumn
+from chunkwright.logs.lazy_columns import Between, Column, RaggedColumn
 from chunkwright.model.messages import printable
 from chunkwright.model.types import Values
 

@@ -122,9 +122,13 @@ def truncations(tree: Tree, group: str) -> list[tuple[int, int]]:
     return list(zip(numbers[::2], numbers[1::2], strict=False))
 
 
+def last_truncation(tree: Tree, group: str) -> int:
+    """Its serial number, or 0."""
+    return max((serial for serial, _ in truncations(tree, group)), default=0)
+
+
 def record_truncation(tree: Tree, group: str, frames: int) -> None:
-    before = truncations(tree, group)
-    serial = before[-1][0] + 1 if before else 1
+    before, serial = truncations(tree, group), last_truncation(tree, group) + 1
     kept = [*(each for each in before if each[1] < frames), (serial, frames)]
     if len(kept) > _MOST_TRUNCATIONS:  # A reader that is so far behind goes back further.
         kept[:2] = [(kept[1][0], kept[0][1])]

@@ -35,6 +35,10 @@ class _Slot:
         self.name, self.column = name, column
         self.values = np.empty((capacity, *column.shape), column.dtype)
         self.missing = np.zeros(capacity, bool)
+        self.cells: Any = self.values
+        """The quickest way to set one of the `values`."""
+        if column.dtype in (np.float64, np.int64) and not column.shape:
+            self.cells = self.values.data
         self.scalars: tuple[type, ...] = ()
         """The types that NumPy either stores exactly or refuses."""
         self.bounds: dict[type, tuple[float, float]] = {}
@@ -56,7 +60,7 @@ def _bounds(column: ColumnType) -> dict[type, tuple[float, float]]:
 
 
 _Nesting: TypeAlias = dict[str, tuple[tuple[type, ...], Any, "_Slot | _Nesting"]]
-"""Nested as the frames are: for each key, its slot's `scalars`, its `values` and the slot."""
+"""Nested as the frames are: for each key, its slot's `scalars`, its `cells` and the slot."""
 
 
 class FrameBuffer:
@@ -88,7 +92,7 @@ class FrameBuffer:
         row, generation = self.count, self._generation
         try:
             taken = self._nesting is not None and self._copy(frame, self._nesting, row)
-        except (Error, LookupError, TypeError, AttributeError, OverflowError):
+        except (Error, LookupError, TypeError, AttributeError, OverflowError, ValueError):
             return False
         # A signal handler may have used the log meanwhile.
         if not taken or self.count != row or self._generation != generation:
@@ -176,7 +180,7 @@ class FrameBuffer:
             if isinstance(value, Mapping):
                 nesting[key] = (), None, self._nesting_of(value, f"{prefix}{key}/")
             elif slot := self._slots.get(prefix + key):  # An optional one may be yet to come.
-                nesting[key] = slot.scalars, slot.values if slot.scalars else None, slot
+                nesting[key] = slot.scalars, slot.cells if slot.scalars else None, slot
         return nesting
 
 

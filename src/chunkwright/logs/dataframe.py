@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from chunkwright.formats.log_layout import FRAME_DIM
-from chunkwright.logs.reading import Column
+from chunkwright.logs.lazy_columns import Column
 
 
 def dataframe(columns: Mapping[str, Column], frames: int) -> Any:

@@ -1,6 +1,6 @@
 """A log's columns as lazy xarray variables, in which None is missing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,32 +11,42 @@ from xarray.core import indexing
 from chunkwright.arrays.file import File
 from chunkwright.formats import log_layout
 from chunkwright.logs.frames import TIMES
-from chunkwright.logs.reading import Column, LogReader, LogState, RaggedColumn
+from chunkwright.logs.lazy_columns import Column, LogState, RaggedColumn, columns_of
 from chunkwright.model.tree import join, split
 
 _TIME_ATTRS = ("units", "calendar", "dtype")
 
 
-def dataset(log: LogReader, state: LogState, names: Iterable[str]) -> xr.Dataset:
+def dataset(
+    log: Mapping[str, Column], state: LogState, names: Iterable[str], attrs: Mapping[str, Any]
+) -> xr.Dataset:
     manager = DummyFileManager(File(state.session, "/"))
-    return xr.Dataset(_variables(log, state, manager, names), attrs=dict(log.attrs))
+    return xr.Dataset(_variables(log, state, manager, names), attrs=dict(attrs))
 
 
 def variables_in(manager: FileManager[File], file: File, group: str) -> dict[str, xr.Variable]:
     """The variables for the columns that lie right in `group`, if that is in a log."""
-    session, top = file._session, group
-    while not session.reading(lambda: log_layout.is_log(session.tree, top)):  # noqa: B023
-        if top == "/":
-            return {}
-        top = split(top)[0]
-    log = LogReader(state := LogState(session, top))
-    names = [name for name in log if split(join(top, name))[0] == group]
+    session = file._session
+
+    def find() -> tuple[LogState, dict[str, Column]] | None:
+        tree, top = session.tree, group
+        while not log_layout.is_log(tree, top):
+            if top == "/":
+                return None
+            top = split(top)[0]
+        counts = log_layout.frame_count(tree, top), log_layout.last_truncation(tree, top)
+        return (state := LogState(session, top, *counts)), columns_of(state)
+
+    if (found := session.reading(find)) is None:
+        return {}
+    state, log = found
+    names = [name for name in log if split(join(state.group, name))[0] == group]
     made = _variables(log, state, manager, names)
     return {split(name)[1]: variable for name, variable in made.items()}
 
 
 def _variables(
-    log: LogReader, state: LogState, manager: FileManager[File], names: Iterable[str]
+    log: Mapping[str, Column], state: LogState, manager: FileManager[File], names: Iterable[str]
 ) -> dict[str, xr.Variable]:
     """An optional column comes with its frame numbers, and a ragged one with CF's counts."""
 
@@ -56,9 +66,11 @@ def _variables(
             rows, made[free(log_layout.dim_name(name, "length"))] = column.rows, counts
         else:
             dims = (along, *dims[1:])
-        if not column.optional:  # Names that the file gives stand.
+        if not column.optional:
+            # Names that the file gives stand, unless a conversion made them up.
             stored = state.session.reading(state.session.spec, join(state.group, name)).dims
-            dims = tuple(own or dim for own, dim in zip(stored, dims, strict=True))
+            named = [None if str(own).startswith("phony_dim") else own for own in stored]
+            dims = tuple(own or dim for own, dim in zip(named, dims, strict=True))
         decoded = _TIME_ATTRS if column.dtype.kind in TIMES else ()
         attrs = {key: value for key, value in column.attrs.items() if key not in decoded}
         encoding = {"preferred_chunks": dict(zip(dims, rows.chunks or (), strict=False))}

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, Self
 
 from chunkwright.cf.coding import TIME_ATTRS, read_coding, spell
@@ -140,6 +141,13 @@ class Survey:
         self._note_names(tree, entries, nodes)
         step = self.dim is not None and (self._stacks or is_step(specs, self.dim))
         found = find_tables(tree, specs, attrs)
+        for table in found.values():
+            # Early Zarr logs have no names for their axes, and join later ones all the same.
+            for path in (
+                self.specs.keys() & table.arrays if table.joins_by_position(self.dim) else ()
+            ):
+                if len(dims := self.specs[path].dims) == len(specs[path].dims):
+                    specs[path] = replace(specs[path], dims=dims)
         axes = self._axes_of(specs, attrs, found, step, tree.location)
         tables = self._joined_tables(found, axes, step, tree.location)
         optional, extra = _optional_nodes(nodes, tables.values()), {}
