@@ -68,7 +68,7 @@ class Group(Node, Mapping[str, Any]):
                 raise OptionError(f"cannot delete the root of {tree.location!r}")
             if not _is_taken(tree, path):
                 raise self._missing(path)
-            self._session.check_unclaimed(path)
+            self._session.check_movable(path)
             self._session.forget()
             if editor := editor_of(tree):
                 editor.release(path)
@@ -219,7 +219,7 @@ class Group(Node, Mapping[str, Any]):
                     raise self._missing(old)
                 if old == path:
                     return
-                session.check_unclaimed(old)
+                session.check_movable(old)
                 if path.startswith(f"{old.rstrip('/')}/"):
                     raise OptionError(f"cannot move {old!r} into itself in {tree.location!r}")
                 if editor := editor_of(tree):

@@ -149,7 +149,10 @@ class Session:
             yield self.tree  # Another thread may have closed it while this one waited.
 
     def check_unclaimed(self, path: str, attribute: str | None = None) -> None:
-        """Refuse to resize, move or delete what an open log needs. Only a log's session has any."""
+        """Refuse to change an array or an attribute that an open log needs, if there is one."""
+
+    def check_movable(self, path: str) -> None:
+        """Refuse to move or delete a name that an open log needs, if there is one."""
 
     def forget(self) -> None:
         """Store held chunks and drop what is known of arrays, as before a commit or a resize."""

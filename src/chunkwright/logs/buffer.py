@@ -38,7 +38,7 @@ class _Slot:
         self.cells: Any = self.values
         """The quickest way to set one of the `values`."""
         if column.dtype in (np.float64, np.int64) and not column.shape:
-            self.cells = self.values.data
+            self.cells = self.values.view(column.dtype.char).data  # It takes no byte order.
         self.scalars: tuple[type, ...] = ()
         """The types that NumPy either stores exactly or refuses."""
         self.bounds: dict[type, tuple[float, float]] = {}

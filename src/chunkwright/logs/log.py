@@ -353,7 +353,7 @@ class Recorder:
     def close(self) -> None:
         try:
             with self.lock, signals.deferred:
-                self.session.pending.await_others()
+                self._await_others()
                 if not self.closed or self._unreported:
                     self.commit(last=True)
                     self._mark_closed()
@@ -372,12 +372,14 @@ class Recorder:
         finally:
             self.lock.release()
 
-    def _settle(self) -> None:
-        """Wait for others' changes to the file, so that no commit from here on frees the lock.
+    def _await_others(self) -> None:
+        """Let others' changes to the file end, so that no commit from here on frees the lock."""
+        if not self.closed:
+            self.session.pending.await_others()
 
-        Raise if the log is closed: the timer's failure once, and then ClosedError.
-        """
-        self.session.pending.await_others()
+    def _settle(self) -> None:
+        """Get ready for a change, or raise: the timer's failure once, and then ClosedError."""
+        self._await_others()
         if self.closed:
             error, self._unreported = self._unreported, None
             raise error or ClosedError(self._refusal)
@@ -439,7 +441,7 @@ class Recorder:
             if not self.lock.acquire(timeout=_SHORTEST_WAIT_SECONDS):
                 continue
             try:
-                self.session.pending.await_others()
+                self._await_others()
                 if not self.closed and monotonic() >= self._due:
                     self.commit()
                 if self._dropped:
