@@ -210,3 +210,15 @@ def test_chunks_are_as_chosen_and_outlast_widening(tmp_path):
     for bad in (0, "16", (), (-1, 4), 1.5, {"image": None}):
         with pytest.raises(errors.OptionError, match="chunks="):
             cw.Log(path, chunks=bad)
+
+
+def test_none_stands_for_a_group_of_optional_columns_after_reopening(path):
+    with cw.Log(path, optional="atoms", durable=False) as log:
+        log.append({"step": 0, "atoms": {"n": 5}, "box": {"side": 1}})
+    with cw.Log(path, durable=False) as log:
+        log.append({"step": 1, "atoms": None, "box": {"side": 1}})
+        for wrong in ({"atoms": 1, "box": {"side": 1}}, {"box": None}):
+            with pytest.raises(errors.DataError, match=next(iter(wrong))):
+                log.append({"step": 2, **wrong})
+    with cw.read_log(path) as found:
+        assert (found.frames, found["atoms/n"].frames.tolist()) == (2, [0])

@@ -29,6 +29,7 @@ FRAMES_KEY = "frames"
 TRUNCATIONS_KEY = "chunkwright-truncations"
 # and of a column.
 COLUMN_KEY = "chunkwright-column"
+HOME_KEY = "chunkwright-home"
 DECLARED_KEY = "declared"
 UNSEEN_KEY = "unseen"
 OPTIONAL_KEY = "chunkwright-optional"
@@ -36,7 +37,9 @@ RAGGED_KEY = "chunkwright-ragged"
 TIME_KEY = "chunkwright-time"
 
 GROUP_KEYS = frozenset({VERSION_KEY, HOOMD_KEY, FRAMES_KEY, TRUNCATIONS_KEY})
-COLUMN_KEYS = frozenset({COLUMN_KEY, DECLARED_KEY, UNSEEN_KEY, OPTIONAL_KEY, RAGGED_KEY, TIME_KEY})
+COLUMN_KEYS = frozenset(
+    {COLUMN_KEY, HOME_KEY, DECLARED_KEY, UNSEEN_KEY, OPTIONAL_KEY, RAGGED_KEY, TIME_KEY}
+)
 
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
@@ -182,15 +185,19 @@ def frame_count(tree: Tree, group: str) -> int:
 def column_names(tree: Tree, group: str) -> list[str]:
     """The arrays that a reader shows: the log's own, and any other with a row for each frame."""
     specs, frames = _arrays(tree, group), frame_count(tree, group)
+    unborrowed = _unborrowed(tree, group, specs)
+    for name in specs.keys() - unborrowed.keys():
+        if tree.attrs(join(group, name)).keys() & {OPTIONAL_KEY, RAGGED_KEY}:
+            del specs[name]  # Its rows are no frames.
     if all(spec.shape[0] == frames for spec in specs.values()):
         return list(specs)
-    own = _marked(tree, group, specs) or (specs if frames else ())
+    own = _marked(tree, group, unborrowed) or (unborrowed if frames else ())
     return [name for name, spec in specs.items() if name in own or spec.shape[0] == frames]
 
 
 def own_columns(tree: Tree, group: str) -> list[str]:
     """The arrays that a writer may change. Any others in the group are someone else's."""
-    specs, frames = _arrays(tree, group), frame_count(tree, group)
+    specs, frames = _unborrowed(tree, group, _arrays(tree, group)), frame_count(tree, group)
     if marked := _marked(tree, group, specs):
         return marked
     fitting = {name for name, spec in specs.items() if frames and spec.shape[0] == frames}
@@ -199,6 +206,31 @@ def own_columns(tree: Tree, group: str) -> list[str]:
     if is_hoomds(tree, group):  # A frame that fails leaves HOOMD's columns uneven.
         own |= {name for name, spec in specs.items() if _is_as_hoomd_makes(spec)}
     return [name for name in specs if name in own]
+
+
+def mark_column(tree: Tree, group: str, name: str) -> None:
+    tree.set_attr(join(group, name), COLUMN_KEY, name)
+    if not tree.format.startswith("zarr"):  # Zarr has no links.
+        tree.set_attr(join(group, name), HOME_KEY, group)
+
+
+def is_borrowed(tree: Tree, group: str, path: str) -> bool:
+    """Whether `path` is a link in `group` to a column of another log, as NeXus likes to have."""
+    attrs = tree.attrs(path)
+    home, mark = attrs.get(HOME_KEY), attrs.get(COLUMN_KEY)
+    if not (isinstance(home, str) and isinstance(mark, str)) or home == group:
+        return False
+    # The whole log may have been moved, copied or linked here.
+    return (
+        is_log(tree, home)
+        and tree.identity(home) != tree.identity(group)
+        and tree.kind(original := join(home, mark)) == "array"
+        and tree.identity(original) == tree.identity(path)
+    )
+
+
+def _unborrowed(tree: Tree, group: str, specs: Mapping[str, ArraySpec]) -> dict[str, ArraySpec]:
+    return {n: spec for n, spec in specs.items() if not is_borrowed(tree, group, join(group, n))}
 
 
 def is_hoomds(tree: Tree, group: str) -> bool:

@@ -160,7 +160,8 @@ def _check_vacant(tree: Tree, settings: LogSettings) -> None:
     if settings.hoomd:  # Its columns have no marks.
         taken |= children
     for path, kind, _ in tree.walk(group):
-        if is_log(tree, path) or (kind == "array" and log_layout.COLUMN_KEY in tree.attrs(path)):
+        marked = kind == "array" and log_layout.COLUMN_KEY in tree.attrs(path)
+        if is_log(tree, path) or (marked and not log_layout.is_borrowed(tree, group, path)):
             taken.add(path)
     if taken:
         raise ExistsError(

@@ -75,7 +75,7 @@ class LogTable:
                 self.columns[name] = StoredColumn(self._appends, self.settings, name)
                 self.columns[name].create(column, new[name].compressed)
                 if not log_layout.is_hoomds(self.tree, group):
-                    self.tree.set_attr(self.columns[name].path, log_layout.COLUMN_KEY, name)
+                    log_layout.mark_column(self.tree, group, name)
             self._check_columns(batch)
             for name in new:
                 self._fit_rows(name, batch[name])
@@ -222,7 +222,7 @@ class LogTable:
             self._appends.mark_non_append()
             tree.set_attr(group, log_layout.VERSION_KEY, log_layout.LATEST_VERSION)
             for name in older:
-                tree.set_attr(self.columns[name].path, log_layout.COLUMN_KEY, name)
+                log_layout.mark_column(tree, group, name)
 
     def _check_kind(self, name: str, column: ColumnType) -> None:
         for kind, asked, stored in (
@@ -239,7 +239,13 @@ class LogTable:
         if batch.keys() == self.columns.keys():
             return
         columns, settings = self.columns, self.settings
-        added = [name for name in batch if name not in columns and not settings.is_optional(name)]
+        unknown = (name for name in batch if name not in columns and not settings.is_optional(name))
+        # None may stand for a whole group of optional columns.
+        added = [
+            name
+            for name in unknown
+            if _has_value(batch[name]) or not any(covers(name, column) for column in columns)
+        ]
         lacking = [name for name, c in columns.items() if name not in batch and not c.type.optional]
         if faults := [
             f"{verb} column{'s' * (len(names) > 1)} {', '.join(map(repr, names[:4]))}"
