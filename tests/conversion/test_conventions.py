@@ -1,6 +1,7 @@
 """Stores whose meaning is bound to their Zarr format: NCZarr and OME-Zarr."""
 
 import json
+import multiprocessing
 import shutil
 import subprocess
 
@@ -22,10 +23,26 @@ group: g { dimensions: y = 2; variables: short u(x, y); data: u = 1, 2, 3, 4, 5,
 }"""
 
 
+def apart(function):
+    """Run in a child: the plugins that netCDF-C loads for Zarr break h5py's in that process."""
+
+    def run(*arguments):
+        context = multiprocessing.get_context("fork")
+        results = context.SimpleQueue()
+        child = context.Process(target=lambda: results.put(function(*arguments)))
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+        return results.get()
+
+    return run
+
+
 def url(store):
     return f"file://{store}#mode=nczarr,file"
 
 
+@apart
 def seen(location):
     def attrs(node):
         return {name: repr(node.getncattr(name)) for name in node.ncattrs()}
@@ -52,9 +69,9 @@ def seen(location):
         return contents(nc)
 
 
-@pytest.fixture
-def nczarr(tmp_path):
-    with netCDF4.Dataset(url(tmp_path / "a.zarr"), "w") as nc:
+@apart
+def write_nczarr(store):
+    with netCDF4.Dataset(url(store), "w") as nc:
         for name, length in {"x": 3, "t": None, "unused": 5}.items():
             nc.createDimension(name, length)
         nc.setncatts({"n": np.int16(3), "json": '{"a": 1}', "blank": "", "pair": np.ones(2, "f4")})
@@ -66,6 +83,11 @@ def nczarr(tmp_path):
         group.createDimension("y", 2)
         group.createVariable("u", "i2", ("x", "y"), chunksizes=(1, 2))[0] = 1
         group.createVariable("one", "f8", ())[...] = 0.5
+
+
+@pytest.fixture
+def nczarr(tmp_path):
+    write_nczarr(tmp_path / "a.zarr")
     return tmp_path / "a.zarr"
 
 
@@ -77,8 +99,8 @@ def test_nczarr_becomes_the_netcdf_file_that_netcdf4_sees(nczarr, tmp_path):
 def test_a_rechunked_nczarr_store_is_nczarr(nczarr, tmp_path):
     cw.rechunk(nczarr, tmp_path / "b.zarr", chunks={"x": 2}, verify=True)
     assert seen(url(tmp_path / "b.zarr")) == seen(url(nczarr))
-    with netCDF4.Dataset(url(tmp_path / "b.zarr")) as nc:
-        assert nc["g/u"].chunking()[0] == 2
+    chunking = apart(lambda: netCDF4.Dataset(url(tmp_path / "b.zarr"))["g/u"].chunking())
+    assert chunking()[0] == 2
 
 
 def test_nczarr_in_format_3_has_its_meaning_and_none_of_its_entries(nczarr, tmp_path):
@@ -91,10 +113,13 @@ def test_nczarr_in_format_3_has_its_meaning_and_none_of_its_entries(nczarr, tmp_
 
 @pytest.mark.filterwarnings("ignore:stored these arrays of bytes as text")
 def test_the_fills_of_nczarrs_text_are_no_base64(tmp_path):
-    with netCDF4.Dataset(url(tmp_path / "a.zarr"), "w") as nc:
-        nc.createDimension("x", 2)
-        nc.createVariable("c", "S1", ("x",), fill_value=b"z", chunksizes=(1,))[0] = b"a"
-        nc.createVariable("s", str, ("x",), fill_value="NULL", chunksizes=(1,))[0] = "é"
+    def write():
+        with netCDF4.Dataset(url(tmp_path / "a.zarr"), "w") as nc:
+            nc.createDimension("x", 2)
+            nc.createVariable("c", "S1", ("x",), fill_value=b"z", chunksizes=(1,))[0] = b"a"
+            nc.createVariable("s", str, ("x",), fill_value="NULL", chunksizes=(1,))[0] = "é"
+
+    apart(write)()
     cw.rechunk(tmp_path / "a.zarr", tmp_path / "b.zarr", chunks={"x": 2}, verify=True)
     cw.rechunk(tmp_path / "b.zarr", tmp_path / "b.nc", verify=True)
     with netCDF4.Dataset(tmp_path / "b.nc") as nc:

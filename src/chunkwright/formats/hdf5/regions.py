@@ -9,6 +9,7 @@ from h5py import h5d, h5f, h5p, h5t
 
 from chunkwright.errors import MissingFileError, UnsupportedError
 from chunkwright.formats.hdf5.chunks import Hdf5Chunks, OpenSource, implies_fill
+from chunkwright.formats.hdf5.clone.refilter import lossy_filters
 from chunkwright.formats.hdf5.external import is_elsewhere, missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
 from chunkwright.formats.hdf5.filters import missing_filters
@@ -21,7 +22,7 @@ from chunkwright.formats.hdf5.libhdf5.hyperslabs import read_box, widened, write
 from chunkwright.model.backing import Layout, RegionBacking
 from chunkwright.model.grid import Box
 from chunkwright.model.limits import MAX_CHUNK_NBYTES, check_limit
-from chunkwright.model.messages import listing
+from chunkwright.model.messages import listing, warn
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Coords, Values
 
@@ -87,6 +88,13 @@ class Hdf5Regions(RegionBacking):
                 f"cannot write {self.label}: its values lie in another file, which a commit does "
                 "not cover. Open that file instead."
             )
+        if self._unmentioned_loss and self._cuts_chunks(box):
+            warn(
+                f"each write to part of a chunk of {self.label} passes the whole chunk through "
+                f"{listing(self._unmentioned_loss)} again, which can add to its error. Write whole "
+                f"chunks, of {self.layout.chunks}."
+            )
+            self._unmentioned_loss = []
         with self._file.guard(), translated("write", self.label):
             stored = self._dataset.get_type()
             fixed_text = isinstance(stored, h5t.TypeStringID) and not stored.is_variable_str()
@@ -101,6 +109,16 @@ class Hdf5Regions(RegionBacking):
         if stores_nothing(self._dataset, self._dcpl):
             return np.empty((0, len(self.layout.shape)), np.int64)
         return None
+
+    def _cuts_chunks(self, box: Box) -> bool:
+        edges = zip(box.start, box.stop, self.layout.chunks, self.layout.shape, strict=True)
+        return any(
+            start % chunk or (stop % chunk and stop < end) for start, stop, chunk, end in edges
+        )
+
+    @cached_property
+    def _unmentioned_loss(self) -> list[str]:
+        return lossy_filters(self._dcpl)
 
     def _around(self, box: Box) -> Box:
         if not self._runs_are_slow:
