@@ -179,3 +179,38 @@ def test_a_log_has_a_row_for_each_frame(tmp_path, suffix):
     padded = cw.Dataset(tmp_path / f"run.{suffix}", group="log", keep_padding=["q", "a/step"])
     assert padded["q"].sum(axis=2).tolist() == [[3, 3], [0, 0], [21, 0]]
     assert padded["a/step"].tolist() == [1, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("blank", "filled"),
+    [
+        ([[], []], [[{"label": 3, "box": [0, 4]}], []]),
+        ([None], [{"id": 1, "more": {"name": "a"}}]),
+        ([{"more": None}], [{"more": {"name": "a"}}]),
+    ],
+)
+def test_a_part_without_dicts_fits_parts_with_them(tmp_path, blank, filled):
+    parts = [[{"x": field} for field in fields] for fields in (blank, filled, blank)]
+    items = [item for part in parts for item in part]
+    with cw.Dataset(packs(tmp_path, *parts)) as ds, cw.pack(items, tmp_path / "all.h5") as one:
+        assert plain(list(ds)) == plain(list(one))
+        assert plain(ds[::-1]) == plain(one[::-1])
+
+
+def test_a_member_has_lengths_in_a_part_without_dicts(tmp_path):
+    with cw.Dataset(packs(tmp_path, [{"x": []}], [{"x": [{"a": 1}, {"a": 2}]}])) as ds:
+        assert field_lengths(ds, "x.a").tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("dims", "attrs", "cause"),
+    [(("t", "x", "y"), {}, "dimensions"), (("t", "y", "x"), {"_Unsigned": "true"}, "_Unsigned")],
+)
+def test_parts_of_one_shape_and_another_meaning_are_refused(tmp_path, dims, attrs, cause):
+    for name, axes, notes in (("a.nc", ("t", "y", "x"), {}), ("b.nc", dims, attrs)):
+        with netCDF4.Dataset(tmp_path / name, "w") as file:
+            for dim in axes:
+                file.createDimension(dim, 2)
+            file.createVariable("v", "i1", axes).setncatts(notes)
+    with pytest.raises(cw.Error, match=rf"{cause}.*a\.nc.*b\.nc"):
+        cw.Dataset(tmp_path / "*.nc")

@@ -120,3 +120,9 @@ def test_a_failing_worker_leaves_nothing(tmp_path, transform, error, cause):
     with pytest.raises(error, match=cause):
         cw.pack(range(20), tmp_path / "a.h5", pre_transform=transform, num_workers=2)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("Int64", 2**60 + 1), ("string", "a")])
+def test_what_a_series_lacks_becomes_none(tmp_path, dtype, value):
+    with cw.pack({"x": pd.Series([value, None], dtype=dtype)}, tmp_path / "a.h5") as ds:
+        assert ds["x"] == [value, None]

@@ -108,3 +108,20 @@ def test_other_label_names_are_refused(tmp_path):
     with pytest.raises(cw.Error, match="'label' has the label names"):
         cw.pack(other, paths[0], mode="a")
     assert len(cw.pack(hugging_face(tmp_path), paths[0], mode="a")) == 4
+
+
+@pytest.mark.parametrize("step", ["filter", "map"])
+def test_a_stream_packs_after_a_step_in_python(tmp_path, step):
+    rows = [
+        {"n": n, "tags": [{"id": n}] * (n % 2), "note": "a" if n % 3 else None} for n in range(70)
+    ]
+    features = datasets.Features(
+        n=datasets.Value("int16"),
+        tags=datasets.List({"id": datasets.Value("int8")}),
+        note=datasets.Value("string"),
+    )
+    stream = datasets.Dataset.from_list(rows, features).to_iterable_dataset()
+    stream = stream.map(lambda _: {"z": 1}) if step == "map" else stream.filter(lambda r: r["n"])
+    with cw.pack(stream, tmp_path / "a.h5") as ds:
+        assert list(ds) == list(stream)
+        assert ds["n"].dtype == ("int64" if step == "map" else "int16")

@@ -425,15 +425,15 @@ def part_blocks(dataset: Dataset) -> list[tuple[int, int, int | None]]:
 def field_lengths(dataset: Dataset, column: str) -> Values:
     """The length of each row's field along its first axis, or that of its one string."""
     dataset._latest().form(column)
+    parts = dataset._opened()
 
     def lengths(table: DatasetTable, length: int) -> Values:
         starts = range(0, length, _MEASURED_ROWS)
         steps = (np.arange(start, min(start + _MEASURED_ROWS, length)) for start in starts)
-        return np.concatenate(
-            [np.empty(0, int), *(table.columns[column].lengths(s) for s in steps)]
-        )
+        name = parts.stand_in(table, column)
+        return np.concatenate([np.empty(0, int), *(table.columns[name].lengths(s) for s in steps)])
 
-    return np.concatenate(dataset._opened().each(lengths))
+    return np.concatenate(parts.each(lengths))
 
 
 def _column_names(columns: Iterable[str] | None) -> tuple[str, ...] | None:

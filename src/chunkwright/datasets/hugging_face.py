@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
-from datasets.table import embed_table_storage
+from datasets.table import embed_table_storage, table_cast
 
 from chunkwright.datasets.nesting import NoDicts
 
 _BATCH_ROWS = 64
+_JOINED_NBYTES = 2**30
+"""Arrow's offsets have 32 bits, so a larger batch stays in pieces."""
 
 
 def gives_stored_values(dataset: Any) -> bool:
@@ -24,7 +26,7 @@ def stored_items(dataset: Any) -> tuple[Iterator[dict[str, Any]], dict[str, Any]
         dataset = dataset.select_columns(form["columns"])
 
     def items() -> Iterator[dict[str, Any]]:
-        for batch in dataset.with_format("arrow").iter(_BATCH_ROWS):
+        for batch in _batches(dataset.with_format("arrow")):
             table = batch if dataset.features is None else embed_table_storage(batch)
             columns = [
                 [field for chunk in column.chunks for field in _fields(chunk)]
@@ -33,6 +35,20 @@ def stored_items(dataset: Any) -> tuple[Iterator[dict[str, Any]], dict[str, Any]
             yield from _dicts(table.column_names, columns)
 
     return items(), None if dataset.features is None else dataset.features.to_dict()
+
+
+def _batches(dataset: Any) -> Iterator[Any]:
+    """Arrow tables of a few rows, in the types of the features if there are any."""
+    if hasattr(dataset, "__len__"):
+        yield from dataset.iter(_BATCH_ROWS)
+        return
+    # After `map` or `filter`, a stream guesses each row's types anew, and cannot batch rows whose
+    # guesses differ, as they do for None and [].
+    rows, schema = dataset.iter(1), dataset.features and dataset.features.arrow_schema
+    while tables := list(itertools.islice(rows, _BATCH_ROWS)):
+        table = pa.concat_tables(tables, promote_options="permissive")
+        table = table.combine_chunks() if table.nbytes < _JOINED_NBYTES else table
+        yield table_cast(table, schema) if schema else table
 
 
 def _dicts(keys: list[str], columns: list[Any]) -> list[dict[str, Any]]:

@@ -93,6 +93,8 @@ def _column_source(name: str, column: Any) -> Source:
             f"cannot pack a mapping in which {name!r} is {column!r:.40}. Give a sequence for "
             "each column, or a list of items."
         )
+    if _is_a(column, "pandas", "Series") and not isinstance(column.dtype, np.dtype):
+        return source_of(_values_of(column) if column.hasnans else column)
     return source_of(column)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from chunkwright.arrays.session import OpenOptions
 from chunkwright.datasets.block import split
 from chunkwright.datasets.columns import Batch, Form, bytes_array, decoded
-from chunkwright.datasets.nesting import label_names
+from chunkwright.datasets.nesting import Members, label_names, with_members
 from chunkwright.datasets.table import Choice, DatasetTable, Schema, Shaping, TableSession
 from chunkwright.errors import ClosedError, DataError
 from chunkwright.formats.pack_layout import FEATURES_ATTR
@@ -63,6 +63,8 @@ class Parts:
         self._share_nbytes = max(limits.memory_nbytes // min(len(parts), self.max_open), 1)
         self._open: dict[int, TableSession] = {}
         """The least recently used comes first."""
+        self._holders: dict[str, str] = {}
+        """For each member, the column whose dicts have its key."""
         self._closed = False
         self._leave_parent()
         _all_parts.add(self)
@@ -117,7 +119,7 @@ class Parts:
                 columns[name].runs(rows)
                 if name in in_runs
                 else columns[name].padded(rows, raw=how == "raw")
-                if name in alike
+                if name in alike and name in columns
                 else self._piece(table, name, how, rows)
                 for name, how in wanted.items()
             ]
@@ -135,10 +137,17 @@ class Parts:
             for (name, how), pieces in zip(wanted.items(), by_column, strict=True)
         }
 
+    def stand_in(self, table: DatasetTable, name: str) -> str:
+        """`name`, or the column that would hold that member in a part that has no dict there."""
+        while name not in table.columns and name in self._holders:
+            name = self._holders[name]
+        return name
+
     def _piece(self, table: DatasetTable, name: str, shaping: Shaping, rows: Values) -> Batch:
         """Some rows of one part's column, in the form that the column has in the whole."""
         form = self.schema.forms[name]
-        if (column := table.columns.get(name)) is None:  # The shapes of fields that are alike here.
+        column = table.columns.get(self.stand_in(table, name))
+        if column is None:  # The shapes of fields that are alike here.
             own = table.schema.forms[self.schema.added[name]]
             shape = own.largest if own.kind else (0,) * form.largest[0]
             return np.tile(np.array(shape, form.dtype), (len(rows), 1))
@@ -191,6 +200,8 @@ class Parts:
             if len({self._schemas[number].forms[name].largest[1:] for number in filled}) == 1
         }
         self.schema = _joined_schema([self._schemas[number] for number in filled])
+        members = self.schema.members
+        self._holders = {each: name for name, keys in members.items() for each in keys.values()}
         self._alike = {name for name, form in self.schema.forms.items() if not form.listed}
         self._alike -= self.schema.added.keys()
 
@@ -262,6 +273,8 @@ def _outline(schema: Schema) -> object:
 
 def _joined_schema(schemas: Sequence[Schema]) -> Schema:
     """The schema of parts one after another. Parts that disagree are refused."""
+    members = {name: keys for schema in schemas for name, keys in schema.members.items()}
+    schemas = [_with_blank_members(schema, members) for schema in schemas]
     first = schemas[0]
     for other in schemas[1:]:
         for cause in _differences(first, other):
@@ -279,6 +292,17 @@ def _joined_schema(schemas: Sequence[Schema]) -> Schema:
         added=added,
         forms=forms,
     )
+
+
+def _with_blank_members(schema: Schema, members: Members) -> Schema:
+    """A column of only None and `[]` fits one of dicts, whose keys the part cannot know."""
+    forms, own = dict(schema.forms), dict(schema.members)
+    for name, form in schema.forms.items():
+        if form.kind is None and name in members and name not in schema.members:
+            within = with_members([name], members)
+            forms |= dict.fromkeys(within, form)
+            own |= {each: members[each] for each in within if each in members}
+    return replace(schema, forms=forms, members=own)
 
 
 def _differences(one: Schema, other: Schema) -> Iterator[str]:
@@ -300,6 +324,10 @@ def _differences(one: Schema, other: Schema) -> Iterator[str]:
         ours, theirs = one.codings[name], other.codings[name]
         for key in (key for key in ours | theirs if ours.get(key) != theirs.get(key)):
             yield differ(f"the {key} of the column {name!r} is", ours.get(key), theirs.get(key))
+    for name in one.dims.keys() & other.dims.keys():
+        axes, other_axes = one.dims[name], other.dims[name]
+        if any(a and a != b and a in other_axes for a, b in zip(axes, other_axes, strict=False)):
+            yield differ(f"the column {name!r} has the dimensions", axes, other_axes)
     labels, others = (label_names(each.attrs.get(FEATURES_ATTR)) for each in (one, other))
     for name in labels.keys() & others.keys() & one.forms.keys():
         if labels[name] != others[name]:

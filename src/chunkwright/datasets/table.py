@@ -37,7 +37,15 @@ from chunkwright.model.tree import Tree, join
 from chunkwright.model.types import Values
 
 _JSON_ATTRS = ("file_kwds", "info", "load_as_complex", "src_np_dtypes", "user_attrs")
-_CODING_ATTRS = ("units", "calendar", "scale_factor", "add_offset", "_FillValue", "missing_value")
+_CODING_ATTRS = (
+    "units",
+    "calendar",
+    "scale_factor",
+    "add_offset",
+    "_Unsigned",
+    "_FillValue",
+    "missing_value",
+)
 
 Shaping: TypeAlias = Literal["fields", "padded", "raw"]
 
@@ -68,6 +76,8 @@ class Schema:
     attrs: dict[str, Any]
     codings: dict[str, dict[str, str]] = field(default_factory=dict)
     """By column, the attributes that say what its numbers mean."""
+    dims: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
+    """By column, the names of its axes, where the file has any."""
 
     @property
     def has_tuples(self) -> bool:
@@ -264,7 +274,8 @@ def _array_table(session: Session, choice: Choice, attrs: dict[str, Any]) -> Dat
     }
     added = {n: n.removesuffix(str(suffix)) for n in attrs["added_columns"] if n in columns}
     codings = {name: _coding(tree, paths[name]) for name in names}
-    schema = Schema(tree.location, length, names, added, _forms(columns), {}, attrs, codings)
+    dims = {name: tuple(specs[name].dims) for name in names}
+    schema = Schema(tree.location, length, names, added, _forms(columns), {}, attrs, codings, dims)
     return DatasetTable(tree, schema, columns, list(opened.values()))
 
 
