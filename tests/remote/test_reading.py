@@ -100,6 +100,28 @@ def test_a_public_file_reads_the_same_by_url(path):
         assert report.nbytes == cw.verify(path, path).nbytes
 
 
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("chunks", [(1, 1, 1), (1, 1, 4), (1, 3, 4), (2, 3, 4), (2, 2, 3)])
+def test_chunks_read_the_same_in_whatever_order_they_lie(web, tmp_path, chunks, compression):
+    random = np.random.default_rng(0)
+    values = random.integers(0, 2**15, (24, 3, 4), "i2")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name in "reversed", "shuffled", "one swap":
+            array = file.create_dataset(
+                name, values.shape, "i2", chunks=chunks, compression=compression
+            )
+            boxes = list(array.iter_chunks())
+            boxes[1], boxes[2] = boxes[2], boxes[1]
+            order = {"reversed": boxes[::-1], "shuffled": random.permutation(boxes)}
+            for box in map(tuple, order.get(name, boxes)):
+                array[box] = values[box]
+                file.flush()
+    with cw.open(web.url("a.h5")) as file:
+        for name in file:
+            for key in np.s_[...], np.s_[2:], np.s_[1:23], np.s_[:, 1], np.s_[[9, 0, 4]]:
+                assert np.array_equal(file[name][key], values[key]), (name, key)
+
+
 def test_a_map_costs_its_own_bytes_and_the_head(web, maps):
     with cw.open(web.url("maps.nc")) as file:
         assert np.array_equal(file["a"][30], maps[30])

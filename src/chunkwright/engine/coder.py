@@ -6,7 +6,6 @@ byte shuffle, still shuffled. The kernel undoes both while it copies, and only f
 
 from collections.abc import Sequence
 from functools import cached_property
-from operator import add, gt, mul
 from typing import Any
 
 import numpy as np
@@ -41,10 +40,7 @@ class ChunkCoder:
         return self.decode(coords, self.backing.fetch(coords))
 
     def load_into(self, coords: Coords, origins: Coords, out: Values) -> None:
-        """As `load` and `scatter_or_fill`, but with no copy if the chunks fill a run of `out`.
-
-        They must follow one another in the row-major order of those that `out` touches.
-        """
+        """As `load` and `scatter_or_fill`, but with no copy if the chunks fill a run of `out`."""
         encoded = self.backing.fetch(coords)
         room = self._run_of(out, origins)
         if room is None or any(payload is None for payload in encoded.payloads):
@@ -64,14 +60,13 @@ class ChunkCoder:
         axis = next((axis for axis, length in enumerate(chunks) if length > 1), len(chunks))
         if chunks[axis + 1 :] != out.shape[axis + 1 :]:
             return None
-        # Were any chunk between them cut short, the first and the last would lie closer together.
-        corners, strides = (origins[0].tolist(), origins[-1].tolist()), out.strides
-        if any(min(c) < 0 or any(map(gt, map(add, c, chunks), out.shape)) for c in corners):
+        if origins.min() < 0 or (origins.max(axis=0) + chunks > out.shape).any():
             return None
-        first, last = (sum(map(mul, corner, strides)) for corner in corners)
-        if last - first != (len(origins) - 1) * self.nbytes:
+        # Remote chunks come in the order of their offsets in the file, which may be any.
+        starts = origins @ out.strides
+        if (starts[1:] - starts[:-1] != self.nbytes).any():
             return None
-        return np.ndarray(last - first + self.nbytes, np.uint8, out, first).data
+        return np.ndarray(len(starts) * self.nbytes, np.uint8, out, int(starts[0])).data
 
     def decode(
         self, coords: Coords, encoded: Encoded, room: memoryview | None = None
