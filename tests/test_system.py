@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -41,3 +43,24 @@ def test_an_error_keeps_its_fields_on_the_way_from_a_worker(tmp_path):
 
     denied = errors.PermissionDeniedError("refused", permission="s3:PutObject")
     assert pickle.loads(pickle.dumps(denied)).permission == "s3:PutObject"
+
+
+def test_an_interrupt_in_a_finalizer_still_stops_a_command():
+    program = """
+import signal, time
+from chunkwright.cli import main, recover
+
+class Struck:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+def run(arguments):
+    Struck()
+    time.sleep(30)
+    return 0
+
+recover.run = run
+raise SystemExit(main.main(["recover", "a.h5"]))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 130 and result.stderr.startswith("interrupted.")

@@ -10,6 +10,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -132,6 +133,18 @@ def interrupt_on_sigterm() -> None:
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, interrupt)
+    if sys.unraisablehook is sys.__unraisablehook__:
+        sys.unraisablehook = _repeat_interrupt
+
+
+def _repeat_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops an interrupt that strikes in a finalizer, so send it again once that is over."""
+    if not issubclass(unraisable.exc_type, KeyboardInterrupt):
+        sys.__unraisablehook__(unraisable)
+        return
+    timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM))
+    timer.daemon = True
+    timer.start()
 
 
 def start_method() -> str:
