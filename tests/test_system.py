@@ -63,4 +63,4 @@ recover.run = run
 raise SystemExit(main.main(["recover", "a.h5"]))
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.returncode == 130 and result.stderr.startswith("interrupted.")
+    assert result.returncode == 130 and result.stderr.startswith("chunkwright: interrupted.")
