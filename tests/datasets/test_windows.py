@@ -264,3 +264,15 @@ def test_too_little_memory_is_warned_of(tmp_path):
     with pytest.warns(cw.errors.ChunkwrightWarning) as caught:
         ChunkSampler(windows)
     assert "more than 1.5 times" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("packing", [{"scale_factor": 1.0}, {"add_offset": 0.0}])
+def test_packing_that_changes_no_value_still_gives_masked_floats(tmp_path, packing):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", 2)
+        variable = file.createVariable("v", "i2", "time")
+        variable[0] = 5
+        variable.setncatts(packing)
+        assert variable[:].tolist() == [5, None]
+    with cw.Windows(tmp_path / "a.nc", {"time": 2}, decode=True) as windows:
+        np.testing.assert_array_equal(windows[0]["v"], [5, np.nan])

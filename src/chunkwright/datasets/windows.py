@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from types import GenericAlias
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -42,7 +43,7 @@ class _Opened(NamedTuple):
     accesses: object
     """The session's table of open arrays, which it replaces when they no longer hold."""
     readers: dict[str, TileReader]
-    codings: dict[str, Coding]
+    decoders: dict[str, Callable[[Values], Values]]
 
 
 class Windows:
@@ -187,14 +188,14 @@ class Windows:
         if opened and opened.accesses is session.arrays.ready:
             return opened
         cache = ChunkCache(int(self._memory * CACHE_SHARE))
-        readers, codings = {}, {}
+        readers, decoders = {}, {}
         for name, variable in self._variables.items():
             access = session.access(variable.path)
             self._check_fit(variable, access.layout.shape, access.label)
             readers[name] = TileReader(access, variable.shape, cache, self._memory // 8)
             if self._decode and access.layout.dtype.kind in "iuf":
-                codings[name] = _coding(tree, variable.path, access.label)
-        opened = self._opened = _Opened(session.arrays.ready, readers, codings)
+                decoders[name] = _decoder(tree, variable.path, access.label)
+        opened = self._opened = _Opened(session.arrays.ready, readers, decoders)
         return opened
 
     def _check_fit(self, variable: _Variable, shape: Shape, label: str) -> None:
@@ -224,9 +225,7 @@ class Windows:
             values = reader.access.layout.shown(reader.read(starts.tolist()))
             if not values.dtype.isnative:  # No tensor holds them.
                 values = values.astype(values.dtype.newbyteorder("="))
-            batch[name] = (
-                _decoded(values, opened.codings[name]) if name in opened.codings else values
-            )
+            batch[name] = opened.decoders[name](values) if name in opened.decoders else values
         return batch
 
     def _items(self, rows: Values) -> list[Any]:
@@ -319,24 +318,25 @@ def _length(
     return next(iter(paths))
 
 
-def _coding(tree: Tree, path: str, label: str) -> Coding:
-    spec = tree.spec(path)
-    coding = read_coding(spec.dtype, cf_view(tree).attrs(path), spec.fill_value)
+def _decoder(tree: Tree, path: str, label: str) -> Callable[[Values], Values]:
+    spec, attrs = tree.spec(path), cf_view(tree).attrs(path)
+    coding = read_coding(spec.dtype, attrs, spec.fill_value)
     for name, value in coding.meaning:
         if name in (*PACKING_ATTRS, *MISSING_ATTRS):
             raise DataError(
                 f"cannot decode {label}: its {name} is {value:.60}, and not one number. "
                 "Leave out decode=True, and apply it in transform=."
             )
-    return coding
+    # A coding forgets a scale of 1 and an offset of 0, which still declare packed floats.
+    return partial(_decoded, coding=coding, packed="scale_factor" in attrs or "add_offset" in attrs)
 
 
-def _decoded(stored: Values, coding: Coding) -> Values:
+def _decoded(stored: Values, coding: Coding, *, packed: bool) -> Values:
     """What the values mean. Integers stay so, unless they are packed or may be missing."""
     values, absent = coding.decode(stored)
     limited = any(limit is not None for limit in coding.valid)
     if values.dtype.kind != "f":
-        if not (coding.missing or limited):
+        if not (packed or coding.missing or limited):
             return values
         values = values.astype(np.result_type(values.dtype, np.float32))
     values[absent | coding.invalid(stored) if limited else absent] = np.nan
