@@ -131,3 +131,22 @@ def test_a_stock_swmr_reader_gets_right_values_at_every_step_of_an_append(tmp_pa
         assert found == {n: uneven(n)["both"].tolist() for n in range(1, 2 * len(found), 2)}
         counts.add(len(found))
     assert (min(counts), max(counts)) == (4, 8)
+
+
+@pytest.mark.parametrize("length", [1, 3, 5])
+def test_followers_notice_a_log_that_is_started_afresh(path, length):
+    def start(first, length):
+        with cw.Log(path, "w", durable=False) as log:
+            log.extend({"step": np.arange(first, first + length), f"from{first}": [0] * length})
+
+    start(0, 3)
+    with cw.read_log(path) as found:
+        kept = []
+        follower = found.follow(timeout=0, on_truncate=kept.append)
+        assert [next(follower)["step"] for _ in range(3)] == [0, 1, 2]
+        for first in (100, 200):
+            start(first, length)
+            assert [next(follower) for _ in range(length)] == [
+                {"step": first + n, f"from{first}": 0} for n in range(length)
+            ]
+        assert kept == [0, 0]

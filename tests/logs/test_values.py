@@ -317,3 +317,16 @@ def test_a_type_that_zarr_lacks_is_refused_and_the_log_goes_on(tmp_path, first):
             log.append({"v": np.longdouble(1) / 3})
         log.append({"v": 2.0})
     assert stock(tmp_path / "a.zarr")[1]["v"][1:].tolist() == [2]
+
+
+def test_the_missing_value_of_pandas_is_none(path):
+    import pandas as pd
+
+    with cw.Log(path, durable=False) as log:
+        log.extend({"n": value} for value in (1, pd.NA))
+        log.extend({"n": [pd.NA, 4]})
+        log.extend({"n": (large := pd.Series([2**60 + 1, None], dtype="Int64"))})
+    with cw.Log(path, group="rows") as log, pytest.raises(DataError, match="exactly"):
+        log.append({"n": large})
+    with cw.read_log(path) as found:
+        assert list(found["n"]) == [1, None, None, 4, 2**60 + 1, None]

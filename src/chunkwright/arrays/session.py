@@ -1,9 +1,10 @@
 """What all handles on one open file share: its tree, its arrays and its transaction."""
 
 import os
+import stat
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -50,6 +51,7 @@ class Session:
     def _start(self, options: OpenOptions) -> None:
         self.options = options
         location = options.location
+        self._inode = _inode(location)
         tree = self._open(options)
         self.writable = tree.writable
         self.closed = False
@@ -172,6 +174,19 @@ class Session:
                 self._forget_all()
                 self.tree.refresh()
 
+    def reopen_if_replaced(self) -> bool:
+        """Turn a reader to the file that has taken its file's name, and say if there was one."""
+        inode = _inode(self._as_reader.location)
+        if None in (inode, self._inode) or inode == self._inode or self.tree.writable:
+            return False
+        with self._readers.excluded():
+            old, new = self.tree, self._open(self._as_reader)
+            self._forget_all()
+            self._tree, self._inode = new, inode
+            self.changes += 1
+            old.close(commit=False)
+        return True
+
     def commit(self) -> None:
         if not self.tree.writable:
             return
@@ -251,6 +266,14 @@ class Session:
         self.pending.leave_parent()
         self._readers = Readers()
         self.arrays = self._no_arrays()
+
+
+def _inode(location: str) -> int | None:
+    """That of a local file. No other file can get it while this one is open."""
+    with suppress(OSError, ValueError):
+        if not is_remote(location) and stat.S_ISREG((status := os.stat(location)).st_mode):
+            return status.st_ino
+    return None
 
 
 def _renew_lock() -> None:

@@ -338,7 +338,7 @@ def as_array(name: str, value: Any) -> Values:
         return _from_objects(name, np.asarray(value, object))
     if array.dtype.kind not in FIXED:
         raise _wrong_kind(name, array.dtype)
-    if isinstance(value, list | tuple) and array.dtype.kind in "fc":
+    if array.dtype.kind in "fc" and (isinstance(value, list | tuple) or _is_nullable(value)):
         _check_integers(name, value, array)
     elif isinstance(value, list | tuple) and array.dtype.kind in TIMES and array.size:
         # NumPy gives a list the finest of its units, even where that overflows.
@@ -391,7 +391,14 @@ def _joined(name: str, parts: list[Values]) -> Values:
     return fitted[0] if len(fitted) == 1 else np.concatenate(fitted).astype(dtype, copy=False)
 
 
+def _is_nullable(values: Any) -> bool:
+    """Whether they are pandas' integers with NA among them, which NumPy would round to floats."""
+    integers = getattr(getattr(values, "dtype", None), "kind", None) in ("i", "u")
+    return integers and hasattr(values, "isna") and bool(values.isna().any())
+
+
 def _many(name: str, values: Any) -> ColumnFrames:
+    values = list(values) if _is_nullable(values) else values
     if not isinstance(values, list | tuple):
         values = np.asanyarray(values)
         if not values.ndim:
@@ -401,6 +408,11 @@ def _many(name: str, values: Any) -> ColumnFrames:
             )
         if values.dtype.kind != "O" and not np.ma.is_masked(values):
             return ColumnFrames(_checked(name, values, frame_axes=1))
+    if any(isinstance(value, CompressedFrame) for value in values):
+        raise WrongTypeError(
+            f"compressed frames for the column {name!r} go in one by one. Use append, or give "
+            "extend a list of frames."
+        )
     missing = np.fromiter(map(is_none, values), bool, len(values))
     present = [value for value, absent in zip(values, missing, strict=True) if not absent]
     if any(map(np.ma.is_masked, present)):
@@ -425,7 +437,7 @@ def is_none(value: Any) -> bool:
         if np.ma.isMaskedArray(value):
             return bool(np.ma.getmaskarray(value).all())
         return value.dtype.kind == "O" and all(item is None for item in value.flat)
-    return value is None
+    return value is None or type(value).__name__ == "NAType"  # pandas' NA, without importing it.
 
 
 def _from_objects(name: str, objects: Values) -> Values:

@@ -103,6 +103,18 @@ def file_mode(settings: LogSettings) -> Mode:
     return "w" if settings.hoomd or vacant or _holds_only_the_log(settings) else "r+"
 
 
+def replaced_serial(settings: LogSettings) -> int | None:
+    """The number of the last truncation of a Zarr log that is about to be replaced whole.
+
+    Its followers read the new store under the same names, so they must find a later truncation.
+    """
+    if settings.hoomd or not (os.path.isdir(settings.location) and os.listdir(settings.location)):
+        return None
+    with closing(open_tree(settings.location)) as tree:
+        group = settings.group
+        return log_layout.last_truncation(tree, group) if is_log(tree, group) else None
+
+
 def _holds_only_the_log(settings: LogSettings) -> bool:
     """Whether the file can be replaced whole, which gives its space back.
 

@@ -119,6 +119,7 @@ class LogReader(Mapping[str, Column]):
     ) -> Iterator[tuple[int, list[dict[str, Any]]]]:
         """As `follow`, but some frames at a time, with the number of the first."""
         patience = math.inf if timeout is None else timeout
+        self._turn_to_new_file()
         known, serial = self.refresh(), self._state.serial
         done = max(start + known, 0) if start < 0 else start
         deadline = monotonic() + patience
@@ -127,11 +128,12 @@ class LogReader(Mapping[str, Column]):
             """As of one commit: how many frames a truncation has kept, and the next frames."""
             state = self._state
             kept = state.kept_since(serial)
-            if state.serial < serial or (kept is None and state.frames < known):
+            if replaced or state.serial < serial or (kept is None and state.frames < known):
                 kept = 0  # The file was replaced.
             return (kept, []) if kept is not None else (None, self._frames(done, between))
 
         while True:
+            replaced = self._turn_to_new_file()
             self.refresh()
             kept, frames = self._session.reading(step)
             passed, known, serial = min(done, known), self.frames, self._state.serial
@@ -181,6 +183,12 @@ class LogReader(Mapping[str, Column]):
     @property
     def _label(self) -> str:
         return f"the log {self._state.group!r} in {self._session.options.location!r}"
+
+    def _turn_to_new_file(self) -> bool:
+        """Mode "w" may replace the file, and the one that is open then never grows again."""
+        if replaced := self._session.reopen_if_replaced():
+            self._state.frames = 0  # So that the columns are listed anew.
+        return replaced
 
     def _report(self, kept: int, on_truncate: Callable[[int], object] | None) -> None:
         if on_truncate is None:

@@ -20,7 +20,7 @@ from chunkwright.errors import (
     UnsupportedError,
 )
 from chunkwright.formats.opening import append_operations, open_tree
-from chunkwright.logs.opening import file_mode
+from chunkwright.logs.opening import file_mode, replaced_serial
 from chunkwright.logs.settings import LogSettings
 from chunkwright.model.messages import warn
 from chunkwright.model.tree import Tree
@@ -67,6 +67,7 @@ class LogSession(Session):
         self._logged = False
         """Whether the transaction holds writes of a log, which a rollback would lose."""
         location, mode = settings.location, file_mode(settings)
+        self.replaced_serial = replaced_serial(settings) if mode == "w" else None
         options = (settings.threads, None, settings.zarr_format, settings.durable)
         super().__init__(OpenOptions(location, mode, *options))
         self.appends = append_operations(self.tree)

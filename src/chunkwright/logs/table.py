@@ -43,6 +43,9 @@ class LogTable:
         self.announced_frames = 0
         self._announced: set[str] = set()
         prepare_group(self._appends, settings)
+        if (serial := session.replaced_serial) is not None:
+            self.tree.set_attr(settings.group, log_layout.TRUNCATIONS_KEY, [serial + 1, 0])
+            session.replaced_serial = None
         self.frames = log_layout.frame_count(self.tree, settings.group)
         self._resume()
 
