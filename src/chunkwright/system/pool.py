@@ -127,10 +127,6 @@ def serve() -> NoReturn:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints is no result.
     tasks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
-    def interrupt(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not cut the clean-up.
-        raise KeyboardInterrupt
-
     def listen() -> None:
         with suppress(EOFError, pickle.UnpicklingError):
             while True:
@@ -140,7 +136,7 @@ def serve() -> NoReturn:
 
     status = 1
     try:
-        signal.signal(signal.SIGTERM, interrupt)
+        process.interrupt_on_sigterm(once=True)
         threading.Thread(target=listen, daemon=True).start()
         for task in iter(tasks.get, None):
             _send(pickle.loads(task)(), results)

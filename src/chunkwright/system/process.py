@@ -126,25 +126,27 @@ def ending_quickly(command: Callable[[], int]) -> int:
     return status
 
 
-def interrupt_on_sigterm() -> None:
-    """Let a scheduler's SIGTERM clean up as Ctrl-C does."""
+def interrupt_on_sigterm(*, once: bool = False) -> None:
+    """Let SIGTERM clean up as Ctrl-C does. With `once`, a second one cannot cut the clean-up."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
+        if once:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    signal.signal(signal.SIGTERM, interrupt)
+    def repeat(unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python drops an interrupt that strikes in a finalizer, so send it again after that."""
+        if not issubclass(unraisable.exc_type, KeyboardInterrupt):
+            sys.__unraisablehook__(unraisable)
+            return
+        signal.signal(signal.SIGTERM, interrupt)
+        timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM))
+        timer.daemon = True
+        timer.start()
+
     if sys.unraisablehook is sys.__unraisablehook__:
-        sys.unraisablehook = _repeat_interrupt
-
-
-def _repeat_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Python drops an interrupt that strikes in a finalizer, so send it again once that is over."""
-    if not issubclass(unraisable.exc_type, KeyboardInterrupt):
-        sys.__unraisablehook__(unraisable)
-        return
-    timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM))
-    timer.daemon = True
-    timer.start()
+        sys.unraisablehook = repeat
+    signal.signal(signal.SIGTERM, interrupt)
 
 
 def start_method() -> str:
