@@ -4,6 +4,7 @@ import errno
 import pickle
 import threading
 import zlib
+from contextlib import suppress
 
 import h5py
 import hdf5plugin
@@ -212,3 +213,31 @@ def test_compressed_frames_in_zarr(tmp_path, zarr_format):
     with cw.Log(path := tmp_path / "a.zarr", zarr_format=zarr_format) as log:
         log.extend([{"image": frame}, {"image": IMAGE}, {"image": frame}])
     assert np.array_equal(stock(path)[1]["image"], [IMAGE] * 3)
+
+
+def test_a_log_does_not_join_a_store_that_has_lost_its_name(tmp_path):
+    name, moved = tmp_path / "run.zarr", tmp_path / "old.zarr"
+    first = cw.Log(name, commit_seconds=None)
+    first.append({"x": 1.0})
+    first.commit()
+    name.rename(moved)
+    with cw.Log(name) as second:
+        second.append({"x": 2.0})
+    with suppress(cw.Error):
+        first.close()
+    for path, values in (name, [2.0]), (moved, [1.0]):
+        with cw.read_log(path) as log:
+            assert log["x"][:].tolist() == values
+
+
+def test_a_log_does_not_join_a_file_that_has_lost_its_name(tmp_path):
+    first = cw.Log(tmp_path / "run.h5", commit_seconds=None)
+    first.append({"x": 1.0})
+    first.commit()
+    (tmp_path / "run.h5").rename(tmp_path / "old.h5")
+    with pytest.raises(cw.errors.BusyError, match="another writer"):
+        cw.Log(tmp_path / "run.h5", group="other")
+    with suppress(cw.Error):
+        first.close()
+    with h5py.File(tmp_path / "old.h5") as file:
+        assert list(file) == ["log"] and file["log/x"][:].tolist() == [1.0]

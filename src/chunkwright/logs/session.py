@@ -71,6 +71,7 @@ class LogSession(Session):
         options = (settings.threads, None, settings.zarr_format, settings.durable)
         super().__init__(OpenOptions(location, mode, *options))
         self.appends = append_operations(self.tree)
+        self._identity = _identity(self._key)
 
     def _open(self, options: OpenOptions) -> Tree:
         return open_tree(
@@ -95,6 +96,7 @@ class LogSession(Session):
                 for log in logs:
                     log.stage(last=log is closing)
                 super().commit()
+                self._identity = _identity(self._key)  # A new file has only now got its name.
                 self.appends.note_commit()
                 for log in logs:
                     log.note_commit()
@@ -246,6 +248,13 @@ def joining(settings: LogSettings) -> Iterator[LogSession]:
             session.pending.await_others()
             if session.closed:
                 continue
+            if not new and session._identity != _identity(key):
+                # Its file has lost the name. It stays listed, so that a fork still lets go of it.
+                with _opening:
+                    if _open.get(key) is session:
+                        session._key = f"{key}\0{id(session)}"
+                        _open[session._key] = _open.pop(key)
+                continue
             if not new:
                 session._check_joinable(settings)
             try:
@@ -253,6 +262,14 @@ def joining(settings: LogSettings) -> Iterator[LogSession]:
             finally:
                 session.release("")
             return
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    """The device and inode that a path leads to, if any."""
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
+        return status.st_dev, status.st_ino
+    return None
 
 
 def _leave_parent() -> None:
