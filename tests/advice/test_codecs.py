@@ -284,14 +284,10 @@ def test_the_table_foretells_the_copies(tmp_path, format):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:stock netCDF4 cannot read")
 def test_the_readers_in_the_table_can_read(tmp_path):
-    import tensorstore
-
     source, values = tmp_path / "a.h5", smooth()[:2]
     write(source, values)
     for trial in cw.plan(source, format="zarr3", codecs=True).codecs["a"].trials:
         cw.rechunk(source, tmp_path / "b.zarr", compression=trial.compression, overwrite=True)
-        store = {"driver": "zarr3", "kvstore": f"file://{tmp_path}/b.zarr/a/"}
-        assert np.array_equal(tensorstore.open(store).result().read().result(), values)
         assert np.array_equal(zarr.open_array(tmp_path / "b.zarr/a", mode="r")[:], values)
     for trial in cw.plan(source, codecs=True).codecs["a"].trials:
         if "netCDF4" in trial.readers:

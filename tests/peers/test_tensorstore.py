@@ -71,3 +71,13 @@ def test_it_reads_the_numbers_of_public_netcdf_files_that_we_converted(tmp_path,
                 if np.dtype(variable.dtype).kind in "iuf":
                     found = peer(tmp_path / f"a.zarr{group.path}" / name, zarr_format)
                     np.testing.assert_array_equal(found.read().result(), variable[...], name)
+
+
+def test_it_reads_every_codec_in_the_table_of_a_plan(tmp_path):
+    source, target = tmp_path / "a.h5", tmp_path / "b.zarr"
+    values = np.random.default_rng(0).normal(size=(2, 60, 120)).cumsum(-1).astype("f4")
+    with cw.open(source, "w") as file:
+        file["a"] = values
+    for trial in cw.plan(source, format="zarr3", codecs=True).codecs["a"].trials:
+        cw.rechunk(source, target, compression=trial.compression, overwrite=True)
+        assert_same(values, peer(target / "a", 3).read().result())
