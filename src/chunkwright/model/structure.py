@@ -1,39 +1,19 @@
-"""Where two trees differ in their objects, or two arrays in their axes. No value is read."""
+"""Where two arrays differ in their axes. No value is read."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
 
 from chunkwright.model.spec import ArraySpec
-from chunkwright.model.tree import Entry
-
-Structure: TypeAlias = Mapping[str, ArraySpec | Entry]
-"""By path, the spec of each array, and the entry of all else."""
 
 
 class Mismatch(NamedTuple):
-    """One way in which two trees differ in structure at `path`."""
+    """One way in which two arrays at `path` differ in their axes."""
 
     path: str
-    aspect: Literal["kind", "link", "dims", "shape"]
+    aspect: Literal["dims", "shape"]
     first: object
-    """That aspect in the first tree. A kind is None where the tree has no such path."""
     second: object
-
-
-def mismatches(
-    first: Structure, second: Structure, free_axes: Mapping[str, int]
-) -> Iterator[Mismatch]:
-    """Compare two structures. An array may have any length along its axis in `free_axes`."""
-    for path in {**first, **second}:
-        x, y = first.get(path), second.get(path)
-        kinds = [each and (each.kind if isinstance(each, Entry) else "array") for each in (x, y)]
-        if kinds[0] != kinds[1]:
-            yield Mismatch(path, "kind", *kinds)
-        elif isinstance(x, ArraySpec) and isinstance(y, ArraySpec):
-            yield from axis_mismatches(path, x, y, free_axis=free_axes.get(path))
-        elif isinstance(x, Entry) and isinstance(y, Entry) and x.link != y.link:
-            yield Mismatch(path, "link", x.link, y.link)
 
 
 def axis_mismatches(
