@@ -18,8 +18,8 @@ def extension(package, name, *headers):
 setup(
     ext_modules=[
         extension("codecs", "_bits"),
-        extension("codecs", "_kernel", "_copy.h", "_transpose.h"),
-        extension("codecs", "_loops"),
+        extension("codecs", "_kernel", "_copy.h", "_pieces.h", "_transpose.h"),
+        extension("codecs", "_loops", "_pieces.h"),
         extension("codecs", "_round"),
         extension("system", "_reads"),
     ],

@@ -6,6 +6,7 @@ import pytest
 from support.kernel_cases import check_random_call
 
 from chunkwright.codecs import kernel, kernel_numpy
+from chunkwright.model.pieces import Pieces
 
 ORIGIN = np.zeros((1, 1), np.int64)
 
@@ -52,6 +53,13 @@ def test_gather_refuses_sizes_that_do_not_match(implementation, staging_nbytes, 
     staging = memoryview(bytearray(staging_nbytes))
     with pytest.raises(ValueError):
         implementation.gather(np.zeros(2, "f4"), (4,), ORIGIN, staging, True, bytes(fill_nbytes))
+
+
+@pytest.mark.parametrize("offset", [-1, 5, 2**63 - 1])
+def test_a_piece_outside_its_buffer_is_refused(implementation, offset):
+    chunks = Pieces(bytes(8), np.array([[offset, 4]]))
+    with pytest.raises(ValueError):
+        implementation.scatter(chunks, (4,), ORIGIN, np.zeros(4, "u1"), False)
 
 
 def test_a_read_only_array_is_not_written(implementation):

@@ -42,7 +42,7 @@ def test_chunks_that_overlap_repeat_or_are_absent_come_as_if_read_alone():
         )
         ranges[random.random(count) < 0.2] = -1
         got = read_chunks(ChunkMap(sources, owners, ranges, masks))
-        assert got.payloads == [
+        assert list(got.payloads) == [
             None if at < 0 else sources[owner].data[at : at + nbytes]
             for owner, (at, nbytes) in zip(owners, ranges, strict=True)
         ]

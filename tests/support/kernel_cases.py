@@ -7,6 +7,8 @@ import sys
 
 import numpy as np
 
+from chunkwright.model.pieces import Pieces
+
 DTYPES = ["u1", "i2", "f4", ">f4", "M8[s]", "c16", "V3", "S5", "u1,f8,>i2", "V40", "V600"]
 
 
@@ -34,6 +36,9 @@ def check_random_call(kernel, seed):
         expected[cells] = _raw(source).ravel()[cells]
     # Arrays, unlike bytes, end exactly where a sanitizer thinks that they do.
     chunks = [np.frombuffer(chunk, np.uint8).copy().data for chunk in chunks]
+    if chunks and pick.random() < 0.5:
+        joined = np.frombuffer(b"".join(chunks[::-1]), np.uint8).copy().data
+        chunks = Pieces.end_to_end(joined, len(chunks), len(chunks[0]))[::-1]
     kernel.scatter(chunks, chunk_shape, origins, out, shuffled)
     assert _raw(out).tobytes() == expected.tobytes(), f"scatter, seed {seed}"
 

@@ -1,10 +1,11 @@
 /* The kernel's face to Python: every size is checked here, before any byte moves.
- * kernel.py documents the calls, and twin.py does the same in NumPy.
+ * kernel.py documents the calls, and kernel_numpy.py does the same in NumPy.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "_copy.h"
+#include "_pieces.h"
 
 /* Below this, handing the GIL to another thread and waiting for it costs more than the copy. */
 enum { WORTH_RELEASING_NBYTES = 16384 };
@@ -20,19 +21,13 @@ static void regain_gil(PyThreadState *state)
         PyEval_RestoreThread(state);
 }
 
-static bool refuse(const char *reason)
-{
-    PyErr_SetString(PyExc_ValueError, reason);
-    return false;
-}
-
 /* What a call borrows or allocates. All zeros is a valid state to release. */
 typedef struct {
     Job job;
     Py_buffer array, origins;
     Py_ssize_t count, chunk_nbytes;
     byte **chunks;
-    Py_buffer *views;
+    Pieces pieces;
 } Call;
 
 static PyObject *end_call(Call *call, bool ready)
@@ -42,9 +37,7 @@ static PyObject *end_call(Call *call, bool ready)
         move_chunks(&call->job, call->chunks, call->origins.buf, call->count);
         regain_gil(state);
     }
-    for (Py_ssize_t i = 0; call->views && i < call->count; i++)
-        PyBuffer_Release(&call->views[i]);
-    PyMem_Free(call->views);
+    release_pieces(&call->pieces);
     PyMem_Free(call->chunks);
     PyBuffer_Release(&call->origins);
     PyBuffer_Release(&call->array);
@@ -100,20 +93,14 @@ static bool begin_call(Call *call, PyObject *array, int access, PyObject *chunk_
 
 static bool borrow_chunks(Call *call, PyObject *chunks)
 {
-    Py_ssize_t count = PySequence_Size(chunks);
-    if (count != call->count)
-        return count >= 0 && refuse("there must be one origin for each chunk");
-    if (!(call->views = PyMem_Calloc((size_t)count, sizeof *call->views)))
-        return PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *chunk = PySequence_GetItem(chunks, i);
-        bool lent = chunk && PyObject_GetBuffer(chunk, &call->views[i], PyBUF_SIMPLE) == 0;
-        Py_XDECREF(chunk);
-        if (!lent)
-            return false;
-        if (call->views[i].len != call->chunk_nbytes)
+    if (!borrow_pieces(&call->pieces, chunks))
+        return false;
+    if (call->pieces.count != call->count)
+        return refuse("there must be one origin for each chunk");
+    for (Py_ssize_t i = 0; i < call->count; i++) {
+        if (call->pieces.sizes[i] != call->chunk_nbytes)
             return refuse("a chunk's size does not match its shape");
-        call->chunks[i] = call->views[i].buf;
+        call->chunks[i] = call->pieces.starts[i];
     }
     return true;
 }

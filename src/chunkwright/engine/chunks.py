@@ -216,7 +216,7 @@ class ChunkAccess(Access):
                 self._cache.put((self._edition, coord), chunk)
         return chunk
 
-    def _load(self, coords: Coords, *, keep: bool) -> list[Buffer | None]:
+    def _load(self, coords: Coords, *, keep: bool) -> Sequence[Buffer | None]:
         if not keep and not self.held.chunks:
             return self.coder.load(coords)
         names = list(map(tuple, coords.tolist()))

@@ -6,7 +6,7 @@ byte shuffle, still shuffled. The kernel undoes both while it copies, and only f
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from chunkwright.engine.workers import staging
 from chunkwright.errors import CorruptError
 from chunkwright.model.backing import ChunkBacking, Encoded
 from chunkwright.model.limits import MAX_CHUNK_NBYTES, check_limit
+from chunkwright.model.pieces import Pieces
 from chunkwright.model.pipeline import ChunkDamage
 from chunkwright.model.types import Buffer, Coord, Coords, Values
 
@@ -35,7 +36,7 @@ class ChunkCoder:
         order = layout.order
         self._shape = layout.chunks if order is None else tuple(layout.chunks[a] for a in order)
 
-    def load(self, coords: Coords) -> list[Buffer | None]:
+    def load(self, coords: Coords) -> Sequence[Buffer | None]:
         """Chunks in this thread's staging area; None for those that are not stored."""
         return self.decode(coords, self.backing.fetch(coords))
 
@@ -43,10 +44,14 @@ class ChunkCoder:
         """As `load` and `scatter_or_fill`, but with no copy if the chunks fill a run of `out`."""
         encoded = self.backing.fetch(coords)
         room = self._run_of(out, origins)
-        if room is None or any(payload is None for payload in encoded.payloads):
+        if room is None or not _all_stored(encoded.payloads):
             self.scatter_or_fill(self.decode(coords, encoded), origins, out)
             return
         chunks = self.decode(coords, encoded, room)
+        if isinstance(chunks, Pieces):
+            if chunks.data.obj is not room.obj:
+                self.scatter(chunks, origins, out)
+            return
         for slot, chunk in zip(pieces(room, self.nbytes), chunks, strict=True):
             # With nothing to undo but a checksum, a chunk is still a part of its payload.
             if chunk is not None and getattr(chunk, "obj", None) is not room.obj:
@@ -70,27 +75,26 @@ class ChunkCoder:
 
     def decode(
         self, coords: Coords, encoded: Encoded, room: memoryview | None = None
-    ) -> list[Buffer | None]:
+    ) -> Sequence[Buffer | None]:
         """Decode the stored chunks end to end in `room`, or else in this thread's staging area."""
         payloads, masks = encoded
-        chunks: list[Buffer | None] = [None] * len(payloads)
-        places = [place for place, payload in enumerate(payloads) if payload is not None]
-        if not places:
-            return chunks
+        if not payloads:
+            return []
+        if not _all_stored(payloads):
+            places = [place for place, payload in enumerate(payloads) if payload is not None]
+            stored = Encoded(
+                [payloads[at] for at in places], masks and [masks[at] for at in places]
+            )
+            chunks = dict(zip(places, self.decode(coords[places], stored, room), strict=True))
+            return list(map(chunks.get, range(len(payloads))))
         self.check_size()
+        room = staging(len(payloads) * self.nbytes) if room is None else room
         try:
-            decoded = self.backing.pipeline.decode(
-                [payload for payload in payloads if payload is not None],
-                masks and [masks[place] for place in places],
-                self.nbytes,
-                staging(len(places) * self.nbytes) if room is None else room,
-                fused=self.fused,
+            return self.backing.pipeline.decode(
+                payloads, masks, self.nbytes, room, fused=self.fused
             )
         except ChunkDamage as damage:
-            raise self._damaged(tuple(coords[places[damage.index]].tolist()), damage) from None
-        for place, chunk in zip(places, decoded, strict=True):
-            chunks[place] = chunk
-        return chunks
+            raise self._damaged(tuple(coords[damage.index].tolist()), damage) from None
 
     def load_one(self, coord: Coord) -> Buffer | None:
         """One chunk in memory of its own, which a cache may keep."""
@@ -109,14 +113,14 @@ class ChunkCoder:
         self, chunks: Sequence[Buffer | None], origins: Coords, out: Values
     ) -> None:
         """As `scatter`, with fill where a chunk is None."""
-        present = [chunk for chunk in chunks if chunk is not None]
-        if len(present) < len(chunks):
-            absent = np.array([chunk is None for chunk in chunks])
-            starts, stops = np.maximum(origins[absent], 0), origins[absent] + self.layout.chunks
-            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-                out[tuple(map(slice, start, stop))] = self.layout.fill
-            origins = origins[~absent]
-        self.scatter(present, origins, out)
+        if _all_stored(chunks):
+            self.scatter(chunks, origins, out)
+            return
+        absent = np.array([chunk is None for chunk in chunks])
+        starts, stops = np.maximum(origins[absent], 0), origins[absent] + self.layout.chunks
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            out[tuple(map(slice, start, stop))] = self.layout.fill
+        self.scatter([chunk for chunk in chunks if chunk is not None], origins[~absent], out)
 
     def scatter(self, chunks: Sequence[Buffer], origins: Coords, out: Values) -> None:
         """Copy chunks into `out`, each with its corner at its origin, as far as they reach it."""
@@ -165,6 +169,10 @@ class ChunkCoder:
             remedy="Restore the file from a good copy; `chunkwright verify FILE` lists every "
             "damaged chunk.",
         )
+
+
+def _all_stored(chunks: Sequence[Buffer | None]) -> TypeGuard[Sequence[Buffer]]:
+    return isinstance(chunks, Pieces) or all(chunk is not None for chunk in chunks)
 
 
 class FillChunks:

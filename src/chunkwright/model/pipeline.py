@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from chunkwright.model.compression import CodecSpeed
+from chunkwright.model.pieces import Pieces
 from chunkwright.model.types import Buffer
 
 DAMAGE = (RuntimeError, ValueError, IndexError, OverflowError)
@@ -50,7 +51,7 @@ class Codec(ABC):
         """Decode into the start of `out`, or to a part of `payload`. Damage raises `DAMAGE`."""
 
     def decode_many(
-        self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
+        self, payloads: Sequence[Buffer], slots: Any, staging: memoryview
     ) -> Sequence[Buffer]:
         """Decode each of several payloads to its slot. The slots make up `staging`."""
         return list(map(self.decode, payloads, slots))
@@ -122,20 +123,26 @@ class Pipeline:
         staging: memoryview,
         *,
         fused: bool,
-    ) -> list[Buffer]:
+    ) -> Sequence[Buffer]:
         """Decode chunks of `nbytes` each, to slices of `staging` or of the payloads."""
-        staging = staging[: len(payloads) * nbytes]
-        slots = [staging[at : at + nbytes] for at in range(0, len(staging), nbytes)]
+        count, steps = len(payloads), len(self.stages) - fused
         masked = masks is not None and any(masks)
-        if len(slots) > 1 and len(self.stages) == fused + 1 and not masked:
+        if count == 1:
+            return [self._decode(0, payloads[0], masks[0] if masks else 0, staging[:nbytes], fused)]
+        plain = not steps and not masked
+        if plain and isinstance(payloads, Pieces) and (payloads.ranges[:, 1] == nbytes).all():
+            return payloads
+        staging = staging[: count * nbytes]
+        slots = Pieces.end_to_end(staging, count, nbytes)
+        if count and steps == 1 and not masked:
             # On any doubt the careful loop below finds which chunk it was, and why.
             with suppress(*DAMAGE):
-                chunks = list(self.stages[-1].decode_many(payloads, slots, staging))
-                if set(map(len, chunks)) == {nbytes}:
+                chunks = self.stages[-1].decode_many(payloads, slots, staging)
+                if chunks is slots or set(map(len, chunks)) == {nbytes}:
                     return chunks
         return [
-            self._decode(index, payload, 0 if masks is None else masks[index], slots[index], fused)
-            for index, payload in enumerate(payloads)
+            self._decode(index, payload, 0 if masks is None else masks[index], slot, fused)
+            for index, (payload, slot) in enumerate(zip(payloads, slots, strict=True))
         ]
 
     def decode_one(self, payload: Buffer, mask: int, nbytes: int, *, fused: bool = False) -> Buffer:

@@ -9,6 +9,7 @@ import numpy as np
 from chunkwright.model.backing import Encoded
 from chunkwright.model.bytes import ByteSource, Range
 from chunkwright.model.chunk_map import ChunkMap
+from chunkwright.model.pieces import Pieces
 from chunkwright.model.types import Buffer, Values
 from chunkwright.model.units import KiB, MiB
 
@@ -43,12 +44,16 @@ def read_chunks(chunks: ChunkMap) -> Encoded:
     requests: list[tuple[ByteSource, list[Range]]] = [(source, []) for source in sources]
     for _, _, owner, span in runs:
         requests[owner][1].append(span)
+    skipped = masks.tolist() if masks is not None and masks.any() else None
+    parts = sources[0].read_batch(requests)
+    if len(runs) == 1 < len(rows) == len(ranges):
+        return Encoded(Pieces(parts[0], ranges - (starts[0], 0)), skipped)
     places = zip(rows.tolist(), starts.tolist(), stops.tolist(), strict=True)
-    for (a, b, _, (base, _)), part in zip(runs, sources[0].read_batch(requests), strict=True):
+    for (a, b, _, (base, _)), part in zip(runs, parts, strict=True):
         view = memoryview(part)
         for row, start, stop in itertools.islice(places, b - a):
             payloads[row] = view[start - base : stop - base]
-    return Encoded(payloads, masks.tolist() if masks is not None and masks.any() else None)
+    return Encoded(payloads, skipped)
 
 
 def _coalesce(owners: Values, starts: Values, stops: Values, gap_nbytes: int) -> list[_Run]:
