@@ -1,7 +1,9 @@
 """What other systems and other processes rely on."""
 
+import errno
 import os
 import pickle
+import queue
 import subprocess
 import sys
 
@@ -29,6 +31,22 @@ def test_a_file_is_written_replaced_and_read_without_the_calls_of_linux(
     with cw.open(tmp_path / name) as file:
         assert np.array_equal(file["x"][...], values * 2)
     assert os.listdir(tmp_path) == [name]
+
+
+def test_an_early_sync_has_a_descriptor_of_its_own_and_raises_nothing(monkeypatch, tmp_path):
+    seen = queue.Queue()
+
+    def fail(descriptor):
+        seen.put((os.fstat(descriptor).st_ino, os.lseek(descriptor, 0, os.SEEK_CUR)))
+        raise OSError(errno.EIO, "the drive has failed")
+
+    monkeypatch.setattr(os, "fdatasync", fail)
+    early = disk.EarlySync()
+    early.start(-1)
+    with open(tmp_path / "a", "wb", buffering=0) as file:
+        file.write(b"abc")
+        early.start(file.fileno())
+    assert seen.get(timeout=30) == ((tmp_path / "a").stat().st_ino, 0)
 
 
 def test_an_error_keeps_its_fields_on_the_way_from_a_worker(tmp_path):

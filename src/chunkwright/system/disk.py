@@ -4,6 +4,7 @@ Call these as `disk.write(...)`, never through `from disk import`, so that tests
 short. They raise plain OSError. Calls that only Linux has are looked up in the C library.
 """
 
+import _thread
 import ctypes
 import errno
 import fcntl
@@ -14,7 +15,7 @@ import sys
 import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 
 from chunkwright.model.types import Buffer
@@ -133,6 +134,35 @@ def start_writeback(descriptor: int) -> None:
     """Send what was written on its way without waiting, so that a later `sync` is short."""
     if call := _libc("sync_file_range"):
         call(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
+
+
+class EarlySync:
+    """Syncs a growing file on another thread, so that a later `sync` is short.
+
+    Writeback alone leaves the bytes in the drive's cache, which may take as long again to empty.
+    It promises nothing, and nobody waits for it.
+    """
+
+    def __init__(self) -> None:
+        self._running = _thread.allocate_lock()
+
+    def start(self, descriptor: int) -> None:
+        """Do nothing while the last one runs, or where Linux's /proc is missing."""
+        if not self._running.acquire(blocking=False):
+            return
+        with suppress(OSError, RuntimeError), ExitStack() as undo:
+            undo.callback(self._running.release)
+            # Each opening is told of a lost write once, so this one hides none from the writer's.
+            own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+            undo.callback(os.close, own)
+            # `Thread.start` would wait for the thread, whose collector may need the caller's locks.
+            _thread.start_new_thread(self._run, (own,))
+            undo.pop_all()
+
+    def _run(self, own: int) -> None:
+        with suppress(OSError), open(own, "rb", buffering=0):
+            os.fdatasync(own)
+        self._running.release()
 
 
 def sync(descriptor: int) -> None:

@@ -103,6 +103,7 @@ class OverlaidFile:
         self._in_memory = Overlay()
         self._durable = durable
         self._unsent_nbytes = 0
+        self._early_sync = disk.EarlySync()
         self._run: memoryview | None = None
         """While writes are gathered, room for those that wait."""
         self._run_start = self._run_stop = -1
@@ -250,6 +251,7 @@ class OverlaidFile:
         self._unsent_nbytes = 0
         if self._durable:
             disk.start_writeback(self.data)
+            self._early_sync.start(self.data)
             if self.overlay:
                 disk.start_writeback(self.journal)
 
