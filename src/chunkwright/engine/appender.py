@@ -1,6 +1,7 @@
 """Rows added to the end of an array, at a cost that does not grow with what it holds."""
 
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
@@ -32,7 +33,14 @@ class _Encoding(NamedTuple):
     shape: Shape
     """Of the array, once it has them."""
     nbytes: int
-    batches: list[tuple[Coords, Future[Encoded]]]
+    coords: Coords
+    batches: list[Future[Encoded]]
+
+    def result(self) -> Encoded:
+        """Wait for all the chunks."""
+        done = [future.result() for future in self.batches]
+        masks = [mask for each in done for mask in each.masks or [0] * len(each.payloads)]
+        return Encoded([payload for each in done for payload in each.payloads], masks)
 
 
 class Appender:
@@ -172,36 +180,45 @@ class Appender:
         return sized and whole and self._encodes and self._workers.shares
 
     def _start_encoding(self, box: Box, values: Values) -> None:
-        backing = self._chunks()
-        coder, chunks, batches = ChunkCoder(backing), self._layout.chunks, []
-        coords = Grid(box.stop, chunks).touched(box)
+        """Hand rows over, and store the earlier ones that are due while the workers have these."""
+        chunks, due = self._layout.chunks, self._take_due(values.nbytes)
+        backing = self._grown_for(due)
+        coder, coords, batches = ChunkCoder(backing), Grid(box.stop, chunks).touched(box), []
         # The tasks get no hold on the array, which only this thread may close.
         encode = partial(_encode, self._tuned(backing, values), coder.nbytes, fused=coder.fused)
         for span in even_slices(len(coords), max(_TASK_NBYTES // coder.nbytes, 1)):
             room = allocate((span.stop - span.start) * coder.nbytes)
             coder.gather(values, coords[span] * chunks - box.start, room)
-            batches.append((coords[span], self._workers.submit(encode, room)))
-        self._encoding.append(_Encoding(box.stop, values.nbytes, batches))
-        while self._encoding and self._is_oldest_due():
-            self._store_oldest()
+            batches.append(self._workers.submit(encode, room))
+        self._encoding.append(_Encoding(box.stop, values.nbytes, coords, batches))
+        for each in due:
+            backing.store(each.coords, each.result())
 
-    def _is_oldest_due(self) -> bool:
+    def _take_due(self, coming_nbytes: int) -> list[_Encoding]:
+        due = []
+        while self._encoding and self._is_oldest_due(coming_nbytes):
+            due.append(self._encoding.popleft())
+        return due
+
+    def _is_oldest_due(self, coming_nbytes: int) -> bool:
         """Whether it is ready, or later ones would keep the workers busy, or memory is short."""
         oldest, *later = self._encoding
+        nbytes = coming_nbytes + sum(each.nbytes for each in self._encoding)
         return (
-            all(future.done() for _, future in oldest.batches)
+            all(future.done() for future in oldest.batches)
             or sum(len(each.batches) for each in later) >= self._workers.threads
-            or sum(each.nbytes for each in self._encoding) > _MOST_ENCODING_NBYTES // 2
+            or nbytes > _MOST_ENCODING_NBYTES // 2
         )
 
-    def _store_oldest(self) -> None:
-        shape, _, batches = self._encoding.popleft()
-        self._operations.resize(self._path, shape)
-        self._chunks().store_batches((coords, future.result()) for coords, future in batches)
+    def _grown_for(self, due: Sequence[_Encoding]) -> ChunkBacking:
+        if due:
+            self._operations.resize(self._path, due[-1].shape)
+        return self._chunks()
 
     def _finish_encoding(self) -> None:
         while self._encoding:
-            self._store_oldest()
+            oldest = self._encoding.popleft()
+            self._grown_for([oldest]).store(oldest.coords, oldest.result())
 
     def _tuned(self, backing: ChunkBacking, values: Values) -> Pipeline:
         """The pipeline to use, tuned anew once enough appends have added up."""
