@@ -8,14 +8,15 @@ import imagecodecs
 import numpy as np
 import pytest
 
+from chunkwright.codecs import loops
 from chunkwright.codecs.bitshuffle import Bitshuffle
 
 
-@pytest.mark.parametrize("block_items", [0, 8, 32, 96, 4104, 2**14])
+@pytest.mark.parametrize("block_items", [0, 8, 32, 256, 768, 4104, 2**15])
 @pytest.mark.parametrize("itemsize", [1, 2, 3, 4, 8])
 def test_the_transpose_is_that_of_imagecodecs(itemsize, block_items):
     random = np.random.default_rng(itemsize + block_items)
-    for count in (7, 32, 2**14, *random.integers(1, 40_000, 4)):
+    for count in (7, 32, 2**15, *random.integers(1, 40_000, 4)):
         data = random.bytes(count * itemsize)
         expected = imagecodecs.bitshuffle_encode(data, itemsize=itemsize, blocksize=block_items)
         assert Bitshuffle(itemsize, "none", block_items=block_items).encode(data) == expected
@@ -31,3 +32,27 @@ def test_hdf5_decodes_a_chunk_of_several_spans(inner):
         array = file.create_dataset("x", values.shape, "u2", chunks=values.shape, **filters)
         array.id.write_direct_chunk((0,), Bitshuffle(2, inner, 1).encode(values.tobytes()))
         assert np.array_equal(array, values)
+
+
+@pytest.mark.parametrize("acceleration", [1, 4])
+def test_the_loop_in_c_makes_the_blocks_of_imagecodecs(monkeypatch, acceleration):
+    random = np.random.default_rng(acceleration)
+    chunks = [
+        random.integers(0, 2 ** random.integers(1, 17), random.integers(30_000), "u2").tobytes()
+        for _ in range(20)
+    ]
+    chunks += [b"", b"ab", random.bytes(50_000)]
+    codecs = [Bitshuffle(2, block_items=n, acceleration=acceleration) for n in (0, 64)]
+    assert loops.lz4_blocks(memoryview(chunks[-1]), 8, acceleration)
+    payloads = [codec.encode(chunk) for codec in codecs for chunk in chunks]
+    monkeypatch.setattr(loops, "BUILT", False)
+    assert payloads == [codec.encode(chunk) for codec in codecs for chunk in chunks]
+
+
+def test_lz4_is_accelerated_only_where_that_costs_little():
+    random = np.random.default_rng(0)
+    noisy = random.integers(0, 32, 2**16, "u2").tobytes()
+    sparse = random.poisson(0.02, 2**16).astype("u2").tobytes()
+    stock = Bitshuffle(2)
+    assert [stock.tuned([each], 1).acceleration > 1 for each in (noisy, sparse)] == [True, False]
+    assert stock.tuned([noisy], 1) == stock

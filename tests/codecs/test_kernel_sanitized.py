@@ -62,6 +62,9 @@ for _ in range(500):
         raise AssertionError
     except TypeError:
         pass
+    data, room = rng.randbytes(rng.randrange(200)), bytearray(rng.randrange(300))
+    written = _loops.lz4_blocks(loops._lz4_compress(), data, rng.randrange(-1, 99), 1, room)
+    assert written == 0 or len(data) < written <= len(room)
 """
 
 

@@ -10,25 +10,63 @@
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
 
-enum { LANES = 32, MOST_BLOCK_NBYTES = 16384 };
+#define WIDE __attribute__((target("avx2"), always_inline)) static inline
+
+enum { LANES = 32, RUN = 8 * LANES, MOST_ITEMSIZE = 4 };
+
+/* From eight vectors of consecutive bytes, to eight of which the j-th has every byte 8 i + j. */
+WIDE void deal_bytes(const uint8_t *in, __m256i *rows)
+{
+    const __m256i pairs = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15));
+    for (int row = 0; row < 8; row++) {
+        const __m128i *low = (const __m128i *)in + row;
+        __m256i halves = _mm256_set_m128i(_mm_loadu_si128(low + 8), _mm_loadu_si128(low));
+        rows[row] = _mm256_shuffle_epi8(halves, pairs);
+    }
+    for (int round = 0; round < 3; round++) {
+        __m256i mixed[8];
+        for (int row = 0; row < 4; row++) {
+            mixed[2 * row] = _mm256_unpacklo_epi16(rows[row], rows[row + 4]);
+            mixed[2 * row + 1] = _mm256_unpackhi_epi16(rows[row], rows[row + 4]);
+        }
+        for (int row = 0; row < 8; row++)
+            rows[row] = mixed[row];
+    }
+}
+
+/* One of the three steps that trade bit k of row j for bit j of row k, in every byte. */
+WIDE void trade_bits(__m256i *rows, int distance, char lower_bits)
+{
+    for (int row = 0; row < 8; row++)
+        if (!(row & distance)) {
+            __m256i *low = rows + row, *high = low + distance;
+            __m256i differing = _mm256_xor_si256(_mm256_srli_epi16(*low, distance), *high);
+            differing = _mm256_and_si256(differing, _mm256_set1_epi8(lower_bits));
+            *high = _mm256_xor_si256(*high, differing);
+            *low = _mm256_xor_si256(*low, _mm256_slli_epi16(differing, distance));
+        }
+}
 
 /* Bit k of byte b of every item goes to row 8 b + k, the first item in the lowest bit. */
-__attribute__((target("avx2"), always_inline)) static inline void
-transpose_block(const uint8_t *in, uint8_t *out, size_t items, size_t itemsize)
+WIDE void transpose_block(const uint8_t *in, uint8_t *out, size_t items, size_t itemsize)
 {
-    uint8_t planes[MOST_BLOCK_NBYTES];
-    size_t row_nbytes = items / 8;
-    for (size_t item = 0; item < items; item++)
-        for (size_t byte = 0; byte < itemsize; byte++)
-            planes[byte * items + item] = in[item * itemsize + byte];
-    for (size_t byte = 0; byte < itemsize; byte++)
-        for (size_t item = 0; item < items; item += LANES) {
-            __m256i lanes = _mm256_loadu_si256((const __m256i *)(planes + byte * items + item));
-            for (size_t bit = 8; bit--; lanes = _mm256_add_epi8(lanes, lanes)) {
-                int32_t highest = _mm256_movemask_epi8(lanes);
-                memcpy(out + (8 * byte + bit) * row_nbytes + item / 8, &highest, sizeof highest);
-            }
+    for (size_t first = 0; first < items; first += RUN) {
+        uint8_t planes[MOST_ITEMSIZE * RUN];
+        for (size_t item = 0; item < RUN; item++)
+            for (size_t byte = 0; byte < itemsize; byte++)
+                planes[byte * RUN + item] = in[(first + item) * itemsize + byte];
+        for (size_t byte = 0; byte < itemsize; byte++) {
+            __m256i rows[8];
+            deal_bytes(planes + byte * RUN, rows);
+            trade_bits(rows, 1, 0x55);
+            trade_bits(rows, 2, 0x33);
+            trade_bits(rows, 4, 0x0f);
+            for (size_t bit = 0; bit < 8; bit++)
+                _mm256_storeu_si256((__m256i *)(out + ((8 * byte + bit) * items + first) / 8),
+                                    rows[bit]);
         }
+    }
 }
 
 __attribute__((target("avx2"))) static size_t
@@ -48,8 +86,7 @@ transpose_wide(const uint8_t *in, uint8_t *out, size_t nbytes, size_t itemsize, 
 static size_t
 transpose_blocks(const uint8_t *in, uint8_t *out, size_t nbytes, size_t itemsize, size_t block_nbytes)
 {
-    int suits = block_nbytes <= MOST_BLOCK_NBYTES && block_nbytes % (LANES * itemsize) == 0;
-    if (!suits || !__builtin_cpu_supports("avx2"))
+    if (block_nbytes % (RUN * itemsize) || !__builtin_cpu_supports("avx2"))
         return 0;
     return transpose_wide(in, out, nbytes, itemsize, block_nbytes);
 }

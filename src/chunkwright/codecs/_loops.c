@@ -1,7 +1,7 @@
-/* A loop over many small chunks, whose body belongs to a library that is loaded already.
+/* Loops over many small chunks or blocks, whose body belongs to a library that is loaded already.
  *
  * In Python, each turn would take the GIL, which costs more than the work itself. The library's
- * function comes as an address, so this links to nothing. The loop has a twin in Python.
+ * function comes as an address, so this links to nothing. Each loop has a twin in Python.
  */
 #include <Python.h>
 #include <stdbool.h>
@@ -47,7 +47,40 @@ static PyObject *inflate_all(PyObject *Py_UNUSED(module), PyObject *args)
     return PyErr_Occurred() ? NULL : PyLong_FromSsize_t(done);
 }
 
+/* LZ4_compress_fast. It gives the compressed size, or 0 if that is more than the room. */
+typedef int Compress(const char *in, char *out, int in_nbytes, int room_nbytes, int acceleration);
+
+static PyObject *lz4_blocks(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long long function;
+    Py_buffer in, out;
+    int block_nbytes, acceleration;
+    if (!PyArg_ParseTuple(args, "Ky*iiw*", &function, &in, &block_nbytes, &acceleration, &out))
+        return NULL;
+    Compress *compress = (Compress *)(uintptr_t)function;
+    Py_ssize_t done = 0, written = 0;
+    Py_BEGIN_ALLOW_THREADS
+    while (block_nbytes > 0 && done < in.len && out.len - written > 4) {
+        uint8_t *frame = (uint8_t *)out.buf + written;
+        int plain = (int)Py_MIN(in.len - done, block_nbytes);
+        int room = (int)Py_MIN(out.len - written - 4, INT_MAX);
+        int packed = compress((char *)in.buf + done, (char *)frame + 4, plain, room, acceleration);
+        if (packed <= 0)
+            break;
+        for (int byte = 0; byte < 4; byte++)
+            frame[byte] = (uint8_t)(packed >> (24 - 8 * byte));
+        done += plain;
+        written += 4 + (Py_ssize_t)packed;
+    }
+    Py_END_ALLOW_THREADS
+    bool whole = done == in.len;
+    PyBuffer_Release(&in);
+    PyBuffer_Release(&out);
+    return PyLong_FromSsize_t(whole ? written : 0);
+}
+
 static PyMethodDef methods[] = {
+    {"lz4_blocks", lz4_blocks, METH_VARARGS, NULL},
     {"inflate_all", inflate_all, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -5,3 +5,6 @@ from chunkwright.model.types import Buffer
 def inflate_all(
     function: int, state: int, payloads: Sequence[Buffer], staging: memoryview, /
 ) -> int: ...
+def lz4_blocks(
+    function: int, data: memoryview, block_nbytes: int, acceleration: int, out: memoryview, /
+) -> int: ...

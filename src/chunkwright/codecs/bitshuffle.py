@@ -1,12 +1,13 @@
 """HDF5's bitshuffle filter: a transpose of bits, block by block, and then LZ4 or zstd."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal, Self
 
 import imagecodecs
 
-from chunkwright.codecs import lz
+from chunkwright.codecs import loops, lz
 from chunkwright.codecs.buffers import (
     SHARED_CALL_NBYTES,
     claimed,
@@ -27,6 +28,7 @@ else:
     BUILT = True
 
 _ENCODED_AT_ONCE_NBYTES = 2**20
+_ACCELERATION, _TOLERANCE = 4, 1.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,8 @@ class Bitshuffle(Codec):
     """For zstd alone."""
     block_items: int = 0
     """0 is the filter's default."""
+    acceleration: int = field(default=1, compare=False)
+    """LZ4 may pass more quickly over the rows of bits that are noise, if a sample lost little."""
 
     speed = SPEEDS["bitshuffle"]
 
@@ -54,6 +58,16 @@ class Bitshuffle(Codec):
     def _block_nbytes(self) -> int:
         # The default is part of the format: a chunk with no compressor does not record it.
         return self.itemsize * (self.block_items or max(8192 // self.itemsize // 8 * 8, 128))
+
+    def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:
+        if self.inner != "lz4":
+            return self
+        plain, quick = (replace(self, acceleration=each) for each in (1, _ACCELERATION))
+
+        def size(codec: Bitshuffle) -> int:
+            return sum(len(codec.encode(chunk) or chunk) for chunk in sample)
+
+        return quick if size(quick) <= _TOLERANCE * size(plain) else plain
 
     def encode(self, data: Buffer) -> Buffer | None:
         if len(data) % self.itemsize:
@@ -87,7 +101,7 @@ class Bitshuffle(Codec):
         return out
 
     def decode_many(
-        self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
+        self, payloads: Sequence[Buffer], slots: Sequence[memoryview], staging: memoryview
     ) -> Sequence[Buffer]:
         nbytes = len(slots[0])
         if (
@@ -118,21 +132,11 @@ class Bitshuffle(Codec):
 
     def _compress(self, bits: memoryview) -> list[Buffer]:
         """The framed blocks, in any number of parts."""
-        plain, step = list(pieces(bits, self._block_nbytes)), self._block_nbytes
-        if self.inner == "zstd":
-            blocks = list(map(Zstd(self.level).encode, plain))
-        elif len(plain) < 2:
-            blocks = list(map(imagecodecs.lz4_encode, plain))
-        else:
-            # One call does every block, but leaves as they are those that would not shrink.
-            packed = imagecodecs.lz4h5_encode(bits, blocksize=step)
-            framed = lz.split_blocks(packed, len(plain))[0]
-            if step + 4 not in map(len, framed) and len(framed[-1]) - 4 < len(plain[-1]):
-                return [memoryview(packed)[lz.HEADER.size :]]
-            blocks = [
-                each[4:] if len(each) - 4 < len(block) else imagecodecs.lz4_encode(block)
-                for each, block in zip(framed, plain, strict=True)
-            ]
+        step = self._block_nbytes
+        if self.inner == "lz4" and (framed := loops.lz4_blocks(bits, step, self.acceleration)):
+            return [framed]
+        lz4 = partial(imagecodecs.lz4_encode, level=self.acceleration)
+        blocks = map(lz4 if self.inner == "lz4" else Zstd(self.level).encode, pieces(bits, step))
         return lz.join_blocks(len(bits), step, blocks)[1:]
 
     def _expand(self, framed: list[memoryview], block_nbytes: int, out: memoryview) -> None:

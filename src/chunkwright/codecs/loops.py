@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 
+from chunkwright.model.pipeline import allocate
 from chunkwright.model.types import Buffer
 
 try:
@@ -25,6 +26,25 @@ def inflate_all(payloads: Sequence[Buffer], staging: memoryview) -> bool:
         return _loops.inflate_all(function, state, payloads, staging) == len(payloads)
     finally:
         library.libdeflate_free_decompressor(ctypes.c_void_p(state))
+
+
+def lz4_blocks(data: memoryview, block_nbytes: int, acceleration: int) -> memoryview | None:
+    """Each block of `data` in LZ4, after its length as four big-endian bytes."""
+    if not (BUILT and block_nbytes < 2**31 and (function := _lz4_compress())):
+        return None
+    # LZ4 adds at most one byte in 255, and 16 more.
+    out = allocate(len(data) + len(data) // 255 + 20 * (len(data) // block_nbytes + 1))
+    return out[: _loops.lz4_blocks(function, data, block_nbytes, acceleration, out)] or None
+
+
+@cache
+def _lz4_compress() -> int | None:
+    """The address of that function in the copy that imagecodecs has loaded."""
+    try:
+        library = ctypes.PyDLL(import_module("imagecodecs._lz4").__file__)
+        return ctypes.c_void_p.from_buffer(library.LZ4_compress_fast).value
+    except (ImportError, OSError, AttributeError):
+        return None
 
 
 @cache
