@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 import time
 
 import h5py
@@ -222,7 +223,16 @@ def test_an_interrupt_leaves_nothing(large, tmp_path, number, target):
     assert names(tmp_path) == []
 
 
+def test_captured_output_gets_no_progress_bar(capsys, monkeypatch):
+    with progress.Progress(10**9, True) as bar:
+        now = time.monotonic()
+        monkeypatch.setattr(progress.time, "monotonic", lambda: now + 3600)
+        bar.advance(10**8)
+    assert capsys.readouterr() == ("", "")
+
+
 def test_long_work_shows_its_rate_and_the_time_left(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     with progress.Progress(10**9, True) as bar:
         bar.advance(10**8)
         assert not capsys.readouterr().err

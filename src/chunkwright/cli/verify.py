@@ -6,7 +6,6 @@ if there is a difference or any damage.
 """
 
 import argparse
-import sys
 
 from chunkwright.cli import source_options
 from chunkwright.cli.output import show
@@ -48,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         memory=arguments.memory,
         threads=arguments.threads,
         scratch=arguments.scratch,
-        progress=sys.stderr.isatty(),
+        progress=True,
         whole_process=True,
     )
     show(report, as_json=arguments.json)

@@ -1,9 +1,11 @@
-"""A progress bar on standard error, for work that turns out to be long."""
+"""A progress bar on standard error, if that is a terminal and the work turns out to be long."""
 
 import sys
 import time
 from contextlib import AbstractContextManager
 from typing import Any
+
+_QUIET_SECONDS = 1
 
 
 class Progress(AbstractContextManager["Progress"]):
@@ -11,9 +13,9 @@ class Progress(AbstractContextManager["Progress"]):
 
     def __init__(self, total: float | None, enabled: bool, *, unit: str = "B") -> None:
         self._total, self._unit, self._done = total, unit, 0.0
-        self._terminal = enabled and sys.stderr.isatty()
         self._began = time.monotonic()
-        self._due = self._began + (1 if self._terminal else 3) if enabled else float("inf")
+        shown = enabled and sys.stderr is not None and sys.stderr.isatty()
+        self._due = self._began + _QUIET_SECONDS if shown else float("inf")
         self._bar: Any = None
 
     def advance(self, amount: float) -> None:
@@ -33,12 +35,9 @@ class Progress(AbstractContextManager["Progress"]):
     def _open_bar(self) -> Any:
         from tqdm import tqdm
 
-        # A log file gets few lines. Without smoothing, the rate is the average since the start.
-        interval = 0.1 if self._terminal else 10
         scaled = self._total is None or self._total >= 1000  # Or 3 files would show as 3.00.
-        bar = tqdm(
-            total=self._total, unit=self._unit, unit_scale=scaled, smoothing=0, mininterval=interval
-        )
+        # Without smoothing, the rate is the average since the start.
+        bar = tqdm(total=self._total, unit=self._unit, unit_scale=scaled, smoothing=0)
         bar.start_t -= time.monotonic() - self._began
-        bar.last_print_t = bar.start_t - interval
+        bar.last_print_t = bar.start_t
         return bar
