@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from chunkwright.advice.tables import number_text, shape_text
 from chunkwright.errors import OptionError
 from chunkwright.model.backing import Layout, RegionBacking
 from chunkwright.model.compression import AIMS, Aim, Compression, parse_compression
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box, slab
 from chunkwright.model.messages import warn
 from chunkwright.model.pipeline import allocate
@@ -62,7 +63,7 @@ class CodecTrial(NamedTuple):
     """Which of "auto", "auto:small" and "auto:fast" take it."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CodecTable:
     """The trials of one array, largest result first."""
 

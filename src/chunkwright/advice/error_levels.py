@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from chunkwright.advice.sampling import ChunkSample, read_unit_nbytes, sample_ch
 from chunkwright.cf.quantization import Rounder, Rounding
 from chunkwright.errors import CorruptError, FileError
 from chunkwright.model.amending import original_of
+from chunkwright.model.frozen import frozen
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape, Values
@@ -30,7 +31,7 @@ _SAMPLE_NBYTES, _READ_NBYTES, _MOST_UNIT_NBYTES = 512 * KiB, 8 * MiB, 64 * MiB
 _SHARES = (Limit("bits", 12), Limit("share", 0.01))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ErrorLevel:
     """One way to round an array."""
 
@@ -42,7 +43,7 @@ class ErrorLevel:
     asked: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ErrorLevels:
     """What an array would take, exact and then from the finest rounding to the coarsest."""
 

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from chunkwright.advice.pytables import indexed_arrays
@@ -16,6 +15,7 @@ from chunkwright.formats.log_layout import is_log
 from chunkwright.formats.metadata import scatter
 from chunkwright.formats.opening import format_for
 from chunkwright.model.capabilities import CAPABILITIES
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Grid
 from chunkwright.model.messages import printable
 from chunkwright.model.spec import ArraySpec, Description, Format
@@ -135,7 +135,7 @@ class _Scattered(NamedTuple):
     command: str | None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Inspection:
     """What `inspect` found. Print it, or call `to_dict`."""
 

@@ -5,7 +5,7 @@ import stat
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from chunkwright.arrays.pending import TransactionState, abandon
 from chunkwright.engine.access import Access
 from chunkwright.engine.workers import Workers
 from chunkwright.formats.opening import open_tree
+from chunkwright.model.frozen import frozen
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Mode, Tree
 from chunkwright.storage.locations import absolute, is_remote
@@ -28,7 +29,7 @@ _CACHE_NBYTES = 64 * 2**20
 _HELD_NBYTES = 512 * 2**20
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class OpenOptions:
     location: str
     mode: Mode = "r"

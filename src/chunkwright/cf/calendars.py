@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Values
 
 _SECOND = 10**9
@@ -45,7 +46,7 @@ _DATE = re.compile(
 _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TimeUnits:
     """What "hours since 1990-01-01" means. Two spellings of one meaning are equal."""
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from chunkwright.cf.calendars import TimeUnits, calendar_name, parse_time_units
 from chunkwright.cf.fills import FILL_VALUE, MISSING_VALUE, as_cell, default_fill
 from chunkwright.cf.units import usual_spelling
 from chunkwright.model.dtypes import TEXT, dtype_metadata
+from chunkwright.model.frozen import frozen
 from chunkwright.model.json_values import NotJson, to_json
 from chunkwright.model.types import Values
 
@@ -23,7 +24,7 @@ _SIGNS = {"true": "u", "false": "i"}
 _FLAG_ATTRS = ("flag_values", "flag_masks", "flag_meanings")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Coding:
     """What a variable's stored values mean. With equal codings they can be joined untouched."""
 

@@ -1,6 +1,6 @@
 """Put one file's values into the coding of another, or say which value that cannot hold."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NoReturn, Self
 
@@ -10,6 +10,7 @@ from chunkwright.cf.calendars import parse_time_units
 from chunkwright.cf.coding import MISSING_ATTRS, Coding
 from chunkwright.errors import DataError
 from chunkwright.model.dtypes import decode_text, dtype_metadata, encode_text
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Values
 
 _NOT_A_TIME = np.iinfo("i8").min
@@ -19,7 +20,7 @@ _WIDEN = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Encoder:
     """Converts values that are stored in the coding `source` to the fixed coding `target`.
 

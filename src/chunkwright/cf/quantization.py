@@ -7,7 +7,6 @@ that is in an attribute of our own.
 import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +14,7 @@ import numpy as np
 from chunkwright._version import __version__
 from chunkwright.cf.fills import default_fill
 from chunkwright.codecs.rounding import Rule, round_in_place
+from chunkwright.model.frozen import frozen
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.types import Values
 
@@ -95,7 +95,7 @@ class Rounding(NamedTuple):
         return " and ".join(step + bits)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Validity:
     """Which values of an array are data, by the reckoning of every reader."""
 

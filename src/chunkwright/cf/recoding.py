@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,6 +13,7 @@ from chunkwright.cf.calendars import TimeSpan, TimeUnits
 from chunkwright.cf.coding import MISSING_ATTRS, PACKING_ATTRS, Coding, held_cell
 from chunkwright.cf.fills import default_fill
 from chunkwright.errors import DataError
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Values
 
 Slabs = Callable[[], Iterable[tuple[str, Coding, Values]]]
@@ -21,7 +22,7 @@ Slabs = Callable[[], Iterable[tuple[str, Coding, Values]]]
 _RANGE_ATTRS = ("valid_min", "valid_max", "valid_range", "actual_range")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Recoding:
     """Unpacked values of `dtype`, with one `fill` for all that is missing, in `time_units`."""
 

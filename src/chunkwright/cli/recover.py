@@ -6,14 +6,15 @@ that another program's killed writer left.
 """
 
 import argparse
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from chunkwright.cli import source_options
 from chunkwright.cli.output import show
+from chunkwright.model.frozen import frozen
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Report:
     file: str
     actions: list[str]

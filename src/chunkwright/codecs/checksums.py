@@ -1,11 +1,10 @@
 """Stages that append four bytes of checksum."""
 
-from dataclasses import dataclass
-
 import imagecodecs
 
 from chunkwright.codecs.buffers import require_header
 from chunkwright.codecs.speeds import SPEEDS
+from chunkwright.model.frozen import frozen
 from chunkwright.model.pipeline import BadStream, Codec
 from chunkwright.model.types import Buffer
 
@@ -31,7 +30,7 @@ class _Checksum(Codec):
         return nbytes + 4
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Fletcher32(_Checksum):
     """HDF5's Fletcher checksum, which numcodecs shares."""
 
@@ -44,7 +43,7 @@ class Fletcher32(_Checksum):
         return digest, digest[1::-1] + digest[:1:-1]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Crc32c(_Checksum):
     name = "crc32c"
     speed = SPEEDS[name]

@@ -1,14 +1,13 @@
 """The byte shuffle: all first bytes of the items, then all second bytes, and so on."""
 
-from dataclasses import dataclass
-
 from chunkwright.codecs import kernel
 from chunkwright.codecs.speeds import SPEEDS
+from chunkwright.model.frozen import frozen
 from chunkwright.model.pipeline import BadStream, Codec, allocate
 from chunkwright.model.types import Buffer
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Shuffle(Codec):
     """Bytes left over after the last whole item stay where they are."""
 

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from chunkwright.cf.quantization import RECORD_ATTRS, Validity, is_container
 from chunkwright.errors import Error
 from chunkwright.formats.convert.cf_tree import cf_view
 from chunkwright.model.findings import Difference, ValuesToCompare
+from chunkwright.model.frozen import frozen
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Values
@@ -23,7 +24,7 @@ from chunkwright.views.rounding.accuracy import Accuracy, Limit
 from chunkwright.views.rounding.choice import Candidates, keys_of, readable_attrs
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Deviation:
     """The size of the differences in one array, over the cells that are data in both files."""
 

@@ -23,6 +23,7 @@ from chunkwright.model.findings import (
     ValuesToCompare,
     damage,
 )
+from chunkwright.model.frozen import frozen
 from chunkwright.model.messages import printable
 from chunkwright.model.tree import Tree
 from chunkwright.model.units import format_count, format_size, parse_size
@@ -39,7 +40,7 @@ _SHOWN_FINDINGS = 50
 _Path: TypeAlias = str | os.PathLike[str]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Verification:
     """The report of `verify`: true if two files have equal contents, or one has no damage."""
 

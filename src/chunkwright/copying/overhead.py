@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from chunkwright.copying.request import CopyRequest
 from chunkwright.errors import BudgetError, Error
 from chunkwright.formats.metadata import censuses, limit_metadata_cache
+from chunkwright.model.frozen import frozen
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
 from chunkwright.model.units import KiB, MiB, format_size
@@ -43,7 +44,7 @@ _JSON_ITEM_NBYTES = 220
 """A number or a string as a Python object, and as a line of two documents."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Overhead:
     """Keeps account of the memory that a copy takes besides values, and refuses too much."""
 

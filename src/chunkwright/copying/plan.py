@@ -1,16 +1,16 @@
 """The plan of a copy: a value that a dry run prints and a run executes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from chunkwright.copying.report import ArrayReport, RechunkReport
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Grid
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.planning.strategy import Strategy, TransferProblem, choose_strategy
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Resources:
     """What the work on one array may use, in this process or on each worker of a cluster."""
 
@@ -28,7 +28,7 @@ class Resources:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ArrayCopy:
     """One array as it is, as it will be, and how its values get from one to the other."""
 
@@ -69,7 +69,7 @@ class ArrayCopy:
         }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CopyPlan:
     """Every decision about a copy. It holds nothing open."""
 

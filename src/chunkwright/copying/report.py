@@ -1,16 +1,17 @@
 """What a rechunk did, or would do."""
 
-from dataclasses import dataclass
+from dataclasses import fields
 from typing import Any
 
 from chunkwright.advice.tables import shape_text, table_lines
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_seconds, format_size
 
 _MOST_ROWS = 20
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ArrayReport:
     """The plan for one array."""
 
@@ -36,7 +37,7 @@ class ArrayReport:
     """The most by which rounding changed a value. None in a dry run, or if it was resumed."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RechunkReport:
     """What `rechunk` returns: the plan and, after a run, how long it took."""
 
@@ -109,7 +110,7 @@ class RechunkReport:
 
 
 def _fields(report: ArrayReport | RechunkReport) -> dict[str, Any]:
-    return {name: getattr(report, name) for name in report.__slots__}
+    return {each.name: getattr(report, each.name) for each in fields(report)}
 
 
 def _row(array: ArrayReport) -> list[str]:

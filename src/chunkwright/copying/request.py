@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from chunkwright.copying.target import nested, place
@@ -12,6 +12,7 @@ from chunkwright.formats.opening import format_for, has_remote_output
 from chunkwright.formats.suffixes import refuse_foreign_suffix
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Auto, Compression
+from chunkwright.model.frozen import frozen
 from chunkwright.model.schema import Schema
 from chunkwright.model.spec import Format
 from chunkwright.storage.keys import WORK
@@ -21,7 +22,7 @@ from chunkwright.views.options import SourceOptions
 from chunkwright.views.sources import Source, locations_of, xarray_trees
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CopyRequest:
     """The arguments of `rechunk`, parsed and checked."""
 

@@ -15,6 +15,7 @@ from chunkwright.engine.workers import Workers
 from chunkwright.errors import FileError
 from chunkwright.formats.opening import open_tree
 from chunkwright.model.backing import Backing, ChunkBacking, Encoded, Layout, rounding_error
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.tree import Tree
@@ -33,7 +34,7 @@ _halted: set[str] = set()
 """The names of assignments that this worker has a block of, and that it may begin no more of."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SourceRecipe:
     """How a worker opens the array that it is to read."""
 
@@ -81,7 +82,7 @@ class Outbox(ChunkBacking):
         raise AssertionError("only the writer knows what is stored")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Assignment:
     """What all tasks of one array have in common."""
 

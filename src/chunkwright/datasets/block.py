@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from chunkwright.model.frozen import frozen
 from chunkwright.model.offsets import split as split
 from chunkwright.model.types import Values
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RowBlock:
     """The fields of some rows, end to end, with the shape of each."""
 

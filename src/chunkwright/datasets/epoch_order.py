@@ -10,7 +10,7 @@ A slot is a position among the blocks before they are shuffled, and a place is o
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 
 from chunkwright.datasets.writing import CHUNKS_PER_BLOCK
 from chunkwright.engine.rows import CachedRows, Rows
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Values
 
 MAJOR_SHARE = 0.25
@@ -45,7 +46,7 @@ class Grouping(Protocol):
     def rows_at(self, slots: Values) -> Values: ...
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ListedBlocks:
     """A `Grouping` that lists its rows."""
 
@@ -82,7 +83,7 @@ class _Line(NamedTuple):
     stops: Values
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class EpochOrder:
     """The order in which one rank reads its rows in one epoch."""
 

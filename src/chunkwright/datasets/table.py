@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -31,6 +31,7 @@ from chunkwright.formats.pack_layout import (
     check_version,
     shape_suffix,
 )
+from chunkwright.model.frozen import frozen
 from chunkwright.model.messages import suggestion
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Tree, join
@@ -61,7 +62,7 @@ class Choice(NamedTuple):
     columns: tuple[str, ...] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Schema:
     """What a dataset's rows are like."""
 
@@ -89,7 +90,7 @@ class Schema:
         return self.forms[name]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class DatasetTable:
     """The columns of a file, as of one commit."""
 

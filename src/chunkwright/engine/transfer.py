@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from chunkwright.engine.ragged import RaggedReader
 from chunkwright.engine.workers import Workers, staging
 from chunkwright.model.backing import Backing, RegionBacking
 from chunkwright.model.copying import Blueprint
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box, Grid, group_rows, overlapped, slab, without
 from chunkwright.model.types import Coords, Shape, Values
 from chunkwright.planning.footprint import Endpoint
@@ -32,7 +32,7 @@ _STEP_NBYTES = 256 * 2**20
 """Progress is reported at least this often."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Spill:
     """Puts blocks of the `incoming` grid in a file, and gets those of the `outgoing` grid.
 
@@ -71,7 +71,7 @@ class Spill:
             yield from _runs_of(piece, values, block, offset, _RUN_NBYTES)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ObjectSpill:
     """A `Spill` to objects, which cannot be written in parts.
 

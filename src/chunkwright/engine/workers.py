@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 
+from chunkwright.model.frozen import frozen
 from chunkwright.model.units import whole_number
 from chunkwright.system import memory, process
 from chunkwright.system.resources import usable_cores
@@ -24,7 +24,7 @@ _KEPT_STAGING_NBYTES = 8 * 2**20
 _local = threading.local()
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Workers:
     """A share of the process's pool. Work started from within a task runs on that task's thread."""
 

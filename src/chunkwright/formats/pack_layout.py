@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, get_args
 from urllib.parse import quote
 
 import numpy as np
 
 from chunkwright.errors import FormatError
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Shape
 
 VERSION = 1
@@ -26,7 +27,7 @@ SHAPE_SUFFIX = "__shape"
 FieldKind = Literal["number", "text", "bytes"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ColumnSpec:
     name: str
     kind: FieldKind

@@ -7,7 +7,7 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, cast
 
 import numpy as np
@@ -26,6 +26,7 @@ from xarray.core import indexing
 
 import chunkwright as cw
 from chunkwright.errors import MissingObjectError, OptionError, WrongTypeError
+from chunkwright.model.frozen import frozen
 
 __all__ = ["ChunkwrightBackend"]
 
@@ -103,7 +104,7 @@ class ChunkwrightBackend(BackendEntrypoint):
         )
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Source:
     """What all the groups of one opening share."""
 
@@ -173,7 +174,7 @@ def _manager(given: Any, options: dict[str, Any]) -> tuple[FileManager[Any], dic
     return CachingFileManager(opener, mode="r"), {"source": str(absolute(first))}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class _Combination:
     """Opens combined sources. Its pickled copies are equal, so a worker combines them only once."""
 

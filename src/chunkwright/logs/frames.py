@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from chunkwright.errors import DataError, OptionError, WrongTypeError
 from chunkwright.formats.log_layout import MASKS, TIME_UNITS
 from chunkwright.model.compression import Compression, parse_compression
+from chunkwright.model.frozen import frozen
 from chunkwright.model.limits import MAX_RANK
 from chunkwright.model.types import Buffer, Shape, Values
 
@@ -28,7 +29,7 @@ _EXACT_INTEGERS = 2**53
 _TIME_TYPES = datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ColumnType:
     dtype: DType
     shape: Shape

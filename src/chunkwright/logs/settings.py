@@ -1,7 +1,7 @@
 """A log's options, checked, and the arrays that follow from them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, TypeAlias
@@ -14,6 +14,7 @@ from chunkwright.formats.log_layout import DEFAULT_GROUP, hoomd_chunks
 from chunkwright.logs.frames import FIXED, TIMES, ColumnType, DType, flatten
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression
+from chunkwright.model.frozen import frozen
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB, whole_number
@@ -31,7 +32,7 @@ Chunks: TypeAlias = int | Shape
 """Frames in a chunk, or its whole shape, in which -1 is all of a frame's axis."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class LogSettings:
     location: str
     mode: str = "a"

@@ -7,18 +7,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from chunkwright.model.bytes import ByteSource
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.types import Buffer, Coord, Coords, Shape, Values
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Layout:
     """How a backing cuts its values up: the part of an `ArraySpec` that the engine needs."""
 
@@ -162,7 +163,7 @@ class UnfilteredBacking(ChunkBacking):
         """Write a box that lies in one chunk. False means that the chunk must be stored."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class FlatBacking:
     """Uncompressed values in row-major order, for reading."""
 

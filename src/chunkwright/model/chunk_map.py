@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from chunkwright.model.bytes import ByteSource, Range
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Coords, Shape, Values
 
 
@@ -24,7 +24,7 @@ class ChunkMap(NamedTuple):
     """Each chunk's filter mask. None is all zeros."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ChunkIndex:
     """All the chunks that one source holds, by coord: those of an HDF5 array, or of a shard."""
 

@@ -2,10 +2,10 @@
 
 import operator
 import re
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from chunkwright.errors import OptionError
+from chunkwright.model.frozen import frozen
 from chunkwright.model.messages import suggestion
 
 ShuffleKind: TypeAlias = Literal["byte", "bit", "none"]
@@ -34,7 +34,7 @@ _CHECKSUMS = ("checksum", "fletcher32", "crc32c")
 AIMS: dict[str, Aim] = {"auto": "balanced", "auto:small": "small", "auto:fast": "fast"}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Compression:
     """A compressor and its settings. `str()` gives the text that `parse_compression` reads.
 
@@ -68,7 +68,7 @@ class Compression:
         return self.name not in _NAMES
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Auto:
     """A request to choose each array's compression from its values."""
 

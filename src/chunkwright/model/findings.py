@@ -1,11 +1,11 @@
 """What a comparison or a check turns up, and the work that a format leaves to the engine."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from chunkwright.errors import CorruptError
 from chunkwright.model.backing import Backing
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Cell, Coord, Values
 
 Aspect: TypeAlias = Literal[
@@ -15,7 +15,7 @@ Aspect: TypeAlias = Literal[
 _SHOWN_CHARACTERS = 120
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Difference:
     """One way in which two files differ, or one damaged part of a file."""
 

@@ -3,15 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Cell, Coords, Shape, Values
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Box:
     """The cells from `start` up to, but without, `stop`."""
 
@@ -65,7 +65,7 @@ class Box:
         return Box.at([a - c for a, c in zip(self.start, corner, strict=True)], self.shape)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Grid:
     """An array of `shape`, cut every `chunks` cells. Edge chunks may reach past the array."""
 

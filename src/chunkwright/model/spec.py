@@ -1,18 +1,19 @@
 """The format-neutral description of an array."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from chunkwright.model.compression import Compression
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Shape
 
 Format: TypeAlias = Literal["hdf5", "netcdf4", "netcdf3", "zarr2", "zarr3"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ArraySpec:
     """The one description of an array: as it is, as it is planned, or as it is to be created."""
 
@@ -93,7 +94,7 @@ class Description(NamedTuple):
     """False on a server that cannot list, where `stored_nbytes` is unknown and given as 0."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Relayout:
     """How one array is to be stored in a copy."""
 

@@ -5,12 +5,13 @@ The costs start from presets, and can be fitted to timings.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from chunkwright.model.compression import CodecSpeed
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Shape, Values
 from chunkwright.planning.storage import Storage
 
@@ -26,7 +27,7 @@ _LEAST = 0.05
 """No cost falls below this share of what it was."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class CostModel:
     """The costs of reading and writing chunks with one codec on one kind of storage."""
 
@@ -156,7 +157,7 @@ class Estimate(NamedTuple):
     seconds: float
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Workload:
     """The queries on one array, and the model that prices them."""
 

@@ -1,8 +1,8 @@
 """How the engine batches its work, and so how much memory it needs besides the values it moves."""
 
 import math
-from dataclasses import dataclass
 
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Grid
 from chunkwright.model.types import Shape
 
@@ -74,7 +74,7 @@ def threads_for(cores: int, chunk_nbytes: int, *, remote: bool) -> int:
     return min(cores * max(min(_IN_FLIGHT_NBYTES // max(chunk_nbytes, 1), 8), min(cores, 2)), 48)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Endpoint:
     """One end of a copy."""
 

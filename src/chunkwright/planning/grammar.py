@@ -7,10 +7,11 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from chunkwright.errors import OptionError, WrongTypeError
+from chunkwright.model.frozen import frozen
 from chunkwright.model.messages import suggestion
 from chunkwright.model.units import parse_size
 from chunkwright.planning.variable import Variable
@@ -33,7 +34,7 @@ _SPACED = re.compile(r"([=/]\s*-?[0-9]+)\s+(?=[^\s,;=/]+\s*[=/])")
 _THOUSANDS = re.compile(r"[=/:]\s*([0-9]{1,3},[0-9]{3})\s*(?:$|[,;])")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Lengths:
     """Numbers by dimension or by axis, as an option gave them."""
 

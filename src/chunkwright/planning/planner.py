@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import CodecSpeed
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Grid
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.types import Shape
@@ -74,7 +75,7 @@ class Measurement(NamedTuple):
         }
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ArrayPlan:
     """The `chunks` and `shards` proposed for one array, each with a length for every axis."""
 

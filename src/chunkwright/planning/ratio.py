@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkwright.errors import NoMatchingChunks, OptionError
+from chunkwright.model.frozen import frozen
 from chunkwright.model.messages import listing, warn
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_size
@@ -49,7 +50,7 @@ class RatioVariable(NamedTuple):
     itemsize: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class RatioProblem:
     """The dimensions to cut, their ratios, and the size of chunk to aim for."""
 

@@ -3,11 +3,11 @@
 import inspect
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.model.capabilities import CAPABILITIES
+from chunkwright.model.frozen import frozen
 from chunkwright.model.messages import suggestion
 from chunkwright.model.spec import Format
 from chunkwright.model.units import MiB
@@ -36,7 +36,7 @@ HDF5_CACHE_NBYTES = 1 * MiB
 """What libhdf5 before version 2, and so h5py, keeps decoded for each array by default."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class PlanRequest:
     """What a plan is asked for: the options of `plan`, parsed and known to agree."""
 

@@ -5,10 +5,11 @@ is how often a source chunk is decoded, and whether the values rest in a scratch
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from chunkwright.errors import BudgetError
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Grid, slab
 from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB, format_size
@@ -39,7 +40,7 @@ _REMOTE_SECONDS = 5e-3
 _REMOTE_RATE = 100e6
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class TransferProblem:
     """All that the choice of a strategy needs to know about the copy of one array."""
 
@@ -83,7 +84,7 @@ class TransferProblem:
         return math.prod(block) * self.cell_nbytes
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Strategy:
     """One way to copy an array, with the memory, scratch space and time that it should take."""
 

@@ -1,8 +1,8 @@
 """An array to plan for, whether it lies in a file or only in a schema."""
 
 import math
-from dataclasses import dataclass
 
+from chunkwright.model.frozen import frozen
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.types import Shape
 
@@ -10,7 +10,7 @@ _HANDLE_NBYTES = 16
 """What a chunk holds for a value of variable length, and so the least that it costs."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Variable:
     """An array's spec, with its path and the part that it plays among the others."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from chunkwright.formats.convert.cf_tree import cf_view
 from chunkwright.formats.convert.specs import is_valueless
 from chunkwright.model.backing import cell_dtype
 from chunkwright.model.dtypes import decode_text
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box, Grid, slab
 from chunkwright.model.messages import listing, suggestion, warn
 from chunkwright.model.spec import ArraySpec
@@ -185,7 +186,7 @@ def check_extensible(archive: Contents, axis: GrowingAxis) -> None:
     check_pointers(archive.specs, archive.attrs, axis.arrays, axis.dim, archive.location)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Match:
     """How an array of the new data is read in the axes and the coding of the archive's."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from chunkwright.engine.workers import Workers
 from chunkwright.errors import DataError
 from chunkwright.model.amending import Amendment
 from chunkwright.model.copying import Blueprint
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.messages import warn
 from chunkwright.model.spec import ArraySpec
@@ -58,7 +59,7 @@ class Write(NamedTuple):
     on_cluster: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ArrayUpdate:
     """All that changes in one array."""
 
@@ -89,7 +90,7 @@ class Steps(NamedTuple):
     skipped: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class UpdatePlan:
     """Every decision about an update. It holds nothing open."""
 
@@ -105,7 +106,7 @@ class UpdatePlan:
     """The record of a rounding that the archive did not have before."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Planner:
     """Settles where the new steps go, and which stretches of the archive are written for them."""
 

@@ -1,16 +1,17 @@
 """What an update did, or would do."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from chunkwright.advice.tables import shape_text, table_lines
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Shape
 from chunkwright.model.units import format_count, format_seconds, format_size
 
 _MOST_ROWS = 20
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class UpdatedArray:
     """The plan for one array."""
 
@@ -24,7 +25,7 @@ class UpdatedArray:
     """The most by which a value is rounded to fit the archive's packing or type."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class UpdateReport:
     """What `update` returns: the plan and, after a run, how long it took."""
 

@@ -5,7 +5,7 @@ a whole array, and encodes each chunk once.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import BusyError, ReadOnlyError
 from chunkwright.model.backing import Backing, ChunkBacking, Encoded, Layout, RegionBacking
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Coords, Shape, Values
@@ -46,7 +47,7 @@ def along(box: Box, axis: int, start: int, stop: int) -> Box:
     return Box(replaced(box.start, axis, start), replaced(box.stop, axis, stop))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Window:
     """Some steps of one array as they are to be: those of `runs` new, and the others as before."""
 

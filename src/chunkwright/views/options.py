@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, get_args
 
 from chunkwright.errors import OptionError, WrongTypeError
+from chunkwright.model.frozen import frozen
 from chunkwright.model.messages import suggestion
 from chunkwright.storage.locations import StorageOptions
 
@@ -20,7 +21,7 @@ Overlap: TypeAlias = Literal["refuse", "first", "last", "keep"]
 Varying: TypeAlias = Literal["refuse", "first", "repeat"]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class SourceOptions:
     """The options that every job takes with its sources. All but the last are its keywords."""
 

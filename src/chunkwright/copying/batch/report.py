@@ -1,9 +1,10 @@
 """What a batch did, or would do."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from typing import Any, Literal, TypeAlias
 
 from chunkwright.advice.tables import table_lines
+from chunkwright.model.frozen import frozen
 from chunkwright.model.units import format_seconds, format_size
 
 Status: TypeAlias = Literal["written", "planned", "skipped", "failed"]
@@ -11,7 +12,7 @@ Status: TypeAlias = Literal["written", "planned", "skipped", "failed"]
 _MOST_ROWS = 20
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class FileReport:
     """What became of one source."""
 
@@ -30,7 +31,7 @@ class FileReport:
     """For each array that is rounded, the largest error, if that was measured."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class BatchReport:
     """What `rechunk` returns with `into`. It is false if any file failed."""
 

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import fields
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -326,9 +327,9 @@ def _contents(request: CopyRequest) -> dict[str, Any]:
     if hasattr(shapes["chunks"], "to_dict"):
         shapes["chunks"] = shapes["chunks"].to_dict()["arrays"]
     given = {
-        name: getattr(holder, name)
+        each.name: getattr(holder, each.name)
         for holder in (request, request.source_options)
-        for name in holder.__slots__
-        if name not in _OF_THE_RUN
+        for each in fields(holder)
+        if each.name not in _OF_THE_RUN
     }
     return {name: value for name, value in (given | shapes).items() if value is not None}

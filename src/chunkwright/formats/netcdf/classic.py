@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +11,7 @@ from chunkwright.errors import CorruptError, FormatError, MissingObjectError
 from chunkwright.formats.netcdf.data_model import attribute_value
 from chunkwright.model.backing import FlatBacking, Layout
 from chunkwright.model.bytes import ByteSource
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import slab
 from chunkwright.model.messages import warn
 from chunkwright.model.spec import ArraySpec, Description, Dimension
@@ -29,7 +29,7 @@ _MAX_RANK = 64  # NumPy's limit.
 _READ_AHEAD_NBYTES = 1 << 16
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ClassicVariable:
     dims: tuple[str, ...]
     dtype: np.dtype[Any]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from chunkwright.codecs.lz import NumcodecsLz4
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.model.bytes import Range
 from chunkwright.model.compression import BLOSC_COMPRESSORS, Compression, ShuffleKind
+from chunkwright.model.frozen import frozen
 from chunkwright.model.pipeline import Codec
 from chunkwright.model.types import Buffer, Shape
 
@@ -121,7 +122,7 @@ def _blosc(settings: dict[str, Any], itemsize: int) -> Blosc | None:
     return Blosc(inner, level, shuffle, itemsize if 0 < itemsize < 256 else 1, block_nbytes)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class IndexFormat:
     """How a shard's index is encoded, and at which end it lies."""
 

@@ -1,12 +1,12 @@
 """The names that a Zarr store can hold, and the keys of chunks."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from unicodedata import normalize
 
 import numpy as np
 
 from chunkwright.errors import UnsupportedError
+from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Coord, Coords, Shape
 from chunkwright.storage.keys import WORK, KeyStore, under
 
@@ -59,7 +59,7 @@ def writing_order(key: str) -> tuple[bool, int, bool]:
     return is_metadata(key), -key.count("/"), key.rpartition("/")[2] in NODE_NAMES
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ChunkKeys:
     folder: str
     separator: str

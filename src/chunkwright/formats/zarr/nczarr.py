@@ -7,13 +7,13 @@ attributes. Other writers do not update them, so what does not fit the node is i
 import base64
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from chunkwright.formats.zarr.catalog import ZarrNode
 from chunkwright.formats.zarr.metadata import MALFORMED, Json
+from chunkwright.model.frozen import frozen
 from chunkwright.model.spec import Dimension
 
 STRUCTURE = ("_nczarr_superblock", "_nczarr_group", "_nczarr_array")
@@ -26,7 +26,7 @@ _CHARACTER = ("<U1", ">U1")
 """How 4.9.0 spells NC_CHAR, although it stores one byte for each."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Nczarr:
     """The entries of one node, by their names in lower case."""
 

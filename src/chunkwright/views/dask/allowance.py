@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from chunkwright.errors import BudgetError
+from chunkwright.model.frozen import frozen
 from chunkwright.model.messages import warn
 from chunkwright.model.units import format_size
 
@@ -15,7 +15,7 @@ _TASK_BLOCKS = 4
 """A task holds its inputs, its result and a temporary or two."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Allowance:
     threads: int
     running_nbytes: int

@@ -4,7 +4,6 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Real
 from typing import Any, Literal, NamedTuple, Self
@@ -13,6 +12,7 @@ import numpy as np
 
 from chunkwright.cf.quantization import Rounding
 from chunkwright.errors import OptionError
+from chunkwright.model.frozen import frozen
 from chunkwright.model.tree import join
 from chunkwright.model.types import Values
 
@@ -65,7 +65,7 @@ class Limit(NamedTuple):
         return f"{self.amount * 100:g}%" if self.kind == "share" else f"{self.amount:g}"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Accuracy:
     """The limits of a job."""
 

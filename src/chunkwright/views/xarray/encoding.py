@@ -1,7 +1,6 @@
 """xarray's own CF encoding of a dataset, put off for numbers until their values are read."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from xarray.coding import strings
 
 from chunkwright.errors import DataError
 from chunkwright.model.dtypes import TEXT
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box
 from chunkwright.model.types import Values
 from chunkwright.views.dask.allowance import is_dask_array
@@ -21,7 +21,7 @@ _NOT_A_TIME = np.iinfo(np.int64).min
 """What xarray puts in the missing cells of a duration that it leaves as integers."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class EncodedVariable:
     dims: tuple[str, ...]
     shape: tuple[int, ...]
