@@ -1,8 +1,9 @@
 """Tell a location's format by its content or suffix, and open or recover it as a tree."""
 
 import os
+from collections.abc import Hashable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chunkwright.commit.sidecars import journal_owner, staging_path
 from chunkwright.errors import (
@@ -130,6 +131,15 @@ def open_tree(
     except BaseException:
         file.close()
         raise
+
+
+def open_among(location: str, kinds: dict[Hashable, Any]) -> Tree:
+    """Read one of many files. `kinds` starts empty, and keeps what files that are alike share."""
+    if (tree := open_tree(location)).format != "netcdf4":
+        return tree
+    from chunkwright.formats.netcdf.lookalikes import sharing
+
+    return sharing(tree, kinds)
 
 
 def append_operations(tree: Tree) -> AppendOperations:

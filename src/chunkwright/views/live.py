@@ -1,7 +1,8 @@
 """Combined sources for a reader, who asks after every read whether they have changed."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from chunkwright.model.tree import Tree
 from chunkwright.storage.stamps import Stamps, stamp
@@ -25,7 +26,7 @@ class LiveView(View):
         self._combine()
 
     def _combine(self) -> None:
-        watch = _Watch()
+        watch = _Watch(several=len(self._given) > 1)
         watch.stamps.add(each for each in self._given if isinstance(each, str))
         parts = [
             _WatchedFile(each, watch, presumable=self._sample)
@@ -49,7 +50,8 @@ class LiveView(View):
 
 
 class _Watch:
-    def __init__(self) -> None:
+    def __init__(self, *, several: bool) -> None:
+        self.kinds: dict[Hashable, Any] | None = {} if several else None
         self.open: dict[FileView, Tree] = {}
         self.stamps = Stamps()
         self.changed = False
@@ -57,7 +59,7 @@ class _Watch:
 
 class _WatchedFile(FileView):
     def __init__(self, location: str, watch: _Watch, *, presumable: bool) -> None:
-        super().__init__(location, watch.stamps)
+        super().__init__(location, watch.stamps, watch.kinds)
         self.presumable = presumable
         self._watch, self._opened = watch, False
         self._stamps.add([self.location])

@@ -4,7 +4,7 @@ import errno
 import glob
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -219,10 +219,7 @@ def open_source(
         if options.accuracy is not None:
             tree = origin = _rounded(tree, origin, options, target_format)
     else:
-        from chunkwright.views.view import FileView
-
-        parts = [FileView(each, inputs) if isinstance(each, str) else each for each in sources]
-        tree = origin = view_of(parts, options, target_format)
+        tree = origin = view_of(_parts(sources, inputs), options, target_format)
     with closing(tree):
         inputs.add(tree.inputs())
         yield OpenSource(tree, locations_of(sources), inputs, origin)
@@ -234,10 +231,14 @@ def source_tree(
     """Open sources for a job that writes nothing, and so need not know every file behind them."""
     if is_plain(sources, options):
         return open_tree(locations_of(sources)[0])
+    return view_of(_parts(sources, None), options, target_format)
+
+
+def _parts(sources: Sequence[Source], stamps: Stamps | None) -> list[Tree]:
     from chunkwright.views.view import FileView
 
-    parts = [FileView(each) if isinstance(each, str) else each for each in sources]
-    return view_of(parts, options, target_format)
+    kinds: dict[Hashable, Any] | None = {} if len(sources) > 1 else None
+    return [FileView(each, stamps, kinds) if isinstance(each, str) else each for each in sources]
 
 
 def is_plain(sources: Sequence[Source], options: SourceOptions) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from chunkwright.errors import ReadOnlyError
 from chunkwright.formats.convert.cf_tree import CfTree, attrs_for_copy, cf_view
-from chunkwright.formats.opening import open_tree
+from chunkwright.formats.opening import open_among, open_tree
 from chunkwright.model.backing import Backing
 from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
 from chunkwright.model.tree import Entry, Kind, Tree, join
@@ -129,12 +129,15 @@ class FileView(View):
     """A file or store that is opened on first use, and again after a release, a fork or a pickle.
 
     It goes stale if a file changes after `inputs` first named it, and added it to `stamps`.
+    Views that share `kinds`, which starts empty, describe files of one structure only once.
     """
 
     _tree: Tree | None
 
-    def __init__(self, location: str, stamps: Stamps | None = None) -> None:
-        self.sources = []
+    def __init__(
+        self, location: str, stamps: Stamps | None = None, kinds: dict[Hashable, Any] | None = None
+    ) -> None:
+        self.sources, self._kinds = [], kinds
         self.location = absolute(location)  # A worker may have another working directory.
         self._stamps = Stamps() if stamps is None else stamps
         self._inputs: list[str] = []
@@ -147,7 +150,7 @@ class FileView(View):
         if not self._owner.is_current:
             self._start()
         with self._opening:
-            self._tree = self._tree or cf_view(open_tree(self.location))
+            self._tree = self._tree or self._open()
             return self._tree
 
     def own_backing(self, path: str) -> Backing:
@@ -167,6 +170,11 @@ class FileView(View):
         tree, self._tree = self._tree, None
         if tree is not None and self._owner.is_current:
             tree.close()
+
+    def _open(self) -> Tree:
+        if self._kinds is None:
+            return cf_view(open_tree(self.location))
+        return cf_view(open_among(self.location, self._kinds))
 
     def _start(self) -> None:
         self._owner, self._opening = process.Owner(), threading.Lock()

@@ -2,12 +2,13 @@
 
 import hashlib
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, Self
 
-from chunkwright.cf.coding import TIME_ATTRS, read_coding, spell
+from chunkwright.cf.coding import TIME_ATTRS, Coding, read_coding, spell
 from chunkwright.cf.quantization import Rounding
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import DataError, OptionError, UnsupportedError
@@ -105,6 +106,9 @@ class Survey:
         self._unequal_links: set[str] = set()
         self._tables: dict[str, RowTable] = {}
         self._attrs: dict[str, dict[str, str]] = {}
+        self._latest_attrs: dict[str, Mapping[str, Any]] = {}
+        self._latest_codings: dict[str, tuple[ArraySpec, Mapping[str, Any], Coding]] = {}
+        """Most parts repeat the one before, which is quicker to see than to read them."""
         self._variants: dict[tuple[Any, ...], Piece] = {}
         self._formats: dict[ChunkFormat | None, ChunkFormat | None] = {}
         self._room_nbytes = min(_KEPT_NBYTES, _ALL_KEPT_NBYTES // count)
@@ -293,6 +297,9 @@ class Survey:
         self.coordinates |= coordinate_paths(specs, attrs)
         self.bounds |= named_by(attrs, BOUNDS_ATTRS)
         for path, each in attrs.items():
+            if path in self._latest_attrs and _are_identical(each, self._latest_attrs[path]):
+                continue
+            self._latest_attrs[path] = each
             if rounding := Rounding.recorded(each):
                 self.roundings[path].add(rounding)
             spelled = {name: spell(value) for name, value in each.items()}
@@ -312,7 +319,7 @@ class Survey:
             # Cell bounds are in the units of their coordinate, and need not say so.
             own, bounded = attrs[path], attrs.get(self.bounds.get(path, path), {})
             inherited = {name: bounded[name] for name in TIME_ATTRS if name in bounded}
-            coding = read_coding(spec.dtype, {**inherited, **own}, spec.fill_value)
+            coding = self._coding(path, spec, {**inherited, **own})
             ranges = {name: own[name] for name in _RANGE_ATTRS if name in own} or None
             along = path in axes and not step
             length = spec.shape[axes[path]] if along else 1
@@ -326,6 +333,13 @@ class Survey:
                 self._variants[key], room = self._with_storage(path, piece, 0, room)
             pieces[path] = self._variants[key]
         return {path: pieces[path] for path in specs}
+
+    def _coding(self, path: str, spec: ArraySpec, attrs: Mapping[str, Any]) -> Coding:
+        latest = self._latest_codings.get(path)
+        if latest is None or latest[0] is not spec or not _are_identical(latest[1], attrs):
+            latest = spec, attrs, read_coding(spec.dtype, attrs, spec.fill_value)
+            self._latest_codings[path] = latest
+        return latest[2]
 
     def _with_storage(self, path: str, piece: Piece, axis: int, room: int) -> tuple[Piece, int]:
         """Note how a piece is stored, and keep it if there is room. Give the room that is left."""
@@ -450,6 +464,11 @@ def _coordinate_range(path: str, piece: Piece) -> CoordinateRange | None:
     if (values := piece.values) is None:
         values = open_access(piece.part.backing(path)).read_box(Box.whole(piece.shape))
     return coordinate_range(values.ravel(), piece.coding, path, piece.part.location)
+
+
+def _are_identical(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """Whether attributes are the very same objects, as those of files that are alike will be."""
+    return [*ours] == [*theirs] and all(map(operator.is_, ours.values(), theirs.values()))
 
 
 def _nbytes(piece: Piece) -> int:

@@ -5,6 +5,7 @@ import struct
 from collections import deque
 from collections.abc import Callable, Iterator
 from enum import IntEnum
+from typing import TypeAlias
 
 import numpy as np
 
@@ -28,6 +29,9 @@ from chunkwright.formats.hdf5.index.nodes import (
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.types import Buffer
 
+Message: TypeAlias = tuple[int, int, bytes, int]
+"""Its kind, flags and body, and its number in the order of creation if the header keeps that."""
+
 LAYOUT, _CONTINUATION = 0x08, 0x10
 SHARED_MESSAGE = 0x02
 _CHUNKED = 2
@@ -35,8 +39,8 @@ _CHUNKED = 2
 _HAS_CREATION_ORDER, _HAS_PHASE_CHANGE, _HAS_TIMES = 0x04, 0x10, 0x20
 _EDGES_UNFILTERED, _SINGLE_IS_FILTERED = 0x01, 0x02
 
-_FRAME_V1, _FRAME_V2, _FRAME_V2_ORDERED = map(struct.Struct, ("<HHB3x", "<BHB", "<BHB2x"))
-"""The kind, size and flags that come ahead of each message."""
+_FRAME_V1, _FRAME_V2, _FRAME_V2_ORDERED = map(struct.Struct, ("<HHB3x", "<BHB", "<BHBH"))
+"""The kind, size and flags that come ahead of each message, and an attribute's number."""
 
 _PREFIX_NBYTES = 34
 """The most that comes ahead of a header's first message. An array's messages are longer still."""
@@ -63,7 +67,7 @@ _PARAMETERS_NBYTES = {_Kind.FIXED_ARRAY: 1, _Kind.EXTENSIBLE_ARRAY: 5, _Kind.BTR
 
 def layout_message(read: Callable[[int, int], Buffer], address: int, file: FileFormat) -> Fields:
     """Find the layout message of the header at `address`. `read` takes an address and a length."""
-    for kind, flags, body in read_header(read, address, file)[1]:
+    for kind, flags, body, _ in read_header(read, address, file)[1]:
         if kind == LAYOUT:
             require(not flags & SHARED_MESSAGE, "a layout of the array's own")
             return Fields(body, file)
@@ -72,8 +76,8 @@ def layout_message(read: Callable[[int, int], Buffer], address: int, file: FileF
 
 def read_header(
     read: Callable[[int, int], Buffer], address: int, file: FileFormat
-) -> tuple[int, Iterator[tuple[int, int, bytes]]]:
-    """A header's flags, and the kind, flags and body of each message, read as they are taken."""
+) -> tuple[int, Iterator[Message]]:
+    """A header's flags, and its messages, which are read as they are taken."""
     start = bytes(read(address, _PREFIX_NBYTES))
     if not start.startswith(b"OHDR"):
         require(start.startswith(b"\1"), "an object header of version 1")
@@ -92,19 +96,19 @@ def read_header(
 
 def _messages(
     read: Callable[[int, int], Buffer], first: Buffer, frame: struct.Struct, file: FileFormat
-) -> Iterator[tuple[int, int, bytes]]:
+) -> Iterator[Message]:
     continuations: deque[tuple[int, int]] = deque()
     block, spare_nbytes = bytes(first), _MAX_HEADER_NBYTES
     for _ in range(_MAX_HEADER_BLOCKS):
         end = 0
         while (start := end + frame.size) <= len(block):  # A shorter gap may end the block.
-            kind, nbytes, flags = frame.unpack_from(block, end)
+            kind, nbytes, flags, *number = frame.unpack_from(block, end)
             require((end := start + nbytes) <= len(block), "a message within its block")
             if kind == _CONTINUATION:
                 message = Fields(block[start:end], file)
                 continuations.append((message.address(), message.length()))
             else:
-                yield kind, flags, block[start:end]
+                yield kind, flags, block[start:end], number[0] if number else 0
         if not continuations:
             return
         address, nbytes = continuations.popleft()

@@ -9,12 +9,12 @@ from collections.abc import Hashable
 
 from chunkwright.errors import Error
 from chunkwright.formats.hdf5.index.header import LAYOUT, SHARED_MESSAGE, read_header
-from chunkwright.formats.hdf5.index.nodes import Declined, FileFormat
+from chunkwright.formats.hdf5.index.nodes import Declined, FileFormat, require
 from chunkwright.model.bytes import ByteSource
 
-_ATTRIBUTE = 0x0C
+ATTRIBUTE = 0x0C
 _PADDING, _OLD_TIME, _TIME, _LINK_COUNT = 0x00, 0x0E, 0x12, 0x16
-_IMMATERIAL = frozenset({_PADDING, _OLD_TIME, _TIME, _LINK_COUNT})
+IMMATERIAL = frozenset({_PADDING, _OLD_TIME, _TIME, _LINK_COUNT})
 
 _COMPACT, _CONTIGUOUS = (b"\3\0", b"\4\0"), (b"\3\1", b"\4\1")
 """The version and the class with which a layout message begins."""
@@ -39,8 +39,8 @@ def likeness(source: ByteSource, file: FileFormat, address: int) -> Hashable | N
         options, messages = read_header(read, address, file)
         return options, *[
             (kind, flags, body if flags & SHARED_MESSAGE else _description(kind, body, file))
-            for kind, flags, body in messages
-            if kind not in _IMMATERIAL
+            for kind, flags, body, _ in messages
+            if kind not in IMMATERIAL
         ]
     except (Declined, Error, struct.error):
         return None
@@ -52,10 +52,15 @@ def _description(kind: int, body: bytes, file: FileFormat) -> bytes:
         return body[:2] + body[2 + file.address_nbytes :]
     if kind == LAYOUT and body.startswith(_COMPACT):
         return body[:4]
-    if kind == _ATTRIBUTE:
-        version, *sizes = _ATTRIBUTE_SIZES.unpack_from(body)
-        if version == 1:
-            return body[: 8 + sum([size + -size % 8 for size in sizes])]
-        if version in (2, 3):  # The third has one more byte, for the character set of the name.
-            return body[: 8 + (version == 3) + sum(sizes)]
-    return body
+    return body[: attribute_parts(body)[-1]] if kind == ATTRIBUTE else body
+
+
+def attribute_parts(body: bytes) -> tuple[bytes, int, int, int]:
+    """An attribute's name, and where in its message the type, the shape and the values start."""
+    version, name, kind, space = _ATTRIBUTE_SIZES.unpack_from(body)
+    require(1 <= version <= 3, "an attribute of version 1 to 3")
+    start = 8 + (version == 3)  # One more byte gives the character set of the name.
+    stored_name = body[start : start + name - 1]
+    if version == 1:
+        name, kind, space = (size + -size % 8 for size in (name, kind, space))
+    return stored_name, start + name, start + name + kind, start + name + kind + space
