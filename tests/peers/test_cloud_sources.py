@@ -101,6 +101,33 @@ def test_patterns_mean_what_they_do_on_a_disk(s3, tmp_path):
     assert found("n[1].nc") == ["n[1].nc"]
 
 
+def test_a_folder_means_what_it_does_on_a_disk(s3, tmp_path):
+    keys = "a.nc .b.nc a/c.h5 a/notes.txt a/.d/e.nc s.zarr/f.nc a/store/.zgroup a/store/g.nc"
+    for key in keys.split():
+        s3.client().put(f"v1.0/{key}", b"{}")
+        (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / key).write_bytes(b"{}")
+
+    def found(top):
+        return [
+            each.removeprefix(top).lstrip("/") for each in source_locations(top, SourceOptions())
+        ]
+
+    expected = ["a/c.h5", "a/store", "a.nc", "s.zarr"]
+    assert found(f"{s3.url}/v1.0") == found(f"{s3.url}/v1.0/") == found(str(tmp_path)) == expected
+    assert found(f"{s3.url}/v1.0/a/store") == found(f"{s3.url}/v1.0/a/notes.txt") == [""]
+
+
+def test_a_folder_is_joined_and_mirrored(cloud, tmp_path):
+    put_days(cloud, tmp_path)
+    given = {"storage_options": cloud.options}
+    with cw.combine(f"{cloud.url}/days", concat="time", **given) as cube:
+        assert np.array_equal(cube["a"], VALUES)
+    assert cw.rechunk(cloud.url, into=tmp_path / "mirror", threads=1, **given)
+    with netCDF4.Dataset(tmp_path / "mirror/days/día 2.nc") as last:
+        assert np.array_equal(last["a"], VALUES[8:])
+
+
 def test_a_wrong_login_is_named_and_not_quoted(s3, tmp_path):
     put_days(s3, tmp_path, 1)
     for options in {"anonymous": True}, {"key": "dummy-key", "secret": "wrong-secret"}:

@@ -1,6 +1,6 @@
 """Choose the format of a copy, and the writer that makes it: a clone or a conversion."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, cast
 
 from chunkwright.formats.suffixes import has_netcdf_suffix
@@ -85,3 +85,10 @@ def is_zarr_store(location: str) -> bool:
     from chunkwright.formats.zarr.opening import is_zarr
 
     return is_zarr(location)
+
+
+def marks_zarr_store(files: Container[str]) -> bool:
+    """Whether a folder that holds files of these names is a Zarr group or array."""
+    from chunkwright.formats.zarr.names import NODE_NAMES
+
+    return any(name in files for name in NODE_NAMES)

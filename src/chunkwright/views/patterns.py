@@ -1,15 +1,18 @@
-"""The files and stores that a pattern or a folder on this machine stands for."""
+"""The files and stores that a pattern on this machine, or any folder, stands for."""
 
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 
 from chunkwright.commit.sidecars import journal_owner
+from chunkwright.errors import PermissionDeniedError
 from chunkwright.formats.suffixes import has_known_suffix
-from chunkwright.formats.writers import is_zarr_store
+from chunkwright.formats.writers import is_zarr_store, marks_zarr_store
 from chunkwright.model.messages import file_error
+from chunkwright.storage.locations import Url
 
 
 def matches(pattern: str) -> list[str]:
@@ -23,12 +26,36 @@ def matches(pattern: str) -> list[str]:
 
 def is_plain_folder(location: str) -> bool:
     """Whether it is a folder and no store. One named as a store is one, however damaged."""
-    is_named = location.rstrip("/").casefold().endswith(".zarr")
-    return os.path.isdir(location) and not (is_named or is_zarr_store(location))
+    if _is_named_as_store(location):
+        return False
+    if not isinstance(location, Url):
+        return os.path.isdir(location) and not is_zarr_store(location)
+    is_named = has_known_suffix(location) or location.casefold().endswith(".zip")
+    if location.is_web or is_named or glob.has_magic(location):
+        return False
+    from chunkwright.storage.remote.patterns import is_folder
+
+    with suppress(PermissionDeniedError):  # Keys that may not list can still open what is named.
+        return not is_zarr_store(location) and is_folder(location)
+    return False
+
+
+def _is_named_as_store(location: str) -> bool:
+    return location.rstrip("/").casefold().endswith(".zarr")
+
+
+def _is_store(name: str, files: Collection[str]) -> bool:
+    return _is_named_as_store(name) or marks_zarr_store(files)
 
 
 def files_below(folder: str) -> Iterator[str]:
     """The stores, and the files with a suffix of ours, at any depth. None is hidden."""
+    if isinstance(folder, Url):
+        from chunkwright.storage.remote.patterns import objects_below
+
+        found = objects_below(folder, _is_store)
+        yield from (url for url, is_store in found.items() if is_store or has_known_suffix(url))
+        return
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:

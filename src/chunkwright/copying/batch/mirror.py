@@ -11,6 +11,7 @@ from chunkwright.errors import MissingFileError, OptionError
 from chunkwright.formats.suffixes import refuse_foreign_suffix, with_suffix
 from chunkwright.model.messages import warn
 from chunkwright.storage.locations import Url, absolute, child, is_remote
+from chunkwright.storage.stamps import ask_each
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.patterns import files_below, is_plain_folder
 from chunkwright.views.sources import given_locations, source_locations
@@ -82,7 +83,8 @@ def _found(given: str, options: SourceOptions) -> tuple[str, list[str]]:
     else:
         fixed = takewhile(lambda step: not glob.has_magic(step), given.split("/"))
         folder = "/".join([*fixed, ""]) or os.curdir
-        locations = [match for match in matches if not is_plain_folder(match)]
+        are_folders = ask_each(is_plain_folder, matches, remote=is_remote(given))
+        locations = [match for match, skip in zip(matches, are_folders, strict=True) if not skip]
     if not locations:
         raise MissingFileError(
             f"found no HDF5, netCDF or Zarr file in {given!r}. Check the path. If the files have "

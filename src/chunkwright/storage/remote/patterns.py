@@ -1,13 +1,13 @@
-"""Patterns in the URLs of a store that can list, with the meaning that `glob` gives them."""
+"""Folders and patterns in the URLs of a store that can list, with their meaning on a disk."""
 
 import fnmatch
 import glob
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
-from chunkwright.storage.keys import ancestors, under
+from chunkwright.storage.keys import WORK, ancestors, under
 from chunkwright.storage.locations import Url, child
 from chunkwright.storage.ranges import REQUESTS_IN_FLIGHT
 from chunkwright.storage.remote.bucket import Bucket
@@ -30,6 +30,37 @@ def matches(pattern: Url) -> list[str]:
             keys = _expand(steps, bucket.entries, pool.map)
     literal = "/".join(steps).rstrip("/")
     return [child(top, key) for key in ([literal] if literal in keys else sorted(keys - {""}))]
+
+
+def is_folder(url: Url) -> bool:
+    """Whether objects lie under a URL, and none at it. An unfinished store is no folder."""
+    bucket = Bucket(url)
+    if bucket.is_object():
+        return False
+    folders, objects = bucket.entries("")
+    return bool(folders or objects) and WORK not in folders
+
+
+def objects_below(top: Url, is_whole: Callable[[str, Collection[str]], bool]) -> dict[str, bool]:
+    """The objects at any depth that are not hidden, listing all the folders of one depth at once.
+
+    A folder for whose name and objects `is_whole` holds is not entered. Only it is given as true.
+    """
+    bucket, found, level = Bucket(top), {}, [""]
+    with ThreadPoolExecutor(REQUESTS_IN_FLIGHT) as pool:
+        while level:
+            listings, level = zip(level, pool.map(bucket.entries, level), strict=True), []
+            for folder, (inner, objects) in listings:
+                if folder and is_whole(folder, objects):
+                    found[folder] = True
+                    continue
+                found |= {under(folder, name): False for name in objects if name[0] != "."}
+                for key in (under(folder, name) for name in inner if name[0] != "."):
+                    if is_whole(key, ()):
+                        found[key] = True
+                    else:
+                        level.append(key)
+    return {child(top, key): found[key] for key in sorted(found, key=lambda key: key.split("/"))}
 
 
 def _expand(steps: Sequence[str], listing: _Listing, each: _Map) -> set[str]:
