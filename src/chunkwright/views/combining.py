@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from chunkwright.cf.history import COMBINED, history_lines
 from chunkwright.errors import OptionError
 from chunkwright.model.backing import Backing
 from chunkwright.model.spec import Format
@@ -59,16 +58,16 @@ def _members(parts: Sequence[Tree], dim: str, options: SourceOptions) -> Sequenc
 
 
 def _history_line(count: int, options: SourceOptions) -> str:
-    """It has no date and no path, so that a later `verify` or `resume` comes to the same line."""
+    """It has no date and no path, so that a later `resume` comes to the same line."""
     defaults, words = SourceOptions(), []
     for name in _FLAGS:
         if (value := getattr(options, name)) != getattr(defaults, name):
             words += [f"--{name.replace('_', '-')}", str(getattr(value, "pattern", value))]
-    return f"chunkwright: combined {count} sources{' with ' * bool(words)}{shlex.join(words)}"
+    return f"{COMBINED}{count} sources{' with ' * bool(words)}{shlex.join(words)}"
 
 
 class _WithHistory(View):
-    """A tree with one more line in its `history`, where CF keeps the steps that made a file."""
+    """A tree with one more line in its `history`."""
 
     def __init__(self, source: Tree, line: str) -> None:
         super().__init__(source)
@@ -76,14 +75,8 @@ class _WithHistory(View):
 
     def attrs(self, path: str) -> dict[str, Any]:
         attrs = super().attrs(path)
-        if path != "/":
-            return attrs
-        lines = np.ravel(np.array(attrs.get("history", ""), object)).tolist()
-        lines = [
-            each.decode(errors="replace") if isinstance(each, bytes) else each for each in lines
-        ]
-        if all(isinstance(each, str) for each in lines):
-            attrs["history"] = "\n".join([*filter(None, map(str.rstrip, lines)), self._line])
+        if path == "/" and (lines := history_lines(attrs)) is not None:
+            attrs["history"] = "\n".join([*lines, self._line])
         return attrs
 
     def own_backing(self, path: str) -> Backing:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.cf.fills import FILL_VALUE, declared_mask
+from chunkwright.cf.history import same_but_for_joins
 from chunkwright.formats.comparison.bits import show_value, unequal
 from chunkwright.formats.comparison.comparand import Comparand
 from chunkwright.formats.convert.cf_tree import CfTree, cf_view
@@ -42,8 +43,8 @@ class Rules:
         self._formats = a.tree.format, b.tree.format
         self._views = cf_view(a.tree), cf_view(b.tree)
         self.both_netcdf = all(format.startswith("netcdf") for format in self._formats)
-        joined = any(isinstance(tree, CfTree) for tree in (a.tree, b.tree))
-        self.converted = joined or a.tree.format != b.tree.format
+        self._joined = any(isinstance(tree, CfTree) for tree in (a.tree, b.tree))
+        self.converted = self._joined or a.tree.format != b.tree.format
         """A copy between the two goes by what objects mean, and leaves out what only HDF5 has."""
         self.ignored: Callable[[str], Collection[str]] = lambda path: ()
         """The attributes of an object that may differ."""
@@ -74,6 +75,8 @@ class Rules:
         first, second = _meanings(a, path, b, b_path), _meanings(b, b_path, a, path)
         same = {name for name in first.keys() & second if _same_value(first[name], second[name])}
         same.update(ignored := self.ignored(path))
+        if self._joined and path == "/" and same_but_for_joins(ours, theirs):
+            same.add("history")  # An archive that was updated began with fewer sources.
         differing = [name for name in first | second if name not in same]
         for name in differing:
             values = [attrs[name] for attrs in (ours, theirs) if name in attrs]
