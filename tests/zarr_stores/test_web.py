@@ -117,6 +117,28 @@ def test_without_consolidated_metadata_arrays_are_read_by_name(web, tmp_path, za
 
 
 @both_formats
+def test_without_consolidated_metadata_named_variables_bring_their_coordinates(
+    web, tmp_path, zarr_format
+):
+    fields = {name: (("y", "x"), VALUES.astype("f4")) for name in ("a", "b")}
+    data = xr.Dataset(fields, {"y": np.arange(len(VALUES)), "height": 2.0})
+    data.to_zarr(web.folder, zarr_format=zarr_format, consolidated=False)
+    cw.rechunk(
+        web.url,
+        tmp_path / "a.nc",
+        variables="a",
+        sel={"y": slice(1, 2)},
+        max_error=2**-10,
+        compression="gzip",
+    )
+    xr.testing.assert_equal(xr.load_dataset(tmp_path / "a.nc"), data[["a"]].sel(y=slice(1, 2)))
+    with xr.open_dataset(web.url, engine="chunkwright", variables=["a", "b"]) as both:
+        xr.testing.assert_equal(both, data)
+    with pytest.raises(cw.errors.OptionError, match="no array or group 'c'"):
+        cw.combine(web.url, variables=["a", "c"])
+
+
+@both_formats
 def test_a_server_that_refuses_absent_keys_serves_what_is_there_and_never_fill(web, zarr_format):
     write(web.folder, zarr_format)
     if zarr_format == 2:

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
-from chunkwright.errors import ReadOnlyError
+from chunkwright.errors import ReadOnlyError, UnsupportedError
 from chunkwright.model.backing import Backing
 from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
 from chunkwright.model.transaction import Snapshot, Transaction
@@ -19,6 +19,10 @@ from chunkwright.model.types import Shape
 
 Kind: TypeAlias = Literal["group", "array", "type"]
 Mode: TypeAlias = Literal["r", "r+", "a", "w", "x"]
+
+
+class UnlistedError(UnsupportedError):
+    """A group cannot tell its members, though each can be reached by its name."""
 
 
 class Link(NamedTuple):

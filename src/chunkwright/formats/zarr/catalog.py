@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from chunkwright.errors import CorruptError, FormatError, PermissionDeniedError, UnsupportedError
+from chunkwright.errors import CorruptError, FormatError, PermissionDeniedError
 from chunkwright.formats.zarr.listing import consolidated_paths, ome_paths
 from chunkwright.formats.zarr.metadata import ArrayMeta, Json
 from chunkwright.formats.zarr.names import is_metadata, name_fault
@@ -16,6 +16,7 @@ from chunkwright.model.json_values import json_text
 from chunkwright.model.limits import MAX_DEPTH, MAX_METADATA_NBYTES, check_limit
 from chunkwright.model.messages import warn
 from chunkwright.model.spec import Description
+from chunkwright.model.tree import UnlistedError
 from chunkwright.model.types import Buffer
 from chunkwright.storage.keys import WORK, KeyStore, ancestors, is_key, under
 
@@ -276,10 +277,10 @@ class ZarrCatalog:
         whole = paths is not None
         if paths is None:
             if not (paths := ome_paths(node.attrs if node else {})):
-                raise UnsupportedError(
+                raise UnlistedError(
                     f"cannot tell what {'/' + folder!r} in {self.store.location!r} holds: its "
                     "server cannot list, and it has no consolidated metadata. Name each array, "
-                    "as file['name'] or at the end of the URL, or use the bucket's own URL."
+                    "with variables (--vars) or as file['name'], or use the bucket's own URL."
                 )
             if not folder:
                 warn(

@@ -1,6 +1,7 @@
 """A tree whose floats are rounded, and whose attributes say so."""
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from chunkwright.formats.writers import is_cloned
 from chunkwright.model.amending import Amended, Amendment
 from chunkwright.model.backing import Backing, Layout
 from chunkwright.model.spec import ArraySpec, Description, Format
-from chunkwright.model.tree import Entry, Kind, Tree, split
+from chunkwright.model.tree import Entry, Kind, Tree, UnlistedError, split
 from chunkwright.views.rounding.accuracy import Accuracy
 from chunkwright.views.rounding.backing import RoundedRegions, Zero
 from chunkwright.views.rounding.choice import Candidates
@@ -67,8 +68,9 @@ def coordinates_in(parts: Sequence[Tree], *, follow_links: bool) -> set[str]:
     """The paths of the arrays that describe others. A selection may drop all that name them."""
     found: set[str] = set()
     for part in in_turn(parts):
-        candidates = Candidates(part, follow_links=follow_links)
-        found.update(filter(candidates.describes, candidates.paths))
+        with suppress(UnlistedError):  # There the selection's own arrays are all that is known.
+            candidates = Candidates(part, follow_links=follow_links)
+            found.update(filter(candidates.describes, candidates.paths))
         release(part)
     return found
 

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from chunkwright.cf.lookup import Coordinate, Longitudes, extent_of
 from chunkwright.errors import DataError, OptionError, UnsupportedError
-from chunkwright.model.tree import Tree, join, split
+from chunkwright.model.tree import Tree, UnlistedError, join, split
 from chunkwright.views.concat.steps import is_index
 from chunkwright.views.concat.survey import Survey, SurveyedParts
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.select.backing import Cut
 from chunkwright.views.select.companions import Companions
+from chunkwright.views.select.named import NamedView
 from chunkwright.views.select.picking import PickedView, unknown_name
 from chunkwright.views.select.slicing import Cuts, SlicedView
 from chunkwright.views.view import in_turn, release
@@ -170,7 +171,14 @@ class _Narrowing:
         options = self.options
         if options.variables is None and not options.drop:
             return _Share(part, set(), bare=False)
-        entries = list(part.walk(follow_links=options.follow_links))
+        try:
+            entries = list(part.walk(follow_links=options.follow_links))
+        except UnlistedError:
+            if options.variables is None:
+                raise
+            names = [*options.variables, *options.sel, options.concat]
+            part = NamedView(part, [join("/", name) for name in names if isinstance(name, str)])
+            entries = list(part.walk())
         paths = dict.fromkeys(entry.path for entry in entries)
         self._paths |= paths
         variables = {name for name in options.variables or () if part.kind(join("/", name))}
