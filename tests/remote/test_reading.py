@@ -324,6 +324,20 @@ def test_tiny_chunks_are_fetched_in_the_order_of_the_file(web, tmp_path):
         assert np.array_equal(file["a"], values)
 
 
+def test_arrays_whose_tiny_chunks_alternate_do_not_each_fetch_the_file(web, tmp_path):
+    values = np.random.default_rng(0).random((8, 400, 64), "f4")
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        arrays = [file.create_dataset(f"{n}", (400, 64), "f4", chunks=(1, 64)) for n in range(8)]
+        for start, (array, own) in itertools.product(
+            range(0, 400, 20), zip(arrays, values, strict=True)
+        ):
+            array[start : start + 20] = own[start : start + 20]
+            array.flush()
+    with cw.open(web.url("a.h5")) as file:
+        assert np.array_equal([array[:] for array in file.arrays()], values)
+    assert web.sent_nbytes < 2.2 * path.stat().st_size
+
+
 def test_small_arrays_are_copied_many_at_a_time(web, tmp_path):
     group = zarr.open_group(tmp_path / "a.zarr")
     for number in range(8):

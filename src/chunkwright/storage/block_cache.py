@@ -2,7 +2,9 @@
 
 A parser asks for a few hundred bytes at a time, and learns from each answer what to ask next. So
 `read` fetches more than it is asked for, and keeps it. A batch names all that it needs, so
-`read_batch` keeps nothing, and only shapes the requests.
+`read_batch` only shapes the requests. But ranges run through gaps, so where tiny chunks of several
+arrays alternate, batches bring the same bytes again and again. Once they have asked for more than
+the file holds, and if it fits in the cache, they too keep what they fetch.
 """
 
 import itertools
@@ -37,7 +39,7 @@ class BlockCache(ByteSource):
         self.location, self._source = source.location, source
         self._blocks: OrderedDict[int, bytes] = OrderedDict()
         self._lock = threading.Lock()
-        self._misses = 0
+        self._misses = self._batched_nbytes = 0
         self._keep(0, head)
 
     @property
@@ -65,6 +67,7 @@ class BlockCache(ByteSource):
     def read_batch(cls, requests: Sequence[tuple[Self, Sequence[Range]]]) -> list[Buffer]:
         parts: list[Buffer] = []
         for cache, ranges in requests:
+            cache._keep_if_repeated(ranges)
             found = [cache._cached(*wanted) for wanted in ranges]
             missing = [wanted for wanted, part in zip(ranges, found, strict=True) if part is None]
             fetched = iter(read_together(cache._source, missing))
@@ -76,12 +79,22 @@ class BlockCache(ByteSource):
             self._blocks.clear()
         self._source.close()
 
+    def _keep_if_repeated(self, ranges: Sequence[Range]) -> None:
+        """Load the blocks of a batch, if this is a small file whose bytes are being read again."""
+        if (total := self.nbytes) > _CAPACITY_NBYTES:
+            return
+        self._batched_nbytes += sum(nbytes for _, nbytes in ranges)
+        if self._batched_nbytes <= total:
+            return
+        wanted = {number for each in ranges for number in self._numbers(*each)}
+        with self._lock:
+            starts = [number * _BLOCK_NBYTES for number in sorted(wanted - self._blocks.keys())]
+        spans = [(start, min(_BLOCK_NBYTES, total - start)) for start in starts]
+        for start, block in zip(starts, read_together(self._source, spans), strict=True):
+            self._keep(start, block)
+
     def _cached(self, offset: int, nbytes: int) -> Buffer | None:
-        if not nbytes:
-            return b""
-        if offset < 0 or offset + nbytes > self.nbytes:
-            raise self._truncated(offset + nbytes)
-        numbers = range(offset // _BLOCK_NBYTES, (offset + nbytes - 1) // _BLOCK_NBYTES + 1)
+        numbers = self._numbers(offset, nbytes)
         with self._lock:
             if not all(number in self._blocks for number in numbers):
                 return None
@@ -89,6 +102,14 @@ class BlockCache(ByteSource):
                 self._blocks.move_to_end(number)
             blocks = [self._blocks[number] for number in numbers]
         return memoryview(b"".join(blocks))[offset % _BLOCK_NBYTES :][:nbytes]
+
+    def _numbers(self, offset: int, nbytes: int) -> range:
+        """The blocks that hold a range."""
+        if not nbytes:
+            return range(0)
+        if offset < 0 or offset + nbytes > self.nbytes:
+            raise self._truncated(offset + nbytes)
+        return range(offset // _BLOCK_NBYTES, (offset + nbytes - 1) // _BLOCK_NBYTES + 1)
 
     def _surroundings(self, start: int, stop: int) -> tuple[int, int]:
         """What to fetch for a miss. A file that has missed often will again, so it gets more."""
