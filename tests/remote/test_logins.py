@@ -93,12 +93,24 @@ def test_failures_keep_the_secret(guarded, web, status):
         f"ftp://me:{SECRET}@127.0.0.1/a.nc",
         f"http://me:{SECRET}/x@127.0.0.1:1/a.nc",
         Path(f"http://127.0.0.1:1/a.nc?signature={SECRET}"),
+        f"me:{SECRET}@127.0.0.1:1/a.nc",
+        f"https//me:{SECRET}@127.0.0.1:1/a.nc",
+        f"127.0.0.1:1/a.nc?signature={SECRET}",
+        f"'http://me:{SECRET}@127.0.0.1:1/a.nc'",
     ],
 )
 def test_a_url_that_is_refused_is_not_quoted(url):
     with pytest.raises(cw.Error) as caught:
         cw.open(url)
     assert_secret_is_absent(caught.value)
+
+
+def test_a_path_may_look_like_a_login(maps, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("run:1@300K").mkdir()
+    cw.rechunk("maps.nc", "run:1@300K/12:00@noon.nc")
+    cw.rechunk("run:*@300K/*.nc", "12:00@noon.nc")
+    assert cw.verify("maps.nc", "12:00@noon.nc")
 
 
 def service(scheme, web):

@@ -19,6 +19,8 @@ Place: TypeAlias = str | os.PathLike[str] | IO[bytes]
 StorageOptions: TypeAlias = Mapping[str, Any]
 
 _URL = re.compile(r"([A-Za-z][\w+.:-]*)://(.*)", re.DOTALL)
+_LOGIN_AND_HOST = re.compile(r"(?:\w*//)?[^/]*:[^/]*@[^/\\]+(?=[/\\])")
+_HOST_WITH_QUERY = re.compile(r"[\w.:-]+(?=/[^?]*\?[\w-]+=)")
 _SCHEMES = {
     **{name: name for name in ("https", "http", "s3", "gs", "az")},
     "s3a": "s3",
@@ -159,16 +161,32 @@ def location_of(path: object, storage_options: StorageOptions | None = None) -> 
         from urllib.parse import unquote
 
         location = unquote(found[2].removeprefix("localhost"))
+    _refuse_broken_url(location)
+    if not location or "\0" in location:
+        raise OptionError(f"{location!r} is not a path. Name a file.")
+    return os.path.expanduser(location)
+
+
+def _refuse_broken_url(location: str) -> None:
+    """Refuse a path that was meant as a URL. It is not quoted, as it may hold a secret."""
     scheme, cut, _ = location.partition(":/")
     if cut and scheme in _SCHEMES and not os.path.isdir(f"{scheme}:"):
-        # The rest is not quoted, as it may hold a secret.
         raise OptionError(
             f"this URL has one slash after '{scheme}:', and needs two. pathlib and os.path drop "
             "the second, so keep a URL as a str."
         )
-    if not location or "\0" in location:
-        raise OptionError(f"{location!r} is not a path. Name a file.")
-    return os.path.expanduser(location)
+    host = _LOGIN_AND_HOST.match(location) or _HOST_WITH_QUERY.match(location)
+    if "://" in location or (host and not _is_on_disk(host[0])):
+        raise OptionError(
+            "this looks like a URL, but does not start as one. Write it from its scheme on, as in "
+            "https://HOST/PATH. If it is a path, start it with ./ and double no slash."
+        )
+
+
+def _is_on_disk(pattern: str) -> bool:
+    import glob
+
+    return os.path.lexists(pattern) or bool(glob.glob(pattern))
 
 
 def url_of(location: str) -> Url:
