@@ -1,5 +1,7 @@
 """A join to HDF5 keeps the links that a plain copy keeps, where the files agree on them."""
 
+from contextlib import closing
+
 import h5py
 import netCDF4
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import chunkwright as cw
 from chunkwright.errors import ChunkwrightWarning
+from chunkwright.formats.opening import open_tree
 
 
 @pytest.fixture
@@ -84,3 +87,13 @@ def test_a_netcdf_join_keeps_a_soft_link(tmp_path):
     cw.rechunk(tmp_path / "?.nc", tmp_path / "all.nc", concat="time", verify=True)
     with netCDF4.Dataset(tmp_path / "all.nc") as nc:
         assert nc["w"][:].tolist() == [5, 6]
+
+
+def test_an_array_behind_an_external_link_keeps_its_identity(tmp_path):
+    with h5py.File(tmp_path / "far.h5", "w") as far, h5py.File(tmp_path / "near.h5", "w") as near:
+        far["a"] = near["own"] = [1.0]
+        far["b"] = far["a"]
+        near["g"] = h5py.ExternalLink("far.h5", "/")
+    with closing(open_tree(str(tmp_path / "near.h5"))) as tree:
+        a, own, b = map(tree.identity, ["/g/a", "/own", "/g/b"])
+    assert a == b != own

@@ -148,7 +148,11 @@ class Hdf5Tree(Hdf5Based):
             return _link_type(self.file.h5.id, encode_text(path)) not in (None, h5l.TYPE_HARD)
 
     def identity(self, path: str) -> Hashable:
-        return object_header(self.open(path))[:2]
+        # libhdf5 numbers a file anew at each opening, and opens a linked one for each object.
+        number, address, _ = object_header(node := self.open(path))
+        if number == self.file.number:
+            return self.location, address
+        return os.path.realpath(os.fsdecode(h5f.get_name(node))), address
 
     def children(self, path: str) -> list[str]:
         with self.file.guard(), translated("list", self.label(path)):
