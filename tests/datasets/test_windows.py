@@ -172,6 +172,16 @@ def test_decoding_agrees_with_netcdf4(tmp_path, suffix):
     assert cw.Windows(tmp_path / f"a.{suffix}", {"x": 4})[0]["packed"].tolist() == [-1, 3, 4, 7]
 
 
+def test_missing_integers_that_cannot_be_nan_get_a_warning(tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("x", 4)
+        file.createVariable("count", "i2", "x")[:3] = 1
+    windows = cw.Windows(tmp_path / "a.nc", {"x": 2}, decode=True)
+    assert windows[0]["count"].tolist() == [1, 1]
+    with pytest.warns(cw.errors.ChunkwrightWarning, match="hold -32767 and not NaN"):
+        assert windows[1]["count"].tolist() == [1, -32767]
+
+
 def test_packing_that_cannot_be_applied_is_refused(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=[1, 2]).attrs["scale_factor"] = "0.1"

@@ -328,15 +328,21 @@ def _decoder(tree: Tree, path: str, label: str) -> Callable[[Values], Values]:
                 "Leave out decode=True, and apply it in transform=."
             )
     # A coding forgets a scale of 1 and an offset of 0, which still declare packed floats.
-    return partial(_decoded, coding=coding, packed="scale_factor" in attrs or "add_offset" in attrs)
+    packed = "scale_factor" in attrs or "add_offset" in attrs
+    return partial(_decoded, coding=coding, packed=packed, label=label)
 
 
-def _decoded(stored: Values, coding: Coding, *, packed: bool) -> Values:
+def _decoded(stored: Values, coding: Coding, *, packed: bool, label: str) -> Values:
     """What the values mean. Integers stay so, unless they are packed or may be missing."""
     values, absent = coding.decode(stored)
     limited = any(limit is not None for limit in coding.valid)
     if values.dtype.kind != "f":
         if not (packed or coding.missing or limited):
+            if absent.any():
+                warn(
+                    f"{label} has missing cells, which hold {values[absent][0]} and not NaN: it "
+                    "declares no _FillValue, so it stays in integers. Mask them in transform=."
+                )
             return values
         values = values.astype(np.result_type(values.dtype, np.float32))
     values[absent | coding.invalid(stored) if limited else absent] = np.nan
