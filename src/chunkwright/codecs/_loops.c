@@ -4,47 +4,64 @@
  * function comes as an address, so this links to nothing. Each loop has a twin in Python.
  */
 #include <Python.h>
-#include <stdbool.h>
-#include <stdint.h>
 
-/* libdeflate_zlib_decompress. With no place for the size, it demands an output that is full. */
-typedef int Inflate(void *state, const void *in, size_t in_nbytes, void *out, size_t out_nbytes,
-                    size_t *actual_nbytes);
+#include "_pieces.h"
 
-static PyObject *inflate_all(PyObject *Py_UNUSED(module), PyObject *args)
+/* Whether the library's function, with its state, turns all of `in` into just `out`. */
+typedef bool Decode(uintptr_t function, void *state, const void *in, size_t in_nbytes, void *out,
+                    size_t out_nbytes);
+
+/* libdeflate_zlib_decompress_ex, or gzip's. With no place for the size, it demands a full output. */
+static bool inflate(uintptr_t function, void *state, const void *in, size_t in_nbytes, void *out,
+                    size_t out_nbytes)
+{
+    typedef int Function(void *, const void *, size_t, void *, size_t, size_t *, size_t *);
+    size_t used_nbytes;
+    return !((Function *)function)(state, in, in_nbytes, out, out_nbytes, &used_nbytes, NULL) &&
+           used_nbytes == in_nbytes;
+}
+
+/* ZSTD_decompressDCtx. It gives the decoded size, or an error code that is larger than any. */
+static bool unzstd(uintptr_t function, void *state, const void *in, size_t in_nbytes, void *out,
+                   size_t out_nbytes)
+{
+    typedef size_t Function(void *, void *, size_t, const void *, size_t);
+    return ((Function *)function)(state, out, out_nbytes, in, in_nbytes) == out_nbytes;
+}
+
+/* It stops at a payload that does not fill its share of the staging, and counts those before. */
+static PyObject *decode_all(PyObject *args, Decode *decode)
 {
     unsigned long long function, state;
-    PyObject *payloads;
+    PyObject *sequence;
     Py_buffer staging;
-    if (!PyArg_ParseTuple(args, "KKOw*", &function, &state, &payloads, &staging))
+    if (!PyArg_ParseTuple(args, "KKOw*", &function, &state, &sequence, &staging))
         return NULL;
-    Py_ssize_t count = PySequence_Size(payloads), lent = 0, done = 0;
-    Py_buffer *views = count < 0 ? NULL : PyMem_Calloc((size_t)count, sizeof *views);
-    if (count >= 0 && !views)
-        PyErr_NoMemory();
-    for (; views && lent < count; lent++) {
-        PyObject *payload = PySequence_GetItem(payloads, lent);
-        bool borrowed = payload && PyObject_GetBuffer(payload, &views[lent], PyBUF_SIMPLE) == 0;
-        Py_XDECREF(payload);
-        if (!borrowed)
-            break;
-    }
-    if (count > 0 && lent == count) {
-        Inflate *inflate = (Inflate *)(uintptr_t)function;
-        size_t nbytes = (size_t)(staging.len / count);
+    Pieces payloads = {0};
+    Py_ssize_t done = 0;
+    if (borrow_pieces(&payloads, sequence) && payloads.count) {
+        size_t nbytes = (size_t)(staging.len / payloads.count);
         char *out = staging.buf;
         Py_BEGIN_ALLOW_THREADS
-        while (done < count && inflate((void *)(uintptr_t)state, views[done].buf,
-                                       (size_t)views[done].len, out + (size_t)done * nbytes,
-                                       nbytes, NULL) == 0)
+        while (done < payloads.count &&
+               decode((uintptr_t)function, (void *)(uintptr_t)state, payloads.starts[done],
+                      (size_t)payloads.sizes[done], out + (size_t)done * nbytes, nbytes))
             done++;
         Py_END_ALLOW_THREADS
     }
-    while (lent)
-        PyBuffer_Release(&views[--lent]);
-    PyMem_Free(views);
+    release_pieces(&payloads);
     PyBuffer_Release(&staging);
     return PyErr_Occurred() ? NULL : PyLong_FromSsize_t(done);
+}
+
+static PyObject *inflate_all(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return decode_all(args, inflate);
+}
+
+static PyObject *unzstd_all(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return decode_all(args, unzstd);
 }
 
 /* LZ4_compress_fast. It gives the compressed size, or 0 if that is more than the room. */
@@ -81,6 +98,7 @@ static PyObject *lz4_blocks(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyMethodDef methods[] = {
     {"lz4_blocks", lz4_blocks, METH_VARARGS, NULL},
+    {"unzstd_all", unzstd_all, METH_VARARGS, NULL},
     {"inflate_all", inflate_all, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

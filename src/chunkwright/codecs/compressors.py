@@ -9,15 +9,14 @@ from typing import Self
 import imagecodecs
 import numpy as np
 
-from chunkwright.codecs.buffers import claimed, require_filled, require_header
+from chunkwright.codecs import loops
+from chunkwright.codecs.buffers import claimed, require_header
 from chunkwright.codecs.speeds import SPEEDS, blosc_encode_rate, encode_rate
 from chunkwright.model.compression import ShuffleKind
 from chunkwright.model.pipeline import BadStream, Codec
 from chunkwright.model.types import Buffer
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-_JOINED_NBYTES = 64 * 2**10
-"""To join larger frames takes longer than to make a context for each."""
 
 _TOLERANCE = 1.01
 _HIGHEST_TUNED = 9
@@ -76,14 +75,9 @@ class Zstd(Codec):
         return decoded
 
     def decode_many(
-        self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
+        self, payloads: Sequence[Buffer], slots: Sequence[memoryview], staging: memoryview
     ) -> Sequence[Buffer]:
-        """Frames end to end are one stream, so small chunks can share a call and its context."""
-        header, nbytes = zstd_header(payloads[0])
-        small = len(slots) > 1 and nbytes == len(slots[0]) and 0 < nbytes <= _JOINED_NBYTES
-        # zstd holds each frame to the size in its header, so no chunk can shift its neighbours.
-        if small and all(payload[: len(header)] == header for payload in payloads):
-            require_filled(self.decode(b"".join(payloads), staging), staging)
+        if loops.unzstd_all(payloads, staging):
             return slots
         return Codec.decode_many(self, payloads, slots, staging)
 

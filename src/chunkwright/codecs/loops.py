@@ -1,9 +1,10 @@
 """Loops over many small chunks that run in C. Where one cannot, its caller loops in Python."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
+from typing import Any, NamedTuple
 
 from chunkwright.model.pipeline import allocate
 from chunkwright.model.types import Buffer
@@ -16,16 +17,17 @@ else:
     BUILT = True
 
 
-def inflate_all(payloads: Sequence[Buffer], staging: memoryview) -> bool:
-    """Whether the zlib streams have filled equal shares of `staging`, each one exactly."""
-    library = _libdeflate() if BUILT else None
-    if library is None or not (state := library.libdeflate_alloc_decompressor()):
-        return False
-    try:
-        function = ctypes.c_void_p.from_buffer(library.libdeflate_zlib_decompress).value or 0
-        return _loops.inflate_all(function, state, payloads, staging) == len(payloads)
-    finally:
-        library.libdeflate_free_decompressor(ctypes.c_void_p(state))
+def inflate_all(payloads: Sequence[Buffer], staging: memoryview, framing: str = "zlib") -> bool:
+    """Whether the zlib or gzip streams have filled equal shares of `staging`, each one exactly."""
+    names = "alloc_decompressor", f"{framing}_decompress_ex", "free_decompressor"
+    decoder = BUILT and _decoder("deflate", "libdeflate_", *names)
+    return bool(decoder and decoder.fills(_loops.inflate_all, payloads, staging))
+
+
+def unzstd_all(payloads: Sequence[Buffer], staging: memoryview) -> bool:
+    """As `inflate_all`, for Zstandard."""
+    decoder = BUILT and _decoder("zstd", "ZSTD_", "createDCtx", "decompressDCtx", "freeDCtx")
+    return bool(decoder and decoder.fills(_loops.unzstd_all, payloads, staging))
 
 
 def lz4_blocks(data: memoryview, block_nbytes: int, acceleration: int) -> memoryview | None:
@@ -37,24 +39,45 @@ def lz4_blocks(data: memoryview, block_nbytes: int, acceleration: int) -> memory
     return out[: _loops.lz4_blocks(function, data, block_nbytes, acceleration, out)] or None
 
 
+class _Decoder(NamedTuple):
+    """A library's functions: those that make and free a state, and the address of the decoder."""
+
+    create: Callable[[], int | None]
+    address: int
+    free: Callable[[ctypes.c_void_p], None]
+
+    def fills(self, loop: Callable[..., int], payloads: Sequence[Buffer], out: memoryview) -> bool:
+        if not (state := self.create()):
+            return False
+        try:
+            return loop(self.address, state, payloads, out) == len(payloads)
+        finally:
+            self.free(ctypes.c_void_p(state))
+
+
+@cache
+def _decoder(codec: str, prefix: str, *names: str) -> _Decoder | None:
+    if (functions := _functions(codec, *(prefix + name for name in names))) is None:
+        return None
+    create, decode, free = functions
+    create.restype, free.restype = ctypes.c_void_p, None
+    return _Decoder(create, _address(decode), free)
+
+
 @cache
 def _lz4_compress() -> int | None:
-    """The address of that function in the copy that imagecodecs has loaded."""
+    functions = _functions("lz4", "LZ4_compress_fast")
+    return _address(*functions) if functions else None
+
+
+def _functions(codec: str, *names: str) -> list[Any] | None:
+    """From the copy that imagecodecs has loaded: a look-up in an extension searches its links."""
     try:
-        library = ctypes.PyDLL(import_module("imagecodecs._lz4").__file__)
-        return ctypes.c_void_p.from_buffer(library.LZ4_compress_fast).value
+        library = ctypes.PyDLL(import_module(f"imagecodecs._{codec}").__file__)
+        return [library[name] for name in names]
     except (ImportError, OSError, AttributeError):
         return None
 
 
-@cache
-def _libdeflate() -> ctypes.PyDLL | None:
-    """The copy that imagecodecs has loaded: a look-up in an extension searches what it links."""
-    try:
-        library = ctypes.PyDLL(import_module("imagecodecs._deflate").__file__)
-        library.libdeflate_alloc_decompressor.restype = ctypes.c_void_p
-        library.libdeflate_free_decompressor.restype = None
-        library.libdeflate_zlib_decompress.restype = ctypes.c_int
-    except (ImportError, OSError, AttributeError):
-        return None
-    return library
+def _address(function: Any) -> int:
+    return ctypes.c_void_p.from_buffer(function).value or 0

@@ -116,7 +116,7 @@ class Hdf5Lz4(Codec):
         return out
 
     def decode_many(
-        self, payloads: Sequence[Buffer], slots: list[memoryview], staging: memoryview
+        self, payloads: Sequence[Buffer], slots: Sequence[memoryview], staging: memoryview
     ) -> Sequence[Buffer]:
         nbytes = len(slots[0])
         if framed := single_blocks(payloads, nbytes):

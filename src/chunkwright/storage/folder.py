@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -49,6 +50,11 @@ class Folder(KeyStore):
     def get(self, key: str, limit: int) -> Buffer | None:
         found = self._read(key, None, limit)
         return found and found.parts[0]
+
+    def get_many(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
+        found = disk.read_files(tuple(map(self.path, keys)), min(limit, sys.maxsize))
+        pairs = zip(keys, found, strict=True)
+        return [self.get(key, limit) if each is None else each for key, each in pairs]
 
     def excerpt(self, key: str, ranges: Sequence[Range]) -> Excerpt | None:
         return self._read(key, ranges, 0)

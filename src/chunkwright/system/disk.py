@@ -45,12 +45,16 @@ preadv: Callable[[int, Sequence[memoryview], int], int] = getattr(os, "preadv", 
 try:
     from chunkwright.system import _reads
 
-    read_runs = _reads.read_runs
+    read_runs, read_files = _reads.read_runs, _reads.read_files
 except ImportError:
 
     def read_runs(descriptor: int, offset: int, starts: "array[int]", out: memoryview, /) -> int:
         """Read runs of one length into `out`, and count the whole ones. Without C, read none."""
         return 0
+
+    def read_files(paths: tuple[str, ...], most_nbytes: int, /) -> list[bytes | None]:
+        """The bytes of each file, or None if it is left to the caller. Without C, all are."""
+        return [None] * len(paths)
 
 
 @contextmanager

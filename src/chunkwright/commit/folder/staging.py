@@ -42,6 +42,11 @@ class OverlaidFolder(Folder):
         self._staged: dict[str, int] = {}
         self._removed: set[str] = set()
 
+    def get_many(self, keys: Sequence[str], limit: int) -> list[Buffer | None]:
+        if self._staged or self._removed:
+            return [self.get(key, limit) for key in keys]
+        return super().get_many(keys, limit)
+
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
         staged = self._staged_in(folder)
         for key, nbytes in super().sizes(folder):
