@@ -14,7 +14,8 @@ from chunkwright.arrays.held_indexes import Index, common_index
 from chunkwright.arrays.held_session import Handle
 from chunkwright.engine.access import Access
 from chunkwright.formats.h5py_objects import converted, converts, note_cached
-from chunkwright.model.selection import simple_box
+from chunkwright.model.grid import Box
+from chunkwright.model.indexing import plain_index
 from chunkwright.model.types import Values
 
 T = TypeVar("T")
@@ -40,10 +41,10 @@ def read_into(handle: Handle, key: Any, out: Any, out_key: Any) -> None:
         index = common_index(() if key is None else key, access.layout.shape)
         if index is None or index.shape != part.shape:
             return False
-        simple = simple_box(index.terms, access.layout.shape)
-        if simple is not None and part.dtype == access.layout.dtype:
+        plain = plain_index(index.terms, access.layout.shape, access.layout.chunks)
+        if plain is not None and part.dtype == access.layout.dtype:
             dropped = [axis for axis, term in enumerate(index.terms) if type(term) is int]
-            access.read_box(simple[0], np.expand_dims(part, dropped))
+            access.read_box(Box.at(*plain[:2]), np.expand_dims(part, dropped))
         elif converts(access.layout.dtype, part.dtype):
             part[...] = _indexed(access, index, part.dtype)
         else:

@@ -1,7 +1,8 @@
 """NumPy indexing on top of reads and writes of boxes."""
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,16 +12,9 @@ from chunkwright.engine.workers import Workers
 from chunkwright.errors import ReadOnlyError
 from chunkwright.model.backing import Backing, ChunkBacking, FlatBacking
 from chunkwright.model.grid import Box, Grid
-from chunkwright.model.selection import (
-    Selection,
-    axis_order,
-    merged,
-    narrowed,
-    parts,
-    select,
-    simple_box,
-)
-from chunkwright.model.types import Cell, Coords, Shape, Values
+from chunkwright.model.indexing import plain_index
+from chunkwright.model.selection import Selection, axis_order, merged, narrowed, parts, select
+from chunkwright.model.types import Cell, Coord, Coords, Shape, Values
 from chunkwright.planning.footprint import threads_for
 
 _GATHER_NBYTES = 2**20
@@ -52,11 +46,17 @@ class Access(ABC):
             self.cores = before
 
     def read(self, key: Any) -> Any:
-        if (simple := simple_box(key, self.layout.shape)) is not None:
-            box, lengths, shape = simple
-            out = np.empty(lengths, self.layout.dtype)
-            self._read_result(box, out)
-            return out.reshape(shape) if shape else out.reshape(())[()]
+        layout = self.layout
+        if (plain := plain_index(key, layout.shape, layout.chunks)) is not None:
+            start, lengths, shape, coord, origin = plain
+            if coord is not None and not shape:
+                return self._read_cell(coord, origin)
+            out = np.empty(lengths, layout.dtype)
+            if coord is None:
+                self._read_result(Box.at(start, lengths), out)
+            else:
+                self._read_within(coord, origin, out)
+            return out.reshape(shape)
         selection = select(key, self.layout.shape, self.label)
         result, gathered = selection.allocate(self.layout.dtype)
         if not result.size:
@@ -69,6 +69,10 @@ class Access(ABC):
 
     def write(self, key: Any, values: Values) -> None:
         """Assign to an index. `values` have the layout's dtype, and broadcast to its shape."""
+        plain = plain_index(key, self.layout.shape, self.layout.chunks)
+        if plain is not None and values.shape == plain[2]:
+            self.write_box(plain[0], values.reshape(plain[1]))
+            return
         selection = select(key, self.layout.shape, self.label)
         gathered = selection.gather(values, self.label)
         if not gathered.size:
@@ -112,6 +116,19 @@ class Access(ABC):
     def _read_result(self, box: Box, out: Values) -> None:
         """As `_read_box`, for a caller that has no budget of memory."""
         self._read_box(box, out)
+
+    def _read_within(self, coord: Coord, origin: Sequence[int], out: Values) -> None:
+        """Read a box that lies in one chunk, whose corner is at `origin` in `out`."""
+        self._read_box(self._box_within(coord, origin, out.shape), out)
+
+    def _read_cell(self, coord: Coord, origin: Sequence[int]) -> Any:
+        out = np.empty((1,) * len(coord), self.layout.dtype)
+        self._read_within(coord, origin, out)
+        return out.reshape(())[()]
+
+    def _box_within(self, coord: Coord, origin: Sequence[int], shape: Shape) -> Box:
+        corner = map(operator.mul, coord, self.layout.chunks)
+        return Box.at([*map(operator.sub, corner, origin)], shape)
 
     def _gather(self, selection: Selection, gathered: Values) -> None:
         """Read a selection that is not a box."""

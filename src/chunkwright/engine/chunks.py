@@ -25,8 +25,6 @@ from chunkwright.planning.footprint import batch_count, roomy_batch_count, worth
 _ENTRY_NBYTES = 300
 """What Python spends on an entry besides its bytes."""
 
-_WHOLE = (slice(None),)
-
 _UNSTAGED_NBYTES = 2**20
 """To copy a smaller chunk takes less time than to find out whether it need be copied."""
 
@@ -77,41 +75,9 @@ class ChunkAccess(Access):
         self._edition = object()
         """Part of each cache key. A write replaces it, which orphans what was cached before."""
 
-    def read(self, key: Any) -> Any:
-        """Index as NumPy does, with a short cut for integers and slices within one chunk.
-
-        The key is parsed here, as `simple_box` would add a sixth to the time of a cached read.
-        """
-        terms = key if type(key) is tuple else (key,)
-        layout = self.layout
-        if (spare := len(layout.shape) - len(terms)) < 0:
-            return super().read(key)
-        coord, origin, lengths, shape = [], [], [], []
-        for term, length, step in zip(terms + _WHOLE * spare, layout.shape, layout.chunks):  # noqa: B905
-            if type(term) is int and 0 <= term < length:
-                start, count = term, 1
-            elif type(term) is slice and term.step is None:
-                try:
-                    start, stop, _ = term.indices(length)
-                except TypeError:
-                    return super().read(key)
-                if not 0 < (count := stop - start) <= step - start % step:
-                    return super().read(key)
-                shape.append(count)
-            else:
-                return super().read(key)
-            coord.append(start // step)
-            origin.append(-(start % step))
-            lengths.append(count)
-        if not shape and layout.order is None:
-            return self._read_cell(tuple(coord), origin)
-        out = np.empty(lengths, layout.dtype)
-        self._read_within(tuple(coord), origin, out)
-        return out.reshape(shape)[()]
-
     def _read_cell(self, coord: Coord, origin: Sequence[int]) -> Any:
-        if coord in self.held.chunks:
-            return self._read_cell_as_box(coord, origin)
+        if coord in self.held.chunks or self.layout.order is not None:
+            return super()._read_cell(coord, origin)
         chunk, dtype = self._load_one(coord, keep=True), self.layout.dtype
         if chunk is None:
             return self.layout.fill.copy()[()]
@@ -121,11 +87,6 @@ class ChunkAccess(Access):
         else:
             item = chunk[place * dtype.itemsize : (place + 1) * dtype.itemsize]
         return np.frombuffer(bytearray(item), dtype)[0]
-
-    def _read_cell_as_box(self, coord: Coord, origin: Sequence[int]) -> Any:
-        out = np.empty((1,) * len(coord), self.layout.dtype)
-        self._read_within(coord, origin, out)
-        return out.reshape(())[()]
 
     @cached_property
     def _strides(self) -> list[int]:

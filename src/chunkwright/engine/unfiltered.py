@@ -81,6 +81,8 @@ class StridedReader:
         _, axis, nbytes, starts, strides = self._plans.get(out.shape) or self._plan(out.shape)
         if source.remote and self._span_nbytes(out.shape) > _CALL_NBYTES:
             self._read_remotely(source, offset, out, min(cores, 4) * _ROUND_NBYTES)
+        elif not axis and (nbytes <= _RUN_NBYTES or out.size == 1):
+            self._read_run(source, offset, nbytes, out)
         elif starts:
             if out.nbytes == len(starts) * nbytes and out.flags.c_contiguous:
                 source.read_runs(offset, starts, _bytes_of(out))
@@ -89,8 +91,6 @@ class StridedReader:
                 out[...] = np.ndarray(out.shape, out.dtype, runs, 0, strides)
         elif axis and nbytes <= _CALL_NBYTES:
             self._read_short_runs(source, offset, nbytes, out, axis)
-        elif not axis and (nbytes <= _RUN_NBYTES or out.size == 1):
-            self._read_run(source, offset, nbytes, out)
         elif (
             self._span_nbytes(out.shape) == out.nbytes <= _UNSHARED_NBYTES
             and out.flags.c_contiguous
@@ -226,10 +226,20 @@ class UnfilteredAccess(ChunkAccess):
     def _read_cell(self, coord: Coord, origin: Sequence[int]) -> object:
         if self._in_memory(coord):
             return super()._read_cell(coord, origin)
-        return self._read_cell_as_box(coord, origin)
+        return Access._read_cell(self, coord, origin)
 
     def _read_within(self, coord: Coord, origin: Sequence[int], out: Values) -> None:
-        if self._in_memory(coord) or not self._read_part(coord, origin, out):
+        if self._in_memory(coord):
+            super()._read_within(coord, origin, out)
+        elif (place := self._places.get(coord) or self._locate(coord)) is None:
+            box = self._box_within(coord, origin, out.shape)
+            pays = self._pays(coord, self.backing.part_cost(box), out.nbytes)
+            if not (pays and self.backing.read_part(box, out)):
+                super()._read_within(coord, origin, out)
+        elif self._pays(coord, self._reader.cost(out.shape), out.nbytes):
+            offset = place.offset - self._reader.offset_of(origin)
+            self._reader.read(place.source, offset, out, self.cores)
+        else:
             super()._read_within(coord, origin, out)
 
     def _read_box(self, box: Box, out: Values, *, roomy: bool = False) -> None:
@@ -247,18 +257,6 @@ class UnfilteredAccess(ChunkAccess):
         else:
             for each in itertools.product(*cuts):
                 read(each)
-
-    def _read_part(self, coord: Coord, origin: Sequence[int], out: Values) -> bool:
-        """Read from the chunk that starts at `origin` in `out`. False if it is best read whole."""
-        if (place := self._places.get(coord) or self._locate(coord)) is None:
-            corner = map(operator.mul, coord, self.layout.chunks)
-            box = Box.at([*map(operator.sub, corner, origin)], out.shape)
-            pays = self._pays(coord, self.backing.part_cost(box), out.nbytes)
-            return pays and self.backing.read_part(box, out)
-        if pays := self._pays(coord, self._reader.cost(out.shape), out.nbytes):
-            offset = place.offset - self._reader.offset_of(origin)
-            self._reader.read(place.source, offset, out, self.cores)
-        return pays
 
     def _locate(self, coord: Coord) -> Place | None:
         if (place := self.backing.locate(coord)) is not None:

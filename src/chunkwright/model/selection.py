@@ -98,33 +98,6 @@ class Selection:
         return gathered
 
 
-def simple_box(key: Any, shape: Shape) -> tuple[Box, list[int], list[int]] | None:
-    """The quick way for integers and plain slices: a box, its lengths and the result's shape."""
-    if key is Ellipsis and shape:
-        key = ()
-    terms = key if type(key) is tuple else (key,)
-    if (spare := len(shape) - len(terms)) < 0:
-        return None
-    starts, stops, lengths, kept = [], [], [], []
-    for term, length in zip(terms + (slice(None),) * spare, shape):  # noqa: B905
-        if type(term) is int and 0 <= term < length:
-            start, stop = term, term + 1
-        elif type(term) is slice and term.step is None:
-            try:
-                start, stop, _ = term.indices(length)
-            except TypeError:
-                return None
-            if stop <= start:
-                return None
-            kept.append(stop - start)
-        else:
-            return None
-        starts.append(start)
-        stops.append(stop)
-        lengths.append(stop - start)
-    return Box(tuple(starts), tuple(stops)), lengths, kept
-
-
 def select(key: Any, shape: Shape, label: str) -> Selection:
     """Resolve any NumPy index against `shape`. `label` names the array in an error."""
     terms = [_term(term, label) for term in (key if isinstance(key, tuple) else (key,))]

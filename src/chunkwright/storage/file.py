@@ -62,6 +62,8 @@ class LocalFile(ByteSource):
                 count = disk.preadv(self._descriptor, [buffer], offset)
             except OSError as error:
                 raise self._failure(error) from None
+            if count == buffer.nbytes:
+                return
             if not count:
                 raise self._truncated(offset + buffer.nbytes)
             offset, buffer = offset + count, buffer[count:]
