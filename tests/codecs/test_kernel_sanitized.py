@@ -72,6 +72,25 @@ def test_the_loops_stay_inside_their_buffers(tmp_path):
     run_sanitized(tmp_path, "_loops", "-c", LOOPS)
 
 
+SPLICES = """
+import random, zlib, _splice
+from chunkwright.codecs import splicing as s
+s._splice, s.BUILT, rng = _splice, True, random.Random(0)
+for _ in range(500):
+    sizes = rng.choices([0, 1, 255, 256, 70_000], k=rng.randrange(4))
+    chunks = [rng.randbytes(n) if rng.random() < 0.7 else bytes(n) for n in sizes]
+    segments = [s.Segment(stop, s.ISAL_RUNS, rng.choice([0, 0.98])) for stop in (0.25, 1, 2)]
+    segments.append(s.Segment(3, rng.choice([s.ISAL, s.Deflater(2)]), rng.choice([0, 0.98])))
+    streams = s.Recipe(3, tuple(segments[rng.randrange(4) :])).encode(chunks, "zlib")
+    assert list(map(zlib.decompress, streams)) == chunks
+"""
+
+
+@pytest.mark.slow
+def test_streams_are_spliced_inside_their_buffer(tmp_path):
+    run_sanitized(tmp_path, "_splice", "-c", SPLICES)
+
+
 READS = """
 import os, random, _reads
 from array import array

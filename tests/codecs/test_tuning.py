@@ -1,8 +1,6 @@
 """Tuned deflate against zlib: it reads the streams, and sets the size to stay near."""
 
-import gzip
 import pickle
-import random
 import zlib
 
 import h5py
@@ -11,9 +9,10 @@ import pytest
 from support.corpus import corpus_file
 from support.stages import sample_chunks
 
+import chunkwright as cw
 from chunkwright.codecs.checksums import Fletcher32
 from chunkwright.codecs.compressors import Zstd
-from chunkwright.codecs.deflate import Deflate, Recipe, is_near_noise, is_noise
+from chunkwright.codecs.deflate import Deflate
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.formats.hdf5.libhdf5.plugins import register_plugins
 from chunkwright.model.pipeline import Pipeline
@@ -33,19 +32,6 @@ def size_beside_zlib(pipeline, chunks, level):
     payloads, _ = pipeline.encode(chunks, fused=True)
     assert list(map(zlib.decompress, payloads)) == chunks
     return sum(map(len, payloads)) / sum(len(zlib.compress(chunk, level)) for chunk in chunks)
-
-
-def test_any_recipe_makes_a_stream_that_zlib_reads():
-    pick = random.Random(0)
-    for _ in range(300):
-        planes, nbytes = pick.choice([1, 2, 4, 8]), pick.choice([0, 1, 9, 300, 40_000, 65_536])
-        kinds = sample_chunks(nbytes)
-        data = b"".join(pick.choices(kinds, k=planes)) + bytes(pick.randrange(planes))
-        head = tuple(pick.random() < 0.5 for _ in range(pick.randrange(planes)))
-        tail, window_bits = pick.choice(["isal", "isal runs", 1, 5]), pick.choice([9, 15])
-        recipe = Recipe(tail, planes, head, window_bits, pick.randint(0, len(head)))
-        assert zlib.decompress(recipe.encode(data, "zlib")) == data
-        assert gzip.decompress(recipe.encode(data, "gzip")) == data
 
 
 @pytest.mark.parametrize("level", [1, 4, 6])
@@ -92,22 +78,20 @@ def test_a_large_chunk_is_tuned_by_excerpts():
     assert tuned.stages[1].tuning and size_beside_zlib(tuned, chunks, 4) < 1.02
 
 
-def test_only_true_noise_is_stored_without_a_try():
-    noise = sample_chunks(100_000)[1]
-    narrow = bytes(byte & 0x7F for byte in noise)
-    planes = noise, noise[:5000] * 20, narrow, noise[:90_000] + bytes(10_000)
-    assert [is_noise(memoryview(plane)) for plane in planes] == [True, False, False, False]
-
-
-@pytest.mark.parametrize("nbytes", [2000, 12_000, 100_000])
-def test_near_noise_is_what_zlib_shrinks_by_little(nbytes):
-    rng = np.random.default_rng(0)
-    noise = rng.bytes(nbytes)
-    planes = [noise[: nbytes - run] + bytes(run) for run in (0, nbytes // 100, nbytes // 20)]
-    planes += [rng.integers(top, size=nbytes, dtype="u1").tobytes() for top in (128, 200)]
-    planes.append(noise[: nbytes // 20] * 20)
-    assert [is_near_noise(memoryview(plane)) for plane in planes] == [True] * 2 + [False] * 4
-    assert all(len(zlib.compress(plane)) > 0.98 * nbytes for plane in planes[:2])
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_write_of_unlike_chunks_stays_within_two_percent(tmp_path, monkeypatch, shuffle):
+    monkeypatch.setattr("chunkwright.engine.writer._TUNE_NBYTES", 0)
+    values = np.round(np.random.default_rng(0).normal(0, 2, (4, 56_000)).cumsum(1)).astype("f4")
+    values[::2, 20_000:] = -999
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        layout = {"chunks": (1, 56_000), "compression": 4, "shuffle": shuffle}
+        file.create_dataset("stock", data=values, **layout)
+        file.create_dataset("ours", values.shape, "f4", **layout)
+    with cw.open(tmp_path / "a.h5", "r+") as file:
+        file["ours"][...] = values
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert np.array_equal(file["ours"], values)
+        assert file["ours"].id.get_storage_size() < 1.02 * file["stock"].id.get_storage_size()
 
 
 def test_small_planes_of_near_noise_are_stored_and_others_are_not():

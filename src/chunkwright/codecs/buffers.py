@@ -8,6 +8,9 @@ from chunkwright.model.types import Buffer
 SHARED_CALL_NBYTES = 512 * 1024
 """Smaller pieces gain more from sharing one call into a library than it costs to join them."""
 
+STRETCH_NBYTES = 48 * 2**10
+"""So much of a byte plane is well over deflate's window, and can stand for any more of it."""
+
 
 def pieces(data: memoryview, nbytes: int) -> Iterator[memoryview]:
     return (data[start : start + nbytes] for start in range(0, len(data), nbytes))

@@ -17,8 +17,7 @@ LIBRARY_RATE = 200e6
 """Bytes a second where no codec of ours runs: in contiguous arrays, and through a library."""
 
 ISAL_RATE = 1100e6
-ISAL_RUNS_RATE = 1050e6
-"""ISA-L's two ways to deflate, which tuning may take in place of a level."""
+"""ISA-L, which tuning may take in place of a level."""
 
 
 def encode_rate(name: str, level: int) -> float:

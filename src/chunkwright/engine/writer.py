@@ -33,6 +33,9 @@ _AHEAD_CHUNKS, _LEAST_AHEAD_CHUNKS = 4096, 512
 _FILE_SECONDS = 50e-6
 _RETUNE_NBYTES = 2**30
 _SAMPLE_NBYTES = 2 * 2**20
+_EXCERPTED_NBYTES = 16 * 2**20
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+"""Its multiples spread evenly over a range, and in no order that the chunks could share."""
 
 _RIPE_NBYTES = 16 * 2**20
 """Filled chunks wait until there are enough of them to keep every core busy."""
@@ -75,14 +78,33 @@ class ChunkWriter:
 
         likely_nbytes = min(2 * len(coords), self.coder.layout.grid.count) * nbytes
         if self._tuned_for_nbytes <= 0 and likely_nbytes >= _TUNE_NBYTES:
-            count = min(max(_SAMPLE_NBYTES // nbytes, 1), len(coords), 64)
-            spread = ((np.arange(count) + 0.5) * len(coords) / count).astype(int)
-            sample = stage(coords[spread])
+            sample = self._sample(coords, stage)
             self._pipeline = self._backing.pipeline.tuned(sample, fused=self.coder.fused)
             self._tuned_for_nbytes = _RETUNE_NBYTES
             del sample
         self._tuned_for_nbytes -= len(coords) * nbytes
         self._emit(coords, lambda batch: self._encoded(stage(batch)))
+
+    def _sample(self, coords: Coords, stage: Callable[[Coords], list[memoryview]]) -> list[Buffer]:
+        """Chunks from all over `coords`, or if the codec allows, excerpts of more of them."""
+        nbytes, itemsize = self.coder.nbytes, self.coder.layout.dtype.itemsize
+        planes, items = itemsize if self.coder.fused else 1, nbytes // itemsize
+        width = items
+        if stretch := max((each.stretch_nbytes for each in self._pipeline.stages), default=0):
+            width = min(-(-max(planes, 4) * stretch // itemsize), items)
+        count = min(_SAMPLE_NBYTES // (width * itemsize), _EXCERPTED_NBYTES // nbytes, 64)
+        count = min(max(count, 1), len(coords))
+        picked = coords[((np.arange(count) + 0.5) * len(coords) / count).astype(int)]
+        if width == items or count == 1:
+            return [*stage(picked)]
+
+        def excerpt(place: int) -> bytes:
+            (chunk,) = stage(picked[place : place + 1])
+            start = int((place + 1) * _GOLDEN_RATIO % 1 * (items - width))
+            cells = np.frombuffer(chunk, np.uint8).reshape(planes, items, -1)
+            return cells[:, start : start + width].tobytes()
+
+        return [*self.workers.map(excerpt, range(count))]
 
     def copy(self, coords: Coords, source: ChunkCoder) -> None:
         """Store another array's chunks, decoding only those whose masks cannot be recorded."""

@@ -27,6 +27,8 @@ class Codec(ABC):
     __slots__ = ()
 
     speed: ClassVar[CodecSpeed]
+    stretch_nbytes: ClassVar[int] = 0
+    """So much of each plane of a chunk will do to tune it. At 0, that takes whole chunks."""
 
     @property
     @abstractmethod
@@ -45,6 +47,9 @@ class Codec(ABC):
     @abstractmethod
     def encode(self, data: Buffer) -> Buffer | None:
         """Encode into new memory. None means that the stock filter would skip this chunk."""
+
+    def encode_many(self, chunks: Sequence[Buffer]) -> Sequence[Buffer | None]:
+        return list(map(self.encode, chunks))
 
     @abstractmethod
     def decode(self, payload: Buffer, out: memoryview) -> Buffer:
@@ -155,19 +160,16 @@ class Pipeline:
         self, chunks: Sequence[Buffer], *, fused: bool
     ) -> tuple[list[Buffer], list[int] | None]:
         """Encode `chunks` to payloads in new memory, with their masks unless all are 0."""
-        stages = list(enumerate(self.stages))[fused:]
-        payloads: list[Buffer] = []
-        masks = []
-        for chunk in chunks:
-            data, mask = chunk, 0
-            for position, stage in stages:
-                encoded = stage.encode(data)
+        payloads, masks = list(chunks), [0] * len(chunks)
+        for position in range(fused, len(self.stages)):
+            for place, encoded in enumerate(self.stages[position].encode_many(payloads)):
                 if encoded is None:
-                    mask |= 1 << position
+                    masks[place] |= 1 << position
                 else:
-                    data = encoded
-            payloads.append(bytes(data) if data is chunk else data)
-            masks.append(mask)
+                    payloads[place] = encoded
+        for place, chunk in enumerate(chunks):
+            if payloads[place] is chunk:
+                payloads[place] = bytes(chunk)
         return payloads, masks if any(masks) else None
 
     def tuned(self, sample: Sequence[Buffer], *, fused: bool) -> Self:
