@@ -15,7 +15,7 @@ import zarr
 from support.command import run
 
 import chunkwright as cw
-from chunkwright.advice import timing
+from chunkwright.advice.timing import measurement, queries
 from chunkwright.cli.shape_options import rejoined
 from chunkwright.errors import ChunkwrightWarning
 
@@ -25,8 +25,8 @@ READS = [{"time": -1}, {"lat": -1, "lon": -1}]
 
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
-    monkeypatch.setattr(timing, "_MOST_READS", 2)
-    monkeypatch.setattr(timing, "_MOST_APPENDS", 2)
+    monkeypatch.setattr(queries, "_MOST_READS", 2)
+    monkeypatch.setattr(queries, "_MOST_APPENDS", 2)
 
 
 @pytest.fixture(scope="module")
@@ -249,7 +249,7 @@ def test_measuring_times_each_query_in_several_shapes_and_leaves_nothing(
 
 
 def test_the_sample_of_a_vast_sparse_array_is_small_and_holds_its_values(tmp_path, monkeypatch):
-    monkeypatch.setattr(timing, "_MEASURED_NBYTES", 2**20)
+    monkeypatch.setattr(measurement, "_MEASURED_NBYTES", 2**20)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         a = file.create_dataset("a", (10**6, 10**6), "f4", chunks=(100, 100), compression="gzip")
         a[1000:1400, -400:] = np.random.default_rng(0).random((400, 400))

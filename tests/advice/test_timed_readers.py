@@ -14,8 +14,8 @@ import zarr
 from support.web import WebServer
 
 import chunkwright as cw
-from chunkwright.advice import server, timing
 from chunkwright.advice.inspection import inspect
+from chunkwright.advice.timing import calibration, measurement, queries, server
 from chunkwright.cli.main import main
 from chunkwright.planning.storage import storage_named
 
@@ -25,8 +25,8 @@ LATENCY = 0.002
 
 @pytest.fixture(autouse=True)
 def brief_timings(monkeypatch):
-    monkeypatch.setattr(timing, "_MOST_READS", 1)
-    monkeypatch.setattr(timing, "_RUNNERS_UP", 1)
+    monkeypatch.setattr(queries, "_MOST_READS", 1)
+    monkeypatch.setattr(measurement, "_RUNNERS_UP", 1)
     monkeypatch.setattr(server, "_ROUNDS", 1)
 
 
@@ -43,13 +43,14 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def opened(monkeypatch):
     """The classes of the arrays whose reads were timed."""
-    kinds, time_reads = collections.Counter(), timing.time_reads
+    kinds, time_reads = collections.Counter(), queries.time_reads
 
     def spy(cases, **options):
         kinds.update(type(array.read.__self__) for array, _ in cases)
         return time_reads(cases, **options)
 
-    monkeypatch.setattr(timing, "time_reads", spy)
+    for module in calibration, measurement:
+        monkeypatch.setattr(module, "time_reads", spy)
     return kinds
 
 

@@ -254,7 +254,9 @@ def _with_evidence(
 ) -> Plan:
     """Calibrate, measure, try codecs or plot, with the largest arrays that can give evidence."""
     from chunkwright.advice.plot import check_picture, draw
-    from chunkwright.advice.timing import calibration, measurement, timeable
+    from chunkwright.advice.timing.calibration import calibration
+    from chunkwright.advice.timing.measurement import measurement
+    from chunkwright.advice.timing.sample import timeable
 
     request = plan._request
     is_read = any(array._workload for array in plan.arrays.values())

@@ -11,7 +11,7 @@ import numpy as np
 
 from chunkwright.advice.snippets import shell_path
 from chunkwright.advice.tables import dtype_text, shape_text
-from chunkwright.advice.timing import time_reads
+from chunkwright.advice.timing.queries import time_reads
 from chunkwright.arrays.file import open as open_file
 from chunkwright.copying.rechunk import rechunk
 from chunkwright.copying.report import RechunkReport

@@ -7,9 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from chunkwright.advice.survey import Source
+from chunkwright.formats.served import served_object
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.units import MiB
+from chunkwright.planning.request import PlanRequest
 from chunkwright.planning.storage import Storage
+from chunkwright.planning.variable import Variable
 from chunkwright.storage.locations import url_of
 
 _PINGS = 5
@@ -74,3 +78,11 @@ class Server:
             began = time.perf_counter()
             list(pool.map(self._source.read, offsets, [nbytes] * count))
             return time.perf_counter() - began
+
+
+def server_of(source: Source, variable: Variable, request: PlanRequest) -> Server | None:
+    """The server that the array lies on, unless the plan is for other storage."""
+    if source.tree is None or request.storage.name != "object":
+        return None
+    served = served_object(source.tree, variable.path)
+    return None if served is None else Server(served)
