@@ -16,7 +16,12 @@ from chunkwright.model.messages import printable
 from chunkwright.model.pipeline import Codec, Pipeline
 
 _DEFLATE, _SHUFFLE, _FLETCHER32, _SZIP, _NBIT, _SCALEOFFSET = range(1, 7)
-_LZF, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD = 32000, 32001, 32004, 32008, 32015
+_BZIP2, _LZF, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD = 307, 32000, 32001, 32004, 32008, 32015
+_BLOSC2 = 32026
+_ALWAYS_LOSSLESS = {
+    *(_DEFLATE, _SHUFFLE, _FLETCHER32, _SZIP, _NBIT),
+    *(_BZIP2, _LZF, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD),
+}
 
 _NAMES = {
     _DEFLATE: "gzip",
@@ -26,7 +31,7 @@ _NAMES = {
     _NBIT: "nbit",
     _SCALEOFFSET: "scaleoffset",
     305: "lzo",
-    307: "bzip2",
+    _BZIP2: "bzip2",
     _LZF: "lzf",
     _BLOSC: "blosc",
     _LZ4: "lz4",
@@ -36,7 +41,7 @@ _NAMES = {
     32017: "sz",
     32018: "fcidecomp",
     32024: "sz3",
-    32026: "blosc2",
+    _BLOSC2: "blosc2",
     32028: "sperr",
 }
 _BITSHUFFLE_INNER: dict[int, Literal["none", "lz4", "zstd"]] = {0: "none", 2: "lz4", 3: "zstd"}
@@ -75,6 +80,22 @@ def read_pipeline(dcpl: h5p.PropDCID, itemsize: int) -> Pipeline | str:
 def filter_names(dcpl: h5p.PropDCID) -> tuple[str, ...]:
     """In the order of writing: ("shuffle", "gzip:4")."""
     return tuple((_stage(each, 1) or each).name for each in _filters(dcpl))
+
+
+def lossy_filters(dcpl: h5p.PropDCID) -> list[str]:
+    """The filters that might change values if they were applied to them again."""
+    return [each.name for each in _filters(dcpl) if not is_lossless(each.id, each.values)]
+
+
+def is_lossless(filter_id: int, settings: tuple[int, ...]) -> bool:
+    """Whether a filter is known to give back every value as it was."""
+    if filter_id == _SCALEOFFSET:
+        return settings[:2] == (h5z.SO_INT, h5z.SO_INT_MINBITS_DEFAULT)
+    if filter_id == _BLOSC2:
+        # After the three shuffles and deltas, and the plain compressors, come ones that round.
+        _, _, _, _, _, shuffle, compressor, *_ = (*settings, *[0] * 7)
+        return shuffle <= 3 and compressor <= 5
+    return filter_id in _ALWAYS_LOSSLESS
 
 
 def compression_of(dcpl: h5p.PropDCID) -> Compression | None:

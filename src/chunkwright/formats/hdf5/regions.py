@@ -9,10 +9,9 @@ from h5py import h5d, h5f, h5p, h5t
 
 from chunkwright.errors import MissingFileError, UnsupportedError
 from chunkwright.formats.hdf5.chunks import Hdf5Chunks, OpenSource, implies_fill
-from chunkwright.formats.hdf5.clone.refilter import lossy_filters
 from chunkwright.formats.hdf5.external import is_elsewhere, missing_sources
 from chunkwright.formats.hdf5.file.base import Hdf5File
-from chunkwright.formats.hdf5.filters import missing_filters
+from chunkwright.formats.hdf5.filters import lossy_filters, missing_filters
 from chunkwright.formats.hdf5.libhdf5.bitfields import memory_type
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.cells import cell_nbytes

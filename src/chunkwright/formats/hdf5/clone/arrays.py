@@ -16,9 +16,9 @@ from chunkwright.formats.hdf5.clone.properties import (
     with_raw_files,
     without_storage,
 )
-from chunkwright.formats.hdf5.clone.refilter import keep_filters, lossy_filters, replace_filters
+from chunkwright.formats.hdf5.clone.refilter import keep_filters, replace_filters
 from chunkwright.formats.hdf5.external import is_elsewhere, missing_sources
-from chunkwright.formats.hdf5.filters import missing_filters
+from chunkwright.formats.hdf5.filters import lossy_filters, missing_filters
 from chunkwright.formats.hdf5.libhdf5.capi import oldest_format
 from chunkwright.formats.hdf5.libhdf5.cells import SMALL_NBYTES, is_fixed_size, is_text
 from chunkwright.formats.hdf5.libhdf5.chunk_caches import uncached

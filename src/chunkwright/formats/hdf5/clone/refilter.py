@@ -7,25 +7,12 @@ from typing import Any
 import numpy as np
 from h5py import h5p, h5t, h5z
 
-from chunkwright.formats.hdf5.filters import filter_names, set_compression
+from chunkwright.formats.hdf5.filters import filter_names, is_lossless, set_compression
 from chunkwright.formats.hdf5.libhdf5.cells import is_fixed_size
 from chunkwright.model.compression import Compression
 from chunkwright.model.types import Shape
 
-_BZIP2, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD, _BLOSC2 = 307, 32001, 32004, 32008, 32015, 32026
-_ALWAYS_EXACT = {
-    h5z.FILTER_DEFLATE,
-    h5z.FILTER_SHUFFLE,
-    h5z.FILTER_FLETCHER32,
-    h5z.FILTER_SZIP,
-    h5z.FILTER_NBIT,
-    h5z.FILTER_LZF,
-    _BZIP2,
-    _BLOSC,
-    _LZ4,
-    _BITSHUFFLE,
-    _ZSTD,
-}
+_BITSHUFFLE, _BLOSC2 = 32008, 32026
 # The settings that were given to a filter, among those that it stored. It works out the others
 # from the type and the chunks when an array is created, and would misread them if given back.
 _GIVEN = {
@@ -34,22 +21,6 @@ _GIVEN = {
     _BITSHUFFLE: slice(3, None),
     _BLOSC2: slice(7),
 }
-
-
-def lossy_filters(dcpl: h5p.PropDCID) -> list[str]:
-    """The filters that might change values if they were applied to them again."""
-    filters = zip(_filters(dcpl), filter_names(dcpl), strict=True)
-    return [name for (code, _, settings), name in filters if not _is_exact(code, settings)]
-
-
-def _is_exact(code: int, settings: tuple[int, ...]) -> bool:
-    if code == h5z.FILTER_SCALEOFFSET:
-        return settings[:2] == (h5z.SO_INT, h5z.SO_INT_MINBITS_DEFAULT)
-    if code == _BLOSC2:
-        # After the three shuffles and deltas, and the plain compressors, come ones that round.
-        _, _, _, _, _, shuffle, compressor, *_ = (*settings, *[0] * 7)
-        return shuffle <= 3 and compressor <= 5
-    return code in _ALWAYS_EXACT
 
 
 def _filters(dcpl: h5p.PropDCID) -> Iterator[tuple[int, int, tuple[int, ...]]]:
@@ -62,7 +33,7 @@ def keep_filters(
     """Give `new` the filters of `old`. Returns those that could not stay, and gave way to gzip."""
     cells, plain, dropped = math.prod(chunks), is_fixed_size(type_id), []
     for (code, flags, settings), name in zip(_filters(old), filter_names(old), strict=True):
-        usable = _is_exact(code, settings) and _can_encode(code)
+        usable = is_lossless(code, settings) and _can_encode(code)
         if code == h5z.FILTER_SZIP:
             # It codes blocks of an even number of cells, and a chunk must hold one.
             settings = (settings[0], min(settings[1], cells - cells % 2))
