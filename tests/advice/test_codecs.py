@@ -1,6 +1,7 @@
 """Codecs that are chosen from the data, and the table of `plan --codecs`."""
 
 import json
+from contextlib import closing
 
 import h5py
 import hdf5plugin
@@ -84,6 +85,14 @@ def test_large_chunks_are_within_3_percent_too(tmp_path, maps):
     before = write(tmp_path / "a.h5", values, values.shape)
     cw.rechunk(tmp_path / "a.h5", tmp_path / "a.zarr")
     assert chunk_nbytes(tmp_path / "a.zarr") <= 1.03 * before
+
+
+def test_a_small_share_of_the_budget_still_shows_how_the_parts_of_a_chunk_differ(tmp_path):
+    values = smooth((1, 512, 1024))
+    write(tmp_path / "a.h5", values, values.shape)
+    with closing(open_tree(str(tmp_path / "a.h5"))) as tree:
+        sample = sample_chunks(tree.backing("/a"), values.shape, 200_000, 2**22)
+    assert len(sample.pieces) >= 4 and sample.nbytes <= 200_000
 
 
 def test_the_three_aims_order_the_sizes(tmp_path):

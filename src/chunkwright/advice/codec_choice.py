@@ -32,8 +32,8 @@ _TOLERANCE = 1.028
 _TUNING_LOSS = 1.025
 """A copy tunes gzip for speed, and so makes about this much more than a trial does."""
 
-_LONGER_GAIN = 0.99
-"""Gzip does a little better on a whole chunk than on a piece. Blosc cuts its own blocks."""
+_LONGER_GAIN, _SETTLED_NBYTES = 0.99, 1 * MiB
+"""Gzip gains about this on Blosc, which cuts its own blocks, as a piece doubles up to that size."""
 
 _TINY_NBYTES = 4 * KiB
 """Such an array takes one block of a disk, whatever its codec."""
@@ -243,11 +243,21 @@ def _gzip_sizes(subject: Subject, sample: ChunkSample) -> list[Sequence[float]]:
         return [*stored]
     level, shuffled = subject.gzip or (4, True)
     shuffle = Shuffle(subject.spec.dtype.itemsize if shuffled else 1)
-    cut = max(piece.size for piece in sample.pieces) < math.prod(subject.chunks)
-    gain = _LONGER_GAIN if cut else 1
+    gain = _whole_gain(subject, max(piece.nbytes for piece in sample.pieces))
     anew = [gain * len(zlib.compress(shuffle.encode(each), level)) for each in as_bytes(sample)]
     rechunked = subject.chunks != subject.spec.chunks
     return [anew, *stored] if rechunked and len(anew) >= _FEWEST_UNPAIRED else [anew]
+
+
+def _whole_gain(subject: Subject, piece_nbytes: int) -> float:
+    """What gzip makes of a byte in a whole chunk, as a share of what it makes of one in a piece."""
+    chunk_nbytes = math.prod(subject.chunks) * subject.spec.dtype.itemsize
+    if piece_nbytes >= chunk_nbytes:
+        return 1
+    if subject.chunks != subject.spec.chunks:  # No size of the source's is there to be kept.
+        return _LONGER_GAIN
+    doublings = math.log2(min(chunk_nbytes, _SETTLED_NBYTES) / piece_nbytes)
+    return math.pow(_LONGER_GAIN, max(doublings, 1))
 
 
 def _is_within(sizes: Sequence[float], bar: Sequence[float], sample: ChunkSample) -> bool:

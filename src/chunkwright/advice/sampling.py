@@ -84,7 +84,11 @@ def sample_chunks(
     """
     layout, remote = backing.layout, Blueprint.of(backing).remote
     unit_nbytes = read_unit_nbytes(backing)
-    cells = max(min(_PIECE_NBYTES, nbytes) // layout.dtype.itemsize, 1)
+    piece_nbytes = min(_PIECE_NBYTES, nbytes)
+    if chunks == layout.chunks:
+        # Such a copy must match its source closely, and one piece would hide how its parts differ.
+        piece_nbytes = min(piece_nbytes, max(nbytes // _FEWEST_BLOCKS, _TILE_NBYTES))
+    cells = max(piece_nbytes // layout.dtype.itemsize, 1)
     # A whole chunk is worth more than its size, since the source tells what it takes there.
     as_stored = (
         isinstance(backing, ChunkBacking)
