@@ -29,7 +29,7 @@ from benchmarks.tables import ratio
 
 SLOW_CASES = Path(__file__).parents[2] / "tests" / "data" / "planner" / "slow_cases.json"
 NEIGHBOURS, STRANGERS, FINALISTS = shrunk(12), shrunk(10), 3
-STOCK_SWEEP, BOX_FACTOR = 16, 5
+BOX_FACTOR = 5
 
 warnings.filterwarnings("ignore", category=FutureWarning, module="dynamic_chunks")
 
@@ -111,6 +111,7 @@ def stock_readers(workload):
 
     It has three fifths of the data of `planned_shape`, which is enough for the writer to tune gzip
     in every shape, and not only in those that overhang. In Zarr, the leaders race in shards too.
+    The plan for Chunkwright counts as one of the sweep.
     """
     make, reads, weights = WORKLOADS[workload]
     dims, values = make()
@@ -121,12 +122,13 @@ def stock_readers(workload):
             plan = partial(cw.plan, source, reads=reads, weights=weights)
             stock = plan()
             planned, for_us = (Cut.of(each) for each in (stock, plan(reader="chunkwright")))
-            finalists = layouts.leaders(sweep(data, planned.chunks, stock)[:STOCK_SWEEP])
+            finalists = layouts.leaders(sweep(data, planned.chunks, stock))
             if reader == "zarr-python":
                 finalists += [Cut(each.chunks, "auto") for each in (planned, finalists[0])]
-            times = layouts.race({planned, for_us, *finalists}, runs=RUNS + 2)
+            rivals = {for_us, *finalists} - {planned}
+            times = layouts.race({planned, *rivals}, RUNS + 2, 0.004, least_seconds=RUNS / 2)
             loading = layouts.load_seconds(for_us) / layouts.load_seconds(planned)
-        ours, best = times[planned]["mean"], min(times[each]["mean"] for each in finalists)
+        ours, best = times[planned]["mean"], min(times[each]["mean"] for each in rivals)
         columns |= {
             f"{reader}: planned over the sweep's best": f"{ours / best:.2f}",
             f"{reader}: gain over --reader chunkwright": ratio(times[for_us]["mean"] / ours),
@@ -189,13 +191,18 @@ class Layouts(contextlib.ExitStack):
         times = self.race(hopeful, runs=3, seconds=0.005)
         return sorted(times, key=lambda cut: times[cut]["mean"])[:FINALISTS]
 
-    def race(self, cuts, runs=2 * RUNS + 1, seconds=0.012):
-        """By cut: the seconds of each read by its number, and their weighted "mean"."""
+    def race(self, cuts, runs=2 * RUNS + 1, seconds=0.012, least_seconds=0):
+        """By cut: the seconds of each read by its number, and their weighted "mean".
+
+        Rounds are added until `least_seconds` are over, so quick reads take many short turns.
+        """
         arrays = {cut: self.open(cut) for cut in cuts}
         for array, extents in itertools.product(arrays.values(), self.extents):
             key = self.place(extents)
             assert np.array_equal(array[key], self.data.values[key])
-        rounds = [[self.round(array, seconds) for array in arrays.values()] for _ in range(runs)]
+        rounds, end = [], time.perf_counter() + least_seconds
+        while len(rounds) < runs or time.perf_counter() < end:
+            rounds.append([self.round(array, seconds) for array in arrays.values()])
         return {
             cut: {**dict(enumerate(each)), "mean": self.mean(each)}
             for cut, each in zip(arrays, np.median(rounds, axis=0), strict=True)
