@@ -5,6 +5,7 @@ import math
 import random
 from dataclasses import replace
 
+import h5py
 import pytest
 
 import chunkwright as cw
@@ -44,13 +45,38 @@ def test_of_the_shapes_that_serve_the_reads_equally_the_best_to_load_wins(format
         equals = [each for each in shapes if seconds[each] <= 1.04 * least]
         load = workload.load_seconds(found) / min(map(workload.load_seconds, equals))
         assert load <= 1.06
-        assert seconds[found] <= (1.13 if load < 0.8 else 1.06) * least
+        assert seconds[found] <= (1.11 if load < 0.8 else 1.06) * least
 
 
 def test_series_give_up_a_little_more_where_a_load_gains_much():
     zarr, hdf5 = (planned(SMALL, reads="time", format=each) for each in ("zarr3", "hdf5"))
-    assert 4 * math.prod(zarr.chunks) > 90_000
+    assert 4 * math.prod(zarr.chunks) > 70_000
     assert 4 * math.prod(hdf5.chunks) < 45_000
+
+
+@pytest.mark.parametrize("compression", [None, "gzip", "lzf"])
+def test_a_conversion_is_planned_for_the_codec_that_it_will_have(tmp_path, compression):
+    source, shape = tmp_path / "a.h5", (1584, 73, 144)
+    with h5py.File(source, "w") as file:
+        file.create_dataset("a", shape, "f4", chunks=(1, 73, 144), compression=compression)
+    kept, auto, told = (
+        cw.plan(source, reads=[{0: -1}], format="zarr3", compression=each).to_dict()["arrays"]["a"]
+        for each in ("keep", "auto", "zstd")
+    )
+    assert kept["codec"] == auto["codec"] == "auto"
+    assert kept["proposed"] == auto["proposed"] == told["proposed"]
+    report = cw.rechunk(source, tmp_path / "a.zarr", reads=[{0: -1}], dry_run=True)
+    assert list(report.arrays[0].chunks) == told["proposed"]["chunks"]
+    as_it_is = cw.plan(source, reads=[{0: -1}]).to_dict()["arrays"]["a"]
+    assert kept["workload"][0]["present"] == as_it_is["workload"][0]["present"]
+
+
+def test_blosc_is_priced_by_the_compressor_in_it():
+    lz4, inside, zstd = (
+        planned(SMALL, reads="time", format="zarr3", compression=each).chunks
+        for each in ("blosc:lz4", "blosc:zstd", "zstd")
+    )
+    assert inside == zstd != lz4
 
 
 def test_an_estimate_pays_for_each_shard_that_a_grid_finds():
@@ -65,8 +91,8 @@ def test_an_estimate_pays_for_each_shard_that_a_grid_finds():
 
 def test_libhdf5_waits_for_each_request_in_turn_and_zarr_python_for_ten():
     series = (Query((1000, 1)),)
-    h5py, zarr = (Workload((1000, 10), 4, series, model(f, "object")) for f in ("hdf5", "zarr3"))
-    assert h5py.mean_seconds((10, 10)) == pytest.approx(100 * 0.03, rel=0.01)
+    hdf5, zarr = (Workload((1000, 10), 4, series, model(f, "object")) for f in ("hdf5", "zarr3"))
+    assert hdf5.mean_seconds((10, 10)) == pytest.approx(100 * 0.03, rel=0.01)
     assert zarr.mean_seconds((10, 10)) == pytest.approx(10 * 0.03, rel=0.15)
 
 

@@ -114,7 +114,7 @@ def _levels(
 ) -> tuple[ErrorLevel, ...]:
     path, spec = variable.path, variable.spec
     subject = Subject.in_tree(
-        candidates.tree, path, chunks or spec.chunks or spec.whole, "balanced"
+        candidates.tree, path, chunks or spec.chunks or spec.whole, variable.aim or "balanced"
     )
     backing = subject.open() if spec.nbytes and spec.shape else None
     if backing is None or (asked is None and read_unit_nbytes(backing) > _MOST_UNIT_NBYTES):
@@ -122,10 +122,8 @@ def _levels(
     sample = sample_chunks(backing, subject.chunks, _SAMPLE_NBYTES, _READ_NBYTES)
     if not sample.pieces:
         return ()
-    # Rounding gains nothing without a codec, and a source's seldom serves in another format.
-    same_family = format.startswith("zarr") == candidates.tree.format.startswith("zarr")
-    changed = spec.compression != subject.spec.compression
-    codec = spec.compression if spec.codec != "none" and (same_family or changed) else None
+    # Rounding gains nothing without a codec.
+    codec = None if variable.codec in ("none", "auto") else spec.compression
 
     def size(values: ChunkSample) -> int:
         used = codec if codec and not codec.foreign else choose_codec(subject, format, values)

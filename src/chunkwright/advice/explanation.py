@@ -120,7 +120,9 @@ def _array(array: ArrayPlan, names: Sequence[str]) -> Section:
     ]
     rows = [["", *layouts], *map(list, zip(labels, *columns, strict=True))]
     rows += _query_rows(array)
-    codec = "uncompressed" if spec.codec == "none" else spec.codec
+    codec = {"none": "uncompressed", "auto": "codec from the values"}.get(
+        variable.codec, variable.codec
+    )
     facts = shape_text(spec.shape, spec.dims), dtype_text(spec.dtype), format_size(variable.nbytes)
     return Section(f"{listing(names, _MOST_NAMES)}: {', '.join([*facts, codec])}", rows)
 

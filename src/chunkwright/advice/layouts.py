@@ -66,7 +66,8 @@ def choose_layouts(
 
         warn(f"no chunks change. {NOTHING_TO_CHUNK}")
         chunks, request = None, read_request({"format": target_format})
-    variables = recompressed(variables, compression)
+    stored_as = None if file is None else file.format
+    variables = recompressed(variables, compression, stored_as, request.format)
     with naming_links(file, follow_links=follow_links):
         if variables and isinstance(request.shards, Lengths):
             request.shards.check(variables)

@@ -205,7 +205,8 @@ def plan(
                 "reader": reader,
             }
         )
-        variables = recompressed(opened.variables, compression)
+        stored_as = tree.format if tree else None
+        variables = recompressed(opened.variables, compression, stored_as, request.format)
         if tree is not None:
             indexed = indexed_arrays(tree, list(tree.walk(follow_links=follow_links)))
             warn_of_kept_chunks(each.path for each in variables if each.path in indexed)
@@ -275,7 +276,7 @@ def _with_evidence(
     if calibrate:
         largest: dict[str, ArrayPlan] = {}
         for array in timeable(plan.arrays.values(), source.tree):
-            largest.setdefault(array._variable.spec.codec, array)
+            largest.setdefault(array._variable.decoder, array)
         chosen = list(largest.items())[:_MOST_CODECS]
         models = {codec: calibration(source, array, request) for codec, array in chosen}
         plan = _chosen(source, request, models)

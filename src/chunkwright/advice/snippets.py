@@ -14,7 +14,7 @@ _NCCOPY_LEAST_NBYTES = 8192
 """nccopy ignores a smaller chunk, without a word, unless its -M says otherwise."""
 
 _H5PY_FILTERS = {
-    "gzip": "compression='gzip', shuffle=True",
+    **dict.fromkeys(["gzip", "auto"], "compression='gzip', shuffle=True"),
     "lzf": "compression='lzf', shuffle=True",
     "szip": "compression='szip'",
     "zstd": "shuffle=True, **hdf5plugin.Zstd()",
@@ -83,9 +83,7 @@ def _encoding(array: ArrayPlan, format: str) -> str:
 
 def _h5py(arrays: Sequence[ArrayPlan]) -> str:
     shown = arrays[:_MOST_STATEMENTS]
-    plugins = any(
-        "hdf5plugin" in _H5PY_FILTERS.get(each._variable.spec.codec, "") for each in shown
-    )
+    plugins = any("hdf5plugin" in _H5PY_FILTERS.get(each._variable.codec, "") for each in shown)
     lines = ["import hdf5plugin"] * plugins + [_create_dataset(each) for each in shown]
     return "\n".join(lines + _left_out(len(arrays) - len(shown)))
 
@@ -105,8 +103,8 @@ def _create_dataset(array: ArrayPlan) -> str:
     if spec.maxshape != spec.shape or 0 in spec.shape:
         limits = tuple(limit or None for limit in spec.maxshape)
         words.append(f"maxshape={limits}")
-    if spec.codec in _H5PY_FILTERS and dtype.kind not in "OTU":
-        words.append(_H5PY_FILTERS[spec.codec])
+    if variable.codec in _H5PY_FILTERS and dtype.kind not in "OTU":
+        words.append(_H5PY_FILTERS[variable.codec])
     return f"f.create_dataset({', '.join(words)})"
 
 

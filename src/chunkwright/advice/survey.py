@@ -129,20 +129,39 @@ def variable_of(path: str, spec: ArraySpec, format: Format) -> Variable:
     return Variable(path, spec, stored=True)
 
 
-def recompressed(variables: list[Variable], compression: Any) -> list[Variable]:
-    """The same arrays with the compression that they are to have.
+def recompressed(
+    variables: list[Variable], compression: Any, stored_as: Format | None, format: Format
+) -> list[Variable]:
+    """The same arrays with the compression that they are to have in `format`.
 
-    "auto" is settled only once the chunks are, so until then the present codec stands in for it.
+    "auto" is settled only once the chunks are, so until then its usual choice stands in for it.
     """
     wanted = compression if isinstance(compression, Auto) else parse_wanted(compression)
-    if wanted == "keep":
+    if wanted == "keep" and "zarr" in format and "zarr" not in (stored_as or ""):
+        wanted = Auto()
+    if wanted == "keep" and stored_as in (None, format):
         return variables
 
-    def changed(spec: ArraySpec) -> ArraySpec:
-        codec = (spec.compression or _ASSUMED) if isinstance(wanted, Auto) else wanted
-        return replace(spec, compression=codec)
+    def codec(spec: ArraySpec) -> Compression | None:
+        if isinstance(wanted, Auto) and "zarr" in format:
+            return Compression("blosc", 3, inner="lz4" if wanted.aim == "fast" else "zstd")
+        if isinstance(wanted, Auto):
+            return Compression("gzip")
+        if wanted == "keep":
+            from chunkwright.formats.convert.specs import kept_compression
 
-    return [replace(each, spec=changed(each.spec)) for each in variables]
+            return kept_compression(spec.compression, stored_as or format, format)
+        return wanted
+
+    return [
+        replace(
+            each,
+            spec=replace(each.spec, compression=codec(each.spec)),
+            aim=wanted.aim if isinstance(wanted, Auto) else None,
+            present_decoder=each.decoder if each.stored else None,
+        )
+        for each in variables
+    ]
 
 
 def _labels(tree: Tree, variables: Iterable[Variable]) -> set[str]:

@@ -91,7 +91,7 @@ class ArrayPlan:
             "shape": list(spec.shape),
             "dims": list(spec.dims),
             "dtype": str(spec.dtype),
-            "codec": spec.codec,
+            "codec": variable.codec,
             "present": _layout(variable, spec.chunks, spec.shards) if variable.has_layout else None,
             "proposed": _layout(variable, self.chunks, self.shards),
             "workload": [
@@ -216,8 +216,8 @@ def choose_chunks(
     """Choose the chunks and shards of each variable, by the method that `request` calls for.
 
     `dims` gives the order of the dimensions, and any that no array has. `models` are calibrated
-    ones, by codec. Other codecs cost what `speed_of` says of their name. `stored_as` is the format
-    that the arrays are in now, whose library reads their present chunks.
+    ones, by decoder. Other codecs cost what `speed_of` says of their name. `stored_as` is the
+    format that the arrays are in now, whose library reads their present chunks.
     """
     variables = [each for each in variables if each.spec.shape]
     planner = _ChunkPlanner(variables, request, models or {})
@@ -286,7 +286,7 @@ class _ChunkPlanner:
             pattern.lengths.check(self.variables)
         found: dict[Hashable, Option] = {}
         for variable in _data(self.variables):
-            model, present = self._models_of(variable.spec.codec, speed_of, stored_as)
+            model, present = self._models_of(variable, speed_of, stored_as)
             lead = next((each._variable for each in self.arrays.values()), variable)
             workload = workload_of(variable, request, model, lead)
             if workload and not self._flat_suits(variable, lead, workload):
@@ -303,14 +303,15 @@ class _ChunkPlanner:
         return "workload"
 
     def _models_of(
-        self, codec: str, speed_of: Callable[[str], CodecSpeed], stored_as: Format | None
+        self, variable: Variable, speed_of: Callable[[str], CodecSpeed], stored_as: Format | None
     ) -> Calibration:
-        request = self._request
+        request, decoder = self._request, variable.decoder
+        present = stored_as or request.format, variable.present_decoder or decoder
         presets = (
             preset_model(request.reader, format, request.storage, codec, speed_of(codec))
-            for format in (request.format, stored_as or request.format)
+            for format, codec in ((request.format, decoder), present)
         )
-        return self._models.get(codec) or Calibration(*presets)
+        return self._models.get(decoder) or Calibration(*presets)
 
     def _best(self, variable: Variable, workload: Workload, preferred: Preferred) -> Option:
         request = self._request

@@ -37,7 +37,7 @@ _NEIGHBOURS = 32
 AS_GOOD = 1.05
 """A shape that is slower than the fastest by no more than this serves the reads about equally."""
 
-_NEARLY_AS_GOOD = 1.12
+_NEARLY_AS_GOOD = 1.10
 _AS_GOOD_TO_LOAD = 1.25
 
 

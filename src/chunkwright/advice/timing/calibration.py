@@ -126,12 +126,13 @@ def _stock_models(
     if (
         format is None
         or spec.chunks is None
-        or (format, spec.codec) == (request.format, variable.spec.codec)
+        or (format, spec.compression) == (request.format, variable.spec.compression)
     ):
         model = _from_stock_reads(sample, [*layouts, *own], request.format)
         return model, model
-    speed, local = codec_speed(spec.codec), sample.workload.model.storage
-    preset = timeable_model(preset_model("stock", format, local, spec.codec, speed), spec)
+    decoder, local = variable.present_decoder or variable.decoder, sample.workload.model.storage
+    speed = codec_speed(decoder)
+    preset = timeable_model(preset_model("stock", format, local, decoder, speed), spec)
     now = Sample(
         replace(variable, spec=spec), sample.values, replace(sample.workload, model=preset)
     )

@@ -102,7 +102,7 @@ def target_spec(view: Tree, path: str, target_format: Format, relayout: Relayout
         )
     compression = relayout.compression
     if compression == "keep":
-        compression = _kept_compression(spec.compression, view.format, target_format)
+        compression = kept_compression(spec.compression, view.format, target_format)
     stored = replace(spec, chunks=relayout.chunks, compression=compression, shards=relayout.shards)
     if verbatim:
         return stored
@@ -179,9 +179,10 @@ def _time_unit(dtype: np.dtype[Any]) -> str | None:
     return _TIME_UNITS.get(unit) if multiple == 1 else None
 
 
-def _kept_compression(
+def kept_compression(
     compression: Compression | None, source_format: Format, target_format: Format
 ) -> Compression | None:
+    """The compression that an array has in another format, if no other is asked for or chosen."""
     checksum = compression is not None and compression.checksum
     if is_zarr_format(target_format):
         kept = is_zarr_format(source_format)
