@@ -86,3 +86,23 @@ def test_each_of_many_small_arrays_is_reported_and_copied_as_h5py_sees_it(tmp_pa
             )
             assert own.fill_value == array.fillvalue
             assert own.dims == tuple(dim.label or None for dim in array.dims)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_new_attributes_are_stored_as_h5py_stores_them(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    dtypes = ["i1", "<u2", ">i4", "u8", "f2", ">f4", "f8", "S1", "S7", "?", "c8"]
+    dtypes += [h5py.enum_dtype({"a": 0}, "i1"), h5py.string_dtype("utf-8", 7)]
+    shapes = [(), (1,), (5,), (2, 3), (0,)]
+    with cw.open(tmp_path / "a.h5", "w") as ours, h5py.File(tmp_path / "b.h5", "w") as theirs:
+        for _ in range(60):
+            name = random.choice(["a", "é"]) + str(random.integers(20))
+            numbers = random.integers(0, 100, shapes[random.integers(len(shapes))])
+            values = np.asarray(numbers).astype(dtypes[random.integers(len(dtypes))]).T
+            ours.attrs[name] = theirs.attrs[name] = values
+    with h5py.File(tmp_path / "a.h5") as ours, h5py.File(tmp_path / "b.h5") as theirs:
+        assert set(ours.attrs) == set(theirs.attrs)
+        for name in theirs.attrs:
+            one, other = ours.attrs.get_id(name), theirs.attrs.get_id(name)
+            assert (one.shape, one.get_type()) == (other.shape, other.get_type())
+            np.testing.assert_array_equal(ours.attrs[name], theirs.attrs[name])

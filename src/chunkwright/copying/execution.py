@@ -86,7 +86,9 @@ class Execution:
         uncounted = old.grid.count <= _FEW_CHUNKS and not source.remote
         if (uncounted and fills_agree(old.fill, new.fill)) or array.problem.stored < old.grid.count:
             backing = self._writer.opener(path)(self._source.tree)
-            if not isinstance(backing, FlatBacking) and (stored := backing.stored()) is not None:
+            if isinstance(backing, FlatBacking) or backing.stored_count() == old.grid.count:
+                return Arrivals(count, array.in_order)
+            if (stored := backing.stored()) is not None:
                 count = len(overlapped(stored, old.grid, new.chunks))
         return Arrivals(count, array.in_order)
 

@@ -148,6 +148,11 @@ class Tree(ABC):
     def set_attr(self, path: str, name: str, value: Any) -> None:
         self._refuse()
 
+    def set_attrs(self, path: str, attrs: Mapping[str, Any]) -> None:
+        """As `set_attr` for each, in order."""
+        for name, value in attrs.items():
+            self.set_attr(path, name, value)
+
     def delete_attr(self, path: str, name: str) -> None:
         self._refuse()
 

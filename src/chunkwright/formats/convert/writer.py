@@ -173,8 +173,7 @@ class Conversion(CopyWriter):
                 for name, dimension in self._dimensions.get(path, {}).items():
                     target.create_dimension(new_path, name, dimension)
             attrs = self._attrs[path] if path in self._attrs else self._hdf5_attrs(path, Losses())
-            for name, value in attrs.items():
-                target.set_attr(new_path, name, value)
+            target.set_attrs(new_path, attrs)
             if self._verbatim and self._original.kind(path):
                 cast("ZarrTree", target).carry_nczarr(path, cast("ZarrTree", self._original))
         for entry in self._links:

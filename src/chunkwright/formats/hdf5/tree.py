@@ -40,7 +40,7 @@ from chunkwright.formats.hdf5.libhdf5 import ObjectID
 from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS, damaged, translated
 from chunkwright.formats.hdf5.libhdf5.objects import link_names, text
-from chunkwright.formats.hdf5.libhdf5.plain import small_array
+from chunkwright.formats.hdf5.libhdf5.plain import add_attribute, small_array
 from chunkwright.formats.hdf5.libhdf5.shrinking import shrink_sparse
 from chunkwright.formats.hdf5.regions import absent_sources, is_home
 from chunkwright.formats.hdf5.walk import Follow, kind_of, walk
@@ -257,9 +257,17 @@ class Hdf5Tree(Hdf5Based):
             return dataset_backing(self._open_array(path), self.file, raw=True, path=path)
 
     def set_attr(self, path: str, name: str, value: Any) -> None:
-        value = storable(value, name, self.label(path))
-        with self.file.guard(), translated(f"set the attribute {name!r} of", self.label(path)):
-            self.own_node(path).attrs[name] = value
+        self.set_attrs(path, {name: value})
+
+    def set_attrs(self, path: str, attrs: Mapping[str, Any]) -> None:
+        label, node = self.label(path), None
+        with self.file.guard():
+            for name, given in attrs.items():
+                value = storable(given, name, label)
+                with translated(f"set the attribute {name!r} of", label):
+                    node = self.own_node(path) if node is None else node
+                    if not add_attribute(node.id, name, value):
+                        node.attrs[name] = value
 
     def delete_attr(self, path: str, name: str) -> None:
         with self.file.guard(), translated(f"delete the attribute {name!r} of", self.label(path)):

@@ -178,6 +178,15 @@ class NetcdfTree(Hdf5Based, Participant):
                 attrs.modify(name, attrs[name] + offset)
 
     def set_attr(self, path: str, name: str, value: Any) -> None:
+        self.set_attrs(path, {name: value})
+
+    def set_attrs(self, path: str, attrs: Mapping[str, Any]) -> None:
+        classic = self.classic_model
+        stored = {name: self._stored(path, name, attrs[name], classic=classic) for name in attrs}
+        self._hdf5.set_attrs(self.stored_path(path), stored)
+
+    def _stored(self, path: str, name: str, value: Any, *, classic: bool) -> Any:
+        """An attribute as it is to be stored. A fill takes effect now."""
         label = self.label(path)
         check_name(name, f"an attribute of {label}")
         if name in RESERVED_ATTRS:
@@ -185,13 +194,12 @@ class NetcdfTree(Hdf5Based, Participant):
                 f"netCDF keeps the attribute {name!r} for itself. Choose another name."
             )
         if name == FILL_VALUE and self.kind(path) == "array":
-            stored = self._declare_fill(path, value)
-        else:
-            stored = storable(value, name, label)
-            if self.classic_model:
-                action = f"store {value!r:.60} as the attribute {name!r} of {label}"
-                stored = classic_attribute(stored, action)
-        self._hdf5.set_attr(self.stored_path(path), name, stored)
+            return self._declare_fill(path, value)
+        stored = storable(value, name, label)
+        if not classic:
+            return stored
+        action = f"store {value!r:.60} as the attribute {name!r} of {label}"
+        return classic_attribute(stored, action)
 
     def delete_attr(self, path: str, name: str) -> None:
         self._hdf5.delete_attr(self.stored_path(path), name)

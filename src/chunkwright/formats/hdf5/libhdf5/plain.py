@@ -11,6 +11,7 @@ from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, create_string_buff
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 from h5py import h5, h5a, h5d, h5s, h5t
 from h5py._objects import ObjectID, phil
 
@@ -97,15 +98,33 @@ def copy_attribute(source: ObjectID, target: ObjectID, name: bytes) -> bool:
             _lib.H5Sclose(space)
             _lib.H5Aclose(old)
         # The source's own type and space may hold the address of a message that its file shares.
-        new_type, new_space = _type(encoded_type), _space(*extent)
-        own = _Id(new_type.id)
-        new = _lib.H5Acreate2(_Id(target.id), name, own, _Id(new_space.id), DEFAULT, DEFAULT)
-        if new.value < 0:
+        return _create(target, name, _type(encoded_type), _space(*extent), values)
+
+
+def add_attribute(node: ObjectID, name: str, value: object) -> bool:
+    """Store a small array of numbers or fixed text under a new ASCII name. False for any other."""
+    if type(value) is not np.ndarray or value.dtype.kind not in "iufS" or value.dtype.metadata:
+        return False
+    if not (0 < value.nbytes <= SMALL_NBYTES and isinstance(name, str) and name.isascii()):
+        return False
+    with phil:
+        if _lib.H5Aexists(_Id(node.id), stored_name := name.encode()):
             return False
-        try:
-            call("H5Awrite", new, own, values)
-        finally:
-            call("H5Aclose", new)
+        space = _space(value.shape, value.shape)
+        return _create(node, stored_name, _type_of(value.dtype), space, value.tobytes())
+
+
+def _create(
+    node: ObjectID, name: bytes, type_id: h5t.TypeID, space: h5s.SpaceID, values: object
+) -> bool:
+    own = _Id(type_id.id)
+    new = _lib.H5Acreate2(_Id(node.id), name, own, _Id(space.id), DEFAULT, DEFAULT)
+    if new.value < 0:
+        return False
+    try:
+        call("H5Awrite", new, own, values)
+    finally:
+        call("H5Aclose", new)
     return True
 
 
@@ -156,6 +175,11 @@ def _extent(space: _Id) -> tuple[Shape, Shape] | None:
 @lru_cache(256)
 def _type(encoded: bytes) -> h5t.TypeID:
     return h5t.decode(encoded)
+
+
+@lru_cache(256)
+def _type_of(dtype: np.dtype[Any]) -> h5t.TypeID:
+    return h5t.py_create(dtype, logical=True)
 
 
 @lru_cache(256)
