@@ -1,12 +1,12 @@
 """Pieces of error messages and warnings that every layer words alike."""
 
+import contextlib
 import errno
 import os
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 from chunkwright.errors import (
@@ -39,7 +39,7 @@ def file_error(error: OSError, action: str) -> FileError:
     return kind(error.errno, f"cannot {action}: {error.strerror or error}. {remedy}".rstrip())
 
 
-@contextmanager
+@contextlib.contextmanager
 def file_errors(action: str) -> Iterator[None]:
     """Raise a block's OSError as `file_error` words it."""
     try:
@@ -77,7 +77,7 @@ def printable(text: object) -> str:
     )
 
 
-@contextmanager
+@contextlib.contextmanager
 def warning_once() -> Iterator[None]:
     """Within it, `warn` repeats no message. It is for work that is rehearsed before it is done."""
     token = _warned.set(set())
@@ -93,9 +93,10 @@ def warn(message: str) -> None:
         if message in warned:
             return
         warned.add(message)
-    package = os.path.dirname(os.path.dirname(__file__))
+    # Between our own frames may lie those that enter our context managers.
+    ours = os.path.dirname(os.path.dirname(__file__)), contextlib.__file__
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ChunkwrightWarning, stacklevel=level)
 
