@@ -95,6 +95,13 @@ def test_a_small_share_of_the_budget_still_shows_how_the_parts_of_a_chunk_differ
     assert len(sample.pieces) >= 4 and sample.nbytes <= 200_000
 
 
+@pytest.mark.parametrize(("zarr_format", "name"), [(2, ".zmetadata"), (3, "zarr.json")])
+def test_consolidated_metadata_takes_no_room_for_indents(source, tmp_path, zarr_format, name):
+    cw.rechunk(source, tmp_path / "a.zarr", zarr_format=zarr_format)
+    assert b"  " not in (tmp_path / "a.zarr" / name).read_bytes()
+    assert zarr.open_consolidated(tmp_path / "a.zarr")["a"].shape == SHAPE
+
+
 def test_the_three_aims_order_the_sizes(tmp_path):
     write(tmp_path / "a.h5", with_land())
     sizes = []

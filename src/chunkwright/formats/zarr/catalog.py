@@ -221,14 +221,16 @@ class ZarrCatalog:
     def pending(self) -> dict[str, bytes]:
         """The documents that a commit must write, with all consolidated copies of them."""
         above = {each for folder in self._changed for each in (*ancestors(folder), folder)}
-        documents: dict[str, Json] = {}
+        texts: dict[str, bytes] = {}
         for folder in sorted(above):
             if node := self.get(folder):
                 own = node.documents(self.zarr_format) if folder in self._changed else {}
+                named = {name: json.dumps(each, indent=2) for name, each in own.items()}
                 if node.kind == "group" and self._is_consolidated(folder, node):
-                    own |= self._consolidated(folder, node)
-                documents |= {under(folder, name): each for name, each in own.items()}
-        texts = {key: json.dumps(each, indent=2).encode() for key, each in documents.items()}
+                    # Indents would be a third of what every reader fetches first.
+                    for name, each in self._consolidated(folder, node).items():
+                        named[name] = json.dumps(each, separators=(",", ":"))
+                texts |= {under(folder, name): text.encode() for name, text in named.items()}
         return self.attached | texts
 
     def lineage(self, folder: str) -> dict[str, bytes]:
