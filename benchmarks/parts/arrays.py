@@ -1,9 +1,16 @@
 """Where we could lose to the stock library: small reads and writes, many objects, public files."""
 
 import csv
+import gc
 import os
+import sys
+import threading
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 
 import h5py
 import hdf5plugin  # noqa: F401
@@ -14,8 +21,19 @@ import zarr
 import chunkwright as cw
 from benchmarks import contenders
 from benchmarks.contenders import read_h5py, read_ours
-from benchmarks.fields import field, hdf5_tiny, netcdf_maps, zarr_tiny
-from benchmarks.harness import OURS, Race, cached, equals, mean_time, row, shrunk
+from benchmarks.fields import field, hdf5_tiny, netcdf_maps, zarr_maps, zarr_tiny
+from benchmarks.harness import (
+    CORES,
+    OURS,
+    RUNS,
+    Race,
+    cached,
+    equals,
+    mean_time,
+    row,
+    shrunk,
+    survey,
+)
 from benchmarks.limit import codec_limit
 
 CORPUS = Path(os.environ.get("CHUNKWRIGHT_CORPUS", Path(__file__).parents[3] / "shared" / "corpus"))
@@ -63,6 +81,51 @@ def read_cold():
         "h5py": partial(read_h5py, path),
     }
     return Race(readers, equals(field("winds")), before=evict)
+
+
+@survey([*LAYOUTS, "Zarr maps", "Zarr shards of tiny chunks"])
+def read_serial(layout):
+    """Read all of winds, {}: the work that more cores cannot share."""
+    zarrs = {"Zarr maps": zarr_maps, "Zarr shards of tiny chunks": zarr_tiny}
+    path = (LAYOUTS | zarrs)[layout]("winds")
+
+    def read(threads):
+        with cw.open(path, threads=threads) as file:
+            return file["a"][...]
+
+    def seconds(threads):
+        return timeit(partial(read, threads), gc.enable, number=1)
+
+    equals(field("winds"))(read(CORES))
+    runs = [(gil_share(partial(read, 1)), seconds(1) / seconds(CORES)) for _ in range(RUNS)]
+    held, gain = np.median(runs, axis=0)
+    return {"Holds the GIL": f"{held:.1%}", f"Gain from {CORES} cores": f"{gain:.2f}x"}
+
+
+def gil_share(work):
+    """The share of its processor time for which `work`, on this thread, holds the GIL.
+
+    Another thread takes the GIL every few microseconds, and is idle only while it waits for it.
+    That counts the time that waking takes, so the share is on the high side.
+    """
+    done, block = threading.Event(), bytes(2**14)
+
+    def wait():
+        began = time.perf_counter() - time.thread_time()
+        while not done.is_set():
+            zlib.crc32(block)  # It releases the GIL.
+        return time.perf_counter() - time.thread_time() - began
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1)  # Or the other thread would cut long holds short.
+    with ThreadPoolExecutor(1) as pool:
+        waited = pool.submit(wait)
+        try:
+            seconds = timeit(work, gc.enable, time.thread_time, number=1)
+        finally:
+            done.set()
+            sys.setswitchinterval(interval)
+    return waited.result() / seconds
 
 
 def _places(layout):
