@@ -76,6 +76,15 @@ class StridedReader:
         """The time that reading a box takes, as a number of bytes read in one go."""
         return (self._plans.get(shape) or self._plan(shape)).cost
 
+    def is_one_run(self, out: Values) -> bool:
+        """Whether a box of that shape is one short run of bytes, both here and in `out`."""
+        plan = self._plans.get(out.shape) or self._plan(out.shape)
+        return (
+            not plan.axis
+            and plan.run_nbytes == out.nbytes <= _RUN_NBYTES
+            and out.flags.c_contiguous
+        )
+
     def read(self, source: ByteSource, offset: int, out: Values, cores: int) -> None:
         """Fill `out` with the box whose first cell lies at `offset`."""
         _, axis, nbytes, starts, strides = self._plans.get(out.shape) or self._plan(out.shape)
@@ -229,9 +238,13 @@ class UnfilteredAccess(ChunkAccess):
         return Access._read_cell(self, coord, origin)
 
     def _read_within(self, coord: Coord, origin: Sequence[int], out: Values) -> None:
-        if self._in_memory(coord):
+        place = self._places.get(coord)
+        if place is not None and not self._remote and self._reader.is_one_run(out):
+            # A chunk in memory would be no quicker, so there is no cost to count.
+            place.source.read_into(place.offset - self._reader.offset_of(origin), _bytes_of(out))
+        elif self._in_memory(coord):
             super()._read_within(coord, origin, out)
-        elif (place := self._places.get(coord) or self._locate(coord)) is None:
+        elif (place := place or self._locate(coord)) is None:
             box = self._box_within(coord, origin, out.shape)
             pays = self._pays(coord, self.backing.part_cost(box), out.nbytes)
             if not (pays and self.backing.read_part(box, out)):

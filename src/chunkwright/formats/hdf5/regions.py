@@ -194,6 +194,8 @@ def stores_nothing(dataset: h5d.DatasetID, dcpl: h5p.PropDCID) -> bool:
 
 
 def absent_sources(dataset: h5d.DatasetID, file: Hdf5File) -> list[str]:
+    if not is_elsewhere(dataset.get_create_plist()):
+        return []
     holder = file.location if is_home(dataset, file) else os.fsdecode(h5f.get_name(dataset))
     return missing_sources(dataset, os.path.realpath(holder), alone=not file.has_neighbours)
 
