@@ -24,7 +24,8 @@ CODECS = {
 
 def in_one_buffer(payloads):
     sizes = np.array([len(payload) for payload in payloads])
-    return Pieces(b"?".join(payloads), np.stack([(sizes + 1).cumsum() - sizes - 1, sizes], 1))
+    places = np.stack([np.ones_like(sizes), (sizes + 1).cumsum() - sizes - 1, sizes], 1)
+    return Pieces([b"", b"?".join(payloads)], places)
 
 
 @pytest.mark.parametrize("in_c", [loops.BUILT, False])

@@ -57,7 +57,7 @@ def test_gather_refuses_sizes_that_do_not_match(implementation, staging_nbytes, 
 
 @pytest.mark.parametrize("offset", [-1, 5, 2**63 - 1])
 def test_a_piece_outside_its_buffer_is_refused(implementation, offset):
-    chunks = Pieces(bytes(8), np.array([[offset, 4]]))
+    chunks = Pieces([bytes(8)], np.array([[0, offset, 4]]))
     with pytest.raises(ValueError):
         implementation.scatter(chunks, (4,), ORIGIN, np.zeros(4, "u1"), False)
 

@@ -48,8 +48,9 @@ def test_the_kernel_stays_inside_its_buffers(tmp_path):
 
 
 LOOPS = """
-import random, zlib, _loops
+import imagecodecs, numpy, random, zlib, _loops
 from chunkwright.codecs import loops
+from chunkwright.model.pieces import Pieces
 loops._loops, loops.BUILT, rng = _loops, True, random.Random(0)
 for _ in range(500):
     nbytes, count = rng.randrange(50), rng.randrange(5)
@@ -57,6 +58,10 @@ for _ in range(500):
     staging = memoryview(bytearray(nbytes * count))
     fit = all(len(chunk) == nbytes for chunk in chunks)
     assert loops.inflate_all([zlib.compress(chunk) for chunk in chunks], staging) == fit
+    frames = [imagecodecs.zstd_encode(chunk) for chunk in chunks]
+    sizes = numpy.array([*map(len, frames)], "i8")
+    joined = Pieces([b"".join(frames)], numpy.stack([0 * sizes, sizes.cumsum() - sizes, sizes], 1))
+    assert loops.unzstd_all(joined, staging) == fit
     try:
         loops.inflate_all([b"x", 5], staging)
         raise AssertionError
@@ -104,6 +109,8 @@ for _ in range(500):
     done, n = _reads.read_runs(descriptor, 3, starts, out), len(out) // max(len(starts), 1)
     assert done == [*(0 <= 3 + start <= 100 - n for start in starts), False].index(False)
     assert out[: done * n] == b"".join(data[3 + start :][:n] for start in starts[:done])
+assert _reads.read_files(("data", "absent", ".", "data"), 100) == [data, None, None, data]
+assert _reads.read_files(("data",), 99) == [None] and _reads.read_files((), 0) == []
 """
 
 

@@ -98,9 +98,9 @@ static bool borrow_chunks(Call *call, PyObject *chunks)
     if (call->pieces.count != call->count)
         return refuse("there must be one origin for each chunk");
     for (Py_ssize_t i = 0; i < call->count; i++) {
-        if (call->pieces.sizes[i] != call->chunk_nbytes)
+        if (call->pieces.each[i].nbytes != call->chunk_nbytes)
             return refuse("a chunk's size does not match its shape");
-        call->chunks[i] = call->pieces.starts[i];
+        call->chunks[i] = call->pieces.each[i].start;
     }
     return true;
 }

@@ -44,8 +44,8 @@ static PyObject *decode_all(PyObject *args, Decode *decode)
         char *out = staging.buf;
         Py_BEGIN_ALLOW_THREADS
         while (done < payloads.count &&
-               decode((uintptr_t)function, (void *)(uintptr_t)state, payloads.starts[done],
-                      (size_t)payloads.sizes[done], out + (size_t)done * nbytes, nbytes))
+               decode((uintptr_t)function, (void *)(uintptr_t)state, payloads.each[done].start,
+                      (size_t)payloads.each[done].nbytes, out + (size_t)done * nbytes, nbytes))
             done++;
         Py_END_ALLOW_THREADS
     }

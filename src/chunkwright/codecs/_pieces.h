@@ -3,12 +3,16 @@
 #include <stdint.h>
 #include <string.h>
 
+typedef struct {
+    uint8_t *start;
+    Py_ssize_t nbytes;
+} Piece;
+
 /* All zeros is a valid state to release. */
 typedef struct {
     Py_ssize_t count, lent;
-    uint8_t **starts;
-    Py_ssize_t *sizes;
-    Py_buffer *views;
+    Piece *each;
+    Py_buffer *views, places;
 } Pieces;
 
 static bool refuse(const char *reason)
@@ -18,52 +22,47 @@ static bool refuse(const char *reason)
 }
 
 /* It uses up the reference to `object`, which is NULL after an error. */
-static bool lend(Pieces *pieces, PyObject *object)
+static bool lend(PyObject *object, Py_buffer *view)
 {
-    bool lent = object && !PyObject_GetBuffer(object, &pieces->views[pieces->lent], PyBUF_SIMPLE);
+    bool lent = object && PyObject_GetBuffer(object, view, PyBUF_SIMPLE) == 0;
     Py_XDECREF(object);
-    pieces->lent += lent;
     return lent;
 }
 
-static bool borrow_ranges(Pieces *pieces, PyObject *sequence)
+static bool borrow_buffers(Pieces *pieces, PyObject *buffers)
 {
-    if (!lend(pieces, PyObject_GetAttrString(sequence, "data")) ||
-        !lend(pieces, PyObject_GetAttrString(sequence, "ranges")))
-        return false;
-    const Py_buffer *data = &pieces->views[0], *ranges = &pieces->views[1];
-    int64_t range[2];
-    if (ranges->len / (Py_ssize_t)sizeof range != pieces->count)
-        return refuse("there must be one range for each piece");
-    for (Py_ssize_t i = 0; i < pieces->count; i++) {
-        memcpy(range, (char *)ranges->buf + (size_t)i * sizeof range, sizeof range);
-        if (range[0] < 0 || range[1] < 0 || range[0] > data->len - range[1])
-            return refuse("a piece lies outside its buffer");
-        pieces->starts[i] = (uint8_t *)data->buf + range[0];
-        pieces->sizes[i] = (Py_ssize_t)range[1];
-    }
-    return true;
+    Py_ssize_t count = buffers ? PySequence_Size(buffers) : -1;
+    if (count >= 0 && !(pieces->views = PyMem_Calloc((size_t)count, sizeof *pieces->views)))
+        return PyErr_NoMemory();
+    while (pieces->lent < count &&
+           lend(PySequence_GetItem(buffers, pieces->lent), &pieces->views[pieces->lent]))
+        pieces->lent++;
+    return pieces->lent == count;
 }
 
 static bool borrow_pieces(Pieces *pieces, PyObject *sequence)
 {
-    if ((pieces->count = PySequence_Size(sequence)) < 0)
+    bool placed = !PyList_Check(sequence) && !PyTuple_Check(sequence) &&
+                  PyObject_HasAttrString(sequence, "places");
+    PyObject *buffers = placed ? PyObject_GetAttrString(sequence, "buffers") : Py_NewRef(sequence);
+    bool borrowed = borrow_buffers(pieces, buffers);
+    Py_XDECREF(buffers);
+    if (!borrowed || (placed && !lend(PyObject_GetAttrString(sequence, "places"), &pieces->places)))
         return false;
-    size_t count = (size_t)pieces->count;
-    bool ranged = !PyList_Check(sequence) && !PyTuple_Check(sequence) &&
-                  PyObject_HasAttrString(sequence, "ranges");
-    pieces->starts = PyMem_Calloc(count, sizeof *pieces->starts);
-    pieces->sizes = PyMem_Calloc(count, sizeof *pieces->sizes);
-    pieces->views = PyMem_Calloc(ranged ? 2 : count, sizeof *pieces->views);
-    if (!pieces->starts || !pieces->sizes || !pieces->views)
+    struct { int64_t buffer, offset, nbytes; } place;
+    pieces->count = placed ? pieces->places.len / (Py_ssize_t)sizeof place : pieces->lent;
+    if (!(pieces->each = PyMem_Calloc((size_t)pieces->count, sizeof *pieces->each)))
         return PyErr_NoMemory();
-    if (ranged)
-        return borrow_ranges(pieces, sequence);
     for (Py_ssize_t i = 0; i < pieces->count; i++) {
-        if (!lend(pieces, PySequence_GetItem(sequence, i)))
-            return false;
-        pieces->starts[i] = pieces->views[i].buf;
-        pieces->sizes[i] = pieces->views[i].len;
+        if (placed)
+            memcpy(&place, (char *)pieces->places.buf + (size_t)i * sizeof place, sizeof place);
+        else
+            place.buffer = i, place.offset = 0, place.nbytes = pieces->views[i].len;
+        if (place.buffer < 0 || place.buffer >= pieces->lent || place.offset < 0 ||
+            place.nbytes < 0 || place.offset > pieces->views[place.buffer].len - place.nbytes)
+            return refuse("a piece lies outside its buffer");
+        pieces->each[i].start = (uint8_t *)pieces->views[place.buffer].buf + place.offset;
+        pieces->each[i].nbytes = (Py_ssize_t)place.nbytes;
     }
     return true;
 }
@@ -72,7 +71,7 @@ static void release_pieces(Pieces *pieces)
 {
     while (pieces->lent)
         PyBuffer_Release(&pieces->views[--pieces->lent]);
+    PyBuffer_Release(&pieces->places);
     PyMem_Free(pieces->views);
-    PyMem_Free(pieces->sizes);
-    PyMem_Free(pieces->starts);
+    PyMem_Free(pieces->each);
 }

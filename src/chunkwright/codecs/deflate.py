@@ -80,7 +80,7 @@ class Deflate(Codec):
     def decode_many(
         self, payloads: Sequence[Buffer], slots: Sequence[memoryview], staging: memoryview
     ) -> Sequence[Buffer]:
-        if self.framing == "zlib" and loops.inflate_all(payloads, staging):
+        if loops.inflate_all(payloads, staging, self.framing):
             return slots
         return Codec.decode_many(self, payloads, slots, staging)
 

@@ -49,7 +49,7 @@ class ChunkCoder:
             return
         chunks = self.decode(coords, encoded, room)
         if isinstance(chunks, Pieces):
-            if chunks.data.obj is not room.obj:
+            if getattr(chunks.buffers[0], "obj", None) is not room.obj:
                 self.scatter(chunks, origins, out)
             return
         for slot, chunk in zip(pieces(room, self.nbytes), chunks, strict=True):
@@ -65,13 +65,13 @@ class ChunkCoder:
         axis = next((axis for axis, length in enumerate(chunks) if length > 1), len(chunks))
         if chunks[axis + 1 :] != out.shape[axis + 1 :]:
             return None
-        if origins.min() < 0 or (origins.max(axis=0) + chunks > out.shape).any():
+        if origins.min() < 0 or (origins + chunks > out.shape).any():
             return None
         # Remote chunks come in the order of their offsets in the file, which may be any.
-        starts = origins @ out.strides
-        if (starts[1:] - starts[:-1] != self.nbytes).any():
+        starts, nbytes = (origins @ out.strides).tolist(), len(origins) * self.nbytes
+        if starts != [*range(starts[0], starts[0] + nbytes, self.nbytes)]:
             return None
-        return np.ndarray(len(starts) * self.nbytes, np.uint8, out, int(starts[0])).data
+        return np.ndarray(nbytes, np.uint8, out, starts[0]).data
 
     def decode(
         self, coords: Coords, encoded: Encoded, room: memoryview | None = None

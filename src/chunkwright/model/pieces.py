@@ -1,6 +1,7 @@
-"""Many chunks in one buffer."""
+"""Many chunks in a few buffers."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -9,31 +10,37 @@ from chunkwright.model.types import Buffer, Values
 
 
 class Pieces(Sequence[memoryview]):
-    """Parts of `data`, one for each row of `ranges`: an offset and a length, in int64.
+    """Parts of `buffers`. Each int64 row of `places` is a buffer's number, an offset and a length.
 
     The C reads these two attributes, so a batch can pass through with no object for each chunk.
     """
 
-    __slots__ = ("data", "ranges")
+    __slots__ = ("buffers", "places")
 
-    def __init__(self, data: Buffer, ranges: Values) -> None:
-        self.data, self.ranges = memoryview(data), np.ascontiguousarray(ranges, np.int64)
+    def __init__(self, buffers: list[Buffer], places: Values) -> None:
+        self.buffers, self.places = buffers, places
 
     @classmethod
     def end_to_end(cls, data: Buffer, count: int, nbytes: int) -> Self:
-        ranges = np.empty((count, 2), np.int64)
-        ranges[:, 0], ranges[:, 1] = np.arange(count) * nbytes, nbytes
-        return cls(data, ranges)
+        return cls([data], _end_to_end(count, nbytes))
 
     def __len__(self) -> int:
-        return len(self.ranges)
+        return len(self.places)
 
     def __getitem__(self, row: Any) -> Any:
         if isinstance(row, slice):
-            return Pieces(self.data, self.ranges[row])
-        offset, nbytes = self.ranges[row].tolist()
-        return self.data[offset : offset + nbytes]
+            return Pieces(self.buffers, self.places[row].copy())
+        number, offset, nbytes = self.places[row].tolist()
+        return memoryview(self.buffers[number])[offset : offset + nbytes]
 
     def __iter__(self) -> Iterator[memoryview]:
-        data = self.data
-        return (data[offset : offset + nbytes] for offset, nbytes in self.ranges.tolist())
+        views = [*map(memoryview, self.buffers)]
+        return (views[number][at : at + nbytes] for number, at, nbytes in self.places.tolist())
+
+
+@lru_cache(32)
+def _end_to_end(count: int, nbytes: int) -> Values:
+    places = np.zeros((count, 3), np.int64)
+    places[:, 1], places[:, 2] = np.arange(count) * nbytes, nbytes
+    places.flags.writeable = False
+    return places

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class Codec(ABC):
         """Decode into the start of `out`, or to a part of `payload`. Damage raises `DAMAGE`."""
 
     def decode_many(
-        self, payloads: Sequence[Buffer], slots: Any, staging: memoryview
+        self, payloads: Sequence[Buffer], slots: Sequence[memoryview], staging: memoryview
     ) -> Sequence[Buffer]:
         """Decode each of several payloads to its slot. The slots make up `staging`."""
         return list(map(self.decode, payloads, slots))
@@ -135,7 +135,7 @@ class Pipeline:
         if count == 1:
             return [self._decode(0, payloads[0], masks[0] if masks else 0, staging[:nbytes], fused)]
         plain = not steps and not masked
-        if plain and isinstance(payloads, Pieces) and (payloads.ranges[:, 1] == nbytes).all():
+        if plain and isinstance(payloads, Pieces) and (payloads.places[:, 2] == nbytes).all():
             return payloads
         staging = staging[: count * nbytes]
         slots = Pieces.end_to_end(staging, count, nbytes)

@@ -31,9 +31,8 @@ _Run: TypeAlias = tuple[int, int, int, Range]
 def read_chunks(chunks: ChunkMap) -> Encoded:
     """Fetch all of a map's chunks in one batch. Neighbours are views of one buffer."""
     sources, owners, ranges, masks = chunks
-    payloads: list[Buffer | None] = [None] * len(ranges)
     if not sources:
-        return Encoded(payloads)
+        return Encoded([None] * len(ranges))
     offsets = ranges[:, 0]
     rows = np.lexsort((offsets, owners))
     rows = rows[offsets[rows] >= 0]
@@ -44,16 +43,19 @@ def read_chunks(chunks: ChunkMap) -> Encoded:
     requests: list[tuple[ByteSource, list[Range]]] = [(source, []) for source in sources]
     for _, _, owner, span in runs:
         requests[owner][1].append(span)
-    skipped = masks.tolist() if masks is not None and masks.any() else None
+    places = np.zeros((len(ranges), 3), np.int64)
+    places[:, 1:] = ranges
+    if len(runs) == 1:
+        places[:, 1] -= starts[0]
+    else:
+        bases = np.array([(number, -base) for number, (*_, (base, _)) in enumerate(runs)], np.int64)
+        places[rows, :2] += bases.reshape(-1, 2).repeat([b - a for a, b, _, _ in runs], axis=0)
     parts = sources[0].read_batch(requests)
-    if len(runs) == 1 < len(rows) == len(ranges):
-        return Encoded(Pieces(parts[0], ranges - (starts[0], 0)), skipped)
-    places = zip(rows.tolist(), starts.tolist(), stops.tolist(), strict=True)
-    for (a, b, _, (base, _)), part in zip(runs, parts, strict=True):
-        view = memoryview(part)
-        for row, start, stop in itertools.islice(places, b - a):
-            payloads[row] = view[start - base : stop - base]
-    return Encoded(payloads, skipped)
+    skipped = masks.tolist() if masks is not None and masks.any() else None
+    if len(rows) == len(ranges):
+        return Encoded(Pieces(parts, places), skipped)
+    stored = dict(zip(rows.tolist(), Pieces(parts, places[rows]), strict=True))
+    return Encoded([*map(stored.get, range(len(ranges)))], skipped)
 
 
 def _coalesce(owners: Values, starts: Values, stops: Values, gap_nbytes: int) -> list[_Run]:
