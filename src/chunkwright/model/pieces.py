@@ -34,7 +34,7 @@ class Pieces(Sequence[memoryview]):
         return memoryview(self.buffers[number])[offset : offset + nbytes]
 
     def __iter__(self) -> Iterator[memoryview]:
-        views = [*map(memoryview, self.buffers)]
+        views = [memoryview(buffer) for buffer in self.buffers]
         return (views[number][at : at + nbytes] for number, at, nbytes in self.places.tolist())
 
 
