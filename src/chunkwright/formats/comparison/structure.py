@@ -10,6 +10,7 @@ from chunkwright.formats.convert.cf_tree import conversion_source
 from chunkwright.formats.convert.links import destination
 from chunkwright.formats.convert.specs import target_path
 from chunkwright.model.findings import Difference, Finding, Note, contrast, damage, only_in
+from chunkwright.model.messages import listing
 from chunkwright.model.tree import Link, Tree, split
 
 _NOUNS = {"group": "a group", "array": "an array", "type": "a type", None: "nothing"}
@@ -58,9 +59,24 @@ def check_structure(tree: Tree) -> Iterator[Finding]:
                 if side.kind(path) == "group":
                     waiting += reversed(side.members(path, stored=True).values())
                 yield from side.contents(path)
+                if tree.format.startswith("zarr") and side.kind(path) == "group":
+                    yield from _check_consolidated(tree, path)
         except CorruptError as error:
             yield damage(path, error)
     side.finish()
+
+
+def _check_consolidated(tree: Tree, path: str) -> Iterator[Finding]:
+    from chunkwright.formats.zarr.staleness import stale_entries
+    from chunkwright.formats.zarr.tree import ZarrTree
+
+    if isinstance(tree, ZarrTree) and (faults := stale_entries(tree._open(), tree._folder(path))):
+        yield Difference(
+            path,
+            "structure",
+            f"has stale consolidated metadata, which xarray goes by: {listing(faults)}. Run the "
+            "last update again, or call zarr.consolidate_metadata on the group",
+        )
 
 
 def _comparand(tree: Tree) -> Comparand:
