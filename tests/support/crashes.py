@@ -16,7 +16,7 @@ from chunkwright.system import disk
 
 SECTOR = 512
 CHANGES = [
-    *("create", "write", "truncate", "make_folder", "remove", "link", "symlink"),
+    *("create", "write", "write_at_once", "truncate", "make_folder", "remove", "link", "symlink"),
     *("rename", "rename_new", "exchange"),
 ]
 SYNCS = ["sync", "sync_folder", "sync_tree"]

@@ -8,6 +8,7 @@ from itertools import groupby
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
 from support.archives import archive_of, days, load, save
 from support.crashes import Disk
 
@@ -90,6 +91,68 @@ def test_the_arrays_of_a_store_grow_at_once_also_in_a_recovery_that_is_killed(tm
     assert len(linked) > 3
 
 
+def before_and_after_a_correction():
+    """A chunk comes into being, one of text becomes all fill, a step is added, the root changes."""
+    old = OLD.copy(deep=True).assign(note=("time", np.array(["a", "b", "c"], object)))
+    old = old.assign_attrs(time_coverage_end="2020-01-03")
+    old.tas[:2] = np.nan
+    steps = days([1, 2, 3], shift=9).drop_vars(["lat", "lon"])
+    steps = steps.assign(note=("time", np.array(["", "x", "y"], object)))
+    steps = steps.assign_attrs(time_coverage_end="2020-01-04")
+    return old, steps, xr.concat([old.isel(time=[0]), steps], "time").assign_attrs(steps.attrs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "overlap"), [("zarr2", "last"), ("zarr3", "last"), ("unconsolidated zarr2", "first")]
+)
+def test_replaced_steps_and_the_roots_attributes_change_with_the_rest(tmp_path, kind, overlap):
+    old, steps, new = before_and_after_a_correction()
+    if overlap == "first":
+        new = xr.concat([old, steps.isel(time=[2])], "time").assign_attrs(steps.attrs)
+    (live := tmp_path / "live").mkdir()
+    archive = archive_of(old, live, kind, chunks=(2, 2, 3), note={"chunks": (1,)})
+    source = save(steps, tmp_path / "new.nc")
+    with Disk(live) as disk:
+        cw.update(archive, source, overlap=overlap)
+    archive, seen, chance = tmp_path / "after" / archive.name, [], random.Random(0)
+
+    @cache
+    def is_new(_):
+        found = load(archive, consolidated=False)
+        assert found.identical(old) or found.identical(new)
+        listed = load(archive)
+        assert listed.identical(found)
+        return found.identical(new)
+
+    with Disk():
+        for count, moment in enumerate(disk.moments):
+            moment.after_kill(archive.parent)
+            seen.append(is_new(visible(archive)))
+            if not count % 7:
+                cw.update(archive, source, overlap=overlap)
+                assert is_new(visible(archive))
+                assert not [each for each in archive.rglob("*") if each.is_symlink()]
+                moment.after_power_cut(archive.parent, chance)
+                recover(str(archive))
+                is_new(visible(archive))
+    assert [state for state, _ in groupby(seen)] == [False, True]
+
+
+def test_a_store_shows_replaced_steps_all_at_once(tmp_path):
+    (live := tmp_path / "live").mkdir()
+    old, new = OLD.where(OLD.time != OLD.time[0]), days(range(3), shift=9).drop_vars(["lat", "lon"])
+    archive = archive_of(old[["tas"]], live, "zarr3", chunks=(1, 2, 3))
+    with Disk(live) as disk:
+        cw.update(archive, new[["tas"]], overlap="last")
+    archive = tmp_path / "after" / archive.name
+    values_of = cache(lambda _: load(archive).tas.values.tobytes())
+    seen = [
+        values_of(visible(each.after_kill(archive.parent) / archive.name)) for each in disk.moments
+    ]
+    assert [each for each, _ in groupby(seen)] == [each.tas.values.tobytes() for each in (old, new)]
+
+
 @pytest.mark.parametrize("lacking", ["link", "symlink", "exchange"])
 def test_an_update_needs_neither_links_nor_an_exchange_of_names(tmp_path, monkeypatch, lacking):
     def refuse(*_):
@@ -122,14 +185,15 @@ def test_stock_xarray_opens_a_small_file_after_any_kill_and_a_rerun_finishes(tmp
 
 def test_a_file_keeps_its_readers_while_a_copy_stands_in(tmp_path, monkeypatch):
     archive, source = archive_of(OLD, tmp_path, "netcdf"), save(NEW, tmp_path / "new.nc")
-    inode, write, seen = archive.stat().st_ino, system_disk.write, []
+    inode, write, seen = archive.stat().st_ino, system_disk.write_at_once, []
 
     def write_and_read(*arguments):
-        write(*arguments)
+        done = write(*arguments)
         if archive.stat().st_ino != inode:
             seen.append(reader["count"][:].tolist())
+        return done
 
-    monkeypatch.setattr(system_disk, "write", write_and_read)
+    monkeypatch.setattr(system_disk, "write_at_once", write_and_read)
     monkeypatch.setattr(locks, "_PATIENCE_SECONDS", 0)
     with cw.open(archive) as reader:
         cw.update(archive, source)
@@ -140,11 +204,12 @@ def test_a_file_keeps_its_readers_while_a_copy_stands_in(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("libver", ["earliest", "v108"])
-def test_a_file_that_is_too_large_to_copy_is_refused_rather_than_misread(
+def test_with_neither_a_copy_nor_one_step_a_file_is_refused_rather_than_misread(
     tmp_path, monkeypatch, libver
 ):
     monkeypatch.setattr(stand_in, "COPIED_NBYTES", 0)
     monkeypatch.setattr(system_disk, "reflink", lambda *_: False)
+    monkeypatch.setattr(system_disk, "write_at_once", lambda *_: False)
     (live := tmp_path / "live").mkdir()
     for path, length in ((live / "a.h5", 3), (tmp_path / "new.h5", 5)):
         with h5py.File(path, "w", libver=(libver, "latest")) as file:

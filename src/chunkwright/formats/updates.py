@@ -2,16 +2,21 @@
 
 import errno
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, cast
 
 from chunkwright.errors import MissingFileError, ReadOnlyError
 from chunkwright.formats.opening import format_for, open_tree
+from chunkwright.model.grid import Box
+from chunkwright.model.messages import warn
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape
 from chunkwright.storage.locations import is_remote
 
 if TYPE_CHECKING:
+    from chunkwright.formats.hdf5.file.writing import WritingFile
+    from chunkwright.formats.hdf5.tree import Hdf5Based
     from chunkwright.formats.zarr.archive import ZarrArchive
 
 
@@ -39,12 +44,21 @@ def open_for_update(location: str, *, dry_run: bool) -> Tree:
     return tree
 
 
-def grow(archive: Tree, path: str, shape: Shape) -> None:
-    """Lengthen an array whose new cells will all be written before the commit."""
+def grow(archive: Tree, path: str, shape: Shape, written: Sequence[Box]) -> None:
+    """Lengthen an array. The boxes `written`, with all new cells, are filled before the commit."""
     if archive.format.startswith("zarr"):
         cast("ZarrArchive", archive).grow(path, shape)
-    else:
-        archive.resize(path, shape)
+        return
+    tree = cast("Hdf5Based", archive)
+    with tree.file.guard():
+        cast("WritingFile", tree.file).expect_rewrite(tree.node(path).id, written)
+    archive.resize(path, shape)
+
+
+def show_present_steps(archive: Tree) -> None:
+    """See that stock readers find the steps that an update finds, and so does not write."""
+    if archive.format.startswith("zarr") and cast("ZarrArchive", archive).reconsolidate():
+        warn(f"the consolidated metadata of {archive.location!r} was stale, and is renewed")
 
 
 def showing_shapes_at_once(archive: Tree) -> AbstractContextManager[None]:

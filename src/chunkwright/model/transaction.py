@@ -53,8 +53,11 @@ class Transaction(ABC):
         """Tell `participant` of each commit and rollback from now on."""
         self._participants += (participant,)
 
-    def hide_partial_commits(self) -> None:  # noqa: B027
-        """From now on, spend a little more to keep a half-applied commit from stock readers."""
+    def hide_partial_commits(self, *, overwrites: bool) -> None:  # noqa: B027
+        """From now on, spend a little more to keep a half-applied commit from stock readers.
+
+        Without `overwrites`, no cell changes that they can see before the commit.
+        """
 
     def commit(self) -> None:
         """Make all changes visible at once. A new file appears now."""

@@ -20,6 +20,9 @@ from functools import cache
 
 from chunkwright.model.types import Buffer
 
+AT_ONCE_NBYTES, AT_ONCE_PIECES = 1 << 20, 1024
+"""The most that `write_at_once` takes: what any user's pipe holds, and what one `readv` fills."""
+
 _AT_FDCWD = -100
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 _SYNC_FILE_RANGE_WRITE = 2
@@ -99,6 +102,34 @@ def write(descriptor: int, offset: int, data: Buffer) -> None:
     done = os.pwrite(descriptor, data, offset)
     while done < len(data):
         done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
+
+
+def write_at_once(descriptor: int, pieces: Sequence[tuple[int, bytes]]) -> bool:
+    """Write bytes at their offsets inside a file, in order, so that a kill leaves all or none.
+
+    One `readv` moves them from a pipe into a map of the file. Linux looks for a signal only where
+    that would have to wait, so the pipe is filled and the pages are made writable first. It does
+    look during a `write`, and during a read from a file. False if they are yet to be written.
+    """
+    if sys.platform == "linux":
+        import mmap
+
+        content = b"".join(data for _, data in pieces)
+        with suppress(OSError), ExitStack() as held:
+            outlet, inlet = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            held.callback(os.close, outlet)
+            held.callback(os.close, inlet)
+            fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, len(content))
+            if os.write(inlet, content) < len(content):
+                return False
+            mapped = held.enter_context(memoryview(held.enter_context(mmap.mmap(descriptor, 0))))
+            places = [held.enter_context(mapped[at : at + len(data)]) for at, data in pieces]
+            # Only the kernel touches the map, so a bad page is an error and no SIGBUS.
+            for place, (at, data) in zip(places, pieces, strict=True):
+                if os.preadv(descriptor, [place], at) < len(data):
+                    return False
+            return os.readv(outlet, places) == len(content)
+    return False
 
 
 def write_file(path: str, data: Buffer) -> None:

@@ -14,7 +14,7 @@ from chunkwright.engine.workers import Workers
 from chunkwright.errors import FileError
 from chunkwright.formats.updates import grow, showing_shapes_at_once
 from chunkwright.model.backing import Backing
-from chunkwright.model.grid import Grid, slab
+from chunkwright.model.grid import Box, Grid, slab
 from chunkwright.model.tree import Tree
 from chunkwright.updating.matching import slabs_of
 from chunkwright.updating.planner import UpdatePlan, Write
@@ -38,12 +38,14 @@ def execute(
     """Write all that the plan says. `require_unchanged` is the last check of the sources."""
     nbytes = sum(array.nbytes for array in plan.arrays.values())
     grows = any(array.shape != array.old_shape for array in plan.arrays.values())
-    archive.transaction.hide_partial_commits()
+    windows = [write.window for array in plan.arrays.values() for write in array.writes]
+    overwrites = any(each.runs[0].start < each.old_shape[each.axis] for each in windows)
+    archive.transaction.hide_partial_commits(overwrites=overwrites)
     with showing_shapes_at_once(archive) if grows else nullcontext():
         # Old values come from a reader of the last commit, which no write of ours can disturb.
         with Progress(nbytes, request.progress) as bar, closing(FileView(request.target)) as old:
             for path, array in plan.arrays.items():
-                grow(archive, path, array.shape)
+                grow(archive, path, array.shape, [_box(write.window) for write in array.writes])
                 backing = archive.own_backing(path)
                 for write in array.writes:
                     _move(write, old, source, backing, plan, cluster, bar)
@@ -56,6 +58,10 @@ def execute(
             archive.set_attr("/", name, value)
         require_unchanged()
         archive.transaction.commit()
+
+
+def _box(window: Window) -> Box:
+    return window.in_array(Box.whole(window.layout.shape))
 
 
 def _move(

@@ -15,7 +15,7 @@ from chunkwright.copying.rechunk import copy_request
 from chunkwright.copying.request import CopyRequest
 from chunkwright.engine.workers import Workers
 from chunkwright.errors import OptionError, UnsupportedError
-from chunkwright.formats.updates import open_for_update
+from chunkwright.formats.updates import open_for_update, show_present_steps
 from chunkwright.model.messages import listing, warn, warning_once
 from chunkwright.model.spec import Relayout
 from chunkwright.model.tree import Tree, join, split
@@ -166,6 +166,8 @@ def _attempt(
             plan = Planner(tree, archive, new, options, local, workers).plan(axes)
             if plan.arrays and not (request.dry_run or plan.fixed):
                 execute(request, plan, tree, source, cluster, unchanged)
+            elif not request.dry_run:
+                show_present_steps(tree)
             return _report(plan, source.tree.location, request.target, dim), _growable(tree, plan)
 
 

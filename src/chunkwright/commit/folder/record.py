@@ -154,8 +154,10 @@ class CommitRecord:
 
     @cached_property
     def _switch(self) -> Switch:
-        puts = (put for put in self.puts if put.number in self.switched)
-        return Switch(self._work_path(""), {put.number: f"{self.root}/{put.key}" for put in puts})
+        numbers = set(self.switched)
+        paths = {put.number: f"{self.root}/{put.key}" for put in self.puts if put.number in numbers}
+        new = {put.number for put in self.puts if put.old_mtime_ns is None}
+        return Switch(self._work_path(""), paths, new)
 
     def _check_removal(self, key: str) -> None:
         if not os.path.lexists(path := f"{self.root}/{key}"):
@@ -186,7 +188,7 @@ class CommitRecord:
                 raise self._changed(put.key)
         elif put.old_mtime_ns is not None:
             self._check_found(put.key, self._switch.replaced(put.number))
-        elif present is not None:
+        elif present is not None and not self._switch.replaced(put.number):
             raise self._changed(put.key)
 
     def _check_found(self, key: str, moved_to: str | None = None) -> None:

@@ -4,7 +4,7 @@ import errno
 import itertools
 import os
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -163,8 +163,8 @@ class StagedFolder(OverlaidFolder):
         super().__init__(root, location)
         self._durable, self._owner = durable, process.Owner()
         self._format, self._committed = format, Folder(root, location)
-        self.switches = False
-        """Show stock readers the new metadata of all nodes below the root at once."""
+        self.switches: Callable[[str], bool] | None = None
+        """Tells the keys that stock readers are to see change at once."""
         self._guard = threading.Lock()
         self._numbers = itertools.count()
         self._checked: set[str] = set()
@@ -427,18 +427,12 @@ class StagedFolder(OverlaidFolder):
                 self._format.check_deletable(self._committed, key)  # A file may have come since.
         replaced = (put.key for put in puts if put.old_mtime_ns is not None)
         found = {key: fingerprint(self.path(key)) for key in sorted({*removals, *replaced, *kept})}
-        switched = self._switched(puts) if self.switches else ()
+        switched = self._switched(puts, self.switches) if self.switches else ()
         return CommitRecord(self.root, self._transaction, removals, puts, found, switched=switched)
 
-    def _switched(self, puts: list[Put]) -> tuple[int, ...]:
-        """The root's metadata, with any consolidated copy, never depends on the work folder."""
+    def _switched(self, puts: list[Put], wanted: Callable[[str], bool]) -> tuple[int, ...]:
         numbers = tuple(
-            put.number
-            for put in puts
-            if put.old_mtime_ns is not None
-            and "/" in put.key
-            and self._format.is_metadata(put.key)
-            and not os.path.islink(self.path(put.key))
+            put.number for put in puts if wanted(put.key) and not os.path.islink(self.path(put.key))
         )
         return numbers if len(numbers) > 1 else ()
 

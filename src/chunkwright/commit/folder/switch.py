@@ -1,11 +1,12 @@
 """Change several files of a folder in one rename, for readers that know nothing of commits.
 
 Each file first becomes a symbolic link that leads, through one shared link, to its old content.
-Turning the shared link shows all the new contents. The commit's own renames then replace the links.
+For a new file that link leads nowhere yet. Turning the shared link shows all the new contents. The
+commit's own renames then replace the links.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -18,7 +19,9 @@ class Switch(NamedTuple):
     prefix: str
     """What the paths of the transaction's files start with."""
     paths: Mapping[int, str]
-    """The files that are replaced, by the number of their staged file."""
+    """The files that are written, by the number of their staged file, with metadata last."""
+    new: Collection[int]
+    """Those that replace none."""
 
     def throw(self, *, durable: bool) -> None:
         """Show the staged files. It can be run again after a kill at any step."""
@@ -30,18 +33,20 @@ class Switch(NamedTuple):
             with suppress(FileExistsError):
                 disk.make_folder(folder)
         for number, path in self.paths.items():
-            for source, folder in ((path, before), (f"{self.prefix}{number}", after)):
+            sides = [(f"{self.prefix}{number}", after), (path, before)]
+            for source, folder in sides[: 1 if number in self.new else 2]:
                 with suppress(FileExistsError):
                     disk.link(source, f"{folder}/{number}")
         self._point(shared, before)
         for folder in (before, after, os.path.dirname(shared)) if durable else ():
             disk.sync_folder(folder)
-        for number, path in self.paths.items():
+        # A chunk whose link broke would read as fill. So metadata is a link first, and is one last.
+        for number, path in reversed([*self.paths.items()]):
             self._point(path, f"{shared}/{number}")
         self._point(shared, after)
 
     def replaced(self, number: int) -> str | None:
-        """Where a file's old content is kept, if a link of ours has taken its place."""
+        """Where any old content of a file is kept, if a link of ours has taken its place."""
         with suppress(KeyError, OSError):
             path = self.paths[number]
             if os.readlink(path) == _relative(path, f"{self.prefix}{SHARED_LINK}/{number}"):

@@ -82,8 +82,8 @@ class FolderTransaction(StoreTransaction):
     def closed(self) -> bool:
         return not self._finalizer.alive
 
-    def hide_partial_commits(self) -> None:
-        self._staged.switches = True
+    def hide_partial_commits(self, *, overwrites: bool) -> None:
+        self._staged.switches = (lambda _: True) if overwrites else self._format.is_metadata
 
     def _begin_draft(self, resumable: bool) -> None:
         location = self.location

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from chunkwright.commit.journal import record
+from chunkwright.commit.journal.one_step import apply_at_once, split_at_guard
 from chunkwright.commit.journal.record import Extent, JournalHeader
 from chunkwright.commit.journal.stand_in import drop_leftover, standing_in
 from chunkwright.commit.sidecars import journal_path
@@ -36,8 +37,8 @@ class Journal:
         """`briefly` is for a reader that only tidies up: writers wait for it, it waits for none."""
         self.path = journal_path(path)
         self.durable = durable
-        self.stands_in = False
-        """Keep the file whole for stock readers while a commit is applied, where that is cheap."""
+        self.hides_commits = False
+        """Keep the file whole for stock readers while a commit is applied, as far as can be."""
         self._file_path = path
         self._header = JournalHeader()
         self._listed = False
@@ -102,8 +103,7 @@ class Journal:
             self._put(header)
             self._sync(self.descriptor)
             self._check_undisturbed(data, header)
-            self._apply(data, extents, hidden=self.stands_in)
-        self._trim()
+            self._apply(data, extents, hidden=self.hides_commits, at_once=self.hides_commits)
 
     def recover(self, data: int, marks: Lock) -> str:
         """Finish or undo what a dead writer left, and say which."""
@@ -124,7 +124,7 @@ class Journal:
             self._put(header._replace(generation=generation, file_inode=inode))
             self._sync(self.descriptor)
             disk.sync_folder(os.path.dirname(self.path))
-            self._apply(data, extents, hidden=stood_in)
+            self._apply(data, extents, hidden=stood_in, at_once=True)
         self.durable = durable
         return f"finished a recorded commit of {format_size(sum(each.nbytes for each in extents))}"
 
@@ -140,7 +140,13 @@ class Journal:
         """Give back the space of a transaction that is not to be committed."""
         if os.fstat(data).st_size > nbytes:
             disk.truncate(data, nbytes)
-        self._trim()
+        self.trim()
+
+    def trim(self) -> None:
+        """Cut a large journal back. A small one keeps its blocks, for a cheaper next sync."""
+        with suppress(OSError):
+            if not self.recorded and os.fstat(self.descriptor).st_size > _KEPT_NBYTES:
+                disk.truncate(self.descriptor, record.PAYLOADS_OFFSET)
 
     def close(self) -> None:
         """Let go, and remove the journal unless it is needed."""
@@ -163,14 +169,13 @@ class Journal:
         if not (record.is_sealed(data, header) and self.is_ours()):
             raise OSError(errno.ESTALE, "another program changed the file during the commit")
 
-    def _apply(self, data: int, extents: Sequence[Extent], *, hidden: bool) -> None:
+    def _apply(self, data: int, extents: Sequence[Extent], *, hidden: bool, at_once: bool) -> None:
         header = self._header
-        written = header.seal_offset - header.old_nbytes + sum(each.nbytes for each in extents)
-        with standing_in(self._file_path, data, written) if hidden else nullcontext():
-            for offset, nbytes, source in extents:
-                disk.write(data, offset, disk.pread(self.descriptor, nbytes, source))
-                if self.durable and nbytes == record.PIECE_NBYTES:
-                    disk.start_writeback(data)
+        unseen, guarded = split_at_guard(extents) if at_once else (extents, ())
+        with standing_in(self._file_path, data) if hidden else nullcontext():
+            self._write(data, unseen)
+            if not apply_at_once(self.descriptor, data, guarded):
+                self._write(data, guarded)
             self._sync(data)
         longer = os.fstat(data).st_size > header.new_nbytes
         self.begin(data, header.new_nbytes, header.anchor_offset)
@@ -182,11 +187,11 @@ class Journal:
             disk.truncate(data, header.new_nbytes)
             self._header = ended
 
-    def _trim(self) -> None:
-        """Cut a large journal back. A small one keeps its blocks, for a cheaper next sync."""
-        with suppress(OSError):
-            if not self.recorded and os.fstat(self.descriptor).st_size > _KEPT_NBYTES:
-                disk.truncate(self.descriptor, record.PAYLOADS_OFFSET)
+    def _write(self, data: int, extents: Sequence[Extent]) -> None:
+        for offset, nbytes, source in extents:
+            disk.write(data, offset, disk.pread(self.descriptor, nbytes, source))
+            if self.durable and nbytes == record.PIECE_NBYTES:
+                disk.start_writeback(data)
 
     def _drop_tail(self, data: int) -> int:
         header, nbytes = self._header, os.fstat(data).st_size

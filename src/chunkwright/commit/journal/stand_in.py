@@ -14,19 +14,18 @@ from chunkwright.system.locks import Lock, Notice
 from chunkwright.system.permissions import copy_access
 
 COPIED_NBYTES = 16 << 20
-"""A file up to this size is copied, however little the commit writes."""
-_COPIED_PER_WRITTEN = 4
+"""A larger file is copied only by a reflink."""
 _PIECE_NBYTES = 1 << 20
 
 
 @contextmanager
-def standing_in(path: str, data: int, written_nbytes: int) -> Iterator[None]:
+def standing_in(path: str, data: int) -> Iterator[None]:
     """Hide the file `data` behind a copy for the block, if a copy is cheap and can be made."""
     aside = retired_path(path)
     with ExitStack() as held:
         copy = None
         with suppress(OSError):
-            copy = _take_the_name(path, aside, data, written_nbytes, held)
+            copy = _take_the_name(path, aside, data, held)
         if copy is None:
             yield
             return
@@ -45,9 +44,7 @@ def drop_leftover(path: str) -> bool:
     return found
 
 
-def _take_the_name(
-    path: str, aside: str, data: int, written_nbytes: int, held: ExitStack
-) -> Lock | None:
+def _take_the_name(path: str, aside: str, data: int, held: ExitStack) -> Lock | None:
     status = os.fstat(data)
     if status.st_nlink > 1:
         return None  # After a kill, the other names would keep the half-written file for good.
@@ -56,7 +53,7 @@ def _take_the_name(
     with ExitStack() as undo:
         undo.callback(disk.remove, aside)
         if not disk.reflink(data, descriptor):
-            if status.st_size > max(COPIED_NBYTES, _COPIED_PER_WRITTEN * written_nbytes):
+            if status.st_size > COPIED_NBYTES:
                 return None
             for offset in range(0, status.st_size, _PIECE_NBYTES):
                 disk.write(descriptor, offset, disk.pread(data, _PIECE_NBYTES, offset))

@@ -71,8 +71,8 @@ class JournalTransaction(Transaction, Generic[A]):
     def closed(self) -> bool:
         return not self._owner.is_current or not self._finalizer.alive
 
-    def hide_partial_commits(self) -> None:
-        self._claim.journal.stands_in = True
+    def hide_partial_commits(self, *, overwrites: bool) -> None:
+        self._claim.journal.hides_commits = True
 
     @abstractmethod
     def _open_library(self, view: OverlaidFile) -> None:
@@ -164,6 +164,7 @@ class JournalTransaction(Transaction, Generic[A]):
                 ) from None
             raise failure from None
         view.committed_nbytes, self._anchor = view.nbytes, anchor
+        journal.trim()
         self._custody.check_names()
 
     def _publish(self, output: NewFile, anchor: A, *, last: bool) -> None:

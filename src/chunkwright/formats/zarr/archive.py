@@ -3,15 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 from chunkwright.errors import Error
 from chunkwright.formats.zarr.catalog import ZarrNode
 from chunkwright.formats.zarr.metadata import Json, parse_array
 from chunkwright.formats.zarr.opening import open_to_update
+from chunkwright.formats.zarr.staleness import stale_entries
 from chunkwright.formats.zarr.tree import ZarrTree
+from chunkwright.model.backing import Backing, RegionBacking
 from chunkwright.model.tree import split
 from chunkwright.model.types import Shape
-from chunkwright.storage.keys import Parts, under
+from chunkwright.storage.keys import Parts, ancestors, under
+
+if TYPE_CHECKING:
+    from chunkwright.formats.zarr.library import LibraryArray
 
 _CONSOLIDATED = "consolidated_metadata"
 
@@ -28,6 +34,13 @@ def open_archive(location: str) -> "ZarrArchive":
 class ZarrArchive(ZarrTree):
     """A store that is open for an update."""
 
+    def backing(self, path: str, *, library: bool = False) -> Backing:
+        backing = super().backing(path, library=library)
+        if isinstance(backing, RegionBacking):
+            # Stock readers would see a deletion ahead of the rest of its commit.
+            cast("LibraryArray", backing).keep_empty_chunks()
+        return backing
+
     def grow(self, path: str, shape: Shape) -> None:
         """Resize without blanking the new cells, which costs a visit to each chunk at the edge."""
         catalog, node, meta = self._changing(), self._node(path), self._meta(path)
@@ -41,6 +54,14 @@ class ZarrArchive(ZarrTree):
         if nczarr := self.nczarr(path):
             for dimension, length in zip(nczarr.dimension_paths, shape, strict=False):
                 self._set_nczarr_length(*split(dimension), length)
+
+    def reconsolidate(self) -> bool:
+        """Renew the consolidated metadata that lists the archive, if it is stale. Say if it was."""
+        catalog, top = self._changing(), self._folder("/")
+        if stale := any(stale_entries(catalog, folder) for folder in {top, *ancestors(top)}):
+            catalog.put(top, self._node("/"))
+            self.transaction.commit()
+        return stale
 
     @contextmanager
     def consolidated(self) -> Iterator[None]:

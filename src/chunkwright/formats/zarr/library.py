@@ -71,6 +71,10 @@ class LibraryArray(RegionBacking):
                 exact = _passes_for_fill(values, self.layout.fill)
                 (self._open(write_empty=True) if exact else self._array)[box.slices] = values
 
+    def keep_empty_chunks(self) -> None:
+        """From now on, store a chunk that is all fill rather than delete it."""
+        self._array = self._open(write_empty=True)
+
     def stored(self) -> Coords:
         units = self._meta.keys.stored(self._store, self._meta.units.counts)
         if self._meta.shards is None:

@@ -4,24 +4,32 @@ A commit's writes reach the file in an order that suits readers who know of no j
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import h5py
-from h5py import h5f, h5p
+from h5py import h5d, h5f, h5p
 
+from chunkwright.commit.journal.one_step import surely_fits
 from chunkwright.commit.journal.overlay import OverlaidFile
 from chunkwright.commit.journal.record import Extent
 from chunkwright.commit.journal.transaction import JournalTransaction
 from chunkwright.errors import DataError, Error, UnsupportedError
+from chunkwright.formats.hdf5.chunks import index_reader
 from chunkwright.formats.hdf5.file import superblock
 from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view
 from chunkwright.formats.hdf5.file.superblock import Superblock
 from chunkwright.formats.hdf5.libhdf5 import phil
 from chunkwright.formats.hdf5.libhdf5.native import open_native
+from chunkwright.model.grid import Box, Grid
 from chunkwright.model.messages import file_error
 from chunkwright.model.types import Buffer
+from chunkwright.storage.file import LocalFile
 from chunkwright.system import disk
+
+if TYPE_CHECKING:
+    from chunkwright.formats.hdf5.file.shadows import Rewrite
 
 _COMPARED_NBYTES = 64 << 10
 _RAW, _INDEX_HEADER, _OBJECT_HEADER = 0, 6, 7
@@ -66,6 +74,7 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
         """Other programs may read on through a commit. Clear it for one that does not append."""
         self._log, self._oldest, self._fcpl = appending, oldest, fcpl
         self._merge_writes = not appending
+        self._rewrites: list[Rewrite] = []
         super().__init__(location, durable=durable, new=fcpl is not None, overwrite=overwrite)
 
     def native_reader(self) -> h5py.File:
@@ -97,6 +106,29 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
             with self.guard():
                 self._view.write_at(0, bytes(data))
 
+    def expect_rewrite(self, dataset: h5d.DatasetID, boxes: Sequence[Box]) -> None:
+        """Say where a chunked array is to be written, before it changes in any way.
+
+        Then a commit that is hidden from stock readers stays so, however much it overwrites.
+        """
+        from chunkwright.formats.hdf5.file.shadows import Rewrite
+
+        with self.guard():
+            grid = Grid(dataset.shape, dataset.get_create_plist().get_chunk())
+            if inside := [box for each in boxes if (box := each & Box.whole(grid.shape)).size]:
+                source = self._rewrites[0].reader.source if self._rewrites else self._own_bytes()
+                self._rewrites.append(Rewrite(index_reader(dataset, source, self), grid, inside))
+
+    def _own_bytes(self) -> LocalFile:
+        """The file on disk, which holds the last commit until the next is applied."""
+        source = LocalFile(os.dup(self._claim.data), self.location)
+        self._handles.callback(source.close)
+        return source
+
+    def _begin(self) -> None:
+        self._rewrites = []
+        super()._begin()
+
     def _rollback(self) -> None:
         self._close_native_reader()
         super()._rollback()
@@ -122,8 +154,10 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
             self.h5 = open_view(view, self._path, flags, self._access(), fcpl)
             self._handles.callback(_abandon, self.h5, view)
             len(self.h5)  # Unlike a reader, a writer has not looked at the root group yet.
+            fcpl = self.h5.id.get_create_plist()
             # HDF5 puts its records of free space in order only as it closes a file.
-            self._must_close = self.h5.id.get_create_plist().get_file_space_strategy()[1]
+            self._must_close = fcpl.get_file_space_strategy()[1]
+            self._page_nbytes: int = fcpl.get_file_space_page_size()
 
     def _access(self) -> h5p.PropFAID:
         access = h5p.create(h5p.FILE_ACCESS)
@@ -151,17 +185,73 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
         return superblock.find(self._view.read_at, self._view.nbytes, self.location)
 
     def _write_commit(self, old: Superblock, new: Superblock) -> bool:
-        (data, marks, journal), view = self._claim, self._view
-        staged = _without(view.overlay.within(0, view.nbytes), new)
-        extents = _changed(staged, journal.descriptor, data)
+        data, view = self._claim.data, self._view
+        extents = self._staged([(0, view.nbytes)], new)
         if not extents and new == old and os.fstat(data).st_size == view.committed_nbytes:
             view.nbytes = view.committed_nbytes  # Bytes past HDF5's own end stay too.
             return False
         self._custody.check_journal()
         self._custody.check_names()
+        unseen: list[Extent] = []
+        if self._rewrites and not surely_fits(extents):
+            old, vacated = self._commit_shadows(old, extents)
+            edges = [0, *(min(edge, view.nbytes) for span in vacated for edge in span), view.nbytes]
+            unseen = self._staged(zip(edges[1::2], edges[2::2], strict=False), new)
+            extents = self._staged(zip(edges[::2], edges[1::2], strict=True), new)
+        self._record(old, new, extents, view.nbytes, view.overlay.end, unseen)
+        return True
+
+    def _staged(self, spans: Iterable[tuple[int, int]], new: Superblock) -> list[Extent]:
+        """The writes within `spans` that change the file, but for those to the superblock."""
+        overlay, (data, _, journal) = self._view.overlay, self._claim
+        staged = (each for span in spans if span[0] < span[1] for each in overlay.within(*span))
+        return _changed(_without(staged, new), journal.descriptor, data)
+
+    def _commit_shadows(
+        self, old: Superblock, extents: Sequence[Extent]
+    ) -> tuple[Superblock, list[tuple[int, int]]]:
+        """Move old chunks out of the way of `extents`, by a commit that changes no value.
+
+        Give the superblock that the file then has, and the ranges that nothing points to any more.
+        """
+        from chunkwright.formats.hdf5.file.shadows import Shadows
+
+        (data, _, journal), view = self._claim, self._view
+        shadows = Shadows.plan(self._rewrites, extents, max(view.nbytes, view.committed_nbytes))
+        if not shadows.chunks:
+            return old, []
+        with self.guard():
+            # The next commit must point them back, also those that libhdf5 left as they were.
+            for offset, node in shadows.nodes.items():
+                if offset < view.nbytes:
+                    view.write_at(offset, view.read_at(offset, len(node)))
+        with self._custody.changing():
+            shadows.copy(data)
+        nodes, end = [], view.overlay.end
+        for offset, node in sorted(shadows.nodes.items()):
+            disk.write(journal.descriptor, end, node)
+            nodes.append(Extent(offset, len(node), end))
+            end += len(node)
+        nbytes = shadows.end + -(shadows.end - old.offset) % self._page_nbytes
+        longer = old._replace(raw=old.unflagged(nbytes))
+        self._record(old, longer, nodes, nbytes, end)
+        view.committed_nbytes = nbytes  # From here on, a rollback must keep the copies.
+        return longer, [(offset, offset + count) for offset, count, _ in shadows.chunks]
+
+    def _record(
+        self,
+        old: Superblock,
+        new: Superblock,
+        extents: list[Extent],
+        nbytes: int,
+        end: int,
+        unseen: Sequence[Extent] = (),
+    ) -> None:
+        """Commit the writes that lie before `end` in the journal. No reader looks at `unseen`."""
+        data, marks, journal = self._claim
         guard = None if self.appending and self._log else old.guarded()
-        disk.write(journal.descriptor, view.overlay.end, new.raw + (guard or b""))
-        final = Extent(new.offset, len(new.raw), view.overlay.end)
+        disk.write(journal.descriptor, end, new.raw + (guard or b""))
+        final = Extent(new.offset, len(new.raw), end)
         if guard:
             extents = [final._replace(source=final.source + final.nbytes), *extents, final]
         else:
@@ -170,8 +260,7 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
             # Readers refuse addresses past the superblock's end.
             extents.insert(0 if new.end >= old.end else len(extents), final)
         with self._custody.changing():
-            journal.commit(data, marks, extents, view.nbytes, end=final.source + 2 * final.nbytes)
-        return True
+            journal.commit(data, marks, [*unseen, *extents], nbytes, end=end + 2 * final.nbytes)
 
 
 def _abandon(h5: h5py.File, view: OverlaidFile) -> None:

@@ -18,6 +18,7 @@ from chunkwright.formats.hdf5.index.nodes import (
     Numbering,
     checked,
     in_grid,
+    pointers_at,
     require,
     size_width,
 )
@@ -77,10 +78,10 @@ class _SlotArray:
         return pages
 
     def _parse_pages(self, nodes: Sequence[Node], parts: Sequence[Buffer]) -> Contents:
-        return Contents(entries=self._entries(nodes, [checked(part) for part in parts]))
+        return self._slots(nodes, [checked(part) for part in parts], 0)
 
-    def _entries(self, nodes: Sequence[Node], slots: Sequence[Buffer]) -> Entries:
-        """The chunks in runs of slots, each of which starts at its node's first key."""
+    def _slots(self, nodes: Sequence[Node], slots: Sequence[Buffer], start: int) -> Contents:
+        """The chunks in runs of slots. Each lies at `start` in its node, and has its first key."""
         counts = np.array([len(run) // self._slot_nbytes for run in slots])
         firsts = np.array([node.first for node in nodes], np.int64)
         keys = np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
@@ -89,7 +90,8 @@ class _SlotArray:
         )
         used = (places[0] != UNDEFINED) & (keys < self._stop)
         entries = Entries(self.numbering.coords(keys[used]), *(each[used] for each in places))
-        return in_grid(entries, self._array.grid)
+        pointers = pointers_at(start, self._slot_nbytes, counts)
+        return Contents((), in_grid(entries, self._array.grid), pointers)
 
 
 class FixedArray(_SlotArray):
@@ -118,7 +120,7 @@ class FixedArray(_SlotArray):
     def _parse_block(self, nodes: Sequence[Node], parts: Sequence[Buffer]) -> Contents:
         block, body = nodes[0], self._open_block(parts[0], b"FADB")
         if self._stop <= self._page_count:
-            return Contents(entries=self._entries(nodes, [body]))
+            return self._slots(nodes, [body], self._prefix_nbytes)
         written = _bits(body)[: -(-self._stop // self._page_count)]
         return Contents(self._pages(block.address + block.nbytes, 0, self._stop, written))
 
@@ -176,7 +178,7 @@ class ExtensibleArray(_SlotArray):
 
     def _parse_index_block(self, nodes: Sequence[Node], parts: Sequence[Buffer]) -> Contents:
         fields = Fields(self._open_block(parts[0], b"EAIB"), self._file)
-        entries = self._entries(nodes, [fields.take(self._own_count * self._slot_nbytes)])
+        own = fields.take(self._own_count * self._slot_nbytes)
         children = []
         for tier, (first, block_count, count) in enumerate(self._tiers):
             if tier < self._low_tier_count:
@@ -186,7 +188,7 @@ class ExtensibleArray(_SlotArray):
                 parse = partial(self._parse_secondary_block, tier)
                 nbytes = self._block_nbytes(block_count * each)
                 children.append(Node(parse, address, nbytes, first, first + block_count * count))
-        return Contents(children, entries)
+        return self._slots(nodes, [own], self._prefix_nbytes)._replace(children=children)
 
     def _parse_secondary_block(
         self, tier: int, _: Sequence[Node], parts: Sequence[Buffer]
@@ -217,7 +219,7 @@ class ExtensibleArray(_SlotArray):
 
     def _parse_data_blocks(self, nodes: Sequence[Node], parts: Sequence[Buffer]) -> Contents:
         slots = [self._open_block(part, b"EADB")[self._offset_nbytes :] for part in parts]
-        return Contents(entries=self._entries(nodes, slots))
+        return self._slots(nodes, slots, self._prefix_nbytes + self._offset_nbytes)
 
     def _block_nbytes(self, body_nbytes: int) -> int:
         return self._prefix_nbytes + self._offset_nbytes + body_nbytes + CHECKSUM_NBYTES

@@ -19,6 +19,7 @@ from chunkwright.formats.hdf5.index.nodes import (
     Numbering,
     checked,
     in_grid,
+    pointers_at,
     require,
     size_width,
 )
@@ -98,7 +99,9 @@ class BtreeV1(_Btree):
         keys, _ = self._sorted_keys(coords, nodes, counts)
         if level == 0:
             entries = Entries(coords, addresses, sizes, masks)
-            return Contents(entries=in_grid(entries, self._array.grid))
+            first = start + self._record_nbytes - self._file.address_nbytes
+            pointers = pointers_at(first, self._record_nbytes, counts)
+            return Contents((), in_grid(entries, self._array.grid), pointers)
 
         stops = np.roll(keys, -1)
         stops[np.cumsum(counts) - 1] = [node.stop for node in nodes]
@@ -168,8 +171,9 @@ class BtreeV2(_Btree):
         coords = np.stack([records.integers(8) for _ in self._array.grid.shape]).T
         spans = self._sorted_keys(coords, nodes, counts)
         entries = in_grid(Entries(coords, *places), self._array.grid)
+        to_chunks = pointers_at(_V2_PREFIX_NBYTES, record_nbytes, counts)
         if level == 0:
-            return Contents(entries=entries)
+            return Contents((), entries, to_chunks)
 
         pointers = Columns([body[cut:] for body, cut in cuts], pointer_nbytes, self._file)
         addresses, sizes = pointers.addresses(), pointers.integers(self._count_nbytes)
@@ -178,7 +182,7 @@ class BtreeV2(_Btree):
         for node, count in zip(nodes, counts, strict=True):
             bounds += [node.first, *itertools.islice(own, 2 * count), node.stop]
         children = zip(addresses.tolist(), sizes.tolist(), bounds[::2], bounds[1::2], strict=True)
-        return Contents([self._node(level - 1, *child) for child in children], entries)
+        return Contents([self._node(level - 1, *child) for child in children], entries, to_chunks)
 
 
 def _width(most: int) -> int:

@@ -4,7 +4,7 @@ A chunk's key is its place in the order in which the index keeps chunks.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -80,6 +80,8 @@ class Contents(NamedTuple):
 
     children: Sequence[Node] = ()
     entries: Entries | None = None
+    pointers: Iterable[range] = ()
+    """For each node, the places in it that are for the addresses of chunks."""
 
 
 Parser: TypeAlias = Callable[[Sequence[Node], Sequence[Buffer]], Contents]
@@ -197,6 +199,16 @@ def checked(data: Buffer, prefix: bytes = b"") -> Buffer:
         imagecodecs.h5checksum_lookup3(body) == int.from_bytes(digest, "little"), "another checksum"
     )
     return body[len(prefix) :]
+
+
+def with_checksum(body: Buffer) -> bytes:
+    digest: int = imagecodecs.h5checksum_lookup3(body)
+    return bytes(body) + digest.to_bytes(CHECKSUM_NBYTES, "little")
+
+
+def pointers_at(first: int, step: int, counts: Iterable[int]) -> Iterable[range]:
+    """The `pointers` of nodes that each have so many records, `step` bytes apart."""
+    return (range(first, first + count * step, step) for count in counts)
 
 
 def in_grid(entries: Entries, grid: Grid) -> Entries:

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from chunkwright.formats.hdf5.index.header import index_root, layout_message
 from chunkwright.formats.hdf5.index.nodes import (
+    CHECKSUM_NBYTES,
     Contents,
     Declined,
     Entries,
@@ -20,6 +21,7 @@ from chunkwright.formats.hdf5.index.nodes import (
     Numbering,
     Parser,
     require,
+    with_checksum,
 )
 from chunkwright.model.bytes import ByteSource
 from chunkwright.model.chunk_map import ChunkIndex, are_likely_sizes
@@ -86,6 +88,31 @@ class IndexReader:
         if self.whole() is None or self._progress is None:
             return None
         return np.asarray(self._progress.read + np.array([self._file.base, 0]))
+
+    def redirected(self, coords: Coords, moves: Mapping[int, int]) -> dict[int, bytes] | None:
+        """By their offsets, the nodes that change if some chunks at `coords` lie elsewhere.
+
+        `moves` has their new offsets by their old. None unless the nodes point to them all.
+        """
+        if self.covering(coords) is None:
+            return None
+        base, width = self._file.base, self._file.address_nbytes
+        progress, changed, left = self._start(), {}, dict(moves)
+        while needed := _needed(progress, coords):
+            below: list[Node] = []
+            for node in map(progress.unread.__getitem__, needed):
+                old = bytes(self.source.read(base + node.address, node.nbytes))
+                contents, new = node.parse([node], [old]), bytearray(old)
+                below += contents.children
+                for at in itertools.chain(*contents.pointers):
+                    if to := left.pop(base + int.from_bytes(old[at : at + width], "little"), 0):
+                        new[at : at + width] = (to - base).to_bytes(width, "little")
+                if new != old:
+                    summed = with_checksum(old[:-CHECKSUM_NBYTES]) == old
+                    body = new[:-CHECKSUM_NBYTES]
+                    changed[base + node.address] = with_checksum(body) if summed else bytes(new)
+            progress = progress._replace(unread=below, spans=_spans(below))
+        return None if left else changed
 
     def _load(self, coords: Coords | None) -> ChunkIndex | None:
         with self._loading:
