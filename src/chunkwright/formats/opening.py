@@ -133,9 +133,9 @@ def open_tree(
         raise
 
 
-def open_among(location: str, kinds: dict[Hashable, Any]) -> Tree:
-    """Read one of many files. `kinds` starts empty, and keeps what files that are alike share."""
-    if (tree := open_tree(location)).format != "netcdf4":
+def one_of_many(tree: Tree, kinds: dict[Hashable, Any]) -> Tree:
+    """A tree just opened for reading. `kinds` starts empty, and keeps what alike files share."""
+    if tree.format != "netcdf4":
         return tree
     from chunkwright.formats.netcdf.lookalikes import sharing
 

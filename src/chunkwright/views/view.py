@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from chunkwright.errors import ReadOnlyError
 from chunkwright.formats.convert.cf_tree import CfTree, attrs_for_copy, cf_view
-from chunkwright.formats.opening import open_among, open_tree
+from chunkwright.formats.opening import one_of_many, open_tree
 from chunkwright.model.backing import Backing
 from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
 from chunkwright.model.tree import Entry, Kind, Tree, join
@@ -172,9 +172,8 @@ class FileView(View):
             tree.close()
 
     def _open(self) -> Tree:
-        if self._kinds is None:
-            return cf_view(open_tree(self.location))
-        return cf_view(open_among(self.location, self._kinds))
+        tree = open_tree(self.location)
+        return cf_view(tree if self._kinds is None else one_of_many(tree, self._kinds))
 
     def _start(self) -> None:
         self._owner, self._opening = process.Owner(), threading.Lock()
