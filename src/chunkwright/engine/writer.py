@@ -116,6 +116,10 @@ class ChunkWriter:
                 return blanks.dropped(batch, encoded) if blanks else encoded
             return self._encoded(source.decode(batch, encoded))
 
+        if self._backing.takes_masks and not source.backing.remote:
+            # With no codec at work, the memory that is planned holds longer batches.
+            self._emit(coords, partial(fetch, source.backing), batch_count(source.nbytes // 3))
+            return
         most = min(_AHEAD_NBYTES // max(source.nbytes, 1), _AHEAD_CHUNKS)
         tiny = most > _LEAST_AHEAD_CHUNKS
         if not (source.backing.remote and tiny) or self.coder.layout.shards is not None:
@@ -141,14 +145,15 @@ class ChunkWriter:
         places = range(len(chunks))
         return Encoded([*map(made.get, places)], masks and [skipped.get(at, 0) for at in places])
 
-    def _emit(self, coords: Coords, produce: Callable[[Coords], Encoded]) -> None:
-        """Produce batches on the workers, and store each write unit in one call."""
+    def _emit(self, coords: Coords, produce: Callable[[Coords], Encoded], most: int = 0) -> None:
+        """Produce batches of up to `most` on the workers, and store each write unit in one call."""
         workers, nbytes = self.workers, self.coder.nbytes
         seconds = nbytes / self._pipeline.encode_rate
         seconds += _FILE_SECONDS * self._backing.concurrent_stores
         if not self._backing.remote and not worth_sharing(len(coords), seconds, nbytes):
             workers = Workers(1)
-        most = min(batch_count(nbytes), max(-(-len(coords) // (2 * workers.threads - 1)), 1))
+        share = max(-(-len(coords) // (2 * workers.threads - 1)), 1)
+        most = min(most or batch_count(nbytes), share)
 
         def batches(unit: Coords) -> list[Coords]:
             return [unit[batch] for batch in even_slices(len(unit), most)]

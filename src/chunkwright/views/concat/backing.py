@@ -351,6 +351,8 @@ class JoinedChunks(ChunkBacking):
             own[:, axis] += self._span(piece).start - self._firsts[owners[rows[0]]]
             found = self._fetch(piece, np.delete(own, axis, 1) if piece.step else own)
             other_fill = self._has_other_fill(piece)
+            if len(rows) == len(coords) and not other_fill:
+                return found
             own_masks = found.masks or [0] * len(rows)
             for row, payload, mask in zip(rows.tolist(), found.payloads, own_masks, strict=True):
                 if other_fill:
