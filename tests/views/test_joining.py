@@ -225,7 +225,7 @@ def test_other_attributes_come_from_the_first_file_and_are_named(write, tmp_path
         ([5], {"BOUNDS": [[4, 5]]}, "'bounds' lacks 2000-01-01 to 2000-01-02"),
         ([5], {"units": "degC"}, "'/v' without loss: it has units"),
         ([5], {"TIME": {"calendar": "360_day"}}, "'/time' without loss: it has calendar"),
-        ([5], {"TIME": {"units": "months since 2000-01-01"}}, "'/time' without loss: it has units"),
+        ([5], {"TIME": {"units": "months since 2000-01-01"}}, "counted in months from day 1 in"),
         ([2**-30], {"TIME": {"units": "seconds since 2001-01-01"}}, "'/time': its times"),
         ([5], {"values": np.int64([2**60 + 1, 0])}, "'/v' without loss"),
     ],

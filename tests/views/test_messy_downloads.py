@@ -39,6 +39,56 @@ def test_a_falling_coordinate_still_falls_when_each_file_gives_one_step(combined
     xr.testing.assert_equal(found, whole.sel(lat=slice(10, 0)))
 
 
+@pytest.mark.filterwarnings("ignore:these attributes differ")
+@pytest.mark.parametrize("seed", range(4))
+def test_dimensions_in_any_order_take_that_of_the_first_file(combined, seed):
+    chance, dims = np.random.default_rng(seed), ["time", "level", "lat", "lon"]
+    whole = xr.Dataset({"v": (dims, chance.random((5, 2, 3, 3)))}, {"time": np.arange(5.0)})
+    whole["area"] = ("lat", "lon"), chance.random((3, 3))
+    whole["site"] = ("time", "lat"), chance.choice(["a", "bc"], (5, 3)).astype(object)
+    whole = whole.set_coords("area")
+    parts = [whole.isel(time=steps) for steps in ([0, 1], 2, [3, 4])]
+    parts = [parts[n] for n in chance.permutation(3)]
+    parts = [part.transpose(*chance.permutation(list(part.dims)).tolist()) for part in parts]
+    parts[1].v.encoding = {"zlib": True, "chunksizes": (2,) * parts[1].v.ndim}
+    found = combined(*parts, concat="time", verify=True)
+    assert [dim for dim in found.v.dims if dim in parts[0].dims] == list(parts[0].v.dims)
+    xr.testing.assert_equal(found.transpose(*dims), whole)
+
+
+@pytest.mark.parametrize("calendar", ["standard", "noleap"])
+def test_months_since_different_dates_are_calendar_months(combined, calendar):
+    parts = [
+        field([0.0, 1.0], units="months since 1999-12-15"),
+        field([0.0, 1.0, 2.0], units="months since 2000-2-15 00:00:00"),
+        field([2.0], units="years since 1998-05-15"),
+    ]
+    for part in parts:
+        part.time.attrs["calendar"] = calendar
+    with pytest.warns(ChunkwrightWarning, match="calendar months.*'/time'"):
+        found = combined(*parts[::-1], concat="time", sel="time=2000-01..2000-12-31")
+    assert found.time.units == "months since 1999-12-15"
+    assert found.time.values.tolist() == [1, 2, 3, 4, 5]
+    assert np.array_equal(found.tas, np.concatenate([part.tas for part in parts])[1:])
+
+
+@pytest.mark.parametrize(
+    ("times", "units"), [([5.0], "months since 2000-01-16"), ([0.3], "months since 2001-01-01")]
+)
+def test_uneven_months_never_become_days(combined, times, units):
+    with pytest.raises(DataError, match=r"from day 16|cannot be given exactly"):
+        combined(field([0.0], units="months since 2000-01-01"), field(times, units=units), concat=0)
+
+
+def test_an_update_counts_calendar_months_too(tmp_path):
+    for year in (2000, 2001):
+        field(np.arange(12.0), units=f"months since {year}-01-01").to_netcdf(
+            tmp_path / f"{year}.nc", unlimited_dims=["time"]
+        )
+    cw.update(tmp_path / "2000.nc", tmp_path / "2001.nc")
+    assert np.array_equal(xr.load_dataset(tmp_path / "2000.nc", decode_times=False).time, range(24))
+
+
 @pytest.mark.parametrize("wanted", [slice(10, 0), [0.0, 10.0], 10.0])
 def test_files_of_different_extents_join_where_they_agree(combined, wanted):
     parts = field([0, 1], lat=(20.0, 10.0, 0.0, -10.0)), field([2, 3])

@@ -159,6 +159,9 @@ def test_dates_in_every_form():
 
 def test_a_year_is_never_taken_for_a_count_of_months():
     source = labelled(np.arange(1990, 1995), "time", units="months since 1850-01-01")
+    with pytest.raises(OptionError, match="runs from 2015-11-01 to 2016-03-01"):
+        cw.combine(source, sel="time=1991")
+    source = labelled(np.arange(1990, 1995), "time", units="days since 1850-01-01", calendar="tai")
     with pytest.raises(OptionError, match="no exact dates"):
         cw.combine(source, sel="time=1991")
 

@@ -33,7 +33,7 @@ def test_a_converted_time_is_the_moment_that_cftime_reads(first, second, calenda
 @pytest.mark.parametrize(
     ("text", "calendar"),
     [
-        ("months since 2000-01-01", "standard"),
+        ("months since 2000-01-31", "standard"),
         ("days since 2001-02-29", None),
         ("days since 1582-10-10", "gregorian"),
         ("days since 2000-01-01", "none"),

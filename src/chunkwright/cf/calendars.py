@@ -25,6 +25,14 @@ _UNIT_WORDS = {
 }
 _UNITS = {words.split()[0]: unit_ns for unit_ns, words in _UNIT_WORDS.items()}
 _SPELLINGS = {word: unit_ns for unit_ns, words in _UNIT_WORDS.items() for word in words.split()}
+_MONTH = 30 * _DAY
+_MONTH_UNITS = {"years": 12 * _MONTH, "months": _MONTH}
+_BY_MONTHS = ", counted in months from day "
+"""Uneven months are counted as if each had 30 days, which keeps every date in its own month.
+
+That is a calendar of its own, and one for each day on which the months start. So such a count is
+never converted to days, or to months that start on another day.
+"""
 _REAL_CALENDARS = ("standard", "proleptic_gregorian")
 _MONTH_LENGTHS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _PATTERN = re.compile(
@@ -56,6 +64,11 @@ class TimeUnits:
     reference: str = field(compare=False)
     text: str = field(compare=False)
 
+    @property
+    def uneven(self) -> bool:
+        """Whether it counts months or years that differ in length."""
+        return _BY_MONTHS in self.calendar
+
     def instants(self, counts: Values) -> list[int] | None:
         """The moment that each count stands for, or None if one is no whole nanosecond."""
         if counts.dtype.kind != "f":
@@ -83,7 +96,7 @@ class TimeUnits:
         since = self.reference and f" since {self.reference}"
         finer = [
             replace(self, unit_ns=unit_ns, text=name + since)
-            for name, unit_ns in _UNITS.items()
+            for name, unit_ns in (_MONTH_UNITS if self.uneven else _UNITS).items()
             if unit_ns < self.unit_ns
         ]
         return [self, *finer]
@@ -122,17 +135,18 @@ class TimeSpan:
 
 
 def parse_time_units(units: object, calendar: object) -> TimeUnits | None:
-    """Parse units of time. None for others, and for those with no exact length, as most months."""
+    """Parse units of time. None for others, and in a calendar that we cannot count in."""
     if isinstance(units, str) and units in _UNITS:
         return TimeUnits(_UNITS[units], 0, "none, being a duration", "", units)
     match = _PATTERN.fullmatch(units) if isinstance(units, str) else None
     if match is None:
         return None
     name, unit = calendar_name(calendar), match["unit"].lower()
-    is_month = name == "360_day" and unit in ("month", "months")
-    unit_ns = 30 * _DAY if is_month else _SPELLINGS.get(unit)
+    months_ns = _MONTH_UNITS.get(f"{unit.removesuffix('s')}s")
+    unit_ns, uneven = months_ns or _SPELLINGS.get(unit), months_ns and name != "360_day"
+    date = [int(match[part] or 1) for part in ("year", "month", "day")]
     try:
-        day = _day_number(name, *(int(match[part] or 1) for part in ("year", "month", "day")))
+        day = _day_number("360_day" if uneven else name, *date)
     except ValueError:
         return None
     zone = 60 * int(match["zone_hour"] or 0) + int(match["zone_minute"] or 0)
@@ -141,6 +155,8 @@ def parse_time_units(units: object, calendar: object) -> TimeUnits | None:
     epoch_ns = day * _DAY + (60 * minutes + Fraction(match["second"] or 0)) * _SECOND
     if unit_ns is None or epoch_ns.denominator != 1:
         return None
+    if uneven:
+        name += _BY_MONTHS + date_text(int(epoch_ns) % _MONTH, "360_day")[8:].removeprefix("0")
     return TimeUnits(unit_ns, int(epoch_ns), name, match["reference"].strip(), match.string)
 
 
@@ -223,7 +239,7 @@ def _day_number(calendar: str, year: int, month: int, day: int) -> int:
     if calendar == "standard":
         calendar = "julian" if (year, month, day) < (1582, 10, 15) else "proleptic_gregorian"
     start = _year_start(calendar, year)
-    lengths = [30] * 12 if calendar == "360_day" else list(_MONTH_LENGTHS)
+    lengths = [30] * 12 if calendar == "360_day" or _BY_MONTHS in calendar else list(_MONTH_LENGTHS)
     lengths[1] += _year_start(calendar, year + 1) - start == 366
     if not (1 <= month <= 12 and 1 <= day <= lengths[month - 1]):
         raise ValueError("the calendar has no such date")
@@ -232,7 +248,7 @@ def _day_number(calendar: str, year: int, month: int, day: int) -> int:
 
 def _year_start(calendar: str, year: int) -> int:
     past = year - 1
-    match calendar:
+    match "360_day" if _BY_MONTHS in calendar else calendar:
         case "proleptic_gregorian":
             return 365 * past + past // 4 - past // 100 + past // 400
         case "julian":

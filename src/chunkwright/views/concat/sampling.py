@@ -19,6 +19,7 @@ from chunkwright.model.types import Values
 from chunkwright.views.concat.sorting import coordinate_range
 from chunkwright.views.concat.steps import replaced
 from chunkwright.views.concat.survey import PartSummary, Survey
+from chunkwright.views.concat.transposing import TransposedView
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.view import View, in_turn, release
 
@@ -102,6 +103,8 @@ def _sample(numbers: list[int]) -> list[int]:
 
 def _agree(survey: Survey, sample: Sequence[PartSummary]) -> bool:
     first = sample[0]
+    if any(isinstance(each.part, TransposedView) for each in sample):
+        return False
     simple = first.coordinate == join("/", str(survey.dim)) and not first.tables
     if not simple or survey.links or survey.roundings or first.pieces[str(first.coordinate)].step:
         return False
@@ -170,6 +173,7 @@ class _PresumedPart(View):
         if odd:
             raise DataError(
                 f"cannot read {self.location!r} as part of this join: it was taken to be like "
-                f"{self._like!r}, but {odd[0]!r} differs in its grid, type, packing or units. Open "
-                "the files with check='all', which reconciles them or says why it cannot."
+                f"{self._like!r}, but {odd[0]!r} differs in its axes, grid, type, packing or "
+                "units. Open the files with check='all', which reconciles them or says why it "
+                "cannot."
             )

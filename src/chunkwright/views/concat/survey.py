@@ -35,6 +35,7 @@ from chunkwright.views.concat.steps import (
     with_axis,
 )
 from chunkwright.views.concat.tables import RowTable, check_pointers, find_tables
+from chunkwright.views.concat.transposing import DimensionOrders
 from chunkwright.views.options import SourceOptions
 from chunkwright.views.view import in_turn, release
 
@@ -97,6 +98,7 @@ class Survey:
         self.fixed: set[str] = set()
         """The arrays that lack the dimension in a part that has it."""
         self.provenance = Provenance()
+        self._orders = DimensionOrders()
         self._stacked: dict[str, None] = {}
         self._kinds: dict[str, tuple[str, str]] = {}
         self._forms: dict[str, dict[Hashable, _Form]] = defaultdict(dict)
@@ -141,6 +143,8 @@ class Survey:
         entries = tuple(tree.walk(follow_links=self._options.follow_links))
         nodes = [entry.path for entry in entries if entry.kind in ("group", "array")]
         specs = {entry.path: tree.spec(entry.path) for entry in entries if entry.kind == "array"}
+        if (aligned := self._orders.align(tree, specs, self.dim)) is not tree:
+            tree, specs = aligned, {path: aligned.spec(path) for path in specs}
         attrs = {path: dict(tree.attrs(path)) for path in nodes}
         self._note_names(tree, entries, nodes)
         step = self.dim is not None and (self._stacks or is_step(specs, self.dim))

@@ -42,6 +42,7 @@ _DIFFERING = (
     "these attributes differ between the files; ranges were widened, others are the first's"
 )
 _RECODED = "the files differ in type, packing or missing values, so these hold plain values of {}"
+_RECOUNTED = "these were brought to one reference date in calendar months, which differ in length"
 _LEFT_OUT = (
     "left out these links, which do not lead to the same place in every file. To join what lies "
     "in other files, use follow_links=True (--follow-links)"
@@ -319,6 +320,8 @@ class ConcatView(View):
         for path, array in self._arrays.items():
             if array.recoding is not None and array.recoding.time_units is None:
                 losses.add(_RECODED.format(array.recoding.dtype), path)
+            if array.recoding and array.recoding.time_units and array.recoding.time_units.uneven:
+                losses.add(_RECOUNTED, path)
         for path, names in differing_attrs.items():
             is_array = self.kind(path) == "array"
             names = names - self._amendments.get(path, {}).keys()
