@@ -1,15 +1,17 @@
 """Log a scan as NeXus, which any NeXus viewer can plot while it runs."""
 
 import datetime
+from pathlib import Path
 
 import numpy as np
 
 import chunkwright as cw
 
 random = np.random.default_rng(0)
+Path("scan.nxs").unlink(missing_ok=True)  # Mode "w" would keep all but the log.
 
 with (
-    cw.Log("scan.nxs", "w", group="entry/instrument", compression="gzip") as log,
+    cw.Log("scan.nxs", "x", group="entry/instrument", compression="gzip") as log,
     cw.Log("scan.nxs", group="entry/sample/temperature") as thermometer,
 ):
     entry = log.file["entry"]
