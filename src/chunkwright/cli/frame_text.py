@@ -6,6 +6,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -118,8 +119,11 @@ def _plain(value: Any) -> Any:
     """A value in JSON's types. NaN and NaT are None, and what JSON has no number for is text."""
     if isinstance(value, np.ndarray):
         return [*map(_plain, value)] if value.ndim else _plain(value[()])
-    if isinstance(value, np.datetime64 | np.timedelta64):
+    if isinstance(value, np.datetime64):
         return None if np.isnat(value) else str(value)
+    if isinstance(value, np.timedelta64):
+        per_second = int(np.timedelta64(1, "s").astype(value.dtype).astype(int))
+        return None if np.isnat(value) else f"{Decimal(int(value.astype(int))) / per_second:f} s"
     if isinstance(value, np.floating):
         number = float(str(value))  # The fewest digits that tell it apart in its own type.
         return number if math.isfinite(number) else None if math.isnan(number) else str(number)
