@@ -222,3 +222,32 @@ def test_none_stands_for_a_group_of_optional_columns_after_reopening(path):
                 log.append({"step": 2, **wrong})
     with cw.read_log(path) as found:
         assert (found.frames, found["atoms/n"].frames.tolist()) == (2, [0])
+
+
+@pytest.mark.parametrize("first", [{}, {"late": None}, {"atoms": None}])
+def test_a_log_may_start_with_frames_in_which_all_is_absent(path, first):
+    options = {"optional": ["late", "atoms/id"], "durable": False}
+    with cw.Log(path, **options) as log:
+        log.append(first)
+        log.file["log/static"], log.file["log/pair"] = [5], [6, 7]
+        with pytest.raises(cw.Error, match="no columns"):
+            log.extend({})
+    assert stock(path)[0]["frames"] == 1
+    assert followed(path) == [{"static": 5}]
+    with cw.Log(path, **options) as log:
+        with pytest.raises(cw.Error, match="new column 'step'"):
+            log.append({"step": 1})
+        log.extend([first, first, {"late": 3}, {"atoms": {"id": 4}}])
+    assert followed(path) == [{}, {}, {}, {"late": 3}, {"atoms/id": 4}]
+    assert stock(path)[1]["static"].tolist() == [5]
+
+
+@pytest.mark.parametrize("value", [pd.Timestamp("2026-01-02"), pd.Timedelta(5, "s")])
+def test_the_nat_of_pandas_is_none_for_times_and_durations(path, value):
+    given = [pd.NaT, value, pd.NaT, value, pd.NaT]
+    with cw.Log(path, optional="rare", durable=False) as log:
+        log.extend({"at": each, "rare": each, "pair": [pd.NaT, value]} for each in given)
+    with cw.read_log(path) as log:
+        assert log.to_pandas()["at"].tolist() == given
+        assert log["rare"].frames.tolist() == [1, 3]
+        assert pd.Series(log["pair"][0]).tolist() == given[:2]

@@ -1,5 +1,7 @@
 """Frames that are encoded while the next ones are appended."""
 
+import zlib
+
 import h5py
 import hdf5plugin  # noqa: F401
 import numpy as np
@@ -33,3 +35,22 @@ def test_overlapping_stores_what_one_thread_does(path, chunks):
     if chunks == 1 and path.suffix == ".h5":
         with h5py.File(path) as file:
             assert file["log/image"].id.get_storage_size() < images.nbytes / 3
+
+
+@pytest.mark.parametrize("dtypes", [None, {"image": "u2"}])
+def test_a_compressed_frame_may_follow_none(tmp_path, dtypes):
+    image = np.arange(12, dtype="u2").reshape(3, 4)
+    packed = zlib.compress(image)
+    with cw.Log(path := tmp_path / "a.h5", dtypes=dtypes, durable=False) as log:
+        log.append({"n": 0, "image": None})
+        log.file["log/image"].attrs["units"] = "counts"
+        with pytest.raises(cw.Error, match="'image'"):
+            log.append({"n": 9, "image": cw.CompressedFrame(packed, (5, 5), "u2", "gzip")})
+        log.append({"n": 1, "image": None})
+        log.append({"n": 2, "image": cw.CompressedFrame(packed, (3, 4), "u2", "gzip")})
+    with h5py.File(path) as file:
+        assert file["log/n"][:].tolist() == [0, 1, 2]
+        assert file["log/_none/image"][:].tolist() == [True, True, False]
+        assert file["log/image"].attrs["units"] == "counts"
+        assert file["log/image"].id.read_direct_chunk((2, 0, 0)) == (0, packed)
+        assert np.array_equal(file["log/image"][2], image)

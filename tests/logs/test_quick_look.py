@@ -135,3 +135,28 @@ def test_tail_follows_through_a_truncation_and_a_new_column(path, tail, monkeypa
         out, err = tail(path, "-f", "--columns", "n", "--csv", status=130)
     assert (out, "truncated to 1 frames" in err) == ('"frame","n"\n0,0\n1,1\n1,9\n', True)
     assert "late" in tail(path, "-f", "--timeout", 0).out
+
+
+@pytest.mark.parametrize("kind", ["regular", "optional", "ragged"])
+def test_columns_with_like_names_keep_their_own_axes(path, kind):
+    frame = {"a/b": np.ones((2, 4)), "a_b": np.ones((3, 5)), "c": [1], "c_dim_1": 0, "c_length": 0}
+    options = {} if kind == "regular" else {kind: ["a", "a_b", "c"]}
+    with cw.Log(path, durable=False, **options) as log:
+        log.append(frame)
+    with cw.read_log(path) as log:
+        whole = log.to_xarray()
+        sizes = {name: np.size(value) for name, value in frame.items()}
+        assert {name: whole.data_vars[name].size for name in frame} == sizes
+    engines = {"chunkwright": {}} | ({"zarr": {"consolidated": False}} if path.is_dir() else {})
+    for engine, extras in engines.items():
+        with xr.open_datatree(path, engine=engine, **extras) as tree:
+            assert {name: tree[f"log/{name}"].size for name in frame} == sizes
+
+
+def test_tail_prints_durations_in_exact_seconds(tmp_path, tail):
+    spans = pd.to_timedelta([0, 1, 1_500_000_000, -(2**62), None])
+    with cw.Log(tmp_path / "a.h5", durable=False) as log:
+        log.extend({"span": spans})
+    lines = tail(tmp_path / "a.h5", "--json").out.splitlines()
+    expected = ["0 s", "0.000000001 s", "1.5 s", "-4611686018.427387904 s", None]
+    assert [json.loads(line)["span"] for line in lines] == expected

@@ -1,7 +1,10 @@
 """How a log lies in a file. docs/formats.md describes it for other programs."""
 
 import math
-from collections.abc import Mapping
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +47,7 @@ COLUMN_KEYS = frozenset(
 TIME_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 _MOST_TRUNCATIONS = 32
+_AXIS_NAME = re.compile(r"(.+)_(?:frame|row|length|edge|dim_\d+)")
 
 _HOOMD_SCALARS, _HOOMD_CHUNK_NBYTES = 512, 4096
 
@@ -108,15 +112,23 @@ def time_attrs(dtype: np.dtype[Any]) -> dict[str, str]:
     return {TIME_KEY: dtype.name, "units": since, "calendar": "proleptic_gregorian"}
 
 
-def dim_name(name: str, axis: str | int) -> str:
-    """The name of an axis that only this column has."""
-    return f"{name.replace('/', '_')}_{axis}"
+def axis_stems(names: Iterable[str]) -> dict[str, str]:
+    """For each column, what the names of its own axes start with.
+
+    That is its name with "_" for "/", and a checksum too where another column would clash with it.
+    """
+    flat = {name: name.replace("/", "_") for name in names}
+    uses = Counter(flat.values())
+    uses.update(found[1] for each in flat.values() if (found := _AXIS_NAME.fullmatch(each)))
+    return {
+        name: stem if uses[stem] == 1 else f"{stem}_{zlib.crc32(ascii(name).encode()):08x}"
+        for name, stem in flat.items()
+    }
 
 
-def column_dims(name: str, rank: int, *, optional: bool, ragged: bool) -> tuple[str, ...]:
-    own = dim_name(name, "row" if ragged else FRAME_DIM)
-    rest = (dim_name(name, f"dim_{axis}") for axis in range(1, rank))
-    return (own if optional or ragged else FRAME_DIM, *rest)
+def column_dims(stem: str, rank: int, *, optional: bool, ragged: bool) -> tuple[str, ...]:
+    first = f"{stem}_row" if ragged else f"{stem}_{FRAME_DIM}" if optional else FRAME_DIM
+    return (first, *(f"{stem}_dim_{axis}" for axis in range(1, rank)))
 
 
 def truncations(tree: Tree, group: str) -> list[tuple[int, int]]:
@@ -157,7 +169,7 @@ def find_log(tree: Tree, group: str | None) -> str:
     """The group asked for; else the default one; else the only one."""
     if is_log(tree, group or DEFAULT_GROUP):
         return group or DEFAULT_GROUP
-    logs = [each.path for each in tree.walk() if each.kind == "group" and is_log(tree, each.path)]
+    logs = _logs(tree)
     if group is not None:
         hint = suggestion(group, logs, "logs")
         raise MissingObjectError(f"there is no log at {group!r} in {tree.location!r}. {hint}")
@@ -191,14 +203,15 @@ def column_names(tree: Tree, group: str) -> list[str]:
             del specs[name]  # Its rows are no frames.
     if all(spec.shape[0] == frames for spec in specs.values()):
         return list(specs)
-    own = _marked(tree, group, unborrowed) or (unborrowed if frames else ())
+    markless = frames and version_of(tree, group) == VERSION
+    own = _marked(tree, group, unborrowed) or (unborrowed if markless else ())
     return [name for name, spec in specs.items() if name in own or spec.shape[0] == frames]
 
 
 def own_columns(tree: Tree, group: str) -> list[str]:
     """The arrays that a writer may change. Any others in the group are someone else's."""
     specs, frames = _unborrowed(tree, group, _arrays(tree, group)), frame_count(tree, group)
-    if marked := _marked(tree, group, specs):
+    if (marked := _marked(tree, group, specs)) or version_of(tree, group) > VERSION:
         return marked
     fitting = {name for name, spec in specs.items() if frames and spec.shape[0] == frames}
     # Columns are unlimited, unless a conversion has fixed the length of them all.
@@ -259,11 +272,34 @@ def _arrays(tree: Tree, group: str) -> dict[str, ArraySpec]:
         if kind == "array" and name.partition("/")[0] not in reserved:
             names[path] = name
         # A walk may meet a hard link to a column before the column's own name.
-        elif kind == "alias" and link and link.target in names:
-            mark = tree.attrs(path).get(COLUMN_KEY)
-            if isinstance(mark, str) and mark == name:
-                names[link.target] = name
+        elif kind == "alias" and link and link.target in names and _is_own_name(tree, group, name):
+            names[link.target] = name
     return {name: spec for path, name in names.items() if (spec := tree.spec(path)).shape}
+
+
+def _is_own_name(tree: Tree, group: str, name: str) -> bool:
+    """Whether a column's mark, or else its mask or NeXus, says that it was logged by this name."""
+    attrs = tree.attrs(path := join(group, name))
+    if isinstance(mark := attrs.get(COLUMN_KEY), str):
+        return mark == name
+    return tree.kind(mask_path(group, name)) == "array" or str(attrs.get("target")) == path
+
+
+def shared_column(tree: Tree, group: str, names: Iterable[str]) -> tuple[str, str] | None:
+    """One of these columns without marks that another log takes for its own too, and that log."""
+    if tree.format.startswith("zarr"):  # Zarr has no links.
+        return None
+    ours = {tree.identity(join(group, name)): name for name in names}
+    for other in _logs(tree):
+        if tree.identity(other) != tree.identity(group):
+            for theirs in own_columns(tree, other):
+                if name := ours.get(tree.identity(join(other, theirs))):
+                    return name, other
+    return None
+
+
+def _logs(tree: Tree) -> list[str]:
+    return [each.path for each in tree.walk() if each.kind == "group" and is_log(tree, each.path)]
 
 
 def type_fault(tree: Tree, dtype: np.dtype[Any]) -> str | None:

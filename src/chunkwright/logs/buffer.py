@@ -16,6 +16,7 @@ from chunkwright.logs.frames import (
     cast,
     flatten,
     has_nan,
+    is_none,
 )
 from chunkwright.model.types import Values
 
@@ -228,7 +229,7 @@ class IrregularBuffer(FrameBuffer):
     def _copy(self, frame: Any, nesting: _Nesting, row: int) -> bool:
         flat, cells = flatten(frame), {}
         for name, column in self._irregular.items():
-            if (value := flat.pop(name, None)) is None and column.optional:
+            if is_none(value := flat.pop(name, None)) and column.optional:
                 continue
             values = as_array(name, value) if column.ragged else as_array(name, value)[None]
             if not values.ndim or values.shape[1:] != column.shape or column.unseen:

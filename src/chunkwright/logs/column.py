@@ -15,7 +15,7 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers, even_slices
 from chunkwright.errors import CorruptError, DataError, UnsupportedError
 from chunkwright.formats import log_layout
-from chunkwright.formats.log_layout import FRAME_DIM, ColumnLayout, column_dims, dim_name
+from chunkwright.formats.log_layout import FRAME_DIM, ColumnLayout, column_dims
 from chunkwright.logs.frames import (
     TIMES,
     ColumnType,
@@ -46,11 +46,14 @@ class StoredColumn:
 
     type: ColumnType
 
-    def __init__(self, appends: AppendOperations, settings: LogSettings, name: str) -> None:
+    def __init__(
+        self, appends: AppendOperations, settings: LogSettings, name: str, axis_stem: str
+    ) -> None:
         """Name a column. Call `create` or `resume` next."""
         self._appends, self._tree, self._settings = appends, appends.tree, settings
         self._workers = Workers(settings.threads)
         self.name, self.path = name, join(settings.group, name)
+        self._axis_stem = axis_stem
         self._mask_path = log_layout.mask_path(settings.group, name)
         self._mask: Appender | None = None
         self._frames: Appender | None = None
@@ -70,10 +73,7 @@ class StoredColumn:
         self._layout = layout = ColumnLayout.of(
             self._settings.group, self.name, optional=column.optional, ragged=column.ragged
         )
-        if compressed is None:
-            self._create_values(column, self._settings.compression)
-        else:
-            self._create_values(column, compressed.compression, (1, *column.shape))
+        self._create_values(column, *self._coding(column, compressed))
         if layout.frames:
             self._tree.set_attr(self.path, log_layout.OPTIONAL_KEY, 1)
             self._frames = self._create_beside(layout.frames, _INDEX, FRAME_DIM)
@@ -165,7 +165,7 @@ class StoredColumn:
         whole = (
             spec.chunks == (1, *frame.shape) and spec.shape[1:] == frame.shape and not spec.shards
         )
-        typed = self.type.dtype == frame.dtype and not self.type.unseen
+        typed = self.type.dtype == frame.dtype
         if not (whole and typed and _alike(frame, spec.compression, backing.pipeline)):
             raise DataError(
                 f"{label} has {self.type.dtype} in chunks of {spec.chunks}, encoded by "
@@ -187,11 +187,11 @@ class StoredColumn:
         """Whether `dtype` holds every value that has been appended."""
         return all(cast(values, dtype) is not None for values in self._present())
 
-    def change(self, column: ColumnType) -> None:
+    def change(self, column: ColumnType, compressed: CompressedFrame | None = None) -> None:
         """Store the column again, by way of a scratch file, under a type that it `fits`."""
         if self.type.unseen:
             length = self._values.length
-            self._replace(column, self._settings.compression)
+            self._replace(column, *self._coding(column, compressed))
             self._pad(length)
             return
         folder = os.path.dirname(os.path.realpath(self._settings.location))
@@ -205,6 +205,14 @@ class StoredColumn:
             self._replace(column, None if compression and compression.foreign else compression)
             while scratch.tell() < end:
                 self._append_rows(*pickle.load(scratch))
+
+    def _coding(
+        self, column: ColumnType, first: CompressedFrame | None
+    ) -> tuple[Compression | None, Shape | None]:
+        """The compression for a column's first value, and the chunks if that settles them."""
+        if first is None:
+            return self._settings.compression, None
+        return first.compression, (1, *column.shape)
 
     def _append_rows(self, values: Values, missing: Values | None) -> None:
         if self._mask is None and missing is not None and missing.any():
@@ -246,7 +254,9 @@ class StoredColumn:
             array.append(numbers)
         return array
 
-    def _replace(self, column: ColumnType, compression: Compression | None) -> None:
+    def _replace(
+        self, column: ColumnType, compression: Compression | None, chunks: Shape | None = None
+    ) -> None:
         """Put an empty array with the same attributes and links in the column's place."""
         self._appends.mark_non_append()
         with self._appends.replacing(self.path):
@@ -259,7 +269,7 @@ class StoredColumn:
                 self._tree.delete(self._mask_path)
             # Chunks may have been chosen, and other programs may have been told of them.
             same = old.maxshape[0] is None and not (self.type.unseen or self._settings.hoomd)
-            self._create_values(column, compression, old.chunks if same else None)
+            self._create_values(column, compression, old.chunks if same else chunks)
             for key, value in attrs.items():
                 self._tree.set_attr(self.path, key, value)
 
@@ -269,7 +279,7 @@ class StoredColumn:
         chunks = chunks or self._settings.chosen_chunks(self.name, column)
         spec = self._settings.spec(column, self._tree.format, compression, chunks)
         rank, optional, ragged = len(spec.shape), column.optional, column.ragged
-        dims = column_dims(self.name, rank, optional=optional, ragged=ragged)
+        dims = column_dims(self._axis_stem, rank, optional=optional, ragged=ragged)
         self.type, self._values = column, self._create(self.path, spec, dims)
         self.chunks = self._tree.spec(self.path).chunks or ()
         if column.declared:
@@ -283,7 +293,7 @@ class StoredColumn:
     def _create_beside(self, path: str, kind: ColumnType, axis: str | None = None) -> Appender:
         """Make a mask, or an index along an `axis` of its own."""
         spec = self._settings.spec(kind, self._tree.format, None)
-        return self._create(path, spec, (dim_name(self.name, axis) if axis else FRAME_DIM,))
+        return self._create(path, spec, (f"{self._axis_stem}_{axis}" if axis else FRAME_DIM,))
 
     def _create(self, path: str, spec: ArraySpec, dims: tuple[str, ...]) -> Appender:
         self._appends.mark_non_append()

@@ -26,6 +26,8 @@ FIXED = NUMBERS + TIMES
 _REFERENCE_NBYTES = 16
 
 _EXACT_INTEGERS = 2**53
+_PANDAS_NONES = ("NAType", "NaTType")
+"""Known by name, so as not to import pandas. Its NaT stands for times and durations alike."""
 _TIME_TYPES = datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64
 
 
@@ -265,8 +267,6 @@ def flatten(nested: Any, prefix: str = "", flat: dict[str, Any] | None = None) -
 
 def check_names(names: Collection[str]) -> None:
     """Refuse names that cannot be the paths of arrays in one group."""
-    if not names:
-        raise DataError("the frame is empty. Give it at least one value.")
     for name in names:
         parts = name.split("/")
         if {"", ".", ".."} & set(parts) or not _is_storable(name) or parts[0] == MASKS:
@@ -293,7 +293,9 @@ def many_frames(columns: Any, is_ragged: Callable[[str], bool]) -> FrameBatch:
         name: _ragged(name, values) if is_ragged(name) else _many(name, values)
         for name, values in flatten(columns).items()
     }
-    first = next(iter(batch), "")
+    if not batch:
+        raise DataError("extend was given no columns. Give it at least one.")
+    first = next(iter(batch))
     for name, rows in batch.items():
         if rows.length != batch[first].length:
             raise DataError(
@@ -438,7 +440,7 @@ def is_none(value: Any) -> bool:
         if np.ma.isMaskedArray(value):
             return bool(np.ma.getmaskarray(value).all())
         return value.dtype.kind == "O" and all(item is None for item in value.flat)
-    return value is None or type(value).__name__ == "NAType"  # pandas' NA, without importing it.
+    return value is None or type(value).__name__ in _PANDAS_NONES
 
 
 def _from_objects(name: str, objects: Values) -> Values:
@@ -455,7 +457,10 @@ def _from_objects(name: str, objects: Values) -> Values:
     if any(item is None for item in items):
         raise _partly_missing(name)
     if all(isinstance(item, _TIME_TYPES) for item in items):
-        return _joined(name, [np.array([_as_time(item)]) for item in items]).reshape(objects.shape)
+        spans = any(isinstance(item, datetime.timedelta | np.timedelta64) for item in items)
+        gap = blank(np.dtype("m8[s]" if spans else "M8[s]"))
+        times = [np.array([gap if is_none(item) else _as_time(item)]) for item in items]
+        return _joined(name, times).reshape(objects.shape)
     for item in items:
         if not isinstance(item, int | float | complex | np.number | np.bool_):
             raise _wrong_kind(name, type(item).__name__)

@@ -278,8 +278,10 @@ class Recorder:
             count = max((rows.length for rows in batch.values()), default=1)
             if not count:
                 return
-            if (new := self.table.newcomers(batch)) or not self.table.columns:
-                if self.table.columns:  # A frame that is refused must not start a column.
+            if self.table.adopt_names(batch):
+                self._new_buffer()
+            if (new := self.table.newcomers(batch)) or not self.table.started:
+                if self.table.started:  # A frame that is refused must not start a column.
                     self.table.fit(batch, count)
                 with self.session.alone():
                     self.table.create(new, batch)

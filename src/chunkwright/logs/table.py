@@ -42,6 +42,8 @@ class LogTable:
         self.columns: dict[str, StoredColumn] = {}
         self.announced_frames = 0
         self._announced: set[str] = set()
+        self._unconfirmed: list[str] = []
+        """The names of columns without marks, until a frame has been given by them."""
         prepare_group(self._appends, settings)
         if (serial := session.replaced_serial) is not None:
             self.tree.set_attr(settings.group, log_layout.TRUNCATIONS_KEY, [serial + 1, 0])
@@ -49,34 +51,72 @@ class LogTable:
         self.frames = log_layout.frame_count(self.tree, settings.group)
         self._resume()
 
+    @property
+    def started(self) -> bool:
+        """Whether a first frame has settled the columns. It may have had none but absent ones."""
+        return bool(self.columns or self.frames)
+
     def is_ragged(self, name: str) -> bool:
         column = self.columns.get(name)
         return self.settings.is_ragged(name) if column is None else column.type.ragged
 
     def newcomers(self, batch: FrameBatch) -> FrameBatch:
-        """The part of `batch` that needs new columns: all of the first, and then optional ones."""
-        first = not self.columns
-        return {
-            name: rows
-            for name, rows in batch.items()
-            if name not in self.columns
-            and (_has_value(rows) if self.settings.is_optional(name) else first)
-        }
+        """The part of `batch` that needs new columns: all of the first, and then optional ones.
+
+        A column that has held only None is made anew for a compressed frame.
+        """
+
+        def is_new(name: str, rows: ColumnFrames) -> bool:
+            if name in self.columns:
+                return self.columns[name].type.unseen and rows.compressed is not None
+            welcome = self.settings.is_optional(name) or not self.started
+            return welcome and not self._is_absent(name, rows)
+
+        return {name: rows for name, rows in batch.items() if is_new(name, rows)}
+
+    def adopt_names(self, names: Collection[str]) -> bool:
+        """Call columns by these names, if they are hard links to them. True if any was.
+
+        Without marks, only the writer can tell which of an array's names it was logged by.
+        """
+        tree, group = self.tree, self.settings.group
+        renamed: dict[str, str] = {}
+        unnamed = [old for old in self._unconfirmed if old not in names]
+        for name in names if unnamed else ():
+            path = join(group, name)
+            if name not in self.columns and tree.kind(path) == "array" and not tree.is_link(path):
+                same = tree.identity(path)
+                renamed |= {old: name for old in unnamed if tree.identity(join(group, old)) == same}
+        if renamed:
+            self._unconfirmed = [renamed.get(old, old) for old in self._unconfirmed]
+            self._open_columns(self._unconfirmed)
+        return bool(renamed)
 
     def create(self, new: FrameBatch, batch: FrameBatch) -> None:
         """Make the columns `new` of `batch`. After a refusal, the caller rolls the file back."""
         before, group = self.columns, self.settings.group
+        if not (new or self.settings.optional):
+            raise DataError("the frame is empty. Give it at least one value.")
         check_names([*before, *new])
+        stems = log_layout.axis_stems([*before, *new])
         for name in new:
-            self._check_free(name)
+            if name in before:
+                check_replaceable(self.tree, group, [name])
+            else:
+                self._check_free(name)
         types = {name: self._first_type(name, rows) for name, rows in new.items()}
         if not before:
             self._check_named(types)
         try:
             self.columns = dict(before)
             for name, column in types.items():
-                self.columns[name] = StoredColumn(self._appends, self.settings, name)
-                self.columns[name].create(column, new[name].compressed)
+                stored = StoredColumn(self._appends, self.settings, name, stems[name])
+                self.columns[name] = stored
+                if name in before:
+                    stored.resume(self.frames)
+                    stored.change(column, new[name].compressed)
+                    continue
+                stored.create(column, new[name].compressed)
                 if not log_layout.is_hoomds(self.tree, group):
                     log_layout.mark_column(self.tree, group, name)
             self._check_columns(batch)
@@ -100,6 +140,7 @@ class LogTable:
                 self._check_storable(name, column)
                 check_replaceable(self.tree, self.settings.group, [name])
                 changes[name] = column
+        self._unconfirmed = []
         return blocks, changes
 
     def change(self, changes: dict[str, ColumnType]) -> None:
@@ -124,8 +165,15 @@ class LogTable:
                 f"cannot truncate {self.settings.label} to {frames:,} frames: a stream has "
                 f"announced {self.announced_frames:,}. Start a new run with a new log."
             )
-        if not frames and not self._is_marked():
+        if self._is_marked():
+            return
+        if not frames:
             check_replaceable(self.tree, self.settings.group, self.columns)
+        elif shared := log_layout.shared_column(self.tree, self.settings.group, self.columns):
+            raise DataError(
+                f"cannot truncate {self.settings.label}: its column {shared[0]!r} is linked with "
+                f"the log {shared[1]!r}, and nothing says whose it is. Make the link a soft one."
+            )
 
     def truncate(self, frames: int) -> None:
         """Keep the first `frames` of the frames, all of which are committed."""
@@ -202,16 +250,32 @@ class LogTable:
                 delete_columns(self.tree, group, names)
             return
         self._check_count(names)
-        for name in names:
-            self.columns[name] = column = StoredColumn(self._appends, self.settings, name)
-            column.resume(self.frames)
+        self._open_columns(names)
+        self._unconfirmed = [] if self._is_marked() else names
+        self.adopt_names(self.settings.dtypes.keys() | self.settings.chunks.keys() - {""})
+        for name, column in self.columns.items():
             if (dtype := self.settings.dtypes.get(name)) is not None:
                 self._declare(name, dtype)
             self._check_kind(name, column.type)
             column.flush(last=False)
         if names:
             self._check_named({name: column.type for name, column in self.columns.items()})
-            self._update_version(names)
+            self._update_version(self.columns)
+
+    def _open_columns(self, names: list[str]) -> None:
+        self.columns = {
+            name: StoredColumn(self._appends, self.settings, name, stem)
+            for name, stem in log_layout.axis_stems(names).items()
+        }
+        for column in self.columns.values():
+            column.resume(self.frames)
+
+    def _is_absent(self, name: str, rows: ColumnFrames) -> bool:
+        """Whether this is None for an optional column, or for a group that has some."""
+        if _has_value(rows):
+            return False
+        others = (*self.settings.optional, *self.columns)
+        return self.settings.is_optional(name) or any(covers(name, each) for each in others)
 
     def _is_marked(self) -> bool:
         paths = (column.path for column in self.columns.values())
@@ -220,7 +284,7 @@ class LogTable:
     def _update_version(self, older: Collection[str]) -> None:
         """Move to the layout that the columns need, in which the `older` ones have marks too."""
         tree, group = self.tree, self.settings.group
-        needed = any(_needs_latest(column.type) for column in self.columns.values())
+        needed = not self.columns or any(_needs_latest(c.type) for c in self.columns.values())
         if needed and log_layout.version_of(tree, group) < log_layout.LATEST_VERSION:
             self._appends.mark_non_append()
             tree.set_attr(group, log_layout.VERSION_KEY, log_layout.LATEST_VERSION)
@@ -243,12 +307,7 @@ class LogTable:
             return
         columns, settings = self.columns, self.settings
         unknown = (name for name in batch if name not in columns and not settings.is_optional(name))
-        # None may stand for a whole group of optional columns.
-        added = [
-            name
-            for name in unknown
-            if _has_value(batch[name]) or not any(covers(name, column) for column in columns)
-        ]
+        added = [name for name in unknown if not self._is_absent(name, batch[name])]
         lacking = [name for name, c in columns.items() if name not in batch and not c.type.optional]
         if faults := [
             f"{verb} column{'s' * (len(names) > 1)} {', '.join(map(repr, names[:4]))}"
@@ -269,7 +328,8 @@ class LogTable:
                 "empty array, or start it in optional= too."
             )
         if rows.compressed is not None:
-            self.columns[name].check_compressed(rows.compressed)
+            if not column.unseen:
+                self.columns[name].check_compressed(rows.compressed)
         elif values is not None:
             column, values = self._fit(name, column, values)
         return column, filled(rows, values, column)
@@ -282,7 +342,8 @@ class LogTable:
             and not log_layout.column_layout(self.tree, group, name).indexes
             for name in names
         )
-        if surplus or (self.frames and not names):
+        all_regular = log_layout.version_of(self.tree, group) == log_layout.VERSION
+        if surplus or (self.frames and all_regular and not names):
             raise DataError(
                 f"cannot append to {self.settings.label}: it counts {self.frames:,} frames, but "
                 f"its columns have another length. Set its attribute {log_layout.FRAMES_KEY!r} to "
@@ -363,6 +424,8 @@ class LogTable:
 
     def _first_type(self, name: str, rows: ColumnFrames) -> ColumnType:
         declared = self.settings.dtypes.get(name)
+        if name in self.columns and self.columns[name].type.declared:
+            declared = self.columns[name].type.dtype
         dtype = np.dtype("f8") if declared is None else declared
         optional, ragged = self.settings.is_optional(name), self.settings.is_ragged(name)
         column = ColumnType(dtype, (), declared is not None, True, optional, ragged)
@@ -396,9 +459,9 @@ class LogTable:
         raise self._lossy(name, column, values)
 
     def _lossy(self, name: str, column: ColumnType, values: Values) -> DataError:
-        shown = (
-            repr(values.item()) if values.size == 1 else f"these {type_name(values.dtype)} values"
-        )
+        shown = f"these {type_name(values.dtype)} values"
+        if values.size == 1:
+            shown = str(values.flat[0]) if values.dtype.kind in TIMES else repr(values.item())
         if column.declared:
             cause = "it was declared so"
         elif column.dtype.kind in TIMES:

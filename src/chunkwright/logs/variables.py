@@ -49,21 +49,19 @@ def _variables(
     log: Mapping[str, Column], state: LogState, manager: FileManager[File], names: Iterable[str]
 ) -> dict[str, xr.Variable]:
     """An optional column comes with its frame numbers, and a ragged one with CF's counts."""
-
-    def free(name: str) -> str:
-        return free(f"{name}_") if name in log or name in made else name
-
+    stems = log_layout.axis_stems(log)
     made: dict[str, xr.Variable] = {}
     for name in names:
         rows = column = log[name]
+        stem = stems[name]
         ragged, along = isinstance(column, RaggedColumn), log_layout.FRAME_DIM
-        dims = log_layout.column_dims(name, column.ndim - ragged, optional=False, ragged=ragged)
+        dims = log_layout.column_dims(stem, column.ndim - ragged, optional=False, ragged=ragged)
         if column.optional:
-            along = free(log_layout.dim_name(name, along))
+            along = f"{stem}_{along}"
             made[along] = xr.Variable(along, column.frames)
         if isinstance(column, RaggedColumn):
             counts = xr.Variable(along, column.lengths, {"sample_dimension": dims[0]})
-            rows, made[free(log_layout.dim_name(name, "length"))] = column.rows, counts
+            rows, made[f"{stem}_length"] = column.rows, counts
         else:
             dims = (along, *dims[1:])
         if not column.optional:
