@@ -7,7 +7,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from chunkwright.formats.blueprints import Blueprints
 from chunkwright.model.backing import Backing, ChunkBacking
 from chunkwright.model.compression import Aim, Compression, ShuffleKind
 from chunkwright.model.copying import Blueprint
+from chunkwright.model.frozen import frozen
 from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.spec import ArraySpec, Format
 from chunkwright.model.tree import Tree
@@ -90,7 +91,7 @@ def menu_of(format: Format) -> Menu:
     return _ZARR if format.startswith("zarr") else _HDF5
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Subject:
     """An array that needs a codec."""
 

@@ -6,7 +6,6 @@ or free memory. So the same input always gives the same sample.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
 from chunkwright.model.backing import Backing, ChunkBacking
 from chunkwright.model.copying import Blueprint
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box, Grid, overlapped, slab
 from chunkwright.model.pipeline import allocate
 from chunkwright.model.types import Coords, Shape, Values
@@ -38,7 +38,7 @@ _MOST_TILES = 1024
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class ChunkSample:
     """Stand-ins for some chunks of a copy. Those that hold only fill are left out."""
 

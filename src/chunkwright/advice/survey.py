@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from chunkwright.errors import OptionError, WrongTypeError
 from chunkwright.model.compression import Auto, Compression, parse_wanted
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box
 from chunkwright.model.messages import suggestion
 from chunkwright.model.schema import Schema
@@ -281,7 +282,7 @@ def _present(variable: Any) -> Shape | None:
     return None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Source:
     """The variables of whatever `plan` was given, and a way to read their values."""
 

@@ -4,7 +4,6 @@ import math
 import os
 import tempfile
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from chunkwright.copying.report import RechunkReport
 from chunkwright.engine.routes import open_access
 from chunkwright.errors import UnsupportedError
 from chunkwright.formats.opening import open_tree
+from chunkwright.model.frozen import frozen
 from chunkwright.model.messages import file_error, printable
 from chunkwright.model.spec import ArraySpec
 from chunkwright.model.tree import Tree
@@ -28,7 +28,7 @@ _FIELD = {"time": 730, "lat": 120, "lon": 240}
 _MOST_READ_NBYTES = 256 * MiB
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Demonstration:
     """What the demo did and measured."""
 

@@ -3,7 +3,7 @@
 import bz2
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Self
 
 import imagecodecs
@@ -13,6 +13,7 @@ from chunkwright.codecs import loops
 from chunkwright.codecs.buffers import claimed, require_header
 from chunkwright.codecs.speeds import SPEEDS, blosc_encode_rate, encode_rate
 from chunkwright.model.compression import ShuffleKind
+from chunkwright.model.frozen import frozen
 from chunkwright.model.pipeline import BadStream, Codec
 from chunkwright.model.types import Buffer
 
@@ -30,7 +31,7 @@ BLOSC_SHUFFLES: tuple[ShuffleKind, ...] = ("none", "byte", "bit")
 _BLOSC_HEADER = struct.Struct("<4xIII")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Zstd(Codec):
     level: int = 3
     checksum: bool = False
@@ -94,7 +95,7 @@ def zstd_header(frame: Buffer) -> tuple[bytes, int | None]:
     return bytes(frame[:stop]), promised if stop > start else None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Blosc(Codec):
     """The settings matter only to `encode`: a frame describes itself.
 
@@ -142,7 +143,7 @@ class Blosc(Codec):
         return decoded
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Bzip2(Codec):
     level: int = 9
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TYPE_CHECKING, Self
 
 import imagecodecs
@@ -10,6 +10,7 @@ import imagecodecs
 from chunkwright.codecs import loops
 from chunkwright.codecs.buffers import STRETCH_NBYTES, require_header
 from chunkwright.codecs.speeds import SPEEDS, encode_rate
+from chunkwright.model.frozen import frozen
 from chunkwright.model.pipeline import BadStream, Codec
 from chunkwright.model.types import Buffer
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 _GZIP_FRAMING_NBYTES = 18
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Deflate(Codec):
     """HDF5 and numcodecs' "zlib" use zlib framing; Zarr's "gzip" uses gzip framing."""
 

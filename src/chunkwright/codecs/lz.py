@@ -6,7 +6,6 @@ length. A "framed" block includes that length. Blocks are often too small for a 
 
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import imagecodecs
 
@@ -18,6 +17,7 @@ from chunkwright.codecs.buffers import (
     require_header,
 )
 from chunkwright.codecs.speeds import SPEEDS
+from chunkwright.model.frozen import frozen
 from chunkwright.model.pipeline import BadStream, Codec, allocate
 from chunkwright.model.types import Buffer
 
@@ -89,7 +89,7 @@ def expand_lz4(
             require_filled(imagecodecs.lz4_decode(block[4:], out=slot), slot)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Hdf5Lz4(Codec):
     """HDF5's filter 32004. A block that would not shrink is stored as it is."""
 
@@ -129,7 +129,7 @@ class Hdf5Lz4(Codec):
         return Codec.bound(self, nbytes) + LENGTH.size * count
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class NumcodecsLz4(Codec):
     """One LZ4 block after its decoded size."""
 
@@ -149,7 +149,7 @@ class NumcodecsLz4(Codec):
         return out
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Lzf(Codec):
     """h5py's filter, which is skipped for a chunk that it cannot shrink."""
 

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
 
 from chunkwright.model.compression import CodecSpeed
+from chunkwright.model.frozen import frozen
 from chunkwright.model.pieces import Pieces
 from chunkwright.model.types import Buffer
 
@@ -92,7 +92,7 @@ class ChunkDamage(Exception):
         return self.cause
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Pipeline:
     """Stages in the order of writing. Equal pipelines can swap their stored bytes.
 

@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from chunkwright.errors import DataError, SelectionError, WrongTypeError
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.types import Coord, Shape, Values
 
-Indices = NDArray[np.int64]
+Indices = np.ndarray[tuple[Any, ...], np.dtype[np.int64]]
 
 Cut = tuple[int, slice, slice]
 """Along one axis: a chunk, the selected cells in it, and their places among all selected."""

@@ -3,7 +3,6 @@
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 Shape: TypeAlias = tuple[int, ...]
 """A length for each axis, in cells."""
@@ -14,10 +13,11 @@ Cell: TypeAlias = tuple[int, ...]
 Coord: TypeAlias = tuple[int, ...]
 """The position of one chunk in its grid. It counts chunks, not cells."""
 
-Coords: TypeAlias = NDArray[np.int64]
+Coords: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[np.int64]]
 """Many chunk positions, one to a row."""
 
-Values: TypeAlias = NDArray[Any]
+Values: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[Any]]
+"""As `NDArray`, whose module takes a millisecond to import."""
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 """Contiguous bytes. A memoryview is always flat, with one-byte items."""

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from chunkwright.formats.stock import netcdf4_can_read, stock_reads
 from chunkwright.model.backing import Backing, Layout
 from chunkwright.model.capabilities import CAPABILITIES
 from chunkwright.model.compression import Compression
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.messages import file_error
 from chunkwright.model.spec import ArraySpec, Format
@@ -47,7 +48,7 @@ class SampleLayout(NamedTuple):
     shards: Shape | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Sample:
     """A block of an array's real values, and the workload to time on it."""
 

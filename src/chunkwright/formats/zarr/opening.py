@@ -3,8 +3,8 @@
 import errno
 import os
 import re
-import zipfile
 from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING
 
 from chunkwright.commit.folder.transaction import (
     FolderSnapshot,
@@ -32,8 +32,10 @@ from chunkwright.storage.folder import Folder
 from chunkwright.storage.keys import KeyStore
 from chunkwright.storage.locations import StoreObject, is_remote
 from chunkwright.storage.opening import missing_file
-from chunkwright.storage.remote.bucket import Bucket, in_place
-from chunkwright.storage.zip import ZipArchive
+
+if TYPE_CHECKING:  # A store in a folder needs neither, and they are slow to import.
+    from chunkwright.storage.remote.bucket import Bucket
+    from chunkwright.storage.zip import ZipArchive
 
 _CHUNK_NAME = re.compile(r"(?:^|/)(?:c|(?:c\.)?[0-9]+(?:\.[0-9]+)*)$")
 
@@ -70,10 +72,14 @@ def is_zarr(location: str) -> bool:
 
         return format_at(ObjectKeys(location)) is not None
     if is_remote(location):
-        return format_at(Bucket(location)) is not None
+        return format_at(_bucket(location)) is not None
     if os.path.isdir(location):
         return format_at(Folder(location, location)) is not None
-    if not os.path.isfile(location) or not zipfile.is_zipfile(location):
+    if not os.path.isfile(location):
+        return False
+    from zipfile import is_zipfile
+
+    if not is_zipfile(location):
         return False
     with closing(_unzipped(location)) as store:
         return format_at(store) is not None
@@ -88,7 +94,7 @@ def open_store(
 
         return open_store_object(location, mode, _ZARR, resumable=resumable)
     if is_remote(location):
-        return _open_bucket(Bucket(location), mode, resumable=resumable)
+        return _open_bucket(_bucket(location), mode, resumable=resumable)
     present = os.path.exists(location)
     if mode in ("w", "x") or (mode == "a" and (not present or is_empty_folder(location))):
         if location.lower().endswith(".zip"):
@@ -109,7 +115,7 @@ def open_store(
 
 def open_to_update(location: str) -> OpenStore:
     """As mode "r+", and also in a bucket, where a commit promises its readers less."""
-    if "://" not in location or (bucket := Bucket(location)).location.is_web:
+    if "://" not in location or (bucket := _bucket(location)).location.is_web:
         return open_store(location, "r+")
     from chunkwright.commit.upload.transaction import UpdateTransaction, last_upload
 
@@ -126,7 +132,7 @@ def recover_zarr(location: str) -> list[str]:
         return recover_store(location, _ZARR)
     from chunkwright.commit.upload.transaction import recover_upload
 
-    return recover_upload(Bucket(location), _ZARR)
+    return recover_upload(_bucket(location), _ZARR)
 
 
 def no_store(store: KeyStore) -> OSError:
@@ -138,8 +144,15 @@ def no_store(store: KeyStore) -> OSError:
     )
 
 
-def _open_bucket(bucket: Bucket, mode: Mode, *, resumable: bool) -> OpenStore:
+def _bucket(location: str) -> "Bucket":
+    from chunkwright.storage.remote.bucket import Bucket
+
+    return Bucket(location)
+
+
+def _open_bucket(bucket: "Bucket", mode: Mode, *, resumable: bool) -> OpenStore:
     from chunkwright.commit.upload.transaction import UploadTransaction, last_upload
+    from chunkwright.storage.remote.bucket import in_place
 
     if bucket.location.casefold().endswith(".zip") and mode != "r":
         raise _read_only_zip(bucket.location)
@@ -155,7 +168,7 @@ def _open_bucket(bucket: Bucket, mode: Mode, *, resumable: bool) -> OpenStore:
     return UploadTransaction(bucket, _ZARR, overwrite=mode == "w", resumable=resumable)
 
 
-def _check_name(bucket: Bucket) -> None:
+def _check_name(bucket: "Bucket") -> None:
     """An object and a folder may share a name, but readers would then find only the object."""
     url = bucket.location
     if url.is_web or url.casefold().endswith(".zarr"):
@@ -183,8 +196,10 @@ def open_zipped(location: str, mode: Mode, source: ByteSource | None = None) -> 
     return OpenStore(store)
 
 
-def _unzipped(location: str, source: ByteSource | None = None) -> ZipArchive:
+def _unzipped(location: str, source: ByteSource | None = None) -> "ZipArchive":
     """Zipping a store's folder, rather than its contents, puts the store one level down."""
+    from chunkwright.storage.zip import ZipArchive
+
     store = ZipArchive(location, source=source)
     if format_at(store) is None:
         inner = [name for name in store.folders("") if format_at(store, name) is not None]

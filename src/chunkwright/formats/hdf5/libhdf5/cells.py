@@ -10,22 +10,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int, c_int64, c_void_p
 from functools import cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from h5py import h5a, h5d, h5p, h5s, h5t
 from h5py._objects import phil
-from numpy.typing import NDArray
 
 from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, call, has, pointer
 from chunkwright.formats.hdf5.libhdf5.failures import translated
 from chunkwright.formats.hdf5.libhdf5.hyperslabs import spaces
 from chunkwright.model.grid import Box
-from chunkwright.model.types import Shape
+from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import KiB, MiB
 from chunkwright.system import signals
 
-Cells: TypeAlias = NDArray[np.uint8]
+Cells: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[np.uint8]]
 """The last axis runs over the bytes of one value. Values of variable length are C pointers."""
 
 SMALL_NBYTES = 64 * KiB
@@ -224,7 +223,7 @@ def _run(box: Box, first: int, cells: int) -> Box:
     return Box.at(start, shape)
 
 
-def cell_nbytes(dataset: h5d.DatasetID, box: Box) -> NDArray[np.int64] | None:
+def cell_nbytes(dataset: h5d.DatasetID, box: Box) -> Values | None:
     """The bytes that each cell of `box` points at. None for what is nested or cannot be read.
 
     A cell of variable length is stored as a count of items and an address in a heap. libhdf5 has no
