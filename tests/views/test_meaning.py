@@ -168,6 +168,38 @@ def test_what_netcdf_masks_stays_masked(tmp_path, variables):
     assert found[2][1::2] == [None, None]
 
 
+@pytest.mark.filterwarnings("ignore:.*plain values")
+@pytest.mark.parametrize("job", ["join", "update"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (("f4", np.nan), ("f4", None)),
+        (("f8", np.nan), ("i2", None)),
+        (("f4", -9), ("f4", False)),
+        (("i2", 5), ("i2", None)),
+    ],
+)
+def test_the_default_fill_stays_masked_beside_a_declared_one(tmp_path, job, first, second):
+    def fill(nc, index):
+        dtype, fill_value = (first, second)[index]
+        nc.createVariable("obs", "f8", ("obs",))[:] = [2 * index, 2 * index + 1]
+        variable = nc.createVariable("v", dtype, ("obs",), fill_value=fill_value)
+        variable[:] = np.ma.masked_array([1, 2], [False, True])
+        if dtype == first[0] == "i2":
+            variable.missing_value = np.int16(5)
+            variable.set_auto_mask(False)
+            variable[1] = netCDF4.default_fillvals[dtype] if index else 5
+
+    paths = netcdf_pair(tmp_path, fill)
+    if job == "join":
+        cw.rechunk(paths, result := tmp_path / "all.nc", concat="obs", verify=True)
+    else:
+        with pytest.warns(ChunkwrightWarning, match="copied once"):
+            cw.update(result := paths[0], paths[1], dim="obs", verify=True)
+    with netCDF4.Dataset(result) as nc:
+        assert nc["v"][:].tolist() == [1, None, 1, None]
+
+
 def test_a_byte_that_only_some_readers_mask_is_not_unpacked(tmp_path):
     variables = [("u1", None, {"scale_factor": scale}) for scale in (2.0, 4.0)]
     refused(stored_pair(tmp_path, *variables), "obs", "default fill")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from chunkwright.cf.calendars import TimeUnits, calendar_name, parse_time_units
-from chunkwright.cf.fills import FILL_VALUE, MISSING_VALUE, as_cell, default_fill
+from chunkwright.cf.fills import FILL_VALUE, MISSING_VALUE, as_cell, default_fill, is_number
 from chunkwright.cf.units import usual_spelling
 from chunkwright.model.dtypes import TEXT, dtype_metadata
 from chunkwright.model.frozen import frozen
@@ -79,6 +79,15 @@ class Coding:
         if greatest is not None:
             outside |= values > greatest
         return outside
+
+    def exposes(self, other: "Coding") -> bool:
+        """Whether cells that `other` leaves at netCDF's default fill would be data in this one.
+
+        That is so where this declares a `_FillValue`, even one of NaN.
+        """
+        declared = self.missing or (self.stored.kind == "f" and is_number(self.stored))
+        undeclared = other.unwritten is not None and other.unwritten not in self.missing
+        return bool(declared) and self.unwritten is None and undeclared
 
     def _held(self, stored: Values) -> Values:
         return stored.astype(self.stored, copy=False).view(self.held)
@@ -165,8 +174,10 @@ def _missing(
 
 
 def _unwritten(attrs: Mapping[str, Any], stored: np.dtype[Any], fill: Any) -> Any:
+    """A file with fill turned off holds it too. Only as a float can it be nothing else, though."""
     default = default_fill(stored)[()]
-    return default if FILL_VALUE not in attrs and default and fill == default else None
+    certain = stored.kind == "f" or fill == default
+    return default if FILL_VALUE not in attrs and default and certain else None
 
 
 def _valid(attrs: Mapping[str, Any], stored: np.dtype[Any], held: np.dtype[Any]) -> tuple[Any, Any]:

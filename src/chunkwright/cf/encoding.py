@@ -51,7 +51,7 @@ class Encoder:
     def changes_nothing(self) -> bool:
         """Whether stored values mean the same in both codings."""
         source, target = self.source, self.target
-        return source == target and source.valid == target.valid
+        return source == target and source.valid == target.valid and not target.exposes(source)
 
     @property
     def narrows(self) -> bool:

@@ -67,20 +67,24 @@ class Recoding:
 
 
 def reconcile(
-    path: str, codings: Mapping[Coding, str], slabs: Slabs, *, unit_ns: int | None = None
+    path: str, pieces: Sequence[tuple[Coding, str]], slabs: Slabs, *, unit_ns: int | None = None
 ) -> Recoding | None:
     """Choose one coding for all files. None if the stored values can be joined untouched.
 
-    `codings` has each distinct one with a file that uses it, that of the first file first.
+    `pieces` has each file's coding and location, in order.
     Times are given in `unit_ns` or a finer unit, if that is named.
     """
+    codings: dict[Coding, str] = {}
+    for coding, location in pieces:
+        codings.setdefault(coding, location)
+    exposed = any(pieces[0][0].exposes(coding) for coding, _ in pieces)
     all_units = {coding.time_units for coding in codings}
     too_coarse = any(units and unit_ns and units.unit_ns > unit_ns for units in all_units)
     # Writers choose between int64 and float64 times file by file, as the values demand.
     mixed = None not in all_units and any(c.held == "i8" for c in codings)
     mixed = mixed and any(coding.held.kind == "f" for coding in codings)
     retime = len(all_units) > 1 or too_coarse or mixed
-    if len(codings) == 1 and not retime:
+    if len(codings) == 1 and not (retime or exposed):
         return None
     check_meanings(path, codings)
     dtype = _common_type(path, codings, retime=retime)
@@ -92,7 +96,7 @@ def reconcile(
     packed = any(coding.packed for coding in codings)
     if packed and any(c.unwritten is not None or c.valid != (None, None) for c in codings):
         return Recoding(dtype, dtype.type("nan"), masks_invalid=True)
-    if masks == {frozenset()}:
+    if masks == {frozenset()} and not exposed:
         return Recoding(dtype)
     if len(masks) == 1 and len(shared := next(iter(masks))) == 1 and not packed:
         return Recoding(dtype, dtype.type(*shared))

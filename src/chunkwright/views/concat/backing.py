@@ -207,9 +207,7 @@ class JoinedArray:
 
     def reconcile(self, unit_ns: int | None = None) -> None:
         """Choose a coding that holds every piece, with times in `unit_ns` or a finer unit."""
-        codings: dict[Coding, str] = {}
-        for piece in self.pieces:
-            codings.setdefault(piece.coding, piece.part.location)
+        codings = [(piece.coding, piece.part.location) for piece in self.pieces]
         self.recoding = reconcile(self.path, codings, self.slabs, unit_ns=unit_ns)
 
     def backing(self, layout: Layout, *, library: bool) -> Backing:

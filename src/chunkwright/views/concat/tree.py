@@ -319,7 +319,10 @@ class ConcatView(View):
             losses.add(_LEFT_OUT, path)
         for path, array in self._arrays.items():
             if array.recoding is not None and array.recoding.time_units is None:
-                losses.add(_RECODED.format(array.recoding.dtype), path)
+                # Files that are otherwise alike only have their default fill turned into a mask.
+                coding = array.pieces[0].coding
+                if coding.packed or any(piece.coding != coding for piece in array.pieces):
+                    losses.add(_RECODED.format(array.recoding.dtype), path)
             if array.recoding and array.recoding.time_units and array.recoding.time_units.uneven:
                 losses.add(_RECOUNTED, path)
         for path, names in differing_attrs.items():
