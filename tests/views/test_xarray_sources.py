@@ -340,3 +340,34 @@ def test_an_anomaly_of_400_mb_is_written_within_the_memory():
     idle, busy = (peak_nbytes(sys.executable, "-c", _ANOMALY, n) for n in ("0", "200"))
     assert busy - idle <= 120e6
     assert abs(zarr.open_array("a.zarr/a")[:, :50, -50:].mean(0)).max() < 1e-12
+
+
+@pytest.mark.parametrize("kind", ["array", "dataset", "tree"])
+def test_the_arguments_of_to_netcdf_mean_the_same(kind):
+    values = np.random.default_rng(0).random((6, 4, 5))
+    given = xr.DataArray(values, {"time": xr.date_range("2001", periods=6)}, DIMS, "v").chunk(
+        time=2
+    )
+    packing = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -1}
+    own = {"v": {"zlib": True, "chunksizes": (6, 2, 2), **packing}}
+    own["time"] = {"units": "hours since 2000-01-01"}
+    asked, group = {"encoding": own, "unlimited_dims": ["time"]}, "/"
+    if kind != "array":
+        given = given.to_dataset()
+    if kind == "tree":
+        given, group = xr.DataTree.from_dict({"g": given}), "/g"
+        asked = {option: {group: value} for option, value in asked.items()}
+    cw.rechunk(given, "ours.nc", **asked)
+    given.to_netcdf("theirs.nc", **asked)
+    ours, theirs = (
+        xr.load_dataset(p, group=group, decode_cf=False) for p in ("ours.nc", "theirs.nc")
+    )
+    xr.testing.assert_identical(ours, theirs)
+    assert ours.encoding["unlimited_dims"] == {"time"}
+    for name in "chunksizes", "zlib", "complevel", "shuffle":
+        assert ours.v.encoding[name] == theirs.v.encoding[name]
+    assert not (given if kind == "array" else given["g/v" if kind == "tree" else "v"]).encoding
+    with pytest.raises(cw.errors.OptionError, match="encoding names 'w'"):
+        cw.rechunk(given, "other.nc", encoding={"w": {}})
+    with pytest.raises(cw.errors.OptionError, match="for one xarray object"):
+        cw.rechunk("ours.nc", "other.nc", **asked)

@@ -26,7 +26,7 @@ from chunkwright.planning.request import read_request
 from chunkwright.storage.locations import is_remote, location_of
 from chunkwright.storage.stamps import Stamps
 from chunkwright.views.options import LIMITS, SourceOptions
-from chunkwright.views.sources import find_sources, open_source
+from chunkwright.views.sources import find_sources, is_xarray, open_source
 
 if TYPE_CHECKING:
     from chunkwright.copying.batch.report import BatchReport
@@ -52,6 +52,8 @@ def rechunk(
     max_error: Any = None,
     keepbits: Any = None,
     preset: str | None = None,
+    encoding: Mapping[Any, Any] | None = None,
+    unlimited_dims: Any = None,
     concat: str | int | None = None,
     zarr_format: int | None = None,
     follow_links: bool = False,
@@ -87,6 +89,7 @@ def rechunk(
             or a dict of those by variable. Coordinates and missing values are never rounded.
         keepbits: Round floats to so many bits of their mantissa, or a dict of that by variable.
         preset: "cmip7" packs a netCDF-4 copy by the rules of CMIP7.
+        encoding, unlimited_dims: For an xarray object, as in `to_netcdf` and `to_zarr`.
         concat: The dimension along which to join the sources.
         follow_links: Copy in the data behind external links and virtual arrays.
         overwrite: Replace the target if it exists. It may be the source.
@@ -100,7 +103,17 @@ def rechunk(
         progress: Show a progress bar if the work is long and standard error is a terminal.
     """
     arguments = dict(locals())
-    del arguments["target"], arguments["into"], arguments["suffix"]
+    for own in ("target", "into", "suffix", "encoding", "unlimited_dims"):
+        del arguments[own]
+    if encoding is not None or unlimited_dims is not None:
+        if not is_xarray(source):
+            raise OptionError(
+                "encoding= and unlimited_dims= are for one xarray object. For other sources, give "
+                "chunks= and compression=."
+            )
+        from chunkwright.views.xarray.tree import with_encoding
+
+        arguments["source"] = with_encoding(source, encoding, unlimited_dims)
     if (target is None) == (into is None) or (suffix is not None and into is None):
         raise OptionError(
             "give either a target, or into= (and suffix= if need be) to copy each source by itself."

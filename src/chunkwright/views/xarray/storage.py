@@ -14,6 +14,8 @@ _BLOSC_SHUFFLES: tuple[ShuffleKind | None, ...] = ("none", None, "bit")
 _NAMES = {"zlib": "gzip", "blosc_lz": "blosc_blosclz"}
 _FLAGS = ("zlib", "zstd", "blosc", "szip", "bzip2")
 ZARR_CODECS = {"compressors", "compressor"}
+ASKED = "chunkwright_asked"
+"""Marks an encoding that was given for this very copy, and so cannot be stale."""
 
 
 def terms_for(encoding: Mapping[str, Any], *, zarr: bool) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def chunks_and_shards(
     blocks = variable.chunks
     named = encoding.get("chunks"), encoding.get("chunksizes")
     chunks = _lengths(variable, named[1] if named[0] is None else named[0])
-    if chunks and _tiles(chunks, blocks):
+    if chunks and (ASKED in encoding or _tiles(chunks, blocks)):
         shards = _lengths(variable, encoding.get("shards"))
         whole = shards and not any(s % c for s, c in zip(shards, chunks, strict=True))
         if whole:

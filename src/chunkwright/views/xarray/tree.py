@@ -11,11 +11,12 @@ import xarray as xr
 
 from chunkwright.cf.fills import declared_mask, default_fill
 from chunkwright.engine.workers import Workers
-from chunkwright.errors import DataError, Error, MissingObjectError, ReadOnlyError
+from chunkwright.errors import DataError, Error, MissingObjectError, OptionError, ReadOnlyError
 from chunkwright.formats.convert.cf_tree import CfTree
 from chunkwright.model.backing import Backing, Layout, RegionBacking
 from chunkwright.model.compression import Compression
 from chunkwright.model.grid import Box, slab
+from chunkwright.model.messages import suggestion
 from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
 from chunkwright.model.tree import Kind, join, split
 from chunkwright.model.types import Values
@@ -24,6 +25,7 @@ from chunkwright.system.resources import default_budget
 from chunkwright.views.dask.allowance import Allowance, allow, is_dask_array
 from chunkwright.views.xarray.encoding import EncodedVariable, encode_dataset
 from chunkwright.views.xarray.storage import (
+    ASKED,
     ZARR_CODECS,
     chunks_and_shards,
     compression_of,
@@ -198,6 +200,36 @@ class XarrayTree(CfTree):
                 "without a slash. Rename it."
             )
         return name
+
+
+def with_encoding(given: Any, encoding: Any, unlimited_dims: Any) -> xr.Dataset | xr.DataTree:
+    """A shallow copy, whose encodings are replaced as by these arguments of `to_netcdf`."""
+    datasets = {path: each.copy() for path, each in _datasets_of(given).items()}
+    is_tree = isinstance(given, xr.DataTree)
+
+    def by_group(option: str, asked: Any) -> Iterator[tuple[xr.Dataset, Any]]:
+        groups = _checked(option, asked, datasets) if is_tree else {"/": asked}
+        return ((datasets[path], own) for path, own in groups.items())
+
+    for dataset, asked in () if encoding is None else by_group("encoding", encoding):
+        for name, own in _checked("encoding", asked, dataset.variables).items():
+            dataset.variables[name].encoding = {**own, ASKED: True}
+    for dataset, dims in (
+        () if unlimited_dims is None else by_group("unlimited_dims", unlimited_dims)
+    ):
+        dims = dict.fromkeys([dims] if isinstance(dims, str) else dims)
+        dataset.encoding["unlimited_dims"] = set(_checked("unlimited_dims", dims, dataset.sizes))
+    return xr.DataTree.from_dict(datasets) if is_tree else datasets["/"]
+
+
+def _checked(option: str, asked: Any, known: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    if not isinstance(asked, Mapping):
+        raise OptionError(f"{option}={asked!r:.60} is not understood. Give a dict, as to xarray.")
+    for name in asked:
+        if name not in known:
+            hint = suggestion(str(name), list(map(str, known)))
+            raise OptionError(f"{option} names {name!r}, which the source lacks. {hint}")
+    return asked
 
 
 def _datasets_of(given: xr.Dataset | xr.DataArray | xr.DataTree) -> dict[str, xr.Dataset]:
