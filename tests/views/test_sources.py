@@ -213,3 +213,11 @@ def test_the_command_that_inspect_suggests_takes_the_same_selection(capsys):
     command = capsys.readouterr().out.partition("chunkwright rechunk")[2].splitlines()[0]
     assert main(["rechunk", *shlex.split(command)]) == 0
     xr.testing.assert_equal(xr.load_dataset("cube-rechunked.nc"), whole.sel(time=slice(5, 70)))
+
+
+def test_an_array_of_numbers_is_no_source_but_one_of_paths_is(tmp_path):
+    with pytest.raises(cw.errors.WrongTypeError, match=r"ndarray is no source.*DataArray"):
+        cw.Windows(WHOLE.v.values, {0: 2})
+    WHOLE.to_netcdf(path := tmp_path / "whole.nc")
+    for source in WHOLE.v, np.array([str(path)]):
+        assert np.array_equal(cw.Windows(source, {"time": 2})[1]["v"], WHOLE.v[2:4])

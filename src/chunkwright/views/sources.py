@@ -112,10 +112,12 @@ def source_locations(source: Any, options: SourceOptions) -> list[str]:
 def given_locations(source: Any, options: SourceOptions) -> list[str]:
     """One or several places as a user gave them, with their patterns not yet expanded."""
     # Open files and arrays can be looped over too, but what they give are not paths.
-    if isinstance(source, Mapping) or hasattr(source, "chunks"):
+    holds_numbers = getattr(getattr(source, "dtype", None), "kind", "O") not in "OSUT"
+    if isinstance(source, Mapping) or hasattr(source, "chunks") or holds_numbers:
         raise WrongTypeError(
-            f"cannot copy from a {type(source).__name__}. Give the path of its file, or store "
-            "its values with create_array(name, data=..., chunks=...)."
+            f"an object of type {type(source).__name__} is no source. Give the path of its file. "
+            "Or wrap its values in an xarray.DataArray, or store them with create_array(name, "
+            "data=...)."
         )
     single = isinstance(source, str | bytes | os.PathLike) or is_file_object(source)
     places = source if isinstance(source, Iterable) and not single else [source]
