@@ -1,13 +1,10 @@
 """Where we could lose to the stock library: small reads and writes, many objects, public files."""
 
+import cProfile
 import csv
 import gc
 import os
-import sys
-import threading
-import time
-import zlib
-from concurrent.futures import ThreadPoolExecutor
+import re
 from functools import partial
 from pathlib import Path
 from timeit import timeit
@@ -38,6 +35,7 @@ from benchmarks.limit import codec_limit
 
 CORPUS = Path(os.environ.get("CHUNKWRIGHT_CORPUS", Path(__file__).parents[3] / "shared" / "corpus"))
 LAYOUTS = {"maps": netcdf_maps, "tiny chunks": hdf5_tiny}
+RELEASES_GIL = re.compile(r"built-in method (chunkwright\.(codecs|system)\.|posix\.pread)")
 # By default, h5py caches no chunk that is larger than 8 MiB.
 open_h5py = partial(h5py.File, rdcc_nbytes=256 * 2**20, rdcc_nslots=100_003)
 
@@ -103,29 +101,15 @@ def read_serial(layout):
 
 
 def gil_share(work):
-    """The share of its processor time for which `work`, on this thread, holds the GIL.
+    """The share of its time for which `work`, on one thread, holds the GIL at most.
 
-    Another thread takes the GIL every few microseconds, and is idle only while it waits for it.
-    That counts the time that waking takes, so the share is on the high side.
+    All counts but our own C and the reads of files. So does the profiler's own time.
     """
-    done, block = threading.Event(), bytes(2**14)
-
-    def wait():
-        began = time.perf_counter() - time.thread_time()
-        while not done.is_set():
-            zlib.crc32(block)  # It releases the GIL.
-        return time.perf_counter() - time.thread_time() - began
-
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1)  # Or the other thread would cut long holds short.
-    with ThreadPoolExecutor(1) as pool:
-        waited = pool.submit(wait)
-        try:
-            seconds = timeit(work, gc.enable, time.thread_time, number=1)
-        finally:
-            done.set()
-            sys.setswitchinterval(interval)
-    return waited.result() / seconds
+    profile = cProfile.Profile()
+    profile.runcall(work)
+    calls = profile.getstats()
+    free = sum(call.inlinetime for call in calls if RELEASES_GIL.search(str(call.code)))
+    return 1 - free / sum(call.inlinetime for call in calls)
 
 
 def _places(layout):
