@@ -110,6 +110,8 @@ for _ in range(500):
     assert done == [*(0 <= 3 + start <= 100 - n for start in starts), False].index(False)
     assert out[: done * n] == b"".join(data[3 + start :][:n] for start in starts[:done])
 assert _reads.read_files(("data", "absent", ".", "data"), 100) == [data, None, None, data]
+ranges = (0, 100), (7, 3), (100, 0), (-1, 1), (5, -1), (99, 2), (99, 9), (2**63 - 1, 2**63 - 1)
+assert _reads.read_ranges(descriptor, ranges, 101) == [data, data[7:10], b""] + [None] * 5
 assert _reads.read_files(("data",), 99) == [None] and _reads.read_files((), 0) == []
 """
 

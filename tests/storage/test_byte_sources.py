@@ -59,11 +59,11 @@ def read(tree, path, key=...):
 def test_runs_come_end_to_end_and_one_past_the_end_is_an_error(tmp_path, source_of):
     (tmp_path / "a").write_bytes(VALUES.tobytes())
     source, out = source_of(tmp_path / "a"), np.zeros((40, 3), "f4")
-    starts, buffer = array("q", range(0, VALUES.nbytes, 200)), out.data.cast("B")
-    source.read_runs(8, starts, buffer)
+    starts = array("q", range(0, VALUES.nbytes, 200))
+    source.read_runs(8, starts, out)
     np.testing.assert_array_equal(out, VALUES[:, 2:5])
     with pytest.raises(errors.CorruptError, match="truncated"):
-        source.read_runs(192, starts, buffer)
+        source.read_runs(192, starts, out)
 
 
 def test_threads_read_the_ranges_that_they_ask_for(tmp_path, source_of):

@@ -29,6 +29,12 @@ def test_what_is_no_file_is_refused(folder, tmp_path, make):
         folder.get_many(["absent", "odd"], 100)
 
 
+def test_ranges_are_cut_to_the_file_and_may_count_from_its_end(folder, tmp_path):
+    (tmp_path / "a").write_bytes(b"0123456789")
+    ranges = [(2, 3), (-4, 4), (8, 2**62), (2**64, 1), (-20, 2)]
+    assert folder.excerpt("a", ranges).parts == [b"234", b"6789", b"89", b"", b"01"]
+
+
 def test_a_file_over_the_limit_is_refused(folder, tmp_path):
     (tmp_path / "large").write_bytes(bytes(101))
     with pytest.raises(Error, match="large"):

@@ -19,7 +19,7 @@ from chunkwright.engine.chunks import ChunkAccess, ChunkCache
 from chunkwright.engine.workers import Workers, even_slices, staging
 from chunkwright.engine.writer import WriteBuffer
 from chunkwright.model.backing import FlatBacking, Place, UnfilteredBacking
-from chunkwright.model.bytes import ByteSource
+from chunkwright.model.bytes import ByteSource, bytes_of
 from chunkwright.model.grid import Box, Grid, row_major_strides, slab
 from chunkwright.model.selection import Selection
 from chunkwright.model.types import Cell, Coord, Coords, Shape, Values
@@ -44,6 +44,7 @@ _UNSHARED_NBYTES = 4 * 2**20
 
 _MOST_COUNTED = 4096
 _MOST_PLANS = 32
+_ONE_RUN = array("q", [0])
 
 
 class _Plan(NamedTuple):
@@ -94,9 +95,10 @@ class StridedReader:
             self._read_run(source, offset, nbytes, out)
         elif starts:
             if out.nbytes == len(starts) * nbytes and out.flags.c_contiguous:
-                source.read_runs(offset, starts, _bytes_of(out))
+                source.read_runs(offset, starts, out)
             else:
-                source.read_runs(offset, starts, runs := staging(len(starts) * nbytes))
+                runs = np.asarray(staging(len(starts) * nbytes))
+                source.read_runs(offset, starts, runs)
                 out[...] = np.ndarray(out.shape, out.dtype, runs, 0, strides)
         elif axis and nbytes <= _CALL_NBYTES:
             self._read_short_runs(source, offset, nbytes, out, axis)
@@ -173,16 +175,12 @@ class StridedReader:
 
     def _read_run(self, source: ByteSource, offset: int, nbytes: int, out: Values) -> None:
         if nbytes == out.nbytes and out.flags.c_contiguous:
-            source.read_into(offset, _bytes_of(out))
+            source.read_into(offset, bytes_of(out))
             return
         run = staging(nbytes)
         source.read_into(offset, run)
         strides = self._strides[len(self._strides) - out.ndim :]
         out[...] = np.ndarray(out.shape, out.dtype, run, strides=strides)
-
-
-def _bytes_of(contiguous: Values) -> memoryview:
-    return np.ndarray(contiguous.nbytes, np.uint8, contiguous).data
 
 
 def _most_runs(run_nbytes: int) -> int:
@@ -241,7 +239,7 @@ class UnfilteredAccess(ChunkAccess):
         place = self._places.get(coord)
         if place is not None and not self._remote and self._reader.is_one_run(out):
             # A chunk in memory would be no quicker, so there is no cost to count.
-            place.source.read_into(place.offset - self._reader.offset_of(origin), _bytes_of(out))
+            place.source.read_runs(place.offset - self._reader.offset_of(origin), _ONE_RUN, out)
         elif self._in_memory(coord):
             super()._read_within(coord, origin, out)
         elif (place := place or self._locate(coord)) is None:

@@ -5,11 +5,17 @@ from array import array
 from collections.abc import Hashable, Sequence
 from typing import Self, TypeAlias
 
+import numpy as np
+
 from chunkwright.errors import CorruptError
-from chunkwright.model.types import Buffer
+from chunkwright.model.types import Buffer, Values
 
 Range: TypeAlias = tuple[int, int]
 """An offset and a length, in bytes."""
+
+
+def bytes_of(contiguous: Values) -> memoryview:
+    return np.ndarray(contiguous.nbytes, np.uint8, contiguous).data
 
 
 class ByteSource(ABC):
@@ -44,11 +50,11 @@ class ByteSource(ABC):
         """Read ranges of sources of this kind, all at once where that is quicker, and in order."""
         return [source.read(at, nbytes) for source, ranges in requests for at, nbytes in ranges]
 
-    def read_runs(self, offset: int, starts: "array[int]", buffer: memoryview) -> None:
-        """Fill `buffer` with runs of equal length, which begin `starts` bytes past `offset`."""
-        nbytes = buffer.nbytes // len(starts)
+    def read_runs(self, offset: int, starts: "array[int]", out: Values) -> None:
+        """Fill a contiguous array with runs of one length, which begin `starts` past `offset`."""
+        nbytes = out.nbytes // len(starts)
         ranges = [(offset + start, nbytes) for start in starts]
-        buffer[:] = b"".join(self.read_batch([(self, ranges)]))
+        bytes_of(out)[:] = b"".join(self.read_batch([(self, ranges)]))
 
     def close(self) -> None:  # noqa: B027
         """Let go of any handle of its own."""

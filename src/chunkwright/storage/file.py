@@ -1,16 +1,18 @@
 """Files as byte sources: a local one, or any seekable binary file object."""
 
 import os
+import sys
 import threading
 import weakref
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Self
 
 from chunkwright.errors import ClosedError
-from chunkwright.model.bytes import ByteSource
+from chunkwright.model.bytes import ByteSource, Range
 from chunkwright.model.messages import file_error, file_errors
+from chunkwright.model.types import Buffer, Values
 from chunkwright.system import disk, process
 
 
@@ -52,9 +54,18 @@ class LocalFile(ByteSource):
         self.read_into(offset + len(data), memoryview(rest))
         return data + rest
 
-    def read_runs(self, offset: int, starts: "array[int]", buffer: memoryview) -> None:
-        if disk.read_runs(self._descriptor, offset, starts, buffer) < len(starts):
-            super().read_runs(offset, starts, buffer)  # If it fails too, it says why.
+    @classmethod
+    def read_batch(cls, requests: Sequence[tuple[Self, Sequence[Range]]]) -> list[Buffer]:
+        parts: list[Buffer] = []
+        for file, ranges in requests:
+            found = disk.read_ranges(file._descriptor, tuple(ranges), sys.maxsize)
+            pairs = zip(ranges, found, strict=True)
+            parts += [file.read(*wanted) if part is None else part for wanted, part in pairs]
+        return parts
+
+    def read_runs(self, offset: int, starts: "array[int]", out: Values) -> None:
+        if disk.read_runs(self._descriptor, offset, starts, out) < len(starts):
+            super().read_runs(offset, starts, out)  # If it fails too, it says why.
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer.nbytes:

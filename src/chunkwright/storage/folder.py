@@ -104,7 +104,11 @@ class Folder(KeyStore):
                     self._check_size(key, nbytes, limit)
                     parts = [_read_range(descriptor, 0, nbytes)]
                 else:
-                    parts = [_read_range(descriptor, *clipped(each, nbytes)) for each in ranges]
+                    found = disk.read_ranges(descriptor, tuple(ranges), nbytes)
+                    parts = [
+                        _read_range(descriptor, *clipped(each, nbytes)) if part is None else part
+                        for each, part in zip(ranges, found, strict=True)
+                    ]
             finally:
                 os.close(descriptor)
         except OSError as error:

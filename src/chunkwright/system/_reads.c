@@ -31,83 +31,130 @@ static PyObject *read_runs(PyObject *Py_UNUSED(module), PyObject *args)
     return PyLong_FromSsize_t(done);
 }
 
+/* One read into new bytes. All zeros is a valid state to release. */
 typedef struct {
     PyObject *name, *content;
     const char *path;
     char *room;
-    Py_ssize_t nbytes; /* -1 once the file is left to the caller */
-} File;
+    long long offset, nbytes; /* nbytes is -1 once the read is left to the caller */
+} Read;
 
-static bool read_whole(const File *file)
+static bool make_room(Read *reads, Py_ssize_t count)
+{
+    for (Read *read = reads; read < reads + count; read++) {
+        if (read->nbytes < 0 || read->nbytes > INT_MAX) {
+            read->nbytes = -1; /* One call would not read it all. */
+            continue;
+        }
+        if (!(read->content = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)read->nbytes)))
+            return false;
+        read->room = PyBytes_AsString(read->content);
+    }
+    return true;
+}
+
+static void fill(Read *read, int descriptor)
+{
+    if (read->nbytes >= 0 &&
+        pread(descriptor, read->room, (size_t)read->nbytes, (off_t)read->offset) != read->nbytes)
+        read->nbytes = -1;
+}
+
+/* Free the reads. If they were `done`, list their bytes, with None for those that were left. */
+static PyObject *finish(Read *reads, Py_ssize_t count, bool done)
+{
+    PyObject *contents = done ? PyList_New(count) : NULL;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *content = reads[i].nbytes < 0 ? Py_None : reads[i].content;
+        if (contents)
+            PyList_SetItem(contents, i, Py_NewRef(content));
+        Py_XDECREF(reads[i].name);
+        Py_XDECREF(reads[i].content);
+    }
+    PyMem_Free(reads);
+    return contents;
+}
+
+/* The bytes of each range, or None for one that fails or does not lie before `end`. */
+static PyObject *read_ranges(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int descriptor;
+    PyObject *ranges;
+    long long end;
+    if (!PyArg_ParseTuple(args, "iO!L", &descriptor, &PyTuple_Type, &ranges, &end))
+        return NULL;
+    Py_ssize_t count = PyTuple_Size(ranges);
+    Read *reads = PyMem_Calloc((size_t)count, sizeof *reads);
+    if (!reads)
+        return PyErr_NoMemory();
+    for (Read *read = reads; read < reads + count; read++) {
+        PyObject *range = PyTuple_GetItem(ranges, read - reads);
+        if (!PyArg_Parse(range, "(LL)", &read->offset, &read->nbytes) || read->offset < 0 ||
+            read->offset > end || read->nbytes > end - read->offset)
+            read->nbytes = -1;
+        PyErr_Clear(); /* A number too large for C is the caller's too. */
+    }
+    if (!make_room(reads, count))
+        return finish(reads, count, false);
+    Py_BEGIN_ALLOW_THREADS
+    for (Read *read = reads; read < reads + count; read++)
+        fill(read, descriptor);
+    Py_END_ALLOW_THREADS
+    return finish(reads, count, true);
+}
+
+static void fill_from_file(Read *read)
 {
     struct stat status;
     /* A named pipe may have taken the name, and must not hang us. */
-    int descriptor = open(file->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    if (descriptor < 0)
-        return false;
-    bool whole = !fstat(descriptor, &status) && S_ISREG(status.st_mode) &&
-                 status.st_size == file->nbytes &&
-                 pread(descriptor, file->room, (size_t)file->nbytes, 0) == file->nbytes;
-    close(descriptor);
-    return whole;
+    int descriptor = open(read->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0 || fstat(descriptor, &status) || !S_ISREG(status.st_mode) ||
+        status.st_size != read->nbytes)
+        read->nbytes = -1;
+    fill(read, descriptor);
+    if (descriptor >= 0)
+        close(descriptor);
 }
 
-/* Sizes are found by name, so that only one descriptor is open at a time. */
-static PyObject *read_each(PyObject *paths, File *files, Py_ssize_t count, Py_ssize_t most_nbytes)
-{
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (!PyUnicode_FSConverter(PyTuple_GetItem(paths, i), &files[i].name))
-            return NULL;
-        files[i].path = PyBytes_AsString(files[i].name);
-    }
-    Py_BEGIN_ALLOW_THREADS
-    for (File *file = files; file < files + count; file++) {
-        struct stat status;
-        bool fit = !stat(file->path, &status) && S_ISREG(status.st_mode) &&
-                   status.st_size <= most_nbytes;
-        file->nbytes = fit ? (Py_ssize_t)status.st_size : -1;
-    }
-    Py_END_ALLOW_THREADS
-    for (File *file = files; file < files + count; file++) {
-        if (file->nbytes < 0)
-            continue;
-        if (!(file->content = PyBytes_FromStringAndSize(NULL, file->nbytes)))
-            return NULL;
-        file->room = PyBytes_AsString(file->content);
-    }
-    Py_BEGIN_ALLOW_THREADS
-    for (File *file = files; file < files + count; file++)
-        if (file->nbytes >= 0 && !read_whole(file))
-            file->nbytes = -1;
-    Py_END_ALLOW_THREADS
-    PyObject *contents = PyList_New(count);
-    for (Py_ssize_t i = 0; contents && i < count; i++)
-        PyList_SetItem(contents, i, Py_NewRef(files[i].nbytes < 0 ? Py_None : files[i].content));
-    return contents;
-}
-
-/* The bytes of each file, or None for one that is absent, odd, too large or unreadable. */
+/* The bytes of each file, or None for one that is absent, odd, too large or unreadable.
+ * Sizes are found by name, so that only one descriptor is open at a time.
+ */
 static PyObject *read_files(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *paths;
-    Py_ssize_t most_nbytes;
-    if (!PyArg_ParseTuple(args, "O!n", &PyTuple_Type, &paths, &most_nbytes))
+    long long most_nbytes;
+    if (!PyArg_ParseTuple(args, "O!L", &PyTuple_Type, &paths, &most_nbytes))
         return NULL;
     Py_ssize_t count = PyTuple_Size(paths);
-    File *files = PyMem_Calloc((size_t)count, sizeof *files);
-    if (!files)
+    Read *reads = PyMem_Calloc((size_t)count, sizeof *reads);
+    if (!reads)
         return PyErr_NoMemory();
-    PyObject *contents = read_each(paths, files, count, most_nbytes);
-    for (File *file = files; file < files + count; file++) {
-        Py_XDECREF(file->name);
-        Py_XDECREF(file->content);
+    for (Read *read = reads; read < reads + count; read++) {
+        if (!PyUnicode_FSConverter(PyTuple_GetItem(paths, read - reads), &read->name))
+            return finish(reads, count, false);
+        read->path = PyBytes_AsString(read->name);
     }
-    PyMem_Free(files);
-    return contents;
+    Py_BEGIN_ALLOW_THREADS
+    for (Read *read = reads; read < reads + count; read++) {
+        struct stat status;
+        bool fit = !stat(read->path, &status) && S_ISREG(status.st_mode) &&
+                   status.st_size <= most_nbytes;
+        read->nbytes = fit ? status.st_size : -1;
+    }
+    Py_END_ALLOW_THREADS
+    if (!make_room(reads, count))
+        return finish(reads, count, false);
+    Py_BEGIN_ALLOW_THREADS
+    for (Read *read = reads; read < reads + count; read++)
+        if (read->nbytes >= 0)
+            fill_from_file(read);
+    Py_END_ALLOW_THREADS
+    return finish(reads, count, true);
 }
 
 static PyMethodDef methods[] = {
     {"read_files", read_files, METH_VARARGS, NULL},
+    {"read_ranges", read_ranges, METH_VARARGS, NULL},
     {"read_runs", read_runs, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 
-from chunkwright.model.types import Buffer
+from chunkwright.model.types import Buffer, Values
 
 AT_ONCE_NBYTES, AT_ONCE_PIECES = 1 << 20, 1024
 """The most that `write_at_once` takes: what any user's pipe holds, and what one `readv` fills."""
@@ -48,12 +48,18 @@ preadv: Callable[[int, Sequence[memoryview], int], int] = getattr(os, "preadv", 
 try:
     from chunkwright.system import _reads
 
-    read_runs, read_files = _reads.read_runs, _reads.read_files
+    read_runs, read_ranges, read_files = _reads.read_runs, _reads.read_ranges, _reads.read_files
 except ImportError:
 
-    def read_runs(descriptor: int, offset: int, starts: "array[int]", out: memoryview, /) -> int:
+    def read_runs(descriptor: int, offset: int, starts: "array[int]", out: Values, /) -> int:
         """Read runs of one length into `out`, and count the whole ones. Without C, read none."""
         return 0
+
+    def read_ranges(
+        descriptor: int, ranges: tuple[tuple[int, int], ...], end: int, /
+    ) -> list[bytes | None]:
+        """The bytes of each range before `end`, or None as in `read_files`."""
+        return [None] * len(ranges)
 
     def read_files(paths: tuple[str, ...], most_nbytes: int, /) -> list[bytes | None]:
         """The bytes of each file, or None if it is left to the caller. Without C, all are."""
