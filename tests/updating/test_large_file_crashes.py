@@ -179,3 +179,25 @@ def test_every_kind_of_index_is_pointed_to_the_copies_and_back(tmp_path, kind, c
     with h5py.File(tmp_path / "copy.h5") as file:
         assert np.array_equal(file["a"], np.where(np.arange(201)[:, None] == 100, 7, old))
         assert np.array_equal(file["more"], old)
+
+
+@pytest.mark.parametrize("options", [{"fs_strategy": "page"}, {"userblock_size": 512}])
+def test_new_chunks_may_fill_the_gaps_that_a_file_remembers(tmp_path, options):
+    values = np.random.default_rng(0).random((6, 4096), "f4")
+    (live := tmp_path / "live").mkdir()
+    with h5py.File(live / "a.h5", "w", fs_persist=True, **{"fs_strategy": "fsm"} | options) as file:
+        file["gone"] = values
+        file.create_dataset("time", data=np.arange(3), maxshape=[None], chunks=(1,))
+        file.create_dataset("a", data=values[:3], maxshape=(None, 4096), chunks=(1, 4096))
+        del file["gone"]
+    with h5py.File(tmp_path / "new.h5", "w") as file:
+        file["time"], file["a"] = np.arange(3, 6), values[3:]
+    nbytes = (live / "a.h5").stat().st_size
+    with Disk(live) as disk:
+        cw.update(live / "a.h5", tmp_path / "new.h5")
+    assert (live / "a.h5").stat().st_size < nbytes + values[3:].nbytes
+    for moment in disk.moments:
+        with h5py.File(moment.after_kill(tmp_path / "after") / "a.h5") as file:
+            assert np.array_equal(file["a"], values[: len(file["time"])])
+            length = len(file["time"])
+    assert length == 6

@@ -7,7 +7,7 @@ import numpy as np
 from h5py import h5d, h5f, h5p, h5s, h5t
 
 from chunkwright.formats.hdf5.file.base import Hdf5File
-from chunkwright.formats.hdf5.libhdf5.capi import free_raw_nbytes, oldest_format
+from chunkwright.formats.hdf5.libhdf5.capi import free_sections, oldest_format
 
 _SLOT_NBYTES = 8
 
@@ -40,7 +40,8 @@ def _leave_gap(file: h5f.FileID, nbytes: int) -> h5d.DatasetID:
 
     libhdf5 cuts off a gap at the very end, so this returns a nameless array that lies behind it.
     """
-    pin_nbytes = max(free_raw_nbytes(file), default=0) + 1  # It must fit in no earlier gap.
+    gaps = [length for _, length in free_sections(file, raw_only=True)]
+    pin_nbytes = max(gaps, default=0) + 1  # It must fit in no earlier gap.
     pin = h5d.create(file, None, h5t.STD_U8LE, h5s.create_simple((pin_nbytes,)))
     dcpl = h5p.create(h5p.DATASET_CREATE)
     dcpl.set_chunk((1,))

@@ -21,6 +21,7 @@ from chunkwright.formats.hdf5.file import superblock
 from chunkwright.formats.hdf5.file.base import Guard, Hdf5File, open_view
 from chunkwright.formats.hdf5.file.superblock import Superblock
 from chunkwright.formats.hdf5.libhdf5 import phil
+from chunkwright.formats.hdf5.libhdf5.capi import free_sections
 from chunkwright.formats.hdf5.libhdf5.native import open_native
 from chunkwright.model.grid import Box, Grid
 from chunkwright.model.messages import file_error
@@ -75,6 +76,8 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
         self._log, self._oldest, self._fcpl = appending, oldest, fcpl
         self._merge_writes = not appending
         self._rewrites: list[Rewrite] = []
+        self._gaps: list[tuple[int, int]] = []
+        """Ranges that the last commit is known to have left free."""
         super().__init__(location, durable=durable, new=fcpl is not None, overwrite=overwrite)
 
     def native_reader(self) -> h5py.File:
@@ -106,6 +109,13 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
             with self.guard():
                 self._view.write_at(0, bytes(data))
 
+    def hide_partial_commits(self, *, overwrites: bool) -> None:
+        """Call it before any change, since it takes the gaps in the file for committed ones."""
+        super().hide_partial_commits(overwrites=overwrites)
+        with self.guard():
+            base, gaps = self._view.signature_offset, free_sections(self.h5.id)
+        self._gaps = [(base + address, base + address + nbytes) for address, nbytes in gaps]
+
     def expect_rewrite(self, dataset: h5d.DatasetID, boxes: Sequence[Box]) -> None:
         """Say where a chunked array is to be written, before it changes in any way.
 
@@ -126,7 +136,7 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
         return source
 
     def _begin(self) -> None:
-        self._rewrites = []
+        self._rewrites, self._gaps = [], []
         super()._begin()
 
     def _rollback(self) -> None:
@@ -193,8 +203,9 @@ class WritingFile(JournalTransaction[Superblock], Hdf5File):
         self._custody.check_journal()
         self._custody.check_names()
         unseen: list[Extent] = []
-        if self._rewrites and not surely_fits(extents):
+        if (self._rewrites or self._gaps) and not surely_fits(extents):
             old, vacated = self._commit_shadows(old, extents)
+            vacated = sorted(vacated + self._gaps)
             edges = [0, *(min(edge, view.nbytes) for span in vacated for edge in span), view.nbytes]
             unseen = self._staged(zip(edges[1::2], edges[2::2], strict=False), new)
             extents = self._staged(zip(edges[::2], edges[1::2], strict=True), new)

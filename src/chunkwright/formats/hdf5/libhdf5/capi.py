@@ -231,10 +231,11 @@ def oldest_format(file: h5f.FileID, version: int) -> Iterator[None]:
         set_oldest_format(file, before)
 
 
-def free_raw_nbytes(file: h5f.FileID) -> list[int]:
-    """The length of each gap in a file that libhdf5 may fill with values."""
-    count = call("H5Fget_free_sections", file, _RAW, c_size_t(0), None, returns=ctypes.c_ssize_t)
+def free_sections(file: h5f.FileID, *, raw_only: bool = False) -> list[tuple[int, int]]:
+    """The address and length of each gap in a file, or of those that are kept for values."""
+    kind = _RAW if raw_only else 0
+    count = call("H5Fget_free_sections", file, kind, c_size_t(0), None, returns=ctypes.c_ssize_t)
     sections = np.zeros((count, 2), np.uint64)
     if count:
-        call("H5Fget_free_sections", file, _RAW, c_size_t(count), pointer(sections))
-    return [nbytes for _, nbytes in sections.tolist()]
+        call("H5Fget_free_sections", file, kind, c_size_t(count), pointer(sections))
+    return [(address, nbytes) for address, nbytes in sections.tolist()]
