@@ -119,6 +119,17 @@ def test_records_stay_out_of_shards_where_zarr_python_could_not_read_them(tmp_pa
     assert (stock_array(tmp_path)[...] == records).all()
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_an_array_may_have_a_percent_sign_in_its_name(tmp_path, zarr_format):
+    values, group = (
+        np.arange(12).reshape(3, 4),
+        zarr.create_group(tmp_path, zarr_format=zarr_format),
+    )
+    group.create_array("99%d%", data=values, chunks=(2, 2))
+    with cw.open(tmp_path) as file:
+        np.testing.assert_array_equal(file["99%d%"][...], values)
+
+
 def test_nested_chunks_are_found_without_a_label(tmp_path):
     nested = {"name": "v2", "separator": "/"}
     zarr.create_array(

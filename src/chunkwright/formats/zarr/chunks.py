@@ -47,23 +47,20 @@ class KeyedChunks(ChunkBacking):
         return not self._null_fill
 
     def fetch(self, coords: Coords) -> Encoded:
-        return Encoded(self._store.get_many(self._named(coords), self._limit))
+        return Encoded(self._store.get_many(self._keys.each(coords), self._limit))
 
     def fetch_one(self, coord: Coord) -> tuple[Buffer | None, int]:
         return self._store.get(self._keys.key(coord), self._limit), 0
 
     def store(self, coords: Coords, chunks: Encoded) -> None:
         values = [None if each is None else [each] for each in self._explicit(chunks.payloads)]
-        self._store.put_many(list(zip(self._named(coords), values, strict=True)))
+        self._store.put_many(list(zip(self._keys.each(coords), values, strict=True)))
 
     def stored(self) -> Coords:
         return self._keys.stored(self._store, self.layout.grid.counts)
 
     def stored_count(self) -> int:
         return len(self.stored()) if self._store.can_list else self.layout.grid.count
-
-    def _named(self, coords: Coords) -> list[str]:
-        return list(map(self._keys.key, coords.tolist()))
 
     def _explicit(self, payloads: Sequence[Buffer | None]) -> Sequence[Buffer | None]:
         """Put a chunk of fill for each None under a null fill, which readers take for anything."""
@@ -188,7 +185,7 @@ class ShardedChunks(KeyedChunks):
         step = max(min(_LISTING_BATCH, _CACHE_NBYTES // 4 // self._format.nbytes), 1)
         for start in range(0, len(shards), step):
             batch = shards[start : start + step]
-            for shard, index in zip(batch, self._indexes(self._named(batch)), strict=True):
+            for shard, index in zip(batch, self._indexes(self._keys.each(batch)), strict=True):
                 if index is not None:
                     present = index.ranges[:, 0].reshape(self._format.counts) >= 0
                     yield shard * self._format.counts, present[self._inside(shard.tolist())]

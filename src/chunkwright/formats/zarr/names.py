@@ -66,9 +66,15 @@ class ChunkKeys:
     marked: bool
     """Keys start with "c", as in the default encoding of format 3."""
 
-    def key(self, coord: Sequence[int]) -> str:
+    def key(self, coord: Sequence[int | str]) -> str:
         parts = ("c", *coord) if self.marked else coord or (0,)
         return under(self.folder, self.separator.join(map(str, parts)))
+
+    def each(self, coords: Coords) -> list[str]:
+        """The key of each row, several times as quickly as `key` gives them."""
+        escaped = ChunkKeys(self.folder.replace("%", "%%"), self.separator, self.marked)
+        template = escaped.key(["%d"] * coords.shape[-1])
+        return [template % tuple(coord) for coord in coords.tolist()]
 
     def coord(self, key: str, rank: int) -> Coord | None:
         """The position that a key in the folder stands for, or None if it is not a chunk's."""
