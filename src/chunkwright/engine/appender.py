@@ -225,7 +225,9 @@ class Appender:
         self._until_tuning_nbytes -= values.nbytes
         if self._until_tuning_nbytes <= 0:
             coder = ChunkCoder(backing)
-            sample = coder.from_array(values, allocate(coder.nbytes))
+            # The middle chunk, as the edge of an image is often dark or masked.
+            sample, middle = allocate(coder.nbytes), np.array([values.shape]) // 2
+            coder.gather(values, middle - middle % self._layout.chunks, sample)
             self._pipeline = backing.pipeline.tuned([sample], fused=coder.fused)
             self._until_tuning_nbytes = _RETUNING_NBYTES
         return self._pipeline or backing.pipeline
