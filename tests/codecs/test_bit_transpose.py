@@ -38,11 +38,15 @@ def test_hdf5_decodes_a_chunk_of_several_spans(inner):
 def test_the_loop_in_c_makes_the_blocks_of_imagecodecs(monkeypatch, acceleration):
     random = np.random.default_rng(acceleration)
     chunks = [
-        random.integers(0, 2 ** random.integers(1, 17), random.integers(30_000), "u2").tobytes()
-        for _ in range(20)
+        random.integers(0, 2 ** random.integers(1, 17), 4 * random.integers(9000), "u2").tobytes()
+        for _ in range(12)
     ]
-    chunks += [b"", b"ab", random.bytes(50_000)]
-    codecs = [Bitshuffle(2, block_items=n, acceleration=acceleration) for n in (0, 64)]
+    chunks += [b"", b"ab", random.bytes(2**15)]
+    codecs = [
+        Bitshuffle(itemsize, block_items=items, acceleration=acceleration)
+        for itemsize in (1, 2, 4, 8)
+        for items in (0, 64, 2**14)
+    ]
     assert loops.lz4_blocks(memoryview(chunks[-1]), 8, acceleration)
     payloads = [codec.encode(chunk) for codec in codecs for chunk in chunks]
     monkeypatch.setattr(loops, "BUILT", False)

@@ -49,7 +49,7 @@ def test_the_kernel_stays_inside_its_buffers(tmp_path):
 
 LOOPS = """
 import imagecodecs, numpy, random, zlib, _loops
-from chunkwright.codecs import loops
+from chunkwright.codecs import _bits, loops
 from chunkwright.model.pieces import Pieces
 loops._loops, loops.BUILT, rng = _loops, True, random.Random(0)
 for _ in range(500):
@@ -67,8 +67,10 @@ for _ in range(500):
         raise AssertionError
     except TypeError:
         pass
-    data, room = rng.randbytes(rng.randrange(200)), bytearray(rng.randrange(300))
-    written = _loops.lz4_blocks(loops._lz4_compress(), data, rng.randrange(-1, 99), 1, room)
+    unit, transposer = rng.choice([(1, (0, 0)), (256, (_bits.address(), rng.randrange(6)))])
+    data, room = rng.randbytes(unit * rng.randrange(200)), bytearray(unit * rng.randrange(300))
+    step = unit * rng.randrange(-1, 99)
+    written = _loops.lz4_blocks(loops._lz4_compress(), data, step, 1, room, transposer)
     assert written == 0 or len(data) < written <= len(room)
 """
 

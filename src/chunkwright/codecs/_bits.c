@@ -91,7 +91,11 @@ transpose_blocks(const uint8_t *in, uint8_t *out, size_t nbytes, size_t itemsize
     return transpose_wide(in, out, nbytes, itemsize, block_nbytes);
 }
 #else
-#define transpose_blocks(...) 0
+static size_t
+transpose_blocks(const uint8_t *in, uint8_t *out, size_t nbytes, size_t itemsize, size_t block_nbytes)
+{
+    return 0;
+}
 #endif
 
 static PyObject *transpose(PyObject *module, PyObject *arguments)
@@ -113,7 +117,14 @@ static PyObject *transpose(PyObject *module, PyObject *arguments)
     return PyErr_Occurred() ? NULL : PyLong_FromSize_t(done);
 }
 
+/* For a loop in C that compresses each block while it is in the nearest cache. */
+static PyObject *address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
+{
+    return PyLong_FromUnsignedLongLong((uintptr_t)transpose_blocks);
+}
+
 static PyMethodDef methods[] = {
+    {"address", address, METH_NOARGS, NULL},
     {"transpose", transpose, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

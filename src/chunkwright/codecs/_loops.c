@@ -67,21 +67,34 @@ static PyObject *unzstd_all(PyObject *Py_UNUSED(module), PyObject *args)
 /* LZ4_compress_fast. It gives the compressed size, or 0 if that is more than the room. */
 typedef int Compress(const char *in, char *out, int in_nbytes, int room_nbytes, int acceleration);
 
+/* That of _bits.c. It gives the bytes that it has done. */
+typedef size_t Transpose(const uint8_t *in, uint8_t *out, size_t nbytes, size_t itemsize,
+                         size_t block_nbytes);
+
 static PyObject *lz4_blocks(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    unsigned long long function;
+    unsigned long long compressor, transposer;
     Py_buffer in, out;
-    int block_nbytes, acceleration;
-    if (!PyArg_ParseTuple(args, "Ky*iiw*", &function, &in, &block_nbytes, &acceleration, &out))
+    int block_nbytes, acceleration, itemsize;
+    if (!PyArg_ParseTuple(args, "Ky*iiw*(Ki)", &compressor, &in, &block_nbytes, &acceleration, &out,
+                          &transposer, &itemsize))
         return NULL;
-    Compress *compress = (Compress *)(uintptr_t)function;
+    Compress *compress = (Compress *)(uintptr_t)compressor;
+    Transpose *transpose = (Transpose *)(uintptr_t)transposer;
     Py_ssize_t done = 0, written = 0;
     Py_BEGIN_ALLOW_THREADS
+    uint8_t bits[16384];
     while (block_nbytes > 0 && done < in.len && out.len - written > 4) {
+        const uint8_t *block = (uint8_t *)in.buf + done;
         uint8_t *frame = (uint8_t *)out.buf + written;
-        int plain = (int)Py_MIN(in.len - done, block_nbytes);
+        size_t plain = (size_t)Py_MIN(in.len - done, block_nbytes);
+        if (transpose) {
+            if (plain > sizeof bits || itemsize < 1 || !transpose(block, bits, plain, itemsize, plain))
+                break;
+            block = bits;
+        }
         int room = (int)Py_MIN(out.len - written - 4, INT_MAX);
-        int packed = compress((char *)in.buf + done, (char *)frame + 4, plain, room, acceleration);
+        int packed = compress((const char *)block, (char *)frame + 4, (int)plain, room, acceleration);
         if (packed <= 0)
             break;
         for (int byte = 0; byte < 4; byte++)

@@ -30,13 +30,20 @@ def unzstd_all(payloads: Sequence[Buffer], staging: memoryview) -> bool:
     return bool(decoder and decoder.fills(_loops.unzstd_all, payloads, staging))
 
 
-def lz4_blocks(data: memoryview, block_nbytes: int, acceleration: int) -> memoryview | None:
-    """Each block of `data` in LZ4, after its length as four big-endian bytes."""
+def lz4_blocks(
+    data: memoryview, block_nbytes: int, acceleration: int, transposer: tuple[int, int] = (0, 0)
+) -> memoryview | None:
+    """Each block of `data` in LZ4, after its length as four big-endian bytes.
+
+    With a `transposer`, which is `_bits.address()` and the size of an item, each block has its
+    bits transposed first. None if that declines any.
+    """
     if not (BUILT and block_nbytes < 2**31 and (function := _lz4_compress())):
         return None
     # LZ4 adds at most one byte in 255, and 16 more.
     out = allocate(len(data) + len(data) // 255 + 20 * (len(data) // block_nbytes + 1))
-    return out[: _loops.lz4_blocks(function, data, block_nbytes, acceleration, out)] or None
+    nbytes = _loops.lz4_blocks(function, data, block_nbytes, acceleration, out, transposer)
+    return out[:nbytes] or None
 
 
 class _Decoder(NamedTuple):
