@@ -67,6 +67,21 @@ def test_arrays_are_left_unopened_only_if_their_headers_agree(tmp_path, monkeypa
     assert_same_hdf5(tmp_path / "copy.h5", source)
 
 
+def test_small_arrays_in_chunks_are_alike_wherever_their_chunks_lie(tmp_path, monkeypatch):
+    source, opened = tmp_path / "source.h5", []
+    options = [{"chunks": (2,)}] * 40 + [{"chunks": (3,)}, {"chunks": (2,), "shuffle": True}]
+    with h5py.File(source, "w") as file:
+        for number, each in enumerate(options):
+            array = file.create_dataset(f"a{number:02}", (6,), "f4", compression="gzip", **each)
+            array[: number % 7] = number
+    real = tree.small_array
+    monkeypatch.setattr(tree, "small_array", lambda *a, **k: opened.append(1) or real(*a, **k))
+    report = cw.rechunk(source, tmp_path / "copy.h5")
+    assert len(opened) == 17 + 2
+    assert [each.chunks for each in report.arrays] == [each["chunks"] for each in options]
+    assert_same_hdf5(tmp_path / "copy.h5", source)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_each_of_many_small_arrays_is_reported_and_copied_as_h5py_sees_it(tmp_path, seed):
     source = write_mixture(tmp_path / "source.h5", seed)
@@ -86,6 +101,29 @@ def test_each_of_many_small_arrays_is_reported_and_copied_as_h5py_sees_it(tmp_pa
             )
             assert own.fill_value == array.fillvalue
             assert own.dims == tuple(dim.label or None for dim in array.dims)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_small_arrays_keep_their_fills_and_the_order_of_their_attributes(tmp_path, libver):
+    """Attributes leave the header when they are many or large, and not at once when fewer again."""
+    source, copy, random = tmp_path / "source.h5", tmp_path / "copy.h5", np.random.default_rng(0)
+    with h5py.File(source, "w", libver=libver) as file:
+        for number in range(48):
+            array = file.create_dataset(f"a{number:02}", (3,), "f4", fillvalue=7, track_order=True)
+            array[: number % 2] = number
+            for name in random.permutation(list("abcdefghijkl"))[: number % 12]:
+                array.attrs[name] = number
+            for name in list(array.attrs)[: number % 5]:
+                del array.attrs[name]
+            if number % 13 == 12:
+                array.attrs["Large"] = np.arange(9000.0)
+    cw.rechunk(source, copy)
+    assert_same_hdf5(copy, source)
+    with h5py.File(source) as old, h5py.File(copy, "r+") as new:
+        for name, array in new.items():
+            added = list("ZYXWVUTSR")
+            array.attrs.update(dict.fromkeys(added, 0))
+            assert list(array.attrs) == [*old[name].attrs, *added]
 
 
 @pytest.mark.parametrize("seed", range(3))

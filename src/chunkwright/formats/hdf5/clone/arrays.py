@@ -22,7 +22,7 @@ from chunkwright.formats.hdf5.filters import lossy_filters, missing_filters
 from chunkwright.formats.hdf5.libhdf5.capi import oldest_format
 from chunkwright.formats.hdf5.libhdf5.cells import SMALL_NBYTES, is_fixed_size, is_text
 from chunkwright.formats.hdf5.libhdf5.chunk_caches import uncached
-from chunkwright.formats.hdf5.libhdf5.objects import attribute_names
+from chunkwright.formats.hdf5.libhdf5.objects import attribute_names, has_attribute_heap
 from chunkwright.formats.hdf5.placement import NewIndex
 from chunkwright.formats.hdf5.regions import stores_nothing
 from chunkwright.model.messages import listing, warn
@@ -217,10 +217,11 @@ def is_self_contained(array: SourceDataset) -> bool:
     dcpl = array.dcpl
     return (
         not array.lies_outside
-        and not dcpl.get_attr_creation_order()
-        and dcpl.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED
         and _stands_alone(array.type)
+        and (is_fixed_size(array.type) or dcpl.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED)
         and _is_small(array)
+        # Ordered attributes in a heap have an index of their own, which is safer made anew.
+        and not (dcpl.get_attr_creation_order() and has_attribute_heap(array.id))
         and all(
             _stands_alone(h5a.open(array.id, name).get_type())
             for name, _ in attribute_names(array.id, dcpl)

@@ -4,6 +4,7 @@ Nothing is interpreted. libhdf5 describes the first array of a kind, and that ho
 whose header differs only in its times, its values and where those lie.
 """
 
+import math
 import struct
 from collections.abc import Hashable
 
@@ -18,6 +19,10 @@ IMMATERIAL = frozenset({_PADDING, _OLD_TIME, _TIME, _LINK_COUNT})
 
 _COMPACT, _CONTIGUOUS = (b"\3\0", b"\4\0"), (b"\3\1", b"\4\1")
 """The version and the class with which a layout message begins."""
+
+_BTREE_CHUNKS = b"\3\2"
+_MOST_CHUNK_NBYTES = 2**16
+"""Arrays with larger chunks may differ too much in what they store."""
 
 _ATTRIBUTE_SIZES = struct.Struct("<BxHHH")
 """The version, and the sizes of the name, the type and the space."""
@@ -52,6 +57,11 @@ def _description(kind: int, body: bytes, file: FileFormat) -> bytes:
         return body[:2] + body[2 + file.address_nbytes :]
     if kind == LAYOUT and body.startswith(_COMPACT):
         return body[:4]
+    if kind == LAYOUT and body.startswith(_BTREE_CHUNKS):
+        (rank,), start = struct.unpack_from("2xB", body), 3 + file.address_nbytes
+        # The last length is that of one value, in bytes.
+        if math.prod(struct.unpack_from(f"<{rank}I", body, start)) <= _MOST_CHUNK_NBYTES:
+            return body[:3] + body[start:]
     return body[: attribute_parts(body)[-1]] if kind == ATTRIBUTE else body
 
 

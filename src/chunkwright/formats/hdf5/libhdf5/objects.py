@@ -100,6 +100,11 @@ def visit_links(root: h5g.GroupID, visit: Callable[[bytes, h5l.LinkInfo], bool |
     return bool(answer)
 
 
+def has_attribute_heap(node: ObjectID) -> bool:
+    """Whether attributes lie outside the header. To tell, libhdf5 walks the whole chunk index."""
+    return bool(h5o.get_info(node).meta_size.attr.heap_size)
+
+
 def attribute_names(node: ObjectID, plist: h5p.PropID) -> list[tuple[bytes, int]]:
     """Names and their character sets, in the order of creation if known, or else as stored."""
     names: list[tuple[bytes, int]] = []

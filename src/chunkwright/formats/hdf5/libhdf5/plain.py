@@ -7,7 +7,7 @@ the usual way, which also words the error.
 
 import math
 from collections.abc import Container, Hashable
-from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, create_string_buffer
+from ctypes import byref, c_int, c_int64, c_size_t, c_uint, c_uint64, create_string_buffer
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from h5py._objects import ObjectID, phil
 
 from chunkwright.formats.hdf5.libhdf5.capi import DEFAULT, _function, call, has
 from chunkwright.formats.hdf5.libhdf5.cells import SMALL_NBYTES
+from chunkwright.formats.hdf5.libhdf5.objects import has_attribute_heap
 from chunkwright.model.types import Shape
 
 _NUMBERS = (h5t.INTEGER, h5t.FLOAT)
@@ -45,7 +46,8 @@ class SmallArray(NamedTuple):
     """A small array of numbers or fixed text, whose attributes point at no other object."""
 
     kind: Hashable
-    """Equal for arrays that have the same type and creation properties."""
+    """Equal for arrays that have the same type and creation properties, and that keep ordered
+    attributes in the same place."""
     shape: Shape
     limits: Shape
     """Its greatest shape, with `h5s.UNLIMITED` for an axis that has none."""
@@ -77,9 +79,14 @@ def small_array(dataset: h5d.DatasetID, without: Container[bytes]) -> SmallArray
         dcpl = _lib.H5Dget_create_plist(node)
         try:
             properties = _encoded_properties(dcpl)
+            _lib.H5Pget_attr_creation_order(dcpl, byref(ordered := c_uint()))
         finally:
             _lib.H5Pclose(dcpl)
-    return SmallArray((encoded_type, properties), *extent) if properties else None
+    try:
+        in_heap = bool(ordered.value) and has_attribute_heap(dataset)
+    except (OSError, RuntimeError):
+        return None
+    return SmallArray((encoded_type, properties, in_heap), *extent) if properties else None
 
 
 def copy_attribute(source: ObjectID, target: ObjectID, name: bytes) -> bool:
