@@ -24,7 +24,7 @@ from chunkwright.model.findings import (
     damage,
 )
 from chunkwright.model.frozen import frozen
-from chunkwright.model.messages import printable
+from chunkwright.model.messages import printable, warning_once
 from chunkwright.model.tree import Tree
 from chunkwright.model.units import format_count, format_size, parse_size
 from chunkwright.storage.locations import location_of
@@ -148,7 +148,7 @@ def verify_sources(
     folder = (
         tempfile.gettempdir() if scratch is None else location_of(scratch, options.storage_options)
     )
-    with ExitStack() as stack:
+    with warning_once(), ExitStack() as stack:
         trees: list[Tree] = []
         if copy is not None:
             if len(copies := find_sources(copy, options.as_is)) > 1:

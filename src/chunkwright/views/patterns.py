@@ -87,7 +87,8 @@ def _whole(found: Iterable[str]) -> Iterator[str]:
 
     folders = set[PurePath]()
     for match in found:
-        if journal_owner(match) == match and folders.isdisjoint(PurePath(match).parents):
+        inside = folders and not folders.isdisjoint(PurePath(match).parents)
+        if journal_owner(match) == match and not inside:
             if os.path.isdir(match):
                 folders.add(PurePath(match))
             yield match
