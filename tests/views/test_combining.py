@@ -321,6 +321,13 @@ def test_the_whole_has_its_own_identity_and_coordinates_in_one_chunk(save, combi
     assert (found.time.encoding["chunks"], found.edges.encoding["chunks"]) == ((3,), (3, 2))
 
 
+@pytest.mark.parametrize("options", [{"concat": "time", "isel": "time=0"}, {}])
+def test_a_result_that_one_source_gives_is_not_that_source(save, combined, options):
+    paths = save(*(days(name, [0, 1]).assign_attrs(tracking_id=name) for name in "ab"))
+    found = combined(paths, "cube.zarr", variables="a", **options)
+    assert list(found.attrs) == ["history"] and "combined 1 source" in found.history
+
+
 def test_a_failed_combination_resumes_only_with_the_same_choices(save, tmp_path, monkeypatch):
     parts = [days(name, times, times[0]) for name in "ab" for times in ([0, 1, 2], [2, 3])]
     paths, target, stored = save(*parts), tmp_path / "cube.zarr", []

@@ -10,6 +10,7 @@ from chunkwright.errors import OptionError
 from chunkwright.model.backing import Backing
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
+from chunkwright.views.concat.provenance import ALWAYS_OWN
 from chunkwright.views.concat.tree import ConcatView
 from chunkwright.views.labels import LabelledView, find_labels
 from chunkwright.views.options import SourceOptions
@@ -19,17 +20,20 @@ _FLAGS = ("concat", "stack", "labels", "overlap", "varying", "coord_tolerance")
 
 
 def combine_parts(
-    parts: Sequence[Tree], options: SourceOptions, target_format: Format | None = None
+    parts: Sequence[Tree], options: SourceOptions, target_format: Format | None, given: int
 ) -> Tree:
     """Combine views that open on demand. The result owns them, and pickles.
 
-    Its history says so, unless it is to be plain HDF5, where that attribute has no meaning.
+    Its history says so, unless it is to be plain HDF5, where that attribute has no meaning. A
+    selection may have left fewer parts than were `given`.
     """
-    if options.stack is None:
+    if len(parts) == 1 and not options.joins:
+        tree = parts[0]
+    elif options.stack is None:
         tree = ConcatView(parts, options.concat, options)
     else:
         tree = ConcatView(_members(parts, options.stack, options), options.stack, options)
-    if len(parts) == 1 or (target_format or tree.format) == "hdf5":
+    if given == 1 or (target_format or tree.format) == "hdf5":
         return tree
     return _WithHistory(tree, _history_line(len(parts), options))
 
@@ -63,11 +67,11 @@ def _history_line(count: int, options: SourceOptions) -> str:
     for name in _FLAGS:
         if (value := getattr(options, name)) != getattr(defaults, name):
             words += [f"--{name.replace('_', '-')}", str(getattr(value, "pattern", value))]
-    return f"{COMBINED}{count} sources{' with ' * bool(words)}{shlex.join(words)}"
+    return f"{COMBINED}{count} source{'s' * (count > 1)}{' with ' * bool(words)}{shlex.join(words)}"
 
 
 class _WithHistory(View):
-    """A tree with one more line in its `history`."""
+    """A tree with one more line in its `history`, and no identifier of a source."""
 
     def __init__(self, source: Tree, line: str) -> None:
         super().__init__(source)
@@ -75,9 +79,11 @@ class _WithHistory(View):
 
     def attrs(self, path: str) -> dict[str, Any]:
         attrs = super().attrs(path)
-        if path == "/" and (lines := history_lines(attrs)) is not None:
+        if path != "/":
+            return attrs
+        if (lines := history_lines(attrs)) is not None:
             attrs["history"] = "\n".join([*lines, self._line])
-        return attrs
+        return {name: value for name, value in attrs.items() if name.lower() not in ALWAYS_OWN}
 
     def own_backing(self, path: str) -> Backing:
         return self.sources[0].own_backing(path)

@@ -255,7 +255,7 @@ def view_of(
     """Select from views that open on demand, combine them, and round. A failure closes all."""
     for each in xarray_trees(parts):
         each.target_format = each.target_format or target_format
-    combine = partial(_combined, options=options, target_format=target_format)
+    combine = partial(_combined, options=options, target_format=target_format, given=len(parts))
     coordinates: Collection[str] = ()
     try:
         if options.accuracy and (options.variables is not None or options.drop):
@@ -307,12 +307,14 @@ def _recipe_of(part: Tree) -> object:
     return getattr(part, "recipe", None) or str(where)
 
 
-def _combined(parts: Sequence[Tree], options: SourceOptions, target_format: Format | None) -> Tree:
-    if len(parts) == 1 and not options.joins:
+def _combined(
+    parts: Sequence[Tree], options: SourceOptions, target_format: Format | None, given: int
+) -> Tree:
+    if given == 1 and not options.joins:
         return parts[0]
     from chunkwright.views.combining import combine_parts
 
-    return combine_parts(parts, options, target_format)
+    return combine_parts(parts, options, target_format, given)
 
 
 def _stamped(locations: list[str]) -> Stamps:

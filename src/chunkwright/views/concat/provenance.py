@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Set
 from typing import Any
 
-_ALWAYS_OWN = {"tracking_id", "uuid"}
+ALWAYS_OWN = {"tracking_id", "uuid"}
 _OWN = {"id", "name", "filename", "file_name", "granuleid", "granule_id", "localgranuleid"}
 _OWN |= {"product_name", "dataset_name", "checksum", "variable_id", "time_coverage_duration"}
 """These belong to one file only if the files differ in them."""
@@ -31,7 +31,7 @@ class Provenance:
         amended: dict[str, Any] = {
             name: None
             for name in self._names
-            if name.lower() in _ALWAYS_OWN or (name in differing and name.lower() in _OWN)
+            if name.lower() in ALWAYS_OWN or (name in differing and name.lower() in _OWN)
         }
         for name in differing & self._texts.keys():
             texts = self._texts[name]
