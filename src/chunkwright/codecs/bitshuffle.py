@@ -77,10 +77,16 @@ class Bitshuffle(Codec):
             return self._transpose(view, allocate(len(data)))
         body = self._body_nbytes(len(data))
         parts: list[Buffer] = [lz.HEADER.pack(len(data), step)]
+        done = 0
+        if BUILT and self.inner == "lz4":
+            whole, transposer = view[: body - body % step], (_bits.address(), self.itemsize)
+            if framed := loops.lz4_blocks(whole, step, self.acceleration, transposer):
+                parts.append(framed)
+                done = len(whole)
         # A few blocks at a time, so that their bits are still in cache for the compressor.
         span = max(_ENCODED_AT_ONCE_NBYTES // step, 1) * step
-        scratch = allocate(min(span, body))
-        for part in pieces(view[:body], span):
+        scratch = allocate(min(span, body - done))
+        for part in pieces(view[done:body], span):
             parts += self._compress(self._transpose(part, scratch[: len(part)]))
         return b"".join([*parts, view[body:]])
 
