@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -14,6 +13,7 @@ from chunkwright.commit.sidecars import journal_path
 from chunkwright.errors import BusyError, Error, MissingFileError, OptionError, WrongTypeError
 from chunkwright.formats.opening import open_tree
 from chunkwright.formats.suffixes import has_known_suffix
+from chunkwright.model.frozen import frozen
 from chunkwright.model.spec import Format
 from chunkwright.model.tree import Tree
 from chunkwright.storage.locations import Url, absolute, is_file_object, is_remote, location_of
@@ -156,7 +156,7 @@ def _matches(pattern: str) -> list[str]:
     return matches(pattern)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class OpenSource:
     """All the sources of a request as one tree, and the state of every file behind it."""
 

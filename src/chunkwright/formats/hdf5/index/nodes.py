@@ -5,12 +5,12 @@ A chunk's key is its place in the order in which the index keeps chunks.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import imagecodecs
 import numpy as np
 
+from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Grid
 from chunkwright.model.types import Buffer, Coords, Shape, Values
 
@@ -44,7 +44,7 @@ class FileFormat(NamedTuple):
     """A node of a version 1 B-tree has room for twice this many children."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class IndexedArray:
     """What must be known of an array to parse its index."""
 
@@ -91,7 +91,7 @@ They come in the order of their keys.
 """
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Numbering:
     """Keys as the row-major order of a grid of `counts`, with one axis moved to the front."""
 
