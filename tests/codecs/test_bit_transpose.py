@@ -10,6 +10,7 @@ import pytest
 
 from chunkwright.codecs import loops
 from chunkwright.codecs.bitshuffle import Bitshuffle
+from chunkwright.model.pipeline import Sample
 
 
 @pytest.mark.parametrize("block_items", [0, 8, 32, 256, 768, 4104, 2**15])
@@ -58,5 +59,8 @@ def test_lz4_is_accelerated_only_where_that_costs_little():
     noisy = random.integers(0, 32, 2**16, "u2").tobytes()
     sparse = random.poisson(0.02, 2**16).astype("u2").tobytes()
     stock = Bitshuffle(2)
-    assert [stock.tuned([each], 1).acceleration > 1 for each in (noisy, sparse)] == [True, False]
-    assert stock.tuned([noisy], 1) == stock
+    assert [stock.tuned(Sample([each])).acceleration > 1 for each in (noisy, sparse)] == [
+        True,
+        False,
+    ]
+    assert stock.tuned(Sample([noisy])) == stock

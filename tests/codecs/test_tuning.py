@@ -15,7 +15,7 @@ from chunkwright.codecs.compressors import Zstd
 from chunkwright.codecs.deflate import Deflate
 from chunkwright.codecs.shuffle import Shuffle
 from chunkwright.formats.hdf5.libhdf5.plugins import register_plugins
-from chunkwright.model.pipeline import Pipeline
+from chunkwright.model.pipeline import Pipeline, Sample
 
 
 def shuffled(values):
@@ -135,7 +135,7 @@ def test_tuned_zstd_stays_within_two_percent_and_decodes_with_numcodecs(level):
     noisy = [np.round(rng.normal(273, 0.3, 2**15) * 128).astype("f4").tobytes() for _ in range(4)]
     counting = [np.arange(k, k + 2**15).astype("S8").tobytes() for k in range(4)]
     for chunks in (noisy, counting):
-        tuned = Zstd(level).tuned(chunks[:2], 1)
+        tuned = Zstd(level).tuned(Sample(chunks[:2]))
         payloads = [tuned.encode(chunk) for chunk in chunks]
         assert tuned == Zstd(level) and [zstd.decompress(each) for each in payloads] == chunks
         assert sum(map(len, payloads)) <= 1.02 * sum(len(zstd.compress(c, level)) for c in chunks)

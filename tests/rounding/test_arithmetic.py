@@ -10,6 +10,7 @@ import chunkwright as cw
 from chunkwright.cf.quantization import Rounder, Rounding, Validity
 from chunkwright.codecs import rounding
 from chunkwright.codecs.deflate import Deflate
+from chunkwright.model.pipeline import Sample
 from chunkwright.views.rounding.accuracy import Accuracy, Limit
 
 
@@ -109,7 +110,7 @@ def test_rounded_values_take_no_more_than_with_zlib():
     values = waves.astype("f4")
     Rounder(Rounding(keepbits=9), Validity.of(values.dtype, {}, None))(values)
     chunks = [each.T.tobytes() for each in values.view("u1").reshape(16, -1, 4)]
-    codec = Deflate(4).tuned(chunks, 4)
+    codec = Deflate(4).tuned(Sample(chunks, 4))
     assert sum(len(codec.encode(c)) for c in chunks) <= sum(
         len(zlib.compress(c, 4)) for c in chunks
     )

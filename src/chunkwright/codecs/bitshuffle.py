@@ -17,7 +17,7 @@ from chunkwright.codecs.buffers import (
 )
 from chunkwright.codecs.compressors import Zstd
 from chunkwright.codecs.speeds import SPEEDS, encode_rate
-from chunkwright.model.pipeline import BadStream, Codec, allocate
+from chunkwright.model.pipeline import BadStream, Codec, Sample, allocate
 from chunkwright.model.types import Buffer
 
 try:
@@ -59,13 +59,13 @@ class Bitshuffle(Codec):
         # The default is part of the format: a chunk with no compressor does not record it.
         return self.itemsize * (self.block_items or max(8192 // self.itemsize // 8 * 8, 128))
 
-    def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:
+    def tuned(self, sample: Sample) -> Self:
         if self.inner != "lz4":
             return self
         plain, quick = (replace(self, acceleration=each) for each in (1, _ACCELERATION))
 
         def size(codec: Bitshuffle) -> int:
-            return sum(len(codec.encode(chunk) or chunk) for chunk in sample)
+            return sum(len(codec.encode(chunk) or chunk) for chunk in sample.chunks)
 
         return quick if size(quick) <= _TOLERANCE * size(plain) else plain
 

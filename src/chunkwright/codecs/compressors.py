@@ -14,7 +14,7 @@ from chunkwright.codecs.buffers import claimed, require_header
 from chunkwright.codecs.speeds import SPEEDS, blosc_encode_rate, encode_rate
 from chunkwright.model.compression import ShuffleKind
 from chunkwright.model.frozen import frozen
-from chunkwright.model.pipeline import BadStream, Codec
+from chunkwright.model.pipeline import BadStream, Codec, Sample
 from chunkwright.model.types import Buffer
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -49,12 +49,13 @@ class Zstd(Codec):
     def encode_rate(self) -> float:
         return encode_rate("zstd", self.level)
 
-    def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:
-        if not 1 < self.level <= _HIGHEST_TUNED or sum(map(len, sample)) > _MOST_SAMPLED_NBYTES:
+    def tuned(self, sample: Sample) -> Self:
+        chunks = sample.chunks
+        if not 1 < self.level <= _HIGHEST_TUNED or sum(map(len, chunks)) > _MOST_SAMPLED_NBYTES:
             return self
 
         def size(level: int) -> int:
-            return sum(len(imagecodecs.zstd_encode(chunk, level)) for chunk in sample)
+            return sum(sample.spread(lambda c: len(imagecodecs.zstd_encode(c, level)), chunks))
 
         allowed = _TOLERANCE * size(self.level)
         quicker = (level for level in (1, 2, 3) if level < self.level and size(level) <= allowed)

@@ -11,7 +11,7 @@ from chunkwright.codecs import loops
 from chunkwright.codecs.buffers import STRETCH_NBYTES, require_header
 from chunkwright.codecs.speeds import SPEEDS, encode_rate
 from chunkwright.model.frozen import frozen
-from chunkwright.model.pipeline import BadStream, Codec
+from chunkwright.model.pipeline import BadStream, Codec, Sample
 from chunkwright.model.types import Buffer
 
 if TYPE_CHECKING:
@@ -45,10 +45,10 @@ class Deflate(Codec):
     def encode_rate(self) -> float:
         return self.tuning.rate if self.tuning else encode_rate("gzip", self.level)
 
-    def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:
+    def tuned(self, sample: Sample) -> Self:
         from chunkwright.codecs.tuning import tune
 
-        return replace(self, tuning=tune(sample, min(self.level, 9), planes))
+        return replace(self, tuning=tune(sample, min(self.level, 9)))
 
     def encode(self, data: Buffer) -> Buffer:
         return self.encode_many([data])[0]

@@ -4,7 +4,8 @@ Sizes are measured and times are modelled, so the same sample always gives the s
 """
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +21,15 @@ from chunkwright.codecs.splicing import (
     Segment,
     is_noise,
 )
-from chunkwright.model.types import Buffer
+from chunkwright.model.pipeline import Sample, Spread
+from chunkwright.model.types import Buffer, Values
 
-# The aim is 2% over all the data. The rest is left for what the sample did not show.
-_TOLERANCE = 1.016
-_ROUNDED_TOLERANCE = 0.99
+_TOLERANCE = 1.018
+_ROUNDED_TOLERANCE = 0.995
 """Whoever gave up bits for size wants no less from the codec, and ISA-L can often beat zlib."""
+
+_STANDARD_ERRORS, _LEAST_DOUBT = 1.5, 0.002
+"""So much of a tolerance is left for what the sample did not show."""
 
 _NOISE = 0.995
 _NEAR_NOISE = 0.98
@@ -35,6 +39,7 @@ _EXCERPT_NBYTES = 640_000
 _FRAMING_NBYTES = 6
 _MOST_PLANES = 16
 _PROBED_CHUNKS = 12
+_TASK_NBYTES = 128 * 2**10
 _CALL_SECONDS = 12e-6
 _STORING_RATE = 5e9
 _SHORT_PLANE_NBYTES = 8 * 2**10
@@ -57,41 +62,50 @@ class Tuning(NamedTuple):
         return least / 1.3 <= ratio <= most * 1.3 or ratio < least / 20
 
 
-def tune(sample: Sequence[Buffer], level: int, planes: int) -> Tuning | None:
-    """None if nothing fits. `planes` is the item size of the shuffle that came before, or 1."""
+def tune(sample: Sample, level: int) -> Tuning | None:
+    """None if nothing fits."""
     # At its highest levels zlib can take ten times as long.
-    chunks = _excerpts(sample, planes, _EXCERPT_NBYTES if level < 7 else _EXCERPT_NBYTES // 4)
+    most_nbytes = _EXCERPT_NBYTES if level < 7 else _EXCERPT_NBYTES // 4
+    chunks = _excerpts(sample.chunks, sample.planes, most_nbytes)
     if not chunks or not level:
         return None
-    trials = _Trials(chunks, planes if planes <= _MOST_PLANES else 1)
-    zlib_nbytes = trials.zlib_size(level)
+    planes = sample.planes if sample.planes <= _MOST_PLANES else 1
+    excerpted = sample.excerpted or len(chunks[0]) < min(map(len, sample.chunks))
+    trials = _Trials(chunks, planes, sample.spread, excerpted=excerpted)
+    stock = trials.zlib_sizes(level)
     recipes = sorted(trials.recipes(level), key=trials.seconds)
     if trials.is_rounded():
         quick = [each for each in recipes if each.segments[-1].encoder.window_bits]
-        if tuning := trials.first_within(quick, _ROUNDED_TOLERANCE * zlib_nbytes):
+        if tuning := trials.first_within(quick, stock, _ROUNDED_TOLERANCE):
             return tuning
-    return trials.first_within(recipes, _TOLERANCE * zlib_nbytes)
+    return trials.first_within(recipes, stock, _TOLERANCE)
 
 
 class _Trials:
-    """Recipes for chunks of one size. They share trials of single planes, which rule most out."""
+    """Recipes for chunks of one size. They share trials of single planes, which rule most out.
 
-    def __init__(self, chunks: Sequence[memoryview], planes: int) -> None:
+    A seam costs an excerpt far more than it would the whole chunk. So for excerpts, zlib gets each
+    plane by itself, and a cut within a plane is taken to be free.
+    """
+
+    def __init__(
+        self, chunks: Sequence[memoryview], planes: int, spread: Spread, *, excerpted: bool
+    ) -> None:
+        self._spread, self._excerpted = spread, excerpted
         self._chunks, self._nbytes = chunks, len(chunks[0])
         self._plane_nbytes = self._nbytes // planes
         self._planes = list(zip(*(pieces(c, self._plane_nbytes) for c in chunks), strict=True))
-        self._sizes: dict[tuple[int, Deflater], int] = {}
+        self._sizes: dict[tuple[int, Segment], int] = {}
         self._near_noise = [self._noisy_share(plane, _NEAR_NOISE) for plane in range(planes)]
 
-    def zlib_size(self, level: int) -> int:
-        """Long planes are taken apart, as they may stand for far longer ones.
-
-        Codes that span two planes cost zlib a share of an excerpt, but next to none of its chunk.
-        """
-        parts = self._chunks
-        if self._plane_nbytes >= STRETCH_NBYTES:
-            parts = [part for plane in self._planes for part in plane]
-        return sum(len(zlib.compress(part, level, -zlib.MAX_WBITS)) for part in parts)
+    def zlib_sizes(self, level: int) -> Values:
+        """The size to stay near, for each chunk."""
+        parts = (
+            [part for plane in self._planes for part in plane] if self._excerpted else self._chunks
+        )
+        sizes = self._measure(lambda some: [zlib.compress(part, level) for part in some], parts)
+        totals: Values = np.reshape(sizes, (-1, len(self._chunks))).sum(axis=0)
+        return totals
 
     def recipes(self, level: int) -> Iterator[Recipe]:
         """Each of the first planes goes to ISA-L, and all the rest to one encoder."""
@@ -117,16 +131,21 @@ class _Trials:
         work = sum(share / rate(segment) for _, share, segment in _shares(recipe))
         return self._plane_nbytes * work + _CALL_SECONDS * len(recipe.segments)
 
-    def first_within(self, recipes: Sequence[Recipe], allowed: float) -> Tuning | None:
+    def first_within(self, recipes: Sequence[Recipe], stock: Values, most: float) -> Tuning | None:
         """The first recipe that fits. Room that is left goes to storing planes of near noise."""
         for recipe in recipes:
-            if len(recipe.segments) > 1 and self._likely_size(recipe) > allowed:
+            if len(recipe.segments) > 1 and self._likely_size(recipe) > most * stock.sum():
                 continue
             for each in dict.fromkeys((self._lenient(recipe), recipe)):
-                sizes = list(map(len, each.encode(self._chunks, "zlib")))
-                if sum(sizes) - _FRAMING_NBYTES * len(sizes) <= allowed:
-                    ratios = min(sizes) / self._nbytes, max(sizes) / self._nbytes
-                    return Tuning(each, self._nbytes / self.seconds(each), ratios)
+                sizes = self._measure(partial(each.encode, framing="zlib"), self._chunks)
+                ours = np.array(sizes, float)
+                if self._excerpted and any(segment.stop % 1 for segment in each.segments):
+                    ours *= self._likely_size(each) / ours.sum()
+                if _cautious_ratio(ours, stock) <= most:
+                    least, greatest = (
+                        (pick(sizes) + _FRAMING_NBYTES) / self._nbytes for pick in (min, max)
+                    )
+                    return Tuning(each, self._nbytes / self.seconds(each), (least, greatest))
         return None
 
     def is_rounded(self) -> bool:
@@ -142,7 +161,9 @@ class _Trials:
         if self._near_noise[plane] == 1:
             encoder = ISAL
         else:
-            encoder = min((ISAL_RUNS, ISAL, ISAL_NEAR), key=lambda each: self._size(plane, each))
+            encoder = min(
+                (ISAL_RUNS, ISAL, ISAL_NEAR), key=lambda each: self._size(plane, Segment(1, each))
+            )
         noisy = self._near_noise[plane] and self._noisy_share(plane, _NOISE)
         return Segment(plane + 1, encoder, _NOISE if noisy else 0)
 
@@ -161,18 +182,30 @@ class _Trials:
         return sum(is_noise(each, share) for each in some) / len(some)
 
     def _likely_size(self, recipe: Recipe) -> float:
-        return sum(
-            share * self._size(at, segment.encoder) for at, share, segment in _shares(recipe)
-        )
+        return sum(share * self._size(at, segment) for at, share, segment in _shares(recipe))
 
-    def _size(self, plane: int, encoder: Deflater) -> int:
-        if (plane, encoder) not in self._sizes:
-            alone = Recipe(1, (Segment(1, encoder, _NOISE),))
-            sizes = (
-                len(each) - _FRAMING_NBYTES for each in alone.encode(self._planes[plane], "zlib")
-            )
-            self._sizes[plane, encoder] = sum(sizes)
-        return self._sizes[plane, encoder]
+    def _size(self, plane: int, segment: Segment) -> int:
+        """What a segment would make of the whole of a plane."""
+        alone = Segment(1, segment.encoder, segment.noise_share or _NOISE)
+        if (plane, alone) not in self._sizes:
+            encode = partial(Recipe(1, (alone,)).encode, framing="zlib")
+            self._sizes[plane, alone] = sum(self._measure(encode, self._planes[plane]))
+        return self._sizes[plane, alone]
+
+    def _measure(
+        self, encode: Callable[[Sequence[Buffer]], list[bytes]], parts: Sequence[Buffer]
+    ) -> list[int]:
+        """The size of each part's zlib stream, less its framing."""
+        step = -(-_TASK_NBYTES // len(parts[0]))
+        tasks = self._spread(encode, (parts[at : at + step] for at in range(0, len(parts), step)))
+        return [len(stream) - _FRAMING_NBYTES for streams in tasks for stream in streams]
+
+
+def _cautious_ratio(ours: Values, stock: Values) -> float:
+    """Our size over zlib's, raised by more if the sampled chunks disagree about it."""
+    ratio = ours.sum() / stock.sum()
+    standard_error = np.sqrt(np.square(ours - ratio * stock).sum()) / stock.sum()
+    return float(ratio + max(_STANDARD_ERRORS * standard_error, _LEAST_DOUBT))
 
 
 def _shares(recipe: Recipe) -> Iterator[tuple[int, float, Segment]]:

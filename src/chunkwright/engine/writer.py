@@ -79,7 +79,12 @@ class ChunkWriter:
         likely_nbytes = min(2 * len(coords), self.coder.layout.grid.count) * nbytes
         if self._tuned_for_nbytes <= 0 and likely_nbytes >= _TUNE_NBYTES:
             sample = self._sample(coords, stage)
-            self._pipeline = self._backing.pipeline.tuned(sample, fused=self.coder.fused)
+            self._pipeline = self._backing.pipeline.tuned(
+                sample,
+                fused=self.coder.fused,
+                excerpted=len(sample[0]) < nbytes,
+                spread=self.workers.map,
+            )
             self._tuned_for_nbytes = _RETUNE_NBYTES
             del sample
         self._tuned_for_nbytes -= len(coords) * nbytes

@@ -1,9 +1,9 @@
 """The stages between a chunk's values and its stored bytes, run over batches of chunks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,20 @@ DAMAGE = (RuntimeError, ValueError, IndexError, OverflowError)
 """What the compression libraries raise for a bad stream."""
 
 _COPY_RATE = 10e9
+
+Spread: TypeAlias = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+"""Does what `map` does, perhaps on several threads."""
+
+
+class Sample(NamedTuple):
+    """What a codec is tuned on."""
+
+    chunks: Sequence[Buffer]
+    planes: int = 1
+    """How many byte planes each has."""
+    excerpted: bool = False
+    """Each is a stretch from every plane of a longer chunk."""
+    spread: Spread = map
 
 
 class Codec(ABC):
@@ -61,8 +75,8 @@ class Codec(ABC):
         """Decode each of several payloads to its slot. The slots make up `staging`."""
         return list(map(self.decode, payloads, slots))
 
-    def tuned(self, sample: Sequence[Buffer], planes: int) -> Self:
-        """An equal stage, faster on inputs like `sample`, each of which is `planes` byte planes."""
+    def tuned(self, sample: Sample) -> Self:
+        """An equal stage that is faster on inputs like the sample's."""
         return self
 
     def bound(self, nbytes: int) -> int:
@@ -172,7 +186,14 @@ class Pipeline:
                 payloads[place] = bytes(chunk)
         return payloads, masks if any(masks) else None
 
-    def tuned(self, sample: Sequence[Buffer], *, fused: bool) -> Self:
+    def tuned(
+        self,
+        sample: Sequence[Buffer],
+        *,
+        fused: bool,
+        excerpted: bool = False,
+        spread: Spread = map,
+    ) -> Self:
         """An equal pipeline that encodes chunks like those of `sample` faster.
 
         Its output stays within about 2% of the size that the stock compressor gives.
@@ -182,7 +203,7 @@ class Pipeline:
             if position > fused:
                 sample = [stages[position - 1].encode(data) or data for data in sample]
             planes = stages[position - 1].planes if position else 1
-            stages[position] = stages[position].tuned(sample, planes)
+            stages[position] = stages[position].tuned(Sample(sample, planes, excerpted, spread))
         return type(self)(tuple(stages))
 
     def _decode(self, index: int, data: Buffer, mask: int, out: memoryview, fused: bool) -> Buffer:
