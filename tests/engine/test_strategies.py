@@ -106,3 +106,17 @@ def test_large_chunks_need_no_more_memory_on_object_storage_than_on_disk():
     job = job_for((1460, 720, 1440), (1, 720, 1440), (1460, 130, 130))
     remote = replace(job, target=replace(job.target, remote=True))
     assert _working(remote, 1) == _working(job, 1)
+
+
+def test_longer_batches_are_taken_only_from_memory_that_the_block_leaves():
+    job = job_for((4000, 100, 100), (1, 100, 100), (4000, 8, 8))
+    ample = choose_strategy(job, 10**9, 2)
+    tight = choose_strategy(job, ample.memory_nbytes - 1, 2)
+    assert ample.roomy and not tight.roomy and tight.block == ample.block
+    assert tight.memory_nbytes == _working(job, 2) + job.nbytes < ample.memory_nbytes
+
+
+def test_blocks_grow_with_the_threads_that_share_them():
+    job = job_for((40_000, 100, 100), (1, 100, 100), (2, 100, 100))
+    few, many = (choose_strategy(job, 10**10, threads).block[0] for threads in (2, 16))
+    assert many >= 4 * few

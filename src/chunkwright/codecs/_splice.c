@@ -171,6 +171,24 @@ static bool put_chunk(Job *job, const byte *data, size_t nbytes)
            put_word(job, (uint32_t)nbytes, false);
 }
 
+/* A list of what lies between `ends`, copied without the GIL. `targets` is room to work in. */
+static PyObject *cut_bytes(byte *const *ends, byte **targets, Py_ssize_t count)
+{
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        PyObject *stream = PyBytes_FromStringAndSize(NULL, ends[i + 1] - ends[i]);
+        if (!stream || PyList_SetItem(list, i, stream) < 0)
+            Py_CLEAR(list);
+        else
+            targets[i] = (byte *)PyBytes_AsString(stream);
+    }
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; list && i < count; i++)
+        memcpy(targets[i], ends[i], (size_t)(ends[i + 1] - ends[i]));
+    Py_END_ALLOW_THREADS
+    return list;
+}
+
 /* A list of the chunks' streams, or None if this loop cannot make them. */
 static PyObject *streams(Job *job, const Py_buffer *chunks, Py_ssize_t count)
 {
@@ -180,7 +198,7 @@ static PyObject *streams(Job *job, const Py_buffer *chunks, Py_ssize_t count)
             Py_RETURN_NONE;
         nbytes += (size_t)(chunks[i].len + chunks[i].len / 8) + 512 * (job->segment_count + 1);
     }
-    byte *start = malloc(nbytes + 1), **ends = malloc(((size_t)count + 1) * sizeof *ends);
+    byte *start = malloc(nbytes + 1), **ends = malloc((2 * (size_t)count + 1) * sizeof *ends);
     job->isal = malloc(sizeof *job->isal);
     Py_ssize_t done = 0;
     if (start && ends && job->isal) {
@@ -191,12 +209,7 @@ static PyObject *streams(Job *job, const Py_buffer *chunks, Py_ssize_t count)
             ends[++done] = job->out;
         Py_END_ALLOW_THREADS
     }
-    PyObject *list = done == count ? PyList_New(count) : Py_NewRef(Py_None);
-    for (Py_ssize_t i = 0; list && done == count && i < count; i++) {
-        PyObject *stream = PyBytes_FromStringAndSize((char *)ends[i], ends[i + 1] - ends[i]);
-        if (!stream || PyList_SetItem(list, i, stream) < 0)
-            Py_CLEAR(list);
-    }
+    PyObject *list = done == count ? cut_bytes(ends, ends + count + 1, count) : Py_NewRef(Py_None);
     if (job->compressor)
         job->call.free_compressor(job->compressor);
     free(job->isal);

@@ -29,6 +29,8 @@ class Access(ABC):
         self.layout = backing.layout
         self.grid = backing.layout.grid
         self.cores = workers.threads
+        self.roomy = False
+        """There is memory for longer batches."""
         self.omits_fill = False
         self._remote = isinstance(backing, ChunkBacking) and backing.remote
 
@@ -37,13 +39,14 @@ class Access(ABC):
         return Workers(threads_for(self.cores, self.layout.chunk_nbytes, remote=self._remote))
 
     @contextmanager
-    def using(self, cores: int) -> Iterator[None]:
-        """Work on fewer cores for a while, to need fewer buffers."""
-        before, self.cores = self.cores, min(cores, self.cores)
+    def using(self, cores: int, *, roomy: bool = False) -> Iterator[None]:
+        """For a while, keep to the buffers of so many cores."""
+        before = self.cores, self.roomy
+        self.cores, self.roomy = min(cores, self.cores), roomy
         try:
             yield
         finally:
-            self.cores = before
+            self.cores, self.roomy = before
 
     def read(self, key: Any) -> Any:
         layout = self.layout

@@ -122,7 +122,7 @@ class ChunkAccess(Access):
         if (rows := self.backing.fetch_order(coords)) is not None:
             coords = coords[rows]
         workers, most = self._share(count)
-        if roomy and count > most * workers.threads:
+        if (roomy or self.roomy) and count > most * workers.threads:
             most = roomy_batch_count(self.coder.nbytes, count, workers.threads)
 
         def read(task: slice) -> None:
@@ -224,7 +224,7 @@ class ChunkAccess(Access):
 
     def _begin_write(self) -> None:
         self._edition = object()
-        self.writer.workers = self.workers
+        self.writer.workers, self.writer.roomy = self.workers, self.roomy
 
     def stored(self) -> Coords:
         self.flush()

@@ -248,7 +248,8 @@ class Transfer:
     def run(self, strategy: Strategy, scratch: str | None, advance: Advance = _unheard) -> None:
         mover = Mover(self.source, self.target, strategy)
         count, blocks = self.blocks(strategy.block)
-        with self.source.using(strategy.threads), self.target.using(strategy.threads):
+        threads, roomy = strategy.threads, strategy.roomy
+        with self.source.using(threads, roomy=roomy), self.target.using(threads, roomy=roomy):
             if strategy.read_block is None:
                 for block in blocks:
                     mover.move(block, None, lambda done: advance(done / count))

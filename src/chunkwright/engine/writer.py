@@ -18,7 +18,7 @@ from chunkwright.model.backing import ChunkBacking, Encoded
 from chunkwright.model.grid import Box, group_rows
 from chunkwright.model.selection import Part
 from chunkwright.model.types import Buffer, Cell, Coord, Coords, Shape, Values
-from chunkwright.planning.footprint import batch_count, worth_sharing
+from chunkwright.planning.footprint import batch_count, roomy_batch_count, worth_sharing
 
 _TUNE_NBYTES = 32 * 2**20
 """Less than this would spend more on choosing an encoder than it could save.
@@ -49,6 +49,8 @@ class ChunkWriter:
     def __init__(self, coder: ChunkCoder, workers: Workers) -> None:
         self.coder = coder
         self.workers = workers
+        self.roomy = False
+        """There is memory for longer batches."""
         self.blanks: FillChunks | None = None
         """Set while the array stores nothing that would show through a chunk that is left out."""
         self._backing = coder.backing
@@ -159,6 +161,8 @@ class ChunkWriter:
             workers = Workers(1)
         share = max(-(-len(coords) // (2 * workers.threads - 1)), 1)
         most = min(most or batch_count(nbytes), share)
+        if self.roomy:
+            most = max(most, roomy_batch_count(nbytes, len(coords), workers.threads))
 
         def batches(unit: Coords) -> list[Coords]:
             return [unit[batch] for batch in even_slices(len(unit), most)]

@@ -17,6 +17,12 @@ _WAKING_SECONDS = 1e-3
 _PYTHON_SECONDS = 1e-6
 """With less work than this to a chunk, threads only queue for the interpreter's lock."""
 
+_READING_COPIES, _WRITING_COPIES = 3, 5
+"""Of a batch, a reader has the payloads, the chunks and a stage between.
+
+A writer has those too, and payloads that wait for their turn.
+"""
+
 _BOOKKEEPING_NBYTES = 12 * 2**20
 """The formats' metadata caches, thread stacks, codec tables and the progress bar."""
 
@@ -49,13 +55,20 @@ def batch_count(chunk_nbytes: int) -> int:
 
 
 def roomy_batch_count(chunk_nbytes: int, count: int, threads: int) -> int:
-    """Chunks to a batch in a read of `count` that has no budget.
+    """Chunks to a batch in a read or write of `count` that has memory to spare.
 
     After each batch Python starts with cold caches, so longer ones pay. The batches of all threads
-    together stay within a sixteenth of the result.
+    together stay within a sixteenth of the values.
     """
     most = min(_ROOMY_BATCH_NBYTES // max(chunk_nbytes, 1), _BATCH_CHUNKS, count // (16 * threads))
     return max(most, batch_count(chunk_nbytes))
+
+
+def roomy_nbytes(block_nbytes: int, threads: int) -> int:
+    """What such batches may add to `working_nbytes`. 0 if the block is too small to gain."""
+    if block_nbytes <= 16 * threads * _BATCH_NBYTES:
+        return 0
+    return (_READING_COPIES + _WRITING_COPIES) * threads * _ROOMY_BATCH_NBYTES
 
 
 def worth_sharing(count: int, codec_seconds: float, chunk_nbytes: int) -> bool:
@@ -110,10 +123,9 @@ def working_nbytes(
     reading = _batch_nbytes(shape, source) * min(readers, max(stored, 1))
     targets = Grid(shape, target.chunks).count
     writing = _batch_nbytes(shape, target) * min(writers, max(targets, 1))
-    # A reader has the payload, the decoded chunk and a stage between. A writer has those too,
-    # and payloads that wait for their turn. A shard is held as pieces and then as a whole.
-    total = 3 * reading + (3 if targets == 1 else 5) * writing
-    if target.shards:
+    total = _READING_COPIES * reading
+    total += (_READING_COPIES if targets == 1 else _WRITING_COPIES) * writing
+    if target.shards:  # A shard is held as pieces and then as a whole.
         entry_nbytes = _LIBRARY_CHUNK_NBYTES if target.library else _SHARD_ENTRY_NBYTES
         shard_nbytes = 2 * math.prod(map(min, target.shards, shape)) * target.itemsize
         shard_nbytes += target.shard_chunks * (entry_nbytes + 8 * len(shape))

@@ -13,12 +13,17 @@ from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Grid, slab
 from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB, format_size
-from chunkwright.planning.footprint import INDEX_ENTRY_NBYTES, Endpoint, working_nbytes
+from chunkwright.planning.footprint import (
+    INDEX_ENTRY_NBYTES,
+    Endpoint,
+    roomy_nbytes,
+    working_nbytes,
+)
 
 StrategyKind: TypeAlias = Literal["copy", "one pass", "re-read", "two passes"]
 
-_EASY_BLOCK_NBYTES = 32 * MiB
-"""Large enough that the pauses between blocks do not show."""
+_EASY_BLOCK_NBYTES, _EASY_THREAD_NBYTES = 32 * MiB, 8 * MiB
+"""Large enough that the pauses between blocks do not show: in all, and for each thread."""
 
 _COPY_BLOCK_NBYTES = 256 * MiB
 """A raw copy streams its chunks, so its blocks only divide the work."""
@@ -101,6 +106,8 @@ class Strategy:
     scratch_nbytes: int = 0
     room_nbytes: int = 0
     """What the budget leaves for a block. Values of variable length are weighed against it."""
+    roomy: bool = False
+    """The budget has room for longer batches too."""
 
     @property
     def passes(self) -> int:
@@ -156,7 +163,7 @@ def strategies(copy: TransferProblem, memory_nbytes: int, threads: int) -> list[
     if room < copy.nbytes_of(copy.unit):
         return []
     cells = max(cells, math.prod(copy.unit))
-    if math.prod(copy.shape) <= min(cells, _EASY_BLOCK_NBYTES // copy.cell_nbytes):
+    if math.prod(copy.shape) <= min(cells, _easy_cells(copy, threads)):
         found = [_one_pass(copy, tuple(max(length, 1) for length in copy.shape), cells, threads)]
     else:
         found = [_one_pass(copy, block, cells, threads) for block in _front(copy, cells)]
@@ -169,16 +176,27 @@ def strategies(copy: TransferProblem, memory_nbytes: int, threads: int) -> list[
         if copy.spillable and least <= cells:
             found.append(_two_passes(copy, cells, threads))
     best = {each.kind: each for each in sorted(found, key=lambda each: -each.seconds)}
-    return [
-        replace(each, memory_nbytes=each.memory_nbytes + working, room_nbytes=room)
-        for each in best.values()
-    ]
+    return [_within(copy, each, room, working) for each in best.values()]
+
+
+def _within(copy: TransferProblem, strategy: Strategy, room: int, working: int) -> Strategy:
+    """Add the engine's buffers to a strategy's memory: longer ones, if the room is there."""
+    extra = roomy_nbytes(strategy.memory_nbytes, strategy.threads)
+    remote = copy.source.remote or copy.target.remote
+    if remote or strategy.memory_nbytes + extra > room:
+        extra = 0
+    nbytes = strategy.memory_nbytes + working + extra
+    return replace(strategy, memory_nbytes=nbytes, room_nbytes=room, roomy=extra > 0)
+
+
+def _easy_cells(copy: TransferProblem, threads: int) -> int:
+    return max(_EASY_BLOCK_NBYTES, threads * _EASY_THREAD_NBYTES) // copy.cell_nbytes
 
 
 def _one_pass(copy: TransferProblem, block: Shape, cells: int, threads: int) -> Strategy:
     count = Grid(copy.shape, copy.source.chunks).count
     if copy.stored == count:
-        block = slab(copy.shape, min(cells, _EASY_BLOCK_NBYTES // copy.cell_nbytes), block)
+        block = slab(copy.shape, min(cells, _easy_cells(copy, threads)), block)
     decodes = math.prod(_decodes(copy, *each) for each in enumerate(block)) if count else 1
     nbytes = copy.nbytes_of(block)
     visits = min(Grid(copy.shape, block).count, copy.stored * decodes)
