@@ -81,6 +81,7 @@ def test_a_large_chunk_is_tuned_by_excerpts():
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_a_write_of_unlike_chunks_stays_within_two_percent(tmp_path, monkeypatch, shuffle):
     monkeypatch.setattr("chunkwright.engine.writer._TUNE_NBYTES", 0)
+    monkeypatch.setattr("chunkwright.engine.writer._SAMPLE_NBYTES", 800_000)
     values = np.round(np.random.default_rng(0).normal(0, 2, (4, 56_000)).cumsum(1)).astype("f4")
     values[::2, 20_000:] = -999
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -92,6 +93,23 @@ def test_a_write_of_unlike_chunks_stays_within_two_percent(tmp_path, monkeypatch
     with h5py.File(tmp_path / "a.h5") as file:
         assert np.array_equal(file["ours"], values)
         assert file["ours"].id.get_storage_size() < 1.02 * file["stock"].id.get_storage_size()
+
+
+def test_short_writes_add_up_to_a_tuning_and_other_values_to_another(tmp_path, monkeypatch):
+    monkeypatch.setattr("chunkwright.engine.writer._TUNE_NBYTES", 100_000)
+    monkeypatch.setattr("chunkwright.engine.writer._SAMPLE_NBYTES", 8000)
+    values = np.random.default_rng(0).random((20, 8, 1000), "f4")
+    values[:10] = 1
+    tuned, tuned_at = Deflate.tuned, []
+    monkeypatch.setattr(Deflate, "tuned", lambda *given: tuned_at.append(step) or tuned(*given))
+    with cw.open(tmp_path / "a.h5", "w", threads=1, durable=False) as file:
+        layout = {"chunks": (1, 1, 1000), "compression": "gzip:4"}
+        array = file.create_array("a", shape=values.shape, dtype="f4", **layout)
+        for step in range(20):
+            array[step] = values[step]
+    assert tuned_at == [2, 13]
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert np.array_equal(file["a"], values)
 
 
 def test_small_planes_of_near_noise_are_stored_and_others_are_not():

@@ -16,22 +16,23 @@ from chunkwright.engine.fetched import FetchedChunks
 from chunkwright.engine.workers import Workers, even_slices, staging
 from chunkwright.model.backing import ChunkBacking, Encoded
 from chunkwright.model.grid import Box, group_rows
+from chunkwright.model.pipeline import Pipeline
 from chunkwright.model.selection import Part
 from chunkwright.model.types import Buffer, Cell, Coord, Coords, Shape, Values
 from chunkwright.planning.footprint import batch_count, roomy_batch_count, worth_sharing
 
 _TUNE_NBYTES = 32 * 2**20
-"""Less than this would spend more on choosing an encoder than it could save.
+"""Less than this would spend more on choosing an encoder than it could save."""
 
-A write of half as much counts if its array is this large, as the blocks of a copy fall just short.
-"""
+_RETUNE_NBYTES = 2**30
+_DRIFT = 1.5
+"""Values that shrink so many times more, or less, than those tuned for are of another kind."""
 
 _AHEAD_NBYTES = 2 * 2**20
 _AHEAD_CHUNKS, _LEAST_AHEAD_CHUNKS = 4096, 512
 """A batch of tiny remote chunks is too little for a round of requests, so several go together."""
 
 _FILE_SECONDS = 50e-6
-_RETUNE_NBYTES = 2**30
 _SAMPLE_NBYTES = 2 * 2**20
 _EXCERPTED_NBYTES = 16 * 2**20
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -41,6 +42,31 @@ _RIPE_NBYTES = 16 * 2**20
 """Filled chunks wait until there are enough of them to keep every core busy."""
 
 _ENTRY_NBYTES = 400
+
+
+class _TuningSchedule:
+    """When to tune an array's codecs: once its writes add up, and again if its values change."""
+
+    def __init__(self, array_nbytes: int) -> None:
+        self._worthwhile = array_nbytes >= _TUNE_NBYTES
+        self._left_nbytes = _TUNE_NBYTES
+        self._ratio: float | None = None
+        """How much of its size the first write since tuning kept."""
+
+    def is_due(self, nbytes: int) -> bool:
+        """Whether to tune on this write. Another like it is likely to follow."""
+        due = self._worthwhile and nbytes >= _SAMPLE_NBYTES and 2 * nbytes >= self._left_nbytes
+        if due:
+            self._left_nbytes, self._ratio = _RETUNE_NBYTES, None
+        return due
+
+    def note(self, nbytes: int, stored_nbytes: int) -> None:
+        self._left_nbytes -= nbytes
+        ratio = stored_nbytes / max(nbytes, 1)
+        if self._ratio is None:
+            self._ratio = ratio
+        elif not self._ratio / _DRIFT <= ratio <= self._ratio * _DRIFT:
+            self._left_nbytes = min(self._left_nbytes, _TUNE_NBYTES)
 
 
 class ChunkWriter:
@@ -55,7 +81,7 @@ class ChunkWriter:
         """Set while the array stores nothing that would show through a chunk that is left out."""
         self._backing = coder.backing
         self._pipeline = coder.backing.pipeline
-        self._tuned_for_nbytes = 0
+        self._schedule = _TuningSchedule(coder.layout.grid.count * coder.nbytes)
 
     def write(self, coords: Coords, start: Cell, values: Values) -> None:
         """Cut the chunks at `coords` from `values`, whose corner is the cell `start`."""
@@ -78,19 +104,23 @@ class ChunkWriter:
             cut(batch, room)
             return [room[at : at + nbytes] for at in range(0, len(room), nbytes)]
 
-        likely_nbytes = min(2 * len(coords), self.coder.layout.grid.count) * nbytes
-        if self._tuned_for_nbytes <= 0 and likely_nbytes >= _TUNE_NBYTES:
-            sample = self._sample(coords, stage)
-            self._pipeline = self._backing.pipeline.tuned(
-                sample,
-                fused=self.coder.fused,
-                excerpted=len(sample[0]) < nbytes,
-                spread=self.workers.map,
-            )
-            self._tuned_for_nbytes = _RETUNE_NBYTES
-            del sample
-        self._tuned_for_nbytes -= len(coords) * nbytes
-        self._emit(coords, lambda batch: self._encoded(stage(batch)))
+        whole_nbytes, sizes = len(coords) * nbytes, list[int]()
+        if self._schedule.is_due(whole_nbytes):
+            self._pipeline = self._tuned(self._sample(coords, stage))
+
+        def produce(batch: Coords) -> Encoded:
+            encoded = self._encoded(stage(batch))
+            sizes.append(sum(map(len, filter(None, encoded.payloads))))
+            return encoded
+
+        self._emit(coords, produce)
+        self._schedule.note(whole_nbytes, sum(sizes))
+
+    def _tuned(self, sample: Sequence[Buffer]) -> Pipeline:
+        excerpted = len(sample[0]) < self.coder.nbytes
+        return self._backing.pipeline.tuned(
+            sample, fused=self.coder.fused, excerpted=excerpted, spread=self.workers.map
+        )
 
     def _sample(self, coords: Coords, stage: Callable[[Coords], list[memoryview]]) -> list[Buffer]:
         """Chunks from all over `coords`, or if the codec allows, excerpts of more of them."""
