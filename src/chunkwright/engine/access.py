@@ -74,7 +74,10 @@ class Access(ABC):
         """Assign to an index. `values` have the layout's dtype, and broadcast to its shape."""
         plain = plain_index(key, self.layout.shape, self.layout.chunks)
         if plain is not None and values.shape == plain[2]:
-            self.write_box(plain[0], values.reshape(plain[1]))
+            start, lengths, _, coord, origin = plain
+            values = values.reshape(lengths)
+            if coord is None or not self._write_held(coord, origin, values):
+                self.write_box(start, values)
             return
         selection = select(key, self.layout.shape, self.label)
         gathered = selection.gather(values, self.label)
@@ -128,6 +131,10 @@ class Access(ABC):
         out = np.empty((1,) * len(coord), self.layout.dtype)
         self._read_within(coord, origin, out)
         return out.reshape(())[()]
+
+    def _write_held(self, coord: Coord, origin: Sequence[int], values: Values) -> bool:
+        """Write a box that lies in one chunk, if that chunk is held in memory."""
+        return False
 
     def _box_within(self, coord: Coord, origin: Sequence[int], shape: Shape) -> Box:
         corner = map(operator.mul, coord, self.layout.chunks)

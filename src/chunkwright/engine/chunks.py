@@ -211,6 +211,12 @@ class ChunkAccess(Access):
         self.writer.write(covered, start, values)
         self.held.patch(coords[~whole], start, values)
 
+    def _write_held(self, coord: Coord, origin: Sequence[int], values: Values) -> bool:
+        if is_held := coord in self.held.chunks:
+            self._begin_write()
+            self.held.amend(coord, [*map(operator.neg, origin)], values)
+        return is_held
+
     def omit_fill(self) -> None:
         super().omit_fill()
         if self.omits_fill:

@@ -5,6 +5,7 @@ Those that small writes are still filling wait in memory, so that each is encode
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
@@ -270,12 +271,21 @@ class BufferedChunks:
             for coord, overlap in overlaps.items():
                 if coord not in self.chunks:
                     self._add(coord, self._coder.to_array(None))
-                inner = overlap.relative_to(boxes[coord].start).slices
-                self.chunks[coord][inner] = overlap.of(values, start)
-                self._unwritten[coord] -= overlap.size
-                if self._unwritten[coord] <= 0:
-                    self._ripe.add(coord)
+                inner = overlap.relative_to(boxes[coord].start)
+                self._place(coord, inner.start, overlap.of(values, start))
             self._relieve()
+
+    def amend(self, coord: Coord, start: Sequence[int], values: Values) -> None:
+        """Write `values` into a chunk that is held, from its cell `start` on."""
+        self._place(coord, start, values)
+        self._relieve()
+
+    def _place(self, coord: Coord, start: Sequence[int], values: Values) -> None:
+        stop = map(operator.add, start, values.shape)
+        self.chunks[coord][tuple(map(slice, start, stop))] = values
+        self._unwritten[coord] -= values.size
+        if self._unwritten[coord] <= 0:
+            self._ripe.add(coord)
 
     def update(self, part: Part, order: Shape, values: Values) -> None:
         if part.coord not in self.chunks:
