@@ -3,9 +3,9 @@
 import errno
 import os
 import pickle
-import queue
 import subprocess
 import sys
+import threading
 
 import h5py
 import numpy as np
@@ -13,6 +13,7 @@ import pytest
 
 import chunkwright as cw
 from chunkwright import errors
+from chunkwright.commit.journal import overlay
 from chunkwright.system import disk
 
 
@@ -33,20 +34,41 @@ def test_a_file_is_written_replaced_and_read_without_the_calls_of_linux(
     assert os.listdir(tmp_path) == [name]
 
 
-def test_an_early_sync_has_a_descriptor_of_its_own_and_raises_nothing(monkeypatch, tmp_path):
-    seen = queue.Queue()
+def fail_early_syncs(monkeypatch, number):
+    """As where a lost write is told only to the first sync. Gives the descriptors that failed."""
+    failed, writer, fdatasync = [], threading.get_ident(), os.fdatasync
 
-    def fail(descriptor):
-        seen.put((os.fstat(descriptor).st_ino, os.lseek(descriptor, 0, os.SEEK_CUR)))
-        raise OSError(errno.EIO, "the drive has failed")
+    def sync(descriptor):
+        if threading.get_ident() == writer:
+            return fdatasync(descriptor)
+        failed.append(descriptor)
+        raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(os, "fdatasync", fail)
-    early = disk.EarlySync()
-    early.start(-1)
-    with open(tmp_path / "a", "wb", buffering=0) as file:
-        file.write(b"abc")
-        early.start(file.fileno())
-    assert seen.get(timeout=30) == ((tmp_path / "a").stat().st_ino, 0)
+    monkeypatch.setattr(os, "fdatasync", sync)
+    monkeypatch.setattr(overlay, "_WRITEBACK_NBYTES", 4096)
+    return failed
+
+
+@pytest.mark.parametrize("mode", ["w", "r+"])
+def test_a_write_that_an_early_sync_finds_lost_fails_the_commit(monkeypatch, tmp_path, mode):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["old"] = [1, 2]
+    fail_early_syncs(monkeypatch, errno.EIO)
+    with pytest.raises(errors.FileError) as caught, cw.open(tmp_path / "a.h5", mode) as file:
+        file.create_array("new", data=np.arange(100_000), chunks=(1000,), compression=None)
+    assert caught.value.errno == errno.EIO
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert list(file) == ["old"]
+
+
+def test_an_early_sync_that_is_refused_does_no_harm(monkeypatch, tmp_path):
+    failed = fail_early_syncs(monkeypatch, errno.EBADF)
+    disk.EarlySync().start(-1)
+    with cw.open(tmp_path / "a.h5", "w") as file:
+        file.create_array("new", data=np.arange(100_000), chunks=(1000,), compression=None)
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert failed
+        assert np.array_equal(file["new"], np.arange(100_000))
 
 
 def test_an_error_keeps_its_fields_on_the_way_from_a_worker(tmp_path):

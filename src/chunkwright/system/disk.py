@@ -13,12 +13,14 @@ import shutil
 import stat
 import sys
 import time
+import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 
 from chunkwright.model.types import Buffer, Values
+from chunkwright.system import process
 
 AT_ONCE_NBYTES, AT_ONCE_PIECES = 1 << 20, 1024
 """The most that `write_at_once` takes: what any user's pipe holds, and what one `readv` fills."""
@@ -32,6 +34,9 @@ _LARGE_NBYTES = 64 << 10
 _TICK_SECONDS = 3.0
 """The coarsest file systems count time in steps of two seconds."""
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_REFUSED = (*_UNSUPPORTED, errno.EBADF, errno.EACCES, errno.EPERM)
+"""Some file systems sync no descriptor that is only for reading."""
+_PATIENCE_SECONDS = 10.0
 
 
 def _read_and_copy(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
@@ -181,11 +186,13 @@ class EarlySync:
     """Syncs a growing file on another thread, so that a later `sync` is short.
 
     Writeback alone leaves the bytes in the drive's cache, which may take as long again to empty.
-    It promises nothing, and nobody waits for it.
+    Lustre, and Linux before 4.13, tell only the first sync of a lost write. So a failure here is
+    kept for the file's next `sync` to raise.
     """
 
     def __init__(self) -> None:
         self._running = _thread.allocate_lock()
+        self._failure: OSError | None = None
 
     def start(self, descriptor: int) -> None:
         """Do nothing while the last one runs, or where Linux's /proc is missing."""
@@ -193,17 +200,41 @@ class EarlySync:
             return
         with suppress(OSError, RuntimeError), ExitStack() as undo:
             undo.callback(self._running.release)
-            # Each opening is told of a lost write once, so this one hides none from the writer's.
+            # A copy of the descriptor would keep the writer's locks after the file is closed.
             own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
             undo.callback(os.close, own)
+            _EARLY_SYNCS[_inode(own)] = self
             # `Thread.start` would wait for the thread, whose collector may need the caller's locks.
             _thread.start_new_thread(self._run, (own,))
             undo.pop_all()
 
+    def settle(self) -> None:
+        """Raise a kept failure. The wait is bounded, as the thread may need the caller's locks."""
+        if self._running.acquire(timeout=_PATIENCE_SECONDS):
+            self._running.release()
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
     def _run(self, own: int) -> None:
-        with suppress(OSError), open(own, "rb", buffering=0):
-            os.fdatasync(own)
-        self._running.release()
+        try:
+            with open(own, "rb", buffering=0):
+                os.fdatasync(own)
+        except OSError as error:
+            if error.errno not in _REFUSED:
+                self._failure = error.with_traceback(None)
+        finally:
+            self._running.release()
+
+
+_EARLY_SYNCS: "weakref.WeakValueDictionary[tuple[int, int], EarlySync]"
+_EARLY_SYNCS = weakref.WeakValueDictionary()
+process.after_fork(_EARLY_SYNCS.clear)
+
+
+def _inode(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino
 
 
 def sync(descriptor: int) -> None:
@@ -215,6 +246,8 @@ def sync(descriptor: int) -> None:
             os.fsync(descriptor)
     else:
         os.fdatasync(descriptor)
+    if _EARLY_SYNCS and (early := _EARLY_SYNCS.get(_inode(descriptor))):
+        early.settle()
 
 
 def sync_folder(path: str) -> None:
