@@ -31,7 +31,7 @@ def plain_index_in_python(
             if stride != 1 or (count := stop - start) <= 0:
                 return None
             kept.append(count)
-        elif (type(term) is int or isinstance(term, np.integer)) and -length <= int(term) < length:
+        elif _is_integer(term) and -length <= int(term) < length:
             start, count = int(term) % length, 1
         else:
             return None
@@ -42,6 +42,11 @@ def plain_index_in_python(
         within &= count <= step - start % step
     whole = tuple(coord) if within else None
     return tuple(starts), tuple(lengths), tuple(kept), whole, tuple(origin)
+
+
+def _is_integer(term: Any) -> bool:
+    """NumPy counts durations among its integers, but takes none as an index."""
+    return type(term) is int or (isinstance(term, np.integer) and term.dtype.kind != "m")
 
 
 try:
