@@ -156,7 +156,7 @@ class ChunkWriter:
 
         if self._backing.takes_masks and not source.backing.remote:
             # With no codec at work, the memory that is planned holds longer batches.
-            self._emit(coords, partial(fetch, source.backing), batch_count(source.nbytes // 3))
+            self._emit(coords, partial(fetch, source.backing), batch_count(source.nbytes // 2))
             return
         most = min(_AHEAD_NBYTES // max(source.nbytes, 1), _AHEAD_CHUNKS)
         tiny = most > _LEAST_AHEAD_CHUNKS
