@@ -9,9 +9,7 @@ import xarray as xr
 
 import chunkwright as cw
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(Consolidated metadata|plain values|copied once|no compression|not compressed)"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*(Consolidated metadata|plain values|copied once)")
 DIMS = ("time", "lat", "lon")
 SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 30))]
 

@@ -221,3 +221,10 @@ def test_an_array_of_numbers_is_no_source_but_one_of_paths_is(tmp_path):
     WHOLE.to_netcdf(path := tmp_path / "whole.nc")
     for source in WHOLE.v, np.array([str(path)]):
         assert np.array_equal(cw.Windows(source, {"time": 2})[1]["v"], WHOLE.v[2:4])
+
+
+def test_a_folder_of_stores_needs_no_join_to_stand_for_them(tmp_path):
+    WHOLE.isel(time=slice(3)).to_zarr(tmp_path / "cube.zarr")
+    WHOLE.isel(time=slice(3, None)).to_zarr(tmp_path / "today/late.zarr")
+    assert cw.update(tmp_path / "cube.zarr", tmp_path / "today").added == 3
+    xr.testing.assert_equal(xr.load_dataset(tmp_path / "cube.zarr"), WHOLE)

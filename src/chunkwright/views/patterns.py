@@ -26,7 +26,7 @@ def matches(pattern: str) -> list[str]:
 
 def is_plain_folder(location: str) -> bool:
     """Whether it is a folder and no store. One named as a store is one, however damaged."""
-    if _is_named_as_store(location):
+    if is_named_as_store(location):
         return False
     if not isinstance(location, Url):
         return os.path.isdir(location) and not is_zarr_store(location)
@@ -40,12 +40,12 @@ def is_plain_folder(location: str) -> bool:
     return False
 
 
-def _is_named_as_store(location: str) -> bool:
+def is_named_as_store(location: str) -> bool:
     return location.rstrip("/").casefold().endswith(".zarr")
 
 
 def _is_store(name: str, files: Collection[str]) -> bool:
-    return _is_named_as_store(name) or marks_zarr_store(files)
+    return is_named_as_store(name) or marks_zarr_store(files)
 
 
 def files_below(folder: str) -> Iterator[str]:

@@ -132,7 +132,8 @@ def _expanded(location: str, options: SourceOptions) -> list[str]:
         found = _matches(location)
     elif patterns.is_plain_folder(location):
         found = list(patterns.files_below(location))
-        if not (options.joins or any(map(has_known_suffix, found))):
+        named = (has_known_suffix(each) or patterns.is_named_as_store(each) for each in found)
+        if not (options.joins or any(named)):
             return [location]  # It may be a store that has lost its metadata.
     else:
         return [location]
