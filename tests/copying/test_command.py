@@ -1,5 +1,6 @@
 """`chunkwright rechunk` as users run it."""
 
+import io
 import json
 import os
 import resource
@@ -229,6 +230,16 @@ def test_captured_output_gets_no_progress_bar(capsys, monkeypatch):
         monkeypatch.setattr(progress.time, "monotonic", lambda: now + 3600)
         bar.advance(10**8)
     assert capsys.readouterr() == ("", "")
+
+
+def test_a_notebook_gets_a_progress_bar(monkeypatch):
+    stream = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
+    monkeypatch.setattr(sys, "stderr", stream)
+    with progress.Progress(10**9, True) as bar:
+        now = time.monotonic()
+        monkeypatch.setattr(progress.time, "monotonic", lambda: now + 20)
+        bar.advance(10**8)
+    assert "100M/1.00G" in stream.getvalue()
 
 
 def test_long_work_shows_its_rate_and_the_time_left(capsys, monkeypatch):

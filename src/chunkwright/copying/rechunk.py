@@ -100,7 +100,7 @@ def rechunk(
         memory: The most that the call may add to the process; on a cluster, to each worker.
         scratch: A folder or a bucket's URL for two passes. The default is the target's folder.
         executor: A Dask distributed client, or its scheduler's address.
-        progress: Show a progress bar if the work is long and standard error is a terminal.
+        progress: Show a progress bar in a terminal or a notebook, if the work is long.
     """
     arguments = dict(locals())
     for own in ("target", "into", "suffix", "encoding", "unlimited_dims"):

@@ -1,11 +1,16 @@
-"""A progress bar on standard error, if that is a terminal and the work turns out to be long."""
+"""A progress bar in a terminal or a notebook, for work that turns out to be long."""
 
 import sys
 import time
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TextIO
 
 _QUIET_SECONDS = 1
+
+
+def _is_watched(stream: TextIO | None) -> bool:
+    """Whether a stream is shown as it is written. A notebook's is, though it is no terminal."""
+    return stream is not None and (stream.isatty() or "ipykernel" in type(stream).__module__)
 
 
 class Progress(AbstractContextManager["Progress"]):
@@ -14,7 +19,7 @@ class Progress(AbstractContextManager["Progress"]):
     def __init__(self, total: float | None, enabled: bool, *, unit: str = "B") -> None:
         self._total, self._unit, self._done = total, unit, 0.0
         self._began = time.monotonic()
-        shown = enabled and sys.stderr is not None and sys.stderr.isatty()
+        shown = enabled and _is_watched(sys.stderr)
         self._due = self._began + _QUIET_SECONDS if shown else float("inf")
         self._bar: Any = None
 

@@ -2,12 +2,12 @@
 
 import numbers
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chunkwright.errors import OptionError, WrongTypeError
-from chunkwright.model.frozen import frozen
 from chunkwright.model.messages import suggestion
 from chunkwright.model.types import Shape
 
@@ -19,7 +19,7 @@ class Declaration(NamedTuple):
     dtype: np.dtype[Any]
 
 
-@frozen
+@dataclass(frozen=True, slots=True, init=False)
 class Schema:
     """A dataset that need not exist yet, to plan for.
 
