@@ -6,8 +6,9 @@ import pickle
 import pytest
 import xarray as xr
 
+import chunkwright as cw
 from chunkwright.engine.routes import open_access
-from chunkwright.errors import ReadOnlyError
+from chunkwright.errors import MissingFileError, ReadOnlyError
 from chunkwright.formats.opening import open_tree
 from chunkwright.views.concat.tree import ConcatView
 from chunkwright.views.view import FileView, View
@@ -36,6 +37,7 @@ def test_open_trees_views_and_joins_are_all_parts(tmp_path):
         assert sorted(joined.children("/")) == ["time", "v"]
         assert open_access(joined.backing("/v")).read(...).tolist() == [0, 10, 20, 30]
         assert list(joined.inputs()) == paths
+        assert joined.location == f"{paths[0]} and 3 more"
         with pytest.raises(ReadOnlyError, match="view"):
             joined.create_group("/g")
 
@@ -47,3 +49,8 @@ def test_a_view_of_a_file_outlives_a_release_and_a_pickle(tmp_path):
         view.release()
         with contextlib.closing(pickle.loads(pickle.dumps(view))) as sent:
             assert sorted(view.array_paths()) == sorted(sent.array_paths()) == ["/time", "/v"]
+
+
+def test_opening_a_pattern_points_to_combine(tmp_path):
+    with pytest.raises(MissingFileError, match=r"cw\.combine takes a pattern"):
+        cw.open(tmp_path / "*.h5")

@@ -9,6 +9,7 @@ from chunkwright.commit.sidecars import journal_owner, staging_path
 from chunkwright.errors import (
     CorruptError,
     FormatError,
+    MissingFileError,
     OptionError,
     PermissionDeniedError,
     ReadOnlyError,
@@ -221,6 +222,9 @@ def _sniff(location: str) -> Format:
     except IsADirectoryError:
         return "zarr3"
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and "*" in location:
+            message = f"cannot open {location!r}: it names no one file. cw.combine takes a pattern."
+            raise MissingFileError(error.errno, message) from None
         raise file_error(error, f"open {location!r}") from None
     return _family(magic)
 

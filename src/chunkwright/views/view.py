@@ -18,6 +18,15 @@ from chunkwright.system import process
 _OPENED_AHEAD = 16
 
 
+def _leaves(tree: Tree) -> Iterator[Tree]:
+    """The trees at the bottom of a view of views."""
+    if isinstance(tree, View) and tree.sources:
+        for source in tree.sources:
+            yield from _leaves(source)
+    else:
+        yield tree
+
+
 class View(CfTree):
     """A read-only tree that shows its first source as it is, but for what a subclass overrides.
 
@@ -31,7 +40,8 @@ class View(CfTree):
         self.sources = [cf_view(source) for source in sources]
         self.location = sources[0].location
         if len(sources) > 1:
-            self.location += f" and {len(sources) - 1} more"
+            first, *others = _leaves(self)
+            self.location = f"{first.location} and {len(others)} more"
 
     def source_of(self, path: str) -> Tree:
         """The tree that answers for a path."""
