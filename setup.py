@@ -21,7 +21,7 @@ setup(
         extension("codecs", "_kernel", "_copy.h", "_pieces.h", "_transpose.h"),
         extension("codecs", "_loops", "_pieces.h"),
         extension("codecs", "_round"),
-        extension("codecs", "_splice"),
+        extension("codecs", "_splice", "_pieces.h"),
         extension("model", "_indexing"),
         extension("system", "_reads"),
     ],

@@ -5,10 +5,9 @@
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
+
+#include "_pieces.h"
 
 typedef unsigned char byte;
 
@@ -190,13 +189,14 @@ static PyObject *cut_bytes(byte *const *ends, byte **targets, Py_ssize_t count)
 }
 
 /* A list of the chunks' streams, or None if this loop cannot make them. */
-static PyObject *streams(Job *job, const Py_buffer *chunks, Py_ssize_t count)
+static PyObject *streams(Job *job, const Piece *chunks, Py_ssize_t count)
 {
     size_t nbytes = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (chunks[i].len > MOST_CHUNK_NBYTES)
+        if (chunks[i].nbytes > MOST_CHUNK_NBYTES)
             Py_RETURN_NONE;
-        nbytes += (size_t)(chunks[i].len + chunks[i].len / 8) + 512 * (job->segment_count + 1);
+        nbytes += (size_t)(chunks[i].nbytes + chunks[i].nbytes / 8);
+        nbytes += 512 * (job->segment_count + 1);
     }
     byte *start = malloc(nbytes + 1), **ends = malloc((2 * (size_t)count + 1) * sizeof *ends);
     job->isal = malloc(sizeof *job->isal);
@@ -205,7 +205,7 @@ static PyObject *streams(Job *job, const Py_buffer *chunks, Py_ssize_t count)
         job->out = ends[0] = start;
         job->end = start + nbytes;
         Py_BEGIN_ALLOW_THREADS
-        while (done < count && put_chunk(job, chunks[done].buf, (size_t)chunks[done].len))
+        while (done < count && put_chunk(job, chunks[done].start, (size_t)chunks[done].nbytes))
             ends[++done] = job->out;
         Py_END_ALLOW_THREADS
     }
@@ -230,30 +230,16 @@ static PyObject *deflate_all(PyObject *Py_UNUSED(module), PyObject *args)
     job.segment_count = (size_t)segments_nbytes / sizeof(Segment);
     if (functions_nbytes != sizeof job.call || !job.segment_count || planes < 1)
         return PyErr_Format(PyExc_ValueError, "the functions or the recipe are incomplete");
-    Py_ssize_t count = PySequence_Size(chunks), lent = 0;
-    if (count < 0)
-        return NULL;
     Segment *aligned = PyMem_Malloc((size_t)segments_nbytes);
-    Py_buffer *views = PyMem_Calloc((size_t)count, sizeof *views);
-    if (aligned && views) {
-        memcpy(&job.call, functions, sizeof job.call);
-        job.segments = memcpy(aligned, segments, (size_t)segments_nbytes);
-        job.planes = (size_t)planes;
-        for (; lent < count; lent++) {
-            PyObject *chunk = PySequence_GetItem(chunks, lent);
-            bool borrowed = chunk && PyObject_GetBuffer(chunk, &views[lent], PyBUF_SIMPLE) == 0;
-            Py_XDECREF(chunk);
-            if (!borrowed)
-                break;
-        }
-        if (lent == count)
-            result = streams(&job, views, count);
-    } else {
-        PyErr_NoMemory();
-    }
-    while (lent)
-        PyBuffer_Release(&views[--lent]);
-    PyMem_Free(views);
+    if (!aligned)
+        return PyErr_NoMemory();
+    memcpy(&job.call, functions, sizeof job.call);
+    job.segments = memcpy(aligned, segments, (size_t)segments_nbytes);
+    job.planes = (size_t)planes;
+    Pieces pieces = {0};
+    if (borrow_pieces(&pieces, chunks))
+        result = streams(&job, pieces.each, pieces.count);
+    release_pieces(&pieces);
     PyMem_Free(aligned);
     return result;
 }
