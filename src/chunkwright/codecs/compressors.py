@@ -84,16 +84,16 @@ class Zstd(Codec):
         return Codec.decode_many(self, payloads, slots, staging)
 
 
-def zstd_header(frame: Buffer) -> tuple[bytes, int | None]:
-    """The start of a frame, up to the decoded size, and that size. None if it promises none."""
+def zstd_nbytes(frame: Buffer) -> int | None:
+    """The decoded size that the start of a frame promises, if it does."""
     if len(frame) < 6 or frame[:4] != _ZSTD_MAGIC:
-        return b"", None
+        return None
     # RFC 8878, 3.1.1.1: the descriptor says which fields lie before the size, and its width.
     size_flag, single_segment, dictionary_flag = frame[4] >> 6, frame[4] >> 5 & 1, frame[4] & 3
     start = 6 - single_segment + (0, 1, 2, 4)[dictionary_flag]
     stop = start + (single_segment, 2, 4, 8)[size_flag]
     promised = int.from_bytes(frame[start:stop], "little") + (256 if size_flag == 1 else 0)
-    return bytes(frame[:stop]), promised if stop > start else None
+    return promised if stop > start else None
 
 
 @frozen

@@ -15,7 +15,7 @@ import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.storage import StorePath
 
-from chunkwright.codecs.compressors import zstd_header
+from chunkwright.codecs.compressors import zstd_nbytes
 from chunkwright.errors import CorruptError, Error, UnsupportedError
 from chunkwright.formats.zarr.chunks import ShardedChunks
 from chunkwright.formats.zarr.codecs import SHARDING
@@ -237,4 +237,4 @@ def _noted(codec: str, note: bytes) -> int | None:
         return int.from_bytes(note[:4], "little")
     if codec == "blosc":
         return int.from_bytes(note[4:8], "little")
-    return zstd_header(note)[1] if codec == "zstd" else None
+    return zstd_nbytes(note) if codec == "zstd" else None
