@@ -57,7 +57,7 @@ def combine(
         check: With "sample", a join of many files reads only the coordinate of most, and checks
             each when it is first read. One that then proves to differ is refused.
         memory: The bound on caches and buffers, apart from the arrays that you get.
-        threads: How many cores decode. The default is all that are allowed.
+        threads: How many cores decode. The default is all, up to 16.
     """
     given = dict(locals())
     for own in ("source", "check", "memory", "threads", "more"):

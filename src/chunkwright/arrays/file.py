@@ -32,7 +32,7 @@ def open(
             "x" creates. A new file appears at its first commit.
         durable: Commits survive a power cut. If false, only the death of the process.
         memory: The bound on caches and buffers, apart from the arrays that you pass and get.
-        threads: How many cores decode and encode. The default is all that are allowed.
+        threads: How many cores decode and encode. The default is all, up to 16.
         zarr_format: 2 or 3, for a new Zarr store.
         missing: What a virtual array does where a source is missing.
         storage_options: Settings for a URL, such as keys, an endpoint or `anonymous=True`.

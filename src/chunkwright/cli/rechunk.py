@@ -51,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the run").add_argument
     add("--dry-run", action="store_true", help="print the plan, and write nothing")
     add("--memory", metavar="SIZE", help="for the whole process (default: half of what is free)")
-    add("--threads", type=int, metavar="N", help="default: every core that is allowed")
+    add("--threads", type=int, metavar="N", help="default: one for each core, up to 16")
     add("--scratch", metavar="DIR", help="or a URL, for two passes (default: beside DST)")
     add("--scheduler", dest="executor", metavar="URL", help="run on this Dask cluster")
     add("--resume", action="store_true", help="go on with a killed rechunk to Zarr, or --into")

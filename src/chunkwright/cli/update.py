@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="make every check, and write nothing")
     add("--verify", action="store_true", help="read the new steps back before the commit")
     add("--memory", metavar="SIZE", help="for the whole process (default: half of what is free)")
-    add("--threads", type=int, metavar="N", help="default: every core that is allowed")
+    add("--threads", type=int, metavar="N", help="default: one for each core, up to 16")
     add("--scratch", metavar="DIR", help="for two passes (default: the folder of ARCHIVE)")
     add("--scheduler", dest="executor", metavar="URL", help="encode on this Dask cluster")
     add("--resume", action="store_true", help="not needed: any rerun finishes a killed update")

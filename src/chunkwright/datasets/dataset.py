@@ -71,7 +71,7 @@ class Dataset:
             or "to_torch_src".
         file_kwds: As for HDFDataset. Options that only tune h5py are taken, and have no effect.
         memory: The bound on decoded chunks that are kept, in each process.
-        threads: How many cores decode. The default is all that are allowed.
+        threads: How many cores decode. The default is all, up to 16.
         max_open: How many files stay open. The default is 64, or fewer if descriptors are short.
         hdf_fpath: HDFDataset's name for `path`.
     """

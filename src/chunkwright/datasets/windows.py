@@ -62,7 +62,7 @@ class Windows:
         decode: Unpack by CF's attributes, and give NaN for missing and invalid values.
         transform: Applied to single windows: those from an integer, a loop or a DataLoader.
         memory: The bound on decoded chunks and buffers, in each process.
-        threads: How many cores decode. The default is all that are allowed.
+        threads: How many cores decode. The default is all, up to 16.
     """
 
     def __class_getitem__(cls, types: Any) -> GenericAlias:

@@ -62,7 +62,7 @@ class Log:
         commit_frames: Commit when this many frames are waiting.
         durable: Commits survive a power cut. If false, only the death of the process.
         memory: The size of the buffer.
-        threads: How many cores compress. The default is all that are allowed.
+        threads: How many cores compress. The default is all, up to 16.
         zarr_format: 2 or 3, for a new Zarr store.
     """
 
