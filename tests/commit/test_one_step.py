@@ -1,16 +1,23 @@
 """Writes that a kill cannot split, against real kills and against writing them one by one."""
 
+import errno
 import os
 import random
 import subprocess
 import sys
 import time
+from contextlib import closing
 
+import h5py
 import numpy as np
 import pytest
 
+import chunkwright as cw
+from chunkwright.commit.journal import stand_in
 from chunkwright.commit.journal.one_step import apply_at_once
 from chunkwright.commit.journal.record import Extent
+from chunkwright.errors import FileError
+from chunkwright.formats.opening import open_tree
 from chunkwright.system import disk
 
 WRITER = """
@@ -72,6 +79,30 @@ def test_one_step_gives_what_the_writes_would_in_turn(tmp_path, monkeypatch, mos
         with open(tmp_path / "journal") as journal, open(tmp_path / "data", "r+") as data:
             assert apply_at_once(journal.fileno(), data.fileno(), extents)
         assert (tmp_path / "data").read_bytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("done", range(1, 6))
+def test_a_step_that_stops_after_any_piece_is_finished_by_recovery(tmp_path, monkeypatch, done):
+    def stop_short(descriptor, pieces):
+        for offset, data in pieces[:done]:
+            disk.write(descriptor, offset, data)
+        raise OSError(errno.EIO, "the disk failed")
+
+    new = np.zeros(2000)
+    new[::20] = 1
+    with h5py.File(path := tmp_path / "file.h5", "w") as file:
+        file["a"] = np.zeros(2000)
+    with monkeypatch.context() as patched, closing(open_tree(str(path), "r+")) as tree:
+        patched.setattr(disk, "write_at_once", stop_short)
+        patched.setattr(stand_in, "_take_the_name", lambda *_: None)
+        tree.transaction.hide_partial_commits(overwrites=True)
+        with tree.file.guard():
+            tree.node("/a")[:] = new
+        with pytest.raises(FileError, match="the next open finishes"):
+            tree.transaction.commit()
+    cw.open(path, "r+").close()
+    with h5py.File(path) as file:
+        assert np.array_equal(file["a"], new)
 
 
 def test_a_file_that_cannot_be_mapped_is_left_to_plain_writes(tmp_path):

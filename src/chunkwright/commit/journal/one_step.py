@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chunkwright.commit.journal.record import Extent
+from chunkwright.commit.journal.record import SECTOR_NBYTES, Extent
 from chunkwright.system import disk
 
 _COMPARED_NBYTES = 8 << 20
@@ -61,7 +61,9 @@ def _spans(data: int, writes: Sequence[tuple[int, bytes]], most: int) -> list[tu
     for offset, new in writes:
         old = np.frombuffer(disk.pread(data, len(new), offset), np.uint8)
         changed = np.flatnonzero(old != np.frombuffer(new, np.uint8))
-        breaks = np.flatnonzero(np.diff(changed) > _NEAR_NBYTES)
+        # A step that stopped between two changes in one sector could not be recovered.
+        parted = np.diff((offset + changed) // SECTOR_NBYTES) > 0
+        breaks = np.flatnonzero(parted & (np.diff(changed) > _NEAR_NBYTES))
         if len(changed):
             starts += (offset + changed[[0, *(breaks + 1)]]).tolist()
             stops += (offset + changed[[*breaks, -1]] + 1).tolist()

@@ -20,9 +20,10 @@ VERSION = 2
 PAYLOADS_OFFSET = 4096
 PIECE_NBYTES = 1 << 20
 """No entry of the table is longer, so that a commit of any size needs little memory."""
+SECTOR_NBYTES = 512
+"""Recovery expects the part of a write in each sector to be all old or all new."""
 
 _MAGIC = b"\x89CWJRNL\n"
-_SECTOR_NBYTES = 512
 _TAIL_NBYTES = 64 << 10
 _HEADERS = {1: struct.Struct("<8sI QQQI QIQQI"), 2: struct.Struct("<8sI QQQI QIQQI QQQ")}
 _SEAL_MAGIC = b"\x89CWSEAL\n"
@@ -94,7 +95,7 @@ def parse_header(raw: bytes, path: str) -> JournalHeader:
 
 def anchor_crc(data: int, offset: int, nbytes: int) -> int:
     """Of the sector that any writer changes as it makes the file longer than `nbytes`."""
-    return _crc(data, offset, min(_SECTOR_NBYTES, nbytes - offset))
+    return _crc(data, offset, min(SECTOR_NBYTES, nbytes - offset))
 
 
 def tail_crc(data: int, old_nbytes: int, new_nbytes: int) -> int:
@@ -174,7 +175,7 @@ def _entries(journal: int, header: JournalHeader) -> Iterator[tuple[Extent, int,
     while at < end:
         raw = disk.pread(journal, _ENTRY.size, at).ljust(_ENTRY.size, b"\0")
         offset, source, nbytes, crc = _ENTRY.unpack(raw)
-        sectors = (offset + nbytes - 1) // _SECTOR_NBYTES - offset // _SECTOR_NBYTES + 1
+        sectors = (offset + nbytes - 1) // SECTOR_NBYTES - offset // SECTOR_NBYTES + 1
         at += _ENTRY.size + 4 * sectors
         inside = offset + nbytes <= limit and source + nbytes <= header.table_offset and at <= end
         if not (inside and 0 < nbytes <= PIECE_NBYTES):
@@ -235,9 +236,9 @@ def _crc(descriptor: int, offset: int, nbytes: int) -> int:
 
 def _sector_crcs(content: bytes, offset: int) -> bytes:
     """One checksum for the part of `content` in each sector, since a power cut tears there."""
-    head = min(-offset % _SECTOR_NBYTES, len(content))
-    whole = (len(content) - head) // _SECTOR_NBYTES
-    middle = np.frombuffer(content, f"V{_SECTOR_NBYTES}", whole, head).tolist() if whole else ()
-    parts = filter(None, (content[:head], *middle, content[head + whole * _SECTOR_NBYTES :]))
+    head = min(-offset % SECTOR_NBYTES, len(content))
+    whole = (len(content) - head) // SECTOR_NBYTES
+    middle = np.frombuffer(content, f"V{SECTOR_NBYTES}", whole, head).tolist() if whole else ()
+    parts = filter(None, (content[:head], *middle, content[head + whole * SECTOR_NBYTES :]))
     crcs = list(map(crc32, parts))
     return struct.pack(f"<{len(crcs)}I", *crcs)
