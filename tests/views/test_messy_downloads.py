@@ -56,6 +56,18 @@ def test_dimensions_in_any_order_take_that_of_the_first_file(combined, seed):
     xr.testing.assert_equal(found.transpose(*dims), whole)
 
 
+def test_made_up_dimensions_transpose_nothing_in_a_join_or_an_update(tmp_path):
+    paths = [tmp_path / "first.nc", tmp_path / "second.nc"]
+    for path, order in zip(paths, ((0, 1), (1, 0)), strict=True):
+        dims = [f"phony_dim_{number}" for number in order]
+        dataset = xr.Dataset({"v": (("time", *dims), np.arange(9).reshape(1, 3, 3))})
+        dataset.assign_coords(time=[order[0]]).to_netcdf(path, unlimited_dims="time")
+    with pytest.raises(DataError, match="has dimensions"):
+        cw.rechunk(paths, tmp_path / "out.nc", concat="time")
+    with pytest.raises(DataError, match="another grid"):
+        cw.update(*paths)
+
+
 @pytest.mark.parametrize("calendar", ["standard", "noleap"])
 def test_months_since_different_dates_are_calendar_months(combined, calendar):
     parts = [

@@ -12,6 +12,7 @@ from chunkwright.arrays.file import File
 from chunkwright.formats import log_layout
 from chunkwright.logs.frames import TIMES
 from chunkwright.logs.lazy_columns import Column, LogState, RaggedColumn, columns_of
+from chunkwright.model.spec import PHONY
 from chunkwright.model.tree import join, split
 
 _TIME_ATTRS = ("units", "calendar", "dtype")
@@ -67,7 +68,7 @@ def _variables(
         if not column.optional:
             # Names that the file gives stand, unless a conversion made them up.
             stored = state.session.reading(state.session.spec, join(state.group, name)).dims
-            named = [None if str(own).startswith("phony_dim") else own for own in stored]
+            named = [None if str(own).startswith(PHONY) else own for own in stored]
             dims = tuple(own or dim for own, dim in zip(named, dims, strict=True))
         decoded = _TIME_ATTRS if column.dtype.kind in TIMES else ()
         attrs = {key: value for key, value in column.attrs.items() if key not in decoded}

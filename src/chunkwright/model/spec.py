@@ -1,6 +1,7 @@
 """The format-neutral description of an array."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -11,6 +12,14 @@ from chunkwright.model.frozen import frozen
 from chunkwright.model.types import Shape
 
 Format: TypeAlias = Literal["hdf5", "netcdf4", "netcdf3", "zarr2", "zarr3"]
+
+PHONY = "phony_dim_"
+"""The prefix of the dimensions that netCDF makes up for axes that have none."""
+
+
+def tell_axes_apart(dims: Sequence[str | None]) -> bool:
+    """Whether names say which axis is which in any file. Those made up depend on the lengths."""
+    return len({name for name in dims if name and not name.startswith(PHONY)}) == len(dims)
 
 
 @frozen

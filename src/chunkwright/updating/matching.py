@@ -21,7 +21,7 @@ from chunkwright.model.dtypes import decode_text
 from chunkwright.model.frozen import frozen
 from chunkwright.model.grid import Box, Grid, slab
 from chunkwright.model.messages import listing, suggestion, warn
-from chunkwright.model.spec import ArraySpec
+from chunkwright.model.spec import ArraySpec, tell_axes_apart
 from chunkwright.model.tree import Tree, split
 from chunkwright.model.types import Shape, Values
 from chunkwright.model.units import MiB
@@ -283,7 +283,7 @@ def _match(archive: Contents, new: Contents, path: str, along: int | None) -> Ma
     if along is not None and len(theirs.shape) == len(kept) - 1:
         del kept[along]  # A file of one step may have the dimension only as a scalar.
     names = [ours.dims[at] for at in kept]
-    by_name = None not in names and len({*names}) == len(names) and {*names} == {*theirs.dims}
+    by_name = tell_axes_apart(names) and {*names} == {*theirs.dims}
     order = [theirs.dims.index(name) for name in names] if by_name else range(len(kept))
     axes = tuple(dict(zip(kept, order, strict=True)).get(at) for at in range(len(ours.shape)))
     fits = len(kept) == len(theirs.shape) and all(

@@ -15,7 +15,6 @@ from chunkwright.formats.convert.dimensions import is_renamed
 from chunkwright.formats.convert.records import same_columns
 from chunkwright.formats.convert.specs import target_dtype, type_attrs
 from chunkwright.formats.convert.to_hdf5 import attribute_name
-from chunkwright.formats.netcdf.data_model import PHONY
 from chunkwright.model.backing import cell_dtype
 from chunkwright.model.dtypes import dtype_metadata, is_text
 from chunkwright.model.findings import (
@@ -28,6 +27,7 @@ from chunkwright.model.findings import (
     only_in,
 )
 from chunkwright.model.json_values import NotJson, to_json
+from chunkwright.model.spec import PHONY
 from chunkwright.model.structure import axis_mismatches
 from chunkwright.model.tree import Tree, join
 

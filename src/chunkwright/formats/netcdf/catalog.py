@@ -18,9 +18,8 @@ from chunkwright.formats.hdf5.libhdf5.capi import object_header
 from chunkwright.formats.hdf5.libhdf5.failures import LIBRARY_ERRORS
 from chunkwright.formats.hdf5.walk import walk
 from chunkwright.formats.netcdf.attributes import read_attribute
-from chunkwright.formats.netcdf.data_model import PHONY
 from chunkwright.model.dtypes import encode_text
-from chunkwright.model.spec import Dimension
+from chunkwright.model.spec import PHONY, Dimension
 from chunkwright.model.tree import join, split
 from chunkwright.model.types import Shape
 

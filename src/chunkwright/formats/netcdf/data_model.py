@@ -20,9 +20,6 @@ from chunkwright.model.types import Values
 
 _MAX_NAME_NBYTES = 255
 
-PHONY = "phony_dim_"
-"""The prefix of the dimensions that netCDF makes up for axes that have none."""
-
 RESERVED_ATTRS = frozenset(
     {
         "CLASS",

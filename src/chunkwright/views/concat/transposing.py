@@ -8,7 +8,7 @@ from chunkwright.engine.routes import open_access
 from chunkwright.errors import ReadOnlyError
 from chunkwright.model.backing import Backing, FlatBacking, RegionBacking
 from chunkwright.model.grid import Box
-from chunkwright.model.spec import ArraySpec
+from chunkwright.model.spec import ArraySpec, tell_axes_apart
 from chunkwright.model.tree import Tree
 from chunkwright.model.types import Shape, Values
 from chunkwright.views.view import View
@@ -29,7 +29,7 @@ class DimensionOrders:
             own, known = spec.dims, self._known.setdefault(path, spec.dims)
             if own == known or not {*own} ^ {*known} <= {dim} - {None}:
                 continue
-            if all(None not in dims and len({*dims}) == len(dims) for dims in (own, known)):
+            if tell_axes_apart(own) and tell_axes_apart(known):
                 shared = (name for name in known if name in own)
                 wanted = tuple(next(shared) if name in known else name for name in own)
                 self._known[path] = max(known, wanted, key=len)
