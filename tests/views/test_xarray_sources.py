@@ -371,3 +371,11 @@ def test_the_arguments_of_to_netcdf_mean_the_same(kind):
         cw.rechunk(given, "other.nc", encoding={"w": {}})
     with pytest.raises(cw.errors.OptionError, match="for one xarray object"):
         cw.rechunk("ours.nc", "other.nc", **asked)
+
+
+@pytest.mark.parametrize("term", ["_Fillvalue", "least_significant_digit", "significant_digits"])
+def test_a_term_of_an_encoding_that_has_no_effect_is_named(term):
+    field().to_netcdf("a.nc")
+    given = xr.load_dataset("a.nc")
+    with pytest.warns(cw.errors.ChunkwrightWarning, match=f"of 't' has '{term}', to no effect"):
+        cw.rechunk(given, "b.nc", encoding={"t": given.t.encoding | {term: 2}})

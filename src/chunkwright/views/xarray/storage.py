@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
+from xarray.conventions import CF_RELATED_DATA
+
 from chunkwright.model.compression import Compression, ShuffleKind
 from chunkwright.model.types import Shape
 from chunkwright.model.units import MiB
@@ -16,6 +18,21 @@ _FLAGS = ("zlib", "zstd", "blosc", "szip", "bzip2")
 ZARR_CODECS = {"compressors", "compressor"}
 ASKED = "chunkwright_asked"
 """Marks an encoding that was given for this very copy, and so cannot be stale."""
+
+_HEEDED = {
+    *("dtype", "_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "units"),
+    *("calendar", "_Encoding", "char_dim_name", "coordinates", *CF_RELATED_DATA),
+    *("chunks", "chunksizes", "shards", "contiguous", "compression", "compression_opts"),
+    *("complevel", "shuffle", "blosc_shuffle", "fletcher32", *_FLAGS, *ZARR_CODECS),
+}
+_AS_READ = {"source", "original_shape", "preferred_chunks", "filters", "serializer", "fill_value"}
+"""An encoding has these just because its variable was read from a file."""
+
+
+def unheeded_terms(encoding: Mapping[str, Any]) -> list[str]:
+    """Those that ask for something, and have no effect on a copy."""
+    known = _HEEDED | _AS_READ
+    return [key for key, value in encoding.items() if key not in known and value is not None]
 
 
 def terms_for(encoding: Mapping[str, Any], *, zarr: bool) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from chunkwright.formats.convert.cf_tree import CfTree
 from chunkwright.model.backing import Backing, Layout, RegionBacking
 from chunkwright.model.compression import Compression
 from chunkwright.model.grid import Box, slab
-from chunkwright.model.messages import suggestion
+from chunkwright.model.messages import listing, suggestion, warn
 from chunkwright.model.spec import ArraySpec, Description, Dimension, Format
 from chunkwright.model.tree import Kind, join, split
 from chunkwright.model.types import Values
@@ -30,6 +30,7 @@ from chunkwright.views.xarray.storage import (
     chunks_and_shards,
     compression_of,
     terms_for,
+    unheeded_terms,
 )
 
 if TYPE_CHECKING:
@@ -214,6 +215,11 @@ def with_encoding(given: Any, encoding: Any, unlimited_dims: Any) -> xr.Dataset 
     for dataset, asked in () if encoding is None else by_group("encoding", encoding):
         for name, own in _checked("encoding", asked, dataset.variables).items():
             dataset.variables[name].encoding = {**own, ASKED: True}
+            if unheeded := unheeded_terms(own):
+                warn(
+                    f"the encoding of {name!r} has {listing(map(repr, unheeded))}, to no effect. "
+                    "Check the spelling. To round values, give max_error= or keepbits=."
+                )
     for dataset, dims in (
         () if unlimited_dims is None else by_group("unlimited_dims", unlimited_dims)
     ):
