@@ -176,7 +176,7 @@ _PEAK = """
 import sys, numpy as np, chunkwright as cw
 def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
-cw.pack([(1,)], sys.argv[1])
+cw.pack([(1,), (2,)], sys.argv[1], shuffle=True)  # The bound is on buffers, not on imports.
 before = peak()
 items = ((np.full(10_000 + n % 7, n), n) for n in range(2000))
 cw.pack(items, sys.argv[1], overwrite=True, shuffle=True, ragged=sys.argv[2], memory="40MB")
