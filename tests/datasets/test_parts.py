@@ -162,11 +162,11 @@ def test_netcdf_rows_go_along_the_main_dimension_and_must_be_coded_alike(tmp_pat
 
 @pytest.mark.parametrize("suffix", ["h5", "zarr"])
 def test_a_log_has_a_row_for_each_frame(tmp_path, suffix):
-    day = np.datetime64("2020-01-02", "ns")
+    day, tick = np.datetime64("2020-01-02", "ns"), np.timedelta64(1, "ns")
     frames = [
         {"a/step": 1, "name": "x", "at": day, "q": np.ones((2, 3))},
-        {"a/step": None, "name": "é", "at": day + 1, "q": np.ones((0, 3)), "loss": 0.5},
-        {"a/step": 3, "name": "z", "at": day + 2, "q": np.full((1, 3), 7.0)},
+        {"a/step": None, "name": "é", "at": day + tick, "q": np.ones((0, 3)), "loss": 0.5},
+        {"a/step": 3, "name": "z", "at": day + 2 * tick, "q": np.full((1, 3), 7.0)},
     ]
     with cw.Log(tmp_path / f"run.{suffix}", ragged=["q"], optional=["loss"]) as log:
         for frame in frames:

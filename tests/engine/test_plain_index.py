@@ -16,7 +16,7 @@ def random_term(pick):
 
     number = pick.randint(-6, 6)
     odd = [True, None, 1.0, [0], np.array(0), np.True_, 2**70, slice("a"), slice(0, 3, 0)]
-    odd += [np.timedelta64(1), np.timedelta64(1, "s")]
+    odd += [np.timedelta64(1, "ns"), np.timedelta64(1, "s")]
     steps = [None, None, None, 1, 2, -1]
     span = slice(end(), end(), pick.choice(steps))
     return pick.choice([number, np.int16(number), span, span, ..., pick.choice(odd)])

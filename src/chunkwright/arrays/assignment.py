@@ -195,7 +195,7 @@ class _SlicedSource(RegionBacking):
         if isinstance(values, Generated | np.ndarray) and self._map is None:
             chunks = target.chunks
         elif chunks is None or tuple(values.shape) != shape:
-            order = -1 if self._map is not None and np.isfortran(values) else 1
+            order = -1 if self._map is not None and values.flags.fnc else 1
             chunks = slab(shape[::order], 2**16 // max(target.dtype.itemsize, 1))[::order]
         self.layout = Layout(shape, target.dtype, chunks, target.fill)
         self.concurrent_reads = isinstance(values, Generated | np.ndarray)
