@@ -234,14 +234,19 @@ def tiny_file():
         OURS: rechunk_ours(source, series(values)),
         "nccopy": contenders.nccopy(source, series(values)),
     }
+    imports, floors = script("import numpy, h5py"), []
+
+    def time_imports(_):
+        floors.append(imports().seconds)
 
     def beside_imports(seconds):
-        imports = script("import numpy, h5py")
-        floor = statistics.median(imports().seconds for _ in range(RUNS))
-        return f"{seconds[OURS] / floor:.2f} times as long as importing NumPy and h5py"
+        times = seconds[OURS] / statistics.median(floors)
+        return f"{times:.2f} times as long as importing NumPy and h5py"
 
     check = holds(values, series(values))
-    return Race(commands, check, "series.nc", compare_sizes=False, note=beside_imports)
+    return Race(
+        commands, check, "series.nc", compare_sizes=False, before=time_imports, note=beside_imports
+    )
 
 
 @row(["--help", "inspect"])
