@@ -18,6 +18,7 @@ from chunkwright.formats.opening import open_bytes
 from chunkwright.storage.file import FileObject, LocalFile
 from chunkwright.storage.folder import Folder
 from chunkwright.storage.zip import ZipArchive
+from chunkwright.system import disk
 
 VALUES = np.random.default_rng(0).normal(size=(40, 50)).astype("f4")
 
@@ -175,3 +176,29 @@ def test_a_file_object_stays_open_and_is_not_read_once_closed():
         assert source.read(1, 2) == b"bc"
     with pytest.raises(errors.ClosedError):
         source.read(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "read"),
+    [
+        ("pread", lambda file: file.read(0, 4)),
+        ("preadv", lambda file: file.read_into(0, memoryview(bytearray(4)))),
+        ("read_ranges", lambda file: LocalFile.read_batch([(file, [(0, 4)])])),
+        ("read_runs", lambda file: file.read_runs(0, array("q", [0, 2]), np.empty(4, "u1"))),
+    ],
+)
+def test_a_read_that_a_close_overtakes_gives_no_other_files_bytes(
+    tmp_path, monkeypatch, call, read
+):
+    (tmp_path / "ours").write_bytes(b"ours")
+    (tmp_path / "other").write_bytes(b"else")
+    file, original = LocalFile.open(str(tmp_path / "ours")), getattr(disk, call)
+
+    def overtaken(descriptor, *arguments):
+        file.close()
+        with open(tmp_path / "other", "rb") as other:
+            return original(other.fileno(), *arguments)
+
+    monkeypatch.setattr(disk, call, overtaken)
+    with pytest.raises(errors.ClosedError, match="ours"):
+        read(file)

@@ -48,6 +48,7 @@ class LocalFile(ByteSource):
             data = disk.pread(self._descriptor, nbytes, offset)
         except OSError as error:
             raise self._failure(error) from None
+        self._check_open()
         if len(data) == nbytes:
             return data
         rest = bytearray(nbytes - len(data))
@@ -59,6 +60,7 @@ class LocalFile(ByteSource):
         parts: list[Buffer] = []
         for file, ranges in requests:
             found = disk.read_ranges(file._descriptor, tuple(ranges), sys.maxsize)
+            file._check_open()
             pairs = zip(ranges, found, strict=True)
             parts += [file.read(*wanted) if part is None else part for wanted, part in pairs]
         return parts
@@ -66,6 +68,7 @@ class LocalFile(ByteSource):
     def read_runs(self, offset: int, starts: "array[int]", out: Values) -> None:
         if disk.read_runs(self._descriptor, offset, starts, out) < len(starts):
             super().read_runs(offset, starts, out)  # If it fails too, it says why.
+        self._check_open()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer.nbytes:
@@ -73,6 +76,7 @@ class LocalFile(ByteSource):
                 count = disk.preadv(self._descriptor, [buffer], offset)
             except OSError as error:
                 raise self._failure(error) from None
+            self._check_open()
             if count == buffer.nbytes:
                 return
             if not count:
@@ -84,9 +88,13 @@ class LocalFile(ByteSource):
         self._descriptor = -1
         self._finalizer()
 
-    def _failure(self, error: OSError) -> Exception:
+    def _check_open(self) -> None:
+        """Call after a read: one that another thread's `close` overtook may have read any file."""
         if self._descriptor < 0:
-            return ClosedError(f"{self.location!r} was closed. Open it again to read it.")
+            raise ClosedError(f"{self.location!r} was closed. Open it again to read it.") from None
+
+    def _failure(self, error: OSError) -> Exception:
+        self._check_open()
         return file_error(error, f"read {self.location!r}")
 
 
