@@ -71,6 +71,7 @@ def test_a_second_writer_is_refused_until_the_first_is_dead(tmp_path, kind):
             os.kill(grandchild, signal.SIGKILL)
 
 
+@pytest.mark.slow
 @formats
 def test_ctrl_c_at_any_moment_leaves_a_whole_commit_and_a_usable_handle(tmp_path, kind):
     path = create(tmp_path, kind)

@@ -86,6 +86,7 @@ def test_coordinates_come_before_the_data(maps, tmp_path):
         assert max(time, file["lat"].id.get_offset()) < data
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.sampled_from(["earliest", "latest"]),

@@ -185,6 +185,7 @@ print(peak() - before)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("ragged", ["flat", "padded"])
 def test_a_shuffled_pack_of_160_mb_keeps_to_its_memory(path, ragged):

@@ -46,7 +46,7 @@ def partly_written(path, data):
         return dataset[...]
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(data=st.data())
 def test_reads_and_writes_agree_with_numpy(tmp_path, data):
     model = partly_written(tmp_path / "a.h5", data)

@@ -90,6 +90,7 @@ def test_a_file_in_the_oldest_format_stays_in_it(paths):
         assert file["a"].chunks[0] == 3
 
 
+@pytest.mark.slow
 def test_groups_may_nest_deeper_than_python_recurses(paths):
     with h5py.File(paths[0], "w") as file:
         file[path := "g/" * 1100 + "array"] = field()

@@ -82,6 +82,7 @@ def test_an_unfiltered_chunk_of_the_wrong_size_is_damage(source, capped, nbytes)
     assert status == 1 and "chunk (0,)" in text
 
 
+@pytest.mark.slow
 def test_a_petabyte_that_was_never_written_costs_nothing(source, commands, capped):
     with h5py.File(source, "w") as file:
         file.create_dataset("chunked", (10**8, 10**7), "f4", chunks=(100, 100))[5, 5] = 1

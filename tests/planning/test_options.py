@@ -189,6 +189,7 @@ PIECES = [
 ]
 
 
+@pytest.mark.slow
 def test_whatever_is_typed_works_or_is_an_option_error():
     rng, accepted = random.Random(0), 0
     others = {
