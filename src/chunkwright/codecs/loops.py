@@ -64,7 +64,8 @@ class _Decoder(NamedTuple):
 
 @cache
 def _decoder(codec: str, prefix: str, *names: str) -> _Decoder | None:
-    if (functions := _functions(codec, *(prefix + name for name in names))) is None:
+    full_names = (prefix + name for name in names)
+    if (functions := _functions(f"imagecodecs._{codec}", *full_names)) is None:
         return None
     create, decode, free = functions
     create.restype, free.restype = ctypes.c_void_p, None
@@ -73,14 +74,20 @@ def _decoder(codec: str, prefix: str, *names: str) -> _Decoder | None:
 
 @cache
 def _lz4_compress() -> int | None:
-    functions = _functions("lz4", "LZ4_compress_fast")
-    return _address(*functions) if functions else None
+    found = addresses("imagecodecs._lz4", "LZ4_compress_fast")
+    return found[0] if found else None
 
 
-def _functions(codec: str, *names: str) -> list[Any] | None:
-    """From the copy that imagecodecs has loaded: a look-up in an extension searches its links."""
+def addresses(extension: str, *names: str) -> list[int] | None:
+    """Where the functions lie that an extension module links. None if any is missing."""
+    functions = _functions(extension, *names)
+    return functions and [_address(each) for each in functions]
+
+
+def _functions(extension: str, *names: str) -> list[Any] | None:
+    """From the library that an extension has loaded: a look-up in it searches its links."""
     try:
-        library = ctypes.PyDLL(import_module(f"imagecodecs._{codec}").__file__)
+        library = ctypes.PyDLL(import_module(extension).__file__)
         return [library[name] for name in names]
     except (ImportError, OSError, AttributeError):
         return None

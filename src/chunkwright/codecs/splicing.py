@@ -5,11 +5,9 @@ several times faster than libdeflate, and nearly as tight if each plane gets cod
 can end a segment on a byte boundary for another to follow; libdeflate cannot, so it only goes last.
 """
 
-import ctypes
 import struct
 from collections.abc import Sequence
 from functools import cache
-from importlib import import_module
 from typing import Literal, NamedTuple, TypeAlias
 
 import imagecodecs
@@ -18,6 +16,7 @@ import numpy as np
 from isal import igzip_lib, isal_zlib
 
 from chunkwright.codecs.buffers import pieces
+from chunkwright.codecs.loops import addresses
 from chunkwright.model.types import Buffer
 
 try:
@@ -154,13 +153,12 @@ def _stored(data: memoryview, *, last: bool) -> list[Buffer]:
 
 @cache
 def _functions() -> bytes | None:
-    """Their addresses. A look-up in an extension searches what it links."""
+    """Their addresses, as the C takes them."""
     if isal.ISAL_MAJOR_VERSION != 2:  # The C declares a struct of that version.
         return None
-    try:
-        libraries = {name: ctypes.PyDLL(import_module(name).__file__) for name in _FUNCTIONS}
-        return b"".join(
-            bytes(library[name]) for key, library in libraries.items() for name in _FUNCTIONS[key]
-        )
-    except (ImportError, OSError, AttributeError):
-        return None
+    found = []
+    for extension, names in _FUNCTIONS.items():
+        if (own := addresses(extension, *names)) is None:
+            return None
+        found += own
+    return struct.pack(f"{len(found)}P", *found)
