@@ -15,6 +15,7 @@ from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.coder import only_fill
 from chunkwright.engine.routes import open_access
 from chunkwright.engine.workers import Workers
+from chunkwright.engine.writer import GOLDEN_RATIO
 from chunkwright.model.backing import Backing, ChunkBacking
 from chunkwright.model.copying import Blueprint
 from chunkwright.model.frozen import frozen
@@ -35,7 +36,6 @@ _FEWEST_BLOCKS = 4
 _MOST_BLOCKS = 64
 _MOST_REQUESTS = 8
 _MOST_TILES = 1024
-_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @frozen
@@ -172,7 +172,7 @@ def _spread(length: int, count: int, turn: int = 0) -> list[int]:
     count = min(count, length)
     edges = [length * number // count for number in range(count + 1)]
     return [
-        edges[at] + int((0.5 + (at + turn) * _GOLDEN) % 1 * (edges[at + 1] - edges[at]))
+        edges[at] + int((0.5 + (at + turn) * GOLDEN_RATIO) % 1 * (edges[at + 1] - edges[at]))
         for at in range(count)
     ]
 

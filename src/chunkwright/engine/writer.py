@@ -36,7 +36,7 @@ _AHEAD_CHUNKS, _LEAST_AHEAD_CHUNKS = 4096, 512
 _FILE_SECONDS = 50e-6
 _SAMPLE_NBYTES = 2 * 2**20
 _EXCERPTED_NBYTES = 16 * 2**20
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
+GOLDEN_RATIO = (5**0.5 - 1) / 2
 """Its multiples spread evenly over a range, and in no order that the chunks could share."""
 
 _RIPE_NBYTES = 16 * 2**20
@@ -138,7 +138,7 @@ class ChunkWriter:
 
         def excerpt(place: int) -> bytes:
             (chunk,) = stage(picked[place : place + 1])
-            start = int((place + 1) * _GOLDEN_RATIO % 1 * (items - width))
+            start = int((place + 1) * GOLDEN_RATIO % 1 * (items - width))
             cells = np.frombuffer(chunk, np.uint8).reshape(planes, items, -1)
             return cells[:, start : start + width].tobytes()
 
