@@ -115,10 +115,11 @@ def test_an_interrupt_between_columns_leaves_the_old_rows(tmp_path, monkeypatch)
     cw.pack(samples(5), path := tmp_path / "a.h5").close()
     extend = PackArrays.extend
 
-    def interrupted(self, array, values):
-        if array == "/label":
-            raise KeyboardInterrupt
-        extend(self, array, values)
+    def interrupted(self, pieces):
+        for array, values in pieces:
+            if array == "/label":
+                raise KeyboardInterrupt
+            extend(self, [(array, values)])
 
     monkeypatch.setattr(PackArrays, "extend", interrupted)
     with pytest.raises(KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """Pack the items of a source into one HDF5 file."""
 
+import itertools
 import json
 import math
 import os
@@ -199,10 +200,10 @@ class _Packing:
                     parts.insert(0, stored.column(spec))
                     for path, attrs in stored.user_attrs(spec).items():
                         file[path].attrs.update(attrs)
-                for block in (block for part in parts for block in part):
-                    for path, values in writer.pieces(spec, block):
-                        output.extend(path, values)
+                for block in itertools.chain(*parts):
+                    output.extend(writer.pieces(spec, block))
                     bar.advance(len(block.shapes))
+                    del block  # The next one needs its room.
                 output.flush()
 
     def _whole_columns(self, columns: Mapping[str, Any]) -> dict[str, tuple[ColumnSpec, Values]]:

@@ -153,8 +153,9 @@ class Spool:
             return
         for counts_tape, order_tape in self._merges:
             counts = counts_tape.peek(len(blocks))
-            parts = [blocks[n].read(int(counts[n]), spec) for n in np.flatnonzero(counts).tolist()]
-            yield RowBlock.joined(parts).reordered(order_tape.peek(int(counts.sum())))
+            parts = (blocks[n].read(int(counts[n]), spec) for n in np.flatnonzero(counts).tolist())
+            # With no name for a step's result, no more than two copies are in memory at once.
+            yield RowBlock.joined([*parts]).reordered(order_tape.peek(int(counts.sum())))
 
     @cached_property
     def _merges(self) -> list[tuple[_Tape, _Tape]]:

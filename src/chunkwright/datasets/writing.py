@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -182,12 +182,13 @@ class PackArrays:
                 compression=str(compression) if chunks and compression else None,
             )
 
-    def extend(self, path: str, values: Values) -> None:
-        """Add to an array. The last values wait for `flush`."""
-        self._waiting.setdefault(path, []).append(values)
-        self._waiting_nbytes += values.nbytes
-        if self._waiting_nbytes >= _WRITE_NBYTES:
-            self.flush()
+    def extend(self, pieces: Iterable[tuple[str, Values]]) -> None:
+        """Add values to arrays, by path. The last ones wait for `flush`."""
+        for path, values in pieces:
+            self._waiting.setdefault(path, []).append(values)
+            self._waiting_nbytes += values.nbytes
+            if self._waiting_nbytes >= _WRITE_NBYTES:
+                self.flush()
 
     def flush(self) -> None:
         for path, pieces in self._waiting.items():
