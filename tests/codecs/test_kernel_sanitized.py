@@ -87,7 +87,8 @@ for _ in range(500):
     sizes = rng.choices([0, 1, 255, 256, 70_000], k=rng.randrange(4))
     chunks = [rng.randbytes(n) if rng.random() < 0.7 else bytes(n) for n in sizes]
     segments = [s.Segment(stop, s.ISAL_RUNS, rng.choice([0, 0.98])) for stop in (0.25, 1, 2)]
-    segments.append(s.Segment(3, rng.choice([s.ISAL, s.Deflater(2)]), rng.choice([0, 0.98])))
+    last = rng.choice([s.ISAL, s.Deflater(2), s.Deflater(2, 15, 3072)])
+    segments.append(s.Segment(3, last, rng.choice([0, 0.98])))
     streams = s.Recipe(3, tuple(segments[rng.randrange(4) :])).encode(chunks, "zlib")
     assert list(map(zlib.decompress, streams)) == chunks
 """

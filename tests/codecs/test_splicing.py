@@ -24,6 +24,7 @@ def implementation(request, monkeypatch):
 
 def test_any_recipe_makes_streams_that_zlib_reads():
     pick, quick = random.Random(0), [ISAL, ISAL_NEAR, ISAL_RUNS]
+    quick += [each._replace(block_tokens=n) for each in quick for n in (1024, 3072, 10**6)]
     kinds = {n: sample_chunks(n) for n in (0, 1, 9, 300, 5000, 65_535, 65_536)}
     for _ in range(120):
         planes = pick.choice([1, 2, 4])

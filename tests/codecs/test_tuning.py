@@ -10,6 +10,7 @@ from support.corpus import corpus_file
 from support.stages import sample_chunks
 
 import chunkwright as cw
+from chunkwright.codecs import splicing
 from chunkwright.codecs.checksums import Fletcher32
 from chunkwright.codecs.compressors import Zstd
 from chunkwright.codecs.deflate import Deflate
@@ -70,6 +71,19 @@ def test_real_data_stays_within_two_percent_of_zlib(file, name, level):
 def test_a_misleading_sample_costs_no_space(sample):
     tuned = Pipeline((Shuffle(4), Deflate(6))).tuned(sample, fused=True)
     assert size_beside_zlib(tuned, weather(2), 6) < 1.02
+
+
+@pytest.mark.skipif(not splicing.BUILT, reason="the install found no C compiler")
+def test_values_that_drift_get_short_blocks_rather_than_the_slow_encoder():
+    rng = np.random.default_rng(0)
+    levels = rng.integers(0, 220, (6, 20, 1), "u1")
+    chunks = [each.tobytes() for each in levels + rng.integers(0, 32, (6, 20, 12_000), "u1")]
+    tuned = Pipeline((Deflate(4),)).tuned(chunks[::2], fused=False)
+    (segment,) = tuned.stages[0].tuning.recipe.segments
+    assert segment.encoder.window_bits and segment.encoder.block_tokens < splicing.ISAL.block_tokens
+    payloads, _ = tuned.encode(chunks, fused=False)
+    assert list(map(zlib.decompress, payloads)) == chunks
+    assert sum(map(len, payloads)) < 1.02 * sum(len(zlib.compress(chunk, 4)) for chunk in chunks)
 
 
 def test_a_large_chunk_is_tuned_by_excerpts():

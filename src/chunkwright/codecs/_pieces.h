@@ -8,6 +8,11 @@ typedef struct {
     Py_ssize_t nbytes;
 } Piece;
 
+/* A row of `Pieces.places`. */
+typedef struct {
+    int64_t buffer, offset, nbytes;
+} Place;
+
 /* All zeros is a valid state to release. */
 typedef struct {
     Py_ssize_t count, lent;
@@ -49,7 +54,7 @@ static bool borrow_pieces(Pieces *pieces, PyObject *sequence)
     Py_XDECREF(buffers);
     if (!borrowed || (placed && !lend(PyObject_GetAttrString(sequence, "places"), &pieces->places)))
         return false;
-    struct { int64_t buffer, offset, nbytes; } place;
+    Place place;
     pieces->count = placed ? pieces->places.len / (Py_ssize_t)sizeof place : pieces->lent;
     if (!(pieces->each = PyMem_Calloc((size_t)pieces->count, sizeof *pieces->each)))
         return PyErr_NoMemory();

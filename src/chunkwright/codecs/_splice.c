@@ -5,7 +5,6 @@
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <stdlib.h>
 
 #include "_pieces.h"
 
@@ -17,8 +16,10 @@ enum {
     PROBED_BYTES = 2048,
     LEAST_PROBED_NBYTES = 256,
     ISAL_SYNC_FLUSH = 1,
-    ISAL_LEVEL_1_SMALL = 84 << 10, /* The sizes of its buffers for MEM_LEVEL_SMALL. */
-    ISAL_LEVEL_2_SMALL = 132 << 10,
+    ISAL_LEVEL_1_TABLES = 20 << 10, /* The rest of a level's buffer holds one block's tokens. */
+    ISAL_LEVEL_2_TABLES = 68 << 10,
+    ISAL_TOKEN_NBYTES = 4,
+    MOST_BLOCK_TOKENS = 16 << 10,
 };
 
 /* The public start of `struct isal_zstream` in ISA-L 2, and three times the room of the rest. */
@@ -36,7 +37,7 @@ typedef struct {
 
 typedef struct {
     IsalStream stream;
-    byte level_buf[ISAL_LEVEL_2_SMALL];
+    byte level_buf[ISAL_LEVEL_2_TABLES + ISAL_TOKEN_NBYTES * MOST_BLOCK_TOKENS];
 } Isal;
 
 typedef struct {
@@ -54,8 +55,9 @@ typedef struct {
     double stop;        /* in planes */
     double noise_share; /* Store the segment if it would keep this share of its size. 0 is never. */
     double most_equal;  /* the chance that two bytes of such a segment are equal */
-    int level;
-    int window_bits; /* 0 for libdeflate */
+    short level;
+    short window_bits; /* 0 for libdeflate */
+    unsigned block_tokens;
 } Segment;
 
 typedef struct {
@@ -114,7 +116,8 @@ static bool put_isal(Job *job, const Segment *segment, const byte *data, size_t 
     stream->avail_out = room(job) < INT32_MAX ? (uint32_t)room(job) : INT32_MAX;
     stream->level = (uint32_t)segment->level;
     stream->level_buf = job->isal->level_buf;
-    stream->level_buf_size = segment->level == 1 ? ISAL_LEVEL_1_SMALL : ISAL_LEVEL_2_SMALL;
+    stream->level_buf_size = (segment->level == 1 ? ISAL_LEVEL_1_TABLES : ISAL_LEVEL_2_TABLES) +
+                             ISAL_TOKEN_NBYTES * Py_MIN(segment->block_tokens, MOST_BLOCK_TOKENS);
     stream->hist_bits = (uint16_t)segment->window_bits;
     stream->end_of_stream = last;
     stream->flush = last ? 0 : ISAL_SYNC_FLUSH;
@@ -170,78 +173,60 @@ static bool put_chunk(Job *job, const byte *data, size_t nbytes)
            put_word(job, (uint32_t)nbytes, false);
 }
 
-/* A list of what lies between `ends`, copied without the GIL. `targets` is room to work in. */
-static PyObject *cut_bytes(byte *const *ends, byte **targets, Py_ssize_t count)
+/* Lay the chunks' streams end to end, and note the offset and length of each in a row of `places`. */
+static bool put_chunks(Job *job, const Pieces *chunks, const Py_buffer *out, byte *places)
 {
-    PyObject *list = PyList_New(count);
-    for (Py_ssize_t i = 0; list && i < count; i++) {
-        PyObject *stream = PyBytes_FromStringAndSize(NULL, ends[i + 1] - ends[i]);
-        if (!stream || PyList_SetItem(list, i, stream) < 0)
-            Py_CLEAR(list);
-        else
-            targets[i] = (byte *)PyBytes_AsString(stream);
+    job->out = out->buf;
+    job->end = job->out + out->len;
+    for (Py_ssize_t i = 0; i < chunks->count; i++) {
+        Piece chunk = chunks->each[i];
+        byte *start = job->out;
+        if (chunk.nbytes > MOST_CHUNK_NBYTES || !put_chunk(job, chunk.start, (size_t)chunk.nbytes))
+            return false;
+        Place place = {0, start - (byte *)out->buf, job->out - start};
+        memcpy(places + (size_t)i * sizeof place, &place, sizeof place);
     }
-    Py_BEGIN_ALLOW_THREADS
-    for (Py_ssize_t i = 0; list && i < count; i++)
-        memcpy(targets[i], ends[i], (size_t)(ends[i + 1] - ends[i]));
-    Py_END_ALLOW_THREADS
-    return list;
+    return true;
 }
 
-/* A list of the chunks' streams, or None if this loop cannot make them. */
-static PyObject *streams(Job *job, const Piece *chunks, Py_ssize_t count)
-{
-    size_t nbytes = 0;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (chunks[i].nbytes > MOST_CHUNK_NBYTES)
-            Py_RETURN_NONE;
-        nbytes += (size_t)(chunks[i].nbytes + chunks[i].nbytes / 8);
-        nbytes += 512 * (job->segment_count + 1);
-    }
-    byte *start = malloc(nbytes + 1), **ends = malloc((2 * (size_t)count + 1) * sizeof *ends);
-    job->isal = malloc(sizeof *job->isal);
-    Py_ssize_t done = 0;
-    if (start && ends && job->isal) {
-        job->out = ends[0] = start;
-        job->end = start + nbytes;
-        Py_BEGIN_ALLOW_THREADS
-        while (done < count && put_chunk(job, chunks[done].start, (size_t)chunks[done].nbytes))
-            ends[++done] = job->out;
-        Py_END_ALLOW_THREADS
-    }
-    PyObject *list = done == count ? cut_bytes(ends, ends + count + 1, count) : Py_NewRef(Py_None);
-    if (job->compressor)
-        job->call.free_compressor(job->compressor);
-    free(job->isal);
-    free(ends);
-    free(start);
-    return list;
-}
-
+/* Whether this loop could make the streams. */
 static PyObject *deflate_all(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Job job = {0};
     const char *functions, *segments;
     Py_ssize_t functions_nbytes, segments_nbytes, planes;
-    PyObject *chunks, *result = NULL;
-    if (!PyArg_ParseTuple(args, "y#y#npO", &functions, &functions_nbytes, &segments,
-                          &segments_nbytes, &planes, &job.gzip, &chunks))
+    Py_buffer out, places;
+    PyObject *sequence;
+    if (!PyArg_ParseTuple(args, "y#y#npOw*w*", &functions, &functions_nbytes, &segments,
+                          &segments_nbytes, &planes, &job.gzip, &sequence, &out, &places))
         return NULL;
     job.segment_count = (size_t)segments_nbytes / sizeof(Segment);
-    if (functions_nbytes != sizeof job.call || !job.segment_count || planes < 1)
-        return PyErr_Format(PyExc_ValueError, "the functions or the recipe are incomplete");
     Segment *aligned = PyMem_Malloc((size_t)segments_nbytes);
-    if (!aligned)
-        return PyErr_NoMemory();
-    memcpy(&job.call, functions, sizeof job.call);
-    job.segments = memcpy(aligned, segments, (size_t)segments_nbytes);
-    job.planes = (size_t)planes;
-    Pieces pieces = {0};
-    if (borrow_pieces(&pieces, chunks))
-        result = streams(&job, pieces.each, pieces.count);
-    release_pieces(&pieces);
+    job.isal = PyMem_Malloc(sizeof *job.isal);
+    Pieces chunks = {0};
+    bool made = false;
+    if (!aligned || !job.isal) {
+        PyErr_NoMemory();
+    } else if (functions_nbytes != sizeof job.call || !job.segment_count || planes < 1) {
+        refuse("the functions or the recipe are incomplete");
+    } else if (borrow_pieces(&chunks, sequence) &&
+               (places.len / (Py_ssize_t)sizeof(Place) == chunks.count ||
+                refuse("there must be one place for each chunk"))) {
+        memcpy(&job.call, functions, sizeof job.call);
+        job.segments = memcpy(aligned, segments, (size_t)segments_nbytes);
+        job.planes = (size_t)planes;
+        Py_BEGIN_ALLOW_THREADS
+        made = put_chunks(&job, &chunks, &out, places.buf);
+        Py_END_ALLOW_THREADS
+    }
+    if (job.compressor)
+        job.call.free_compressor(job.compressor);
+    release_pieces(&chunks);
+    PyMem_Free(job.isal);
     PyMem_Free(aligned);
-    return result;
+    PyBuffer_Release(&places);
+    PyBuffer_Release(&out);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(made);
 }
 
 static PyMethodDef methods[] = {

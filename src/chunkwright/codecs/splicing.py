@@ -17,6 +17,8 @@ from isal import igzip_lib, isal_zlib
 
 from chunkwright.codecs.buffers import pieces
 from chunkwright.codecs.loops import addresses
+from chunkwright.model.pieces import Pieces
+from chunkwright.model.pipeline import allocate
 from chunkwright.model.types import Buffer
 
 try:
@@ -32,6 +34,7 @@ _ZLIB_HEADER = b"\x78\x5e"
 _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _STORED_HEADER = struct.Struct("<BHH")
 _STORED_NBYTES = 0xFFFF
+_SEAM_NBYTES = 512
 _PROBED_BYTES = 2048
 _LEAST_PROBED_NBYTES = 256
 _MEM_LEVEL = igzip_lib.MEM_LEVEL_SMALL
@@ -59,6 +62,8 @@ class Deflater(NamedTuple):
 
     level: int
     window_bits: int = 0
+    block_tokens: int = 16 * 2**10
+    """ISA-L makes new codes after so many. Only the C can ask for fewer."""
 
 
 ISAL = Deflater(2, 15)
@@ -83,15 +88,18 @@ class Recipe(NamedTuple):
     planes: int
     segments: tuple[Segment, ...]
 
-    def encode(self, chunks: Sequence[Buffer], framing: Framing) -> list[bytes]:
+    def encode(self, chunks: Sequence[Buffer], framing: Framing) -> Sequence[Buffer]:
+        """The streams may be views of one buffer."""
         if BUILT and (functions := _functions()):
             packed = b"".join(
-                struct.pack("dddii", stop, share, _most_equal(share), *encoder)
+                struct.pack("dddhhI", stop, share, _most_equal(share), *encoder)
                 for stop, encoder, share in self.segments
             )
-            streams = _splice.deflate_all(functions, packed, self.planes, framing == "gzip", chunks)
-            if streams is not None:
-                return streams
+            spare_nbytes = _SEAM_NBYTES * (len(self.segments) + 1) * len(chunks)
+            out = allocate(sum(map(len, chunks)) * 9 // 8 + spare_nbytes)
+            places, is_gzip = np.empty((len(chunks), 3), np.int64), framing == "gzip"
+            if _splice.deflate_all(functions, packed, self.planes, is_gzip, chunks, out, places):
+                return list(Pieces([out], places))
         return [self.encode_in_python(chunk, framing) for chunk in chunks]
 
     def encode_in_python(self, data: Buffer, framing: Framing) -> bytes:
@@ -130,7 +138,7 @@ def _most_equal(share: float) -> float:
 
 def _encoded(data: memoryview, segment: Segment, *, last: bool) -> list[Buffer]:
     """Raw deflate that ends the stream if it is `last`, and otherwise lets more follow."""
-    level, window_bits = segment.encoder
+    level, window_bits, _ = segment.encoder
     if is_noise(data, segment.noise_share):
         return _stored(data, last=last)
     if not last:

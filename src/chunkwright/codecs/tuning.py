@@ -3,6 +3,7 @@
 Sizes are measured and times are modelled, so the same sample always gives the same choice.
 """
 
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -45,7 +46,11 @@ _STORING_RATE = 5e9
 _SHORT_PLANE_NBYTES = 8 * 2**10
 """In a shorter plane, codes of its own may cost more time and room than they save."""
 
-_CUTS = (0.25, 0.5, 0.75)
+_SHORT_BLOCK_TOKENS = 3 * 2**10
+_SHORT_BLOCK_COST, _SHORT_BLOCK_GAIN = 1.4, 0.004
+"""They follow values that drift. They take so much longer, and must save so much of a plane."""
+
+_CUTS = tuple(eighths / 8 for eighths in range(1, 8))
 """ISA-L may take so much of a long plane, and leave the rest to the slower libdeflate."""
 
 
@@ -95,7 +100,7 @@ class _Trials:
         self._chunks, self._nbytes = chunks, len(chunks[0])
         self._plane_nbytes = self._nbytes // planes
         self._planes = list(zip(*(pieces(c, self._plane_nbytes) for c in chunks), strict=True))
-        self._sizes: dict[tuple[int, Segment], int] = {}
+        self._measured: dict[tuple[int, Segment], Values] = {}
         self._near_noise = [self._noisy_share(plane, _NEAR_NOISE) for plane in range(planes)]
 
     def zlib_sizes(self, level: int) -> Values:
@@ -114,19 +119,23 @@ class _Trials:
         tails = [Deflater(each) for each in LEVEL_RATES["gzip"] if each <= level + 2]
         if self._plane_nbytes < _SHORT_PLANE_NBYTES:
             tails += ISAL_RUNS, ISAL
-        yield Recipe(count, own)
-        for plane, segment in enumerate(own):
-            heads = [own[:plane]]
-            if self._plane_nbytes >= STRETCH_NBYTES:
-                heads += [(*own[:plane], segment._replace(stop=plane + cut)) for cut in _CUTS]
-            yield from (Recipe(count, (*h, Segment(count, tail))) for h in heads for tail in tails)
+        for quick in dict.fromkeys((own, tuple(map(self._tightened, range(count), own)))):
+            yield Recipe(count, quick)
+            for plane, segment in enumerate(quick):
+                heads = [quick[:plane]]
+                if self._plane_nbytes >= STRETCH_NBYTES:
+                    heads += [(*quick[:plane], segment._replace(stop=plane + cut)) for cut in _CUTS]
+                for head, tail in itertools.product(heads, tails):
+                    yield Recipe(count, (*head, Segment(count, tail)))
 
     def seconds(self, recipe: Recipe) -> float:
         def rate(segment: Segment) -> float:
             if segment.noise_share:
                 return _STORING_RATE
-            level, window_bits = segment.encoder
-            return ISAL_RATE if window_bits else encode_rate("gzip", level)
+            level, window_bits, block_tokens = segment.encoder
+            if not window_bits:
+                return encode_rate("gzip", level)
+            return ISAL_RATE / (_SHORT_BLOCK_COST if block_tokens == _SHORT_BLOCK_TOKENS else 1)
 
         work = sum(share / rate(segment) for _, share, segment in _shares(recipe))
         return self._plane_nbytes * work + _CALL_SECONDS * len(recipe.segments)
@@ -134,13 +143,13 @@ class _Trials:
     def first_within(self, recipes: Sequence[Recipe], stock: Values, most: float) -> Tuning | None:
         """The first recipe that fits. Room that is left goes to storing planes of near noise."""
         for recipe in recipes:
-            if len(recipe.segments) > 1 and self._likely_size(recipe) > most * stock.sum():
+            if len(recipe.segments) > 1 and _cautious_ratio(self._likely(recipe), stock) > most:
                 continue
             for each in dict.fromkeys((self._lenient(recipe), recipe)):
                 sizes = self._measure(partial(each.encode, framing="zlib"), self._chunks)
                 ours = np.array(sizes, float)
                 if self._excerpted and any(segment.stop % 1 for segment in each.segments):
-                    ours *= self._likely_size(each) / ours.sum()
+                    ours = self._likely(each)
                 if _cautious_ratio(ours, stock) <= most:
                     least, greatest = (
                         (pick(sizes) + _FRAMING_NBYTES) / self._nbytes for pick in (min, max)
@@ -161,11 +170,18 @@ class _Trials:
         if self._near_noise[plane] == 1:
             encoder = ISAL
         else:
-            encoder = min(
-                (ISAL_RUNS, ISAL, ISAL_NEAR), key=lambda each: self._size(plane, Segment(1, each))
-            )
+            quick = ISAL_RUNS, ISAL, ISAL_NEAR
+            encoder = min(quick, key=lambda each: self._sizes(plane, Segment(1, each)).sum())
         noisy = self._near_noise[plane] and self._noisy_share(plane, _NOISE)
         return Segment(plane + 1, encoder, _NOISE if noisy else 0)
+
+    def _tightened(self, plane: int, segment: Segment) -> Segment:
+        """A plane's segment in short blocks, if those pay."""
+        if self._near_noise[plane] > 0.5 or self._plane_nbytes < _SHORT_PLANE_NBYTES:
+            return segment
+        short = segment._replace(encoder=segment.encoder._replace(block_tokens=_SHORT_BLOCK_TOKENS))
+        saved = (self._sizes(plane, segment) - self._sizes(plane, short)).mean()
+        return short if saved > _SHORT_BLOCK_GAIN * self._plane_nbytes else segment
 
     def _lenient(self, recipe: Recipe) -> Recipe:
         """It probes each plane that has a segment to itself and is near noise in most chunks."""
@@ -181,19 +197,22 @@ class _Trials:
         some = self._planes[plane][:: -(-len(self._chunks) // _PROBED_CHUNKS)]
         return sum(is_noise(each, share) for each in some) / len(some)
 
-    def _likely_size(self, recipe: Recipe) -> float:
-        return sum(share * self._size(at, segment) for at, share, segment in _shares(recipe))
+    def _likely(self, recipe: Recipe) -> Values:
+        """The size of each chunk, from trials of single planes."""
+        parts = [share * self._sizes(at, segment) for at, share, segment in _shares(recipe)]
+        totals: Values = np.sum(parts, axis=0)
+        return totals
 
-    def _size(self, plane: int, segment: Segment) -> int:
-        """What a segment would make of the whole of a plane."""
+    def _sizes(self, plane: int, segment: Segment) -> Values:
+        """What a segment would make of the whole of a plane, in each chunk."""
         alone = Segment(1, segment.encoder, segment.noise_share or _NOISE)
-        if (plane, alone) not in self._sizes:
+        if (plane, alone) not in self._measured:
             encode = partial(Recipe(1, (alone,)).encode, framing="zlib")
-            self._sizes[plane, alone] = sum(self._measure(encode, self._planes[plane]))
-        return self._sizes[plane, alone]
+            self._measured[plane, alone] = np.array(self._measure(encode, self._planes[plane]))
+        return self._measured[plane, alone]
 
     def _measure(
-        self, encode: Callable[[Sequence[Buffer]], list[bytes]], parts: Sequence[Buffer]
+        self, encode: Callable[[Sequence[Buffer]], Sequence[Buffer]], parts: Sequence[Buffer]
     ) -> list[int]:
         """The size of each part's zlib stream, less its framing."""
         step = -(-_TASK_NBYTES // len(parts[0]))
