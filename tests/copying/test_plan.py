@@ -134,7 +134,8 @@ def check_random_copy(folder, seed, followed):
     for planned, found, strategy in (move for move in moves if len(move) > 1):
         assert strategy is planned.strategy
         assert found.stored <= planned.problem.stored
-        assert replace(found, label="", stored=planned.problem.stored) == planned.problem
+        decided = {name: getattr(planned.problem, name) for name in ("stored", "may_overlap")}
+        assert replace(found, label="", **decided) == planned.problem
     if plans:
         assert pickle.loads(pickle.dumps(plans[0])).report() == dry[0]
     if isinstance(dry[0], tuple):

@@ -48,15 +48,17 @@ def test_every_strategy_gives_a_plain_copy(tmp_path, data):
         memory = _working(job, 2) + 4 * (math.prod(new) + room)
         found = strategies(job, memory, 2)
         assert found and (found[0].kind == "copy") == (old == new and fill == -1)
-        for strategy in found:
+        if found[0].kind != "copy":
+            found.append(replace(min(found, key=lambda each: each.passes), overlapped=True))
+        for number, strategy in enumerate(found):
             done = []
-            transfer(f"/{strategy.kind}").run(strategy, str(tmp_path), done.append)
+            transfer(f"/{number}").run(strategy, str(tmp_path), done.append)
             assert strategy.memory_nbytes <= memory and sum(done) == pytest.approx(1)
         target.close(commit=True)
 
     with h5py.File(tmp_path / "b.h5") as file:
-        for strategy in found:
-            copy = file[strategy.kind]
+        for number in range(len(found)):
+            copy = file[str(number)]
             assert_same(copy[...], expected)
             needed = sum((expected[region] != -1).any() for region in copy.iter_chunks())
             assert fill != -1 or copy.id.get_num_chunks() == needed
@@ -80,7 +82,12 @@ def test_predicted_decodes_are_those_that_the_blocks_cause(data):
 
 @pytest.mark.parametrize(
     ("steps", "memory", "kind"),
-    [(1460, 10**9, "one pass"), (1460, 250 * 10**6, "re-read"), (14600, 250 * 10**6, "two passes")],
+    [
+        (1460, 10**9, "one pass"),
+        (1460, 250 * 10**6, "re-read"),
+        (1460, 100 * 10**6, "two passes"),
+        (14600, 250 * 10**6, "two passes"),
+    ],
 )
 def test_the_cheapest_way_changes_with_the_budget(steps, memory, kind):
     job = job_for((steps, 180, 360), (1, 180, 360), (steps, 10, 10))
@@ -114,6 +121,22 @@ def test_longer_batches_are_taken_only_from_memory_that_the_block_leaves():
     tight = choose_strategy(job, ample.memory_nbytes - 1, 2)
     assert ample.roomy and not tight.roomy and tight.block == ample.block
     assert tight.memory_nbytes == _working(job, 2) + job.nbytes < ample.memory_nbytes
+
+
+def test_a_second_block_is_taken_for_a_long_or_remote_copy_that_has_the_room():
+    long, short = (
+        job_for((steps, 100, 100), (1, 100, 100), (2, 100, 100), may_overlap=True)
+        for steps in (40_000, 4000)
+    )
+    alone = choose_strategy(replace(long, may_overlap=False), 10**9, 2)
+    both = choose_strategy(long, 10**9, 2)
+    assert both.overlapped and not alone.overlapped
+    assert both.memory_nbytes == alone.memory_nbytes + long.nbytes_of(both.block)
+    assert not choose_strategy(long, alone.memory_nbytes, 2).overlapped
+    assert not choose_strategy(long, 10**9, 1).overlapped
+    assert not choose_strategy(short, 10**9, 2).overlapped
+    remote = replace(short, source=replace(short.source, remote=True))
+    assert choose_strategy(remote, 10**9, 2).overlapped
 
 
 def test_blocks_grow_with_the_threads_that_share_them():

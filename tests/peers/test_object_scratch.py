@@ -9,7 +9,7 @@ import zarr
 from distributed import Client, LocalCluster
 
 import chunkwright as cw
-from chunkwright.engine.transfer import ObjectSpill
+from chunkwright.engine.spill import ObjectSpill
 from chunkwright.errors import BudgetError, FileError, OptionError
 from chunkwright.model.grid import Grid
 from chunkwright.planning import strategy

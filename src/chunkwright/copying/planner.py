@@ -32,6 +32,7 @@ from chunkwright.planning.footprint import Endpoint
 from chunkwright.planning.strategy import Strategy, TransferProblem
 from chunkwright.storage.locations import is_remote
 from chunkwright.system.resources import default_budget
+from chunkwright.views.sources import xarray_trees
 
 _FEW_CHUNKS = 1024
 _FEW_NBYTES = 8 * MiB
@@ -84,7 +85,9 @@ def plan_copy(
 
     # Only now are all the libraries loaded that the copy needs, and so counted as held.
     local = _local_resources(request, overhead.held_nbytes + building_nbytes)
-    planner = _Planner(source.location, local, cluster, count_stored)
+    # An xarray object may read through netCDF4, whose libhdf5 can be h5py's, but has another lock.
+    may_overlap = not xarray_trees(request.sources if isinstance(request.sources, list) else [])
+    planner = _Planner(source.location, local, cluster, count_stored, may_overlap)
     arrays = {
         path: planner.array(path, old, new, writer.blueprints.get(path))
         for path, (old, new) in writer.specs.items()
@@ -192,6 +195,7 @@ class _Planner:
     local: Resources
     cluster: Resources | None
     count_stored: Callable[[str], int] | None
+    may_overlap: bool = False
     _solved: dict[tuple[TransferProblem, Resources], _Solution] = field(default_factory=dict)
     _unchanged: dict[int, ArrayCopy] = field(default_factory=dict)
     """The plans of arrays that are copied whole, by the `id` of the spec that those alike share."""
@@ -210,6 +214,8 @@ class _Planner:
         if ends and cluster:
             returned = not ends[1].concurrent_stores
             problem = replace(problem, indexed=False, workers=cluster.workers, returned=returned)
+        elif ends and self.may_overlap and not problem.target.library:
+            problem = replace(problem, may_overlap=True)
         # Files of very many arrays mostly repeat a few kinds.
         if (kind := (problem, resources)) not in self._solved:
             self._solved[kind] = problem, self._strategy(path, problem, resources)

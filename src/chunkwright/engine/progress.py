@@ -1,6 +1,7 @@
 """A progress bar in a terminal or a notebook, for work that turns out to be long."""
 
 import sys
+import threading
 import time
 from contextlib import AbstractContextManager
 from typing import Any, TextIO
@@ -22,13 +23,15 @@ class Progress(AbstractContextManager["Progress"]):
         shown = enabled and _is_watched(sys.stderr)
         self._due = self._began + _QUIET_SECONDS if shown else float("inf")
         self._bar: Any = None
+        self._turn = threading.Lock()
 
     def advance(self, amount: float) -> None:
-        self._done += amount
-        if self._bar is None and time.monotonic() > self._due:
-            self._bar = self._open_bar()
-        if self._bar is not None:
-            self._bar.update(min(self._done, self._total or self._done) - self._bar.n)
+        with self._turn:
+            self._done += amount
+            if self._bar is None and time.monotonic() > self._due:
+                self._bar = self._open_bar()
+            if self._bar is not None:
+                self._bar.update(min(self._done, self._total or self._done) - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:

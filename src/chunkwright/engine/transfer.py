@@ -1,8 +1,9 @@
 """Carry all values of one array into another, by a strategy that bounds the memory."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,17 +11,20 @@ from chunkwright.codecs.speeds import FLAT_RATE, LIBRARY_RATE
 from chunkwright.engine.access import Access
 from chunkwright.engine.chunks import ChunkAccess
 from chunkwright.engine.ragged import RaggedReader
-from chunkwright.engine.workers import Workers, staging
+from chunkwright.engine.workers import may_wait, write_behind
 from chunkwright.model.backing import Backing, RegionBacking
 from chunkwright.model.copying import Blueprint
-from chunkwright.model.frozen import frozen
-from chunkwright.model.grid import Box, Grid, group_rows, overlapped, slab, without
+from chunkwright.model.grid import Box, Grid, group_rows, overlapped, without
 from chunkwright.model.types import Coords, Shape, Values
 from chunkwright.planning.footprint import Endpoint
 from chunkwright.planning.strategy import IN_FLIGHT_PARTS, Strategy, TransferProblem
-from chunkwright.storage.scratch import Scratch, ScratchFile, ScratchObjects, new_scratch
+from chunkwright.storage.scratch import Scratch, ScratchFile, new_scratch
 
-_RUN_NBYTES = 2**20
+if TYPE_CHECKING:
+    from chunkwright.engine.spill import ObjectSpill, Spill
+
+_CACHE_LINE = 64
+_READ_SHARE, _WRITE_SHARE = 0.3, 0.7
 
 Advance = Callable[[float], object]
 """Hears of each further fraction of the work that is done."""
@@ -32,104 +36,10 @@ _STEP_NBYTES = 256 * 2**20
 """Progress is reported at least this often."""
 
 
-@frozen
-class Spill:
-    """Puts blocks of the `incoming` grid in a file, and gets those of the `outgoing` grid.
-
-    The two grids cut the array into pieces. Each piece is stored in row-major order, and the pieces
-    of one outgoing block lie together, so every offset follows from the geometry alone.
-    """
-
-    file: ScratchFile
-    incoming: Grid
-    outgoing: Grid
-
-    def put(self, block: Box, values: Values, workers: Workers) -> None:
-        def write(run: tuple[int, Values]) -> None:
-            offset, cells = run
-            room = staging(cells.nbytes)
-            np.ndarray(cells.shape, cells.dtype, room)[...] = cells
-            self.file.write(offset, room)
-
-        workers.each(write, self._runs(self.outgoing, block, values))
-
-    def get(self, block: Box, out: Values, workers: Workers) -> None:
-        def read(run: tuple[int, Values]) -> None:
-            offset, cells = run
-            room = staging(cells.nbytes)
-            self.file.read_into(offset, room)
-            cells[...] = np.ndarray(cells.shape, cells.dtype, room)
-
-        workers.each(read, self._runs(self.incoming, block, out))
-
-    def _runs(self, other: Grid, block: Box, values: Values) -> Iterator[tuple[int, Values]]:
-        """A block's values by offset, in runs that are contiguous and fit in a core's cache."""
-        whole = Box.whole(self.outgoing.shape)
-        for piece in other.pieces(block):
-            home = _home(piece, self.outgoing)
-            offset = (_cells_before(home, whole) + _cells_before(piece, home)) * values.itemsize
-            yield from _runs_of(piece, values, block, offset, _RUN_NBYTES)
-
-
-@frozen
-class ObjectSpill:
-    """A `Spill` to objects, which cannot be written in parts.
-
-    So here it is the pieces of one incoming block that lie together, in a stream of their own.
-    """
-
-    objects: ScratchObjects
-    incoming: Grid
-    outgoing: Grid
-
-    def put(self, block: Box, values: Values, workers: Workers) -> None:
-        runs = (
-            cells.tobytes()
-            for piece in self.outgoing.pieces(block)
-            for _, cells in _runs_of(piece, values, block, 0, self.objects.segment_nbytes)
-        )
-        self.objects.write(block.start, runs)
-
-    def get(self, block: Box, out: Values, workers: Workers) -> None:
-        for cells, part in self.objects.read(self._wanted(block, out)):
-            cells[...] = np.ndarray(cells.shape, cells.dtype, part)
-
-    def _wanted(self, block: Box, out: Values) -> Iterator[tuple[Shape, int, Values]]:
-        for piece in self.incoming.pieces(block):
-            home = _home(piece, self.incoming)
-            start = _cells_before(piece, home) * out.itemsize
-            for offset, cells in _runs_of(piece, out, block, start, self.objects.segment_nbytes):
-                yield home.start, offset, cells
-
-
 def batch_nbytes(strategy: Strategy, itemsize: int) -> int:
     """How much of a block may be on its way to or from object storage."""
     blocks = strategy.block, strategy.read_block or strategy.block
     return max(map(math.prod, blocks)) * itemsize // IN_FLIGHT_PARTS
-
-
-def _home(piece: Box, grid: Grid) -> Box:
-    return grid.box([cell // step for cell, step in zip(piece.start, grid.chunks, strict=True)])
-
-
-def _runs_of(
-    piece: Box, values: Values, block: Box, offset: int, most_nbytes: int
-) -> Iterator[tuple[int, Values]]:
-    """A piece of a block's values in row-major runs, each with its offset from `offset` on."""
-    # As bytes, or NumPy would copy records by field and leave out padding.
-    raw = values.view(f"V{values.itemsize}")
-    for run in Grid(piece.shape, slab(piece.shape, most_nbytes // raw.itemsize)).pieces():
-        yield offset, run.moved_by(piece.start).of(raw, block.start)
-        offset += run.size * raw.itemsize
-
-
-def _cells_before(tile: Box, whole: Box) -> int:
-    """How many cells lie in the tiles before this one, when tiles go in row-major order."""
-    inner, outer = tile.shape, whole.shape
-    return sum(
-        math.prod(inner[:axis]) * (a - b) * math.prod(outer[axis + 1 :])
-        for axis, (a, b) in enumerate(zip(tile.start, whole.start, strict=True))
-    )
 
 
 class Block(NamedTuple):
@@ -168,13 +78,19 @@ class Mover:
                 self._write(Block(part, inside), values, advance, part.size / box.size)
                 del values  # The next part needs its room.
         elif file is None:
-            self._write(block, self._read(box, lambda done: advance(0.3 * done)), advance, 0.7)
+            values = self._read(box, _scaled(advance, _READ_SHARE))
+            self._write(block, values, advance, _WRITE_SHARE)
         else:
             # The file gives only whole blocks, though a sparse source may need less.
             spill = self._spill(file)
             box = spill.outgoing.box(np.array(box.start) // self._strategy.block)
             spill.get(box, values := self._room_for(box), source.workers)
             self._write(Block(box, only), values, advance, 1.0)
+
+    def load(self, block: Block, advance: Advance) -> Iterator[object]:
+        """Read a block of plain values. To write it, exhaust the result before the next call."""
+        values = self._read(block.box, _scaled(advance, _READ_SHARE))
+        return map(_scaled(advance, _WRITE_SHARE), self._writes(block, values))
 
     def _read(self, box: Box, advance: Advance) -> Values:
         values = self._room_for(box)
@@ -184,20 +100,29 @@ class Mover:
         return values
 
     def _write(self, block: Block, values: Values, advance: Advance, share: float) -> None:
+        for done in self._writes(block, values):
+            advance(share * done)
+
+    def _writes(self, block: Block, values: Values) -> Iterator[float]:
+        """Write a block in steps, and give the fraction of it that each was."""
         (box, only), layout = block, self._target.layout
         values = converted(values, layout.dtype)
         steps = Grid(layout.shape, layout.write_unit).within(box, _STEP_NBYTES // values.itemsize)
         for part in steps if only is None else [box]:
             self._target.write_box(part.start, part.of(values, box.start), only)
-            advance(share * part.size / box.size)
+            yield part.size / box.size
 
     def _room_for(self, box: Box) -> Values:
         if self._room.size < box.size:
             self._room = self._room[:0].copy()
-            self._room = np.empty(box.size, self._room.dtype)
+            room = np.empty(box.size + _CACHE_LINE, self._room.dtype)
+            # Short rows that straddle cache lines take longer to gather.
+            self._room = room[-room.ctypes.data % _CACHE_LINE // max(room.itemsize, 1) :]
         return self._room[: box.size].reshape(box.shape)
 
-    def _spill(self, file: Scratch) -> Spill | ObjectSpill:
+    def _spill(self, file: Scratch) -> "Spill | ObjectSpill":
+        from chunkwright.engine.spill import ObjectSpill, Spill
+
         shape, strategy = self._source.layout.shape, self._strategy
         assert strategy.read_block is not None
         grids = Grid(shape, strategy.read_block), Grid(shape, strategy.block)
@@ -249,19 +174,23 @@ class Transfer:
         mover = Mover(self.source, self.target, strategy)
         count, blocks = self.blocks(strategy.block)
         threads, roomy = strategy.threads, strategy.roomy
+        moved = _scaled(advance, 1 if strategy.read_block is None else 0.6, count)
         with self.source.using(threads, roomy=roomy), self.target.using(threads, roomy=roomy):
-            if strategy.read_block is None:
+            if strategy.overlapped and may_wait() and not _must_weigh(self.source.backing):
+                movers = itertools.cycle([mover, Mover(self.source, self.target, strategy)])
+                write_behind(next(movers).load(block, moved) for block in blocks)
+            elif strategy.read_block is None:
                 for block in blocks:
-                    mover.move(block, None, lambda done: advance(done / count))
+                    mover.move(block, None, moved)
             else:
                 assert scratch is not None
                 incoming = Grid(self.shape, strategy.read_block)
                 batch = batch_nbytes(strategy, self.source.layout.dtype.itemsize)
                 with new_scratch(scratch, strategy.scratch_nbytes, batch) as file:
                     for box in incoming.pieces():
-                        mover.spill(box, file, lambda done: advance(0.4 * done / incoming.count))
+                        mover.spill(box, file, _scaled(advance, 0.4, incoming.count))
                     for block in blocks:
-                        mover.move(block, file, lambda done: advance(0.6 * done / count))
+                        mover.move(block, file, moved)
             self.target.flush()
 
     def blocks(self, shape: Shape) -> tuple[int, Iterator[Block]]:
@@ -277,6 +206,11 @@ class Transfer:
             Block(Box(grid.box(coords.min(0)).start, grid.box(coords.max(0)).stop), coords)
             for coords in groups
         )
+
+
+def _scaled(advance: Advance, share: float, count: int = 1) -> Advance:
+    """For each of `count` blocks, which together are a `share` of the work."""
+    return lambda done: advance(share * done / count)
 
 
 def problem_of(

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -104,20 +105,12 @@ class Workers:
     def _peek(self, items: Iterable[T]) -> tuple[Iterator[T], bool]:
         rest = iter(items)
         first = list(itertools.islice(rest, 2))
-        parallel = len(first) > 1 and self.shares
-        # Other threads would wait for ever for a lock that this one holds.
-        parallel = parallel and not any(is_held() for is_held in process.library_locks)
-        return itertools.chain(first, rest), parallel
+        return itertools.chain(first, rest), len(first) > 1 and self.shares and may_wait()
 
     def submit(self, task: Callable[..., R], *arguments: Any) -> Future[R]:
         """Start a task on the pool. Only a thread that `shares` may wait for it."""
-        try:
-            return _pool(self.threads).submit(_as_task, task, *arguments)
-        except RuntimeError:
-            # The pool takes no work once the interpreter is exiting, but exit hooks may write.
-            done: Future[R] = Future()
-            done.set_result(_as_task(task, *arguments))
-            return done
+        pool = _pool(self.threads, getattr(_local, "behind", False))
+        return _submit(pool, _as_task, task, *arguments)
 
 
 def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -130,6 +123,35 @@ def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+
+
+def write_behind(jobs: Iterable[Iterator[object]]) -> None:
+    """Run through each job's steps on another thread, while this one makes the next job.
+
+    Steps may use Workers. After an error here, only the step at hand is waited for.
+    """
+    stop = threading.Event()
+
+    def run(steps: Iterator[object]) -> None:
+        for _ in steps:
+            if stop.is_set():
+                return
+
+    queue = iter(jobs)
+    with ThreadPoolExecutor(1, "chunkwright", lambda: setattr(_local, "behind", True)) as writer:
+        try:
+            job = next(queue, None)
+            while job is not None:
+                running = _submit(writer, copy_context().run, run, job)
+                job = next(queue, None)
+                running.result()
+        finally:
+            stop.set()
+
+
+def may_wait() -> bool:
+    """Whether this thread can wait for others. They might need a lock that it holds."""
+    return not any(is_held() for is_held in process.library_locks)
 
 
 def staging(nbytes: int) -> memoryview:
@@ -160,6 +182,16 @@ def tapered_slices(count: int, least: int, most: int, threads: int) -> Iterator[
         first += length
 
 
+def _submit(pool: ThreadPoolExecutor, task: Callable[..., R], *arguments: Any) -> Future[R]:
+    try:
+        return pool.submit(task, *arguments)
+    except RuntimeError:
+        # A pool takes no work once the interpreter is exiting, but exit hooks may write.
+        done: Future[R] = Future()
+        done.set_result(task(*arguments))
+        return done
+
+
 def _as_task(task: Callable[..., R], *arguments: Any) -> R:
     _local.busy = True
     try:
@@ -174,7 +206,8 @@ def _settle(futures: Iterable[Future[Any]]) -> None:
 
 
 @cache
-def _pool(threads: int) -> ThreadPoolExecutor:
+def _pool(threads: int, behind: bool) -> ThreadPoolExecutor:
+    """A read holds its threads until it ends, so the work behind it has a pool of its own."""
     memory.keep_freed_blocks(_KEPT_STAGING_NBYTES)
     return ThreadPoolExecutor(threads, thread_name_prefix="chunkwright")
 

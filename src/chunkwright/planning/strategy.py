@@ -28,10 +28,16 @@ _EASY_BLOCK_NBYTES, _EASY_THREAD_NBYTES = 32 * MiB, 8 * MiB
 _COPY_BLOCK_NBYTES = 256 * MiB
 """A raw copy streams its chunks, so its blocks only divide the work."""
 
+_FEWEST_OVERLAPPED_BLOCKS = 16
+"""With fewer, and no network to wait for, the first touch of a second block costs what it gains."""
+
 _MOST_BLOCK_CHUNKS = 2**16
 _MEMORY_RATE = 5e9
 _SCRATCH_RATE = 0.5e9
 """Values written to scratch and read back, in bytes a second."""
+
+_CACHED_SCRATCH_NBYTES, _CACHED_SCRATCH_RATE = 1024 * MiB, 1.5e9
+"""So small a scratch file is usually read and freed before it leaves the page cache."""
 
 IN_FLIGHT_PARTS = 32
 """A block goes to and from object storage in this many batches."""
@@ -67,6 +73,8 @@ class TransferProblem:
     """A block's encoded chunks are held, and then copied, to be sent to the one writer."""
     remote_scratch: bool = False
     """The values would rest in object storage."""
+    may_overlap: bool = False
+    """The target may be written while the source is being read."""
 
     @property
     def nbytes(self) -> int:
@@ -108,6 +116,8 @@ class Strategy:
     """What the budget leaves for a block. Values of variable length are weighed against it."""
     roomy: bool = False
     """The budget has room for longer batches too."""
+    overlapped: bool = False
+    """Two blocks are in memory: one is written while the next is read."""
 
     @property
     def passes(self) -> int:
@@ -182,11 +192,20 @@ def strategies(copy: TransferProblem, memory_nbytes: int, threads: int) -> list[
 def _within(copy: TransferProblem, strategy: Strategy, room: int, working: int) -> Strategy:
     """Add the engine's buffers to a strategy's memory: longer ones, if the room is there."""
     extra = roomy_nbytes(strategy.memory_nbytes, strategy.threads)
+    if _overlaps_pay(copy, strategy) and 2 * strategy.memory_nbytes <= room:
+        strategy = replace(strategy, memory_nbytes=2 * strategy.memory_nbytes, overlapped=True)
     remote = copy.source.remote or copy.target.remote
     if remote or strategy.memory_nbytes + extra > room:
         extra = 0
     nbytes = strategy.memory_nbytes + working + extra
     return replace(strategy, memory_nbytes=nbytes, room_nbytes=room, roomy=extra > 0)
+
+
+def _overlaps_pay(copy: TransferProblem, strategy: Strategy) -> bool:
+    """Whether to write each block while the next is read. Two passes take all the room for one."""
+    fewest = 2 if copy.source.remote or copy.target.remote else _FEWEST_OVERLAPPED_BLOCKS
+    enough = Grid(copy.shape, strategy.block).count >= fewest
+    return copy.may_overlap and enough and strategy.passes == 1 and strategy.threads > 1
 
 
 def _easy_cells(copy: TransferProblem, threads: int) -> int:
@@ -214,9 +233,9 @@ def _two_passes(copy: TransferProblem, cells: int, threads: int) -> Strategy:
     block = _grown(copy.shape, copy.unit, copy.source.chunks, cells)
     read_block = _grown(copy.shape, copy.source.chunks, block, cells)
     pieces = math.prod(map(_overlaps, copy.shape, read_block, block))
-    seconds = (
-        _coding_seconds(copy, 1) / threads + copy.nbytes / _SCRATCH_RATE + pieces * _PIECE_SECONDS
-    )
+    cached = copy.nbytes <= _CACHED_SCRATCH_NBYTES and copy.workers == 1
+    rate = _CACHED_SCRATCH_RATE if cached else _SCRATCH_RATE
+    seconds = _coding_seconds(copy, 1) / threads + copy.nbytes / rate + pieces * _PIECE_SECONDS
     nbytes = max(copy.nbytes_of(block), copy.nbytes_of(read_block))
     if copy.remote_scratch:
         seconds += (pieces * _REMOTE_SECONDS + 2 * copy.nbytes / _REMOTE_RATE) / threads

@@ -46,6 +46,9 @@ def local_folder() -> str:
 class ScratchFile(LocalFile):
     """A local file that can also be written by offset."""
 
+    tag: bytes | None = None
+    """Random bytes that no values begin with, if the file is this process's alone."""
+
     @classmethod
     def create(cls, folder: str, nbytes: int) -> "ScratchFile":
         """Make one with no name, so that it vanishes with the process however that ends."""
@@ -56,7 +59,9 @@ class ScratchFile(LocalFile):
             file_errors(f"make a scratch file in {folder!r}"),
             tempfile.TemporaryFile(dir=folder, prefix=".chunkwright-") as file,
         ):
-            return cls(os.dup(file.fileno()), folder)
+            made = cls(os.dup(file.fileno()), folder)
+        made.tag = os.urandom(16)
+        return made
 
     @classmethod
     def shared(cls, path: str) -> "ScratchFile":
@@ -68,6 +73,10 @@ class ScratchFile(LocalFile):
                 f"a worker cannot see the scratch file {path!r}. As scratch, name a folder that "
                 "all workers share, or a URL in object storage."
             ) from None
+
+    def discard(self, offset: int, nbytes: int) -> None:
+        """Free a range. What is still in the page cache then never has to reach the disk."""
+        disk.punch_hole(self.fileno(), offset, nbytes)
 
     def write(self, offset: int, data: memoryview) -> None:
         with file_errors(f"write the scratch file in {self.location!r}"):

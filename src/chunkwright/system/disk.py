@@ -28,6 +28,7 @@ AT_ONCE_NBYTES, AT_ONCE_PIECES = 1 << 20, 1024
 _AT_FDCWD = -100
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 _SYNC_FILE_RANGE_WRITE = 2
+_KEEP_SIZE, _PUNCH_HOLE = 1, 2
 _FICLONE = 0x40049409
 _FEW_FILES = 64
 _LARGE_NBYTES = 64 << 10
@@ -165,6 +166,12 @@ def append(path: str, data: Buffer, *, durable: bool) -> None:
 
 def truncate(descriptor: int, nbytes: int) -> None:
     os.ftruncate(descriptor, nbytes)
+
+
+def punch_hole(descriptor: int, offset: int, nbytes: int) -> None:
+    """Give back the space of a range that will not be read again, where the system can."""
+    if call := _libc("fallocate64"):
+        call(descriptor, _KEEP_SIZE | _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(nbytes))
 
 
 def advance_mtime(file: str | int, seen_ns: int) -> None:
