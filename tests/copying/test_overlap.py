@@ -1,8 +1,11 @@
 """A copy that writes each block while it reads the next."""
 
+import itertools
+import signal
 import subprocess
 import sys
 import threading
+import time
 
 import h5py
 import numpy as np
@@ -12,8 +15,9 @@ import zarr
 
 import chunkwright as cw
 from chunkwright.engine import transfer
-from chunkwright.engine.workers import write_behind
+from chunkwright.engine.workers import Workers, write_behind
 from chunkwright.planning import strategy
+from chunkwright.system import errands
 
 VALUES = np.arange(40 * 600, dtype="i4").reshape(40, 600)
 
@@ -103,15 +107,64 @@ def test_a_failed_write_is_raised_and_no_later_one_starts(failing):
     assert started == [*range(failing + 1)]
 
 
-def test_an_interrupted_read_stops_the_write_between_its_steps():
+def retrying(_):
+    """As the requests of a batch do when their server is busy."""
+    errands.Errand().run(errands.pause, 3600)
+
+
+ENDLESS_WRITES = {
+    "steps": lambda workers: iter(int, 1),
+    "tasks": lambda workers: map(workers.each, [int], [itertools.count()]),
+    "ordered tasks": lambda workers: map(max, [workers.map(int, itertools.count())]),
+    "retries": lambda workers: map(workers.each, [retrying], [range(4)]),
+}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("write", ENDLESS_WRITES)
+def test_an_interrupted_read_stops_a_write_that_has_no_end(write, threads):
+    began, writers = threading.Event(), []
+
+    def steps():
+        writers.append(threading.current_thread())
+        began.set()
+        yield from ENDLESS_WRITES[write](Workers(threads))
+
     def jobs():
-        yield iter(int, 1)  # It has no end.
+        yield steps()
+        began.wait()
         raise KeyboardInterrupt
 
-    threads = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt):
         write_behind(jobs())
-    assert set(threading.enumerate()) <= threads
+    assert not writers[0].is_alive()
+
+
+@pytest.mark.parametrize("behind", [False, True])
+def test_no_task_outlives_a_second_interrupt(behind):
+    began, finished = threading.Event(), []
+
+    def task(_):
+        if threading.current_thread() is threading.main_thread():
+            began.wait()
+            raise KeyboardInterrupt
+        began.set()
+        time.sleep(0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        time.sleep(0.2)
+        finished.append(True)
+
+    def jobs():
+        yield map(task, [0])
+        task(1)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            write_behind(jobs()) if behind else Workers(2).each(task, range(2))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert finished
 
 
 def test_an_exit_hook_can_still_write():

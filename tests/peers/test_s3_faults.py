@@ -13,6 +13,7 @@ import chunkwright as cw
 from chunkwright.errors import FileError, PermissionDeniedError
 from chunkwright.storage.remote import bucket as buckets
 from chunkwright.storage.remote import requests
+from chunkwright.system import errands
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def clock(monkeypatch):
     """Each pause between attempts passes at once, and counts as a minute."""
     clock = SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
     monkeypatch.setattr(requests, "time", clock)
-    monkeypatch.setattr(buckets, "_pause", lambda _: setattr(clock, "seconds", clock.seconds + 60))
+    monkeypatch.setattr(errands, "pause", lambda _: setattr(clock, "seconds", clock.seconds + 60))
     return clock
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from support.web import WebServer
 
-from chunkwright.storage.remote import bucket, requests
+from chunkwright.storage.remote import requests
+from chunkwright.system import errands
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +27,7 @@ def clock(monkeypatch):
     """Each pause between attempts passes at once, and counts as ten seconds."""
     clock = SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
     monkeypatch.setattr(requests, "time", clock)
-    monkeypatch.setattr(bucket, "_pause", lambda _: setattr(clock, "seconds", clock.seconds + 10))
+    monkeypatch.setattr(errands, "pause", lambda _: setattr(clock, "seconds", clock.seconds + 10))
     return clock
 
 

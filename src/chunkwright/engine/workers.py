@@ -8,14 +8,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from chunkwright.model.frozen import frozen
 from chunkwright.model.units import whole_number
-from chunkwright.system import memory, process
+from chunkwright.system import errands, memory, process
 from chunkwright.system.resources import usable_cores
 
 T = TypeVar("T")
@@ -65,12 +65,13 @@ class Workers:
             finally:
                 stop.set()
 
-        helpers = [self.submit(drain) for _ in range(self.threads - 1)]
+        helpers: list[Future[None]] = []
         try:
+            helpers.extend(self.submit(drain) for _ in range(self.threads - 1))
             _as_task(drain)
         finally:
             stop.set()
-            _settle(helpers)
+            errands.settle(helpers)
         for helper in helpers:
             if not helper.cancelled():
                 helper.result()
@@ -95,7 +96,7 @@ class Workers:
                 ahead[0].result()
                 yield ahead.popleft().result()
         finally:
-            _settle(ahead)
+            errands.settle(ahead)
 
     @property
     def shares(self) -> bool:
@@ -105,11 +106,15 @@ class Workers:
     def _peek(self, items: Iterable[T]) -> tuple[Iterator[T], bool]:
         rest = iter(items)
         first = list(itertools.islice(rest, 2))
-        return itertools.chain(first, rest), len(first) > 1 and self.shares and may_wait()
+        queue, errand = itertools.chain(first, rest), errands.current.get()
+        parallel = len(first) > 1 and self.shares and may_wait()
+        return errand.checked(queue) if errand else queue, parallel
 
     def submit(self, task: Callable[..., R], *arguments: Any) -> Future[R]:
         """Start a task on the pool. Only a thread that `shares` may wait for it."""
         pool = _pool(self.threads, getattr(_local, "behind", False))
+        if errand := errands.current.get():
+            task = partial(errand.run, task)
         return _submit(pool, _as_task, task, *arguments)
 
 
@@ -128,25 +133,25 @@ def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 def write_behind(jobs: Iterable[Iterator[object]]) -> None:
     """Run through each job's steps on another thread, while this one makes the next job.
 
-    Steps may use Workers. After an error here, only the step at hand is waited for.
+    Steps may use Workers. After an error here, only their tasks at hand are waited for.
     """
-    stop = threading.Event()
+    errand, queue = errands.Errand(), iter(jobs)
+    running: list[Future[None]] = []
 
     def run(steps: Iterator[object]) -> None:
         for _ in steps:
-            if stop.is_set():
-                return
+            errand.check()
 
-    queue = iter(jobs)
     with ThreadPoolExecutor(1, "chunkwright", lambda: setattr(_local, "behind", True)) as writer:
         try:
             job = next(queue, None)
             while job is not None:
-                running = _submit(writer, copy_context().run, run, job)
+                running = [_submit(writer, copy_context().run, errand.run, run, job)]
                 job = next(queue, None)
-                running.result()
+                running[0].result()
         finally:
-            stop.set()
+            errand.call_off()
+            errands.settle(running)
 
 
 def may_wait() -> bool:
@@ -198,11 +203,6 @@ def _as_task(task: Callable[..., R], *arguments: Any) -> R:
         return task(*arguments)
     finally:
         _local.busy = False
-
-
-def _settle(futures: Iterable[Future[Any]]) -> None:
-    for future in [future for future in futures if not future.cancel()]:
-        future.exception()
 
 
 @cache

@@ -7,9 +7,8 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from chunkwright.errors import FileError, OptionError, PermissionDeniedError, UnsupportedError
@@ -29,6 +28,7 @@ from chunkwright.storage.locations import Url, child, url_of
 from chunkwright.storage.ranges import REQUESTS_IN_FLIGHT
 from chunkwright.storage.remote.downloads import Downloads, download, lacks_ranges, served_version
 from chunkwright.storage.remote.relay import relayed
+from chunkwright.system import errands
 
 if TYPE_CHECKING:
     from chunkwright.storage.remote.requests import Connection, Kind
@@ -51,9 +51,6 @@ _ENCRYPTION = {
     "AWS_SSE_KMS_KEY_ID": "SSEKMSKeyId",
 }
 """Variables that obstore obeys by itself, and botocore's arguments for them."""
-
-_called_off: ContextVar[threading.Event] = ContextVar("called_off")
-"""Set once the batch of a thread's request has failed or been interrupted."""
 
 _bursting = threading.Lock()
 
@@ -351,21 +348,15 @@ class Bucket(KeyStore):
     ) -> list[_Result]:
         if len(items) < 2:
             return [call(item) for item in items]
-        called_off = threading.Event()
-
-        def work(item: _Item) -> _Result:
-            _called_off.set(called_off)
-            return call(item)
-
-        futures = [(pool or self._pool).submit(work, item) for item in items]
+        errand = errands.Errand()
+        futures = [(pool or self._pool).submit(errand.run, call, item) for item in items]
         try:
             for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                 future.result()
             return [future.result() for future in futures]
         finally:
-            called_off.set()
-            # No write may still be under way when the caller starts to clean up.
-            wait([future for future in futures if not future.cancel()])
+            errand.call_off()
+            errands.settle(futures)
 
     def _in_pages(self, call: Callable[[_Item], object], items: Iterable[_Item]) -> None:
         remaining = iter(items)
@@ -415,7 +406,7 @@ class Bucket(KeyStore):
                 f"cannot {verb} {place!r}: a web server is only asked for files by name. For "
                 "object storage, use its s3://, gs:// or az:// URL."
             )
-        return self._connection.request(verb, place, send, kind, _pause)
+        return self._connection.request(verb, place, send, kind)
 
 
 class FinishedBucket(Bucket):
@@ -471,8 +462,3 @@ def _pool_for(short_count: int) -> Iterator[ThreadPoolExecutor | None]:
 def _version(meta: Any) -> tuple[str, int]:
     """What differs once an object has been replaced."""
     return str(meta["e_tag"] or meta["last_modified"]), meta["size"]
-
-
-def _pause(seconds: float) -> None:
-    if _called_off.get(threading.Event()).wait(seconds):
-        raise CancelledError

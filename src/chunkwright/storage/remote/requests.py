@@ -14,7 +14,7 @@ from obstore.exceptions import BaseError
 
 from chunkwright.errors import Error, FileError, OptionError
 from chunkwright.storage.remote.settings import Settings
-from chunkwright.system import signals
+from chunkwright.system import errands, signals
 
 _Result = TypeVar("_Result")
 
@@ -55,14 +55,7 @@ class Connection(ABC):
         self._answers = False
         """Only a server that has answered is waited for, so that a wrong address fails soon."""
 
-    def request(
-        self,
-        verb: str,
-        place: str,
-        send: Callable[[Any], _Result],
-        kind: Kind,
-        pause: Callable[[float], None],
-    ) -> _Result:
+    def request(self, verb: str, place: str, send: Callable[[Any], _Result], kind: Kind) -> _Result:
         """Call `send` with a client until it succeeds, or there is no point in going on."""
         began, tried = time.monotonic(), set[str]()
         for attempt in itertools.count(1):
@@ -83,7 +76,8 @@ class Connection(ABC):
                 break
             if not self._worth_repeating(text, attempt, time.monotonic() - began):
                 break
-            pause(min(0.1 * 2 ** min(attempt, 10), _LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1))
+            longest = min(0.1 * 2 ** min(attempt, 10), _LONGEST_PAUSE_SECONDS)
+            errands.pause(longest * random.uniform(0.5, 1))
         raise self._failure(text, verb, place, state)
 
     @abstractmethod
