@@ -7,7 +7,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -349,8 +349,9 @@ class Bucket(KeyStore):
         if len(items) < 2:
             return [call(item) for item in items]
         errand = errands.Errand()
-        futures = [(pool or self._pool).submit(errand.run, call, item) for item in items]
+        futures: list[Future[_Result]] = []
         try:
+            futures.extend((pool or self._pool).submit(errand.run, call, item) for item in items)
             for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                 future.result()
             return [future.result() for future in futures]
