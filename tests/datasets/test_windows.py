@@ -256,13 +256,14 @@ def test_an_epoch_decodes_each_chunk_about_once(
 @pytest.mark.parametrize("chunks", [(1, 128, 128), (500, 8, 8)])
 def test_memory_is_bounded(tmp_path, chunks):
     path = write(tmp_path / "a.nc", cube(500, 128, 128), chunks)
-    windows = cw.Windows(path, {"time": 1}, memory="12MB")
+    windows = cw.Windows(path, {"time": 1}, memory="4MB")
     windows[-2:]  # The first read imports modules.
     tracemalloc.start()
     try:
-        for first in range(0, 500, 5 if chunks[0] == 1 else 125):
-            windows[first : first + 5]
-        assert tracemalloc.get_traced_memory()[1] < 12e6 + 2 * 5 * 128 * 128 * 4
+        for first in range(0, 500, 50 if chunks[0] == 1 else 250):
+            windows[first : first + 50 : 10]
+            windows[first + 1 : first + 50 : 10]
+        assert tracemalloc.get_traced_memory()[1] < 4e6 + 2 * 5 * 128 * 128 * 4
     finally:
         tracemalloc.stop()
 

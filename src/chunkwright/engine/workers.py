@@ -72,6 +72,8 @@ class Workers:
         finally:
             stop.set()
             errands.settle(helpers)
+        # A cancelled helper stays in the pool's queue, and must not keep the caller's buffers.
+        task, queue = id, iter(())
         for helper in helpers:
             if not helper.cancelled():
                 helper.result()
@@ -112,10 +114,9 @@ class Workers:
 
     def submit(self, task: Callable[..., R], *arguments: Any) -> Future[R]:
         """Start a task on the pool. Only a thread that `shares` may wait for it."""
-        pool = _pool(self.threads, getattr(_local, "behind", False))
         if errand := errands.current.get():
             task = partial(errand.run, task)
-        return _submit(pool, _as_task, task, *arguments)
+        return _submit(_pool(self.threads, behind=bool(errand)), _as_task, task, *arguments)
 
 
 def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -142,7 +143,7 @@ def write_behind(jobs: Iterable[Iterator[object]]) -> None:
         for _ in steps:
             errand.check()
 
-    with ThreadPoolExecutor(1, "chunkwright", lambda: setattr(_local, "behind", True)) as writer:
+    with ThreadPoolExecutor(1, thread_name_prefix="chunkwright") as writer:
         try:
             job = next(queue, None)
             while job is not None:
