@@ -107,13 +107,23 @@ def test_a_failed_write_is_raised_and_no_later_one_starts(failing):
     assert started == [*range(failing + 1)]
 
 
+def test_an_interrupted_read_stops_the_write_between_its_steps():
+    def jobs():
+        yield iter(int, 1)  # It has no end.
+        raise KeyboardInterrupt
+
+    threads = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt):
+        write_behind(jobs())
+    assert set(threading.enumerate()) <= threads
+
+
 def retrying(_):
     """As the requests of a batch do when their server is busy."""
     errands.Errand().run(errands.pause, 3600)
 
 
 ENDLESS_WRITES = {
-    "steps": lambda workers: iter(int, 1),
     "tasks": lambda workers: map(workers.each, [int], [itertools.count()]),
     "ordered tasks": lambda workers: map(max, [workers.map(int, itertools.count())]),
     "retries": lambda workers: map(workers.each, [retrying], [range(4)]),
